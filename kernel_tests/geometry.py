@@ -1,0 +1,83 @@
+"""The values that the sweeps combine."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pytest_vllm_guard.datatypes.gpus import GpuTarget
+
+Batch = tuple[tuple[int, ...], tuple[int, ...]]
+"""Each request's number of queries, and of keys."""
+
+PAGE_SIZES = (1, 16, 32, 64, 128, 256)
+HEADS = ((12, 1), (7, 1), (32, 8), (32, 32), (64, 8))
+LAYOUTS = ("HND", "NHD")
+PAGE_ORDERS = ("ordered", "shuffled", "high")
+LENGTHS = (1, 17, 1000, 4096, 65536, 131072)
+LONGEST = 800_000
+TILES = (16, 32, 64, 96, 128, 192)
+"""The numbers of queries or keys that FA2 and FA3 take at a time."""
+WINDOW = 127
+SOFT_CAP = 30.0
+
+_RAGGED = tuple(1 + (index * 389) % 1500 for index in range(24))
+
+PREFILL_BATCHES: tuple[Batch, ...] = (
+    ((1,), (1,)),
+    ((129,), (129,)),
+    ((17,), (65536,)),
+    ((2048,), (2048,)),
+    ((512,), (131072,)),
+    ((64,) * 8, (1088,) * 8),
+    ((5, 300, 64, 1), (700, 300, 4097, 256)),
+    ((1, 1, 1, 1, 64, 500), (300, 257, 1000, 8193, 320, 500)),  # decodes beside prefills
+    (tuple(1 + length % 90 for length in _RAGGED), tuple(90 + length for length in _RAGGED)),
+    ((7, 0, 33, 0), (40, 513, 33, 0)),  # a request with nothing to do, and padding
+)
+LONGEST_PREFILL_BATCHES: tuple[Batch, ...] = (
+    ((1,), (LONGEST,)),
+    ((512,), (LONGEST,)),
+    ((32768,), (32768,)),
+)
+DECODE_CONTEXTS: tuple[tuple[int, ...], ...] = (
+    (1,),
+    (257,),
+    (131072,),
+    (15, 16, 17, 255, 256, 257),
+    (4097,) * 8,
+    _RAGGED,
+    (300,) * 200,
+    (700, 33, 0, 0),  # padded for a CUDA graph
+)
+
+
+def either_side(*edges: int) -> list[int]:
+    return sorted({edge + step for edge in edges for step in (-1, 0, 1)} - {0})
+
+
+def usual_module(gpu: GpuTarget) -> dict[str, Any]:
+    return {"dtype": "bf16" if gpu.has_bf16 else "fp16", "head_size": 128}
+
+
+def modules(gpu: GpuTarget, tier: str) -> list[dict[str, Any]]:
+    """FlashInfer compiles a module for each of these.
+
+    The quick tier's have every value, and the full tier's every pair of values.
+    """
+    rows = [
+        (usual_module(gpu)["dtype"], 128, None, None),
+        ("fp16", 64, WINDOW, SOFT_CAP),
+        ("fp8", 256, None, None),
+    ]
+    if tier == "full":
+        rows += [
+            ("bf16", 64, None, None),
+            ("bf16", 256, WINDOW, SOFT_CAP),
+            ("fp16", 128, None, SOFT_CAP),
+            ("fp16", 256, WINDOW, None),
+            ("fp8", 64, WINDOW, None),
+            ("fp8", 128, WINDOW, None),
+            ("fp8", 128, None, SOFT_CAP),
+        ]
+    names = ("dtype", "head_size", "window", "soft_cap")
+    return [dict(zip(names, row, strict=True)) for row in rows]

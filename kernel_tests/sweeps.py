@@ -1,0 +1,158 @@
+"""The cases of each sweep, for a GPU and a tier."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from pytest_vllm_guard.adapters.flashinfer_support import (
+    decode_backends,
+    is_supported,
+    prefill_backends,
+)
+from pytest_vllm_guard.datatypes.cases import UNPAGED_APIS, Api, AttentionCase
+from pytest_vllm_guard.datatypes.gpus import GpuTarget
+
+from . import geometry
+from .geometry import HEADS, LAYOUTS, LENGTHS, PAGE_ORDERS, PAGE_SIZES, TILES, Batch, either_side
+from .pairwise import cover_pairs
+
+Sweep = Callable[[GpuTarget, str], Iterable[AttentionCase]]
+
+
+def sweep(generate: Sweep) -> Sweep:
+    """Drops repeats, and what the backend does not support."""
+
+    @functools.wraps(generate)
+    def cases(gpu: GpuTarget, tier: str) -> list[AttentionCase]:
+        return [case for case in dict.fromkeys(generate(gpu, tier)) if is_supported(case, gpu)]
+
+    return cases
+
+
+def make(
+    api: Api, backend: str, batch: Batch, heads: tuple[int, int], shared: bool = False, **rest: Any
+) -> AttentionCase:
+    """With `shared`, the requests have in common all that every one of them has computed."""
+    computed = min(keys - queries for queries, keys in zip(*batch, strict=True))
+    if shared and len(batch[0]) > 1:
+        rest["shared_prefix"] = max(computed, 0)
+    return AttentionCase(api, backend, *batch, query_heads=heads[0], kv_heads=heads[1], **rest)
+
+
+def combine(
+    api: Api, backends: Iterable[str], gpu: GpuTarget, tier: str, **axes: Any
+) -> Iterator[AttentionCase]:
+    """Every pair of the axes' values: for each module in the full tier, else for each backend."""
+    axes = {"heads": HEADS, "layout": LAYOUTS, **axes}
+    if api not in UNPAGED_APIS:
+        axes = {"page_size": PAGE_SIZES, "page_order": PAGE_ORDERS, "shared": (False, True), **axes}
+    for backend in backends:
+        modules = _modules_for(api, backend, gpu, tier)
+        for group in [[module] for module in modules] if tier == "full" else [modules]:
+
+            def build(row: dict[str, Any], backend: str = backend) -> AttentionCase:
+                fields = {**row, **row["module"]}
+                del fields["module"]
+                return make(api, backend, **fields)
+
+            rows = cover_pairs({**axes, "module": group}, lambda row: is_supported(build(row), gpu))
+            yield from sorted(map(build, rows), key=_module_order)
+
+
+def _modules_for(api: Api, backend: str, gpu: GpuTarget, tier: str) -> list[dict[str, Any]]:
+    """Where a backend lacks a window or a soft cap, it gets the same module without."""
+    modules = []
+    for module in geometry.modules(gpu, tier):
+        plain = make(api, backend, ((1,), (1,)), HEADS[0], **module)
+        for dropped in ({}, {"soft_cap": None}, {"window": None}):
+            if is_supported(dataclasses.replace(plain, **dropped), gpu):
+                modules.append({**module, **dropped})
+                break
+    return modules
+
+
+def _module_order(case: AttentionCase) -> tuple[Any, ...]:
+    return case.dtype, case.head_size, case.window or 0, case.soft_cap or 0
+
+
+def prefill_batches(tier: str) -> tuple[Batch, ...]:
+    return geometry.PREFILL_BATCHES + (geometry.LONGEST_PREFILL_BATCHES if tier == "full" else ())
+
+
+def decode_batches(tier: str) -> list[Batch]:
+    contexts = [*geometry.DECODE_CONTEXTS, *([(geometry.LONGEST,)] if tier == "full" else [])]
+    return [((1,) * len(lengths), lengths) for lengths in contexts]
+
+
+@sweep
+def lengths(gpu: GpuTarget, tier: str) -> Iterator[AttentionCase]:
+    contexts = (*LENGTHS, *([geometry.LONGEST] if tier == "full" else []))
+    module = geometry.usual_module(gpu)
+    for backend in prefill_backends(gpu):
+        grid = itertools.product(contexts, (1, 17, 512), PAGE_SIZES, HEADS)
+        for keys, queries, page_size, heads in grid:
+            batch = ((min(queries, keys),), (keys,))
+            yield make("paged_prefill", backend, batch, heads, page_size=page_size, **module)
+        for tokens, heads in itertools.product(contexts[3:], HEADS[:2]):
+            yield make("paged_prefill", backend, ((tokens,), (tokens,)), heads, **module)
+
+
+@sweep
+def edges(gpu: GpuTarget, tier: str) -> Iterator[AttentionCase]:
+    module = geometry.usual_module(gpu)
+    for backend in prefill_backends(gpu):
+        heads_in_turn = itertools.cycle(HEADS)
+        for page_size in PAGE_SIZES:
+            for keys in either_side(page_size, 2 * page_size, *TILES):
+                for queries in (1, keys):
+                    batch = ((queries,), (keys,))
+                    heads = next(heads_in_turn)
+                    yield make("paged_prefill", backend, batch, heads, page_size=page_size, **module)
+        # FA2 packs the query heads of a group into its tiles, which moves their edges.
+        for heads in HEADS:
+            group = heads[0] // heads[1]
+            for queries in either_side(*TILES, *(tile // group for tile in TILES)):
+                yield make("paged_prefill", backend, ((queries,), (1000,)), heads, **module)
+
+
+@sweep
+def paged_prefill(gpu: GpuTarget, tier: str) -> Iterator[AttentionCase]:
+    axes = {"batch": prefill_batches(tier), "cuda_graph": (False, True)}
+    return combine("paged_prefill", prefill_backends(gpu), gpu, tier, **axes)
+
+
+@sweep
+def ragged_prefill(gpu: GpuTarget, tier: str) -> Iterator[AttentionCase]:
+    axes = {"batch": prefill_batches(tier), "cuda_graph": (False, True)}
+    return combine("ragged_prefill", prefill_backends(gpu), gpu, tier, **axes)
+
+
+@sweep
+def cascade(gpu: GpuTarget, tier: str) -> Iterator[AttentionCase]:
+    prefixes = (256, 4096, 65536, *([geometry.LONGEST] if tier == "full" else []))
+    batches = [
+        (queries, tuple(prefix + 40 * index + count for index, count in enumerate(queries)))
+        for prefix in prefixes
+        for queries in ((1,) * 8, (64,) * 8, (1, 300))
+    ]
+    # The wrapper has no choice of backend.
+    axes = {"batch": batches, "shared": (True,), "cuda_graph": (False, True)}
+    return combine("cascade", ["auto"], gpu, tier, **axes)
+
+
+@sweep
+def batch_decode(gpu: GpuTarget, tier: str) -> Iterator[AttentionCase]:
+    axes = {"batch": decode_batches(tier), "cuda_graph": (False, True)}
+    return combine("batch_decode", decode_backends(gpu), gpu, tier, **axes)
+
+
+@sweep
+def single_decode(gpu: GpuTarget, tier: str) -> Iterator[AttentionCase]:
+    contexts = (*LENGTHS, *either_side(256), *([geometry.LONGEST] if tier == "full" else []))
+    batches = [((1,), (keys,)) for keys in contexts]
+    backends = decode_backends(gpu) if tier == "full" else ["cuda-core"]
+    return combine("single_decode", backends, gpu, tier, batch=batches)

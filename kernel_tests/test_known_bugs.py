@@ -1,0 +1,72 @@
+"""The smallest trigger of each known bug."""
+
+import pytest
+
+from . import SUITE_MARKS
+from .geometry import usual_module
+from .sweeps import make
+from .vllm_sweeps import backends, shared_prefix_batch
+
+pytestmark = SUITE_MARKS
+
+
+def eight_requests_sharing_256_tokens(gpu, tier):
+    batch = shared_prefix_batch(requests=8, prefix=256, queries=64)
+    return [
+        make("vllm", backends(gpu)[0], batch, heads, shared=True, **usual_module(gpu))
+        for heads in ((12, 1), (16, 8))
+    ]
+
+
+@pytest.mark.known_bug("vllm_27194")
+@pytest.mark.guard_cases(cases=eight_requests_sharing_256_tokens)
+def test_vllm_27194_flashinfer_1888_cascade_on_an_hnd_cache(case, check_attention):
+    """12/1 heads die of SIGFPE. 16/8 heads launch with 16 KV heads and say nothing."""
+    check_attention(case)
+
+
+def one_query_with_32_kv_heads(gpu, tier):
+    return [make("single_decode", "cuda-core", ((1,), (257,)), (32, 32), dtype="fp16", layout="NHD")]
+
+
+@pytest.mark.known_bug("flashinfer_1027")
+@pytest.mark.guard_cases(cases=one_query_with_32_kv_heads)
+def test_flashinfer_1027_single_decode_on_a_small_gpu(case, check_attention):
+    """From 257 keys the work is split, into no chunks at all on 28 multiprocessors."""
+    check_attention(case)
+
+
+def graph_plan_without_split(gpu, tier):
+    options = {"cuda_graph": True, "split_kv": False, **usual_module(gpu)}
+    return [make("paged_prefill", "fa2", ((1, 1), (300, 300)), (32, 8), **options)]
+
+
+@pytest.mark.known_bug("flashinfer_4002")
+@pytest.mark.guard_cases(cases=graph_plan_without_split)
+def test_flashinfer_4002_graph_plan_without_split_kv(case, check_attention):
+    """The padding blocks read whatever an earlier plan left in the workspace."""
+    check_attention(case)
+
+
+def long_context_in_the_recommended_workspace(gpu, tier):
+    options = {"workspace_mib": 128, **usual_module(gpu)}
+    return [make("paged_prefill", "fa2", ((17,), (65536,)), (64, 8), **options)]
+
+
+@pytest.mark.known_bug("vllm_40023")
+@pytest.mark.guard_cases(cases=long_context_in_the_recommended_workspace)
+def test_vllm_40023_workspace_overflow(case, check_attention):
+    """17 queries overflow the 128 MiB that FlashInfer's documentation recommends."""
+    check_attention(case)
+
+
+def prefill_of_300k_tokens_with_128_heads(gpu, tier):
+    return [make("paged_prefill", "fa3", ((299_521,), (299_521,)), (128, 8))]
+
+
+@pytest.mark.hopper
+@pytest.mark.known_bug("flashinfer_fa3_int_workspace")
+@pytest.mark.guard_cases(cases=prefill_of_300k_tokens_with_128_heads)
+def test_flashinfer_fa3_int_workspace(case, check_attention):
+    """The plan lists every tile of every head, in a buffer of 8 MiB."""
+    check_attention(case)

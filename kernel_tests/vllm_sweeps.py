@@ -1,0 +1,79 @@
+"""The cases that go through vLLM, which chooses the cache's layout and the kernels itself."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from pytest_vllm_guard.datatypes.cases import AttentionCase
+from pytest_vllm_guard.datatypes.gpus import GpuTarget
+
+from . import geometry
+from .geometry import HEADS, PAGE_ORDERS, PAGE_SIZES, Batch
+from .pairwise import cover_pairs
+from .sweeps import decode_batches, make, prefill_batches, sweep
+
+# vLLM 0.10.2 starts a cascade at 8 requests that share 256 tokens.
+CASCADE_REQUESTS = (7, 8, 9)
+CASCADE_PREFIXES = (240, 256, 272, 65536)
+
+_BLOCK_SIZES = PAGE_SIZES[1:]
+_MOST_REQUESTS = 32
+_MOST_TOKENS = 8192
+
+
+def backends(gpu: GpuTarget) -> tuple[str, ...]:
+    """Before Hopper, vLLM has no TensorRT-LLM kernels to turn off."""
+    return ("native", "default") if gpu.capability >= (9, 0) else ("default",)
+
+
+def shared_prefix_batch(requests: int, prefix: int, queries: int) -> Batch:
+    return (queries,) * requests, (prefix + queries,) * requests
+
+
+def _is_one_step(batch: Batch) -> bool:
+    queries, keys = batch
+    return 0 not in queries + keys and len(keys) <= _MOST_REQUESTS and sum(queries) <= _MOST_TOKENS
+
+
+def _deployments(gpu: GpuTarget, tier: str) -> Iterator[dict[str, Any]]:
+    """Each takes a moment to configure, so the quick tier has every value and not every pair."""
+    modules = geometry.modules(gpu, tier)
+    if tier == "full":
+        rows = list(cover_pairs({"module": modules, "heads": HEADS, "page_size": _BLOCK_SIZES}))
+    else:
+        rows = [
+            {"module": module, "heads": heads, "page_size": page_size}
+            for module, heads, page_size in zip(itertools.cycle(modules), HEADS, _BLOCK_SIZES)
+        ]
+    for backend, row in itertools.product(backends(gpu), rows):
+        fields = {"heads": row["heads"], "page_size": row["page_size"], **row["module"]}
+        yield {"api": "vllm", "backend": backend, **fields}
+
+
+@sweep
+def steps(gpu: GpuTarget, tier: str) -> Iterator[AttentionCase]:
+    batches = list(filter(_is_one_step, (*prefill_batches(tier), *decode_batches(tier))))
+    orders = itertools.cycle(PAGE_ORDERS)
+    for deployment in _deployments(gpu, tier):
+        for batch in batches:
+            yield make(batch=batch, page_order=next(orders), **deployment)
+
+
+@sweep
+def graph_decodes(gpu: GpuTarget, tier: str) -> Iterator[AttentionCase]:
+    """In the batch sizes that vLLM captures, which the runner pads all others to."""
+    for deployment in _deployments(gpu, tier):
+        for requests, keys in ((1, 65536), (4, 257), (16, 1000)):
+            batch = ((1,) * requests, tuple(keys + 7 * index for index in range(requests)))
+            yield make(batch=batch, cuda_graph=True, page_order="shuffled", **deployment)
+
+
+@sweep
+def shared_prefixes(gpu: GpuTarget, tier: str) -> Iterator[AttentionCase]:
+    options = {"shared": True, "page_order": "shuffled", **geometry.usual_module(gpu)}
+    all_heads = HEADS if tier == "full" else (HEADS[0], HEADS[2])
+    for backend, heads in itertools.product(backends(gpu), all_heads):
+        for shape in itertools.product(CASCADE_REQUESTS, CASCADE_PREFIXES, (1, 64)):
+            yield make("vllm", backend, shared_prefix_batch(*shape), heads, **options)

@@ -1,0 +1,1 @@
+"""The only code that knows one vLLM or FlashInfer release from another."""

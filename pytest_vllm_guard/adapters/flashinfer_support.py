@@ -1,0 +1,61 @@
+"""Which of FlashInfer's backends a GPU uses, and what each says that it does not support."""
+
+from __future__ import annotations
+
+import re
+
+from pytest_vllm_guard.datatypes.cases import AttentionCase
+from pytest_vllm_guard.datatypes.errors import NotChecked
+from pytest_vllm_guard.datatypes.gpus import GpuTarget
+
+# A backend's own refusal of a shape, and the shapes for which we believe it.
+_REFUSALS = (
+    (
+        re.compile(r"Unsupported group_size"),
+        lambda case: case.query_heads // case.kv_heads not in (1, 2, 4, 8),
+        "FlashInfer's CUDA-core decode does not support this number of query heads a KV head",
+    ),
+)
+_FAILED_DOWNLOAD = re.compile(
+    r"Artifact not found locally|Failed to get checksums|flashInferMetaInfo.h not found"
+    r"|Failed to load cubin"
+)
+NO_TRTLLM_KERNELS = (
+    "trtllm-gen's kernels are a download; install flashinfer-cubin or set FLASHINFER_CUBIN_DIR"
+)
+
+
+def prefill_backends(gpu: GpuTarget) -> tuple[str, ...]:
+    return ("fa2", *{9: ("fa3",), 10: ("trtllm-gen",)}.get(gpu.capability[0], ()))
+
+
+def decode_backends(gpu: GpuTarget) -> tuple[str, ...]:
+    return ("fa2", "cuda-core", *(("trtllm-gen",) if gpu.capability[0] == 10 else ()))
+
+
+def is_supported(case: AttentionCase, gpu: GpuTarget) -> bool:
+    """False for what FlashInfer's API or documentation rules out in every release."""
+    if case.dtype == "bf16" and not gpu.has_bf16:
+        return False
+    if case.backend == "trtllm-gen":
+        return (
+            case.api in ("paged_prefill", "batch_decode")
+            and case.page_size in (16, 32, 64)
+            and case.layout == "HND"
+            and case.soft_cap is None
+            and not case.cuda_graph  # it has no plan
+        )
+    if case.backend == "fa3" and case.dtype == "fp8":
+        return case.soft_cap is None
+    # Each level of a cascade would count its window from its own last key.
+    return case.api != "cascade" or case.window is None
+
+
+def explain_refusal(case: AttentionCase, error: Exception) -> NotChecked | None:
+    text = str(error)
+    if _FAILED_DOWNLOAD.search(text):
+        return NotChecked(NO_TRTLLM_KERNELS)
+    for pattern, applies, reason in _REFUSALS:
+        if pattern.search(text) and applies(case):
+            return NotChecked(reason)
+    return None

@@ -1,0 +1,123 @@
+"""The GPU that a test runs on, as torch sees it."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+from typing import TYPE_CHECKING, Any
+
+from pytest_vllm_guard.datatypes.errors import HarnessError, SetupError
+from pytest_vllm_guard.datatypes.gpus import DeviceLog, GpuTarget
+from pytest_vllm_guard.hardware.targets import SIMULATE_INSTEAD
+from pytest_vllm_guard.simulator import runtime
+
+if TYPE_CHECKING:
+    import torch
+    from numpy.typing import NDArray
+
+_CUDA_ERROR_NOT_INITIALIZED = 3
+
+
+class Gpu:
+    """What the `gpu` fixture gives."""
+
+    def __init__(self, target: GpuTarget) -> None:
+        import torch
+
+        self.target = target
+        self.device = torch.device("cuda", 0)
+
+    @property
+    def simulated(self) -> bool:
+        return self.target.simulated
+
+    @property
+    def runs_kernels(self) -> bool:
+        """Whether a kernel's output means anything."""
+        return not self.target.simulated
+
+    def workspace(self, mib: int) -> torch.Tensor:
+        import torch
+
+        return torch.zeros(mib << 20, dtype=torch.uint8, device=self.device)
+
+    def read(self, tensor: torch.Tensor) -> NDArray[Any]:
+        """An integer tensor's contents. On a simulated GPU this is a view, not a copy."""
+        if self.simulated and tensor.is_cuda:
+            from pytest_vllm_guard.simulator import tensors
+
+            return tensors.as_array(tensor)
+        contents: NDArray[Any] = tensor.cpu().numpy()
+        return contents
+
+    def synchronize(self) -> None:
+        import torch
+
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+
+    def take_log(self) -> DeviceLog:
+        """What a simulated GPU saw since the last call. A real one keeps no log."""
+        if not self.simulated:
+            return DeviceLog()
+        log = runtime.take_log()
+        if log.unmodelled:
+            raise HarnessError(f"the simulated GPU does not model {log.unmodelled[0]}")
+        for launch in log.launches:
+            if "libtorch" in launch.library:
+                raise HarnessError(
+                    f"the simulated GPU cannot run torch's kernel {launch.kernel[:120]}"
+                )
+        return log
+
+
+def prepare_to_fork_simulated() -> None:
+    """Lets this process import what it likes, and its forks still use the simulated GPU."""
+    from pytest_vllm_guard.simulator import tensors
+
+    runtime.library().guard_hold_fork_handlers()
+    tensors.install()
+
+
+def start(target: GpuTarget) -> None:
+    """Readies this process for tests on the GPU."""
+    import torch
+
+    if target.simulated:
+        from pytest_vllm_guard.simulator import tensors
+
+        runtime.stop_preloading()
+        runtime.library().guard_release_fork_handlers()
+        tensors.install()
+    try:
+        torch.ones(1, device="cuda").item()
+    except (AssertionError, RuntimeError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        remedy = "install a CUDA build of torch" if target.simulated else f"mend it, or {SIMULATE_INSTEAD}"
+        raise SetupError(f"torch cannot use the {target} ({reason}); {remedy}") from error
+    if (name := torch.cuda.get_device_name(0)) != target.name:
+        raise SetupError(
+            f"NVML's first GPU is an {target.name} but CUDA's is an {name}; "
+            "choose one by its UUID in CUDA_VISIBLE_DEVICES"
+        )
+    if target.simulated:
+        runtime.take_log()  # imports probe for features, and cope with a refusal
+
+
+def fork_hazard() -> str | None:
+    """Asked in a forked process: CUDA does not survive a fork."""
+    torch = sys.modules.get("torch")
+    spoiled = torch is not None and torch.cuda._is_in_bad_fork()
+    return "an import initialised CUDA" if spoiled or _driver_is_initialised() else None
+
+
+def _driver_is_initialised() -> bool:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    if hasattr(driver, "guard_take_log"):
+        return False
+    # In a fork of a process that used it, cuInit fails with this; otherwise it starts the driver.
+    return bool(driver.cuInit(0) == _CUDA_ERROR_NOT_INITIALIZED)

@@ -1,0 +1,100 @@
+"""What is installed, and the variables that steer it. Imports none of it."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import importlib.util
+import os
+import platform
+import sys
+import sysconfig
+from pathlib import Path
+
+from pytest_vllm_guard.cache import cache_root, fingerprint
+from pytest_vllm_guard.datatypes.gpus import GpuTarget
+from pytest_vllm_guard.hardware.toolkit import Toolkit
+from pytest_vllm_guard.simulator.environment import prepend
+
+_DISTRIBUTIONS = ("vllm", "flashinfer-python", "flashinfer-cubin", "torch", "triton")
+
+_NO_REPOSITORY = "file:///nonexistent/"
+
+
+@functools.cache
+def versions() -> dict[str, str]:
+    found = {}
+    for name in _DISTRIBUTIONS:
+        try:
+            found[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return {**found, "python": platform.python_version()}
+
+
+def is_installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def common_variables() -> dict[str, str]:
+    return {
+        "VLLM_NO_USAGE_STATS": "1",
+        "DO_NOT_TRACK": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        # So that importing torch and vLLM leaves CUDA alone, and the host can fork.
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+        # FlashInfer runs ninja by name, and the environment may not have been activated.
+        "PATH": prepend("PATH", sysconfig.get_path("scripts")),
+    }
+
+
+def real_variables(target: GpuTarget, toolkit: Toolkit | None) -> dict[str, str]:
+    """On hardware FlashInfer compiles, caches and downloads as it would for a server."""
+    defaults = {
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # NVML's order
+        "FLASHINFER_CUDA_ARCH_LIST": _architecture(target),
+    }
+    variables = {name: os.environ.get(name, value) for name, value in defaults.items()}
+    if toolkit and toolkit.from_wheels:
+        variables["CUDA_HOME"] = str(toolkit.home)
+    return {**common_variables(), **variables}
+
+
+def simulated_variables(target: GpuTarget, toolkit: Toolkit, tools: Path) -> dict[str, str]:
+    """Modules built for the simulator would break a real server, so every cache is our own."""
+    workspace = simulated_workspace(target, tools)
+    common = common_variables()
+    return {
+        **common,
+        "PATH": os.pathsep.join((str(tools), common["PATH"])),
+        "CUDA_HOME": str(toolkit.home),
+        "FLASHINFER_CUDA_ARCH_LIST": _architecture(target),
+        "TORCH_CUDA_ARCH_LIST": "{}.{}".format(*target.capability),
+        "FLASHINFER_WORKSPACE_BASE": str(workspace),
+        "FLASHINFER_NVCC": str(tools / "nvcc"),
+        "PYTORCH_NVCC": str(tools / "nvcc"),
+        "FLASHINFER_NVCC_LAUNCHER": "",
+        "FLASHINFER_EXTRA_LDFLAGS": f"-L{tools}",
+        "FLASHINFER_NO_DOWNLOAD": "1",
+        "FLASHINFER_CUBINS_REPOSITORY": _NO_REPOSITORY,  # some releases ignore NO_DOWNLOAD
+        "VLLM_HAS_FLASHINFER_CUBIN": "1",  # choose as on a connected machine, without asking
+        "VLLM_CACHE_ROOT": str(workspace / "vllm"),
+        "TRITON_CACHE_DIR": str(workspace / "triton"),
+        "TVM_FFI_CACHE_DIR": str(workspace.parent / "tvm-ffi"),
+    }
+
+
+def simulated_workspace(target: GpuTarget, tools: Path) -> Path:
+    stack = fingerprint(sys.prefix, tools, *map(versions().get, ("flashinfer-python", "torch")))
+    return cache_root() / "modules" / stack / "sm{}{}".format(*target.capability)
+
+
+def real_workspace() -> Path:
+    return Path(os.environ.get("FLASHINFER_WORKSPACE_BASE") or Path.home()) / ".cache/flashinfer"
+
+
+def _architecture(target: GpuTarget) -> str:
+    """What FlashInfer would find out by initialising CUDA. For 12.x it picks the suffix itself."""
+    major, minor = target.capability
+    return f"{major}.{minor}{'a' if 9 <= major <= 11 else ''}"

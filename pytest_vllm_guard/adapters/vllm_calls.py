@@ -1,0 +1,187 @@
+"""Plans a case through vLLM's FlashInfer metadata builder, and runs it through the layer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from vllm.forward_context import set_forward_context
+
+from pytest_vllm_guard.adapters import flashinfer_calls
+from pytest_vllm_guard.adapters.flashinfer_plans import read_plan
+from pytest_vllm_guard.adapters.gpu import Gpu
+from pytest_vllm_guard.adapters.inputs import FP8, Inputs, PageTable, PlannedCall, int32, offsets
+from pytest_vllm_guard.adapters.probing import accepts, call_with_known, require
+from pytest_vllm_guard.adapters.vllm_layer import LAYER_NAME, Deployment, Layer, layer_for
+from pytest_vllm_guard.datatypes.cases import AttentionCase
+from pytest_vllm_guard.datatypes.plans import NoSchedule, Plan, Requests
+
+_USUAL_CONTEXT = 1 << 17
+
+
+def plan(case: AttentionCase, gpu: Gpu) -> PlannedCall:
+    """With the backend `default` vLLM picks the kernels; `native` turns trtllm-gen and XQA off."""
+    inputs = Inputs(case, gpu)
+    layer = layer_for(_deployment(inputs), gpu.device)
+    table = PageTable(case, layer.spec.block_size)
+    with layer.current():
+        builder = layer.new_builder(gpu.device)
+        batch = _describe_batch(table, gpu.device)
+        prefix = _cascade_prefix(builder, table, gpu.device)
+        # A graph's wrapper is planned in full when it is captured, and by a shortcut afterwards.
+        for _ in range(2 if case.cuda_graph else 1):
+            metadata = call_with_known(
+                builder.build, common_prefix_len=prefix, common_attn_metadata=batch
+            )
+    dtypes = [getattr(metadata, f"q_data_type{part}", None) for part in ("", "_prefill", "_decode")]
+    return PlannedCall(
+        inputs,
+        _read_plans(metadata, table, inputs),
+        lambda: _forward(layer, metadata, batch.slot_mapping, table, inputs),
+        multiplies_in_fp8=FP8 in dtypes,
+    )
+
+
+def _deployment(inputs: Inputs) -> Deployment:
+    case = inputs.case
+    return Deployment(
+        case.query_heads,
+        case.kv_heads,
+        case.head_size,
+        inputs.output_dtype,
+        fp8_cache=case.dtype == "fp8",
+        block_size=case.page_size,
+        context_length=max(_USUAL_CONTEXT, *case.kv_lens),
+        window=case.window,
+        soft_cap=case.soft_cap,
+        cuda_graph=case.cuda_graph,
+        allow_trtllm=case.backend == "default",
+    )
+
+
+def _computed(case: AttentionCase) -> list[int]:
+    return [kv - new for new, kv in zip(case.query_lens, case.kv_lens, strict=True)]
+
+
+def _describe_batch(table: PageTable, device: torch.device) -> Any:
+    case = table.case
+    starts, lengths = offsets(case.query_lens), int32(case.kv_lens)
+    return call_with_known(
+        require(
+            "CommonAttentionMetadata",
+            "vllm.v1.attention.backend",
+            "vllm.v1.attention.backends.utils",
+        ),
+        query_start_loc=starts.to(device),
+        query_start_loc_cpu=starts,
+        seq_lens=lengths.to(device),
+        seq_lens_cpu=lengths,
+        seq_lens_cpu_upper_bound=lengths,
+        num_computed_tokens_cpu=int32(_computed(case)),
+        num_reqs=len(case.kv_lens),
+        num_actual_tokens=sum(case.query_lens),
+        max_query_len=max(case.query_lens),
+        max_seq_len=max(case.kv_lens),
+        block_table_tensor=table.block_table().to(device),
+        slot_mapping=table.slots(_computed(case), case.kv_lens).to(device),
+    )
+
+
+def _cascade_prefix(builder: Any, table: PageTable, device: torch.device) -> int:
+    """The builder decides whether the pages that all requests have computed are worth a cascade."""
+    case = table.case
+    prefix = min(case.shared_prefix, *_computed(case)) // table.page_size * table.page_size
+    if not prefix or not hasattr(builder, "use_cascade_attention"):
+        return 0
+    facts = {
+        "common_prefix_len": prefix,
+        "query_lens": np.array(case.query_lens),
+        "num_query_heads": case.query_heads,
+        "num_kv_heads": case.kv_heads,
+        "use_alibi": False,
+        "use_sliding_window": case.window is not None,
+        "use_local_attention": False,
+        "num_sms": torch.cuda.get_device_properties(device).multi_processor_count,
+        "dcp_world_size": 1,
+    }
+    # The builder's own method takes **kwargs; its base class names them.
+    declared = next(
+        base.use_cascade_attention
+        for base in reversed(type(builder).__mro__)
+        if "use_cascade_attention" in vars(base)
+    )
+    known = {name: value for name, value in facts.items() if accepts(declared, name)}
+    return prefix if builder.use_cascade_attention(**known) else 0
+
+
+def _read_plans(metadata: Any, table: PageTable, inputs: Inputs) -> list[Plan]:
+    if getattr(metadata, "use_cascade", False):
+        return flashinfer_calls.read_cascade(metadata.cascade_wrapper, table, inputs)
+    decodes = metadata.num_decodes  # they lead the batch, and run last
+    parts = {"prefill": slice(decodes, None), "decode": slice(decodes)}
+    return [
+        _read_part(metadata, name, chosen, table, inputs)
+        for name, chosen in parts.items()
+        if table.case.kv_lens[chosen]
+    ]
+
+
+def _read_part(metadata: Any, name: str, chosen: slice, table: PageTable, inputs: Inputs) -> Plan:
+    wanted, gpu = table.requests(chosen), inputs.gpu
+    if hasattr(metadata, name):
+        part = getattr(metadata, name)
+        if hasattr(part, "wrapper"):
+            return read_plan(part.wrapper, wanted, inputs, table.page_size)
+        block_table, lengths = gpu.read(part.block_tables), gpu.read(part.seq_lens)
+    elif getattr(metadata, f"{name}_use_trtllm"):
+        block_table = gpu.read(metadata.block_table_tensor)[chosen]
+        lengths = gpu.read(metadata.seq_lens)[chosen]
+    else:
+        return read_plan(getattr(metadata, f"{name}_wrapper"), wanted, inputs, table.page_size)
+
+    if gpu.target.capability[0] == 10:
+        flashinfer_calls.require_trtllm_kernels(gpu)
+        kernel = flashinfer_calls.TRTLLM_KERNEL
+    else:
+        kernel = "kernel_mha"  # XQA
+    counts = -(-lengths // table.page_size)
+    pages = tuple(row[:count].copy() for row, count in zip(block_table, counts, strict=True))
+    given = Requests(wanted.query_lens, tuple(lengths.tolist()), pages)
+    return Plan(wanted, NoSchedule(kernel), given)
+
+
+def _forward(
+    layer: Layer, metadata: Any, slots: torch.Tensor, table: PageTable, inputs: Inputs
+) -> torch.Tensor:
+    case, module = inputs.case, layer.module
+    cache = layer.new_cache(table.pool_size, inputs.gpu.device)
+    computed = _computed(case)
+    with layer.current():
+        if inputs.gpu.runs_kernels:
+            cache.view(inputs.kv_dtype).fill_(flashinfer_calls.FINITE_POISON)
+        if any(computed):
+            earlier = table.slots([0] * len(computed), computed).to(cache.device)
+            _write_cache(module, cache, *inputs.context_rows([0] * len(computed), computed), earlier)
+        keys, values = inputs.context_rows(computed, case.kv_lens)
+        with call_with_known(
+            set_forward_context,
+            attn_metadata={LAYER_NAME: metadata},
+            vllm_config=layer.config,
+            slot_mapping={LAYER_NAME: slots},
+        ):
+            output = module(inputs.query.flatten(1), keys.flatten(1), values.flatten(1))
+    return output.view(-1, case.query_heads, case.head_size)
+
+
+def _write_cache(
+    module: Any, cache: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, slots: torch.Tensor
+) -> None:
+    """Stands for the earlier steps, with the kernel that they would have used."""
+    if hasattr(module.impl, "do_kv_cache_update"):
+        module.impl.do_kv_cache_update(module, keys, values, cache, slots)
+    else:
+        scales = (module._k_scale, module._v_scale)
+        torch.ops._C_cache_ops.reshape_and_cache_flash(
+            keys, values, cache[:, 0], cache[:, 1], slots, module.kv_cache_dtype, *scales
+        )

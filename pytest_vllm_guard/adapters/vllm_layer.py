@@ -1,0 +1,243 @@
+"""One real vLLM attention layer on the FlashInfer backend, with vLLM's own configuration."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.engine.arg_utils import EngineArgs
+
+from pytest_vllm_guard.adapters.probing import call_with_known, find, require
+from pytest_vllm_guard.datatypes.errors import NotChecked
+
+LAYER_NAME = "model.layers.0.self_attn.attn"
+MOST_REQUESTS = 32
+MOST_TOKENS = 8192
+
+_BACKEND_UTILS = "vllm.v1.attention.backends.utils"
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """The part of a case that a server fixes when it starts."""
+
+    query_heads: int
+    kv_heads: int
+    head_size: int
+    dtype: torch.dtype
+    fp8_cache: bool
+    block_size: int
+    context_length: int
+    window: int | None
+    soft_cap: float | None
+    cuda_graph: bool
+    allow_trtllm: bool
+
+
+@dataclass(frozen=True)
+class Layer:
+    deployment: Deployment
+    config: Any
+    module: Any
+    spec: Any
+    """The cache's specification, with the page size that the kernels see."""
+    layout: Any
+    """vLLM's layout object, in releases that have one."""
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        with set_current_vllm_config(self.config):
+            yield
+
+    def new_builder(self, device: torch.device) -> Any:
+        builder = self.module.attn_backend.get_builder_cls()
+        return builder(self.spec, [LAYER_NAME], self.config, device)
+
+    def new_cache(self, pages: int, device: torch.device) -> torch.Tensor:
+        """Allocated and viewed as the model runner does, and bound to the layer."""
+        spec, backend = self.spec, self.module.attn_backend
+        raw = torch.empty(spec.page_size_bytes * pages, dtype=torch.int8, device=device)
+        if create_views := find("create_kv_cache_views", "vllm.v1.kv_cache_interface"):
+            from vllm.v1.kv_cache_interface import KVCacheTensor, compute_layout_strides
+
+            layer_stride, block_stride, *_ = compute_layout_strides(spec, pages, 1, self.layout)
+            placement = KVCacheTensor(raw.numel(), [LAYER_NAME], layer_stride, block_stride)
+            cache = create_views(raw, spec, pages, self.layout, placement)[0]
+        else:
+            shape = backend.get_kv_cache_shape(
+                pages, spec.block_size, spec.num_kv_heads, spec.head_size
+            )
+            order = backend.get_kv_cache_stride_order()
+            stored = raw.view(spec.dtype).view([shape[axis] for axis in order])
+            cache = stored.permute([order.index(axis) for axis in range(len(order))])
+        self.module.kv_cache = [cache] if isinstance(self.module.kv_cache, list) else cache
+        return cache
+
+
+@functools.lru_cache(maxsize=1)
+def layer_for(deployment: Deployment, device: torch.device) -> Layer:
+    config = configure(deployment)
+    attention = require(
+        "Attention", "vllm.model_executor.layers.attention", "vllm.attention.layer"
+    )
+    window = deployment.window
+    with set_current_vllm_config(config):
+        with _default_dtype(deployment.dtype), device:
+            try:
+                module = attention(
+                    deployment.query_heads,
+                    deployment.head_size,
+                    deployment.head_size**-0.5,
+                    deployment.kv_heads,
+                    cache_config=config.cache_config,
+                    logits_soft_cap=deployment.soft_cap,
+                    per_layer_sliding_window=None if window is None else window + 1,
+                    prefix=LAYER_NAME,
+                )
+            except ValueError as error:
+                if "is not valid for this configuration" not in str(error):
+                    raise
+                reason = str(error).rpartition("Reason: ")[2]
+                raise NotChecked(f"vLLM's FlashInfer backend declines: {reason}") from error
+        if "FLASHINFER" not in (chosen := module.attn_backend.get_name()):
+            raise NotChecked(f"vLLM uses {chosen} here, whatever backend is asked for")
+        # vLLM's own route where attention is no custom op: the simulator cannot see inside one.
+        module.use_direct_call = True
+        return Layer(deployment, config, module, *_cache_format(module, config))
+
+
+def configure(deployment: Deployment) -> Any:
+    options = {
+        "skip_tokenizer_init": True,
+        "dtype": _name_of(deployment.dtype),
+        "kv_cache_dtype": "fp8" if deployment.fp8_cache else "auto",
+        "block_size": deployment.block_size,
+        "max_model_len": deployment.context_length,
+        "max_num_seqs": MOST_REQUESTS,
+        "max_num_batched_tokens": MOST_TOKENS,
+        "swap_space": 0,
+        "disable_cascade_attn": False,
+        "enforce_eager": not deployment.cuda_graph,
+        **_choose_backend(deployment.allow_trtllm),
+    }
+    if deployment.cuda_graph:
+        compilation = require("CompilationConfig", "vllm.config")
+        options["compilation_config"] = compilation(cudagraph_mode="FULL_DECODE_ONLY")
+    _register_model()
+    with tempfile.TemporaryDirectory() as model:
+        Path(model, "config.json").write_text(json.dumps(_model_config(deployment)))
+        return call_with_known(EngineArgs, model=model, **options).create_engine_config()
+
+
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _model_config(deployment: Deployment) -> dict[str, Any]:
+    """One rank's share of a model."""
+    return {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "torch_dtype": _name_of(deployment.dtype),  # without it, vLLM asks the hub
+        "num_hidden_layers": 1,
+        "num_attention_heads": deployment.query_heads,
+        "num_key_value_heads": deployment.kv_heads,
+        "head_dim": deployment.head_size,
+        "hidden_size": deployment.query_heads * deployment.head_size,
+        "max_position_embeddings": deployment.context_length,
+    }
+
+
+@functools.cache
+def _register_model() -> None:
+    """Given only the class's name, vLLM starts a process to inspect it."""
+    from vllm import ModelRegistry
+    from vllm.model_executor.models.llama import LlamaForCausalLM
+
+    ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)
+
+
+def _choose_backend(allow_trtllm: bool) -> dict[str, Any]:
+    # vLLM remembers these choices for the life of a process, as a server has one deployment.
+    for name in ("vllm.utils.flashinfer", "vllm.attention.selector", "vllm.v1.attention.selector"):
+        for value in vars(sys.modules[name]).values() if name in sys.modules else ():
+            if isinstance(value, functools._lru_cache_wrapper):
+                value.cache_clear()
+    if "attention_config" in {field.name for field in dataclasses.fields(EngineArgs)}:
+        config = require("AttentionConfig", "vllm.config")
+        trtllm = None if allow_trtllm else False
+        return {"attention_config": config(backend="FLASHINFER", use_trtllm_attention=trtllm)}
+    os.environ["VLLM_ATTENTION_BACKEND"] = "FLASHINFER"
+    if allow_trtllm:
+        os.environ.pop("VLLM_USE_TRTLLM_ATTENTION", None)
+    else:
+        os.environ["VLLM_USE_TRTLLM_ATTENTION"] = "0"
+    return {}
+
+
+def _cache_format(module: Any, config: Any) -> tuple[Any, Any]:
+    backend = module.attn_backend
+    described = None
+    if hasattr(module, "get_kv_cache_config"):
+        described = module.get_kv_cache_config(config)
+        spec = described.spec
+    elif hasattr(module, "get_kv_cache_spec"):
+        spec = module.get_kv_cache_spec(config)
+    else:
+        dtype = torch.uint8 if module.kv_cache_dtype == "fp8" else module.dtype
+        spec = call_with_known(
+            require("FullAttentionSpec", "vllm.v1.kv_cache_interface"),
+            block_size=config.cache_config.block_size,
+            num_kv_heads=module.num_kv_heads,
+            head_size=module.head_size,
+            dtype=dtype,
+            use_mla=False,
+        )
+    layout = None
+    if resolve := find("resolve_kv_cache_layout", _BACKEND_UTILS):
+        supported = require("get_supported_kv_cache_layouts", _BACKEND_UTILS)([backend])
+        layout = resolve(config, [[each.name for each in supported]], [described or spec])
+    return dataclasses.replace(spec, block_size=_kernel_page_size(spec, backend)), layout
+
+
+def _kernel_page_size(spec: Any, backend: Any) -> int:
+    """The runner splits a block that is larger than the backend's kernels take."""
+    select = find("select_common_block_size", "vllm.v1.worker.utils")
+    if select is None:
+        runner = require("GPUModelRunner", "vllm.v1.worker.gpu_model_runner")
+        select = getattr(runner, "select_common_block_size", None)
+    if select is None:
+        return int(spec.block_size)
+    group = call_with_known(
+        require("AttentionGroup", "vllm.v1.worker.utils"),
+        backend=backend,
+        layer_names=[LAYER_NAME],
+        kv_cache_spec=spec,
+        kv_cache_group_id=0,
+    )
+    return int(
+        call_with_known(
+            select, kv_manager_block_size=spec.block_size, backends=[backend], attn_groups=[group]
+        )
+    )
+
+
+@contextlib.contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(previous)

@@ -1,0 +1,50 @@
+"""Our cache folder, and building things in it safely."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from filelock import FileLock
+
+from pytest_vllm_guard.datatypes.errors import SetupError
+
+_REMEDY = "set VLLM_GUARD_CACHE to another folder"
+
+
+def cache_root() -> Path:
+    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    root = Path(os.environ.get("VLLM_GUARD_CACHE") or base / "pytest-vllm-guard").absolute()
+    if re.search(r"[\s:$'\"]", str(root)):
+        raise SetupError(
+            f"the cache path {str(root)!r} has a space, colon, quote or $, which LD_PRELOAD and "
+            f"FlashInfer's build files cannot carry; {_REMEDY}"
+        )
+    return root
+
+
+def fingerprint(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def build_once(name: str, build: Callable[[Path], None]) -> Path:
+    """Returns a folder that `build` filled. It appears whole or not at all."""
+    folder = cache_root() / name
+    if folder.is_dir():
+        return folder
+    draft = folder.with_name(f"{folder.name}.partial")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_name(f"{folder.name}.lock")):
+            if not folder.is_dir():
+                shutil.rmtree(draft, ignore_errors=True)
+                draft.mkdir()
+                build(draft)
+                draft.rename(folder)
+    except OSError as error:
+        raise SetupError(f"cannot build {folder} ({error}); {_REMEDY}") from error
+    return folder

@@ -1,0 +1,91 @@
+"""Joins adapters to oracles: runs a case through the installed libraries, and judges it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from pytest_vllm_guard.adapters.flashinfer_support import explain_refusal
+from pytest_vllm_guard.adapters.gpu import Gpu
+from pytest_vllm_guard.adapters.inputs import PlannedCall
+from pytest_vllm_guard.adapters.probing import recognising
+from pytest_vllm_guard.adapters.stack import is_installed
+from pytest_vllm_guard.datatypes.cases import AttentionCase
+from pytest_vllm_guard.datatypes.errors import CheckFailed, HarnessError, NotChecked
+from pytest_vllm_guard.oracles import reference
+from pytest_vllm_guard.oracles.launch_audit import audit_launches, audit_refusals
+from pytest_vllm_guard.oracles.plan_audit import audit_plan
+from pytest_vllm_guard.simulator import runtime
+
+
+def check_attention(case: AttentionCase, gpu: Gpu) -> float | None:
+    """Returns the largest error as a share of the tolerance, if any numbers were compared."""
+    __tracebackhide__ = True
+    try:
+        with recognising():
+            call = plan(case, gpu)
+            # Before the run, which a bad plan could take down with it.
+            for each in call.plans:
+                audit_plan(case, each)
+            output = call.run()
+            gpu.synchronize()
+            if gpu.simulated:
+                _audit_simulated_run(call, gpu)
+    except Exception as error:
+        if reason := explain_refusal(case, error):
+            raise reason from error
+        raise
+    if not gpu.runs_kernels:
+        return None
+    inputs = call.inputs
+    allowed = reference.tolerance(inputs.output_dtype, call.multiplies_in_fp8)
+    return reference.compare(case, inputs.query, inputs.keys, inputs.values, output, allowed)
+
+
+def plan(case: AttentionCase, gpu: Gpu) -> PlannedCall:
+    if case.api != "vllm":
+        from pytest_vllm_guard.adapters import flashinfer_calls
+
+        return flashinfer_calls.plan(case, gpu)
+    if not is_installed("vllm"):
+        raise NotChecked("vLLM is not installed")
+    from pytest_vllm_guard.adapters import vllm_calls
+
+    return vllm_calls.plan(case, gpu)
+
+
+def _audit_simulated_run(call: PlannedCall, gpu: Gpu) -> None:
+    log = gpu.take_log()
+    audit_launches(call.inputs.case, call.plans, log)
+    if log.asked_about_clusters:
+        # The answer picks the kernel and differs from chip to chip, so try the other extreme too.
+        runtime.set_scarce_clusters(True)
+        try:
+            call.run()
+        finally:
+            runtime.set_scarce_clusters(False)
+        audit_launches(call.inputs.case, call.plans, gpu.take_log())
+
+
+@contextlib.contextmanager
+def watching(gpu: Gpu) -> Iterator[None]:
+    """Around any GPU test: pins a late fault on it, and tells our gaps from its failures."""
+    __tracebackhide__ = True
+    try:
+        yield
+        gpu.synchronize()
+    except (CheckFailed, HarnessError, NotChecked):
+        with contextlib.suppress(HarnessError):
+            gpu.take_log()
+        raise
+    except Exception as error:
+        log = gpu.take_log()
+        if isinstance(error, torch.OutOfMemoryError):
+            raise NotChecked("the GPU has too little free memory for this case") from error
+        if gpu.simulated and "Ninja build failed" in str(error):
+            raise HarnessError("a module did not compile for the simulated GPU") from error
+        audit_refusals(log)
+        raise
+    audit_refusals(gpu.take_log())

@@ -1,0 +1,24 @@
+"""The ways a check can end other than by passing."""
+
+
+class SetupError(Exception):
+    """The machine or the options cannot serve this run. The message is one line, with a remedy."""
+
+
+class HarnessError(Exception):
+    """A gap in this package. It says nothing about vLLM or FlashInfer."""
+
+
+class NotChecked(Exception):
+    """The case cannot run here. Reported as a skip, listed by this message."""
+
+
+class CheckFailed(AssertionError):
+    """An audit or a comparison found a fault in the code under test."""
+
+    def __init__(self, check: str, message: str) -> None:
+        super().__init__(f"{check}: {message}")
+
+
+# How native code of ours reports a harness error where it cannot raise one.
+HARNESS_EXIT_STATUS = 86

@@ -1,0 +1,42 @@
+"""What a test's report carries beyond pytest's own fields."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Evidence = Literal["hardware", "emulated", "host-only", "cpu-engine"]
+FindingKind = Literal["crash", "hang", "check", "exception", "harness"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Why a test failed."""
+
+    kind: FindingKind
+    summary: str
+    where: str = ""
+    """The innermost Python frame, as `file in function`."""
+
+    @property
+    def cause(self) -> str:
+        """Equal for failures that differ only in their numbers."""
+        return f"{self.kind}: {re.sub(r'0x[0-9a-f]+|-?[0-9]+', 'N', self.summary)} {self.where}"
+
+    def __str__(self) -> str:
+        return f"{self.summary} (at {self.where})" if self.where else self.summary
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+
+def blame(frames: Iterable[tuple[str, str]]) -> str:
+    """Of (path, function) pairs, innermost first, names the first that is more than a go-between."""
+    for path, function in frames:
+        short = re.sub(r".*/(site|dist)-packages/", "", path)
+        if short.endswith(".py") and short != "torch/_ops.py":
+            return f"{short} in {function}"
+    return ""

@@ -1,0 +1,106 @@
+"""Prepares isolation's processes for the GPU that their tests use."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import pytest
+
+from pytest_vllm_guard.adapters import gpu, stack
+from pytest_vllm_guard.datatypes.errors import SetupError
+from pytest_vllm_guard.datatypes.gpus import GpuTarget
+from pytest_vllm_guard.fixtures import TARGET
+from pytest_vllm_guard.hardware.profiles import PROFILES
+from pytest_vllm_guard.hardware.toolkit import find_toolkit
+from pytest_vllm_guard.isolation.processes import ask_a_fork
+from pytest_vllm_guard.selection import case_of
+from pytest_vllm_guard.simulator.build import build_libraries, build_tools
+from pytest_vllm_guard.simulator.environment import simulator_variables
+
+
+class GpuEnvironments:
+    """Implements isolation's `Environments`."""
+
+    def __init__(self) -> None:
+        self._variables: dict[GpuTarget, dict[str, str]] = {}
+        self._caches: dict[GpuTarget, Path] = {}
+
+    def prepare_run(self, items: Sequence[pytest.Item]) -> None:
+        """Finds and builds what the GPU tests need, so that a lack stops the run at its start."""
+        needs_flashinfer = any(case_of(item) for item in items)
+        for module, needed in (("torch", True), ("flashinfer", needs_flashinfer)):
+            if needed and not stack.is_installed(module):
+                raise SetupError(
+                    f"{module} is not installed; install pytest-vllm-guard beside your vLLM, "
+                    "or run: pip install vllm flashinfer-python"
+                )
+        for target in dict.fromkeys(item.stash[TARGET] for item in items):
+            if target.simulated:
+                self._prepare_simulated(target)
+            else:
+                self._prepare_real(target, needs_flashinfer)
+
+    def _prepare_simulated(self, target: GpuTarget) -> None:
+        toolkit = find_toolkit(target.capability)
+        tools = build_tools(toolkit)
+        self._caches[target] = stack.simulated_workspace(target, tools)
+        self._variables[target] = {
+            **stack.simulated_variables(target, toolkit, tools),
+            **simulator_variables(PROFILES[target.gpu_class], build_libraries(toolkit)),
+        }
+
+    def _prepare_real(self, target: GpuTarget, needs_flashinfer: bool) -> None:
+        try:
+            toolkit = find_toolkit(target.capability)
+        except SetupError:
+            if needs_flashinfer and not stack.is_installed("flashinfer_jit_cache"):
+                raise
+            toolkit = None
+        self._caches[target] = stack.real_workspace()
+        self._variables[target] = stack.real_variables(target, toolkit)
+
+    def variables(self, item: pytest.Item) -> dict[str, str]:
+        return self._variables[item.stash[TARGET]] if TARGET in item.stash else {}
+
+    def compile_cache(self, item: pytest.Item) -> Path | None:
+        return self._caches[item.stash[TARGET]] if TARGET in item.stash else None
+
+    def prepare_host(self, item: pytest.Item) -> None:
+        target = item.stash.get(TARGET, None)
+        if target is None:
+            return
+        if target.simulated:
+            gpu.prepare_to_fork_simulated()
+        apis = {case.api for each in item.session.items if (case := case_of(each))}
+        modules = ["checks"]
+        modules += ["adapters.flashinfer_calls"] if apis else []
+        modules += ["adapters.vllm_calls"] if "vllm" in apis else []
+        for module in modules:
+            # Some releases of FlashInfer initialise CUDA on import, which a real driver minds.
+            if not target.simulated and ask_a_fork(functools.partial(_import_hazard, module)):
+                break
+            _import_early(module)
+
+    def fork_hazard(self) -> str | None:
+        return gpu.fork_hazard()
+
+    def prepare_executor(self, item: pytest.Item) -> None:
+        if target := item.stash.get(TARGET, None):
+            gpu.start(target)
+
+
+def _import_early(module: str) -> None:
+    """Only a head start: a test that needs the module will meet any error, and report it."""
+    with contextlib.suppress(Exception), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        importlib.import_module(f"pytest_vllm_guard.{module}")
+
+
+def _import_hazard(module: str) -> str | None:
+    _import_early(module)
+    return ask_a_fork(gpu.fork_hazard)

@@ -1,0 +1,63 @@
+"""Fixtures for tests that use a GPU. Each imports torch only when it is used."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import pytest
+
+from pytest_vllm_guard.datatypes.cases import DEFAULT_WORKSPACE_MIB, AttentionCase
+from pytest_vllm_guard.datatypes.gpus import GpuTarget
+
+if TYPE_CHECKING:
+    import torch
+
+    from pytest_vllm_guard.adapters.gpu import Gpu
+
+TARGET = pytest.StashKey[GpuTarget]()
+
+
+@pytest.fixture
+def gpu(request: pytest.FixtureRequest) -> Gpu:
+    """The real or simulated GPU that this test runs on."""
+    from pytest_vllm_guard.adapters.gpu import Gpu
+
+    if TARGET not in request.node.stash:
+        pytest.fail("name `gpu` among the test's arguments: it is chosen at collection", False)
+    return Gpu(request.node.stash[TARGET])
+
+
+@pytest.fixture
+def seeded_randn(gpu: Gpu, request: pytest.FixtureRequest) -> Callable[..., torch.Tensor]:
+    """`seeded_randn(*shape, dtype=torch.float16)`: the same values on every run and every GPU."""
+    import torch
+
+    from pytest_vllm_guard.adapters.inputs import seed_for
+
+    generator = torch.Generator().manual_seed(seed_for(request.function.__qualname__))
+
+    def draw(*shape: int, dtype: torch.dtype = torch.float16) -> torch.Tensor:
+        return torch.randn(*shape, generator=generator).to(dtype).to(gpu.device)
+
+    return draw
+
+
+@pytest.fixture
+def workspace(gpu: Gpu) -> torch.Tensor:
+    """A zeroed buffer for a FlashInfer wrapper, of the size that vLLM gives one."""
+    return gpu.workspace(DEFAULT_WORKSPACE_MIB)
+
+
+@pytest.fixture
+def check_attention(gpu: Gpu, request: pytest.FixtureRequest) -> Callable[[AttentionCase], None]:
+    """Runs an AttentionCase through the installed libraries, and makes every check it can."""
+    from pytest_vllm_guard import checks
+
+    def check(case: AttentionCase) -> None:
+        __tracebackhide__ = True
+        share = checks.check_attention(case, gpu)
+        if share is not None:
+            request.node.user_properties.append(("guard_tolerance_used", round(share, 3)))
+
+    return check

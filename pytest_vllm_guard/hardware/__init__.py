@@ -1,0 +1,1 @@
+"""The GPU classes, and what this machine has."""

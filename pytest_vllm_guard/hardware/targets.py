@@ -1,0 +1,59 @@
+"""Decides which GPUs a run and each of its tests use."""
+
+from __future__ import annotations
+
+from collections.abc import Set
+from dataclasses import dataclass
+
+from pytest_vllm_guard.datatypes.errors import SetupError
+from pytest_vllm_guard.datatypes.gpus import GpuTarget
+from pytest_vllm_guard.hardware.machine import Machine
+from pytest_vllm_guard.hardware.profiles import PROFILES
+
+SIMULATE_INSTEAD = "pass --guard-gpu=sim to use a simulated GPU"
+
+
+@dataclass(frozen=True)
+class Targets:
+    asked: Set[str]
+    """The classes and families that -m names."""
+    real: GpuTarget | None
+    """The GPU to use, or None to simulate."""
+    default_class: str = "b200"
+
+    def for_test(self, marked: Set[str]) -> list[GpuTarget]:
+        """The GPUs for a test with these hardware markers. None of them means any GPU."""
+        if self.real:
+            return [self.real]
+        everything = [profile.simulated() for profile in PROFILES.values()]
+        allowed = [gpu for gpu in everything if not marked or gpu.markers & marked]
+        if wanted := [gpu for gpu in allowed if gpu.markers & self.asked]:
+            return wanted
+        allowed.sort(key=lambda gpu: gpu.gpu_class != self.default_class)
+        first_of_each = [next(gpu for gpu in allowed if name in gpu.markers) for name in marked]
+        return [gpu for gpu in allowed if gpu in first_of_each] or allowed[:1]
+
+
+def choose_targets(mode: str, asked: Set[str], machine: Machine) -> Targets:
+    gpu = machine.gpu
+    if mode == "sim":
+        if gpu and gpu.gpu_class in PROFILES:
+            return Targets(asked, None, gpu.gpu_class)
+        return Targets(asked, None)
+    if machine.problem:
+        raise SetupError(
+            f"this machine's NVIDIA GPU is unusable ({machine.problem}); mend it, "
+            f"or {SIMULATE_INSTEAD}"
+        )
+    if gpu is None:
+        if mode == "real":
+            raise SetupError(
+                f"--guard-gpu=real, but this machine has no NVIDIA GPU; {SIMULATE_INSTEAD}"
+            )
+        return Targets(asked, None)
+    if asked and not gpu.markers & asked:
+        raise SetupError(
+            f"-m asks for {' or '.join(sorted(asked))}, but this machine's GPU is an {gpu.name}; "
+            f"drop -m to test that one, or {SIMULATE_INSTEAD}"
+        )
+    return Targets(asked, gpu)

@@ -1,0 +1,40 @@
+"""What isolation needs to be told. It knows nothing about GPUs itself."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import pytest
+
+
+@dataclass(frozen=True)
+class Placement:
+    """How one test is to be isolated."""
+
+    reuse: bool
+    environment: Hashable = None
+    """Tests with equal values share a host."""
+    default_timeout: float | None = None
+    """The limit when pytest-timeout has none."""
+
+
+class Environments(Protocol):
+    """Prepares the processes that a test runs in."""
+
+    def variables(self, item: pytest.Item) -> dict[str, str]:
+        """In the supervisor: what to add to the environment of this test's host."""
+
+    def compile_cache(self, item: pytest.Item) -> Path | None:
+        """In the supervisor: where another process may compile what this test waits for."""
+
+    def prepare_host(self, item: pytest.Item) -> None:
+        """In the host, once: do the slow imports that every executor would repeat."""
+
+    def fork_hazard(self) -> str | None:
+        """In a fork of the host: why such a process cannot run tests, if it cannot."""
+
+    def prepare_executor(self, item: pytest.Item) -> None:
+        """In an executor, before its first test. A SetupError stops the run."""

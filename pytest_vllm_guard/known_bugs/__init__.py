@@ -1,0 +1,70 @@
+"""Public bugs as data: one TOML file each, matched on scenario and symptom."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from packaging.version import Version
+
+from pytest_vllm_guard.datatypes.gpus import GpuTarget
+from pytest_vllm_guard.datatypes.results import Finding
+from pytest_vllm_guard.datatypes.toml import read_toml
+
+
+@dataclass(frozen=True)
+class KnownBug:
+    id: str
+    title: str
+    package: str
+    symptoms: list[dict[str, str]]
+    """Any of these: a finding's `kind`, and a `pattern` for its text."""
+    scenario: dict[str, Any]
+    """All of these: for a fact of the case, a value, a list of values, or `min` and `max`."""
+    links: list[str] = field(default_factory=list)
+    hardware: list[str] = field(default_factory=list)
+    """Classes or families. None means all."""
+    fixed_in: str | None = None
+
+    def can_show(self, facts: Mapping[str, Any], gpu: GpuTarget) -> bool:
+        on_this_gpu = not self.hardware or not gpu.markers.isdisjoint(self.hardware)
+        return on_this_gpu and all(
+            _satisfies(facts[name], condition) for name, condition in self.scenario.items()
+        )
+
+    def has_symptom(self, finding: Finding) -> bool:
+        return any(
+            symptom["kind"] == finding.kind and re.search(symptom["pattern"], str(finding))
+            for symptom in self.symptoms
+        )
+
+    def advice(self, versions: Mapping[str, str]) -> str:
+        if self.fixed_in is None:
+            return "no release has a fix"
+        installed = versions.get(self.package)
+        if installed and Version(installed) >= Version(self.fixed_in):
+            return f"{self.package} {self.fixed_in} fixed it, so it has come back"
+        return f"move to {self.package} {self.fixed_in} or later"
+
+
+@functools.cache
+def catalogue() -> dict[str, KnownBug]:
+    files = sorted(Path(__file__).parent.glob("*.toml"))
+    return {path.stem: KnownBug(path.stem, **read_toml(path)) for path in files}
+
+
+def identify(facts: Mapping[str, Any], gpu: GpuTarget, finding: Finding) -> KnownBug | None:
+    matches = (
+        bug for bug in catalogue().values() if bug.can_show(facts, gpu) and bug.has_symptom(finding)
+    )
+    return next(matches, None)
+
+
+def _satisfies(fact: Any, condition: Any) -> bool:
+    if isinstance(condition, dict):
+        return fact is not None and condition.get("min", fact) <= fact <= condition.get("max", fact)
+    return fact in condition if isinstance(condition, list) else bool(fact == condition)

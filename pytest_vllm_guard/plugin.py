@@ -1,0 +1,181 @@
+"""The pytest plugin: options, markers, and which of our hooks each process gets."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from pytest_vllm_guard.datatypes.errors import SetupError
+from pytest_vllm_guard.environments import GpuEnvironments
+from pytest_vllm_guard.fixtures import TARGET, check_attention, gpu, seeded_randn, workspace
+from pytest_vllm_guard.hardware.machine import Machine
+from pytest_vllm_guard.hardware.profiles import FAMILIES, PROFILES
+from pytest_vllm_guard.isolation import host
+from pytest_vllm_guard.isolation.contract import Placement
+from pytest_vllm_guard.isolation.supervisor import PLACEMENT, Supervisor
+from pytest_vllm_guard.report.recorder import Recorder
+from pytest_vllm_guard.selection import Selection
+from pytest_vllm_guard.verdicts import Judge, Observer
+
+__all__ = ["check_attention", "gpu", "seeded_randn", "workspace"]  # pytest finds fixtures here
+
+_ROLE = pytest.StashKey[dict[str, Any]]()
+_SELECTION = pytest.StashKey[Selection]()
+_MODES = ("fresh", "reuse")
+_MARKERS = {
+    "guard(mode='fresh', default_timeout=None)": "run in a process that may crash or hang",
+    "guard_cases(cases=...)": "give `case` each AttentionCase of a list, or of f(gpu, tier)",
+    "known_bug(id)": "reproduces this known bug, which counts as fixed if the test passes",
+    "multi_gpu(count=2)": "needs this many real GPUs",
+    **{name: f"runs on an {profile.names[0]}" for name, profile in PROFILES.items()},
+    **{name: f"runs on a GPU of the {name.title()} family" for name in FAMILIES},
+}
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("vllm-guard").addoption
+    add("--guard", action="store_true", help="isolate every test from crashes and hangs")
+    add(
+        "--guard-mode",
+        choices=_MODES,
+        help="a process for each test (default), or one kept until something goes wrong",
+    )
+    add(
+        "--guard-gpu",
+        choices=("auto", "real", "sim"),
+        default="auto",
+        help="auto (default) simulates only on a machine with no NVIDIA device",
+    )
+    add(
+        "--guard-tier",
+        choices=("quick", "full"),
+        default="quick",
+        help="how wide the sweeps are (default: quick)",
+    )
+    add(
+        "--guard-known",
+        choices=("auto", "fail"),
+        default="auto",
+        help="auto (default) makes a known bug with no released fix an xfail",
+    )
+    add("--guard-json", metavar="PATH", help="write the run record to this file")
+    add(
+        "--guard-compile-timeout",
+        type=_seconds,
+        default=1800.0,
+        metavar="SECONDS",
+        help="how long one test may wait for compilers, apart from --timeout (default: 1800)",
+    )
+
+
+def _seconds(text: str) -> float:
+    try:
+        if (seconds := float(text)) >= 0:
+            return seconds
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is no number of seconds; 0 means no limit")
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
+    if role := host.take_role():
+        config.stash[_ROLE] = role
+        host.keep_to_one_process(config, role)
+    return (yield)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    for name, meaning in _MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+    role = config.stash.get(_ROLE, None)
+    machine = Machine.from_json(role["shared"]) if role and role["shared"] else None
+    config.stash[_SELECTION] = Selection(config, machine)
+    if role:
+        config.pluginmanager.register(host.Host(role, GpuEnvironments()))
+    elif not hasattr(config, "workerinput"):
+        config.pluginmanager.register(Recorder(config))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    metafunc.config.stash[_SELECTION].parametrize(metafunc)
+
+
+def pytest_itemcollected(item: pytest.Item) -> None:
+    item.config.stash[_SELECTION].assign(item)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(
+    session: pytest.Session, config: pytest.Config, items: list[pytest.Item]
+) -> Generator[None]:
+    yield
+    try:
+        _prepare(config, items)
+    except SetupError as error:
+        if not hasattr(config, "workerinput"):
+            raise pytest.UsageError(str(error)) from None
+        # xdist would show a worker's usage error as a crash.
+        items.clear()
+        report = pytest.CollectReport("vllm-guard", "failed", str(error), [])
+        session.ihook.pytest_collectreport(report=report)
+
+
+def _prepare(config: pytest.Config, items: list[pytest.Item]) -> None:
+    selection = config.stash[_SELECTION]
+    selection.verify(items)
+    gpu_tests = [item for item in items if TARGET in item.stash]
+    if gpu_tests:
+        config.pluginmanager.register(Observer())
+        # Each GPU needs a host of its own, so its tests run together.
+        order = list(dict.fromkeys(item.stash[TARGET] for item in gpu_tests))
+        if len(order) > 1:
+            items.sort(key=lambda i: order.index(i.stash[TARGET]) if TARGET in i.stash else -1)
+    if _ROLE in config.stash or config.getoption("collectonly"):
+        return
+    placements = {item: placement for item in items if (placement := _placement(item))}
+    if not placements:
+        return
+    environments = GpuEnvironments()
+    if gpu_tests:
+        environments.prepare_run(gpu_tests)
+        config.pluginmanager.register(Judge(config))
+    if config.getoption("usepdb", False):
+        _run_without_isolation(config, gpu_tests)
+        return
+    for item, placement in placements.items():
+        item.stash[PLACEMENT] = placement
+    machine = dataclasses.asdict(selection.machine) if selection.machine else None
+    config.pluginmanager.register(Supervisor(config, environments, shared=machine))
+
+
+def _placement(item: pytest.Item) -> Placement | None:
+    config = item.config
+    mark = item.get_closest_marker("guard")
+    target = item.stash.get(TARGET, None)
+    if not (mark or target or config.getoption("guard")):
+        return None
+    options = mark.kwargs if mark else {}
+    mode = config.getoption("guard_mode") or options.get("mode", "fresh")
+    if mode not in _MODES:
+        raise SetupError(f"{item.nodeid}: guard's mode is {mode!r}; use 'fresh' or 'reuse'")
+    limits_are_off = config.getoption("timeout", None) == 0
+    default_timeout = None if limits_are_off else options.get("default_timeout")
+    return Placement(mode == "reuse", target, default_timeout)
+
+
+def _run_without_isolation(config: pytest.Config, gpu_tests: list[pytest.Item]) -> None:
+    if any(item.stash[TARGET].simulated for item in gpu_tests):
+        raise SetupError("--pdb turns isolation off, which a simulated GPU needs; drop --pdb")
+    warning = pytest.PytestWarning("--pdb turns vllm-guard's isolation off")
+    config.issue_config_time_warning(warning, stacklevel=2)
+
+
+def pytest_report_collectionfinish(items: list[pytest.Item]) -> list[str]:
+    targets = dict.fromkeys(item.stash[TARGET] for item in items if TARGET in item.stash)
+    return [f"vllm-guard: {target}" for target in targets]

@@ -1,0 +1,78 @@
+"""The closing summary of a run."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+
+from pytest_vllm_guard.report.record import Result, RunRecord
+
+NOTHING_CHECKED = "Nothing was checked."
+
+_HOST_ONLY = (
+    "No kernel ran on the simulated GPU: plans and launches were audited, and no numbers were."
+)
+
+
+def group_by_cause(results: Iterable[Result]) -> list[list[Result]]:
+    """Failures with one cause, the smallest case first in each group."""
+    groups = defaultdict(list)
+    for result in results:
+        if result.finding:
+            groups[result.known_bug, result.outcome, result.finding.cause].append(result)
+    return [sorted(group, key=lambda result: result.size) for group in groups.values()]
+
+
+def summarise(record: RunRecord, rerun: Callable[[Result], str]) -> Iterator[str]:
+    results = [result for result in record.results if result.gpu]
+    yield "Stack: " + ", ".join(f"{name} {version}" for name, version in record.stack.items())
+    for gpu in record.gpus.values():
+        yield f"GPU: {gpu['name']}, {'SIMULATED' if gpu['simulated'] else 'real'}"
+    yield from _counts(results, record.tier)
+
+    groups = group_by_cause(results)
+    for bug_id, bug in record.known_bugs.items():
+        if bug.status == "present":
+            yield f"\nKnown bug {bug_id}: {bug.advice}"
+            yield from (f"  {line}" for line in (bug.title, *bug.links))
+            yield from _groups([g for g in groups if g[0].known_bug == bug_id], rerun)
+    for title, ours in (("Failures", False), ("Harness errors, which are our own", True)):
+        chosen = [g for g in groups if not g[0].known_bug and _is_harness_error(g[0]) == ours]
+        if chosen:
+            yield f"\n{title}:"
+            yield from _groups(chosen, rerun)
+    if fixed := [name for name, bug in record.known_bugs.items() if bug.status == "fixed"]:
+        yield f"\nKnown bugs that are fixed here: {', '.join(fixed)}"
+    if reasons := Counter(r.reason for r in results if r.outcome == "not_checked"):
+        yield "\nNot checked:"
+        yield from (f"  {_cases(count)}: {reason}" for reason, count in reasons.most_common())
+    if not record.complete:
+        yield "\nThe run stopped before its last test."
+
+
+def _counts(results: list[Result], tier: str) -> Iterator[str]:
+    by_evidence: dict[str, Counter[str]] = defaultdict(Counter)
+    for result in results:
+        if result.evidence:
+            by_evidence[result.evidence][result.outcome] += 1
+    for evidence, outcomes in by_evidence.items():
+        counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common())
+        yield f"Evidence {evidence} ({tier} tier): {counts}"
+    if "host-only" in by_evidence:
+        yield _HOST_ONLY
+    if not by_evidence:
+        yield NOTHING_CHECKED
+
+
+def _groups(groups: list[list[Result]], rerun: Callable[[Result], str]) -> Iterator[str]:
+    for group in groups:
+        yield f"  {_cases(len(group))}: {group[0].finding}"
+        yield f"    {'smallest' if len(group) > 1 else 'rerun'}: {rerun(group[0])}"
+
+
+def _is_harness_error(result: Result) -> bool:
+    return result.finding is not None and result.finding.kind == "harness"
+
+
+def _cases(count: int) -> str:
+    return "1 case" if count == 1 else f"{count} cases"

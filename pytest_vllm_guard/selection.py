@@ -1,0 +1,150 @@
+"""Gives each GPU test its GPUs and its cases."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterable
+
+import pytest
+
+from pytest_vllm_guard.datatypes.cases import AttentionCase
+from pytest_vllm_guard.datatypes.errors import SetupError
+from pytest_vllm_guard.datatypes.gpus import GpuTarget
+from pytest_vllm_guard.fixtures import TARGET
+from pytest_vllm_guard.hardware.machine import Machine, inspect_machine
+from pytest_vllm_guard.hardware.profiles import FAMILIES, HARDWARE_MARKERS, PROFILES
+from pytest_vllm_guard.hardware.targets import Targets, choose_targets
+
+_TARGET_PARAMETER = "guard_target"
+_GPU_MARKERS = HARDWARE_MARKERS | {"guard_cases", "multi_gpu"}
+
+
+class Selection:
+    def __init__(self, config: pytest.Config, machine: Machine | None) -> None:
+        """`machine` is the supervisor's finding: a host may see the simulator's NVML."""
+        self._config = config
+        self._machine = machine
+        self._problem: SetupError | None = None
+        self._named = names_in(config.getoption("markexpr"))
+        self._applied: set[str] = set()
+        self._has_gpu_tests = False
+
+    @property
+    def machine(self) -> Machine | None:
+        """None until a GPU test has been collected."""
+        return self._machine
+
+    @functools.cached_property
+    def _targets(self) -> Targets:
+        self._machine = self._machine or inspect_machine()
+        asked = {name for name, wanted in self._named.items() if wanted} & HARDWARE_MARKERS
+        try:
+            return choose_targets(self._config.getoption("guard_gpu"), asked, self._machine)
+        except SetupError as error:
+            # Raised from a collection hook, it would print a traceback for every file.
+            self._problem = error
+            return Targets(asked, None)
+
+    def parametrize(self, metafunc: pytest.Metafunc) -> None:
+        node = metafunc.definition
+        if not _wants_gpu(node):
+            return
+        targets = self._targets.for_test(_hardware_marks(node))
+        metafunc.fixturenames.append(_TARGET_PARAMETER)
+        sweep = node.get_closest_marker("guard_cases")
+        if sweep is None:
+            each = [pytest.param(target, id=target.gpu_class) for target in targets]
+            metafunc.parametrize(_TARGET_PARAMETER, each)
+            return
+        source, tier = sweep.kwargs["cases"], self._config.getoption("guard_tier")
+        pairs = [
+            pytest.param(target, case, id=f"{target.gpu_class}-{case.id}")
+            for target in targets
+            for case in (source(target, tier) if callable(source) else source)
+        ]
+        metafunc.parametrize((_TARGET_PARAMETER, "case"), pairs)
+
+    def assign(self, item: pytest.Item) -> None:
+        """Before -m is applied, so that it sees the markers of the test's GPU."""
+        self._applied.update(mark.name for mark in item.iter_markers())
+        if not _wants_gpu(item):
+            return
+        self._has_gpu_tests = True
+        marked = _hardware_marks(item)
+        # A unittest case cannot be parametrized, so it gets one GPU.
+        target = _parameter(item, _TARGET_PARAMETER) or self._targets.for_test(marked)[0]
+        assert isinstance(target, GpuTarget)
+        item.stash[TARGET] = target
+        if reason := _unmet_need(item, target, marked):
+            item.add_marker(pytest.mark.skip(reason=reason))
+        else:
+            for name in target.markers & HARDWARE_MARKERS:
+                item.add_marker(name)
+
+    def verify(self, selected: Iterable[pytest.Item]) -> None:
+        if not self._has_gpu_tests:
+            return
+        registered = {re.split(r"[:(]", line)[0].strip() for line in self._config.getini("markers")}
+        for name in self._named.keys() - registered - self._applied:
+            raise SetupError(
+                f"-m names {name!r}, which is no GPU class or marker; the classes are "
+                f"{', '.join(PROFILES)}, and the families {', '.join(FAMILIES)}"
+            )
+        if self._problem and any(TARGET in item.stash for item in selected):
+            raise self._problem
+
+
+def case_of(item: pytest.Item) -> AttentionCase | None:
+    case = _parameter(item, "case")
+    return case if isinstance(case, AttentionCase) else None
+
+
+def names_in(expression: str) -> dict[str, bool]:
+    """The markers in a -m expression, and whether each is wanted rather than ruled out."""
+    names: dict[str, bool] = {}
+    groups = [False]  # whether each open bracket is negated
+    negated = False
+    without_arguments = re.sub(r"(?<=\w)\([^()]*=[^()]*\)", "", expression)
+    for token in re.findall(r"[()]|[^\s()]+", without_arguments):
+        if token == "not":
+            negated = not negated
+            continue
+        if token == "(":
+            groups.append(groups[-1] != negated)
+        elif token == ")":
+            groups = groups[:-1] or [False]
+        elif token not in ("and", "or"):
+            names[token] = names.get(token, False) or groups[-1] == negated
+        negated = False
+    return names
+
+
+def _parameter(item: pytest.Item, name: str) -> object:
+    callspec = getattr(item, "callspec", None)
+    return callspec.params.get(name) if callspec else None
+
+
+def _hardware_marks(node: pytest.Item) -> set[str]:
+    return {mark.name for mark in node.iter_markers()} & HARDWARE_MARKERS
+
+
+def _wants_gpu(node: pytest.Item) -> bool:
+    if any(mark.name in _GPU_MARKERS for mark in node.iter_markers()):
+        return True
+    # Another project's fixture may be called `gpu` too.
+    info = getattr(node, "_fixtureinfo", None)
+    definitions = info.name2fixturedefs.get("gpu") if info else None
+    return bool(definitions and definitions[-1].func.__module__ == "pytest_vllm_guard.fixtures")
+
+
+def _unmet_need(item: pytest.Item, target: GpuTarget, marked: set[str]) -> str | None:
+    if marked and not marked & target.markers:
+        return f"needs {' or '.join(sorted(marked))}; this machine's GPU is an {target.name}"
+    if mark := item.get_closest_marker("multi_gpu"):
+        needed = mark.args[0] if mark.args else mark.kwargs.get("count", 2)
+        if target.simulated:
+            return f"needs {needed} real GPUs"
+        if target.count < needed:
+            return f"needs {needed} GPUs; this machine has {target.count}"
+    return None

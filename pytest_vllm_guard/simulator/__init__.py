@@ -1,0 +1,1 @@
+"""A stand-in for the CUDA runtime, the driver and NVML. It checks launches and runs no kernel."""

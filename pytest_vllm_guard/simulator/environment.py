@@ -1,0 +1,37 @@
+"""The variables that start a process on the simulated GPU."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from pytest_vllm_guard.hardware.profiles import Profile
+
+
+def prepend(variable: str, path: str | Path) -> str:
+    return os.pathsep.join(filter(None, (str(path), os.environ.get(variable))))
+
+
+def simulator_variables(profile: Profile, libraries: Path) -> dict[str, str]:
+    description = (  # in the order that native/profile.h reads
+        *profile.capability,
+        profile.multiprocessors,
+        profile.shared_memory_kib << 10,
+        profile.threads,
+        profile.blocks,
+        profile.memory_mib << 20,
+        profile.names[0],
+    )
+    return {
+        "VLLM_GUARD_SIMULATED_GPU": " ".join(map(str, description)),
+        "LD_PRELOAD": prepend("LD_PRELOAD", libraries / "libcuda.so.1"),
+        "LD_LIBRARY_PATH": prepend("LD_LIBRARY_PATH", libraries),
+        "CUDA_VISIBLE_DEVICES": "0",
+        # One allocation a tensor, so that an overrun is seen and new memory is untouched.
+        "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",
+        "PYTORCH_CUDA_ALLOC_CONF": "",
+        "PYTORCH_ALLOC_CONF": "",
+        "TRITON_INTERPRET": "1",
+        "TORCHDYNAMO_DISABLE": "1",
+        "OMP_NUM_THREADS": "1",
+    }

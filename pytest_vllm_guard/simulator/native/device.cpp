@@ -1,0 +1,150 @@
+// The one device, its context, and its streams and events. All work is done when its call returns,
+// so there is never anything to wait for.
+#include <cuda.h>
+#include <dlfcn.h>
+
+#include <atomic>
+#include <optional>
+
+#include "log.h"
+#include "profile.h"
+
+namespace guard {
+namespace {
+
+std::optional<int> attribute(int which) {
+  const Profile& gpu = profile();
+  switch (which) {
+    case cudaDevAttrComputeCapabilityMajor:
+      return gpu.major;
+    case cudaDevAttrComputeCapabilityMinor:
+      return gpu.minor;
+    case cudaDevAttrMultiProcessorCount:
+      return gpu.multiprocessors;
+    case cudaDevAttrMaxSharedMemoryPerMultiprocessor:
+      return gpu.shared_memory;
+    case cudaDevAttrMaxSharedMemoryPerBlockOptin:
+      return gpu.shared_memory_per_block();
+    case cudaDevAttrMaxSharedMemoryPerBlock:
+      return kDefaultSharedMemory;
+    case cudaDevAttrMaxThreadsPerMultiProcessor:
+      return gpu.threads;
+    case cudaDevAttrMaxThreadsPerBlock:
+      return kMaxThreadsPerBlock;
+    case cudaDevAttrMaxGridDimX:
+      return kMaxGridWidth;
+    case cudaDevAttrWarpSize:
+      return kWarpSize;
+    case cudaDevAttrCooperativeLaunch:
+      return 1;
+    default:
+      return std::nullopt;
+  }
+}
+
+template <typename Handle>
+cudaError_t new_handle(Handle* handle) {
+  static std::atomic<uintptr_t> next = 0x100;  // Small numbers name the default streams.
+  *handle = reinterpret_cast<Handle>(next++);
+  return cudaSuccess;
+}
+
+template <typename Value, typename Given>
+cudaError_t answer(Value* result, Given value) {
+  if (result) *result = value;
+  return cudaSuccess;
+}
+
+CUresult as_driver(cudaError_t error) { return static_cast<CUresult>(error); }
+
+}  // namespace
+}  // namespace guard
+
+using namespace guard;
+
+extern "C" {
+
+cudaError_t cudaGetDeviceCount(int* count) { return answer(count, 1); }
+cudaError_t cudaGetDevice(int* device) { return answer(device, 0); }
+cudaError_t cudaSetDevice(int device) { return device ? fail(cudaErrorInvalidDevice) : cudaSuccess; }
+cudaError_t cudaDriverGetVersion(int* version) { return answer(version, kDriverVersion); }
+cudaError_t cudaDeviceSynchronize() { return cudaSuccess; }
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) {
+  if (auto known = attribute(which)) return answer(value, *known);
+  return static_cast<cudaError_t>(guard_unmodelled(join(" ", "device attribute", which).c_str()));
+}
+
+cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
+  answer(least, 0);
+  return answer(greatest, -5);
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* s, unsigned, int) { return new_handle(s); }
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* s, unsigned) { return new_handle(s); }
+cudaError_t cudaStreamDestroy(cudaStream_t) { return cudaSuccess; }
+cudaError_t cudaStreamSynchronize(cudaStream_t) { return cudaSuccess; }
+cudaError_t cudaStreamQuery(cudaStream_t) { return cudaSuccess; }
+cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t, unsigned) { return cudaSuccess; }
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) { return cudaSuccess; }
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
+  return answer(status, cudaStreamCaptureStatusNone);
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { return new_handle(event); }
+cudaError_t cudaEventRecord(cudaEvent_t, cudaStream_t) { return cudaSuccess; }
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t, cudaStream_t, unsigned) { return cudaSuccess; }
+cudaError_t cudaEventQuery(cudaEvent_t) { return cudaSuccess; }
+cudaError_t cudaEventSynchronize(cudaEvent_t) { return cudaSuccess; }
+cudaError_t cudaEventDestroy(cudaEvent_t) { return cudaSuccess; }
+
+// These are named by label, as their declarations differ between CUDA releases.
+cudaError_t capture_info(cudaStream_t, cudaStreamCaptureStatus*) asm("cudaStreamGetCaptureInfo");
+cudaError_t capture_info_v2(cudaStream_t,
+                            cudaStreamCaptureStatus*) asm("cudaStreamGetCaptureInfo_v2");
+cudaError_t entry_point(const char*, void**, unsigned long long,
+                        int*) asm("cudaGetDriverEntryPoint");
+cudaError_t entry_point_by_version(const char*, void**, unsigned, unsigned long long,
+                                   int*) asm("cudaGetDriverEntryPointByVersion");
+
+cudaError_t capture_info(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  return cudaStreamIsCapturing(stream, status);
+}
+
+cudaError_t capture_info_v2(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  return cudaStreamIsCapturing(stream, status);
+}
+
+cudaError_t entry_point(const char* name, void** function, unsigned long long, int* result) {
+  *function = dlsym(RTLD_DEFAULT, name);
+  return answer(result, *function ? CU_GET_PROC_ADDRESS_SUCCESS
+                                  : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND);
+}
+
+cudaError_t entry_point_by_version(const char* name, void** function, unsigned,
+                                   unsigned long long flags, int* result) {
+  return entry_point(name, function, flags, result);
+}
+
+CUresult cuDriverGetVersion(int* version) { return as_driver(cudaDriverGetVersion(version)); }
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice device) {
+  return as_driver(cudaDeviceGetAttribute(value, static_cast<cudaDeviceAttr>(which), device));
+}
+
+CUresult cuCtxGetCurrent(CUcontext* context) {
+  return as_driver(answer(context, reinterpret_cast<CUcontext>(1)));
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice, unsigned* flags, int* active) {
+  answer(flags, 0);
+  return as_driver(answer(active, 1));
+}
+
+CUresult cuGetErrorName(CUresult, const char** name) {
+  return as_driver(answer(name, "an error from the simulated GPU"));
+}
+
+CUresult cuGetErrorString(CUresult error, const char** text) { return cuGetErrorName(error, text); }
+}

@@ -1,0 +1,96 @@
+// The runtime's ways to launch a kernel, and to ask how many blocks of one fit.
+#include <cuda_runtime_api.h>
+// This one needs the runtime's types.
+#include <cuda_occupancy.h>
+
+#include "kernels.h"
+#include "log.h"
+#include "profile.h"
+
+using namespace guard;
+
+namespace {
+
+constexpr Resources kAssumedResources = {32, 0};
+
+// What the <<<...>>> syntax pushes, and the kernel's host stub pops.
+thread_local LaunchShape pushed_shape;
+thread_local cudaStream_t pushed_stream;
+
+}  // namespace
+
+extern "C" {
+
+unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared, cudaStream_t stream) {
+  pushed_shape = {grid, block, shared};
+  pushed_stream = stream;
+  return 0;
+}
+
+cudaError_t __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* shared,
+                                       cudaStream_t* stream) {
+  *grid = pushed_shape.grid;
+  *block = pushed_shape.block;
+  *shared = pushed_shape.shared_memory;
+  *stream = pushed_stream;
+  return cudaSuccess;
+}
+
+cudaError_t __cudaGetKernel(const void** handle, const void* function) {
+  *handle = function;
+  return cudaSuccess;
+}
+
+cudaError_t __cudaLaunchKernel(const void* handle, dim3 grid, dim3 block, void**, size_t shared,
+                               cudaStream_t) {
+  return launch(handle, {grid, block, shared});
+}
+
+cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void**, size_t shared,
+                             cudaStream_t) {
+  return launch(function, {grid, block, shared});
+}
+
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* function, void**) {
+  return launch(function,
+                {config->gridDim, config->blockDim, config->dynamicSmemBytes, cluster_of(*config)});
+}
+
+cudaError_t cudaFuncSetAttribute(const void* function, cudaFuncAttribute attribute, int value) {
+  return set_kernel_attribute(function, attribute, value);
+}
+
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, const void* function,
+                                                          int threads, size_t shared) {
+  const Kernel& kernel = kernel_at(function);
+  if (!kernel.resources) append_to_log(join("\t", "estimated", kernel.name));
+  const Resources used = kernel.resources.value_or(kAssumedResources);
+
+  cudaOccFuncAttributes attributes;
+  attributes.maxThreadsPerBlock = kMaxThreadsPerBlock;
+  attributes.numRegs = used.registers;
+  attributes.sharedSizeBytes = used.static_shared_memory;
+  attributes.shmemLimitConfig = FUNC_SHMEM_LIMIT_OPTIN;
+  attributes.maxDynamicSharedSizeBytes =
+      kernel.shared_memory_limit.value_or(kDefaultSharedMemory - used.static_shared_memory);
+  attributes.numBlockBarriers = 1;
+
+  cudaDeviceProp properties;
+  cudaGetDeviceProperties(&properties, 0);
+  const cudaOccDeviceProp device(properties);
+  const cudaOccDeviceState state;
+  cudaOccResult result;
+  if (cudaOccMaxActiveBlocksPerMultiprocessor(&result, &device, &attributes, &state, threads,
+                                              shared) != CUDA_OCC_SUCCESS) {
+    return refuse(cudaErrorInvalidValue, "an occupancy query for ", threads, " threads");
+  }
+  *blocks = result.activeBlocksPerMultiprocessor;
+  return cudaSuccess;
+}
+
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, const void* function,
+                                                                   int threads, size_t shared,
+                                                                   unsigned) {
+  return cudaOccupancyMaxActiveBlocksPerMultiprocessor(blocks, function, threads, shared);
+}
+}

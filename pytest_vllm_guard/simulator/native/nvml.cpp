@@ -1,0 +1,60 @@
+// A stand-in for libnvidia-ml, through which vLLM and torch detect the platform. For any other
+// function, NVML's Python binding raises its own "function not found" error.
+#include <cstdio>
+
+#include "profile.h"
+
+namespace {
+
+enum Status { kSuccess = 0, kInvalidArgument = 2 };
+
+struct MemoryInfo {
+  unsigned long long total, free, used;
+};
+
+}  // namespace
+
+extern "C" {
+
+Status nvmlInit() { return kSuccess; }
+Status nvmlInit_v2() { return kSuccess; }
+Status nvmlInitWithFlags(unsigned) { return kSuccess; }
+Status nvmlShutdown() { return kSuccess; }
+const char* nvmlErrorString(Status) { return "an error from the simulated GPU"; }
+
+Status nvmlDeviceGetCount_v2(unsigned* count) {
+  *count = 1;
+  return kSuccess;
+}
+
+Status nvmlDeviceGetHandleByIndex_v2(unsigned index, const void** device) {
+  *device = &guard::profile();
+  return index == 0 ? kSuccess : kInvalidArgument;
+}
+
+Status nvmlDeviceGetName(const void*, char* name, unsigned size) {
+  std::snprintf(name, size, "%s", guard::profile().name);
+  return kSuccess;
+}
+
+Status nvmlDeviceGetUUID(const void*, char* uuid, unsigned size) {
+  std::snprintf(uuid, size, "GPU-00000000-0000-0000-0000-000000000000");
+  return kSuccess;
+}
+
+Status nvmlDeviceGetCudaComputeCapability(const void*, int* major, int* minor) {
+  *major = guard::profile().major;
+  *minor = guard::profile().minor;
+  return kSuccess;
+}
+
+Status nvmlDeviceGetMemoryInfo(const void*, MemoryInfo* memory) {
+  *memory = {guard::profile().memory, guard::profile().memory, 0};
+  return kSuccess;
+}
+
+Status nvmlSystemGetConfComputeState(unsigned state[3]) {
+  state[0] = state[1] = state[2] = 0;
+  return kSuccess;
+}
+}

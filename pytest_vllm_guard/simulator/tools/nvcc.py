@@ -1,0 +1,131 @@
+"""Compiles FlashInfer's unmodified sources for the simulated GPU. Usage: nvcc.py NVCC ARGUMENT...
+
+It saves time in two ways. Batch prefill gets no device code, since none would run. And the file for
+each mask mode waits until something calls into it: simulator/deferred.py then builds it.
+"""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+COMPILE_NOW = "--guard-compile-now"
+MASK_MODE_FILE = re.compile(r"(batch|single)_prefill\w*_kernel_mask_\d+\.cu")
+BINDING_FILE = re.compile(r"\w*(binding|pybind)\.cu")
+CXX = os.environ.get("CXX", "c++")
+
+TRAMPOLINE = """
+  .data
+  .balign 8
+.Lentry{index}: .quad 0, .Lname{index}, .Lfolder
+.Lname{index}: .asciz "{symbol}"
+  .text
+  .weak {symbol}
+  .hidden {symbol}
+{symbol}:
+  lea .Lentry{index}(%rip), %r11
+  jmp *guard_call_deferred@GOTPCREL(%rip)
+"""
+
+
+def value_of(command: list[str], *options: str) -> str:
+    return next(command[index + 1] for index, word in enumerate(command) if word in options)
+
+
+def replace(command: list[str], changes: dict[str, str]) -> list[str]:
+    return [changes.get(word, word) for word in command]
+
+
+def can_defer(source: Path) -> bool:
+    return platform.machine() == "x86_64" and bool(MASK_MODE_FILE.fullmatch(source.name))
+
+
+def defer(command: list[str], source: Path) -> None:
+    """Leaves an empty object, and a build file that makes the real one into a library."""
+    output = value_of(command, "-o")
+    dependencies = value_of(command, "-MF", "--dependency-output")
+    module = Path(output).resolve().parent
+    part = module / "deferred" / source.stem
+    part.mkdir(parents=True, exist_ok=True)
+    later = replace(command, {output: "part.o", dependencies: "part.d"})
+    compile_part = shlex.join([sys.executable, "-I", "-S", __file__, COMPILE_NOW, *later])
+    link = f"{CXX} -shared part.o -Wl,--no-as-needed {module / module.name}.so -o part.so"
+    (part / "build.ninja").write_text(
+        "rule part\n"
+        f"  command = {compile_part.replace('$', '$$')} && {link}\n"
+        "  depfile = part.d\n"
+        "  deps = gcc\n"
+        f"build part.so: part {source}\n"
+    )
+    Path(dependencies).write_text(f"{output}: {source}\n")
+    subprocess.run([CXX, "-c", "-x", "c++", os.devnull, "-o", output], check=True)
+
+
+def add_trampolines(output: Path) -> None:
+    """Defines each function that a deferred file would have, as a jump into the stand-in."""
+    listing = subprocess.run(["nm", "-u", output], capture_output=True, text=True, check=True)
+    symbols = re.findall(r"\b_ZN10flashinfer\w*MaskMode\w*", listing.stdout)
+    if not symbols:
+        return
+    assembly = output.with_suffix(".s")
+    assembly.write_text(
+        '.section .note.GNU-stack, "", @progbits\n'
+        f'.data\n.Lfolder: .asciz "{output.resolve().parent / "deferred"}"\n'
+        + "".join(TRAMPOLINE.format(index=i, symbol=symbol) for i, symbol in enumerate(symbols))
+    )
+    merged = output.with_suffix(".merged")
+    subprocess.run([CXX, "-r", "-nostdlib", output, assembly, "-o", merged], check=True)
+    merged.replace(output)
+
+
+def write_resources(report: str, output: Path) -> None:
+    """Keeps each kernel's registers and static shared memory, which decide its occupancy."""
+    rows = []
+    for entry in report.split("Compiling entry function '")[1:]:
+        if used := re.search(r"Used (\d+) registers(?:.*?(\d+) bytes smem)?", entry):
+            name = entry.partition("'")[0]
+            rows.append(f"{name} {used[1]} {used[2] or 0}\n")
+    output.with_suffix(".resources").write_text("".join(rows))
+
+
+def skip_device_code(nvcc: str) -> list[str]:
+    usage = subprocess.run([nvcc, "--help"], capture_output=True, text=True, check=False).stdout
+    return ["-fdevice-syntax-only"] if "fdevice-syntax-only" in usage else []
+
+
+def main(command: list[str]) -> int:
+    now = command[0] == COMPILE_NOW
+    command = command[1:] if now else command
+    if "-c" not in command:
+        os.execv(command[0], command)
+    source, output = Path(value_of(command, "-c")), Path(value_of(command, "-o"))
+    if can_defer(source) and not now:
+        defer(command, source)
+        return 0
+
+    is_binding = BINDING_FILE.fullmatch(source.name)
+    if is_binding:
+        # Only glue. Elsewhere -O3 stays: it decides whether a division by zero traps.
+        command = replace(command, {"-O3": "-O0"})
+    if is_binding or source.name.startswith("batch_prefill"):
+        status = subprocess.run([*command, *skip_device_code(command[0])], check=False).returncode
+    else:
+        result = subprocess.run(
+            [*command, "--resource-usage"], stderr=subprocess.PIPE, errors="replace", check=False
+        )
+        write_resources(result.stderr, output)
+        status = result.returncode
+        if status:
+            sys.stderr.write(result.stderr)
+    if status == 0 and not now and any(map(can_defer, source.parent.iterdir())):
+        add_trampolines(output)
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,122 @@
+"""Attaches evidence, a finding and any known bug to the reports of GPU tests."""
+
+from __future__ import annotations
+
+import dataclasses
+import traceback
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from pytest_vllm_guard import known_bugs
+from pytest_vllm_guard.adapters.stack import versions
+from pytest_vllm_guard.datatypes.errors import CheckFailed, HarnessError, NotChecked
+from pytest_vllm_guard.datatypes.gpus import GpuTarget
+from pytest_vllm_guard.datatypes.results import Finding, FindingKind, blame
+from pytest_vllm_guard.fixtures import TARGET
+from pytest_vllm_guard.selection import case_of
+
+_SUMMARY_LENGTH = 400
+
+
+class Observer:
+    """In the process that runs a GPU test: says why it ended as it did."""
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
+        __tracebackhide__ = True
+        if TARGET not in item.stash:
+            return (yield)
+        from pytest_vllm_guard.adapters.gpu import Gpu
+        from pytest_vllm_guard.checks import watching
+
+        try:
+            with watching(Gpu(item.stash[TARGET])):
+                return (yield)
+        except NotChecked as reason:
+            raise pytest.skip.Exception(str(reason), _use_item_location=True) from None
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if TARGET in item.stash and report.failed and call.excinfo:
+            report.__dict__["guard_finding"] = _finding(call.excinfo.value).to_json()
+        return report
+
+
+def _finding(error: BaseException) -> Finding:
+    if isinstance(error, CheckFailed):
+        return Finding("check", str(error))
+    kind: FindingKind = "harness" if isinstance(error, HarnessError) else "exception"
+    name = "Harness error" if kind == "harness" else type(error).__name__
+    summary = " ".join(f"{name}: {error}".split())[:_SUMMARY_LENGTH]
+    frames = reversed(traceback.extract_tb(error.__traceback__))
+    where = "" if kind == "harness" else blame((frame.filename, frame.name) for frame in frames)
+    return Finding(kind, summary, where)
+
+
+class Judge:
+    """In the supervisor: completes each report before any other plugin sees it."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._known_bugs_fail = config.getoption("guard_known") == "fail"
+        self._item: pytest.Item | None = None
+        self._properties: dict[str, str] = {}
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        self._item, self._properties = item, {}
+        try:
+            return (yield)
+        finally:
+            self._item = None
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None]:
+        item = self._item
+        if item is not None and TARGET in item.stash:
+            if report.when == "call" or not report.passed:
+                report.__dict__["guard"] = self._judge(item, item.stash[TARGET], report)
+            if report.when == "teardown":  # JUnit takes a test's properties from this one
+                report.user_properties = [*report.user_properties, *self._properties.items()]
+        return (yield)
+
+    def _judge(
+        self, item: pytest.Item, target: GpuTarget, report: pytest.TestReport
+    ) -> dict[str, Any]:
+        fields = getattr(report, "guard_finding", None)
+        finding = Finding(**fields) if fields else None
+        skipped = report.skipped and not hasattr(report, "wasxfail")
+        checked = report.when == "call" and not skipped and not (finding and finding.kind == "harness")
+        evidence = ("host-only" if target.simulated else "hardware") if checked else None
+        case = case_of(item)
+        facts = case.facts() if case else None
+        verdict = {
+            "gpu": dataclasses.asdict(target),
+            "evidence": evidence,
+            "case": facts,
+            "size": case.size if case else 0,
+            "known_bug": None,
+            "fixed_bug": None,
+        }
+        self._properties.setdefault("guard_evidence", evidence or "not checked")
+        self._properties["guard_gpu"] = str(target)
+        if report.failed:
+            report.sections.append(("vllm-guard", f"{target}: {evidence or 'not checked'}"))
+        if facts and finding and (bug := known_bugs.identify(facts, target, finding)):
+            verdict["known_bug"] = self._properties["guard_known_bug"] = bug.id
+            self._apply(bug, finding, report)
+        elif facts and report.passed and (mark := item.get_closest_marker("known_bug")):
+            bug = known_bugs.catalogue()[mark.args[0]]
+            verdict["fixed_bug"] = bug.id if bug.can_show(facts, target) else None
+        return verdict
+
+    def _apply(self, bug: known_bugs.KnownBug, finding: Finding, report: pytest.TestReport) -> None:
+        note = f"known bug {bug.id}: {bug.advice(versions())}"
+        report.sections.append(("known bug", "\n".join([note, bug.title, *bug.links])))
+        if bug.fixed_in is None and not self._known_bugs_fail:
+            report.outcome = "skipped"
+            report.wasxfail = f"{note}. {finding}"
