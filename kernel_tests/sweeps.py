@@ -111,7 +111,9 @@ def edges(gpu: GpuTarget, tier: str) -> Iterator[AttentionCase]:
                 for queries in (1, keys):
                     batch = ((queries,), (keys,))
                     heads = next(heads_in_turn)
-                    yield make("paged_prefill", backend, batch, heads, page_size=page_size, **module)
+                    yield make(
+                        "paged_prefill", backend, batch, heads, page_size=page_size, **module
+                    )
         # FA2 packs the query heads of a group into its tiles, which moves their edges.
         for heads in HEADS:
             group = heads[0] // heads[1]

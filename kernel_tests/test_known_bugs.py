@@ -26,7 +26,9 @@ def test_vllm_27194_flashinfer_1888_cascade_on_an_hnd_cache(case, check_attentio
 
 
 def one_query_with_32_kv_heads(gpu, tier):
-    return [make("single_decode", "cuda-core", ((1,), (257,)), (32, 32), dtype="fp16", layout="NHD")]
+    return [
+        make("single_decode", "cuda-core", ((1,), (257,)), (32, 32), dtype="fp16", layout="NHD")
+    ]
 
 
 @pytest.mark.known_bug("flashinfer_1027")
@@ -69,4 +71,41 @@ def prefill_of_300k_tokens_with_128_heads(gpu, tier):
 @pytest.mark.guard_cases(cases=prefill_of_300k_tokens_with_128_heads)
 def test_flashinfer_fa3_int_workspace(case, check_attention):
     """The plan lists every tile of every head, in a buffer of 8 MiB."""
+    check_attention(case)
+
+
+def ragged_keys_by_head(gpu, tier):
+    return [make("ragged_prefill", "fa3", ((33,), (33,)), (32, 8), layout="HND")]
+
+
+@pytest.mark.hopper
+@pytest.mark.known_bug("flashinfer_fa3_ragged_hnd")
+@pytest.mark.guard_cases(cases=ragged_keys_by_head)
+def test_flashinfer_fa3_ragged_hnd(case, check_attention):
+    """32 query heads over what it takes for 33 KV heads is a group of none: SIGFPE."""
+    check_attention(case)
+
+
+def cascade_with_72_heads(gpu, tier):
+    batch = shared_prefix_batch(requests=2, prefix=16, queries=1)
+    return [make("cascade", "auto", batch, (72, 72), shared=True, **usual_module(gpu))]
+
+
+@pytest.mark.known_bug("flashinfer_merge_state_block")
+@pytest.mark.guard_cases(cases=cascade_with_72_heads)
+def test_flashinfer_merge_state_block(case, check_attention):
+    """16 threads a head, so more than 64 heads do not fit a block."""
+    check_attention(case)
+
+
+def fp8_cache_without_trtllm(gpu, tier):
+    batches = (((1,), (257,)), ((17,), (257,)))
+    return [make("vllm", "native", batch, (32, 8), dtype="fp8", head_size=256) for batch in batches]
+
+
+@pytest.mark.blackwell
+@pytest.mark.known_bug("vllm_fp8_query_without_trtllm")
+@pytest.mark.guard_cases(cases=fp8_cache_without_trtllm)
+def test_vllm_fp8_query_without_trtllm(case, check_attention):
+    """--kv-cache-dtype fp8 with --attention-config.use_trtllm_attention=0."""
     check_attention(case)

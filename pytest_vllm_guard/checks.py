@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from pytest_vllm_guard.adapters.flashinfer_support import explain_refusal
+from pytest_vllm_guard.adapters.flashinfer_support import explaining_refusals
 from pytest_vllm_guard.adapters.gpu import Gpu
 from pytest_vllm_guard.adapters.inputs import PlannedCall
 from pytest_vllm_guard.adapters.probing import recognising
@@ -18,25 +18,21 @@ from pytest_vllm_guard.oracles import reference
 from pytest_vllm_guard.oracles.launch_audit import audit_launches, audit_refusals
 from pytest_vllm_guard.oracles.plan_audit import audit_plan
 from pytest_vllm_guard.simulator import runtime
+from pytest_vllm_guard.simulator.build import explain_build_failure
 
 
 def check_attention(case: AttentionCase, gpu: Gpu) -> float | None:
     """Returns the largest error as a share of the tolerance, if any numbers were compared."""
     __tracebackhide__ = True
-    try:
-        with recognising():
-            call = plan(case, gpu)
-            # Before the run, which a bad plan could take down with it.
-            for each in call.plans:
-                audit_plan(case, each)
-            output = call.run()
-            gpu.synchronize()
-            if gpu.simulated:
-                _audit_simulated_run(call, gpu)
-    except Exception as error:
-        if reason := explain_refusal(case, error):
-            raise reason from error
-        raise
+    with explaining_refusals(case), recognising():
+        call = plan(case, gpu)
+        # Before the run, which a bad plan could take down with it.
+        for each in call.plans:
+            audit_plan(case, each)
+        output = call.run()
+        gpu.synchronize()
+        if gpu.simulated:
+            _audit_simulated_run(call, gpu)
     if not gpu.runs_kernels:
         return None
     inputs = call.inputs
@@ -76,6 +72,7 @@ def watching(gpu: Gpu) -> Iterator[None]:
     try:
         yield
         gpu.synchronize()
+        gpu.release_memory()
     except (CheckFailed, HarnessError, NotChecked):
         with contextlib.suppress(HarnessError):
             gpu.take_log()
@@ -85,7 +82,7 @@ def watching(gpu: Gpu) -> Iterator[None]:
         if isinstance(error, torch.OutOfMemoryError):
             raise NotChecked("the GPU has too little free memory for this case") from error
         if gpu.simulated and "Ninja build failed" in str(error):
-            raise HarnessError("a module did not compile for the simulated GPU") from error
+            raise HarnessError(explain_build_failure(str(error))) from error
         audit_refusals(log)
         raise
     audit_refusals(gpu.take_log())

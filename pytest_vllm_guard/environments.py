@@ -14,11 +14,10 @@ import pytest
 from pytest_vllm_guard.adapters import gpu, stack
 from pytest_vllm_guard.datatypes.errors import SetupError
 from pytest_vllm_guard.datatypes.gpus import GpuTarget
-from pytest_vllm_guard.fixtures import TARGET
+from pytest_vllm_guard.fixtures import CASE, TARGET
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.hardware.toolkit import find_toolkit
 from pytest_vllm_guard.isolation.processes import ask_a_fork
-from pytest_vllm_guard.selection import case_of
 from pytest_vllm_guard.simulator.build import build_libraries, build_tools
 from pytest_vllm_guard.simulator.environment import simulator_variables
 
@@ -32,7 +31,7 @@ class GpuEnvironments:
 
     def prepare_run(self, items: Sequence[pytest.Item]) -> None:
         """Finds and builds what the GPU tests need, so that a lack stops the run at its start."""
-        needs_flashinfer = any(case_of(item) for item in items)
+        needs_flashinfer = any(CASE in item.stash for item in items)
         for module, needed in (("torch", True), ("flashinfer", needs_flashinfer)):
             if needed and not stack.is_installed(module):
                 raise SetupError(
@@ -76,7 +75,7 @@ class GpuEnvironments:
             return
         if target.simulated:
             gpu.prepare_to_fork_simulated()
-        apis = {case.api for each in item.session.items if (case := case_of(each))}
+        apis = {each.stash[CASE].api for each in item.session.items if CASE in each.stash}
         modules = ["checks"]
         modules += ["adapters.flashinfer_calls"] if apis else []
         modules += ["adapters.vllm_calls"] if "vllm" in apis else []

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from pytest_vllm_guard.adapters.gpu import Gpu
 
 TARGET = pytest.StashKey[GpuTarget]()
+CASE = pytest.StashKey[AttentionCase]()
 
 
 @pytest.fixture

@@ -164,6 +164,8 @@ def _placement(item: pytest.Item) -> Placement | None:
     mode = config.getoption("guard_mode") or options.get("mode", "fresh")
     if mode not in _MODES:
         raise SetupError(f"{item.nodeid}: guard's mode is {mode!r}; use 'fresh' or 'reuse'")
+    if not isinstance(options.get("default_timeout") or 0, int | float):
+        raise SetupError(f"{item.nodeid}: guard's default_timeout must be a number of seconds")
     limits_are_off = config.getoption("timeout", None) == 0
     default_timeout = None if limits_are_off else options.get("default_timeout")
     return Placement(mode == "reuse", target, default_timeout)

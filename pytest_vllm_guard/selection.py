@@ -11,10 +11,11 @@ import pytest
 from pytest_vllm_guard.datatypes.cases import AttentionCase
 from pytest_vllm_guard.datatypes.errors import SetupError
 from pytest_vllm_guard.datatypes.gpus import GpuTarget
-from pytest_vllm_guard.fixtures import TARGET
+from pytest_vllm_guard.fixtures import CASE, TARGET
 from pytest_vllm_guard.hardware.machine import Machine, inspect_machine
 from pytest_vllm_guard.hardware.profiles import FAMILIES, HARDWARE_MARKERS, PROFILES
 from pytest_vllm_guard.hardware.targets import Targets, choose_targets
+from pytest_vllm_guard.known_bugs import catalogue
 
 _TARGET_PARAMETER = "guard_target"
 _GPU_MARKERS = HARDWARE_MARKERS | {"guard_cases", "multi_gpu"}
@@ -26,6 +27,7 @@ class Selection:
         self._config = config
         self._machine = machine
         self._problem: SetupError | None = None
+        self._misuse: SetupError | None = None
         self._named = names_in(config.getoption("markexpr"))
         self._applied: set[str] = set()
         self._has_gpu_tests = False
@@ -50,14 +52,19 @@ class Selection:
         node = metafunc.definition
         if not _wants_gpu(node):
             return
-        targets = self._targets.for_test(_hardware_marks(node))
         metafunc.fixturenames.append(_TARGET_PARAMETER)
         sweep = node.get_closest_marker("guard_cases")
         if sweep is None:
+            targets = self._targets.for_test(_hardware_marks(node))
             each = [pytest.param(target, id=target.gpu_class) for target in targets]
             metafunc.parametrize(_TARGET_PARAMETER, each)
             return
+        if "cases" not in sweep.kwargs:
+            self._misuse = SetupError(f"{node.nodeid}: write the marker as guard_cases(cases=...)")
+            return
         source, tier = sweep.kwargs["cases"], self._config.getoption("guard_tier")
+        # Unlike a lone test, a suite does not bring in a GPU that the run did not ask for.
+        targets = self._targets.for_test(_hardware_marks(node) if self._targets.asked else set())
         pairs = [
             pytest.param(target, case, id=f"{target.gpu_class}-{case.id}")
             for target in targets
@@ -73,9 +80,17 @@ class Selection:
         self._has_gpu_tests = True
         marked = _hardware_marks(item)
         # A unittest case cannot be parametrized, so it gets one GPU.
-        target = _parameter(item, _TARGET_PARAMETER) or self._targets.for_test(marked)[0]
-        assert isinstance(target, GpuTarget)
+        target = _parameter(item, _TARGET_PARAMETER)
+        if not isinstance(target, GpuTarget):
+            target = self._targets.for_test(marked)[0]
+        bug = item.get_closest_marker("known_bug")
+        if bug and not (bug.args and bug.args[0] in catalogue()):
+            self._misuse = SetupError(
+                f"{item.nodeid}: {bug.args} names no known bug; use one of {', '.join(catalogue())}"
+            )
         item.stash[TARGET] = target
+        if isinstance(case := _parameter(item, "case"), AttentionCase):
+            item.stash[CASE] = case
         if reason := _unmet_need(item, target, marked):
             item.add_marker(pytest.mark.skip(reason=reason))
         else:
@@ -85,6 +100,8 @@ class Selection:
     def verify(self, selected: Iterable[pytest.Item]) -> None:
         if not self._has_gpu_tests:
             return
+        if self._misuse:
+            raise self._misuse
         registered = {re.split(r"[:(]", line)[0].strip() for line in self._config.getini("markers")}
         for name in self._named.keys() - registered - self._applied:
             raise SetupError(
@@ -93,11 +110,6 @@ class Selection:
             )
         if self._problem and any(TARGET in item.stash for item in selected):
             raise self._problem
-
-
-def case_of(item: pytest.Item) -> AttentionCase | None:
-    case = _parameter(item, "case")
-    return case if isinstance(case, AttentionCase) else None
 
 
 def names_in(expression: str) -> dict[str, bool]:
@@ -140,7 +152,7 @@ def _wants_gpu(node: pytest.Item) -> bool:
 
 def _unmet_need(item: pytest.Item, target: GpuTarget, marked: set[str]) -> str | None:
     if marked and not marked & target.markers:
-        return f"needs {' or '.join(sorted(marked))}; this machine's GPU is an {target.name}"
+        return f"needs {' or '.join(sorted(marked))}, not an {target.name}"
     if mark := item.get_closest_marker("multi_gpu"):
         needed = mark.args[0] if mark.args else mark.kwargs.get("count", 2)
         if target.simulated:

@@ -13,9 +13,8 @@ from pytest_vllm_guard import known_bugs
 from pytest_vllm_guard.adapters.stack import versions
 from pytest_vllm_guard.datatypes.errors import CheckFailed, HarnessError, NotChecked
 from pytest_vllm_guard.datatypes.gpus import GpuTarget
-from pytest_vllm_guard.datatypes.results import Finding, FindingKind, blame
-from pytest_vllm_guard.fixtures import TARGET
-from pytest_vllm_guard.selection import case_of
+from pytest_vllm_guard.datatypes.results import Finding, FindingKind, blame, shorten_paths
+from pytest_vllm_guard.fixtures import CASE, TARGET
 
 _SUMMARY_LENGTH = 400
 
@@ -52,7 +51,7 @@ def _finding(error: BaseException) -> Finding:
         return Finding("check", str(error))
     kind: FindingKind = "harness" if isinstance(error, HarnessError) else "exception"
     name = "Harness error" if kind == "harness" else type(error).__name__
-    summary = " ".join(f"{name}: {error}".split())[:_SUMMARY_LENGTH]
+    summary = " ".join(shorten_paths(f"{name}: {error}").split())[:_SUMMARY_LENGTH]
     frames = reversed(traceback.extract_tb(error.__traceback__))
     where = "" if kind == "harness" else blame((frame.filename, frame.name) for frame in frames)
     return Finding(kind, summary, where)
@@ -90,9 +89,11 @@ class Judge:
         fields = getattr(report, "guard_finding", None)
         finding = Finding(**fields) if fields else None
         skipped = report.skipped and not hasattr(report, "wasxfail")
-        checked = report.when == "call" and not skipped and not (finding and finding.kind == "harness")
+        checked = (
+            report.when == "call" and not skipped and not (finding and finding.kind == "harness")
+        )
         evidence = ("host-only" if target.simulated else "hardware") if checked else None
-        case = case_of(item)
+        case = item.stash.get(CASE, None)
         facts = case.facts() if case else None
         verdict = {
             "gpu": dataclasses.asdict(target),

@@ -65,8 +65,11 @@ def _ragged_prefill(case: AttentionCase, inputs: Inputs) -> _Planned:
     )
     wrapper.plan(*metadata, *_geometry(case), causal=True, **_plan_options(wrapper, inputs))
     wanted = Requests(case.query_lens, case.kv_lens)
+    # In fp8 this wrapper needs each head's scale for the queries, the keys and the values.
+    scaled = (case.query_heads, case.kv_heads, case.kv_heads) if inputs.query_dtype == FP8 else ()
+    scales = [torch.ones(heads, device=inputs.gpu.device) for heads in scaled]
     return [read_plan(wrapper, wanted, inputs, page_size=1)], lambda: wrapper.run(
-        inputs.query, *_unpaged_cache(inputs), out=inputs.new_output()
+        inputs.query, *_unpaged_cache(inputs), *scales, out=inputs.new_output()
     )
 
 

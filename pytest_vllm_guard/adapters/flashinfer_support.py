@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
+from collections.abc import Iterator
 
 from pytest_vllm_guard.datatypes.cases import AttentionCase
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.datatypes.gpus import GpuTarget
 
-# A backend's own refusal of a shape, and the shapes for which we believe it.
-_REFUSALS = (
-    (
-        re.compile(r"Unsupported group_size"),
-        lambda case: case.query_heads // case.kv_heads not in (1, 2, 4, 8),
-        "FlashInfer's CUDA-core decode does not support this number of query heads a KV head",
-    ),
-)
+# CUDA-core decode is instantiated for a few group sizes: these, and more in some releases.
+_GROUP_SIZES_ALWAYS_SUPPORTED = (1, 2, 4, 8)
 _FAILED_DOWNLOAD = re.compile(
     r"Artifact not found locally|Failed to get checksums|flashInferMetaInfo.h not found"
     r"|Failed to load cubin"
@@ -51,11 +47,16 @@ def is_supported(case: AttentionCase, gpu: GpuTarget) -> bool:
     return case.api != "cascade" or case.window is None
 
 
-def explain_refusal(case: AttentionCase, error: Exception) -> NotChecked | None:
-    text = str(error)
-    if _FAILED_DOWNLOAD.search(text):
-        return NotChecked(NO_TRTLLM_KERNELS)
-    for pattern, applies, reason in _REFUSALS:
-        if pattern.search(text) and applies(case):
-            return NotChecked(reason)
-    return None
+@contextlib.contextmanager
+def explaining_refusals(case: AttentionCase) -> Iterator[None]:
+    """Turns FlashInfer's word that it cannot run a case into "not checked"."""
+    try:
+        yield
+    except (AssertionError, RuntimeError, ValueError) as error:
+        if _FAILED_DOWNLOAD.search(str(error)):
+            raise NotChecked(NO_TRTLLM_KERNELS) from error
+        group = case.query_heads // case.kv_heads
+        if "Unsupported group_size" in str(error) and group not in _GROUP_SIZES_ALWAYS_SUPPORTED:
+            reason = f"FlashInfer's CUDA-core decode does not support groups of {group} heads"
+            raise NotChecked(reason) from error
+        raise

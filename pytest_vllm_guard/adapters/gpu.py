@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _CUDA_ERROR_NOT_INITIALIZED = 3
+_MOST_CACHED_BYTES = 2 << 30
 
 
 class Gpu:
@@ -57,6 +58,13 @@ class Gpu:
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
 
+    def release_memory(self) -> None:
+        """One long case must not keep gigabytes from other workers on the same GPU."""
+        import torch
+
+        if not self.simulated and torch.cuda.memory_reserved() > _MOST_CACHED_BYTES:
+            torch.cuda.empty_cache()
+
     def take_log(self) -> DeviceLog:
         """What a simulated GPU saw since the last call. A real one keeps no log."""
         if not self.simulated:
@@ -65,7 +73,7 @@ class Gpu:
         if log.unmodelled:
             raise HarnessError(f"the simulated GPU does not model {log.unmodelled[0]}")
         for launch in log.launches:
-            if "libtorch" in launch.library:
+            if "/libtorch_" in launch.library:
                 raise HarnessError(
                     f"the simulated GPU cannot run torch's kernel {launch.kernel[:120]}"
                 )
@@ -94,7 +102,11 @@ def start(target: GpuTarget) -> None:
         torch.ones(1, device="cuda").item()
     except (AssertionError, RuntimeError) as error:
         reason = str(error).strip().partition("\n")[0]
-        remedy = "install a CUDA build of torch" if target.simulated else f"mend it, or {SIMULATE_INSTEAD}"
+        remedy = (
+            "install a CUDA build of torch"
+            if target.simulated
+            else f"mend it, or {SIMULATE_INSTEAD}"
+        )
         raise SetupError(f"torch cannot use the {target} ({reason}); {remedy}") from error
     if (name := torch.cuda.get_device_name(0)) != target.name:
         raise SetupError(

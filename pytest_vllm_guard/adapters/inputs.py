@@ -64,7 +64,9 @@ class Inputs:
             torch.cat(
                 [
                     request[start:end].to(self.output_dtype)
-                    for request, start, end in zip(side.split(case.kv_lens), starts, ends, strict=True)
+                    for request, start, end in zip(
+                        side.split(case.kv_lens), starts, ends, strict=True
+                    )
                 ]
             )
             for side in (self.keys, self.values)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import inspect
+import re
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any
 from pytest_vllm_guard.datatypes.errors import HarnessError
 
 _ADAPTERS = str(Path(__file__).parent)
-_DECORATOR_FRAMES = {"decorate_context", "inner", "wrapper"}
+_DECORATOR_FRAME = re.compile(r"(decorate_context|inner|wrapper)$")
 
 
 def unrecognised(what: str) -> HarnessError:
@@ -27,7 +28,7 @@ def recognising() -> Iterator[None]:
         yield
     except (AttributeError, ImportError, TypeError) as error:
         frames = traceback.extract_tb(error.__traceback__)
-        last = next(f for f in reversed(frames) if f.name not in _DECORATOR_FRAMES)
+        last = next(f for f in reversed(frames) if not _DECORATOR_FRAME.search(f.name))
         if last.filename.startswith(_ADAPTERS):
             raise unrecognised(str(error)) from error
         raise

@@ -15,6 +15,7 @@ from pytest_vllm_guard.adapters.inputs import FP8, Inputs, PageTable, PlannedCal
 from pytest_vllm_guard.adapters.probing import accepts, call_with_known, require
 from pytest_vllm_guard.adapters.vllm_layer import LAYER_NAME, Deployment, Layer, layer_for
 from pytest_vllm_guard.datatypes.cases import AttentionCase
+from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.datatypes.plans import NoSchedule, Plan, Requests
 
 _USUAL_CONTEXT = 1 << 17
@@ -107,7 +108,7 @@ def _cascade_prefix(builder: Any, table: PageTable, device: torch.device) -> int
     }
     # The builder's own method takes **kwargs; its base class names them.
     declared = next(
-        base.use_cascade_attention
+        vars(base)["use_cascade_attention"]
         for base in reversed(type(builder).__mro__)
         if "use_cascade_attention" in vars(base)
     )
@@ -143,8 +144,10 @@ def _read_part(metadata: Any, name: str, chosen: slice, table: PageTable, inputs
     if gpu.target.capability[0] == 10:
         flashinfer_calls.require_trtllm_kernels(gpu)
         kernel = flashinfer_calls.TRTLLM_KERNEL
+    elif gpu.simulated:
+        raise NotChecked("vLLM chose XQA, whose launcher reads values out of its device code")
     else:
-        kernel = "kernel_mha"  # XQA
+        kernel = "xqa"
     counts = -(-lengths // table.page_size)
     pages = tuple(row[:count].copy() for row, count in zip(block_table, counts, strict=True))
     given = Requests(wanted.query_lens, tuple(lengths.tolist()), pages)
@@ -161,8 +164,11 @@ def _forward(
         if inputs.gpu.runs_kernels:
             cache.view(inputs.kv_dtype).fill_(flashinfer_calls.FINITE_POISON)
         if any(computed):
-            earlier = table.slots([0] * len(computed), computed).to(cache.device)
-            _write_cache(module, cache, *inputs.context_rows([0] * len(computed), computed), earlier)
+            starts = [0] * len(computed)
+            keys, values = inputs.context_rows(starts, computed)
+            _write_cache(
+                module, cache, keys, values, table.slots(starts, computed).to(cache.device)
+            )
         keys, values = inputs.context_rows(computed, case.kv_lens)
         with call_with_known(
             set_forward_context,

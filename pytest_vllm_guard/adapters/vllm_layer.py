@@ -88,9 +88,7 @@ class Layer:
 @functools.lru_cache(maxsize=1)
 def layer_for(deployment: Deployment, device: torch.device) -> Layer:
     config = configure(deployment)
-    attention = require(
-        "Attention", "vllm.model_executor.layers.attention", "vllm.attention.layer"
-    )
+    attention = require("Attention", "vllm.model_executor.layers.attention", "vllm.attention.layer")
     window = deployment.window
     with set_current_vllm_config(config):
         with _default_dtype(deployment.dtype), device:

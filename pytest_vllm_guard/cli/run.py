@@ -20,4 +20,6 @@ def main(arguments: list[str]) -> int:
     # Neither the settings of the current folder's project nor a cache in a read-only place.
     settings = ["-c", os.devnull, f"--rootdir={root}", f"--confcutdir={root}"]
     settings += ["-o", f"cache_dir={Path.cwd() / '.pytest_cache'}"]
-    return int(pytest.main([*settings, *(str(root / _SUITES[name]) for name in suites), *arguments]))
+    return int(
+        pytest.main([*settings, *(str(root / _SUITES[name]) for name in suites), *arguments])
+    )

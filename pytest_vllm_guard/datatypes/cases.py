@@ -87,6 +87,7 @@ class AttentionCase:
             "kv_lens": list(self.kv_lens),
             "requests": len(self.kv_lens),
             "group_size": self.query_heads // self.kv_heads,
+            "query_width": self.query_heads * self.head_size,
             "query_tokens": sum(self.query_lens),
             "longest_kv": max(self.kv_lens),
         }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -33,10 +34,17 @@ class Finding:
         return dataclasses.asdict(self)
 
 
+def shorten_paths(text: str) -> str:
+    """Names files as they are imported, which is the same on every machine."""
+    for folder in sorted(filter(None, sys.path), key=len, reverse=True):
+        text = text.replace(f"{folder}/", "")
+    return text
+
+
 def blame(frames: Iterable[tuple[str, str]]) -> str:
-    """Of (path, function) pairs, innermost first, names the first that is more than a go-between."""
+    """Of (path, function) pairs, innermost first, names the first that is no go-between."""
     for path, function in frames:
-        short = re.sub(r".*/(site|dist)-packages/", "", path)
+        short = shorten_paths(path)
         if short.endswith(".py") and short != "torch/_ops.py":
             return f"{short} in {function}"
     return ""

@@ -92,7 +92,10 @@ class ExecutorHandle:
         if self._ending is None:
             self._ending = self._host.wire.receive(timeout)
             if self._ending is None and self._host.wire.closed:
-                self._ending = {"status": self._host.exit_status(), "stderr": self._host.log()}
+                self._ending = {
+                    "status": self._host.exit_status(),
+                    "output": ("", self._host.log()),
+                }
         return self._ending is not None
 
     def death(self) -> Death:
@@ -123,8 +126,7 @@ class ExecutorHandle:
         self._dump.close()
 
     def _explain(self, kind: FindingKind, summary: str) -> Death:
-        ending = self._ending or {}
-        output = (ending.get("stdout", ""), ending.get("stderr", ""))
+        output = self._ending["output"] if self._ending else ()
         return Death(kind, summary, _read(self._dump), *output)
 
 

@@ -89,7 +89,7 @@ class Host:
         wire.send("started", pid=pid)
         status = _wait(pid, wire)
         end_descendants()
-        wire.send("ended", status=status, **_take_output(session.config))
+        wire.send("ended", status=status, output=_take_output(session.config))
 
     def _become_new_pytest(self, config: pytest.Config, descriptors: list[int]) -> NoReturn:
         for descriptor in descriptors:
@@ -126,13 +126,13 @@ def _wait(pid: int, supervisor: Wire) -> int:
         os.close(writer)
 
 
-def _take_output(config: pytest.Config) -> dict[str, str]:
+def _take_output(config: pytest.Config) -> tuple[str, str]:
     """A forked executor captures into the host's files, so its last output outlives it."""
     capture = config.pluginmanager.get_plugin("capturemanager")
     if capture is None:
-        return {}
+        return "", ""
     output = capture.read_global_capture()
-    return {"stdout": output.out, "stderr": output.err}
+    return output.out, output.err
 
 
 class _Discard(io.StringIO):

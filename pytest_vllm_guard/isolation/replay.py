@@ -50,10 +50,8 @@ class RunningTest:
         self.done = True
         self._log(death.report(item, phase, time.monotonic() - self._phase_start))
         if phase != "teardown":
-            keywords = dict.fromkeys(item.keywords, 1)
-            self._log(
-                pytest.TestReport(item.nodeid, item.location, keywords, "passed", None, "teardown")
-            )
+            call = pytest.CallInfo.from_call(lambda: None, "teardown")
+            self._log(pytest.TestReport.from_item_and_call(item, call))
 
     def _log(self, report: pytest.TestReport) -> None:
         if isinstance(report.longrepr, list):  # JSON has no tuples, and pytest insists on one

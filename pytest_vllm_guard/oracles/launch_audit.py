@@ -40,9 +40,10 @@ def audit_launches(case: AttentionCase, plans: Sequence[Plan], log: DeviceLog) -
             raise _fault("the keys were split into chunks whose results are never merged")
     for launch in remaining:
         _allow_helper(launch)
-    if len(plans) == 2 and sum(plans[1].wanted.query_lens) == sum(case.query_lens):
-        if not any("MergeStateInPlace" in launch.kernel for launch in remaining):
-            raise _fault("the levels of a cascade are never merged")
+    passes = sum(sum(plan.wanted.query_lens) for plan in plans)
+    is_cascade = passes > sum(case.query_lens)
+    if is_cascade and not any("MergeStateInPlace" in launch.kernel for launch in remaining):
+        raise _fault("the levels of a cascade are never merged")
 
 
 def _fault(message: str) -> CheckFailed:

@@ -50,7 +50,11 @@ def _audit_requests(wanted: Requests, given: Requests) -> None:
         ):
             if right != actual:
                 raise _fault(f"request {index} has {right} {what}; the kernel is given {actual}")
-        if wanted.pages and given.pages and not np.array_equal(wanted.pages[index], given.pages[index]):
+        if (
+            wanted.pages
+            and given.pages
+            and not np.array_equal(wanted.pages[index], given.pages[index])
+        ):
             raise _fault(f"the kernel is given the wrong pages for request {index}")
 
 
@@ -78,7 +82,11 @@ def _chunks_for(
     whole = _ceil_div(keys, scratch.chunk_size)
     # With a window a planner may divide all keys, or only those that a query tile can see.
     partial_rows = int((whole * wanted.query_lens).sum())
-    if case.window is None or schedule.query_tile is None or scratch.output_indptr[-1] == partial_rows:
+    if (
+        case.window is None
+        or schedule.query_tile is None
+        or scratch.output_indptr[-1] == partial_rows
+    ):
         return whole
     return _ceil_div(np.minimum(keys, case.window + schedule.query_tile), scratch.chunk_size)
 

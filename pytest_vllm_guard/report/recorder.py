@@ -41,7 +41,7 @@ class Recorder:
         result.seconds = round(result.seconds + report.duration, 4)
         result.properties.update(report.user_properties)
         decides = report.when == "call" or not report.passed
-        if decides and result.outcome not in ("failed", "error") and report.outcome != "rerun":
+        if decides and result.outcome not in ("failed", "error") and str(report.outcome) != "rerun":
             self._decide(result, report, verdict)
 
     def _decide(self, result: Result, report: pytest.TestReport, verdict: dict[str, Any]) -> None:
@@ -129,8 +129,10 @@ class Recorder:
     def _rerun_command(self, result: Result) -> str:
         assert self._record is not None
         gpu = self._record.gpus[result.gpu or ""]
-        python = sys.executable
-        words = [python, "-m", "pytest", self._config.cwd_relative_nodeid(result.id)]
+        file, separator, name = result.id.partition("::")
+        path, here = self._config.rootpath / file, self._config.invocation_params.dir
+        path = path.relative_to(here) if path.is_relative_to(here) else path
+        words = [sys.executable, "-m", "pytest", f"{path}{separator}{name}"]
         words += ["--guard-gpu=sim", "-m", gpu["gpu_class"]] if gpu["simulated"] else []
         words += ["--guard-tier=full"] if self._record.tier == "full" else []
         return shlex.join(words)

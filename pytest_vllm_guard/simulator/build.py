@@ -19,8 +19,7 @@ NATIVE = Path(__file__).with_name("native")
 TOOLS = Path(__file__).with_name("tools")
 CXX_FLAGS = ("-std=c++17", "-O2", "-fPIC", f"-DGUARD_COMPILE_FAILED_STATUS={HARNESS_EXIT_STATUS}")
 
-# These need no device, so the real runtime keeps answering them.
-_LEFT_TO_THE_REAL_RUNTIME = {"cudaGetErrorName", "cudaGetErrorString", "cudaRuntimeGetVersion"}
+_LEFT_TO_THE_REAL_RUNTIME = {"cudaRuntimeGetVersion"}
 
 
 def build_libraries(toolkit: Toolkit) -> Path:
@@ -33,7 +32,7 @@ def build_libraries(toolkit: Toolkit) -> Path:
         stubs.write_text(_unmodelled_stubs(list(releases.values())))
         objects = [folder / f"properties{release}.o" for release in releases]
         for headers, output in zip(releases.values(), objects, strict=True):
-            includes = ("-isystem", headers, "-isystem", own_headers)
+            includes = ("-isystem", str(headers), "-isystem", str(own_headers))
             run_cxx(*CXX_FLAGS, *includes, "-c", NATIVE / "properties.cpp", "-o", output)
         separate = ("properties.cpp", "nvml.cpp")
         sources = [path for path in sorted(NATIVE.glob("*.cpp")) if path.name not in separate]
@@ -66,6 +65,16 @@ def build_tools(toolkit: Toolkit) -> Path:
 
     inputs = (_contents(TOOLS), toolkit, ninja, fallback_headers, _interpreter())
     return build_once(f"tools/{fingerprint(*inputs)}", build)
+
+
+def explain_build_failure(log: str) -> str:
+    start = "a module did not compile for the simulated GPU"
+    if missing := re.search(r"error: (\S+): No such file", log):
+        library = re.match(r"cu(blas|rand|solver|sparse)", missing[1])
+        remedy = f"run: pip install nvidia-{library[0]}" if library else "install that header"
+        return f"{start}, for lack of {missing[1]}; {remedy}"
+    errors = (line for line in log.splitlines() if re.search(r"\berror\b|Killed", line))
+    return f"{start}: {next(errors, 'see the log above')}"
 
 
 def _contents(folder: Path) -> list[bytes]:

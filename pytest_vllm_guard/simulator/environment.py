@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import uuid
 from pathlib import Path
 
 from pytest_vllm_guard.hardware.profiles import Profile
@@ -24,6 +25,7 @@ def simulator_variables(profile: Profile, libraries: Path) -> dict[str, str]:
     )
     return {
         "VLLM_GUARD_SIMULATED_GPU": " ".join(map(str, description)),
+        "VLLM_GUARD_RUN": uuid.uuid4().hex,
         "LD_PRELOAD": prepend("LD_PRELOAD", libraries / "libcuda.so.1"),
         "LD_LIBRARY_PATH": prepend("LD_LIBRARY_PATH", libraries),
         "CUDA_VISIBLE_DEVICES": "0",

@@ -105,7 +105,9 @@ class _RunOnCpu(TorchDispatchMode):  # type: ignore[misc]
             return result
 
         result = operation(*host_args, **host_kwargs)
-        return tree_map(from_host, result) if isinstance(result, list | tuple) else from_host(result)
+        return (
+            tree_map(from_host, result) if isinstance(result, list | tuple) else from_host(result)
+        )
 
 
 @functools.cache

@@ -66,7 +66,9 @@ extern "C" {
 
 cudaError_t cudaGetDeviceCount(int* count) { return answer(count, 1); }
 cudaError_t cudaGetDevice(int* device) { return answer(device, 0); }
-cudaError_t cudaSetDevice(int device) { return device ? fail(cudaErrorInvalidDevice) : cudaSuccess; }
+cudaError_t cudaSetDevice(int device) {
+  return device ? fail(cudaErrorInvalidDevice) : cudaSuccess;
+}
 cudaError_t cudaDriverGetVersion(int* version) { return answer(version, kDriverVersion); }
 cudaError_t cudaDeviceSynchronize() { return cudaSuccess; }
 
@@ -118,8 +120,8 @@ cudaError_t capture_info_v2(cudaStream_t stream, cudaStreamCaptureStatus* status
 
 cudaError_t entry_point(const char* name, void** function, unsigned long long, int* result) {
   *function = dlsym(RTLD_DEFAULT, name);
-  return answer(result, *function ? CU_GET_PROC_ADDRESS_SUCCESS
-                                  : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND);
+  return answer(result,
+                *function ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND);
 }
 
 cudaError_t entry_point_by_version(const char* name, void** function, unsigned,
@@ -142,9 +144,11 @@ CUresult cuDevicePrimaryCtxGetState(CUdevice, unsigned* flags, int* active) {
   return as_driver(answer(active, 1));
 }
 
-CUresult cuGetErrorName(CUresult, const char** name) {
-  return as_driver(answer(name, "an error from the simulated GPU"));
+CUresult cuGetErrorName(CUresult error, const char** name) {
+  return as_driver(answer(name, cudaGetErrorName(static_cast<cudaError_t>(error))));
 }
 
-CUresult cuGetErrorString(CUresult error, const char** text) { return cuGetErrorName(error, text); }
+CUresult cuGetErrorString(CUresult error, const char** text) {
+  return as_driver(answer(text, cudaGetErrorString(static_cast<cudaError_t>(error))));
+}
 }

@@ -42,7 +42,8 @@ Module functions_in(const char* image) {
     const char* names = image + sections[section->sh_link].sh_offset;
     const auto* symbols = reinterpret_cast<const Elf64_Sym*>(image + section->sh_offset);
     for (size_t i = 0; i < section->sh_size / sizeof(Elf64_Sym); ++i) {
-      if (ELF64_ST_TYPE(symbols[i].st_info) == STT_FUNC) functions.insert(names + symbols[i].st_name);
+      if (ELF64_ST_TYPE(symbols[i].st_info) == STT_FUNC)
+        functions.insert(names + symbols[i].st_name);
     }
   }
   return functions;

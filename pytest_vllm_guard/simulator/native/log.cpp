@@ -13,6 +13,36 @@ std::string& pending() {
   return *text;
 }
 
+struct Description {
+  const char *name, *text;
+};
+
+// The errors that the stand-in can return. The real runtime would ask the driver for their words.
+Description describe(cudaError_t error) {
+  switch (error) {
+    case cudaSuccess:
+      return {"cudaSuccess", "no error"};
+    case cudaErrorInvalidValue:
+      return {"cudaErrorInvalidValue", "invalid argument"};
+    case cudaErrorMemoryAllocation:
+      return {"cudaErrorMemoryAllocation", "out of memory"};
+    case cudaErrorInvalidConfiguration:
+      return {"cudaErrorInvalidConfiguration", "invalid configuration argument"};
+    case cudaErrorInvalidDevice:
+      return {"cudaErrorInvalidDevice", "invalid device ordinal"};
+    case cudaErrorSymbolNotFound:
+      return {"cudaErrorSymbolNotFound", "named symbol not found"};
+    case cudaErrorLaunchOutOfResources:
+      return {"cudaErrorLaunchOutOfResources", "too many resources requested for launch"};
+    case cudaErrorNotSupported:
+      return {"cudaErrorNotSupported", "operation not supported"};
+    case cudaErrorInvalidClusterSize:
+      return {"cudaErrorInvalidClusterSize", "invalid cluster size"};
+    default:
+      return {"cudaErrorUnknown", "unknown error"};
+  }
+}
+
 }  // namespace
 
 std::unique_lock<std::recursive_mutex> lock() {
@@ -47,4 +77,8 @@ int guard_unmodelled(const char* call) {
 cudaError_t cudaGetLastError() { return std::exchange(guard::last_error, cudaSuccess); }
 
 cudaError_t cudaPeekAtLastError() { return guard::last_error; }
+
+const char* cudaGetErrorName(cudaError_t error) { return guard::describe(error).name; }
+
+const char* cudaGetErrorString(cudaError_t error) { return guard::describe(error).text; }
 }

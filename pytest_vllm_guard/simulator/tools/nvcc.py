@@ -98,6 +98,30 @@ def skip_device_code(nvcc: str) -> list[str]:
     return ["-fdevice-syntax-only"] if "fdevice-syntax-only" in usage else []
 
 
+def compile_once_a_run(command: list[str], source: Path, output: Path) -> int:
+    """Hundreds of cases may need a file that does not compile. Only the first waits to learn it."""
+    failure = output.with_suffix(".failed")
+    this_run = os.environ.get("VLLM_GUARD_RUN", str(os.getpid())) + "\n"
+    if failure.exists() and (earlier := failure.read_text()).startswith(this_run):
+        sys.stderr.write(earlier.removeprefix(this_run))
+        return 1
+    is_binding = BINDING_FILE.fullmatch(source.name)
+    if is_binding:
+        # Only glue. Elsewhere -O3 stays: it decides whether a division by zero traps.
+        command = replace(command, {"-O3": "-O0"})
+    host_only = is_binding or source.name.startswith("batch_prefill")
+    options = skip_device_code(command[0]) if host_only else ["--resource-usage"]
+    result = subprocess.run(
+        [*command, *options], stderr=subprocess.PIPE, errors="replace", check=False
+    )
+    if result.returncode:
+        sys.stderr.write(result.stderr)
+        failure.write_text(this_run + result.stderr)
+    elif not host_only:
+        write_resources(result.stderr, output)
+    return result.returncode
+
+
 def main(command: list[str]) -> int:
     now = command[0] == COMPILE_NOW
     command = command[1:] if now else command
@@ -108,20 +132,7 @@ def main(command: list[str]) -> int:
         defer(command, source)
         return 0
 
-    is_binding = BINDING_FILE.fullmatch(source.name)
-    if is_binding:
-        # Only glue. Elsewhere -O3 stays: it decides whether a division by zero traps.
-        command = replace(command, {"-O3": "-O0"})
-    if is_binding or source.name.startswith("batch_prefill"):
-        status = subprocess.run([*command, *skip_device_code(command[0])], check=False).returncode
-    else:
-        result = subprocess.run(
-            [*command, "--resource-usage"], stderr=subprocess.PIPE, errors="replace", check=False
-        )
-        write_resources(result.stderr, output)
-        status = result.returncode
-        if status:
-            sys.stderr.write(result.stderr)
+    status = compile_once_a_run(command, source, output)
     if status == 0 and not now and any(map(can_defer, source.parent.iterdir())):
         add_trampolines(output)
     return status

@@ -1,0 +1,112 @@
+import functools
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from pytest_vllm_guard.hardware.profiles import PROFILES
+from pytest_vllm_guard.hardware.toolkit import find_toolkit
+from pytest_vllm_guard.simulator.build import build_libraries
+from pytest_vllm_guard.simulator.environment import simulator_variables
+
+CHECKOUT = Path(__file__).parents[1]
+
+
+@dataclass
+class Run:
+    status: int
+    output: str
+    record: dict | None
+
+    @property
+    def results(self):
+        """By the test's name and parameters."""
+        return {result["id"].rpartition("::")[2]: result for result in self.record["results"]}
+
+    @property
+    def outcomes(self):
+        return {name: result["outcome"] for name, result in self.results.items()}
+
+
+@pytest.fixture
+def run_pytest(tmp_path):
+    """Runs a real pytest, by default in the test's own folder."""
+
+    def run(*arguments, python=sys.executable, cwd=tmp_path, env=None):
+        record = tmp_path / "record.json"
+        record.unlink(missing_ok=True)
+        options = ["-p", "no:cacheprovider", f"--guard-json={record}"]
+        done = subprocess.run(
+            [python, "-m", "pytest", *options, *map(str, arguments)],
+            cwd=cwd,
+            env={**os.environ, "COLUMNS": "200", **(env or {})},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            timeout=3000,
+            check=False,
+        )
+        print(done.stdout)
+        written = json.loads(record.read_text()) if record.exists() else None
+        return Run(done.returncode, done.stdout, written)
+
+    return run
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Writes indented source to a file in the test's folder."""
+
+    def write_file(source, name="test_it.py"):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(source))
+        return path
+
+    return write_file
+
+
+@pytest.fixture
+def run_suite(run_pytest):
+    """Runs the kernel suite from the checkout, simulated, on one of ci/stack's stacks."""
+
+    def run(stack, *arguments, **options):
+        suite = ("kernel_tests", "--guard-gpu=sim")
+        return run_pytest(*suite, *arguments, python=python_of(stack), cwd=CHECKOUT, **options)
+
+    return run
+
+
+@functools.cache
+def python_of(stack):
+    return subprocess.check_output([CHECKOUT / "ci" / "stack", stack], text=True).strip()
+
+
+@pytest.fixture(scope="session")
+def libraries():
+    return build_libraries(find_toolkit((10, 0)))
+
+
+@pytest.fixture
+def machine_with(libraries, tmp_path):
+    """The variables under which NVML reports this device, though CUDA has none."""
+
+    def variables(name, gpu_class="h100"):
+        folder = tmp_path / "driver"
+        folder.mkdir(exist_ok=True)
+        (folder / "libnvidia-ml.so.1").unlink(missing_ok=True)
+        (folder / "libnvidia-ml.so.1").symlink_to(libraries / "libnvidia-ml.so.1")
+        profile = PROFILES[gpu_class]
+        described = simulator_variables(profile, libraries)["VLLM_GUARD_SIMULATED_GPU"]
+        return {
+            "LD_LIBRARY_PATH": str(folder),
+            "VLLM_GUARD_SIMULATED_GPU": described.replace(profile.names[0], name),
+            "CUDA_VISIBLE_DEVICES": "0",
+        }
+
+    return variables
