@@ -28,7 +28,7 @@ def check_attention(case: AttentionCase, gpu: Gpu) -> float | None:
         call = plan(case, gpu)
         # Before the run, which a bad plan could take down with it.
         for each in call.plans:
-            audit_plan(case, each)
+            audit_plan(call.inputs.case, each)
         output = call.run()
         gpu.synchronize()
         if gpu.simulated:
@@ -37,7 +37,7 @@ def check_attention(case: AttentionCase, gpu: Gpu) -> float | None:
         return None
     inputs = call.inputs
     allowed = reference.tolerance(inputs.output_dtype, call.multiplies_in_fp8)
-    return reference.compare(case, inputs.query, inputs.keys, inputs.values, output, allowed)
+    return reference.compare(inputs.case, inputs.query, inputs.keys, inputs.values, output, allowed)
 
 
 def plan(case: AttentionCase, gpu: Gpu) -> PlannedCall:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ _USUAL_CONTEXT = 1 << 17
 
 def plan(case: AttentionCase, gpu: Gpu) -> PlannedCall:
     """With the backend `default` vLLM picks the kernels; `native` turns trtllm-gen and XQA off."""
+    case = _decodes_first(case)
     inputs = Inputs(case, gpu)
     layer = layer_for(_deployment(inputs), gpu.device)
     table = PageTable(case, layer.spec.block_size)
@@ -42,6 +44,13 @@ def plan(case: AttentionCase, gpu: Gpu) -> PlannedCall:
         lambda: _forward(layer, metadata, batch.slot_mapping, table, inputs),
         multiplies_in_fp8=FP8 in dtypes,
     )
+
+
+def _decodes_first(case: AttentionCase) -> AttentionCase:
+    """The order in which the model runner hands a batch to this backend."""
+    requests = sorted(zip(case.query_lens, case.kv_lens, strict=True), key=lambda r: r[0] > 1)
+    query_lens, kv_lens = zip(*requests, strict=True)
+    return dataclasses.replace(case, query_lens=query_lens, kv_lens=kv_lens)
 
 
 def _deployment(inputs: Inputs) -> Deployment:

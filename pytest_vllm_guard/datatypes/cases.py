@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 Api = Literal["paged_prefill", "ragged_prefill", "cascade", "batch_decode", "single_decode", "vllm"]
 DataType = Literal["bf16", "fp16", "fp8"]
@@ -15,6 +15,13 @@ PageOrder = Literal["ordered", "shuffled", "high"]
 # vLLM's default, so that an overflow here is one that a server would have.
 DEFAULT_WORKSPACE_MIB = 394
 UNPAGED_APIS = ("ragged_prefill", "single_decode")
+
+_CHOICES = {
+    "api": get_args(Api),
+    "dtype": get_args(DataType),
+    "layout": get_args(Layout),
+    "page_order": get_args(PageOrder),
+}
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,9 @@ class AttentionCase:
     workspace_mib: int = DEFAULT_WORKSPACE_MIB
 
     def __post_init__(self) -> None:
+        for name, allowed in _CHOICES.items():
+            if getattr(self, name) not in allowed:
+                raise ValueError(f"{name} must be one of {', '.join(allowed)}")
         if not self.kv_lens or len(self.query_lens) != len(self.kv_lens):
             raise ValueError("query_lens and kv_lens need one entry for each request")
         if min(self.page_size, self.head_size, self.query_heads, self.kv_heads) < 1:

@@ -40,10 +40,8 @@ def build_libraries(toolkit: Toolkit) -> Path:
             "libcuda.so.1": [*sources, stubs, *objects],
             "libnvidia-ml.so.1": [NATIVE / "nvml.cpp"],
         }.items():
-            run_cxx(
-                *(*CXX_FLAGS, "-isystem", own_headers, "-shared", *inputs, "-ldl"),
-                *(f"-Wl,-soname,{name}", "-o", folder / name),
-            )
+            flags = (*CXX_FLAGS, "-isystem", str(own_headers), "-shared", f"-Wl,-soname,{name}")
+            run_cxx(*flags, *inputs, "-ldl", "-o", folder / name)
 
     inputs = (_contents(NATIVE), Path(__file__).read_bytes(), toolkit, releases)
     return build_once(f"simulator/{fingerprint(*inputs)}", build)

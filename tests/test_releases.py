@@ -1,0 +1,132 @@
+"""The kernel suite on real releases: red where a bug is, and green where it is not."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from conftest import python_of
+
+OLD, MIDDLE, NEWEST, FLASHINFER_ALONE = "vllm-0.10.2", "vllm-0.17.1", "vllm", "flashinfer-0.6.4"
+
+
+def test_vllm_0_10_2_has_the_b200_sigfpe(run_suite):
+    just_below = "test_shared_prefix and native and 12x1 and (q64x7-kv320 or q64x8-kv304)"
+    run = run_suite(OLD, "-m", "b200", "-k", f"vllm_27194 or ({just_below})")
+    assert list(run.outcomes.values()) == ["failed", "failed", "passed", "passed"]
+    crash, twin = list(run.results.values())[:2]
+    assert "Crashed with SIGFPE" in crash["detail"]
+    assert "vllm/v1/attention/backends/flashinfer.py" in crash["detail"]
+    assert twin["finding"]["summary"] == "launch audit: launched with 16 KV heads, planned 8"
+    assert "Known bug vllm_27194: move to vllm 0.11.0 or later" in run.output
+    assert run.status == 1
+
+
+def test_the_newest_vllm_passes_the_quick_tier_and_says_it_was_simulated(run_suite, tmp_path):
+    users_cache = tmp_path / "users"
+    run = run_suite(NEWEST, "-m", "b200", "-n2", env={"FLASHINFER_WORKSPACE_BASE": users_cache})
+    assert run.status == 0
+    assert "GPU: NVIDIA B200, SIMULATED" in run.output
+    assert not users_cache.exists()
+    passed = [result for result in run.record["results"] if result["outcome"] == "passed"]
+    assert len(passed) >= 1000
+    assert {result["evidence"] for result in passed} == {"host-only"}
+    assert sum(result["case"]["api"] == "vllm" for result in passed) >= 100
+    fixed = {name for name, bug in run.record["known_bugs"].items() if bug["status"] == "fixed"}
+    assert fixed >= {"vllm_27194", "flashinfer_4002", "vllm_40023"}
+    assert run.record["format_version"] == 1
+    assert run.record["complete"]
+
+
+def test_flashinfer_0_6_4_has_4002_and_needs_no_vllm(run_suite):
+    run = run_suite(FLASHINFER_ALONE, "-m", "b200", "-k", "flashinfer_4002 or vllm_40023 or 27194")
+    assert "vllm" not in run.record["stack"]
+    assert [(r["outcome"], r["known_bug"] or r["reason"]) for r in run.results.values()] == [
+        *[("not_checked", "vLLM is not installed")] * 2,
+        ("failed", "flashinfer_4002"),
+        ("failed", "vllm_40023"),
+    ]
+
+
+def test_a_run_that_checks_nothing_does_not_succeed(run_suite):
+    run = run_suite(FLASHINFER_ALONE, "-m", "b200", "-k", "vllm_27194")
+    assert run.status == pytest.ExitCode.NO_TESTS_COLLECTED
+    assert "Nothing was checked." in run.output
+
+
+def test_flashinfer_1027_shows_on_an_rtx_3060_as_a_bug_with_no_fix(run_suite):
+    run = run_suite(NEWEST, "-m", "rtx3060", "-k", "flashinfer_1027")
+    assert (run.status, *run.outcomes.values()) == (0, "xfailed")
+    assert "Known bug flashinfer_1027: no release has a fix" in run.output
+    assert "Crashed with SIGFPE" in run.output
+    strict = run_suite(NEWEST, "-m", "rtx3060", "-k", "flashinfer_1027", "--guard-known=fail")
+    assert (strict.status, *strict.outcomes.values()) == (1, "failed")
+
+
+def test_fa3_is_audited_on_hopper(run_suite):
+    run = run_suite(FLASHINFER_ALONE, "-m", "h200", "-k", "(edges and fa3) or flashinfer_fa3")
+    assert run.status == 0
+    assert list(run.outcomes.values()).count("passed") > 300
+    assert set(run.record["known_bugs"]) == {
+        "flashinfer_fa3_int_workspace",
+        "flashinfer_fa3_ragged_hnd",
+    }
+
+
+def test_trtllm_gen_is_launched_where_its_kernels_are_installed(run_suite):
+    chosen = "(trtllm-gen and not known_bugs and not lengths) or (test_step and default)"
+    run = run_suite(MIDDLE, "-m", "b200", "-k", chosen)
+    assert run.status == 0
+    assert list(run.outcomes.values()).count("passed") > 300
+
+
+def test_hardware_is_refused_where_there_is_none(run_suite, machine_with):
+    hidden = {**machine_with("NVIDIA B200", "b200"), "CUDA_VISIBLE_DEVICES": ""}
+    run = run_suite(NEWEST, "-m", "b200", "--guard-gpu=real", env=hidden)
+    assert run.status == pytest.ExitCode.USAGE_ERROR
+    assert not run.results
+
+
+@pytest.fixture
+def altered_vllm(tmp_path):
+    """The variables under which vLLM is a copy with one line of its backend changed."""
+
+    def alter(old, new):
+        where = "import importlib.util as u; print(u.find_spec('vllm').origin)"
+        origin = subprocess.check_output([python_of(NEWEST), "-c", where], text=True)
+        copy = tmp_path / "altered" / "vllm"
+        shutil.copytree(Path(origin).parent, copy, copy_function=os.symlink)
+        backend = copy / "v1/attention/backends/flashinfer.py"
+        source = backend.read_text()
+        assert old in source
+        backend.unlink()
+        backend.write_text(source.replace(old, new))
+        return {"PYTHONPATH": str(copy.parent), "PYTHONDONTWRITEBYTECODE": "1"}
+
+    return alter
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "outcome", "summary"),
+    [
+        ("= seq_lens_np % page_size", "= seq_lens_np % 8", "failed", "plan audit: request"),
+        ("row_ptr + i + offset", "row_ptr + i + offset // 2", "failed", "the wrong pages"),
+        ("def build(", "def build(self, novel): pass\n    def _build(", "error", "not recognise"),
+    ],
+)
+def test_a_change_planted_in_vllm_is_told_apart(
+    run_suite, altered_vllm, old, new, outcome, summary
+):
+    chosen = "test_step and native and d128 and 12x1 and q2to89x24"
+    run = run_suite(NEWEST, "-m", "b200", "-k", chosen, env=altered_vllm(old, new))
+    (result,) = run.results.values()
+    assert result["outcome"] == outcome
+    assert summary in result["finding"]["summary"]
+
+
+def test_the_command_runs_the_suite_from_any_folder(tmp_path):
+    (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = --an-option-of-another-project\n")
+    command = [Path(python_of(NEWEST)).with_name("vllm-guard"), "run", "kernel"]
+    options = ["-m", "b200", "-k", "flashinfer_4002", "--guard-gpu=sim"]
+    assert "1 passed" in subprocess.check_output([*command, *options], cwd=tmp_path, text=True)

@@ -1,0 +1,123 @@
+"""The stand-in runtime, through small CUDA programs and torch, as users' own tests meet it."""
+
+import subprocess
+
+import pytest
+
+from pytest_vllm_guard.hardware.toolkit import find_toolkit
+from pytest_vllm_guard.simulator.build import CXX_FLAGS, NATIVE, explain_build_failure
+
+KERNELS = """
+    #include <cuda_runtime.h>
+    __global__ void kernel() {}
+    extern "C" int launch(int blocks_y, int threads, int shared, int opt_in) {
+      if (opt_in) cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared);
+      kernel<<<dim3(1, blocks_y), threads, shared>>>();
+      return 0;
+    }
+    extern "C" int overrun(void* device) {
+      static char bytes[64];
+      return cudaMemcpy(device, bytes, sizeof bytes, cudaMemcpyHostToDevice);
+    }
+    extern "C" int make_graph() {
+      cudaGraph_t graph;
+      return cudaGraphCreate(&graph, 0);
+    }
+"""
+
+
+@pytest.fixture
+def kernels(write, tmp_path):
+    """A library that ignores every status, as some launchers do."""
+    toolkit = find_toolkit((10, 0))
+    options = ["-shared", "-Xcompiler=-fPIC", "-cudart=none", "-o", tmp_path / "kernels.so"]
+    subprocess.run([toolkit.nvcc, *options, write(KERNELS, "kernels.cu")], check=True)
+
+
+def summaries(run):
+    return {name: (r["finding"] or {}).get("summary") for name, r in run.results.items()}
+
+
+def test_the_native_code_compiles_without_warnings():
+    headers = find_toolkit((10, 0)).home / "include"
+    strict = ["-Wall", "-Wextra", "-Werror", "-fsyntax-only", "-isystem", headers]
+    subprocess.run(["c++", *CXX_FLAGS, *strict, *NATIVE.glob("*.cpp")], check=True)
+
+
+@pytest.mark.usefixtures("kernels")
+def test_what_a_gpu_would_refuse_fails_the_test(run_pytest, write):
+    write("""
+        import ctypes, pytest
+        @pytest.fixture
+        def library(): return ctypes.CDLL("./kernels.so")
+        def test_fits(gpu, library):
+            library.launch(65535, 1024, 99 << 10, True)
+            (launch,) = gpu.take_log().launches
+            assert (launch.grid, launch.block) == ((1, 65535, 1), (1024, 1, 1))
+        def test_grid(gpu, library): library.launch(65536, 32, 0, False)
+        def test_block(gpu, library): library.launch(1, 1025, 0, False)
+        def test_no_opt_in(gpu, library): library.launch(1, 32, 49 << 10, False)
+        def test_large_shared(gpu, library): library.launch(1, 32, 100 << 10, True)
+        def test_copy(gpu, library, seeded_randn):
+            tensor = seeded_randn(8)
+            library.overrun(ctypes.c_void_p(tensor.data_ptr()))
+        def test_unmodelled(gpu, library): library.make_graph()
+        def test_host_dereference(workspace): ctypes.string_at(workspace.data_ptr(), 1)
+    """)
+    run = run_pytest("--guard-gpu=sim", "-m", "l4 or b200")
+    found = summaries(run)
+    assert found["test_fits[l4]"] is None
+    assert "refuse a grid of 1x65536x1 blocks" in found["test_grid[l4]"]
+    assert "refuse a block of 1025x1x1 threads" in found["test_block[l4]"]
+    assert "where the kernel's limit is 49152" in found["test_no_opt_in[l4]"]
+    assert "where the GPU's limit is 101376" in found["test_large_shared[l4]"]
+    assert found["test_large_shared[b200]"] is None
+    assert "a copy of 64 bytes overruns" in found["test_copy[l4]"]
+    assert "SIGSEGV" in found["test_host_dereference[l4]"]
+    unmodelled = run.results["test_unmodelled[l4]"]
+    assert (unmodelled["outcome"], unmodelled["evidence"]) == ("error", None)
+    assert "does not model cudaGraphCreate" in found["test_unmodelled[l4]"]
+
+
+def test_torch_and_the_fixtures_work_on_a_simulated_gpu(run_pytest, write, tmp_path):
+    write("""
+        import os, unittest, pytest, torch
+        pytestmark = pytest.mark.rtx3060
+        def test_device(gpu):
+            properties = torch.cuda.get_device_properties(gpu.device)
+            assert (properties.major, properties.minor) == (8, 6)
+            assert properties.multi_processor_count == 28
+            assert gpu.simulated and not gpu.runs_kernels
+        def test_operations(gpu):
+            numbers = torch.arange(6, device="cuda")
+            numbers[2:] *= 2
+            assert numbers.is_cuda and numbers.cumsum(0).tolist() == [0, 1, 5, 11, 19, 29]
+            assert torch.zeros_like(numbers).sum().item() == 0
+        @pytest.mark.parametrize("again", [0, 1])
+        def test_seeded(seeded_randn, again, record_property):
+            record_property("drawn", seeded_randn(3).tolist())
+        def test_large_buffers_take_no_memory(gpu):
+            assert gpu.workspace(11 << 10)[-1].item() == 0
+        def test_too_large(gpu): gpu.workspace(13 << 10)
+        def test_a_fork_is_refused_as_on_hardware():
+            if os.fork() == 0: os._exit(torch.cuda._is_in_bad_fork())
+            assert os.wait()[1] != 0
+        class Old(unittest.TestCase):
+            def test_unittest(self): self.assertIn("3060", torch.cuda.get_device_name())
+    """)
+    run = run_pytest("--guard-gpu=sim", "-v", "--junitxml=junit.xml")
+    assert run.status == 0
+    results = run.results
+    assert "too little free memory" in results.pop("test_too_large[rtx3060]")["reason"]
+    assert {result["evidence"] for result in results.values()} == {"host-only"}
+    first, second = (results[f"test_seeded[rtx3060-{n}]"]["properties"]["drawn"] for n in (0, 1))
+    assert first == second
+    assert "PASSED (host-only)" in run.output
+    junit = (tmp_path / "junit.xml").read_text()
+    assert junit.count('name="guard_evidence" value="host-only"') == len(results)
+    assert "RTX 3060 (SIMULATED)" in junit
+
+
+def test_a_missing_header_comes_with_its_remedy():
+    log = "FAILED: a.o\nfill.h:52:10: fatal error: curand_kernel.h: No such file or directory"
+    assert explain_build_failure(log).endswith("curand_kernel.h; run: pip install nvidia-curand")
