@@ -59,7 +59,12 @@ def combine(
                 del fields["module"]
                 return make(api, backend, **fields)
 
-            rows = cover_pairs({**axes, "module": group}, lambda row: is_supported(build(row), gpu))
+            def is_possible(row: dict[str, Any]) -> bool:
+                case = build(row)
+                shares_as_asked = row.get("shared", False) == (case.shared_prefix > 0)
+                return shares_as_asked and is_supported(case, gpu)
+
+            rows = cover_pairs({**axes, "module": group}, is_possible)
             yield from sorted(map(build, rows), key=_module_order)
 
 

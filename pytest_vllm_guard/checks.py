@@ -79,7 +79,8 @@ def watching(gpu: Gpu) -> Iterator[None]:
         raise
     except Exception as error:
         log = gpu.take_log()
-        if isinstance(error, torch.OutOfMemoryError):
+        # Without its caching allocator, as on a simulated GPU, torch passes CUDA's own error on.
+        if isinstance(error, torch.OutOfMemoryError) or "CUDA error: out of memory" in str(error):
             raise NotChecked("the GPU has too little free memory for this case") from error
         if gpu.simulated and "Ninja build failed" in str(error):
             raise HarnessError(explain_build_failure(str(error))) from error

@@ -139,12 +139,13 @@ def _prepare(config: pytest.Config, items: list[pytest.Item]) -> None:
     if _ROLE in config.stash or config.getoption("collectonly"):
         return
     placements = {item: placement for item in items if (placement := _placement(item))}
-    if not placements:
-        return
     environments = GpuEnvironments()
     if gpu_tests:
-        environments.prepare_run(gpu_tests)
         config.pluginmanager.register(Judge(config))
+        if to_run := [item for item in gpu_tests if item in placements]:
+            environments.prepare_run(to_run)
+    if not placements:
+        return
     if config.getoption("usepdb", False):
         _run_without_isolation(config, gpu_tests)
         return
@@ -160,6 +161,8 @@ def _placement(item: pytest.Item) -> Placement | None:
     target = item.stash.get(TARGET, None)
     if not (mark or target or config.getoption("guard")):
         return None
+    if target and item.get_closest_marker("skip"):
+        return None  # it runs no code, and must not depend on a GPU that works
     options = mark.kwargs if mark else {}
     mode = config.getoption("guard_mode") or options.get("mode", "fresh")
     if mode not in _MODES:

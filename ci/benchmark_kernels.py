@@ -1,0 +1,147 @@
+"""Measures the simulated kernel suite beside FlashInfer's stock build and beside a bare loop.
+
+    $(ci/stack vllm) ci/benchmark_kernels.py
+
+It builds in an empty cache, so leave the machine to it. Exits with 1 if a target is missed.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import os
+import re
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from pytest_vllm_guard.adapters import stack
+from pytest_vllm_guard.hardware.profiles import PROFILES
+from pytest_vllm_guard.hardware.toolkit import find_toolkit
+from pytest_vllm_guard.simulator.build import build_libraries, build_tools
+from pytest_vllm_guard.simulator.environment import simulator_variables
+
+CHECKOUT = Path(__file__).parents[1]
+PROFILE = PROFILES["b200"]
+LOOPED_CASES = "(test_prefill_lengths or test_prefill_edges) and fa2"
+ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    cpu_seconds: float
+    peak_gb: float
+
+
+def measure(command: list[Any], **options: Any) -> Cost:
+    """Memory is the largest sum, over the process tree, of proportional set sizes."""
+    before, started, peak = _children_cpu(), time.perf_counter(), 0
+    with psutil.Popen(command, stdout=subprocess.DEVNULL, **options) as process:
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                tree = [process, *process.children(recursive=True)]
+                peak = max(peak, sum(each.memory_full_info().pss for each in tree))
+            with contextlib.suppress(psutil.TimeoutExpired):
+                process.wait(1)
+    if process.returncode:
+        sys.exit(f"this ended with status {process.returncode}: {' '.join(map(str, command))}")
+    return Cost(time.perf_counter() - started, _children_cpu() - before, peak / 1e9)
+
+
+def _children_cpu() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def suite(*options: str) -> list[str]:
+    chosen = [str(CHECKOUT / "kernel_tests"), "-m", "b200", "--guard-gpu=sim", *options]
+    return [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *chosen]
+
+
+def build_stock(workspace: Path, tools: Path, folder: Path) -> tuple[int, Cost]:
+    """Runs the build files that FlashInfer wrote, in another folder and with the real nvcc."""
+    nvcc = re.search(r'"\$0\.py" (.*) "\$@"', (tools / "nvcc").read_text())
+    assert nvcc
+    script = []
+    for index, original in enumerate(workspace.glob("**/cached_ops/*/build.ninja")):
+        module = folder / str(index)
+        module.mkdir(parents=True)
+        text = original.read_text().replace(str(tools / "nvcc"), nvcc[1])
+        (module / "build.ninja").write_text(text.replace(str(original.parent), str(module)))
+        script.append(f"ninja -C {module}")
+    environment = {**os.environ, **stack.common_variables()}
+    return len(script), measure(["sh", "-ec", "\n".join(script)], env=environment)
+
+
+def loop_rates(variables: dict[str, str], record: Path) -> tuple[float, float]:
+    """Cases a second in the suite and in the bare loop, once each has loaded the module."""
+    finished = []
+    command = suite("-vv", "-k", LOOPED_CASES, f"--guard-json={record}")
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout
+        finished += [time.perf_counter() for line in process.stdout if " PASSED " in line]
+    cases = [result["case"] for result in json.loads(record.read_text())["results"]]
+    bare = subprocess.check_output(
+        [sys.executable, Path(__file__).with_name("bare_loop.py")],
+        input=json.dumps(cases).encode(),
+        env={**os.environ, **variables},
+    )
+    return (len(finished) - 1) / (finished[-1] - finished[0]), len(cases) / float(bare.split()[-1])
+
+
+def report(what: str, value: float, low: float = 0, high: float = float("inf")) -> bool:
+    met = low <= value <= high
+    target = f"at least {low}" if low else f"at most {high}"
+    print(f"{what}: {value:.2f} ({target}{'' if met else ': MISSED'})", flush=True)
+    return met
+
+
+def benchmark(folder: Path, chosen: list[str]) -> bool:
+    os.environ["VLLM_GUARD_CACHE"] = str(folder / "cache")
+    print(stack.versions(), f"on {os.cpu_count()} cores")
+    cold, warm = measure(suite(*chosen)), measure(suite(*chosen))
+    print(f"cold: {cold}\nwarm: {warm}", flush=True)
+
+    gpu, toolkit = PROFILE.simulated(), find_toolkit(PROFILE.capability)
+    tools = build_tools(toolkit)
+    variables = {
+        **stack.simulated_variables(gpu, toolkit, tools),
+        **simulator_variables(PROFILE, build_libraries(toolkit)),
+    }
+    rounds = [loop_rates(variables, folder / "record.json") for _ in range(ROUNDS)]
+    ours, bare = map(statistics.median, zip(*rounds, strict=True))
+    print(f"cases a second: {ours:.0f} in the suite, {bare:.0f} in a bare loop", flush=True)
+
+    modules, stock = build_stock(stack.simulated_workspace(gpu, tools), tools, folder / "stock")
+    print(f"stock build of {modules} modules: {stock}")
+    compiling = cold.seconds - warm.seconds
+    met = [
+        report("compilation, as a share of stock", compiling / stock.seconds, high=0.4),
+        report("rate, as a share of the bare loop's", ours / bare, low=0.25),
+        report("peak memory in GB", max(cold.peak_gb, warm.peak_gb), high=6),
+    ]
+    return all(met)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("-k", default="", help="only these cases of the quick tier, as in pytest")
+    chosen = ["-k", parser.parse_args().k]
+    with tempfile.TemporaryDirectory() as folder:
+        return 0 if benchmark(Path(folder), chosen) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
