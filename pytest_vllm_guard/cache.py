@@ -6,14 +6,14 @@ import hashlib
 import os
 import re
 import shutil
+import subprocess
 from collections.abc import Callable
 from pathlib import Path
-
-from filelock import FileLock
 
 from pytest_vllm_guard.datatypes.errors import SetupError
 
 _REMEDY = "set VLLM_GUARD_CACHE to another folder"
+_COMPILERS = {"CC": ("cc", "C", "gcc"), "CXX": ("c++", "C++", "g++")}
 
 
 def cache_root() -> Path:
@@ -36,6 +36,8 @@ def build_once(name: str, build: Callable[[Path], None]) -> Path:
     folder = cache_root() / name
     if folder.is_dir():
         return folder
+    from filelock import FileLock  # it imports asyncio, which every run would wait for
+
     draft = folder.with_name(f"{folder.name}.partial")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -48,3 +50,18 @@ def build_once(name: str, build: Callable[[Path], None]) -> Path:
     except OSError as error:
         raise SetupError(f"cannot build {folder} ({error}); {_REMEDY}") from error
     return folder
+
+
+def run_compiler(variable: str, *arguments: str | Path) -> None:
+    """`variable` is CC or CXX."""
+    default, language, package = _COMPILERS[variable]
+    compiler = shutil.which(os.environ.get(variable, default))
+    if compiler is None:
+        raise SetupError(
+            f"found no {language} compiler; install {package}, or set {variable} to one that exists"
+        )
+    result = subprocess.run([compiler, *arguments], capture_output=True, text=True, check=False)
+    if result.returncode:
+        lines = result.stderr.splitlines() or [f"exit status {result.returncode}"]
+        reason = next((line for line in lines if "error" in line), lines[-1])
+        raise SetupError(f"{compiler} failed ({reason}); set {variable} to a working compiler")

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import importlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import pytest
@@ -14,7 +14,9 @@ import pytest
 from pytest_vllm_guard.adapters import gpu, stack
 from pytest_vllm_guard.datatypes.errors import SetupError
 from pytest_vllm_guard.datatypes.gpus import GpuTarget
-from pytest_vllm_guard.fixtures import CASE, TARGET
+from pytest_vllm_guard.fixtures import CASE, TARGET, exclusive_gpus
+from pytest_vllm_guard.hardware import memory
+from pytest_vllm_guard.hardware.sharing import GpuShare
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.hardware.toolkit import find_toolkit
 from pytest_vllm_guard.isolation.processes import ask_a_fork
@@ -28,9 +30,14 @@ class GpuEnvironments:
     def __init__(self) -> None:
         self._variables: dict[GpuTarget, dict[str, str]] = {}
         self._caches: dict[GpuTarget, Path] = {}
+        self._uuids: Sequence[str] = ()
+        self._share: GpuShare | None = None
 
-    def prepare_run(self, items: Sequence[pytest.Item]) -> None:
+    def prepare_run(self, items: Sequence[pytest.Item], uuids: Sequence[str]) -> None:
         """Finds and builds what the GPU tests need, so that a lack stops the run at its start."""
+        self._uuids = uuids
+        if any(map(_uses_real_gpu, items)) and hasattr(items[0].config, "workerinput"):
+            self._share = GpuShare(uuids)
         needs_flashinfer = any(CASE in item.stash for item in items)
         for module, needed in (("torch", True), ("flashinfer", needs_flashinfer)):
             if needed and not stack.is_installed(module):
@@ -64,7 +71,29 @@ class GpuEnvironments:
         self._variables[target] = stack.real_variables(target, toolkit)
 
     def variables(self, item: pytest.Item) -> dict[str, str]:
-        return self._variables[item.stash[TARGET]] if TARGET in item.stash else {}
+        variables = self._variables[item.stash[TARGET]] if TARGET in item.stash else {}
+        if self._share and _uses_real_gpu(item):
+            return {**variables, "CUDA_VISIBLE_DEVICES": ",".join(self._gpus_of(item))}
+        return variables
+
+    def _gpus_of(self, item: pytest.Item) -> Sequence[str]:
+        count = exclusive_gpus(item) or 1
+        return self._share.gpus(count) if self._share else self._uuids[:count]
+
+    @contextlib.contextmanager
+    def occupy(self, item: pytest.Item, say: Callable[[str], None]) -> Iterator[None]:
+        with contextlib.ExitStack() as held:
+            if _uses_real_gpu(item):
+                gpus, exclusive = self._gpus_of(item), bool(exclusive_gpus(item))
+                if self._share:
+                    waiting = functools.partial(say, f"{item.name} waits for another test's GPU")
+                    held.enter_context(self._share.use(len(gpus), exclusive, waiting))
+                if exclusive or not (self._share and self._share.has_company()):
+                    held.enter_context(memory.giving_back(gpus, say))
+            yield
+
+    def is_awaited(self, item: pytest.Item) -> bool:
+        return self._share is not None and _uses_real_gpu(item) and self._share.is_awaited()
 
     def compile_cache(self, item: pytest.Item) -> Path | None:
         return self._caches[item.stash[TARGET]] if TARGET in item.stash else None
@@ -91,6 +120,10 @@ class GpuEnvironments:
     def prepare_executor(self, item: pytest.Item) -> None:
         if target := item.stash.get(TARGET, None):
             gpu.start(target)
+
+
+def _uses_real_gpu(item: pytest.Item) -> bool:
+    return TARGET in item.stash and not item.stash[TARGET].simulated
 
 
 def _import_early(module: str) -> None:

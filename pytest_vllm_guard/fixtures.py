@@ -19,6 +19,15 @@ TARGET = pytest.StashKey[GpuTarget]()
 CASE = pytest.StashKey[AttentionCase]()
 
 
+def exclusive_gpus(item: pytest.Item) -> int:
+    """How many GPUs `multi_gpu` asks for, or 0 without that marker."""
+    mark = item.get_closest_marker("multi_gpu")
+    if mark is None:
+        return 0
+    count: int = mark.args[0] if mark.args else mark.kwargs.get("count", 2)
+    return count
+
+
 @pytest.fixture
 def gpu(request: pytest.FixtureRequest) -> Gpu:
     """The real or simulated GPU that this test runs on."""

@@ -11,10 +11,10 @@ import pytest
 
 from pytest_vllm_guard.datatypes.errors import SetupError
 from pytest_vllm_guard.environments import GpuEnvironments
-from pytest_vllm_guard.fixtures import TARGET, check_attention, gpu, seeded_randn, workspace
+from pytest_vllm_guard.fixtures import TARGET, check_attention, exclusive_gpus, gpu, seeded_randn, workspace
 from pytest_vllm_guard.hardware.machine import Machine
 from pytest_vllm_guard.hardware.profiles import FAMILIES, PROFILES
-from pytest_vllm_guard.isolation import host
+from pytest_vllm_guard.isolation import host, identity, keeper
 from pytest_vllm_guard.isolation.contract import Placement
 from pytest_vllm_guard.isolation.supervisor import PLACEMENT, Supervisor
 from pytest_vllm_guard.report.recorder import Recorder
@@ -25,6 +25,8 @@ __all__ = ["check_attention", "gpu", "seeded_randn", "workspace"]  # pytest find
 
 _ROLE = pytest.StashKey[dict[str, Any]]()
 _SELECTION = pytest.StashKey[Selection]()
+_ENVIRONMENTS = pytest.StashKey[GpuEnvironments]()
+_SUPERVISOR = pytest.StashKey[Supervisor]()
 _MODES = ("fresh", "reuse")
 _MARKERS = {
     "guard(mode='fresh', default_timeout=None)": "run in a process that may crash or hang",
@@ -62,6 +64,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         default="auto",
         help="auto (default) makes a known bug with no released fix an xfail",
     )
+    add(
+        "--guard-no-preload",
+        action="store_true",
+        help="preload no crash recorder into isolated tests and the programs that they start",
+    )
     add("--guard-json", metavar="PATH", help="write the run record to this file")
     add(
         "--guard-compile-timeout",
@@ -82,10 +89,17 @@ def _seconds(text: str) -> float:
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None]:
+    if role := keeper.take_role():
+        early_config.stash[_ROLE] = role
+        host.adjust_early_options(early_config.known_args_namespace)
+    return (yield)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
-    if role := host.take_role():
-        config.stash[_ROLE] = role
-        host.keep_to_one_process(config, role)
+    if role := config.stash.get(_ROLE, None):
+        host.adjust_options(config, role)
     return (yield)
 
 
@@ -95,10 +109,32 @@ def pytest_configure(config: pytest.Config) -> None:
     role = config.stash.get(_ROLE, None)
     machine = Machine.from_json(role["shared"]) if role and role["shared"] else None
     config.stash[_SELECTION] = Selection(config, machine)
+    config.stash[_ENVIRONMENTS] = GpuEnvironments()
     if role:
-        config.pluginmanager.register(host.Host(role, GpuEnvironments()))
+        config.pluginmanager.register(host.Host(role, config.stash[_ENVIRONMENTS]))
     elif not hasattr(config, "workerinput"):
         config.pluginmanager.register(Recorder(config))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection(session: pytest.Session) -> Generator[None, object, object]:
+    config = session.config
+    runs_no_test = config.getoption("collectonly") or config.pluginmanager.has_plugin("dsession")
+    if config.getoption("guard") and not (runs_no_test or _ROLE in config.stash or _debugger(config)):
+        _supervisor(config).start_early()
+    return (yield)
+
+
+def _supervisor(config: pytest.Config) -> Supervisor:
+    if _SUPERVISOR not in config.stash:
+        config.stash[_SUPERVISOR] = Supervisor(config, config.stash[_ENVIRONMENTS])
+        config.pluginmanager.register(config.stash[_SUPERVISOR])
+    return config.stash[_SUPERVISOR]
+
+
+def _debugger(config: pytest.Config) -> str | None:
+    options = {"usepdb": "--pdb", "trace": "--trace"}
+    return next((flag for name, flag in options.items() if config.getoption(name, False)), None)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -107,6 +143,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:
+    identity.remember(item)
     item.config.stash[_SELECTION].assign(item)
 
 
@@ -139,20 +176,19 @@ def _prepare(config: pytest.Config, items: list[pytest.Item]) -> None:
     if _ROLE in config.stash or config.getoption("collectonly"):
         return
     placements = {item: placement for item in items if (placement := _placement(item))}
-    environments = GpuEnvironments()
-    if gpu_tests:
+    machine = selection.machine
+    if gpu_tests and machine:
         config.pluginmanager.register(Judge(config))
         if to_run := [item for item in gpu_tests if item in placements]:
-            environments.prepare_run(to_run)
+            config.stash[_ENVIRONMENTS].prepare_run(to_run, machine.uuids)
     if not placements:
         return
-    if config.getoption("usepdb", False):
-        _run_without_isolation(config, gpu_tests)
+    if flag := _debugger(config):
+        _run_without_isolation(config, gpu_tests, flag)
         return
     for item, placement in placements.items():
         item.stash[PLACEMENT] = placement
-    machine = dataclasses.asdict(selection.machine) if selection.machine else None
-    config.pluginmanager.register(Supervisor(config, environments, shared=machine))
+    _supervisor(config).shared = machine and dataclasses.asdict(machine)
 
 
 def _placement(item: pytest.Item) -> Placement | None:
@@ -171,13 +207,13 @@ def _placement(item: pytest.Item) -> Placement | None:
         raise SetupError(f"{item.nodeid}: guard's default_timeout must be a number of seconds")
     limits_are_off = config.getoption("timeout", None) == 0
     default_timeout = None if limits_are_off else options.get("default_timeout")
-    return Placement(mode == "reuse", target, default_timeout)
+    return Placement(mode == "reuse", target and (target, exclusive_gpus(item)), default_timeout)
 
 
-def _run_without_isolation(config: pytest.Config, gpu_tests: list[pytest.Item]) -> None:
+def _run_without_isolation(config: pytest.Config, gpu_tests: list[pytest.Item], flag: str) -> None:
     if any(item.stash[TARGET].simulated for item in gpu_tests):
-        raise SetupError("--pdb turns isolation off, which a simulated GPU needs; drop --pdb")
-    warning = pytest.PytestWarning("--pdb turns vllm-guard's isolation off")
+        raise SetupError(f"{flag} turns isolation off, which a simulated GPU needs; drop {flag}")
+    warning = pytest.PytestWarning(f"{flag} turns vllm-guard's isolation off")
     config.issue_config_time_warning(warning, stacklevel=2)
 
 

@@ -11,7 +11,7 @@ import pytest
 from pytest_vllm_guard.datatypes.cases import AttentionCase
 from pytest_vllm_guard.datatypes.errors import SetupError
 from pytest_vllm_guard.datatypes.gpus import GpuTarget
-from pytest_vllm_guard.fixtures import CASE, TARGET
+from pytest_vllm_guard.fixtures import CASE, TARGET, exclusive_gpus
 from pytest_vllm_guard.hardware.machine import Machine, inspect_machine
 from pytest_vllm_guard.hardware.profiles import FAMILIES, HARDWARE_MARKERS, PROFILES
 from pytest_vllm_guard.hardware.targets import Targets, choose_targets
@@ -88,6 +88,9 @@ class Selection:
             self._misuse = SetupError(
                 f"{item.nodeid}: {bug.args} names no known bug; use one of {', '.join(catalogue())}"
             )
+        if type(count := exclusive_gpus(item)) is not int or count < 0:
+            self._misuse = SetupError(f"{item.nodeid}: multi_gpu's count must be a whole number")
+            return
         item.stash[TARGET] = target
         if isinstance(case := _parameter(item, "case"), AttentionCase):
             item.stash[CASE] = case
@@ -153,8 +156,7 @@ def _wants_gpu(node: pytest.Item) -> bool:
 def _unmet_need(item: pytest.Item, target: GpuTarget, marked: set[str]) -> str | None:
     if marked and not marked & target.markers:
         return f"needs {' or '.join(sorted(marked))}, not an {target.name}"
-    if mark := item.get_closest_marker("multi_gpu"):
-        needed = mark.args[0] if mark.args else mark.kwargs.get("count", 2)
+    if needed := exclusive_gpus(item):
         if target.simulated:
             return f"needs {needed} real GPUs"
         if target.count < needed:

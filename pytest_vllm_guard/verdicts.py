@@ -97,6 +97,7 @@ class Judge:
         facts = case.facts() if case else None
         verdict = {
             "gpu": dataclasses.asdict(target),
+            "stack": versions(),
             "evidence": evidence,
             "case": facts,
             "size": case.size if case else 0,

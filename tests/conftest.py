@@ -4,9 +4,11 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import pytest
 
 from pytest_vllm_guard.hardware.profiles import PROFILES
@@ -15,6 +17,8 @@ from pytest_vllm_guard.simulator.build import build_libraries
 from pytest_vllm_guard.simulator.environment import simulator_variables
 
 CHECKOUT = Path(__file__).parents[1]
+OTHER_PLUGINS = ("anyio", "asyncio", "hypothesispytest", "pytest_cov", "rerunfailures")
+MODES = pytest.mark.parametrize("mode", ["--guard-mode=fresh", "--guard-mode=reuse"])
 
 
 @dataclass
@@ -28,6 +32,9 @@ class Run:
         """By the test's name and parameters."""
         return {result["id"].rpartition("::")[2]: result for result in self.record["results"]}
 
+    def detail(self, name):
+        return self.results[name]["detail"]
+
     @property
     def outcomes(self):
         return {name: result["outcome"] for name, result in self.results.items()}
@@ -37,10 +44,12 @@ class Run:
 def run_pytest(tmp_path):
     """Runs a real pytest, by default in the test's own folder."""
 
-    def run(*arguments, python=sys.executable, cwd=tmp_path, env=None):
+    def run(*arguments, python=sys.executable, cwd=tmp_path, env=None, plugins=()):
         record = tmp_path / "record.json"
         record.unlink(missing_ok=True)
-        options = ["-p", "no:cacheprovider", f"--guard-json={record}"]
+        options = ["-o", f"cache_dir={tmp_path / 'cache'}", f"--guard-json={record}"]
+        # They are slow to load, so a test that needs one names it.
+        options += [f"-pno:{name}" for name in OTHER_PLUGINS if name not in plugins]
         done = subprocess.run(
             [python, "-m", "pytest", *options, *map(str, arguments)],
             cwd=cwd,
@@ -110,3 +119,43 @@ def machine_with(libraries, tmp_path):
         }
 
     return variables
+
+
+@pytest.fixture(scope="session")
+def built_faults(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("faults")
+    build = ["c++", "-O0", "-pthread", CHECKOUT / "tests" / "faults.cpp", "-o"]
+    subprocess.run([*build, folder / "libfaults.so", "-shared", "-fPIC"], check=True)
+    subprocess.run([*build, folder / "divides", "-no-pie"], check=True)
+    return folder
+
+
+@pytest.fixture
+def faults(built_faults, write):
+    """A module `faults` in the test's folder. Calls through its `native` hold the GIL."""
+    source = f"""
+        import ctypes, multiprocessing
+        native = ctypes.PyDLL("{built_faults}/libfaults.so")
+        program = "{built_faults}/divides"
+        def python_site(name): getattr(native, name)()
+        def hiding(method, target, *arguments, patience=None):
+            process = multiprocessing.get_context(method).Process(target=target, args=arguments)
+            process.start()
+            process.join(patience)
+            return process
+    """
+    write(source, "faults.py")
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

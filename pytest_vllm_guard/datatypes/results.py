@@ -21,14 +21,23 @@ class Finding:
     summary: str
     where: str = ""
     """The innermost Python frame, as `file in function`."""
+    library: str = ""
+    function: str = ""
+    """With `library`, the native frame that crashed or hung."""
 
     @property
     def cause(self) -> str:
         """Equal for failures that differ only in their numbers."""
-        return f"{self.kind}: {re.sub(r'0x[0-9a-f]+|-?[0-9]+', 'N', self.summary)} {self.where}"
+        summary = re.sub(r"0x[0-9a-f]+|-?[0-9]+", "N", self.summary)
+        return f"{self.kind}: {summary} {self.function} {self.where}"
+
+    @property
+    def headline(self) -> str:
+        return self.summary + (f", in {self.function} ({self.library})" if self.function else "")
 
     def __str__(self) -> str:
-        return f"{self.summary} (at {self.where})" if self.where else self.summary
+        text = self.summary + (f", in {self.function}" if self.function else "")
+        return f"{text} (at {self.where})" if self.where else text
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

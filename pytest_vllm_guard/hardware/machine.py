@@ -18,19 +18,21 @@ _DISPLAY_PCI_CLASS = "0x03"
 
 @dataclass(frozen=True)
 class Machine:
-    """With neither field set, the machine has no NVIDIA device at all."""
+    """With no field set, the machine has no NVIDIA device at all."""
 
     gpu: GpuTarget | None = None
     """The first visible GPU, with the count of those like it."""
     problem: str | None = None
     """Why a device that is present cannot be used."""
+    uuids: tuple[str, ...] = ()
+    """Of that GPU and those like it."""
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Machine:
         gpu = fields["gpu"]
         if gpu is not None:
             gpu = GpuTarget(**{**gpu, "capability": tuple(gpu["capability"])})
-        return cls(gpu, fields["problem"])
+        return cls(gpu, fields["problem"], tuple(fields["uuids"]))
 
 
 def inspect_machine(root: Path = Path("/")) -> Machine:
@@ -57,8 +59,9 @@ def inspect_machine(root: Path = Path("/")) -> Machine:
     if not visible:
         setting = os.environ["CUDA_VISIBLE_DEVICES"]
         return Machine(problem=f"CUDA_VISIBLE_DEVICES={setting!r} selects no whole GPU")
-    alike = sum(gpu.name == visible[0].name for gpu in visible)
-    return Machine(dataclasses.replace(visible[0], count=alike))
+    first = devices[visible[0]]
+    alike = tuple(uuid for uuid in visible if devices[uuid].name == first.name)
+    return Machine(dataclasses.replace(first, count=len(alike)), uuids=alike)
 
 
 def _list_devices() -> dict[str, GpuTarget]:
@@ -79,16 +82,16 @@ def _list_devices() -> dict[str, GpuTarget]:
     return devices
 
 
-def _visible(devices: dict[str, GpuTarget]) -> list[GpuTarget]:
+def _visible(devices: dict[str, GpuTarget]) -> list[str]:
     """Like CUDA, takes indices and prefixes of UUIDs, and stops at the first that is neither."""
     setting = os.environ.get("CUDA_VISIBLE_DEVICES")
     if setting is None:
-        return list(devices.values())
+        return list(devices)
     visible = []
     for entry in map(str.strip, setting.split(",")):
         matches = [
-            gpu
-            for index, (uuid, gpu) in enumerate(devices.items())
+            uuid
+            for index, uuid in enumerate(devices)
             if entry == str(index) or (entry.startswith("GPU-") and uuid.startswith(entry))
         ]
         if len(matches) != 1:

@@ -11,7 +11,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_vllm_guard.cache import build_once, fingerprint
+from pytest_vllm_guard.cache import build_once, fingerprint, run_compiler
 from pytest_vllm_guard.datatypes.errors import SetupError
 
 _INSTALL = (
@@ -61,20 +61,10 @@ def wheel_folders(pattern: str) -> list[Path]:
     return list(dict.fromkeys(path.resolve() for path in found))
 
 
-def run_cxx(*arguments: str | Path) -> None:
-    compiler = shutil.which(os.environ.get("CXX", "c++"))
-    if compiler is None:
-        raise SetupError("found no C++ compiler; install g++, or set CXX to one that exists")
-    result = subprocess.run([compiler, *arguments], capture_output=True, text=True, check=False)
-    if result.returncode:
-        lines = result.stderr.splitlines() or [f"exit status {result.returncode}"]
-        reason = next((line for line in lines if "error" in line), lines[-1])
-        raise SetupError(f"{compiler} failed ({reason}); set CXX to a working C++17 compiler")
-
-
 def write_driver_stub(folder: Path) -> None:
     """Lets `-lcuda` link on a machine that has no driver."""
-    run_cxx(
+    run_compiler(
+        "CXX",
         *("-shared", "-x", "c++", os.devnull, "-Wl,-soname,libcuda.so.1"),
         *("-o", folder / "libcuda.so"),
     )

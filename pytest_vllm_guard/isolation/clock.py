@@ -4,16 +4,36 @@ from __future__ import annotations
 
 import time
 
+_START_SECONDS = 600.0
+
 
 class Clock:
-    def __init__(self, limit: float | None, compile_limit: float) -> None:
-        self._compile_limit = compile_limit
+    def __init__(self, default_limit: float | None, compile_limit: float) -> None:
+        self.limit = default_limit
+        """Outside the call phase too."""
         self.compile_time = 0.0
-        self.restart(limit)
+        self._compile_limit = compile_limit
+        self._restart(_START_SECONDS)  # a new process's start is not the test's own time
 
-    def restart(self, limit: float | None) -> None:
-        self.limit = limit
+    def set_limit(self, seconds: float, call_only: bool) -> None:
+        if call_only:
+            self._restart(seconds)
+        else:
+            self.limit = seconds
+
+    def enter_phase(self, when: str, after_a_failure: bool) -> None:
+        # pytest-timeout stops at a failure. A stuck teardown must still end.
+        anew = after_a_failure or self._current_limit != self.limit
+        if when == "setup" or (when == "teardown" and anew):
+            self._restart(self.limit)
+
+    def _restart(self, limit: float | None) -> None:
+        self._current_limit = limit
         self._test_time = 0.0
+        self.skip()
+
+    def skip(self) -> None:
+        """The time since the last charge was ours."""
         self._last = time.monotonic()
 
     def since_charged(self) -> float:
@@ -21,12 +41,11 @@ class Clock:
 
     def charge(self, compiling: bool) -> None:
         """Books the time since the last call."""
-        now = time.monotonic()
         if compiling:
-            self.compile_time += now - self._last
+            self.compile_time += self.since_charged()
         else:
-            self._test_time += now - self._last
-        self._last = now
+            self._test_time += self.since_charged()
+        self.skip()
 
     def overrun(self) -> str | None:
         if self._compile_limit and self.compile_time > self._compile_limit:
@@ -34,6 +53,6 @@ class Clock:
                 f"Timeout: still compiling after {self._compile_limit:g} s; "
                 "--guard-compile-timeout raises this limit"
             )
-        if self.limit and self._test_time > self.limit:
-            return f"Timeout: no result after {self.limit:g} s"
+        if self._current_limit and self._test_time > self._current_limit:
+            return f"Timeout: no result after {self._current_limit:g} s"
         return None

@@ -7,14 +7,12 @@ from pathlib import Path
 
 import psutil
 
-from pytest_vllm_guard.isolation.processes import descendants
-
 _COMPILERS = {"cc1", "cc1plus", "cicc", "ninja", "nvcc", "ptxas"}
 
 
-def compiling(pid: int, shared_cache: Path | None) -> str | None:
+def compiling(pid: int, descendants: list[psutil.Process], shared_cache: Path | None) -> str | None:
     """What is being compiled for this process, if anything."""
-    if own := _compilers(descendants(pid)):
+    if own := _compilers(descendants):
         return _describe(own)
     # Under xdist, it may be asleep on the lock of a module that another worker is building.
     with contextlib.suppress(psutil.Error):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -29,6 +30,12 @@ class Environments(Protocol):
 
     def compile_cache(self, item: pytest.Item) -> Path | None:
         """In the supervisor: where another process may compile what this test waits for."""
+
+    def occupy(self, item: pytest.Item, say: Callable[[str], None]) -> AbstractContextManager[None]:
+        """In the supervisor: holds what this test's executor needs, for as long as that lives."""
+
+    def is_awaited(self, item: pytest.Item) -> bool:
+        """In the supervisor: whether another worker waits for what is held."""
 
     def prepare_host(self, item: pytest.Item) -> None:
         """In the host, once: do the slow imports that every executor would repeat."""

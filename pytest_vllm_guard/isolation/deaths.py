@@ -1,81 +1,74 @@
-"""Explains an executor's death, and turns it into a pytest report."""
+"""Says why a process died."""
 
 from __future__ import annotations
 
 import re
 import signal
 from dataclasses import dataclass
-from typing import Literal
-
-import pytest
+from pathlib import Path
 
 from pytest_vllm_guard.datatypes.errors import HARNESS_EXIT_STATUS
-from pytest_vllm_guard.datatypes.results import Finding, FindingKind, blame
+from pytest_vllm_guard.datatypes.results import Finding, FindingKind
+from pytest_vllm_guard.isolation.records import Delivery
+from pytest_vllm_guard.isolation.wire import WIRE_LOST_STATUS
 
-Phase = Literal["setup", "call", "teardown"]
-
-_MEANINGS = {
+FAULTS: dict[int, str] = {
     signal.SIGFPE: "an integer division by zero or overflow in host code",
     signal.SIGSEGV: "an invalid memory access in host code",
     signal.SIGBUS: "an access to memory that is not backed",
     signal.SIGILL: "an instruction that this CPU does not have",
     signal.SIGABRT: "abort() was called",
-    signal.SIGKILL: "killed from outside, perhaps for lack of memory",
+    signal.SIGTRAP: "a trap instruction",
+    signal.SIGSYS: "a system call that is not allowed",
 }
-_FRAME = re.compile(r'\s+File "(.*)", line \S+ in (.*)')
-_RUNNER_FRAME = re.compile(r'\s+File ".*/(_pytest|pluggy)/')
+CLOSED_OUR_DESCRIPTORS = "Crashed: the test closed descriptors that pytest and its supervisor use"
 
 
 @dataclass(frozen=True)
-class Death:
-    kind: FindingKind
-    summary: str
-    dump: str | None
-    """What faulthandler wrote, or None if no test had begun."""
-    stdout: str = ""
-    stderr: str = ""
+class Explanation:
+    finding: Finding | None
+    """None if nothing here is the cause of a failure."""
+    text: str
 
-    def report(self, item: pytest.Item, phase: Phase, duration: float) -> pytest.TestReport:
-        stacks = _stacks(self.dump or "")
-        where = blame(_FRAME.findall(stacks))
-        finding = Finding(self.kind, self.summary.partition("\n")[0], where)
-        text = self.summary
-        if self.dump is not None:
-            text += f"\n\n{stacks or 'No Python stack could be taken.'}"
-        output = {"stdout": self.stdout, "stderr": self.stderr}
-        return pytest.TestReport(
-            item.nodeid,
-            item.location,
-            dict.fromkeys(item.keywords, 1),
-            "failed",
-            text,
-            phase,
-            sections=[(f"Captured {name} {phase}", text) for name, text in output.items() if text],
-            duration=duration,
-            guard_finding=finding.to_json(),
-        )
+    @classmethod
+    def of_harness_error(cls, text: str) -> Explanation:
+        return cls(Finding("harness", text.partition("\n")[0]), text)
 
 
-def explain_status(status: int) -> tuple[FindingKind, str]:
-    """`status` is negative for a signal, as in subprocess."""
+def count_oom_kills() -> int | None:
+    """On the whole machine, those within a container's limit included."""
+    try:
+        count = re.search(rb"\noom_kill (\d+)", Path("/proc/vmstat").read_bytes())
+    except OSError:
+        return None
+    return int(count[1]) if count else None
+
+
+def explain_exit(status: int) -> tuple[FindingKind, str]:
     if status == HARNESS_EXIT_STATUS:
         return "harness", "Harness error: a kernel did not compile for the simulated GPU"
-    if status >= 0:
-        return "crash", f"Crashed: the process exited with status {status}"
-    try:
-        number = signal.Signals(-status)
-    except ValueError:
-        return "crash", f"Crashed with signal {-status}"
-    return "crash", f"Crashed with {number.name}: {_MEANINGS.get(number, signal.strsignal(number))}"
+    if status == WIRE_LOST_STATUS:
+        return "crash", CLOSED_OUR_DESCRIPTORS
+    return "crash", f"Crashed: the process exited with status {status}"
 
 
-def _stacks(dump: str) -> str:
-    """Each thread's frames down to pytest's own, with the interrupted thread first."""
-    threads = re.findall(r"^(Current thread|Thread) \S+.*\n((?:  .*\n?)+)", dump, re.MULTILINE)
-    blocks = []
-    for label, frames in sorted(threads, key=lambda thread: thread[0] != "Current thread"):
-        lines = frames.splitlines()
-        end = next((i for i, line in enumerate(lines) if i and _RUNNER_FRAME.match(line)), None)
-        title = "Python stack" if label == "Current thread" else "Another thread"
-        blocks.append("\n".join([f"{title} (most recent call first):", *lines[:end]]))
-    return "\n\n".join(blocks)
+def explain_signal(pid: int, delivery: Delivery, out_of_memory: bool | None) -> str:
+    """`out_of_memory` is whether the OOM killer has struck, or None if the kernel does not say."""
+    number = delivery.number
+    name = signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
+    if number == signal.SIGKILL:
+        cause = {
+            True: "the kernel's OOM killer struck, as memory ran out",
+            False: "sent by a process, and not by the OOM killer",
+            None: "sent by a process or by the OOM killer; this kernel does not say which",
+        }[out_of_memory]
+    elif delivery.overflowed_stack:
+        cause = "a stack overflow"
+    elif delivery.sender is not None and (number != signal.SIGABRT or delivery.sender != pid):
+        cause = "sent by " + ("itself" if delivery.sender == pid else f"process {delivery.sender}")
+    else:
+        cause = FAULTS.get(number) or signal.strsignal(number) or "it has no handler"
+        if delivery.fault_address is not None:
+            cause += f", at {delivery.fault_address:#x}"
+    thread = "" if delivery.in_main_thread or number not in FAULTS else " in a second thread"
+    return f"{'Crashed' if number in FAULTS else 'Killed'} with {name}{thread}: {cause}"

@@ -1,12 +1,13 @@
-"""The process that runs tests, and forwards what pytest says about them."""
+"""The process that runs tests."""
 
 from __future__ import annotations
 
-import faulthandler
+import atexit
+import contextlib
 import os
-import resource
 import signal
 import sys
+import time
 import traceback
 import warnings
 from typing import Any, NoReturn
@@ -14,96 +15,104 @@ from typing import Any, NoReturn
 import pytest
 
 from pytest_vllm_guard.datatypes.errors import SetupError
+from pytest_vllm_guard.isolation import output, witness
 from pytest_vllm_guard.isolation.contract import Environments
-from pytest_vllm_guard.isolation.processes import die_with_parent
-from pytest_vllm_guard.isolation.wire import Message, Wire
+from pytest_vllm_guard.isolation.forwarding import Forwarder
+from pytest_vllm_guard.isolation.processes import on_parents_death
+from pytest_vllm_guard.isolation.wire import WIRE_LOST_STATUS, Message, Wire
 
-# A real-time signal, since programs under test use SIGUSR1 and SIGUSR2.
-DUMP_STACKS = signal.SIGRTMIN + 7
-
-
-def serve(session: pytest.Session, environments: Environments, descriptors: list[int]) -> NoReturn:
-    """Runs the tests that the supervisor names, until it hangs up."""
-    status = 1
-    try:
-        connection, dump, *terminal = descriptors
-        os.setsid()
-        die_with_parent()
-        # A core file of a process with torch in it takes seconds and most of a gigabyte.
-        resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
-        faulthandler.enable(dump)
-        faulthandler.register(DUMP_STACKS, dump)
-        for standard, descriptor in enumerate(terminal, start=1):
-            os.dup2(descriptor, standard)
-        _Executor(session, environments, Wire.inherited(connection)).serve()
-        status = 0
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        # Never return: ending the session here would write its reports and caches a second time.
-        os._exit(status)
+_COVERAGE_SECONDS = 1.0
 
 
-class _Executor:
-    def __init__(self, session: pytest.Session, environments: Environments, wire: Wire) -> None:
+class Executor:
+    """Made in the host, so that each fork has less to do."""
+
+    def __init__(
+        self,
+        session: pytest.Session,
+        tests: dict[str, pytest.Item],
+        environments: Environments,
+        role: dict[str, Any],
+    ) -> None:
         self._session = session
+        self._tests = tests
         self._environments = environments
-        self._wire = wire
+        self._role = role
+        self._forwarder = Forwarder(session)
         self._prepared = False
-        session.config.pluginmanager.register(self)
+        self._coverage_saved = 0.0
 
-    def serve(self) -> None:
-        items = {item.nodeid: item for item in self._session.items}
-        while order := self._wire.receive():
-            try:
-                self._run(items, order)
-            except SetupError as error:
-                self._wire.send("unusable", reason=str(error))
-            except pytest.exit.Exception as error:
-                self._wire.send("exit", reason=error.msg, status=error.returncode)
-            except KeyboardInterrupt:
-                self._wire.send("interrupt")
-            else:
-                self._wire.send("done")
-        # An executor that is retired after a failure still holds the next test's fixtures.
-        self._session._setupstate.teardown_exact(None)
-
-    def _run(self, items: dict[str, pytest.Item], order: Message) -> None:
-        item = items.get(order["test"])
-        if item is None:
-            raise SetupError(
-                f"{order['test']} was not collected a second time; "
-                "isolation needs test ids that are the same in every process"
-            )
-        if not self._prepared:
-            self._environments.prepare_executor(item)
-            self._prepared = True
+    def serve(self, connection: int) -> NoReturn:
+        """Runs the tests that the supervisor names, until one fails or is the last."""
+        status, wire = 1, Wire.inherited(connection)
         try:
-            item.ihook.pytest_runtest_protocol(item=item, nextitem=items.get(order["next"]))
+            os.setsid()
+            on_parents_death(signal.SIGKILL)
+            atexit._clear()  # those are the host's
+            role = self._role
+            if not role["preloaded"]:
+                witness.watch_this_process(False, role["records"])
+            redirection = output.Redirection(self._session.config, role["output"], role["terminal"])
+            self._forwarder.connect(wire, redirection)
+            self._coverage_saved = time.monotonic()
+            with witness.recording_an_exit():
+                while (order := wire.receive()) and self._obey(wire, order):
+                    pass
+                self._clean_up()
+            status = 0
+        except BaseException:
+            if not wire.is_ours():
+                os._exit(WIRE_LOST_STATUS)
+            os.write(self._role["output"][1], traceback.format_exc().encode(errors="replace"))
         finally:
-            for stream in (sys.stdout, sys.stderr):
-                stream.flush()
+            # Never return: ending the session here would write its reports a second time.
+            os._exit(status)
 
-    @pytest.hookimpl(trylast=True)
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        config = self._session.config
-        data = config.hook.pytest_report_to_serializable(config=config, report=report)
-        self._wire.send("report", report=data)
+    def _obey(self, wire: Wire, order: Message) -> bool:
+        """Whether this process may run another test."""
+        session, item = self._session, self._tests.get(order["test"])
+        if item is None:
+            wire.send("missing")
+            return False
+        try:
+            if not self._prepared:
+                self._environments.prepare_executor(item)
+                self._prepared = True
+            session.testsfailed = order["failures"]  # for --maxfail
+            self._forwarder.start_test(order)
+            item.ihook.pytest_runtest_protocol(item=item, nextitem=self._tests.get(order["next"]))
+        except SetupError as error:
+            wire.send("unusable", reason=str(error))
+        except pytest.exit.Exception as error:
+            wire.send("exit", reason=error.msg, status=error.returncode)
+        except KeyboardInterrupt:
+            wire.send("interrupt")
+        else:
+            output.flush()
+            # A CUDA fault poisons its process, so only a clean result lets it stay.
+            stops = session.shouldstop or session.shouldfail
+            stays = order["next"] is not None and self._forwarder.is_clean and not stops
+            if stays and time.monotonic() - self._coverage_saved > _COVERAGE_SECONDS:
+                self._save_coverage()
+            wire.send("done", stays=stays, stop=session.shouldstop, fail=session.shouldfail)
+            return stays
+        return False
 
-    def pytest_warning_recorded(self, warning_message: warnings.WarningMessage) -> None:
-        self._wire.send(
-            "warning",
-            text=str(warning_message.message),
-            category=warning_message.category.__name__,
-            filename=warning_message.filename,
-            line=warning_message.lineno,
-        )
+    def _clean_up(self) -> None:
+        """What pytest and Python would do on their way out."""
+        if capture := self._session.config.pluginmanager.get_plugin("capturemanager"):
+            capture.resume_global_capture()
+        self._session._setupstate.teardown_exact(None)
+        if multiprocessing := sys.modules.get("multiprocessing.process"):
+            for child in multiprocessing.active_children():
+                if child.daemon:
+                    child.terminate()
+        self._save_coverage()
+        atexit._run_exitfuncs()
+        output.flush()
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_timeout_set_timer(self, settings: Any) -> bool:
-        self._wire.send("limit", seconds=settings.timeout, call_only=settings.func_only)
-        return True
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_timeout_cancel_timer(self) -> bool:
-        return True
+    def _save_coverage(self) -> None:
+        with contextlib.suppress(AttributeError, KeyError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that this one process imported little
+            sys.modules["coverage"].Coverage.current().save()
+        self._coverage_saved = time.monotonic()

@@ -2,139 +2,152 @@
 
 from __future__ import annotations
 
-import io
+import atexit
+import contextlib
 import json
 import os
-import signal
 import sys
+import threading
+from collections.abc import Generator
+from pathlib import Path
 from typing import Any, NoReturn
 
+import psutil
 import pytest
 
-from pytest_vllm_guard.isolation import executor
+from pytest_vllm_guard.isolation import forking, identity, keeper, output, processes, witness
 from pytest_vllm_guard.isolation.contract import Environments
-from pytest_vllm_guard.isolation.processes import adopt_orphans, ask_a_fork, end_descendants
-from pytest_vllm_guard.isolation.wire import Wire, wait_for
+from pytest_vllm_guard.isolation.executor import Executor
+from pytest_vllm_guard.isolation.portraits import one_line
+from pytest_vllm_guard.isolation.wire import Wire
 
-ROLE_VARIABLE = "VLLM_GUARD_ROLE"
-PYTEST_COMMAND = (sys.executable, "-c", "import sys, pytest; sys.exit(pytest.main())")
-
-
-def take_role() -> dict[str, Any] | None:
-    """What the supervisor told this process, kept from any pytest that a test may start."""
-    text = os.environ.pop(ROLE_VARIABLE, None)
-    if text is None:
-        return None
-    role: dict[str, Any] = json.loads(text)
-    sys.path[:] = role["path"]
-    return role
+# Helpers such as multiprocessing's resource tracker leave just after their parent.
+_LEAK_SECONDS = 0.5
 
 
-def keep_to_one_process(config: pytest.Config, role: dict[str, Any]) -> None:
-    """Drops the options that belong to the supervisor alone."""
+def adjust_early_options(options: Any) -> None:
+    """For the plugins that act before pytest is configured."""
+    if getattr(options, "capture", None) == "sys":
+        options.capture = "fd"  # what is captured in memory would be lost in a crash
+    options.cov_append = True  # the supervisor has erased the old coverage
+
+
+def adjust_options(config: pytest.Config, role: dict[str, Any]) -> None:
+    """Drops what belongs to the supervisor alone: more workers, and the run's files."""
+    adjust_early_options(config.option)
     vars(config.option).update(
         numprocesses=0,
         dist="no",
         distload=False,
         tx=[],
         xmlpath=None,
+        htmlpath=None,
+        report_log=None,
+        log_file_mode="a",
         cacheclear=False,
-        maxfail=0,
-        basetemp=role["basetemp"],
+        basetemp=None,
     )
+    if role["workerinput"]:
+        vars(config).update(workerinput=role["workerinput"], workeroutput={})
 
 
 class Host:
     def __init__(self, role: dict[str, Any], environments: Environments) -> None:
         self._role = role
         self._environments = environments
-        self._starting_environment = dict(os.environ)
+        # A pytest that was started to be one executor has no host's wire.
+        self._wire = None if "executor" in role else Wire.inherited(role["wire"])
+        self._threads: list[threading.Thread] = []
+        self._variables = dict(os.environ)
 
-    def pytest_sessionstart(self, session: pytest.Session) -> None:
-        # The supervisor prints. Plugins expect a reporter, so it stays and writes nowhere.
-        if reporter := session.config.pluginmanager.get_plugin("terminalreporter"):
-            reporter._tw._file = _Discard()
+    def _tell(self, kind: str, **fields: Any) -> None:
+        if self._wire:
+            self._wire.send(kind, **fields)
 
-    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        if report.failed:
-            print(report.longreprtext, file=sys.stderr, flush=True)
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> Generator[None]:
+        config = session.config
+        witness.watch_this_process(self._role["preloaded"], self._role["records"])
+        if factory := getattr(config, "_tmp_path_factory", None):
+            factory._basetemp = Path(self._role["basetemp"])  # the option would empty it
+        config.args[:] = [
+            argument
+            for argument in config.args
+            if not self._is_left_out(config.invocation_params.dir / argument.partition("::")[0])
+        ]
+        yield
+        self._threads = threading.enumerate()
+
+    def _is_left_out(self, path: Path) -> bool:
+        """An earlier host died while it collected these."""
+        return any(Path(os.path.normpath(path)).is_relative_to(p) for p in self._role["left_out"])
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> pytest.CollectReport | None:
+        if isinstance(collector, pytest.Session):
+            return None
+        if self._is_left_out(collector.path):
+            return pytest.CollectReport(collector.nodeid, "passed", None, [])
+        self._tell("collecting", path=collector.path)
+        return None
+
+    def pytest_exception_interact(self, node: Any, report: Any) -> None:
+        if isinstance(report, pytest.CollectReport):
+            self._tell("uncollected", path=node.path, text=output.clip(report.longreprtext))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> NoReturn:
-        if "executor" in self._role:
-            executor.serve(session, self._environments, self._role["executor"])
-        wire = Wire.inherited(self._role["wire"])
-        adopt_orphans()
-        if factory := getattr(session.config, "_tmp_path_factory", None):
-            factory.getbasetemp()  # it empties the folder, which no executor may do again
-        for item in session.items:
-            if item.nodeid == self._role["first_test"]:
-                self._environments.prepare_host(item)
-        hazard = ask_a_fork(self._environments.fork_hazard)
-        wire.send("ready", fork_hazard=hazard)
-        while wire.receive():
-            self._run_executor(session, wire, spawn=hazard is not None)
+        tests = identity.tests_by_key(session)
+        session.testsfailed, session.shouldfail = 0, False
+        output.stop_buffering()
+        executor = Executor(session, tests, self._environments, self._role)
+        if self._wire is None:
+            executor.serve(self._role["executor"])
+        self._tell("collecting", path=None)
+        if order := self._wire.receive():
+            if first := tests.get(order["test"]):
+                self._environments.prepare_host(first)
+            self._serve(session.config, self._wire, executor)
+        session.config._ensure_unconfigure()
+        atexit._run_exitfuncs()
         os._exit(0)
 
-    def _run_executor(self, session: pytest.Session, wire: Wire, spawn: bool) -> None:
-        descriptors = wire.take_descriptors()
-        _take_output(session.config)
-        if (pid := os.fork()) == 0:
-            wire.close()
-            if spawn:
-                self._become_new_pytest(session.config, descriptors)
-            executor.serve(session, self._environments, descriptors)
-        for descriptor in descriptors:
-            os.close(descriptor)
-        wire.send("started", pid=pid)
-        status = _wait(pid, wire)
-        end_descendants()
-        wire.send("ended", status=status, output=_take_output(session.config))
+    def _serve(self, config: pytest.Config, wire: Wire, executor: Executor) -> None:
+        forking.prepare()
+        processes.adopt_orphans()
+        hazard = forking.thread_hazard(self._threads)
+        hazard = hazard or processes.ask_a_fork(self._environments.fork_hazard)
+        # What a conftest has started serves every test.
+        spared = [process.pid for process in processes.descendants(os.getpid())]
+        wire.send("ready", fork_hazard=hazard, spared=spared)
+        while wire.receive():
+            (connection,) = wire.take_descriptors()
+            if (pid := forking.fork()) == 0:
+                wire.close()
+                if hazard:
+                    self._become_new_pytest(config, connection)
+                executor.serve(connection)
+            os.close(connection)
+            wire.send("forked", pid=pid)
+            while (ended := os.wait())[0] != pid:  # orphans too, or they would seem to live on
+                pass
+            status = os.waitstatus_to_exitcode(ended[1])
+            leaked = processes.await_descendants(_LEAK_SECONDS, spared) if status == 0 else []
+            leaks = [_describe_leak(process) for process in leaked]
+            processes.end_descendants(spared)
+            wire.send("ended", status=status, leaks=leaks)
 
-    def _become_new_pytest(self, config: pytest.Config, descriptors: list[int]) -> NoReturn:
-        for descriptor in descriptors:
+    def _become_new_pytest(self, config: pytest.Config, connection: int) -> NoReturn:
+        for descriptor in (connection, *self._role["output"], *self._role["terminal"]):
             os.set_inheritable(descriptor, True)
-        basetemp = f"{self._role['basetemp']}/{os.getpid()}"
-        role = json.dumps({**self._role, "executor": descriptors, "basetemp": basetemp})
+        role = json.dumps({**self._role, "wire": None, "executor": connection})
         os.chdir(config.invocation_params.dir)
-        os.execve(
-            sys.executable,
-            [*PYTEST_COMMAND, *config.invocation_params.args],
-            {**self._starting_environment, ROLE_VARIABLE: role},
-        )
+        variables = {**self._variables, keeper.ROLE_VARIABLE: role}
+        os.execve(sys.executable, keeper.command("run_pytest"), variables)
 
 
-def _wait(pid: int, supervisor: Wire) -> int:
-    """The executor's status. It is killed if the supervisor goes away."""
-    reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    previous = signal.signal(signal.SIGCHLD, lambda *_: None)
-    signal.set_wakeup_fd(writer)
-    try:
-        while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
-            wait_for([reader, supervisor.fileno()], None)
-            supervisor.receive(timeout=0)
-            if supervisor.closed:
-                os.kill(pid, signal.SIGKILL)
-                return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-            if wait_for([reader], 0):
-                os.read(reader, 1024)
-        return os.waitstatus_to_exitcode(ended[1])
-    finally:
-        signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGCHLD, previous)
-        os.close(reader)
-        os.close(writer)
-
-
-def _take_output(config: pytest.Config) -> tuple[str, str]:
-    """A forked executor captures into the host's files, so its last output outlives it."""
-    capture = config.pluginmanager.get_plugin("capturemanager")
-    if capture is None:
-        return "", ""
-    output = capture.read_global_capture()
-    return output.out, output.err
-
-
-class _Discard(io.StringIO):
-    def write(self, text: str) -> int:
-        return len(text)
+def _describe_leak(process: psutil.Process) -> dict[str, Any]:
+    test = None
+    with contextlib.suppress(psutil.Error):
+        test = process.environ().get("PYTEST_CURRENT_TEST", "").rpartition(" (")[0] or None
+    return {"pid": process.pid, "command": one_line(processes.command_of(process)), "test": test}

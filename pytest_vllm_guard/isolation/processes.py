@@ -1,4 +1,4 @@
-"""Ending process trees."""
+"""Finding and ending process trees."""
 
 from __future__ import annotations
 
@@ -6,21 +6,27 @@ import contextlib
 import ctypes
 import os
 import signal
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Collection
 
 import psutil
 
+GRACE_SECONDS = 2.0
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_KILL_SECONDS = 10.0  # a process that is stuck in a driver outlasts even SIGKILL
+
+libc = ctypes.CDLL(None)
 
 
 def adopt_orphans() -> None:
     """Keeps daemons among our descendants, where they can be found."""
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def die_with_parent() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+def on_parents_death(number: int) -> None:
+    libc.prctl(_PR_SET_PDEATHSIG, number, 0, 0, 0)
 
 
 def ask_a_fork(question: Callable[[], str | None]) -> str | None:
@@ -38,11 +44,34 @@ def ask_a_fork(question: Callable[[], str | None]) -> str | None:
     return answer or None
 
 
-def descendants(pid: int) -> list[psutil.Process]:
+def descendants(pid: int, spared: Collection[int] = ()) -> list[psutil.Process]:
+    """The live ones, oldest first, without the `spared` and those below them."""
+    found = set(_below(pid))
+    for root in [process for process in found if process.pid in spared]:
+        found -= {root, *_below(root.pid)}
+    return sorted(filter(_is_alive, found), key=lambda process: process.pid)
+
+
+def _below(pid: int) -> list[psutil.Process]:
     try:
         return psutil.Process(pid).children(recursive=True)
     except psutil.Error:
         return []
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        # One whose main thread has left looks like a zombie while its others run.
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+    except psutil.Error:
+        return False
+
+
+def command_of(process: psutil.Process) -> str:
+    try:
+        return " ".join(process.cmdline()) or process.name()
+    except psutil.Error:
+        return ""
 
 
 def send_signal(processes: list[psutil.Process], number: int) -> None:
@@ -51,10 +80,35 @@ def send_signal(processes: list[psutil.Process], number: int) -> None:
             process.send_signal(number)
 
 
-def end_descendants() -> None:
-    """Kills and reaps every process below this one, which must have adopted orphans."""
-    with contextlib.suppress(ChildProcessError):
-        while True:
-            if os.waitpid(-1, os.WNOHANG)[0] == 0:
-                send_signal(descendants(os.getpid()), signal.SIGKILL)
-                os.waitpid(-1, 0)
+def await_descendants(seconds: float, spared: Collection[int] = ()) -> list[psutil.Process]:
+    """Reaps those that end in time, and returns the rest. The caller must adopt orphans."""
+    deadline = time.monotonic() + seconds
+    while _reap():
+        left = descendants(os.getpid(), spared)
+        if not left or time.monotonic() >= deadline:
+            _reap()
+            return left
+        time.sleep(0.01)
+    return []
+
+
+def end_descendants(spared: Collection[int] = ()) -> None:
+    """TERM, wait, KILL."""
+    if left := await_descendants(0, spared):
+        send_signal(left, signal.SIGTERM)
+        send_signal(left, signal.SIGCONT)
+        left = await_descendants(GRACE_SECONDS, spared)
+    deadline = time.monotonic() + _KILL_SECONDS
+    while left and time.monotonic() < deadline:  # they may fork as we go
+        send_signal(left, signal.SIGKILL)
+        left = await_descendants(0.05, spared)
+
+
+def _reap() -> bool:
+    """Whether any child is left."""
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return False
+    return True

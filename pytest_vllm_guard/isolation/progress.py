@@ -21,6 +21,11 @@ class Progress:
             self._quiet_until = time.monotonic() + _EVERY_SECONDS
             self.say(f"compiling {source} ({seconds:.0f} s so far for this test)")
 
+    def pass_on(self, text: str) -> None:
+        """What a plugin in the executor wrote to the terminal."""
+        if reporter := self._config.pluginmanager.get_plugin("terminalreporter"):
+            reporter.write(text, flush=True)
+
     def say(self, text: str) -> None:
         reporter = self._config.pluginmanager.get_plugin("terminalreporter")
         # An xdist worker's standard output goes nowhere, but its standard error is shown.

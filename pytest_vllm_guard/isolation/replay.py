@@ -1,85 +1,126 @@
-"""Repeats in the supervisor what an executor says about one test."""
+"""Repeats in the supervisor what executors say about one test."""
 
 from __future__ import annotations
 
-import builtins
+import sys
 import time
 import warnings
+from typing import Any
 
 import pytest
 
-from pytest_vllm_guard.datatypes.errors import SetupError
-from pytest_vllm_guard.isolation.clock import Clock
-from pytest_vllm_guard.isolation.deaths import Death, Phase
+from pytest_vllm_guard.isolation import reports
+from pytest_vllm_guard.isolation.deaths import Explanation
+from pytest_vllm_guard.isolation.reports import Phase
 from pytest_vllm_guard.isolation.wire import Message
 
 
 class RunningTest:
-    def __init__(self, item: pytest.Item, clock: Clock) -> None:
+    def __init__(self, item: pytest.Item) -> None:
         self.item = item
-        self.clock = clock
-        self.clean = True
-        self.done = False
-        self._phase: Phase = "setup"
+        self.is_over = False
+        self._phase: Message = {"when": "setup", "attempt": None, "xfail": None}
         self._phase_start = time.monotonic()
-        self._limit_is_for_call_only = False
+        self._last: pytest.TestReport | None = None
+        self._teardown: pytest.TestReport | None = None
+        """Held back until its process has gone, which may yet crash or leak."""
+        self._undecided: pytest.TestReport | None = None
+        """A death that pytest-rerunfailures has yet to hear of."""
 
-    def hear(self, message: Message) -> None:
-        kind = message["kind"]
-        if kind == "report":
-            config = self.item.config
-            data = message["report"]
-            self._log(config.hook.pytest_report_from_serializable(config=config, data=data))
-        elif kind == "limit":
-            self._limit_is_for_call_only = message["call_only"]
-            self.clock.restart(message["seconds"])
-        elif kind == "warning":
-            self._warn(message)
-        elif kind == "done":
-            self.done = True
-        elif kind == "unusable":
-            raise SetupError(message["reason"])
-        elif kind == "exit":
-            pytest.exit(message["reason"], message["status"])
-        elif kind == "interrupt":
-            raise KeyboardInterrupt
+    def earlier_deaths(self) -> dict[str, Any]:
+        """For the order to the next executor."""
+        death = self._undecided
+        if death is None:
+            return {"attempts": 0, "death": ""}
+        return {"attempts": vars(death)["rerun"] + 1, "death": death.longreprtext.partition("\n")[0]}
 
-    def fail(self, death: Death) -> None:
-        """Reports the phase that the executor died in, and closes the test."""
-        item, phase = self.item, self._phase
-        self.done = True
-        self._log(death.report(item, phase, time.monotonic() - self._phase_start))
-        if phase != "teardown":
-            call = pytest.CallInfo.from_call(lambda: None, "teardown")
-            self._log(pytest.TestReport.from_item_and_call(item, call))
+    def enter_phase(self, message: Message) -> None:
+        if message["when"] == "setup":
+            self._flush_teardown()
+            self._last = None
+        self._phase, self._phase_start = message, time.monotonic()
 
-    def _log(self, report: pytest.TestReport) -> None:
-        if isinstance(report.longrepr, list):  # JSON has no tuples, and pytest insists on one
-            report.longrepr = tuple(report.longrepr)
-        self.clean &= not report.failed and not hasattr(report, "wasxfail")
-        if type(report) is pytest.TestReport:  # a subtest's report ends no phase
-            self._phase = "call" if report.when == "setup" and report.passed else "teardown"
-            self._phase_start = time.monotonic()
-            if report.when == "call" and self._limit_is_for_call_only:
-                self.clock.restart(None)
-            elif report.failed:
-                # pytest-timeout stops at a failure. A stuck teardown must still end.
-                self.clock.restart(self.clock.limit)
+    def unpack(self, data: dict[str, Any]) -> pytest.TestReport:
+        config = self.item.config
+        data["nodeid"] = self.item.nodeid
+        for name in ("sections", "user_properties"):  # JSON has no tuples
+            data[name] = list(map(tuple, data[name]))
+        for name in ("location", "longrepr"):
+            data[name] = tuple(data[name]) if isinstance(data[name], list) else data[name]
+        report: pytest.TestReport
+        report = config.hook.pytest_report_from_serializable(config=config, data=data)
+        return report
+
+    def log(self, report: pytest.TestReport) -> None:
+        self._flush_teardown()
+        if type(report) is pytest.TestReport:  # not a subtest's
+            self._last = report
+            if report.when == "teardown":
+                self._teardown = report
+                return
         self.item.ihook.pytest_runtest_logreport(report=report)
 
-    def _warn(self, message: Message) -> None:
-        name = message["category"]
+    def fail(self, why: Explanation, output: dict[str, str], may_rerun: bool = True) -> None:
+        """Reports a death in the phase that it happened in."""
+        if self._undecided:
+            self.decide_rerun(granted=False)
+            return
+        phase: Phase = self._phase["when"]
+        sections = [*(self._last.sections if self._last else [])]
+        sections += [(f"Captured {name} {phase}", text) for name, text in output.items()]
+        report = reports.of_death(self.item, phase, why, sections, time.monotonic() - self._phase_start)
+        report.user_properties = self._last.user_properties if self._last else []
+        if self._teardown and self._teardown.passed:
+            self._teardown = None
+        if phase != "setup" and self._last is None:
+            self.log(reports.passed(self.item, "setup"))
+        is_ours = why.finding is not None and why.finding.kind == "harness"
+        if self._phase["xfail"] is not None and not is_ours:
+            report.outcome, report.wasxfail = "skipped", self._phase["xfail"]
+        elif self._phase["attempt"] and may_rerun:
+            vars(report)["rerun"] = self._phase["attempt"] - 1
+            self._undecided = report
+            return
+        self._end_attempt(report)
+        self.is_over = True
+
+    def decide_rerun(self, granted: bool) -> None:
+        report, self._undecided = self._undecided, None
+        assert report is not None
+        if granted:
+            vars(report)["outcome"] = "rerun"
+        self._end_attempt(report)
+        self.is_over = not granted
+
+    def _end_attempt(self, death: pytest.TestReport) -> None:
+        self.log(death)
+        if death.when != "teardown":
+            teardown = reports.passed(self.item, "teardown")
+            teardown.user_properties = death.user_properties
+            self.log(teardown)
+
+    def finish(self, leaks: list[dict[str, Any]]) -> None:
+        if leaks and self._teardown:
+            for leak in leaks:
+                leak["test"] = leak["test"] or self.item.nodeid
+                text = "process {pid} ({command}), started by {test}".format(**leak)
+                self._teardown.user_properties.append(("guard_leak", text))
+            vars(self._teardown)["guard_leaks"] = leaks
+        self._flush_teardown()
+
+    def _flush_teardown(self) -> None:
+        report, self._teardown = self._teardown, None
+        if report:
+            self.item.ihook.pytest_runtest_logreport(report=report)
+
+    def warn(self, message: Message) -> None:
         # Importing a warning's own module here could initialise CUDA in the supervisor.
-        category = getattr(builtins, name, None) or getattr(pytest, name, None)
-        category = category or type(name, (Warning,), {})
-        warning = warnings.WarningMessage(
-            category(message["text"]), category, message["filename"], message["line"]
-        )
+        loaded = (getattr(sys.modules.get(module), name, None) for module, name in message["classes"])
+        category = next(each for each in loaded if isinstance(each, type))
+        name, text = message["classes"][0][1], message["text"]
+        text = text if category.__name__ == name else f"{name}: {text}"
+        warning = warnings.WarningMessage(text, category, message["filename"], message["line"])
+        fields = {"when": "runtest", "nodeid": self.item.nodeid, "location": None}
         self.item.ihook.pytest_warning_recorded.call_historic(
-            kwargs={
-                "warning_message": warning,
-                "when": "runtest",
-                "nodeid": self.item.nodeid,
-                "location": None,
-            }
+            kwargs={"warning_message": warning, **fields}
         )

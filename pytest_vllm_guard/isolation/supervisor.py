@@ -1,38 +1,53 @@
-"""Hands isolated tests to an executor, enforces their limits and replays their reports."""
+"""Gives each isolated test a host and an executor, and replaces those that die."""
 
 from __future__ import annotations
 
-import tempfile
+import contextlib
+import functools
+from collections import defaultdict
+from collections.abc import Hashable
+from pathlib import Path
 from typing import Any
 
 import pytest
 
 from pytest_vllm_guard.datatypes.errors import SetupError
+from pytest_vllm_guard.isolation.attempt import Attempt
 from pytest_vllm_guard.isolation.clock import Clock
-from pytest_vllm_guard.isolation.compilers import compiling
 from pytest_vllm_guard.isolation.contract import Environments, Placement
-from pytest_vllm_guard.isolation.deaths import Death, explain_status
-from pytest_vllm_guard.isolation.handles import ExecutorHandle, HostHandle
+from pytest_vllm_guard.isolation.deaths import Explanation
+from pytest_vllm_guard.isolation.executor_handle import ExecutorHandle
+from pytest_vllm_guard.isolation.host_handle import HostHandle
+from pytest_vllm_guard.isolation.identity import key_of
 from pytest_vllm_guard.isolation.progress import Progress
 from pytest_vllm_guard.isolation.replay import RunningTest
-from pytest_vllm_guard.isolation.wire import Message, Wire
+from pytest_vllm_guard.isolation.witness import Witness
 
 PLACEMENT = pytest.StashKey[Placement]()
 
-_TICK_SECONDS = 0.1
-_RETIREMENT_SECONDS = 30.0
+_INTERRUPT_SECONDS = 10.0
 
 
 class Supervisor:
-    def __init__(self, config: pytest.Config, environments: Environments, shared: Any) -> None:
-        """`shared` is a JSON value that each host finds in its role."""
+    def __init__(self, config: pytest.Config, environments: Environments) -> None:
+        self.shared: Any = None
+        """A JSON value that each host with an environment of its own finds in its role."""
         self._config = config
         self._environments = environments
-        self._shared = shared
         self._compile_limit: float = config.getoption("guard_compile_timeout")
         self._progress = Progress(config)
         self._host: HostHandle | None = None
         self._executor: ExecutorHandle | None = None
+        self._occupation = contextlib.ExitStack()
+        self._uncollectable: dict[Hashable, dict[Path, Explanation]] = defaultdict(dict)
+
+    @functools.cached_property
+    def _witness(self) -> Witness:
+        return Witness.build(wanted=not self._config.getoption("guard_no_preload"))
+
+    def start_early(self) -> None:
+        """Starts the host of tests that need no environment, to collect while we do."""
+        self._start_host(None, {})
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(
@@ -41,32 +56,26 @@ class Supervisor:
         placement = item.stash.get(PLACEMENT, None)
         if placement is None:
             return None
-        following = nextitem.stash.get(PLACEMENT, None) if nextitem else None
-        keep = bool(
-            placement.reuse
-            and following
-            and following.reuse
-            and following.environment == placement.environment
-        )
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
-        test = RunningTest(item, Clock(placement.default_timeout, self._compile_limit))
+        test, leaks = RunningTest(item), []
+        following = nextitem if self._may_share_a_process(item, nextitem) else None
         try:
-            self._run(self._executor_for(item, placement), test, nextitem if keep else None)
+            while not test.is_over:  # again only if pytest-rerunfailures may want another attempt
+                leaks += self._attempt(test, placement, following)
         except SetupError as error:
-            test.fail(Death("harness", str(error), dump=None))
+            test.fail(Explanation.of_harness_error(str(error)), {}, may_rerun=False)
             item.session.shouldfail = str(error).partition("\n")[0]
-        # A CUDA fault poisons its process, so only a clean result lets the executor stay.
-        if not (test.clean and keep):
-            self._retire_executor()
+            self._close_host()
+        test.finish(leaks)
         self._tear_down_plain_fixtures(item, nextitem)
         item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
         return True
 
-    @pytest.hookimpl(tryfirst=True)
+    @pytest.hookimpl(tryfirst=True, optionalhook=True)
     def pytest_timeout_set_timer(self, item: pytest.Item) -> bool | None:
         return PLACEMENT in item.stash or None
 
-    @pytest.hookimpl(tryfirst=True)
+    @pytest.hookimpl(tryfirst=True, optionalhook=True)
     def pytest_timeout_cancel_timer(self, item: pytest.Item) -> bool | None:
         return PLACEMENT in item.stash or None
 
@@ -74,72 +83,87 @@ class Supervisor:
     def pytest_sessionfinish(self) -> None:
         self._close_host()
 
-    def _executor_for(self, item: pytest.Item, placement: Placement) -> ExecutorHandle:
-        host = self._host
-        if not host or host.environment != placement.environment or host.wire.closed:
-            host = self._start_host(item, placement)
+    def _may_share_a_process(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
+        ours, theirs = item.stash[PLACEMENT], nextitem and nextitem.stash.get(PLACEMENT, None)
+        if not (ours.reuse and theirs and theirs.reuse and theirs.environment == ours.environment):
+            return False
+        return not self._environments.is_awaited(item)
+
+    def _attempt(
+        self, test: RunningTest, placement: Placement, following: pytest.Item | None
+    ) -> list[dict[str, Any]]:
+        """Returns the processes that were left behind."""
+        item = test.item
+        host = self._host_for(item, placement)
+        if isinstance(host, Explanation):
+            test.fail(host, {})
+            return []
+        if following and self._why_uncollectable(following):
+            following = None
         if self._executor is None:
-            uncaptured = self._config.getoption("capture", "no") in ("no", "tee-sys")
-            self._executor = ExecutorHandle(host, share_terminal=uncaptured)
-        return self._executor
+            self._occupation.enter_context(self._environments.occupy(item, self._progress.say))
+            self._executor = ExecutorHandle(host)
+        executor = self._executor
+        clock = Clock(placement.default_timeout, self._compile_limit)
+        cache = self._environments.compile_cache(item)
+        if not Attempt(test, executor, clock, self._progress, cache).run(following):
+            host.coroner.forget()
+            self._drop_executor()
+        return executor.leaks
 
-    def _start_host(self, item: pytest.Item, placement: Placement) -> HostHandle:
+    def _why_uncollectable(self, item: pytest.Item) -> Explanation | None:
+        known = self._uncollectable[item.stash[PLACEMENT].environment]
+        return next((why for path, why in known.items() if item.path.is_relative_to(path)), None)
+
+    def _host_for(self, item: pytest.Item, placement: Placement) -> HostHandle | Explanation:
+        """A host that dies while it collects a file is started again without that file."""
+        known = self._uncollectable[placement.environment]
+        while not (why := self._why_uncollectable(item)):
+            host = self._host
+            if not host or host.environment != placement.environment or host.status is not None:
+                host = self._start_host(placement.environment, self._environments.variables(item))
+            if host.ready:
+                return host
+            # Importing a stack may itself compile, so the start has the compiler's limit.
+            why = host.await_start(key_of(item), self._compile_limit)
+            known.update(host.uncollected)
+            if why is None:
+                if hazard := host.ready and host.ready["fork_hazard"]:
+                    self._progress.say(f"{hazard}, so each new process must start afresh")
+            elif host.collecting is None or host.collecting in known:
+                raise SetupError(f"the host of isolated tests did not start. {why.text}")
+            else:
+                known[host.collecting] = why
+                self._close_host()
+        return why
+
+    def _start_host(self, environment: Hashable, variables: dict[str, str]) -> HostHandle:
         self._close_host()
-        variables = self._environments.variables(item)
-        role = {"first_test": item.nodeid, "basetemp": self._basetemp(), "shared": self._shared}
-        host = self._host = HostHandle(self._config, placement.environment, variables, role)
-        # Importing a stack may itself compile, so the start has the compiler's limit.
-        ready = host.wire.receive(self._compile_limit or None)
-        if ready is None:
-            reason = explain_status(host.exit_status())[1] if host.wire.closed else "Timeout"
-            raise SetupError(f"the host of isolated tests did not start. {reason}\n{host.log()}")
-        if ready["fork_hazard"]:
-            self._progress.say(f"{ready['fork_hazard']}, so each new process must start afresh")
-        return host
-
-    def _basetemp(self) -> str:
         factory = getattr(self._config, "_tmp_path_factory", None)
-        return str(factory.mktemp("guard")) if factory else tempfile.mkdtemp(prefix="guard")
+        role = {
+            "basetemp": factory and factory.getbasetemp(),
+            "left_out": list(self._uncollectable[environment]),
+            "shared": self.shared,
+        }
+        self._host = HostHandle(self._config, environment, variables, self._witness, role)
+        return self._host
 
-    def _run(
-        self, executor: ExecutorHandle, test: RunningTest, nextitem: pytest.Item | None
-    ) -> None:
-        executor.wire.send("run", test=test.item.nodeid, next=nextitem and nextitem.nodeid)
-        test.clock.restart(test.clock.limit)
-        while not test.done:
-            if message := executor.wire.receive(_TICK_SECONDS):
-                test.hear(message)
-            due = message is None or test.clock.since_charged() > _TICK_SECONDS
-            if due and not test.done and (death := self._check_on(executor, test)):
-                test.fail(death)
-
-    def _check_on(self, executor: ExecutorHandle, test: RunningTest) -> Death | None:
-        if executor.wire.closed or executor.has_ended():
-            for message in _remaining(executor.wire):
-                test.hear(message)
-            return executor.death()
-        source = compiling(executor.pid, self._environments.compile_cache(test.item))
-        test.clock.charge(compiling=source is not None)
-        if source:
-            self._progress.compiling(source, test.clock.compile_time)
-        overrun = test.clock.overrun()
-        return executor.stop("hang", overrun) if overrun else None
-
-    def _retire_executor(self) -> None:
+    def _drop_executor(self) -> None:
         executor, self._executor = self._executor, None
         if executor:
             executor.wire.close()
-            if not executor.has_ended(_RETIREMENT_SECONDS):
-                executor.stop("hang", "")
-                self._progress.say("a process was stopped while it tore down its fixtures")
-            executor.close()
+        self._occupation.close()
 
     def _close_host(self) -> None:
-        if self._executor:
-            self._executor.close()
-        if self._host:
-            self._host.close()
-        self._host = self._executor = None
+        host, self._host = self._host, None
+        is_idle = False
+        try:
+            if host and host.ready and host.status is None:
+                is_idle = not self._executor or self._executor.interrupt(_INTERRUPT_SECONDS)
+        finally:
+            if host:
+                host.close(is_idle)
+            self._drop_executor()
 
     def _tear_down_plain_fixtures(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
         """A plain test before this one kept the fixtures that it expected us to share."""
@@ -149,7 +173,3 @@ class Supervisor:
             if call.excinfo:
                 report = pytest.TestReport.from_item_and_call(item, call)
                 item.ihook.pytest_runtest_logreport(report=report)
-
-
-def _remaining(wire: Wire) -> list[Message]:
-    return list(iter(lambda: wire.receive(0), None))

@@ -2,50 +2,72 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
-import select
 import socket
+import threading
 from collections.abc import Sequence
+from os import _exit, fstat, getpid  # by name, since a test may have patched the modules
+from select import POLLIN, poll
 from typing import Any
 
 Message = dict[str, Any]
 
+WIRE_LOST_STATUS = 87
+
 _MOST_DESCRIPTORS = 8
+_encode = json.JSONEncoder(default=str, skipkeys=True).encode
+_decode = json.JSONDecoder().decode
 
 
 class Wire:
     def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(True)
         self._connection = connection
+        self._identity = self._identify()
+        self._sending = threading.Lock()
         self._buffer = bytearray()
         self._descriptors: list[int] = []
+        self._poller = poll()
+        self._poller.register(connection, POLLIN)
         self.closed = False
 
     @classmethod
     def inherited(cls, descriptor: int) -> Wire:
         connection = socket.socket(fileno=descriptor)
         connection.set_inheritable(False)
-        connection.setblocking(True)
         return cls(connection)
 
-    def fileno(self) -> int:
-        return self._connection.fileno()
+    def _identify(self) -> tuple[int, int]:
+        return getpid(), fstat(self._connection.fileno()).st_ino
+
+    def is_ours(self) -> bool:
+        """False in a fork that a test made, and once a test has closed the descriptor."""
+        try:
+            return self._identify() == self._identity
+        except OSError:
+            return False
 
     def send(self, kind: str, descriptors: Sequence[int] = (), **fields: Any) -> None:
         """A peer that has gone is noticed by the next read, not here."""
-        line = json.dumps({"kind": kind, **fields}, default=str).encode() + b"\n"
-        try:
+        if not self.closed and not self.is_ours():
+            _exit(WIRE_LOST_STATUS)
+        line = _encode({"kind": kind, **fields}).encode() + b"\n"
+        with self._sending, contextlib.suppress(OSError):
             sent = socket.send_fds(self._connection, [line], descriptors) if descriptors else 0
             self._connection.sendall(line[sent:], socket.MSG_NOSIGNAL)
-        except (BrokenPipeError, ConnectionResetError):
-            pass
+
+    def stop_sending(self) -> None:
+        with contextlib.suppress(OSError):
+            self._connection.shutdown(socket.SHUT_WR)
 
     def receive(self, timeout: float | None = None) -> Message | None:
         """The next message; None after `timeout` seconds of silence, or once `closed` is set."""
         while (end := self._buffer.find(b"\n")) < 0:
-            if self.closed or not wait_for([self.fileno()], timeout):
+            if self.closed or not self._poller.poll(None if timeout is None else timeout * 1000):
                 return None
             self._read()
-        message: Message = json.loads(self._buffer[:end])
+        message: Message = _decode(self._buffer[:end].decode())
         del self._buffer[: end + 1]
         return message
 
@@ -65,11 +87,3 @@ class Wire:
         self._buffer += data
         self._descriptors += descriptors
         self.closed = not data
-
-
-def wait_for(descriptors: Sequence[int], timeout: float | None) -> bool:
-    """Whether any of them became readable in time."""
-    poller = select.poll()
-    for descriptor in descriptors:
-        poller.register(descriptor, select.POLLIN)
-    return bool(poller.poll(None if timeout is None else timeout * 1000))

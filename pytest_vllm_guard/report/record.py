@@ -51,6 +51,7 @@ class RunRecord:
     gpus: dict[str, dict[str, Any]] = field(default_factory=dict)
     known_bugs: dict[str, BugStatus] = field(default_factory=dict)
     results: list[Result] = field(default_factory=list)
+    leaks: list[dict[str, Any]] = field(default_factory=list)
 
     def write(self, path: Path) -> None:
         """Replaces the file in one step, so that a reader never sees half a record."""

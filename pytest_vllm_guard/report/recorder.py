@@ -27,11 +27,14 @@ class Recorder:
         self._results: dict[str, Result] = {}
         self._gpus: dict[str, dict[str, Any]] = {}
         self._fixed_bugs: set[str] = set()
+        self._leaks: list[dict[str, Any]] = []
+        self._stack: dict[str, str] | None = None
         self._record: RunRecord | None = None
         path = config.getoption("guard_json")
         self._path = _writable(config.invocation_params.dir / path) if path else None
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._leaks += getattr(report, "guard_leaks", [])
         verdict = getattr(report, "guard", {})
         result = self._results.get(report.nodeid)
         if not (verdict or result or self._path):
@@ -54,6 +57,7 @@ class Recorder:
         elif result.outcome != "passed":
             result.detail = report.longreprtext
         if verdict:
+            self._stack = verdict["stack"]  # a worker's, which may be on another machine
             result.gpu = verdict["gpu"]["gpu_class"]
             self._gpus[verdict["gpu"]["gpu_class"]] = verdict["gpu"]
             result.evidence = verdict["evidence"] or result.evidence
@@ -85,12 +89,13 @@ class Recorder:
             started=self._started.isoformat(timespec="seconds"),
             arguments=list(self._config.invocation_params.args),
             tier=self._config.getoption("guard_tier"),
-            stack=versions(),
+            stack=self._stack or versions(),
             complete=ran_to_its_end,
             exit_status=int(session.exitstatus),
             gpus=self._gpus,
             known_bugs=self._bug_statuses(results),
             results=results,
+            leaks=self._leaks,
         )
         if self._path:
             self._record.write(self._path)
@@ -98,7 +103,7 @@ class Recorder:
     def _bug_statuses(self, results: list[Result]) -> dict[str, BugStatus]:
         present = {result.known_bug for result in results}
         return {
-            name: BugStatus("present", bug.title, bug.links, bug.advice(versions()))
+            name: BugStatus("present", bug.title, bug.links, bug.advice(self._stack or {}))
             if name in present
             else BugStatus("fixed", bug.title, bug.links, None)
             for name, bug in known_bugs.catalogue().items()
@@ -107,6 +112,10 @@ class Recorder:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None]:
+        if self._leaks:
+            terminalreporter.write_sep("=", "processes that were left running, now ended")
+            for leak in self._leaks:
+                terminalreporter.write_line("{test}: process {pid} ({command})".format(**leak))
         record = self._record
         if record is None or not record.gpus:
             return (yield)

@@ -11,9 +11,9 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from pytest_vllm_guard.cache import build_once, fingerprint
+from pytest_vllm_guard.cache import build_once, fingerprint, run_compiler
 from pytest_vllm_guard.datatypes.errors import HARNESS_EXIT_STATUS, SetupError
-from pytest_vllm_guard.hardware.toolkit import Toolkit, run_cxx, wheel_folders, write_driver_stub
+from pytest_vllm_guard.hardware.toolkit import Toolkit, wheel_folders, write_driver_stub
 
 NATIVE = Path(__file__).with_name("native")
 TOOLS = Path(__file__).with_name("tools")
@@ -33,7 +33,7 @@ def build_libraries(toolkit: Toolkit) -> Path:
         objects = [folder / f"properties{release}.o" for release in releases]
         for headers, output in zip(releases.values(), objects, strict=True):
             includes = ("-isystem", str(headers), "-isystem", str(own_headers))
-            run_cxx(*CXX_FLAGS, *includes, "-c", NATIVE / "properties.cpp", "-o", output)
+            run_compiler("CXX", *CXX_FLAGS, *includes, "-c", NATIVE / "properties.cpp", "-o", output)
         separate = ("properties.cpp", "nvml.cpp")
         sources = [path for path in sorted(NATIVE.glob("*.cpp")) if path.name not in separate]
         for name, inputs in {
@@ -41,7 +41,7 @@ def build_libraries(toolkit: Toolkit) -> Path:
             "libnvidia-ml.so.1": [NATIVE / "nvml.cpp"],
         }.items():
             flags = (*CXX_FLAGS, "-isystem", str(own_headers), "-shared", f"-Wl,-soname,{name}")
-            run_cxx(*flags, *inputs, "-ldl", "-o", folder / name)
+            run_compiler("CXX", *flags, *inputs, "-ldl", "-o", folder / name)
 
     inputs = (_contents(NATIVE), Path(__file__).read_bytes(), toolkit, releases)
     return build_once(f"simulator/{fingerprint(*inputs)}", build)

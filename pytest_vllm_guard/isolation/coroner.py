@@ -1,0 +1,144 @@
+"""Explains a test's failure from what became of its processes, the living and the dead."""
+
+from __future__ import annotations
+
+import dataclasses
+import signal
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from pytest_vllm_guard.datatypes.results import Finding, FindingKind
+from pytest_vllm_guard.isolation import deaths
+from pytest_vllm_guard.isolation.deaths import Explanation
+from pytest_vllm_guard.isolation.inspection import is_stopped, look_at
+from pytest_vllm_guard.isolation.portraits import Portrait
+from pytest_vllm_guard.isolation.processes import command_of
+from pytest_vllm_guard.isolation.records import Delivery, Record, read_records
+from pytest_vllm_guard.isolation.witness import Witness
+from pytest_vllm_guard.isolation.wire import WIRE_LOST_STATUS
+
+_MOST_PROCESSES = 12
+_ROUTINE_SIGNALS = (signal.SIGINT, signal.SIGPIPE)
+_ROUTINE_COMMAND = "multiprocessing.resource_tracker"
+
+
+class Coroner:
+    def __init__(self, records: Path, witness: Witness) -> None:
+        self._records = records
+        self._witness = witness
+        self._commands: dict[int, str] = {}
+        self.start_test()
+
+    def start_test(self) -> None:
+        self._started = time.monotonic_ns()
+        self._oom_kills = deaths.count_oom_kills()
+
+    def note(self, processes: list[psutil.Process]) -> None:
+        """Nothing says what a process was once SIGKILL has ended it."""
+        self._commands.update({p.pid: name for p in processes if (name := command_of(p))})
+
+    def forget(self) -> None:
+        """All processes below the host have ended."""
+        self._commands.clear()
+        for record in read_records(self._records):
+            if record.kind != "python" or not psutil.pid_exists(record.pid):
+                record.path.unlink(missing_ok=True)
+
+    def explain_end(self, pid: int, status: int) -> Explanation:
+        """`status` is negative for a signal, as in subprocess."""
+        records = [r for r in read_records(self._records) if r.pid == pid and r.kind != "reaped"]
+        if status >= 0:
+            exits = (record.portrait() for record in records if record.kind == "exited")
+            portrait = next(exits, Portrait(pid, missing=["its stacks, which it did not write"]))
+            kind, summary = deaths.explain_exit(status)
+            if status == WIRE_LOST_STATUS:  # we noticed only later
+                portrait = Portrait(pid)
+        else:
+            kind = "crash"
+            portrait, summary = self._examine(pid, Delivery(-status), records)
+        return self._with_descendants(portrait, kind, summary, [])
+
+    def explain_hang(
+        self, process: psutil.Process, others: list[psutil.Process], kind: FindingKind, summary: str
+    ) -> Explanation:
+        if is_stopped(process):
+            summary += "; the process is stopped, as by SIGSTOP"
+        portrait, *living = look_at([process, *_worth_a_look(others)], self._records)
+        return self._with_descendants(portrait, kind, summary, living)
+
+    def explain_failure(self, pid: int, others: list[psutil.Process]) -> Explanation | None:
+        """For a test that failed in the ordinary way, perhaps because of a descendant."""
+        cause, blocks = self._descendants(pid, look_at(_worth_a_look(others), self._records))
+        return Explanation(cause, "\n\n".join(blocks)) if blocks else None
+
+    def _with_descendants(
+        self, portrait: Portrait, kind: FindingKind, summary: str, living: list[Portrait]
+    ) -> Explanation:
+        finding = portrait.finding(kind, summary)
+        cause, blocks = self._descendants(portrait.pid, living)
+        if cause and kind == "hang":  # it waits for one that died
+            finding = dataclasses.replace(cause, kind=kind, summary=f"{summary}. {cause.summary}")
+        if self._witness.lack:
+            lack = "a crash's native stack, and word of descendants that died"
+            portrait.missing.append(f"{lack}: {self._witness.lack}")
+        parts = (finding.headline, portrait.stacks(), *blocks)
+        return Explanation(finding, "\n\n".join(filter(None, parts)))
+
+    def _descendants(self, pid: int, living: list[Portrait]) -> tuple[Finding | None, list[str]]:
+        """The first crash during this test, and a text for each descendant."""
+        cause, blocks = None, []
+        for record, delivery, records in self._deaths_below(pid):
+            portrait, summary = self._examine(record.pid, delivery, records)
+            finding = portrait.finding("crash", summary)
+            is_recent = record.nanoseconds >= self._started
+            title = f"A descendant died{'' if is_recent else ' before this test'}, {portrait.name}"
+            blocks.append(f"{title}:\n{finding.headline}\n\n{portrait.stacks()}")
+            starved = delivery.number == signal.SIGKILL and self._ran_out_of_memory()
+            if cause is None and is_recent and (delivery.number in deaths.FAULTS or starved):
+                fate = summary.replace("Crashed", "crashed", 1).replace("Killed", "was killed", 1)
+                cause = dataclasses.replace(finding, summary=f"A descendant {fate}")
+        blocks += [f"A descendant is still running, {p.name}:\n\n{p.stacks()}" for p in living]
+        return cause, blocks
+
+    def _deaths_below(self, pid: int) -> Iterator[tuple[Record, Delivery, list[Record]]]:
+        """Those of this test first, and faults before processes that were told to end."""
+        by_process: dict[int, list[Record]] = {}
+        for record in read_records(self._records):
+            if record.pid != pid and record.kind in ("died", "reaped"):
+                by_process.setdefault(record.pid, []).append(record)
+        found = []
+        for records in by_process.values():
+            delivery = records[-1].delivery()
+            if delivery and delivery.number not in _ROUTINE_SIGNALS:
+                is_old, is_fault = records[0].nanoseconds < self._started, delivery.number in deaths.FAULTS
+                if not is_old or is_fault or delivery.number == signal.SIGKILL:
+                    found.append(((is_old, not is_fault), (records[0], delivery, records)))
+        return (death for _, death in sorted(found, key=lambda pair: pair[0])[:_MOST_PROCESSES])
+
+    def _examine(self, pid: int, delivery: Delivery, records: list[Record]) -> tuple[Portrait, str]:
+        portrait = Portrait(pid)
+        for record in records:
+            own = record.delivery()
+            if record.kind == "died" and own and own.number == delivery.number:
+                portrait, delivery = record.portrait(), own
+            elif record.kind == "python" and record.is_complete():
+                portrait = record.portrait()
+        portrait.command = portrait.command or self._commands.get(pid, "")
+        if not portrait.threads:
+            killed = delivery.number == signal.SIGKILL
+            why = "SIGKILL leaves no time to write" if killed else "it did not write"
+            portrait.missing.append(f"its stacks, which {why}")
+        elif "python" in portrait.command and not any(t.python for t in portrait.threads):
+            portrait.missing.append("its Python stack, as after -I, -S or a new PYTHONPATH")
+        return portrait, deaths.explain_signal(pid, delivery, self._ran_out_of_memory())
+
+    def _ran_out_of_memory(self) -> bool | None:
+        now = deaths.count_oom_kills()
+        return None if now is None or self._oom_kills is None else now > self._oom_kills
+
+
+def _worth_a_look(processes: list[psutil.Process]) -> list[psutil.Process]:
+    return [p for p in processes if _ROUTINE_COMMAND not in command_of(p)][:_MOST_PROCESSES]

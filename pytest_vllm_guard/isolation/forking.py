@@ -1,0 +1,40 @@
+"""Readies a host to be forked many times, or finds why it cannot be."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import gc
+import os
+import random
+import re
+import threading
+from collections.abc import Collection
+from pathlib import Path
+
+_OMP_PAUSE_HARD = 2
+
+
+def thread_hazard(before_collection: Collection[threading.Thread]) -> str | None:
+    """A fork has none of its parent's threads. tqdm's only redraws bars."""
+    for thread in threading.enumerate():
+        if thread not in before_collection and not type(thread).__module__.startswith("tqdm"):
+            return f"an import started the thread {thread.name!r}"
+    return None
+
+
+def prepare() -> None:
+    # After one parallel operation, as of torch's, GNU OpenMP hangs in a fork unless it is paused.
+    maps = Path("/proc/self/maps").read_text(errors="replace")
+    for path in set(re.findall(r"/.*/libgomp[^/]*\.so[.\d]*$", maps, re.MULTILINE)):
+        if pause := getattr(ctypes.CDLL(path, mode=os.RTLD_NOLOAD), "omp_pause_resource_all", None):
+            pause(_OMP_PAUSE_HARD)
+    gc.freeze()  # or each fork's first collection would copy every page
+
+
+def fork() -> int:
+    """Python reseeds `random` in a fork, which would undo a conftest's seed."""
+    restore = functools.partial(random.setstate, random.getstate())
+    if (pid := os.fork()) == 0:
+        restore()
+    return pid

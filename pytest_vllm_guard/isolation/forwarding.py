@@ -1,0 +1,171 @@
+"""In the executor: tells the supervisor what pytest says about each test."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import warnings
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import pytest
+from _pytest.skipping import evaluate_xfail_marks
+
+from pytest_vllm_guard.isolation.output import Redirection, clip
+from pytest_vllm_guard.isolation.wire import Message, Wire
+
+
+class Forwarder:
+    _wire: Wire
+    _redirection: Redirection
+
+    def __init__(self, session: pytest.Session) -> None:
+        self._session = session
+        self._terminal = _Terminal()
+        self._deaths = _EarlierDeaths()
+        self._has_failed = False
+        self.is_clean = True
+        manager = session.config.pluginmanager
+        manager.register(self)
+        manager.register(self._deaths)
+        if reporter := manager.get_plugin("terminalreporter"):
+            reporter._tw._file = self._terminal
+
+    def connect(self, wire: Wire, redirection: Redirection) -> None:
+        self._wire, self._redirection = wire, redirection
+
+    def start_test(self, order: Message) -> None:
+        self._deaths.attempts, self._deaths.summary = order["attempts"], order["death"]
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
+        __tracebackhide__ = True
+        self._has_failed = False
+        with self._phase(item, "setup"):
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
+        __tracebackhide__ = True
+        with self._phase(item, "call"):
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None]:
+        __tracebackhide__ = True
+        with self._phase(item, "teardown"):
+            return (yield)
+
+    @pytest.hookimpl(specname="pytest_runtest_teardown", trylast=True)
+    def pytest_runtest_teardown_all_if_leaving(self) -> None:
+        """Here an error in a wider fixture's teardown is still reported as pytest would."""
+        if not self.is_clean:
+            self._session._setupstate.teardown_exact(None)
+
+    @contextlib.contextmanager
+    def _phase(self, item: pytest.Item, when: str) -> Iterator[None]:
+        self._redirection.start_phase()
+        attempt = getattr(item, "execution_count", None)  # pytest-rerunfailures sets it
+        if not self._deaths.include(attempt):
+            xfail = _xfail_reason(item)
+            self._wire.send("phase", when=when, attempt=attempt, xfail=xfail, failed=self._has_failed)
+        with self._terminal.forwarding_to(self._wire):
+            yield
+
+    def pytest_exception_interact(self) -> None:
+        self._has_failed = True
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None]:
+        with self._terminal.forwarding_to(None):
+            yield  # first, as a failed subtest fails its test only now
+        is_rerun = str(report.outcome) == "rerun"
+        attempt = getattr(report, "rerun", -1) + 1
+        if self._deaths.include(attempt):
+            if attempt == self._deaths.attempts and report.when == "setup":
+                self._wire.send("rerun", granted=is_rerun)
+            return
+        self.is_clean &= not (report.failed or is_rerun or hasattr(report, "wasxfail"))
+        config = self._session.config
+        data = config.hook.pytest_report_to_serializable(config=config, report=report)
+        data["sections"] = [(title, clip(text)) for title, text in report.sections]
+        data["user_properties"] = [(name, _plain(value)) for name, value in report.user_properties]
+        # The supervisor looks at a failed test's processes before its fixtures end them.
+        waits = report.failed and type(report) is pytest.TestReport
+        self._wire.send("report", report=data, waits=waits)
+        if waits:
+            self._wire.receive()
+
+    def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
+        if when == "runtest":  # the supervisor has had the others itself
+            self._wire.send(
+                "warning",
+                text=str(warning_message.message),
+                classes=[(c.__module__, c.__name__) for c in warning_message.category.__mro__],
+                filename=warning_message.filename,
+                line=warning_message.lineno,
+            )
+
+    @pytest.hookimpl(tryfirst=True, optionalhook=True)
+    def pytest_timeout_set_timer(self, settings: Any) -> bool:
+        self._wire.send("limit", seconds=settings.timeout, call_only=settings.func_only)
+        return True
+
+    @pytest.hookimpl(tryfirst=True, optionalhook=True)
+    def pytest_timeout_cancel_timer(self) -> bool:
+        return True
+
+
+class _EarlierDeaths:
+    """Shows pytest-rerunfailures the attempts that died with it, so that it decides on another."""
+
+    attempts = 0
+    summary = ""
+
+    def include(self, attempt: int | None) -> bool:
+        return 0 < (attempt or 0) <= self.attempts
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if self.include(getattr(item, "execution_count", None)):
+            pytest.fail(self.summary, pytrace=False)
+
+
+class _Terminal(io.StringIO):
+    """Passes on live logs and --setup-show. All else the supervisor prints for itself."""
+
+    _wire: Wire | None = None
+
+    @contextlib.contextmanager
+    def forwarding_to(self, wire: Wire | None) -> Iterator[None]:
+        previous, self._wire = self._wire, wire
+        try:
+            yield
+        finally:
+            self._wire = previous
+
+    def write(self, text: str) -> int:
+        if self._wire and self._wire.is_ours():
+            self._wire.send("terminal", text=text)
+        return len(text)
+
+
+def _xfail_reason(item: pytest.Item) -> str | None:
+    """Of the xfail that would cover a death. One that names exceptions does not."""
+    if not item.get_closest_marker("xfail") or item.config.getoption("runxfail"):
+        return None
+    try:
+        xfail = evaluate_xfail_marks(item)
+    except pytest.fail.Exception:  # a bad condition, which pytest is about to report
+        return None
+    return xfail.reason if xfail and xfail.raises is None else None
+
+
+def _plain(value: Any) -> Any:
+    """A property that JSON would change goes as the text that JUnit would have of it."""
+    kind = type(value)
+    if kind is list and all(_plain(each) is each for each in value):
+        return value
+    if kind is dict and all(type(k) is str and _plain(v) is v for k, v in value.items()):
+        return value
+    return value if value is None or kind in (bool, int, float, str) else str(value)

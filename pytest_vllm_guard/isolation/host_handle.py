@@ -1,0 +1,132 @@
+"""The supervisor's hold on a host."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+import psutil
+import pytest
+
+from pytest_vllm_guard.isolation import keeper
+from pytest_vllm_guard.isolation.coroner import Coroner
+from pytest_vllm_guard.isolation.deaths import Explanation
+from pytest_vllm_guard.isolation.output import OutputFiles, take_text
+from pytest_vllm_guard.isolation.processes import GRACE_SECONDS, descendants
+from pytest_vllm_guard.isolation.wire import Message, Wire
+from pytest_vllm_guard.isolation.witness import Witness
+
+_UNCONFIGURE_SECONDS = 10.0
+
+
+class HostHandle:
+    def __init__(
+        self,
+        config: pytest.Config,
+        environment: Hashable,
+        variables: dict[str, str],
+        witness: Witness,
+        role: dict[str, Any],
+    ) -> None:
+        self.environment = environment
+        self.output = OutputFiles()
+        self.uncollected: dict[Path, Explanation] = {}
+        self.collecting: Path | None = None
+        self.ready: Message | None = None
+        self.status: int | None = None
+        self._records = Path(tempfile.mkdtemp(prefix="pytest-guard-"))
+        self.coroner = Coroner(self._records, witness)
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        ours, theirs = socket.socketpair()
+        self.wire = Wire(ours)
+        terminal = [os.dup(1), os.dup(2)]
+        environ = witness.environment({**os.environ, **variables}, self._records)
+        role = {
+            **role,
+            "supervisor": os.getpid(),
+            "path": sys.path,
+            "argv": sys.argv,
+            "arguments": config.invocation_params.args,
+            "workerinput": getattr(config, "workerinput", None),
+            "wire": theirs.fileno(),
+            "output": self.output.descriptors,
+            "terminal": terminal,
+            "records": self._records,
+            "preloaded": witness.library is not None,
+        }
+        with theirs:
+            self._keeper = subprocess.Popen(
+                keeper.command("keep"),
+                cwd=config.invocation_params.dir,
+                env={**environ, keeper.ROLE_VARIABLE: json.dumps(role, default=str)},
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=[theirs.fileno(), *self.output.descriptors, *terminal],
+                start_new_session=True,
+            )
+        for descriptor in terminal:
+            os.close(descriptor)
+        self.pid = self._keeper.pid
+
+    def receive(self, timeout: float | None) -> Message | None:
+        message = self.wire.receive(timeout)
+        if message and message["kind"] == "host_ended":
+            self.status = message["status"]
+        elif self.wire.closed and self.status is None:
+            self.status = self._keeper.wait()
+        return message
+
+    def await_start(self, first_test: str, limit: float) -> Explanation | None:
+        """Why it did not start, with `collecting` set if one file or folder is to blame."""
+        self.wire.send("prepare", test=first_test)
+        deadline = time.monotonic() + limit
+        while message := self.receive(max(deadline - time.monotonic(), 0) if limit else None):
+            if message["kind"] == "born":
+                self.pid = message["pid"]
+            elif message["kind"] == "collecting":
+                self.collecting = message["path"] and Path(message["path"])
+            elif message["kind"] == "uncollected":
+                text = f"Collecting this test a second time failed.\n\n{message['text']}"
+                self.uncollected[Path(message["path"])] = Explanation.of_harness_error(text)
+            elif message["kind"] == "ready":
+                self.ready = message
+                self.coroner.forget()
+                return None
+        if self.status is not None:
+            why = self.coroner.explain_end(self.pid, self.status)
+        else:
+            summary = f"Timeout: no start after {limit:g} s; --guard-compile-timeout raises this"
+            process = psutil.Process(self.pid)
+            why = self.coroner.explain_hang(process, descendants(self.pid), "hang", summary)
+        doing = f"collected {self.collecting}" if self.collecting else "started"
+        log = take_text(self._log.fileno())
+        return Explanation(why.finding, f"{why.text}\n\nThis was as the host {doing}.\n\n{log}")
+
+    def processes_of_tests(self) -> list[psutil.Process]:
+        """The executor, and all that it has started, daemons included."""
+        return descendants(self.pid, self.ready["spared"] if self.ready else ())
+
+    def close(self, is_idle: bool = False) -> None:
+        """An idle host is given time to run its pytest_unconfigure hooks."""
+        self.wire.close()
+        try:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._keeper.wait(_UNCONFIGURE_SECONDS if is_idle else 0)
+        finally:
+            self._keeper.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._keeper.wait(10 * GRACE_SECONDS)
+            shutil.rmtree(self._records, ignore_errors=True)
+            self.output.close()
+            self._log.close()

@@ -1,0 +1,29 @@
+"""Names each test so that the supervisor and its host mean the same one."""
+
+from __future__ import annotations
+
+import pytest
+
+_KEY = pytest.StashKey[str]()
+_COLLECTED = pytest.StashKey[dict[str, pytest.Item]]()
+
+
+def remember(item: pytest.Item) -> None:
+    """As it is collected: later, plugins such as xdist change ids in one process only."""
+    collected = item.config.stash.setdefault(_COLLECTED, {})
+    key = item.nodeid
+    while key in collected:
+        key += " again"
+    item.stash[_KEY], collected[key] = key, item
+
+
+def key_of(item: pytest.Item) -> str:
+    return item.stash.get(_KEY, item.nodeid)
+
+
+def tests_by_key(session: pytest.Session) -> dict[str, pytest.Item]:
+    """With those that were deselected, as a plugin may choose otherwise in each process."""
+    return {
+        **session.config.stash.get(_COLLECTED, {}),
+        **{key_of(item): item for item in session.items},
+    }

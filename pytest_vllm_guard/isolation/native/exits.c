@@ -1,0 +1,31 @@
+// Notes where an executor was when a test made it exit, as a library's exit(1) or os._exit(0) does.
+#include <dlfcn.h>
+#include <stdlib.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "witness.h"
+
+static pid_t must_not_exit;
+
+// With 0, any process may exit again.
+EXPORTED void guard_record_exit_of(pid_t process) { must_not_exit = process; }
+
+static void record_exit(void) {
+  if (must_not_exit == getpid()) {
+    must_not_exit = 0;
+    record_self("exited", &(siginfo_t){0});
+  }
+}
+
+EXPORTED void exit(int status) {
+  record_exit();
+  NEXT(exit)(status);
+  __builtin_unreachable();
+}
+
+// Called after vfork and in signal handlers, where the real one cannot be looked up.
+EXPORTED void _exit(int status) {
+  record_exit();
+  for (;;) syscall(SYS_exit_group, status);
+}
