@@ -16,8 +16,8 @@ from pytest_vllm_guard.datatypes.errors import SetupError
 from pytest_vllm_guard.datatypes.gpus import GpuTarget
 from pytest_vllm_guard.fixtures import CASE, TARGET, exclusive_gpus
 from pytest_vllm_guard.hardware import memory
-from pytest_vllm_guard.hardware.sharing import GpuShare
 from pytest_vllm_guard.hardware.profiles import PROFILES
+from pytest_vllm_guard.hardware.sharing import GpuShare
 from pytest_vllm_guard.hardware.toolkit import find_toolkit
 from pytest_vllm_guard.isolation.processes import ask_a_fork
 from pytest_vllm_guard.simulator.build import build_libraries, build_tools

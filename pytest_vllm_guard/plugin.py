@@ -11,7 +11,14 @@ import pytest
 
 from pytest_vllm_guard.datatypes.errors import SetupError
 from pytest_vllm_guard.environments import GpuEnvironments
-from pytest_vllm_guard.fixtures import TARGET, check_attention, exclusive_gpus, gpu, seeded_randn, workspace
+from pytest_vllm_guard.fixtures import (
+    TARGET,
+    check_attention,
+    exclusive_gpus,
+    gpu,
+    seeded_randn,
+    workspace,
+)
 from pytest_vllm_guard.hardware.machine import Machine
 from pytest_vllm_guard.hardware.profiles import FAMILIES, PROFILES
 from pytest_vllm_guard.isolation import host, identity, keeper
@@ -120,7 +127,9 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_collection(session: pytest.Session) -> Generator[None, object, object]:
     config = session.config
     runs_no_test = config.getoption("collectonly") or config.pluginmanager.has_plugin("dsession")
-    if config.getoption("guard") and not (runs_no_test or _ROLE in config.stash or _debugger(config)):
+    if config.getoption("guard") and not (
+        runs_no_test or _ROLE in config.stash or _debugger(config)
+    ):
         _supervisor(config).start_early()
     return (yield)
 

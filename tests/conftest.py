@@ -58,6 +58,7 @@ def run_pytest(tmp_path):
             stderr=subprocess.STDOUT,
             errors="replace",
             timeout=3000,
+            start_new_session=True,  # some of their tests kill their own process group
             check=False,
         )
         print(done.stdout)

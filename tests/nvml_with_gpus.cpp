@@ -1,4 +1,5 @@
-// An NVML with three B200s. The file named by USED_MIB says how much of each one's memory is in use.
+// An NVML with three B200s. The file named by USED_MIB says how much of each one's memory is in
+// use.
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>

@@ -1,8 +1,6 @@
 """Every way to die fails that test alone, and is explained."""
 
-import os
 import re
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -23,7 +21,10 @@ DEATHS = {
     "native.site_abort()": ("Crashed with SIGABRT: abort() was called", "site_abort"),
     "native.uncaught()": ("Crashed with SIGABRT", "kernels::site_throw"),
     "native.site_overflow()": ("Crashed with SIGSEGV: a stack overflow", "site_overflow"),
-    "native.in_a_thread(native.site_null)": ("Crashed with SIGSEGV in a second thread", "site_null"),
+    "native.in_a_thread(native.site_null)": (
+        "Crashed with SIGSEGV in a second thread",
+        "site_null",
+    ),
     "native.in_a_thread(native.site_overflow)": (
         "Crashed with SIGSEGV in a second thread: a stack overflow",
         "site_overflow",
@@ -47,7 +48,9 @@ DEATHS_WITH_NO_STACK = {
 
 
 def each_followed_by_an_innocent(statements):
-    tests = (f"def test_{n}(): {code}\ndef test_after_{n}(): pass" for n, code in enumerate(statements))
+    tests = (
+        f"def test_{n}(): {code}\ndef test_after_{n}(): pass" for n, code in enumerate(statements)
+    )
     return "\n".join(["import faulthandler, os, signal, time\nfrom faults import native", *tests])
 
 
@@ -114,7 +117,9 @@ def test_all_output_so_far_is_kept(run_pytest, write, tmp_path, capture):
             native.site_print()
             native.site_null()
     """)
-    run = run_pytest("--guard", "--guard-mode=reuse", f"--capture={capture}", "--junitxml=junit.xml")
+    run = run_pytest(
+        "--guard", "--guard-mode=reuse", f"--capture={capture}", "--junitxml=junit.xml"
+    )
     junit = junit_failures(tmp_path / "junit.xml")["test_it"]
     for text in (run.output, run.detail("test_it"), junit):
         for origin in ("set-up", "Python", "stderr", "logging", "C's buffer"):
@@ -136,7 +141,9 @@ def test_a_flood_keeps_its_head_and_tail(run_pytest, write, ending):
             {ending}
     """)
     run = run_pytest("--guard", "--timeout=60")
-    assert re.search(r"the head\nx+\n\[... 199,800,218 bytes left out ...\]\nx+\nthe tail", run.output)
+    assert re.search(
+        r"the head\nx+\n\[... 199,800,218 bytes left out ...\]\nx+\nthe tail", run.output
+    )
     assert len(run.output) < 300_000
 
 
@@ -144,7 +151,9 @@ def test_a_flood_keeps_its_head_and_tail(run_pytest, write, ending):
 @pytest.mark.parametrize(
     ("fault", "text"), [("native.site_divide()", "SIGFPE"), ("1 / 0", "ZeroDivisionError")]
 )
-def test_a_file_that_only_the_host_cannot_collect_fails_alone(run_pytest, write, arguments, fault, text):
+def test_a_file_that_only_the_host_cannot_collect_fails_alone(
+    run_pytest, write, arguments, fault, text
+):
     source = f"import sys\nfrom faults import native\nif '-c' in sys.orig_argv: {fault}\n"
     write(source + "def test_a(): pass", "test_a.py")
     write("def test_b(): pass", "test_b.py")
@@ -168,7 +177,9 @@ def test_a_host_that_cannot_start_stops_the_run_and_says_why(run_pytest, write):
     ("options", "variables", "why"),
     [(["--guard-no-preload"], {}, "--guard-no-preload"), ([], {"CC": "absent"}, "install gcc")],
 )
-def test_without_the_recorder_it_says_what_is_missing(run_pytest, write, tmp_path, options, variables, why):
+def test_without_the_recorder_it_says_what_is_missing(
+    run_pytest, write, tmp_path, options, variables, why
+):
     write(each_followed_by_an_innocent(["native.site_divide()"]))
     run = run_pytest("--guard", *options, env={**variables, "VLLM_GUARD_CACHE": tmp_path / "empty"})
     assert list(run.outcomes.values()) == ["failed", "passed"]
@@ -176,34 +187,22 @@ def test_without_the_recorder_it_says_what_is_missing(run_pytest, write, tmp_pat
     assert re.search(rf"SIGFPE.*Missing: a crash's native stack.*{why}", run.output, re.DOTALL)
 
 
-@pytest.fixture
-def small_cgroup():
-    """Within our own, so that the real OOM killer strikes there and nowhere else."""
-    own = Path("/proc/self/cgroup").read_text()
-    if first := re.search(r":memory:/(.*)", own):
-        parent, limit = Path("/sys/fs/cgroup/memory", first[1]), "memory.limit_in_bytes"
-    else:
-        parent, limit = Path("/sys/fs/cgroup", re.search(r"0::/(.*)", own)[1]), "memory.max"
-    group = parent / f"guard-test-{os.getpid()}"
-    try:
-        try:
-            group.mkdir()
-            (group / limit).write_text(str(64 << 20))
-        except OSError as error:
-            pytest.skip(f"this user cannot make a memory cgroup: {error}")
-        yield group
-    finally:
-        if group.exists():
-            group.rmdir()
-
-
-def test_the_oom_killer_is_named(run_pytest, write, small_cgroup):
-    write(f"""
-        import os, pathlib
+def test_the_oom_killer_is_named(run_pytest, write):
+    """Its count is planted in a copy of the real file: a strike can end a whole container."""
+    conftest = """
+        import pathlib, shutil
+        from pytest_vllm_guard.isolation import deaths
+        deaths.KERNEL_COUNTERS = pathlib.Path(shutil.copyfile(deaths.KERNEL_COUNTERS, "vmstat"))
+    """
+    write(conftest, "conftest.py")
+    write(r"""
+        import os, pathlib, re
         from faults import hiding
         def devour():
-            pathlib.Path("{small_cgroup}/cgroup.procs").write_text(str(os.getpid()))
-            b"x" * (1 << 30)
+            counters = pathlib.Path("vmstat")
+            one_more = lambda count: str(int(count[0]) + 1)
+            counters.write_text(re.sub(r"(?<=\noom_kill )\d+", one_more, counters.read_text()))
+            os.kill(os.getpid(), 9)
         def test_itself(): devour()
         def test_worker(): assert hiding("fork", devour).exitcode == 0
     """)

@@ -94,7 +94,9 @@ def test_a_crash_in_an_earlier_test_is_shown_and_not_blamed(run_pytest, write):
 def test_descendants_do_not_notice_the_recorder(run_pytest, write, tmp_path):
     write("import builtins; builtins.theirs = True", "site/sitecustomize.py")
     sanitised = write("int main(void) { return 0; }", "sanitised.c")
-    subprocess.run(["cc", "-fsanitize=address", sanitised, "-o", tmp_path / "sanitised"], check=True)
+    subprocess.run(
+        ["cc", "-fsanitize=address", sanitised, "-o", tmp_path / "sanitised"], check=True
+    )
     write("""
         import os, signal, subprocess, sys
         def python(code): subprocess.run([sys.executable, "-c", code], check=True)
@@ -175,7 +177,11 @@ STARTS_A_DAEMON = """
         (signal.SIGINT, "def test_it(): start_and(native.site_deadlock)", []),
         (signal.SIGKILL, "def test_it(): start_and(native.site_deadlock)", []),
         (signal.SIGKILL, "def test_it(): start_and(native.site_deadlock)", ["-n1"]),
-        (signal.SIGKILL, "def test_it(): pass\n    if '-c' in sys.orig_argv: start_and(native.site_spin)", []),
+        (
+            signal.SIGKILL,
+            "def test_it(): pass\n    if '-c' in sys.orig_argv: start_and(native.site_spin)",
+            [],
+        ),
     ],
 )
 def test_nothing_outlives_pytest(write, tmp_path, ending, code, extra):

@@ -1,11 +1,9 @@
 """Every way to hang ends at the limit, with its stacks. Compiling is no hang."""
 
-import ctypes
 import errno
 import platform
 import shutil
 import subprocess
-import textwrap
 
 import pytest
 from conftest import MODES, wait_until
@@ -154,5 +152,5 @@ def test_waiting_for_another_workers_compiler_counts_as_compiling(tmp_path):
         subprocess.Popen(["cat"], stdin=subprocess.PIPE) as waiter,
         subprocess.Popen(["./nvcc", "-c", "read x", "k.cu"], cwd=tmp_path, stdin=subprocess.PIPE),
     ):
-        wait_until(lambda: compiling(waiter.pid, tmp_path) == "k.cu, in another process")
-        assert compiling(waiter.pid, tmp_path / "another cache") is None
+        wait_until(lambda: compiling(waiter.pid, [], tmp_path) == "k.cu, in another process")
+        assert compiling(waiter.pid, [], tmp_path / "another cache") is None

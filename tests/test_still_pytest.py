@@ -65,7 +65,10 @@ def counts(run):
 
 def junit(path):
     cases = ElementTree.parse(path).iter("testcase")
-    return [(case.get("name"), [(part.tag, part.get("value")) for part in case.iter()]) for case in cases]
+    return [
+        (case.get("name"), [(part.tag, part.get("value")) for part in case.iter()])
+        for case in cases
+    ]
 
 
 @pytest.mark.parametrize("extra", [[], ["-x"], ["--maxfail=3"], ["-k", "sub", "-x"]], ids=str)
@@ -126,7 +129,10 @@ def test_fixtures_of_every_scope_live_as_long_as_in_a_plain_run(run_pytest, writ
     write(conftest, "package/conftest.py")
     write("", "package/__init__.py")
     for name in "ab":
-        write("class TestIt:\n def test_1(self): pass\n def test_2(self): pass", f"package/test_{name}.py")
+        write(
+            "class TestIt:\n def test_1(self): pass\n def test_2(self): pass",
+            f"package/test_{name}.py",
+        )
 
     def events(*options):
         assert run_pytest(*options).status == 0
@@ -171,7 +177,10 @@ def test_what_plugins_and_tests_write_to_the_terminal_is_shown_once(run_pytest, 
 def test_a_debugger_turns_isolation_off_and_says_so(run_pytest, write, flag):
     write("import sys\ndef test_it(): assert sys.orig_argv[1] == '-m'")
     write("[pytest]\naddopts = --pdbcls=absent:Debugger", "pytest.ini")
-    write("import unittest.mock\nclass Debugger:\n def __init__(self): self.runcall = lambda f: f()", "absent.py")
+    write(
+        "import unittest.mock\nclass Debugger:\n def __init__(self): self.runcall = lambda f: f()",
+        "absent.py",
+    )
     run = run_pytest("--guard", flag)
     assert run.outcomes == {"test_it": "passed"}
     assert f"{flag} turns vllm-guard's isolation off" in run.output
@@ -267,7 +276,10 @@ def test_rerunfailures_reruns_failures_crashes_and_hangs(run_pytest, write, tmp_
             os.abort()
     """)
     run = run_pytest("--guard", extra, plugins=["rerunfailures"])
-    attempts = {name: len((tmp_path / name).read_text()) for name in ("once", "recovers", "always", "filtered")}
+    attempts = {
+        name: len((tmp_path / name).read_text())
+        for name in ("once", "recovers", "always", "filtered")
+    }
     assert attempts == {"once": 2, "recovers": 4, "always": 3, "filtered": 1}
     assert counts(run) == "2 failed, 2 passed, 6 rerun"
     assert "Crashed with SIGABRT" in run.detail("test_always_crashes")

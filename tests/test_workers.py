@@ -43,7 +43,9 @@ def check_mixed(run):
 
 
 @pytest.mark.usefixtures("faults")
-@pytest.mark.parametrize("dist", ["load", "loadscope", "loadfile", "loadgroup", "worksteal", "each"])
+@pytest.mark.parametrize(
+    "dist", ["load", "loadscope", "loadfile", "loadgroup", "worksteal", "each"]
+)
 def test_every_dist_mode(run_pytest, write, dist):
     write(MIXED)
     run = run_pytest("--guard", "--guard-mode=reuse", "-n2", f"--dist={dist}")
@@ -109,7 +111,9 @@ def three_gpus(libraries, tmp_path):
     driver = tmp_path / "driver"
     driver.mkdir()
     source = CHECKOUT / "tests" / "nvml_with_gpus.cpp"
-    subprocess.run(["c++", "-shared", "-fPIC", source, "-o", driver / "libnvidia-ml.so.1"], check=True)
+    subprocess.run(
+        ["c++", "-shared", "-fPIC", source, "-o", driver / "libnvidia-ml.so.1"], check=True
+    )
     return {
         **simulator_variables(PROFILES["b200"], libraries),
         "LD_LIBRARY_PATH": f"{driver}:{libraries}",
@@ -118,7 +122,9 @@ def three_gpus(libraries, tmp_path):
     }
 
 
-def test_each_worker_has_its_gpu_and_multi_gpu_tests_have_theirs_alone(run_pytest, write, three_gpus):
+def test_each_worker_has_its_gpu_and_multi_gpu_tests_have_theirs_alone(
+    run_pytest, write, three_gpus
+):
     write("""
         import os, time, pytest
         pytestmark = pytest.mark.guard(mode="reuse")
@@ -140,7 +146,9 @@ def test_each_worker_has_its_gpu_and_multi_gpu_tests_have_theirs_alone(run_pytes
     assert sorted(len(gpus) for _, gpus, *_ in uses) == [1] * 9 + [3] * 3
     own = {(worker, *gpus) for worker, gpus, *_ in uses if len(gpus) == 1}
     assert len(own) == len(dict(own)) == len(set(dict(own).values())) > 1
-    for (_, gpus, start, end), (_, others, other_start, other_end) in itertools.combinations(uses, 2):
+    for (_, gpus, start, end), (_, others, other_start, other_end) in itertools.combinations(
+        uses, 2
+    ):
         assert end < other_start or other_end < start or not set(gpus) & set(others)
 
 

@@ -17,8 +17,8 @@ from pytest_vllm_guard.isolation.inspection import is_stopped, look_at
 from pytest_vllm_guard.isolation.portraits import Portrait
 from pytest_vllm_guard.isolation.processes import command_of
 from pytest_vllm_guard.isolation.records import Delivery, Record, read_records
-from pytest_vllm_guard.isolation.witness import Witness
 from pytest_vllm_guard.isolation.wire import WIRE_LOST_STATUS
+from pytest_vllm_guard.isolation.witness import Witness
 
 _MOST_PROCESSES = 12
 _ROUTINE_SIGNALS = (signal.SIGINT, signal.SIGPIPE)
@@ -113,7 +113,10 @@ class Coroner:
         for records in by_process.values():
             delivery = records[-1].delivery()
             if delivery and delivery.number not in _ROUTINE_SIGNALS:
-                is_old, is_fault = records[0].nanoseconds < self._started, delivery.number in deaths.FAULTS
+                is_old, is_fault = (
+                    records[0].nanoseconds < self._started,
+                    delivery.number in deaths.FAULTS,
+                )
                 if not is_old or is_fault or delivery.number == signal.SIGKILL:
                     found.append(((is_old, not is_fault), (records[0], delivery, records)))
         return (death for _, death in sorted(found, key=lambda pair: pair[0])[:_MOST_PROCESSES])

@@ -21,6 +21,7 @@ FAULTS: dict[int, str] = {
     signal.SIGTRAP: "a trap instruction",
     signal.SIGSYS: "a system call that is not allowed",
 }
+KERNEL_COUNTERS = Path("/proc/vmstat")
 CLOSED_OUR_DESCRIPTORS = "Crashed: the test closed descriptors that pytest and its supervisor use"
 
 
@@ -38,7 +39,7 @@ class Explanation:
 def count_oom_kills() -> int | None:
     """On the whole machine, those within a container's limit included."""
     try:
-        count = re.search(rb"\noom_kill (\d+)", Path("/proc/vmstat").read_bytes())
+        count = re.search(rb"\noom_kill (\d+)", KERNEL_COUNTERS.read_bytes())
     except OSError:
         return None
     return int(count[1]) if count else None

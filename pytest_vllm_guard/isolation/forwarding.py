@@ -68,7 +68,9 @@ class Forwarder:
         attempt = getattr(item, "execution_count", None)  # pytest-rerunfailures sets it
         if not self._deaths.include(attempt):
             xfail = _xfail_reason(item)
-            self._wire.send("phase", when=when, attempt=attempt, xfail=xfail, failed=self._has_failed)
+            self._wire.send(
+                "phase", when=when, attempt=attempt, xfail=xfail, failed=self._has_failed
+            )
         with self._terminal.forwarding_to(self._wire):
             yield
 

@@ -83,7 +83,9 @@ class Host:
         return any(Path(os.path.normpath(path)).is_relative_to(p) for p in self._role["left_out"])
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_make_collect_report(self, collector: pytest.Collector) -> pytest.CollectReport | None:
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> pytest.CollectReport | None:
         if isinstance(collector, pytest.Session):
             return None
         if self._is_left_out(collector.path):

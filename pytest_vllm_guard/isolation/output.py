@@ -82,7 +82,9 @@ class Redirection:
         self._has_logged = False
         manager = config.pluginmanager.get_plugin("capturemanager")
         captures = getattr(manager, "_global_capturing", None)
-        for standard, name, file, real in zip((1, 2), ("out", "err"), captured, terminal, strict=True):
+        for standard, name, file, real in zip(
+            (1, 2), ("out", "err"), captured, terminal, strict=True
+        ):
             os.dup2(real, standard)
             capture = getattr(captures, name, None)
             if capture is not None and hasattr(capture, "targetfd_save"):

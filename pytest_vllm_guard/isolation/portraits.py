@@ -101,7 +101,9 @@ class Portrait:
         blocks = texts[:1]
         others = Counter(filter(None, texts[1:]))
         for text, count in itertools.islice(others.items(), _MOST_THREADS):
-            blocks.append(f"{'Another thread' if count == 1 else f'{count} other threads'}:\n{text}")
+            blocks.append(
+                f"{'Another thread' if count == 1 else f'{count} other threads'}:\n{text}"
+            )
         if len(others) > _MOST_THREADS:
             blocks.append(f"{len(others) - _MOST_THREADS} more stacks are left out.")
         blocks += [f"Missing: {lack}." for lack in self.missing]

@@ -32,7 +32,10 @@ class RunningTest:
         death = self._undecided
         if death is None:
             return {"attempts": 0, "death": ""}
-        return {"attempts": vars(death)["rerun"] + 1, "death": death.longreprtext.partition("\n")[0]}
+        return {
+            "attempts": vars(death)["rerun"] + 1,
+            "death": death.longreprtext.partition("\n")[0],
+        }
 
     def enter_phase(self, message: Message) -> None:
         if message["when"] == "setup":
@@ -68,7 +71,9 @@ class RunningTest:
         phase: Phase = self._phase["when"]
         sections = [*(self._last.sections if self._last else [])]
         sections += [(f"Captured {name} {phase}", text) for name, text in output.items()]
-        report = reports.of_death(self.item, phase, why, sections, time.monotonic() - self._phase_start)
+        report = reports.of_death(
+            self.item, phase, why, sections, time.monotonic() - self._phase_start
+        )
         report.user_properties = self._last.user_properties if self._last else []
         if self._teardown and self._teardown.passed:
             self._teardown = None
@@ -115,7 +120,9 @@ class RunningTest:
 
     def warn(self, message: Message) -> None:
         # Importing a warning's own module here could initialise CUDA in the supervisor.
-        loaded = (getattr(sys.modules.get(module), name, None) for module, name in message["classes"])
+        loaded = (
+            getattr(sys.modules.get(module), name, None) for module, name in message["classes"]
+        )
         category = next(each for each in loaded if isinstance(each, type))
         name, text = message["classes"][0][1], message["text"]
         text = text if category.__name__ == name else f"{name}: {text}"

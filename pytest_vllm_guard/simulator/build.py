@@ -33,7 +33,9 @@ def build_libraries(toolkit: Toolkit) -> Path:
         objects = [folder / f"properties{release}.o" for release in releases]
         for headers, output in zip(releases.values(), objects, strict=True):
             includes = ("-isystem", str(headers), "-isystem", str(own_headers))
-            run_compiler("CXX", *CXX_FLAGS, *includes, "-c", NATIVE / "properties.cpp", "-o", output)
+            run_compiler(
+                "CXX", *CXX_FLAGS, *includes, "-c", NATIVE / "properties.cpp", "-o", output
+            )
         separate = ("properties.cpp", "nvml.cpp")
         sources = [path for path in sorted(NATIVE.glob("*.cpp")) if path.name not in separate]
         for name, inputs in {

@@ -3,11 +3,10 @@
 That Python may be of any version, with none of our packages.
 """
 
+import _signal  # type: ignore[import-not-found]  # `signal` would import a dozen modules
 import faulthandler
 import os
 import sys
-
-import _signal  # type: ignore[import-not-found]  # `signal` would import a dozen modules
 
 _PYTHON_STACKS_SIGNAL = _signal.SIGRTMIN + 8
 
