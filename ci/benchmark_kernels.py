@@ -112,7 +112,8 @@ def benchmark(folder: Path, chosen: list[str]) -> bool:
     cold, warm = measure(suite(*chosen)), measure(suite(*chosen))
     print(f"cold: {cold}\nwarm: {warm}", flush=True)
 
-    gpu, toolkit = PROFILE.simulated(), find_toolkit(PROFILE.capability)
+    gpu = PROFILE.simulated()
+    toolkit = find_toolkit(gpu.capability)
     tools = build_tools(toolkit)
     variables = {
         **stack.simulated_variables(gpu, toolkit, tools),

@@ -23,7 +23,5 @@ def key_of(item: pytest.Item) -> str:
 
 def tests_by_key(session: pytest.Session) -> dict[str, pytest.Item]:
     """With those that were deselected, as a plugin may choose otherwise in each process."""
-    return {
-        **session.config.stash.get(_COLLECTED, {}),
-        **{key_of(item): item for item in session.items},
-    }
+    collected = session.config.stash.get(_COLLECTED, {})
+    return collected | {key_of(item): item for item in session.items}

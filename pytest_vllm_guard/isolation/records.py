@@ -33,7 +33,7 @@ class Record:
     nanoseconds: int
     pid: int
     kind: str
-    """`died`, `exited`, `stacks` if asked, `reaped` by its parent, or `python` from faulthandler alone."""
+    """`died`, `exited`, `stacks` if asked, `reaped` by its parent, or faulthandler's `python`."""
     path: Path
 
     @functools.cached_property

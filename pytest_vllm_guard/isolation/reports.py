@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal
 
 import pytest
 
@@ -39,8 +39,8 @@ def of_death(
 def add_to_failure(report: pytest.TestReport, why: Explanation) -> None:
     text = why.text + _as_text(report.sections)
     report.sections = []
-    longrepr = report.longrepr
-    if longrepr is not None and hasattr(longrepr, "addsection"):
+    longrepr: Any = report.longrepr
+    if hasattr(longrepr, "addsection"):
         longrepr.addsection("Processes below this test", text)
     else:
         report.longrepr = f"{longrepr}\n\n{text}"

@@ -130,6 +130,8 @@ class Supervisor:
             if why is None:
                 if hazard := host.ready and host.ready["fork_hazard"]:
                     self._progress.say(f"{hazard}, so each new process must start afresh")
+            elif host.uncollected:  # pytest gives up if an argument names a test of such a file
+                self._close_host()
             elif host.collecting is None or host.collecting in known:
                 raise SetupError(f"the host of isolated tests did not start. {why.text}")
             else:
