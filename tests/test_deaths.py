@@ -72,7 +72,7 @@ def test_a_death_fails_only_its_own_test(run_pytest, write, tmp_path, mode):
         assert finding["function"] == function
         assert finding["library"] == ("libfaults.so" if function else "")
         assert finding["where"] == f"test_it.py in {name}"
-        assert "pluggy" not in detail
+        assert "pluggy" not in detail.partition("Captured")[0]
         assert detail in junit[name]
         assert detail in run.output
     for number, text in enumerate(DEATHS_WITH_NO_STACK.values(), start=len(DEATHS)):

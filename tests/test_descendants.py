@@ -136,14 +136,14 @@ def test_a_leak_is_ended_and_reported(run_pytest, write, tmp_path, mode):
     """
     write(conftest, "conftest.py")
     write("""
-        import multiprocessing, subprocess, time
+        import multiprocessing, psutil, subprocess, time
         def test_leaks():
             subprocess.run("trap '' TERM; setsid sleep 601 &", shell=True)
         def test_tidy():
             context = multiprocessing.get_context("spawn")
             context.Process(target=time.sleep, args=[600], daemon=True).start()
         def test_the_conftests_server_lives_on(pytestconfig):
-            assert pytestconfig.server.poll() is None
+            assert psutil.Process(pytestconfig.server.pid).status() == 'sleeping'
     """)
     run = run_pytest("--guard", mode, "--junitxml=junit.xml")
     assert run.status == 0
