@@ -68,6 +68,11 @@ def test_a_descendant_that_hung_is_shown_whatever_its_parent_did(run_pytest, wri
     """)
     run = run_pytest("--guard")
     assert "site_deadlock (libfaults.so)" in run.detail("test_left")
+    assert [leak["command"] for leak in run.record["leaks"]] == [
+        "a fork of the test's Python",
+        "sleep 600",
+    ]
+    assert "pystack reads only Python processes" in run.detail("test_program")
     assert "Killed with SIGTERM" in run.detail("test_ended[terminate]")
     assert "site_spin (libfaults.so)" in run.detail("test_ended[terminate]")
     assert "Killed with SIGKILL" in run.detail("test_ended[kill]")

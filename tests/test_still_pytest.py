@@ -74,6 +74,7 @@ def junit(path):
 @pytest.mark.parametrize("extra", [[], ["-x"], ["--maxfail=3"], ["-k", "sub", "-x"]], ids=str)
 def test_outcomes_are_those_of_a_plain_run(run_pytest, write, tmp_path, extra):
     write(ORDINARY)
+    write("[pytest]\njunit_family = xunit1", "pytest.ini")
     plain = run_pytest("--junitxml=plain.xml", *extra)
     assert plain.status == 1
     for mode in ("fresh", "reuse"):

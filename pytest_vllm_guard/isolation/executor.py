@@ -107,6 +107,7 @@ class Executor:
             for child in multiprocessing.active_children():
                 if child.daemon:
                     child.terminate()
+            multiprocessing._children.clear()  # a leak is reported, not waited for
         self._save_coverage()
         atexit._run_exitfuncs()
         output.flush()

@@ -74,7 +74,7 @@ def _thread(native: list[list[str]], python: list[list[str]]) -> Thread:
 def _why_pystack_failed(errors: str) -> str:
     if re.search(r"not permitted|Permission", errors):
         return "has no ptrace rights here"
-    if re.search(r"InvalidPythonProcess|NotEnoughInformation", errors):
+    if re.search(r"InvalidPythonProcess|NotEnoughInformation|determine python version", errors):
         return "reads only Python processes"
     return f"failed ({(errors.strip().splitlines() or ['it was killed'])[-1]})"
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pytest_vllm_guard.datatypes.results import Finding, FindingKind, blame
+from pytest_vllm_guard.isolation.keeper import ROLE_VARIABLE
 
 _MOST_FRAMES = 20
 _MOST_THREADS = 8
@@ -111,5 +112,7 @@ class Portrait:
 
 
 def one_line(command: str) -> str:
+    if ROLE_VARIABLE in command:
+        return "a fork of the test's Python"
     text = " ".join(command.replace("\0", " ").encode(errors="replace").decode().split())
     return text if len(text) <= _LONGEST_COMMAND else f"{text[:_LONGEST_COMMAND]}..."
