@@ -8,21 +8,17 @@ It builds in an empty cache, so leave the machine to it. Exits with 1 if a targe
 from __future__ import annotations
 
 import argparse
-import contextlib
 import json
 import os
 import re
-import resource
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import psutil
+from measuring import Cost, measure, report
 
 from pytest_vllm_guard.adapters import stack
 from pytest_vllm_guard.hardware.profiles import PROFILES
@@ -34,33 +30,6 @@ CHECKOUT = Path(__file__).parents[1]
 PROFILE = PROFILES["b200"]
 LOOPED_CASES = "(test_prefill_lengths or test_prefill_edges) and fa2"
 ROUNDS = 3
-
-
-@dataclass(frozen=True)
-class Cost:
-    seconds: float
-    cpu_seconds: float
-    peak_gb: float
-
-
-def measure(command: list[Any], **options: Any) -> Cost:
-    """Memory is the largest sum, over the process tree, of proportional set sizes."""
-    before, started, peak = _children_cpu(), time.perf_counter(), 0
-    with psutil.Popen(command, stdout=subprocess.DEVNULL, **options) as process:
-        while process.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                tree = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(each.memory_full_info().pss for each in tree))
-            with contextlib.suppress(psutil.TimeoutExpired):
-                process.wait(1)
-    if process.returncode:
-        sys.exit(f"this ended with status {process.returncode}: {' '.join(map(str, command))}")
-    return Cost(time.perf_counter() - started, _children_cpu() - before, peak / 1e9)
-
-
-def _children_cpu() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
 
 
 def suite(*options: str) -> list[str]:
@@ -97,13 +66,6 @@ def loop_rates(variables: dict[str, str], record: Path) -> tuple[float, float]:
         env={**os.environ, **variables},
     )
     return (len(finished) - 1) / (finished[-1] - finished[0]), len(cases) / float(bare.split()[-1])
-
-
-def report(what: str, value: float, low: float = 0, high: float = float("inf")) -> bool:
-    met = low <= value <= high
-    target = f"at least {low}" if low else f"at most {high}"
-    print(f"{what}: {value:.2f} ({target}{'' if met else ': MISSED'})", flush=True)
-    return met
 
 
 def benchmark(folder: Path, chosen: list[str]) -> bool:

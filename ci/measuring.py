@@ -1,0 +1,47 @@
+"""What the benchmarks share."""
+
+from __future__ import annotations
+
+import contextlib
+import resource
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    cpu_seconds: float
+    peak_gb: float
+
+
+def measure(command: list[Any], **options: Any) -> Cost:
+    """Memory is the largest sum, over the process tree, of proportional set sizes."""
+    before, started, peak = _children_cpu(), time.perf_counter(), 0
+    with psutil.Popen(command, stdout=subprocess.DEVNULL, **options) as process:
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                tree = [process, *process.children(recursive=True)]
+                peak = max(peak, sum(each.memory_full_info().pss for each in tree))
+            with contextlib.suppress(psutil.TimeoutExpired):
+                process.wait(1)
+    if process.returncode:
+        sys.exit(f"this ended with status {process.returncode}: {' '.join(map(str, command))}")
+    return Cost(time.perf_counter() - started, _children_cpu() - before, peak / 1e9)
+
+
+def _children_cpu() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def report(what: str, value: float, low: float = 0, high: float = float("inf")) -> bool:
+    met = low <= value <= high
+    target = f"at least {low}" if low else f"at most {high}"
+    print(f"{what}: {value:.2f} ({target}{'' if met else ': MISSED'})", flush=True)
+    return met
