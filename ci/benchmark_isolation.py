@@ -28,7 +28,7 @@ RUNNERS = {
     "pytest-isolate": ("pytest-isolate", "--isolate"),
     "pytest-isolated": ("pytest-isolated", "--isolated"),
 }
-FEWER_TESTS = {"pytest-isolated": 10}  # it imports torch for each
+FEWER_TESTS = {"pytest-isolated": 5}  # it imports torch for each
 
 
 def seconds(runner: str | None, count: int) -> float:

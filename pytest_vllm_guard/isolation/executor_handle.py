@@ -13,10 +13,16 @@ import psutil
 from pytest_vllm_guard.datatypes.results import FindingKind
 from pytest_vllm_guard.isolation.deaths import CLOSED_OUR_DESCRIPTORS, Explanation
 from pytest_vllm_guard.isolation.host_handle import HostHandle
-from pytest_vllm_guard.isolation.processes import GRACE_SECONDS
+from pytest_vllm_guard.isolation.processes import GRACE_SECONDS, descendants
 from pytest_vllm_guard.isolation.wire import Wire
 
 _SWEEP_SECONDS = 10 * GRACE_SECONDS
+
+
+def _dead_end() -> int:
+    ours, theirs = socket.socketpair()
+    theirs.close()
+    return ours.detach()
 
 
 class ExecutorHandle:
@@ -24,15 +30,24 @@ class ExecutorHandle:
         self.host = host
         self.leaks: list[dict[str, Any]] = []
         self.status: int | None = None
-        ours, theirs = socket.socketpair()
-        self.wire = Wire(ours)
-        with theirs:
-            host.wire.send("start", [theirs.fileno()])
-        forked = host.receive(None)
-        self.pid: int = forked.get("pid", host.pid) if forked else host.pid
+        self._idle: list[int] | None = None
+        host.wire.send("start")
+        forked = host.receive(None) or {}
+        self.pid: int = forked.get("pid", host.pid)
+        # A host that has died gives none, and a dead end then reads as the executor's death.
+        (descriptor,) = host.wire.take_descriptors() or [_dead_end()]
+        self.wire = Wire.inherited(descriptor)
+
+    def _not_the_tests(self) -> list[int]:
+        """The processes below the host that no test started. It says so after each fork."""
+        if self._idle is None:
+            message = self.host.receive(_SWEEP_SECONDS) if self.host.status is None else None
+            self._idle = message.get("pids", []) if message else []
+        return self._idle
 
     def has_ended(self, timeout: float = 0) -> bool:
         """True once the host has also ended all that it left behind."""
+        self._not_the_tests()
         if self.status is None:
             message = self.host.receive(timeout) if self.host.status is None else None
             if message and message["kind"] == "ended":
@@ -42,7 +57,9 @@ class ExecutorHandle:
         return self.status is not None
 
     def descendants(self) -> list[psutil.Process]:
-        return [process for process in self.host.processes_of_tests() if process.pid != self.pid]
+        """All that it has started, daemons included."""
+        below = descendants(self.host.pid, self._not_the_tests())
+        return [process for process in below if process.pid != self.pid]
 
     def death(self) -> Explanation:
         """Why it stopped talking."""

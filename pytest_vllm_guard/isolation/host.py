@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import json
 import os
+import socket
 import sys
 import threading
 from collections.abc import Generator
@@ -121,23 +122,30 @@ class Host:
         hazard = hazard or processes.ask_a_fork(self._environments.fork_hazard)
         # What a conftest has started serves every test.
         spared = [process.pid for process in processes.descendants(os.getpid())]
-        wire.send("ready", fork_hazard=hazard, spared=spared)
-        while wire.receive():
-            (connection,) = wire.take_descriptors()
+        wire.send("ready", fork_hazard=hazard)
+
+        def fork() -> tuple[int, socket.socket]:
+            supervisors_end, executors_end = socket.socketpair()
             if (pid := forking.fork()) == 0:
                 wire.close()
+                supervisors_end.close()
                 if hazard:
-                    self._become_new_pytest(config, connection)
-                executor.serve(connection)
-            os.close(connection)
-            wire.send("forked", pid=pid)
-            while (ended := os.wait())[0] != pid:  # orphans too, or they would seem to live on
-                pass
-            status = os.waitstatus_to_exitcode(ended[1])
-            leaked = processes.await_descendants(_LEAK_SECONDS, spared) if status == 0 else []
-            leaks = [_describe_leak(process) for process in leaked]
-            processes.end_descendants(spared)
-            wire.send("ended", status=status, leaks=leaks)
+                    self._become_new_pytest(config, executors_end.detach())
+                executor.serve(executors_end.detach())
+            executors_end.close()
+            return pid, supervisors_end
+
+        waiting = None
+        while wire.receive():
+            pid, connection = waiting if waiting and processes.is_child(waiting[0]) else fork()
+            earlier = set(psutil.pids())
+            with connection:
+                wire.send("forked", [connection.fileno()], pid=pid)
+            # Forking is half the cost of a short test, so the next executor is made meanwhile.
+            waiting = None if hazard else fork()
+            idle = [*spared, waiting[0]] if waiting else spared
+            wire.send("idle", pids=idle)
+            wire.send("ended", **_see_out(pid, idle, earlier))
 
     def _become_new_pytest(self, config: pytest.Config, connection: int) -> NoReturn:
         for descriptor in (connection, *self._role["output"], *self._role["terminal"]):
@@ -146,6 +154,18 @@ class Host:
         os.chdir(config.invocation_params.dir)
         variables = {**self._variables, keeper.ROLE_VARIABLE: role}
         os.execve(sys.executable, keeper.command("run_pytest"), variables)
+
+
+def _see_out(executor: int, spared: list[int], earlier: set[int]) -> dict[str, Any]:
+    """Waits for an executor, and ends what it leaves. `earlier` are the processes before it ran."""
+    while (ended := os.wait())[0] != executor:  # orphans too, or they would seem to live on
+        pass
+    status, leaks = os.waitstatus_to_exitcode(ended[1]), []
+    if set(psutil.pids()) - earlier - set(spared):  # far cheaper than reading the tree
+        leaked = processes.await_descendants(_LEAK_SECONDS, spared) if status == 0 else []
+        leaks = [_describe_leak(process) for process in leaked]
+        processes.end_descendants(spared)
+    return {"status": status, "leaks": leaks}
 
 
 def _describe_leak(process: psutil.Process) -> dict[str, Any]:

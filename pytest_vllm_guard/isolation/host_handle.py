@@ -113,10 +113,6 @@ class HostHandle:
         log = take_text(self._log.fileno())
         return Explanation(why.finding, f"{why.text}\n\nThis was as the host {doing}.\n\n{log}")
 
-    def processes_of_tests(self) -> list[psutil.Process]:
-        """The executor, and all that it has started, daemons included."""
-        return descendants(self.pid, self.ready["spared"] if self.ready else ())
-
     def close(self, is_idle: bool = False) -> None:
         """An idle host is given time to run its pytest_unconfigure hooks."""
         self.wire.close()

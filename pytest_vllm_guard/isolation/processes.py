@@ -67,6 +67,14 @@ def _is_alive(process: psutil.Process) -> bool:
         return False
 
 
+def is_child(pid: int) -> bool:
+    """Whether it is a live child of this process."""
+    try:
+        return os.waitpid(pid, os.WNOHANG)[0] == 0
+    except ChildProcessError:
+        return False
+
+
 def command_of(process: psutil.Process) -> str:
     try:
         return " ".join(process.cmdline()) or process.name()
