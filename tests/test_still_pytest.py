@@ -233,9 +233,9 @@ def test_asyncio_and_hypothesis(run_pytest, write, mode):
     write("""
         import asyncio, pytest, pytest_asyncio
         from hypothesis import given, strategies
-        @pytest_asyncio.fixture(scope="module", loop_scope="module")
+        @pytest_asyncio.fixture
         async def loop(): yield asyncio.get_running_loop()
-        @pytest.mark.asyncio(loop_scope="module")
+        @pytest.mark.asyncio
         @pytest.mark.parametrize("again", [0, 1])
         async def test_loop(loop, again): assert loop is asyncio.get_running_loop()
         @pytest.mark.asyncio

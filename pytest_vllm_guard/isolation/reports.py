@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 import pytest
+from _pytest._code import code
 
 from pytest_vllm_guard.isolation.deaths import Explanation
 
@@ -30,7 +31,14 @@ def of_death(
     duration: float,
 ) -> pytest.TestReport:
     report = passed(item, phase)
-    report.outcome, report.longrepr = "failed", why.text.rstrip() + _as_text(sections)
+    lines = code.ReprEntryNative([why.text.rstrip(), _as_text(sections), "\n"])
+    path, line, _ = item.location
+    report.outcome = "failed"
+    report.longrepr = code.ReprExceptionInfo(
+        reprtraceback=code.ReprTraceback([lines], None, "native"),
+        # The short summary, and JUnit's message.
+        reprcrash=code.ReprFileLocation(path, (line or 0) + 1, why.text.partition("\n")[0]),
+    )
     report.duration, report.start = duration, time.time() - duration
     report.__dict__["guard_finding"] = why.finding.to_json() if why.finding else None
     return report
