@@ -70,6 +70,7 @@ def loop_rates(variables: dict[str, str], record: Path) -> tuple[float, float]:
 
 def benchmark(folder: Path, chosen: list[str]) -> bool:
     os.environ["VLLM_GUARD_CACHE"] = str(folder / "cache")
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     print(stack.versions(), f"on {os.cpu_count()} cores")
     cold, warm = measure(suite(*chosen)), measure(suite(*chosen))
     print(f"cold: {cold}\nwarm: {warm}", flush=True)
@@ -87,9 +88,11 @@ def benchmark(folder: Path, chosen: list[str]) -> bool:
 
     modules, stock = build_stock(stack.simulated_workspace(gpu, tools), tools, folder / "stock")
     print(f"stock build of {modules} modules: {stock}")
-    compiling = cold.seconds - warm.seconds
+    compiling = cold.cpu_seconds - warm.cpu_seconds
     met = [
-        report("compilation, as a share of stock", compiling / stock.seconds, high=0.4),
+        report(
+            "compilation, as a share of stock's CPU time", compiling / stock.cpu_seconds, high=0.4
+        ),
         report("rate, as a share of the bare loop's", ours / bare, low=0.25),
         report("peak memory in GB", max(cold.peak_gb, warm.peak_gb), high=6),
     ]

@@ -105,6 +105,7 @@ class GpuEnvironments:
         if target.simulated:
             gpu.prepare_to_fork_simulated()
         apis = {each.stash[CASE].api for each in item.session.items if CASE in each.stash}
+        _drop_log_capture_if_unused(item)
         modules = ["checks"]
         modules += ["adapters.flashinfer_calls"] if apis else []
         modules += ["adapters.vllm_calls"] if "vllm" in apis else []
@@ -124,6 +125,25 @@ class GpuEnvironments:
 
 def _uses_real_gpu(item: pytest.Item) -> bool:
     return TARGET in item.stash and not item.stash[TARGET].simulated
+
+
+def _drop_log_capture_if_unused(item: pytest.Item) -> None:
+    """Among torch's loggers it takes a sixth of a case's time. Their text is captured anyway."""
+    config = item.config
+    ours = [
+        each for each in item.session.items if each.stash.get(TARGET, None) == item.stash[TARGET]
+    ]
+    only_sweeps = all(
+        CASE in each.stash and "caplog" not in vars(each)["fixturenames"] for each in ours
+    )
+    settings = ("log_cli", "log_cli_level", "log_file", "log_level")
+    plugin = config.pluginmanager.get_plugin("logging-plugin")
+    if (
+        plugin
+        and only_sweeps
+        and not any(config.getoption(s, None) or config.getini(s) for s in settings)
+    ):
+        config.pluginmanager.unregister(plugin)
 
 
 def _import_early(module: str) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import traceback
 from collections.abc import Generator
 from typing import Any
@@ -96,7 +95,7 @@ class Judge:
         case = item.stash.get(CASE, None)
         facts = case.facts() if case else None
         verdict = {
-            "gpu": dataclasses.asdict(target),
+            "gpu": vars(target),
             "stack": versions(),
             "evidence": evidence,
             "case": facts,

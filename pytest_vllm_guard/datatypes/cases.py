@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -92,7 +91,7 @@ class AttentionCase:
     def facts(self) -> dict[str, Any]:
         """The case as flat JSON values, for run records and for matching known bugs."""
         return {
-            **dataclasses.asdict(self),
+            **vars(self),
             "query_lens": list(self.query_lens),
             "kv_lens": list(self.kv_lens),
             "requests": len(self.kv_lens),

@@ -53,6 +53,8 @@ class Attempt:
             failures=test.item.session.testsfailed,
             **test.earlier_deaths(),
         )
+        if following:
+            _ = following.location  # pytest works it out once: better now, while we wait
         while self._executor_stays is None:
             if message := wire.receive(_TICK_SECONDS):
                 self._hear(message)

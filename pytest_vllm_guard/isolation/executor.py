@@ -58,7 +58,8 @@ class Executor:
             with witness.recording_an_exit():
                 while (order := wire.receive()) and self._obey(wire, order):
                     pass
-                self._clean_up()
+                if self._prepared:  # or it was forked ahead for nothing
+                    self._clean_up()
             status = 0
         except BaseException:
             if not wire.is_ours():

@@ -94,7 +94,11 @@ class Forwarder:
         data["user_properties"] = [(name, _plain(value)) for name, value in report.user_properties]
         # The supervisor looks at a failed test's processes before its fixtures end them.
         waits = report.failed and type(report) is pytest.TestReport
-        self._wire.send("report", report=data, waits=waits)
+        # A phase's start, or the test's end, follows at once.
+        is_routine = report.passed and type(report) is pytest.TestReport
+        (self._wire.send_later if is_routine else self._wire.send)(
+            "report", report=data, waits=waits
+        )
         if waits:
             self._wire.receive()
 

@@ -26,6 +26,7 @@ class Wire:
         self._connection = connection
         self._identity = self._identify()
         self._sending = threading.Lock()
+        self._unsent = b""
         self._buffer = bytearray()
         self._descriptors: list[int] = []
         self._poller = poll()
@@ -52,10 +53,17 @@ class Wire:
         """A peer that has gone is noticed by the next read, not here."""
         if not self.closed and not self.is_ours():
             _exit(WIRE_LOST_STATUS)
-        line = _encode({"kind": kind, **fields}).encode() + b"\n"
+        self.send_later(kind, **fields)
         with self._sending, contextlib.suppress(OSError):
+            line, self._unsent = self._unsent, b""
             sent = socket.send_fds(self._connection, [line], descriptors) if descriptors else 0
             self._connection.sendall(line[sent:], socket.MSG_NOSIGNAL)
+
+    def send_later(self, kind: str, **fields: Any) -> None:
+        """With the next message. Waking the peer costs more than a short test's phase."""
+        line = _encode({"kind": kind, **fields}).encode() + b"\n"
+        with self._sending:
+            self._unsent += line
 
     def stop_sending(self) -> None:
         with contextlib.suppress(OSError):
