@@ -12,14 +12,17 @@ from pathlib import Path
 import pytest
 
 from pytest_vllm_guard.adapters import gpu, stack
+from pytest_vllm_guard.datatypes.engines import CPU_PLATFORM
 from pytest_vllm_guard.datatypes.errors import SetupError
 from pytest_vllm_guard.datatypes.gpus import GpuTarget
+from pytest_vllm_guard.engine_fixtures import SETUP
 from pytest_vllm_guard.fixtures import CASE, TARGET, exclusive_gpus
 from pytest_vllm_guard.hardware import memory
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.hardware.sharing import GpuShare
 from pytest_vllm_guard.hardware.toolkit import find_toolkit
 from pytest_vllm_guard.isolation.processes import ask_a_fork
+from pytest_vllm_guard.simulator import cpu_platform
 from pytest_vllm_guard.simulator.build import build_libraries, build_tools
 from pytest_vllm_guard.simulator.environment import simulator_variables
 
@@ -39,14 +42,21 @@ class GpuEnvironments:
         if any(map(_uses_real_gpu, items)) and hasattr(items[0].config, "workerinput"):
             self._share = GpuShare(uuids)
         needs_flashinfer = any(CASE in item.stash for item in items)
-        for module, needed in (("torch", True), ("flashinfer", needs_flashinfer)):
+        needs_vllm = any(SETUP in item.stash for item in items)
+        for module, needed in (
+            ("torch", True),
+            ("flashinfer", needs_flashinfer),
+            ("vllm", needs_vllm),
+        ):
             if needed and not stack.is_installed(module):
                 raise SetupError(
                     f"{module} is not installed; install pytest-vllm-guard beside your vLLM, "
                     "or run: pip install vllm flashinfer-python"
                 )
         for target in dict.fromkeys(item.stash[TARGET] for item in items):
-            if target.simulated:
+            if target == CPU_PLATFORM:
+                self._variables[target] = {**stack.common_variables(), **cpu_platform.variables()}
+            elif target.simulated:
                 self._prepare_simulated(target)
             else:
                 self._prepare_real(target, needs_flashinfer)
@@ -72,6 +82,8 @@ class GpuEnvironments:
 
     def variables(self, item: pytest.Item) -> dict[str, str]:
         variables = self._variables[item.stash[TARGET]] if TARGET in item.stash else {}
+        if SETUP in item.stash:
+            variables = {**variables, **stack.engine_variables()}
         if self._share and _uses_real_gpu(item):
             return {**variables, "CUDA_VISIBLE_DEVICES": ",".join(self._gpus_of(item))}
         return variables
@@ -96,11 +108,15 @@ class GpuEnvironments:
         return self._share is not None and _uses_real_gpu(item) and self._share.is_awaited()
 
     def compile_cache(self, item: pytest.Item) -> Path | None:
-        return self._caches[item.stash[TARGET]] if TARGET in item.stash else None
+        return self._caches.get(item.stash[TARGET]) if TARGET in item.stash else None
 
     def prepare_host(self, item: pytest.Item) -> None:
         target = item.stash.get(TARGET, None)
         if target is None:
+            return
+        if SETUP in item.stash:
+            if target == CPU_PLATFORM:
+                _ahead("import_ahead", target)
             return
         if target.simulated:
             gpu.prepare_to_fork_simulated()
@@ -115,11 +131,17 @@ class GpuEnvironments:
                 break
             _import_early(module)
 
+    def prepare_branch(self, item: pytest.Item) -> None:
+        setup, target = item.stash[SETUP], item.stash[TARGET]
+        if target == CPU_PLATFORM and setup.driver == "stepped":
+            _ahead("start_ahead", setup, target)
+
     def fork_hazard(self) -> str | None:
         return gpu.fork_hazard()
 
     def prepare_executor(self, item: pytest.Item) -> None:
-        if target := item.stash.get(TARGET, None):
+        # An engine starts CUDA itself, or must be able to fork.
+        if SETUP not in item.stash and (target := item.stash.get(TARGET, None)):
             gpu.start(target)
 
 
@@ -151,6 +173,13 @@ def _import_early(module: str) -> None:
     with contextlib.suppress(Exception), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         importlib.import_module(f"pytest_vllm_guard.{module}")
+
+
+def _ahead(function: str, *arguments: object) -> None:
+    """A head start too, with a function of engine.starts."""
+    with contextlib.suppress(Exception), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        getattr(importlib.import_module("pytest_vllm_guard.engine.starts"), function)(*arguments)
 
 
 def _import_hazard(module: str) -> str | None:

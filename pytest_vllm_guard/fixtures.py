@@ -19,6 +19,13 @@ TARGET = pytest.StashKey[GpuTarget]()
 CASE = pytest.StashKey[AttentionCase]()
 
 
+def uses_fixture_of(module: str, name: str, node: pytest.Item) -> bool:
+    """Another project's fixture may have the same name."""
+    info = getattr(node, "_fixtureinfo", None)
+    definitions = info.name2fixturedefs.get(name) if info else None
+    return bool(definitions and definitions[-1].func.__module__ == module)
+
+
 def exclusive_gpus(item: pytest.Item) -> int:
     """How many GPUs `multi_gpu` asks for, or 0 without that marker."""
     mark = item.get_closest_marker("multi_gpu")

@@ -1,15 +1,26 @@
-"""The pytest plugin: options, markers, and which of our hooks each process gets."""
+"""The pytest plugin: markers, fixtures, and which of our hooks each process gets."""
 
 from __future__ import annotations
 
-import argparse
 import dataclasses
 from collections.abc import Generator
 from typing import Any
 
 import pytest
 
+from pytest_vllm_guard.datatypes.engines import CPU_PLATFORM
 from pytest_vllm_guard.datatypes.errors import SetupError
+from pytest_vllm_guard.engine_fixtures import (
+    SETUP,
+    async_engine,
+    engine,
+    guard_running,
+    inject_fault,
+    search_scenarios,
+    server,
+    server_load,
+    start_server,
+)
 from pytest_vllm_guard.environments import GpuEnvironments
 from pytest_vllm_guard.fixtures import (
     TARGET,
@@ -24,20 +35,35 @@ from pytest_vllm_guard.hardware.profiles import FAMILIES, PROFILES
 from pytest_vllm_guard.isolation import host, identity, keeper
 from pytest_vllm_guard.isolation.contract import Placement
 from pytest_vllm_guard.isolation.supervisor import PLACEMENT, Supervisor
+from pytest_vllm_guard.options import MODES, add_options
 from pytest_vllm_guard.report.recorder import Recorder
 from pytest_vllm_guard.selection import Selection
 from pytest_vllm_guard.verdicts import Judge, Observer
 
-__all__ = ["check_attention", "gpu", "seeded_randn", "workspace"]  # pytest finds fixtures here
+# pytest finds fixtures here.
+__all__ = [
+    "async_engine",
+    "check_attention",
+    "engine",
+    "gpu",
+    "guard_running",
+    "inject_fault",
+    "search_scenarios",
+    "seeded_randn",
+    "server",
+    "server_load",
+    "start_server",
+    "workspace",
+]
 
 _ROLE = pytest.StashKey[dict[str, Any]]()
 _SELECTION = pytest.StashKey[Selection]()
 _ENVIRONMENTS = pytest.StashKey[GpuEnvironments]()
 _SUPERVISOR = pytest.StashKey[Supervisor]()
-_MODES = ("fresh", "reuse")
 _MARKERS = {
     "guard(mode='fresh', default_timeout=None)": "run in a process that may crash or hang",
     "guard_cases(cases=...)": "give `case` each AttentionCase of a list, or of f(gpu, tier)",
+    "guard_engine(setups=..., **settings)": "how the engine or server of this test is set up",
     "known_bug(id)": "reproduces this known bug, which counts as fixed if the test passes",
     "multi_gpu(count=2)": "needs this many real GPUs",
     **{name: f"runs on an {profile.names[0]}" for name, profile in PROFILES.items()},
@@ -46,53 +72,7 @@ _MARKERS = {
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    add = parser.getgroup("vllm-guard").addoption
-    add("--guard", action="store_true", help="isolate every test from crashes and hangs")
-    add(
-        "--guard-mode",
-        choices=_MODES,
-        help="a process for each test (default), or one kept until something goes wrong",
-    )
-    add(
-        "--guard-gpu",
-        choices=("auto", "real", "sim"),
-        default="auto",
-        help="auto (default) simulates only on a machine with no NVIDIA device",
-    )
-    add(
-        "--guard-tier",
-        choices=("quick", "full"),
-        default="quick",
-        help="how wide the sweeps are (default: quick)",
-    )
-    add(
-        "--guard-known",
-        choices=("auto", "fail"),
-        default="auto",
-        help="auto (default) makes a known bug with no released fix an xfail",
-    )
-    add(
-        "--guard-no-preload",
-        action="store_true",
-        help="preload no crash recorder into isolated tests and the programs that they start",
-    )
-    add("--guard-json", metavar="PATH", help="write the run record to this file")
-    add(
-        "--guard-compile-timeout",
-        type=_seconds,
-        default=1800.0,
-        metavar="SECONDS",
-        help="how long one test may wait for compilers, apart from --timeout (default: 1800)",
-    )
-
-
-def _seconds(text: str) -> float:
-    try:
-        if (seconds := float(text)) >= 0:
-            return seconds
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is no number of seconds; 0 means no limit")
+    add_options(parser)
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -178,10 +158,7 @@ def _prepare(config: pytest.Config, items: list[pytest.Item]) -> None:
     gpu_tests = [item for item in items if TARGET in item.stash]
     if gpu_tests:
         config.pluginmanager.register(Observer())
-        # Each GPU needs a host of its own, so its tests run together.
-        order = list(dict.fromkeys(item.stash[TARGET] for item in gpu_tests))
-        if len(order) > 1:
-            items.sort(key=lambda i: order.index(i.stash[TARGET]) if TARGET in i.stash else -1)
+        _put_alike_together(items)
     if _ROLE in config.stash or config.getoption("collectonly"):
         return
     placements = {item: placement for item in items if (placement := _placement(item))}
@@ -200,6 +177,18 @@ def _prepare(config: pytest.Config, items: list[pytest.Item]) -> None:
     _supervisor(config).shared = machine and dataclasses.asdict(machine)
 
 
+def _put_alike_together(items: list[pytest.Item]) -> None:
+    """Each GPU needs a host of its own, and each set-up an engine."""
+
+    def kind(item: pytest.Item) -> tuple[Any, Any]:
+        return item.stash.get(TARGET, None), item.stash.get(SETUP, None)
+
+    kinds = dict.fromkeys(kind(item) for item in items if TARGET in item.stash)
+    if len(kinds) > 1:
+        order = {each: index for index, each in enumerate(kinds)}
+        items.sort(key=lambda item: (SETUP in item.stash, order.get(kind(item), -1)))
+
+
 def _placement(item: pytest.Item) -> Placement | None:
     config = item.config
     mark = item.get_closest_marker("guard")
@@ -210,13 +199,17 @@ def _placement(item: pytest.Item) -> Placement | None:
         return None  # it runs no code, and must not depend on a GPU that works
     options = mark.kwargs if mark else {}
     mode = config.getoption("guard_mode") or options.get("mode", "fresh")
-    if mode not in _MODES:
+    if mode not in MODES:
         raise SetupError(f"{item.nodeid}: guard's mode is {mode!r}; use 'fresh' or 'reuse'")
     if not isinstance(options.get("default_timeout") or 0, int | float):
         raise SetupError(f"{item.nodeid}: guard's default_timeout must be a number of seconds")
     limits_are_off = config.getoption("timeout", None) == 0
     default_timeout = None if limits_are_off else options.get("default_timeout")
-    return Placement(mode == "reuse", target and (target, exclusive_gpus(item)), default_timeout)
+    setup = item.stash.get(SETUP, None)
+    # A fork of a started engine costs less than trusting one that has been used.
+    is_forked = setup is not None and setup.driver == "stepped" and target == CPU_PLATFORM
+    environment = target and (target, exclusive_gpus(item), setup is not None)
+    return Placement(mode == "reuse" and not is_forked, environment, default_timeout, setup)
 
 
 def _run_without_isolation(config: pytest.Config, gpu_tests: list[pytest.Item], flag: str) -> None:

@@ -8,16 +8,21 @@ from collections.abc import Iterable
 
 import pytest
 
+from pytest_vllm_guard import fixtures
 from pytest_vllm_guard.datatypes.cases import AttentionCase
+from pytest_vllm_guard.datatypes.engines import CPU_PLATFORM, EngineSetup
 from pytest_vllm_guard.datatypes.errors import SetupError
 from pytest_vllm_guard.datatypes.gpus import GpuTarget
-from pytest_vllm_guard.fixtures import CASE, TARGET, exclusive_gpus
+from pytest_vllm_guard.engine_fixtures import SETUP
+from pytest_vllm_guard.engine_selection import engine_fixture_of, setups_for
+from pytest_vllm_guard.fixtures import CASE, TARGET, exclusive_gpus, uses_fixture_of
 from pytest_vllm_guard.hardware.machine import Machine, inspect_machine
 from pytest_vllm_guard.hardware.profiles import FAMILIES, HARDWARE_MARKERS, PROFILES
 from pytest_vllm_guard.hardware.targets import Targets, choose_targets
 from pytest_vllm_guard.known_bugs import catalogue
 
 _TARGET_PARAMETER = "guard_target"
+_SETUP_PARAMETER = "guard_setup"
 _GPU_MARKERS = HARDWARE_MARKERS | {"guard_cases", "multi_gpu"}
 
 
@@ -52,6 +57,11 @@ class Selection:
         node = metafunc.definition
         if not _wants_gpu(node):
             return
+        if engine_fixture_of(node):
+            setups = self._setups(node)
+            metafunc.fixturenames.append(_SETUP_PARAMETER)
+            metafunc.parametrize(_SETUP_PARAMETER, setups, ids=[setup.id for setup in setups])
+            return
         metafunc.fixturenames.append(_TARGET_PARAMETER)
         sweep = node.get_closest_marker("guard_cases")
         if sweep is None:
@@ -72,6 +82,26 @@ class Selection:
         ]
         metafunc.parametrize((_TARGET_PARAMETER, "case"), pairs)
 
+    def _setups(self, node: pytest.Item) -> list[EngineSetup]:
+        try:
+            return setups_for(node, self._targets.real or CPU_PLATFORM)
+        except SetupError as error:
+            self._misuse = error
+            return [EngineSetup()]
+
+    def _assign_engine(self, item: pytest.Item) -> GpuTarget:
+        setup = _parameter(item, _SETUP_PARAMETER)
+        if not isinstance(setup, EngineSetup):
+            setup = next(iter(self._setups(item)), EngineSetup())
+        item.stash[SETUP] = setup
+        real = self._targets.real
+        if real is None:  # it stands in for whichever class the run is about
+            for name in self._targets.asked:
+                item.add_marker(name)
+        elif setup.tensor_parallel > 1:
+            item.add_marker(pytest.mark.multi_gpu(setup.tensor_parallel))
+        return real or CPU_PLATFORM
+
     def assign(self, item: pytest.Item) -> None:
         """Before -m is applied, so that it sees the markers of the test's GPU."""
         self._applied.update(mark.name for mark in item.iter_markers())
@@ -81,7 +111,9 @@ class Selection:
         marked = _hardware_marks(item)
         # A unittest case cannot be parametrized, so it gets one GPU.
         target = _parameter(item, _TARGET_PARAMETER)
-        if not isinstance(target, GpuTarget):
+        if engine_fixture_of(item):
+            target = self._assign_engine(item)
+        elif not isinstance(target, GpuTarget):
             target = self._targets.for_test(marked)[0]
         bug = item.get_closest_marker("known_bug")
         if bug and not (bug.args and bug.args[0] in catalogue()):
@@ -147,13 +179,12 @@ def _hardware_marks(node: pytest.Item) -> set[str]:
 def _wants_gpu(node: pytest.Item) -> bool:
     if any(mark.name in _GPU_MARKERS for mark in node.iter_markers()):
         return True
-    # Another project's fixture may be called `gpu` too.
-    info = getattr(node, "_fixtureinfo", None)
-    definitions = info.name2fixturedefs.get("gpu") if info else None
-    return bool(definitions and definitions[-1].func.__module__ == "pytest_vllm_guard.fixtures")
+    return bool(engine_fixture_of(node)) or uses_fixture_of(fixtures.__name__, "gpu", node)
 
 
 def _unmet_need(item: pytest.Item, target: GpuTarget, marked: set[str]) -> str | None:
+    if marked and target == CPU_PLATFORM:
+        return f"needs a real {' or '.join(sorted(marked))}"
     if marked and not marked & target.markers:
         return f"needs {' or '.join(sorted(marked))}, not an {target.name}"
     if needed := exclusive_gpus(item):

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import traceback
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import pytest
 
 from pytest_vllm_guard import known_bugs
 from pytest_vllm_guard.adapters.stack import versions
+from pytest_vllm_guard.datatypes.engines import CPU_PLATFORM
 from pytest_vllm_guard.datatypes.errors import CheckFailed, HarnessError, NotChecked
 from pytest_vllm_guard.datatypes.gpus import GpuTarget
-from pytest_vllm_guard.datatypes.results import Finding, FindingKind, blame, shorten_paths
+from pytest_vllm_guard.datatypes.results import Evidence, Finding, FindingKind, blame, shorten_paths
+from pytest_vllm_guard.engine_fixtures import SCENARIO, SETUP
 from pytest_vllm_guard.fixtures import CASE, TARGET
 
 _SUMMARY_LENGTH = 400
@@ -26,14 +29,23 @@ class Observer:
         __tracebackhide__ = True
         if TARGET not in item.stash:
             return (yield)
-        from pytest_vllm_guard.adapters.gpu import Gpu
-        from pytest_vllm_guard.checks import watching
+        with _skipping_the_unchecked():
+            if SETUP in item.stash:
+                yield
+                if SCENARIO in item.stash:
+                    item.stash[SCENARIO].finish()
+                return None
+            from pytest_vllm_guard.adapters.gpu import Gpu
+            from pytest_vllm_guard.checks import watching
 
-        try:
             with watching(Gpu(item.stash[TARGET])):
                 return (yield)
-        except NotChecked as reason:
-            raise pytest.skip.Exception(str(reason), _use_item_location=True) from None
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_setup(self) -> Generator[None]:
+        __tracebackhide__ = True
+        with _skipping_the_unchecked():
+            return (yield)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
@@ -42,18 +54,37 @@ class Observer:
         report = yield
         if TARGET in item.stash and report.failed and call.excinfo:
             report.__dict__["guard_finding"] = _finding(call.excinfo.value).to_json()
+        if SCENARIO in item.stash:
+            report.__dict__["guard_facts"] = item.stash[SCENARIO].facts()
         return report
+
+
+@contextlib.contextmanager
+def _skipping_the_unchecked() -> Iterator[None]:
+    __tracebackhide__ = True
+    try:
+        yield
+    except NotChecked as reason:
+        raise pytest.skip.Exception(str(reason), _use_item_location=True) from None
 
 
 def _finding(error: BaseException) -> Finding:
     if isinstance(error, CheckFailed):
-        return Finding("check", str(error))
+        return Finding.of_check(error)
     kind: FindingKind = "harness" if isinstance(error, HarnessError) else "exception"
     name = "Harness error" if kind == "harness" else type(error).__name__
-    summary = " ".join(shorten_paths(f"{name}: {error}").split())[:_SUMMARY_LENGTH]
+    summary = " ".join(shorten_paths(f"{name}: {error}").partition("\n\nTraceback")[0].split())[
+        :_SUMMARY_LENGTH
+    ]
     frames = reversed(traceback.extract_tb(error.__traceback__))
     where = "" if kind == "harness" else blame((frame.filename, frame.name) for frame in frames)
     return Finding(kind, summary, where)
+
+
+def _evidence(target: GpuTarget) -> Evidence:
+    if target == CPU_PLATFORM:
+        return "cpu-engine"
+    return "host-only" if target.simulated else "hardware"
 
 
 class Judge:
@@ -91,15 +122,18 @@ class Judge:
         checked = (
             report.when == "call" and not skipped and not (finding and finding.kind == "harness")
         )
-        evidence = ("host-only" if target.simulated else "hardware") if checked else None
+        evidence = _evidence(target) if checked else None
         case = item.stash.get(CASE, None)
-        facts = case.facts() if case else None
+        subject = case or item.stash.get(SETUP, None)
+        facts = getattr(report, "guard_facts", None) or (subject.facts() if subject else None)
+        mark = item.get_closest_marker("known_bug")
+        marked = mark.args[0] if mark else None
         verdict = {
             "gpu": vars(target),
             "stack": versions(),
             "evidence": evidence,
             "case": facts,
-            "size": case.size if case else 0,
+            "size": case.size if case else (facts or {}).get("requests", 0),
             "known_bug": None,
             "fixed_bug": None,
         }
@@ -107,11 +141,11 @@ class Judge:
         self._properties["guard_gpu"] = str(target)
         if report.failed:
             report.sections.append(("vllm-guard", f"{target}: {evidence or 'not checked'}"))
-        if facts and finding and (bug := known_bugs.identify(facts, target, finding)):
+        if facts and finding and (bug := known_bugs.identify(facts, target, finding, marked)):
             verdict["known_bug"] = self._properties["guard_known_bug"] = bug.id
             self._apply(bug, finding, report)
-        elif facts and report.passed and (mark := item.get_closest_marker("known_bug")):
-            bug = known_bugs.catalogue()[mark.args[0]]
+        elif facts and report.passed and marked:
+            bug = known_bugs.catalogue()[marked]
             verdict["fixed_bug"] = bug.id if bug.can_show(facts, target) else None
         return verdict
 

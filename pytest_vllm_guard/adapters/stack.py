@@ -49,6 +49,13 @@ def common_variables() -> dict[str, str]:
     }
 
 
+def engine_variables() -> dict[str, str]:
+    return {
+        "PYTHONHASHSEED": "0",  # the scheduler keeps request ids in sets
+        "VLLM_LOGGING_COLOR": "0",
+    }
+
+
 def real_variables(target: GpuTarget, toolkit: Toolkit | None) -> dict[str, str]:
     """On hardware FlashInfer compiles, caches and downloads as it would for a server."""
     defaults = {

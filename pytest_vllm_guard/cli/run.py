@@ -1,4 +1,4 @@
-"""run [kernel] [pytest arguments]: the shipped suites, from any folder"""
+"""run [kernel|engine] [pytest arguments]: the shipped suites, from any folder"""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-_SUITES = {"kernel": "kernel_tests"}
+_SUITES = {"kernel": "kernel_tests", "engine": "engine_tests"}
 _PACKAGE = Path(__file__).parents[1]
 
 

@@ -33,6 +33,8 @@ class GpuTarget:
         return self.capability >= (8, 0)
 
     def __str__(self) -> str:
+        if not self.memory_mib:
+            return f"{self.name} (no GPU)"
         return f"{self.name} ({'SIMULATED' if self.simulated else 'real'})"
 
 

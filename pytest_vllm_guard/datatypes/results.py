@@ -25,10 +25,14 @@ class Finding:
     function: str = ""
     """With `library`, the native frame that crashed or hung."""
 
+    @classmethod
+    def of_check(cls, failure: AssertionError) -> Finding:
+        return cls("check", shorten_paths(str(failure).partition("\n")[0]))
+
     @property
     def cause(self) -> str:
         """Equal for failures that differ only in their numbers."""
-        summary = re.sub(r"0x[0-9a-f]+|-?[0-9]+", "N", self.summary)
+        summary = re.sub(r"0x[0-9a-f]+|-?[0-9]+|(?<=-)[0-9a-f]{8}\b", "N", self.summary)
         return f"{self.kind}: {summary} {self.function} {self.where}"
 
     @property

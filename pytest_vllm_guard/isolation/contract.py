@@ -20,6 +20,11 @@ class Placement:
     """Tests with equal values share a host."""
     default_timeout: float | None = None
     """The limit when pytest-timeout has none."""
+    branch: Hashable = None
+    """Tests with equal values are forked from one branch of their host: see `prepare_branch`.
+
+    Of the tests that share a host, all have a value or none has.
+    """
 
 
 class Environments(Protocol):
@@ -39,6 +44,9 @@ class Environments(Protocol):
 
     def prepare_host(self, item: pytest.Item) -> None:
         """In the host, once: do the slow imports that every executor would repeat."""
+
+    def prepare_branch(self, item: pytest.Item) -> None:
+        """In a fork of the host: build what each executor of this branch will have a copy of."""
 
     def fork_hazard(self) -> str | None:
         """In a fork of the host: why such a process cannot run tests, if it cannot."""

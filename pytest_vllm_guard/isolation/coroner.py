@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from pytest_vllm_guard.datatypes.results import Finding, FindingKind
-from pytest_vllm_guard.isolation import deaths
+from pytest_vllm_guard.isolation import deaths, witness
 from pytest_vllm_guard.isolation.deaths import Explanation
 from pytest_vllm_guard.isolation.inspection import is_stopped, look_at
 from pytest_vllm_guard.isolation.portraits import Portrait
@@ -26,11 +26,16 @@ _ROUTINE_COMMAND = "multiprocessing.resource_tracker"
 
 
 class Coroner:
-    def __init__(self, records: Path, witness: Witness) -> None:
+    def __init__(self, records: Path, recorder: Witness) -> None:
         self._records = records
-        self._witness = witness
+        self._witness = recorder
         self._commands: dict[int, str] = {}
         self.start_test()
+
+    @classmethod
+    def within_a_test(cls) -> Coroner:
+        """For a test that wants to know, from now on, what becomes of its own descendants."""
+        return cls(witness.records_of_this_process(), Witness(None))
 
     def start_test(self) -> None:
         self._started = time.monotonic_ns()
@@ -100,7 +105,7 @@ class Coroner:
             if cause is None and is_recent and (delivery.number in deaths.FAULTS or starved):
                 fate = summary.replace("Crashed", "crashed", 1).replace("Killed", "was killed", 1)
                 cause = dataclasses.replace(finding, summary=f"A descendant {fate}")
-        blocks += [f"A descendant is still running, {p.name}:\n\n{p.stacks()}" for p in living]
+        blocks += [f"A descendant is {p.state}, {p.name}:\n\n{p.stacks()}" for p in living]
         return cause, blocks
 
     def _deaths_below(self, pid: int) -> Iterator[tuple[Record, Delivery, list[Record]]]:

@@ -6,9 +6,11 @@ import atexit
 import contextlib
 import json
 import os
+import signal
 import socket
 import sys
 import threading
+import traceback
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any, NoReturn
@@ -110,15 +112,50 @@ class Host:
         if order := self._wire.receive():
             if first := tests.get(order["test"]):
                 self._environments.prepare_host(first)
-            self._serve(session.config, self._wire, executor)
+            hazard = forking.thread_hazard(self._threads)
+            while order and order["branch"]:
+                self._branch(session.config, tests.get(order["test"]), executor, hazard)
+                order = self._wire.receive()
+            if order:
+                self._serve(session.config, self._wire, executor, hazard)
         session.config._ensure_unconfigure()
         atexit._run_exitfuncs()
         os._exit(0)
 
-    def _serve(self, config: pytest.Config, wire: Wire, executor: Executor) -> None:
+    def _branch(
+        self,
+        config: pytest.Config,
+        first: pytest.Item | None,
+        executor: Executor,
+        hazard: str | None,
+    ) -> None:
+        """A fork takes our place on the wire until it is told to leave."""
+        assert self._wire
+        forking.prepare()
+        if (pid := forking.fork()) == 0:
+            status = 1
+            try:
+                processes.on_parents_death(signal.SIGKILL)
+                witness.watch_this_process(self._role["preloaded"], self._role["records"])
+                self._wire.adopt()
+                self._wire.send("born", pid=os.getpid())
+                if first and not hazard:
+                    self._environments.prepare_branch(first)
+                self._serve(config, self._wire, executor, hazard)
+                processes.end_descendants()
+                status = 0
+            except BaseException:
+                traceback.print_exc(file=sys.__stderr__)
+            finally:
+                os._exit(status)
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        self._wire.send("host_ended" if status else "branch_ended", status=status)
+
+    def _serve(
+        self, config: pytest.Config, wire: Wire, executor: Executor, hazard: str | None
+    ) -> None:
         forking.prepare()
         processes.adopt_orphans()
-        hazard = forking.thread_hazard(self._threads)
         hazard = hazard or processes.ask_a_fork(self._environments.fork_hazard)
         # What a conftest has started serves every test.
         spared = [process.pid for process in processes.descendants(os.getpid())]
@@ -136,7 +173,7 @@ class Host:
             return pid, supervisors_end
 
         waiting = None
-        while wire.receive():
+        while (order := wire.receive()) and order["kind"] == "start":
             pid, connection = waiting if waiting and processes.is_child(waiting[0]) else fork()
             earlier = set(psutil.pids())
             with connection:

@@ -39,6 +39,8 @@ class HostHandle:
         role: dict[str, Any],
     ) -> None:
         self.environment = environment
+        self.branch: Hashable = None
+        self.has_branched = False
         self.output = OutputFiles()
         self.uncollected: dict[Path, Explanation] = {}
         self.collecting: Path | None = None
@@ -51,10 +53,11 @@ class HostHandle:
         self.wire = Wire(ours)
         terminal = [os.dup(1), os.dup(2)]
         environ = witness.environment({**os.environ, **variables}, self._records)
+        added_path = filter(None, variables.get("PYTHONPATH", "").split(os.pathsep))
         role = {
             **role,
             "supervisor": os.getpid(),
-            "path": sys.path,
+            "path": sys.path + [entry for entry in added_path if entry not in sys.path],
             "argv": sys.argv,
             "arguments": config.invocation_params.args,
             "workerinput": getattr(config, "workerinput", None),
@@ -87,13 +90,19 @@ class HostHandle:
             self.status = self._keeper.wait()
         return message
 
-    def await_start(self, first_test: str, limit: float) -> Explanation | None:
+    def await_start(self, first_test: str, branch: Hashable, limit: float) -> Explanation | None:
         """Why it did not start, with `collecting` set if one file or folder is to blame."""
-        self.wire.send("prepare", test=first_test)
+        if self.ready:
+            self.wire.send("leave")
+            self.receive(limit or None)
+        self.ready, self.branch, self.has_branched = None, branch, False
+        self.wire.send("prepare", test=first_test, branch=branch is not None)
         deadline = time.monotonic() + limit
         while message := self.receive(max(deadline - time.monotonic(), 0) if limit else None):
             if message["kind"] == "born":
-                self.pid = message["pid"]
+                self.has_branched, self.pid = self.pid != self._keeper.pid, message["pid"]
+            elif message["kind"] == "host_ended":
+                break
             elif message["kind"] == "collecting":
                 self.collecting = message["path"] and Path(message["path"])
             elif message["kind"] == "uncollected":

@@ -44,6 +44,8 @@ def is_stopped(process: psutil.Process) -> bool:
 
 def _read_with_pystack(process: psutil.Process) -> Portrait:
     portrait = Portrait(process.pid, command_of(process))
+    if is_stopped(process):
+        portrait.state = "stopped, as by SIGSTOP"
     try:
         done = subprocess.run(
             [sys.executable, "-m", f"{__package__}.remote_stacks", str(process.pid)],

@@ -84,6 +84,7 @@ class Portrait:
     """The one that faulted, or else the main one, is first."""
     missing: list[str] = field(default_factory=list)
     """What could not be had, and why."""
+    state: str = "still running"
 
     @property
     def name(self) -> str:

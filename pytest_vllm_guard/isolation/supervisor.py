@@ -40,6 +40,7 @@ class Supervisor:
         self._executor: ExecutorHandle | None = None
         self._occupation = contextlib.ExitStack()
         self._uncollectable: dict[Hashable, dict[Path, Explanation]] = defaultdict(dict)
+        self._unbranchable: dict[Hashable, Explanation] = {}
 
     @functools.cached_property
     def _witness(self) -> Witness:
@@ -87,7 +88,7 @@ class Supervisor:
         ours, theirs = item.stash[PLACEMENT], nextitem and nextitem.stash.get(PLACEMENT, None)
         if not (ours.reuse and theirs and theirs.reuse and theirs.environment == ours.environment):
             return False
-        return not self._environments.is_awaited(item)
+        return theirs.branch == ours.branch and not self._environments.is_awaited(item)
 
     def _attempt(
         self, test: RunningTest, placement: Placement, following: pytest.Item | None
@@ -112,7 +113,10 @@ class Supervisor:
         return executor.leaks
 
     def _why_uncollectable(self, item: pytest.Item) -> Explanation | None:
-        known = self._uncollectable[item.stash[PLACEMENT].environment]
+        placement = item.stash[PLACEMENT]
+        if placement.branch in self._unbranchable:
+            return self._unbranchable[placement.branch]
+        known = self._uncollectable[placement.environment]
         return next((why for path, why in known.items() if item.path.is_relative_to(path)), None)
 
     def _host_for(self, item: pytest.Item, placement: Placement) -> HostHandle | Explanation:
@@ -122,14 +126,18 @@ class Supervisor:
             host = self._host
             if not host or host.environment != placement.environment or host.status is not None:
                 host = self._start_host(placement.environment, self._environments.variables(item))
-            if host.ready:
+            if host.ready and host.branch == placement.branch:
                 return host
             # Importing a stack may itself compile, so the start has the compiler's limit.
-            why = host.await_start(key_of(item), self._compile_limit)
+            why = host.await_start(key_of(item), placement.branch, self._compile_limit)
             known.update(host.uncollected)
             if why is None:
                 if hazard := host.ready and host.ready["fork_hazard"]:
                     self._progress.say(f"{hazard}, so each new process must start afresh")
+            elif host.has_branched:
+                text = f"Harness error while preparing for this test. {why.text}"
+                self._unbranchable[placement.branch] = Explanation.of_harness_error(text)
+                self._close_host()
             elif host.uncollected:  # pytest gives up if an argument names a test of such a file
                 self._close_host()
             elif host.collecting is None or host.collecting in known:

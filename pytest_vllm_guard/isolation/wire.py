@@ -42,6 +42,10 @@ class Wire:
     def _identify(self) -> tuple[int, int]:
         return getpid(), fstat(self._connection.fileno()).st_ino
 
+    def adopt(self) -> None:
+        """In a fork that takes over from its parent."""
+        self._identity = self._identify()
+
     def is_ours(self) -> bool:
         """False in a fork that a test made, and once a test has closed the descriptor."""
         try:

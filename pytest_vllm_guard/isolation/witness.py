@@ -77,6 +77,11 @@ def recording_an_exit() -> Iterator[None]:
         record_exit_of(0)
 
 
+def records_of_this_process() -> Path:
+    """Without the library, a folder that does not exist."""
+    return Path(os.environ.get(_VARIABLE, "").partition(":")[2] or os.devnull)
+
+
 def watch_this_process(preloaded: bool, records: str) -> None:
     """Without the library, faulthandler still gives this process's own Python stack."""
     if preloaded:

@@ -33,7 +33,8 @@ class KnownBug:
     def can_show(self, facts: Mapping[str, Any], gpu: GpuTarget) -> bool:
         on_this_gpu = not self.hardware or not gpu.markers.isdisjoint(self.hardware)
         return on_this_gpu and all(
-            _satisfies(facts[name], condition) for name, condition in self.scenario.items()
+            name in facts and _satisfies(facts[name], condition)
+            for name, condition in self.scenario.items()
         )
 
     def has_symptom(self, finding: Finding) -> bool:
@@ -57,14 +58,19 @@ def catalogue() -> dict[str, KnownBug]:
     return {path.stem: KnownBug(path.stem, **read_toml(path)) for path in files}
 
 
-def identify(facts: Mapping[str, Any], gpu: GpuTarget, finding: Finding) -> KnownBug | None:
-    matches = (
+def identify(
+    facts: Mapping[str, Any], gpu: GpuTarget, finding: Finding, expected: str | None = None
+) -> KnownBug | None:
+    """Of several that match: the `expected` one, else the one with the narrowest scenario."""
+    matches = [
         bug for bug in catalogue().values() if bug.can_show(facts, gpu) and bug.has_symptom(finding)
-    )
-    return next(matches, None)
+    ]
+    return max(matches, key=lambda bug: (bug.id == expected, len(bug.scenario)), default=None)
 
 
 def _satisfies(fact: Any, condition: Any) -> bool:
+    if isinstance(fact, list):
+        return any(_satisfies(each, condition) for each in fact)
     if isinstance(condition, dict):
         return fact is not None and condition.get("min", fact) <= fact <= condition.get("max", fact)
     return fact in condition if isinstance(condition, list) else bool(fact == condition)

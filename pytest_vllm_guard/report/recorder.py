@@ -15,6 +15,7 @@ import pytest
 
 from pytest_vllm_guard import known_bugs
 from pytest_vllm_guard.adapters.stack import versions
+from pytest_vllm_guard.datatypes.engines import CPU_PLATFORM
 from pytest_vllm_guard.datatypes.results import Finding
 from pytest_vllm_guard.report.record import BugStatus, Outcome, Result, RunRecord
 from pytest_vllm_guard.report.summary import group_by_cause, summarise
@@ -142,7 +143,9 @@ class Recorder:
         path, here = self._config.rootpath / file, self._config.invocation_params.dir
         path = path.relative_to(here) if path.is_relative_to(here) else path
         words = [sys.executable, "-m", "pytest", f"{path}{separator}{name}"]
-        words += ["--guard-gpu=sim", "-m", gpu["gpu_class"]] if gpu["simulated"] else []
+        if gpu["simulated"]:
+            words += ["--guard-gpu=sim"]
+            words += [] if result.gpu == CPU_PLATFORM.gpu_class else ["-m", gpu["gpu_class"]]
         words += ["--guard-tier=full"] if self._record.tier == "full" else []
         return shlex.join(words)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
+from pytest_vllm_guard.datatypes.engines import CPU_PLATFORM
 from pytest_vllm_guard.report.record import Result, RunRecord
 
 NOTHING_CHECKED = "Nothing was checked."
@@ -27,7 +28,10 @@ def summarise(record: RunRecord, rerun: Callable[[Result], str]) -> Iterator[str
     results = [result for result in record.results if result.gpu]
     yield "Stack: " + ", ".join(f"{name} {version}" for name, version in record.stack.items())
     for gpu in record.gpus.values():
-        yield f"GPU: {gpu['name']}, {'SIMULATED' if gpu['simulated'] else 'real'}"
+        if gpu["gpu_class"] == CPU_PLATFORM.gpu_class:
+            yield "GPU: none; the engine ran on the CPU platform"
+        else:
+            yield f"GPU: {gpu['name']}, {'SIMULATED' if gpu['simulated'] else 'real'}"
     yield from _counts(results, record.tier)
 
     groups = group_by_cause(results)
@@ -43,6 +47,9 @@ def summarise(record: RunRecord, rerun: Callable[[Result], str]) -> Iterator[str
             yield from _groups(chosen, rerun)
     if fixed := [name for name, bug in record.known_bugs.items() if bug.status == "fixed"]:
         yield f"\nKnown bugs that are fixed here: {', '.join(fixed)}"
+    if injected := [text for r in results if (text := r.properties.get("guard_injected"))]:
+        yield "\nFaults that we injected, which have the symptom and not the upstream cause:"
+        yield from (f"  {text}" for text in injected)
     if reasons := Counter(r.reason for r in results if r.outcome == "not_checked"):
         yield "\nNot checked:"
         yield from (f"  {_cases(count)}: {reason}" for reason, count in reasons.most_common())

@@ -1,0 +1,9 @@
+"""The engine suite: vLLM's scheduler, engine core, output processor, model runner and server."""
+
+import pytest
+
+SUITE_MARKS = [
+    pytest.mark.guard(mode="reuse", default_timeout=600),
+    # What upstream's own dependencies deprecate is no finding of this suite.
+    pytest.mark.filterwarnings("ignore::DeprecationWarning"),
+]

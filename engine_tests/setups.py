@@ -1,0 +1,77 @@
+"""The engines of each tier. A start takes seconds, so the quick tier's tests share a few."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+
+from pytest_vllm_guard.datatypes.engines import CPU_PLATFORM, EngineSetup
+from pytest_vllm_guard.datatypes.gpus import GpuTarget
+
+Setups = Callable[[GpuTarget, str], list[EngineSetup]]
+
+FEW_BLOCKS = 10
+"""Room for one request of the longest length, and little more."""
+
+PLAIN = EngineSetup(prefix_caching=True, kv_blocks=FEW_BLOCKS, random_ids=False)
+SYNC = EngineSetup(scheduling="sync", prefix_caching=True, kv_blocks=FEW_BLOCKS)
+ACCEPTED = EngineSetup(speculation="accepted")
+MIXED = EngineSetup(speculation="mixed", prefix_caching=True, kv_blocks=FEW_BLOCKS)
+
+_QUICK = (
+    PLAIN,
+    SYNC,
+    ACCEPTED,
+    MIXED,
+    EngineSetup(speculation="rejected", drafts=2, scheduling="sync"),
+    EngineSetup(speculation="ngram", scheduling="sync", token_budget=128),
+    EngineSetup(speculation="eagle", drafts=2),
+    EngineSetup(speculation="mtp", drafts=1, token_budget=128),
+)
+_SPECULATIONS = (None, "ngram", "accepted", "rejected", "mixed", "eagle", "mtp")
+_FULL = tuple(
+    EngineSetup(
+        scheduling=scheduling,
+        speculation=speculation,
+        drafts=1 if speculation == "mtp" else 3,
+        runner=runner,
+        prefix_caching=True,
+        kv_blocks=FEW_BLOCKS,
+    )
+    for runner, scheduling, speculation in itertools.product(
+        ("v1", "v2"), ("async", "sync"), _SPECULATIONS
+    )
+)
+
+
+def those(
+    keep: Callable[[EngineSetup], object] = bool, quick: tuple[EngineSetup, ...] = _QUICK
+) -> Setups:
+    return lambda gpu, tier: list(filter(keep, _QUICK + _FULL if tier == "full" else quick))
+
+
+ALL = those()
+CORE = those(quick=(PLAIN, SYNC, MIXED))
+
+
+def both_ways(setup: EngineSetup) -> list[EngineSetup]:
+    """Stepped, to show why, and on an untouched AsyncLLM, to show that users can meet it."""
+    return [setup, replace(setup, driver="async_llm")]
+
+
+def servers(gpu: GpuTarget, tier: str) -> list[EngineSetup]:
+    """Two ranks where there can be. The first is the one that faults are injected into."""
+    ranks = 2 if gpu == CPU_PLATFORM or gpu.count > 1 else 1
+    base = EngineSetup(
+        speculation="eagle",
+        drafts=1,
+        token_budget=512,
+        max_requests=64,
+        prefix_caching=True,
+        tensor_parallel=ranks,
+    )
+    found = [base, replace(base, cuda_graphs=True), replace(base, cuda_graphs=True, fp8=True)]
+    if tier == "full":
+        found += [replace(base, fp8=True), replace(base, scheduling="sync", tensor_parallel=1)]
+    return found

@@ -1,0 +1,112 @@
+"""The smallest trigger of each public bug."""
+
+import pytest
+
+from . import SUITE_MARKS, setups
+from .setups import ACCEPTED, MIXED, PLAIN, SYNC, both_ways
+
+pytestmark = SUITE_MARKS
+
+
+def stream(engine, *lengths, **options):
+    for length in lengths:
+        engine.update("talk", length, **options)
+
+
+@pytest.mark.guard_engine(setups=both_ways(ACCEPTED))
+def test_vllm_42655_two_updates_under_drafts(engine):
+    stream(engine, 8, 24, 8, max_tokens=3)
+
+
+@pytest.mark.guard_engine(setups=both_ways(ACCEPTED))
+def test_wrong_tokens_after_an_update(engine):
+    stream(engine, 5, 17, max_tokens=5)
+
+
+@pytest.mark.guard_engine(setups=both_ways(ACCEPTED))
+def test_hang_after_an_idle_stream(engine):
+    stream(engine, 30, max_tokens=5)
+    engine.wait()
+    engine.step(3)
+    engine.close("talk")
+    engine.add("plain", 5, max_tokens=8)
+
+
+@pytest.mark.guard_engine(setups=[*both_ways(ACCEPTED), PLAIN])
+def test_vllm_35755_vllm_57562_placeholders_under_chunked_prefill(engine):
+    stream(engine, 5, 9, 30, max_tokens=5)
+
+
+@pytest.mark.guard_engine(setups=both_ways(SYNC))
+def test_vllm_42489_an_update_past_the_longest_length(engine):
+    stream(engine, 100, max_tokens=1)
+    engine.wait()
+    engine.add("bystander", 5, max_tokens=12)
+    stream(engine, 50, max_tokens=1)
+
+
+@pytest.mark.guard_engine(setups=both_ways(ACCEPTED))
+def test_vllm_37159_one_token_prompts_under_drafts(engine):
+    engine.add("a", 1, max_tokens=2)
+    engine.add("b", 1, max_tokens=3)
+    engine.add("c", 5, max_tokens=2)
+
+
+@pytest.mark.guard_engine(setups=both_ways(PLAIN))
+def test_vllm_42492_an_id_is_reused_after_an_abort(engine):
+    for _ in range(3):
+        engine.add("a", 5, max_tokens=60)
+        engine.step(3)
+        engine.abort("a")
+        engine.add("a", 40, max_tokens=3)
+        engine.wait()
+
+
+@pytest.mark.guard_engine(setups=both_ways(SYNC))
+def test_vllm_57790_an_update_turns_logprobs_on(engine):
+    engine.add("bystander", 5, max_tokens=40)
+    engine.update("talk", 3, max_tokens=2)
+    engine.update("talk", 3, max_tokens=2, logprobs=2)
+
+
+@pytest.mark.guard_engine(setups=both_ways(SYNC))
+def test_vllm_49377_a_block_is_cached_under_a_dropped_token(engine):
+    prompt = engine.prompt("fifteen", 15)
+    engine.update("talk", prompt, max_tokens=1)
+    engine.wait()
+    engine.update("talk", 2, max_tokens=1)
+    engine.wait()
+    engine.add("reader", [*prompt, engine.tokens("talk")[0], 5], max_tokens=24)
+
+
+@pytest.mark.guard_engine(setups=both_ways(MIXED))
+def test_vllm_42490_two_updates_beside_a_shared_prefix(engine):
+    engine.add("a", 2, shared=16, max_tokens=8)
+    engine.step(2)
+    engine.update("talk", 2, shared=16, max_tokens=2)
+    stream(engine, 30, 8, max_tokens=2)
+
+
+@pytest.mark.guard_engine(setups=both_ways(PLAIN))
+def test_vllm_52765_turns_with_a_step_in_flight(engine):
+    prompt = engine.prompt("stops", 6)
+    options = {"max_tokens": 4, "stop_token_ids": engine.greedy(prompt, 2)[-1:]}
+    engine.update("talk", prompt, **options)
+    stream(engine, 1, 20, **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"regex": "(t1[0-9]*)+"}], ids=["free", "structured"])
+@pytest.mark.guard_engine(setups=setups.those(lambda setup: setup.kv_blocks))
+def test_vllm_48245_vllm_28558_vllm_30916_preemption_with_work_in_flight(engine, options):
+    """The three outgrow the cache, one just as it has a step or drafts under way."""
+    for name in "abc":
+        engine.add(name, 44, max_tokens=12, **options)
+    engine.wait()
+    assert engine.history.totals["preemptions"]
+
+
+@pytest.mark.guard_engine(setups=setups.CORE)
+def test_vllm_46066_preemption_by_a_cache_reset(engine):
+    engine.add("a", 5, max_tokens=10)
+    engine.step(3)
+    engine.preempt()

@@ -1,0 +1,1 @@
+"""Drives the installed vLLM's engine through scenarios, and its server under load."""

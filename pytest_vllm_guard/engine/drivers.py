@@ -1,0 +1,189 @@
+"""Two ways to move an AsyncLLM: a step at a time, or freely with its core in another process."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from typing import IO, Any, Protocol
+
+from pytest_vllm_guard.adapters import front_end, stepped_core
+from pytest_vllm_guard.adapters.engine_probe import Probe
+from pytest_vllm_guard.adapters.probing import recognising
+from pytest_vllm_guard.datatypes.engine_state import Holdings, StepReport
+from pytest_vllm_guard.datatypes.errors import HarnessError
+from pytest_vllm_guard.datatypes.results import blame
+from pytest_vllm_guard.triage.tracebacks import first_exception
+
+_POLL_SECONDS = 0.005
+_STALL_SECONDS = 30.0
+
+
+class Driver(Protocol):
+    llm: Any
+    loop: asyncio.AbstractEventLoop
+    error: BaseException | None
+    """What the core raised, if it ran in this process."""
+
+    def begin(self) -> None:
+        """Before each scenario."""
+
+    def end(self) -> None:
+        """After each scenario, whatever came of it."""
+
+    def settle(self) -> None:
+        """Lets the front end do all that it can without the core."""
+
+    def advance(self, is_awaited: bool, has_news: Callable[[], bool]) -> bool:
+        """Lets the core work. False if it does not."""
+
+    def take_report(self) -> StepReport | None:
+        """None where the core cannot be seen."""
+
+    def holdings(self) -> Holdings | None:
+        """None where the core cannot be seen."""
+
+    def death(self) -> str | None:
+        """What killed the core, if it is dead."""
+
+
+class _ThreadlessLoop(asyncio.SelectorEventLoop):
+    _ready: Any
+
+    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
+        async def call() -> Any:
+            return func(*args)
+
+        return self.create_task(call())
+
+    def run_until_idle(self) -> None:
+        while self._ready:
+            self.stop()
+            self.run_forever()
+
+
+class SteppedDriver:
+    loop: Any
+
+    def __init__(self, config: Any) -> None:
+        self.llm = stepped_core.start(config)
+        self.error: BaseException | None = None
+        self._probe = Probe(self.llm)
+
+    def begin(self) -> None:
+        """A loop of its own, since a fork cannot share its parent's."""
+        self.loop = _ThreadlessLoop()
+        self.llm.engine_core.use_a_new_loop()
+        self._probe.forget_names()
+
+    def end(self) -> None:
+        for task in asyncio.all_tasks(self.loop):
+            task.cancel()
+        self.settle()
+        self.loop.close()
+        self.llm.output_handler = None
+
+    def settle(self) -> None:
+        self.loop.run_until_idle()
+
+    def advance(self, is_awaited: bool, has_news: Callable[[], bool]) -> bool:
+        if self.error:
+            return False
+        try:
+            with recognising():
+                moved: bool = self.llm.engine_core.step()
+        except HarnessError:
+            raise
+        except Exception as error:
+            self.error = error
+            return True
+        self.settle()
+        return moved
+
+    def take_report(self) -> StepReport:
+        with recognising():
+            return self._probe.take_report()
+
+    def holdings(self) -> Holdings:
+        with recognising():
+            return self._probe.holdings()
+
+    def death(self) -> str | None:
+        if self.error is None:
+            return None
+        frames = reversed(traceback.extract_tb(self.error.__traceback__))
+        return f"{describe(self.error)} (at {blame((f.filename, f.name) for f in frames)})"
+
+
+class FreeDriver:
+    """Nothing of vLLM's is replaced or watched."""
+
+    error: BaseException | None = None
+
+    def __init__(self, config: Any) -> None:
+        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        self.loop = asyncio.new_event_loop()
+        try:
+            with _output_to(self._log):
+                self.llm = front_end.start(config)
+        except BaseException:
+            self.end()
+            raise
+
+    def begin(self) -> None:
+        self._log.truncate(0)
+
+    def end(self) -> None:
+        print(self._read_log())
+
+    def settle(self) -> None:
+        self.loop.run_until_complete(asyncio.sleep(_POLL_SECONDS))
+
+    def advance(self, is_awaited: bool, has_news: Callable[[], bool]) -> bool:
+        deadline = time.monotonic() + _STALL_SECONDS
+        while is_awaited and not has_news() and time.monotonic() < deadline:
+            self.settle()
+        return has_news()
+
+    def take_report(self) -> None:
+        return None
+
+    def holdings(self) -> None:
+        return None
+
+    def death(self) -> str | None:
+        if not self.llm.engine_core.resources.engine_dead:
+            return None
+        return first_exception(self._read_log()) or "something that it did not log"
+
+    def _read_log(self) -> str:
+        self._log.seek(0)
+        return self._log.read().decode(errors="replace")
+
+
+def describe(error: BaseException) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split()).removesuffix(":")[:300]
+
+
+@contextlib.contextmanager
+def _output_to(log: IO[bytes]) -> Iterator[None]:
+    """For the processes that are started meanwhile. In a fork, sys.stdout is still pytest's."""
+    descriptors = {1, 2}
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+        with contextlib.suppress(OSError):
+            descriptors.add(stream.fileno())
+    saved = {descriptor: os.dup(descriptor) for descriptor in descriptors}
+    for descriptor in descriptors:
+        os.dup2(log.fileno(), descriptor)
+    try:
+        yield
+    finally:
+        for descriptor, copy in saved.items():
+            os.dup2(copy, descriptor)
+            os.close(copy)

@@ -1,0 +1,61 @@
+"""Puts a fault into a busy server, and finds out from the outside what happened."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from pytest_vllm_guard.datatypes.errors import CheckFailed
+from pytest_vllm_guard.engine.load import Load
+from pytest_vllm_guard.engine.server import Server
+from pytest_vllm_guard.isolation.coroner import Coroner
+from pytest_vllm_guard.isolation.inspection import is_stopped
+from pytest_vllm_guard.isolation.processes import command_of, send_signal
+
+_LONG_ANSWER = 64
+
+
+@dataclass(frozen=True)
+class Detection:
+    victim: str
+    pid: int
+    fault: str
+    symptom: CheckFailed
+    seconds: float
+    diagnosis: str
+    """Of each process that died or is stopped, with its stacks. It is not told of the victim."""
+
+    def __str__(self) -> str:
+        return f"{self.fault} to {self.victim}: after {self.seconds:.1f} s, {self.symptom}"
+
+
+@contextlib.contextmanager
+def inject(server: Server, load: Load, title: str, fault: signal.Signals) -> Iterator[Detection]:
+    """A process that was stopped goes on afterwards."""
+    __tracebackhide__ = True
+    victim, coroner, before = server.find(title), Coroner.within_a_test(), server.metrics()
+    name = f"{command_of(victim).strip()} (process {victim.pid})"
+    coroner.note(server.processes())
+    load.send(1, _LONG_ANSWER)
+    load.watch(until=lambda: server.metrics() != before)
+    server.is_spoiled = True
+    victim.send_signal(fault)
+    started = time.monotonic()
+    try:
+        load.watch()
+    except CheckFailed as symptom:
+        seconds = time.monotonic() - started
+        found = coroner.explain_failure(0, list(filter(is_stopped, server.processes())))
+        detection = Detection(
+            name, victim.pid, fault.name, symptom, seconds, found.text if found else ""
+        )
+    else:
+        raise CheckFailed("injection", f"{fault.name} to {name} had no effect")
+    try:
+        yield detection
+    finally:
+        send_signal([victim], signal.SIGCONT)
+    server.is_spoiled = fault != signal.SIGSTOP

@@ -1,0 +1,71 @@
+"""One request of a scenario: what it sent, and whether what comes back is right."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pytest_vllm_guard.adapters.front_end import Call
+from pytest_vllm_guard.datatypes.errors import CheckFailed
+from pytest_vllm_guard.engine.drivers import describe
+from pytest_vllm_guard.oracles.transcript import Transcript
+
+
+class Request:
+    def __init__(self, name: str, call: Call, is_stream: bool, max_model_len: int) -> None:
+        self.name = name
+        self.call = call
+        self.is_stream = is_stream
+        self.is_open = is_stream
+        self.is_aborted = False
+        self.chunks: list[Mapping[str, Any]] = []
+        """The sampling options of each."""
+        self.transcript = Transcript(name, max_model_len)
+        self._judged = 0
+        self._end_was_judged = False
+
+    @property
+    def is_live(self) -> bool:
+        return not (self.is_aborted or self._end_was_judged)
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether its client waits for a token, or for its end."""
+        return self.is_live and (self.transcript.is_owed or not self.is_open)
+
+    @property
+    def has_news(self) -> bool:
+        return self.is_live and (self.call.has_ended or len(self.call.received) > self._judged)
+
+    def send(self, prompt: Sequence[int], options: Mapping[str, Any]) -> None:
+        if self.is_stream:
+            self.call.send(prompt, options)
+        self.chunks.append(options)
+        self.transcript.send(prompt, options)
+
+    def take_news(self) -> tuple[list[tuple[int, float | None]], bool]:
+        """The tokens that have come since the last time, and whether its end has."""
+        news, self._judged = self.call.received[self._judged :], len(self.call.received)
+        self._end_was_judged = self.call.has_ended
+        return news, self._end_was_judged
+
+    def judge(self, tokens: list[tuple[int, float | None]], has_ended: bool) -> None:
+        for token, logprob in tokens:
+            self.transcript.receive(token, logprob)
+        if not has_ended or self.transcript.overflowed:
+            return
+        if error := self.call.error:
+            cause = error.__cause__ or error
+            raise CheckFailed("harm", f"{self.name!r} was valid, and failed with {describe(cause)}")
+        if self.transcript.is_owed:
+            raise CheckFailed("tokens", f"{self.name!r} ended with tokens still owed")
+        if self.is_open:
+            raise CheckFailed("harm", f"the stream {self.name!r} was ended while it was open")
+
+    def changed_options(self) -> set[str]:
+        names = {name for chunk in self.chunks for name in chunk}
+        return {
+            name
+            for name in names
+            if any(c.get(name) != self.chunks[0].get(name) for c in self.chunks)
+        }

@@ -1,0 +1,87 @@
+"""A real `vllm serve` on loopback."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+
+import psutil
+
+from pytest_vllm_guard.adapters.server_client import ServerClient
+from pytest_vllm_guard.datatypes.errors import StartFailed
+from pytest_vllm_guard.isolation.processes import command_of, descendants, send_signal
+from pytest_vllm_guard.triage.tracebacks import first_exception
+
+_POLL_SECONDS = 0.2
+_STOP_SECONDS = 10.0
+
+
+class Server(ServerClient):
+    def __init__(self, arguments: Sequence[str], variables: dict[str, str], is_exact: bool) -> None:
+        """`arguments` follow `vllm serve`. Call `await_ready` next, and `stop` in any case."""
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        super().__init__(f"http://127.0.0.1:{port}")
+        self.is_exact = is_exact
+        """Whether its tokens are the reference's."""
+        self.is_spoiled = False
+        self._started = time.monotonic()
+        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        self._shown = 0
+        self._below: set[psutil.Process] = set()
+        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", *arguments]
+        self.process = subprocess.Popen(
+            [*command, "--host", "127.0.0.1", "--port", str(port)],
+            env={**os.environ, **variables},
+            stdout=self._log,
+            stderr=self._log,
+        )
+
+    def await_ready(self) -> None:
+        """The test's own limit bounds this, since time spent compiling must not count."""
+        __tracebackhide__ = True
+        while self.health() != 200:
+            self.processes()
+            if (status := self.process.poll()) is not None:
+                cause = first_exception(self.log())
+                raise StartFailed(status, cause, time.monotonic() - self._started)
+            time.sleep(_POLL_SECONDS)
+        self.processes()
+
+    def log(self) -> str:
+        return os.pread(self._log.fileno(), 1 << 30, 0).decode(errors="replace")
+
+    def take_new_log(self) -> str:
+        log = self.log()
+        new, self._shown = log[self._shown :], len(log)
+        return new
+
+    def processes(self) -> list[psutil.Process]:
+        """Those below the API server, with any that it has orphaned."""
+        self._below.update(descendants(self.process.pid))
+        return sorted(filter(command_of, self._below), key=lambda process: process.pid)
+
+    def find(self, title: str) -> psutil.Process:
+        """The last process with this in its title, as `Worker` or `EngineCore`."""
+        named = {command_of(process).strip(): process for process in self.processes()}
+        for name in reversed(named):
+            if title in name:
+                return named[name]
+        raise LookupError(f"no process of the server is called {title!r}; it has {list(named)}")
+
+    def stop(self) -> None:
+        below = self.processes()
+        self.process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(0 if self.is_spoiled else _STOP_SECONDS)
+        self.process.kill()
+        send_signal(below, 9)
+        self.process.wait()
+        psutil.wait_procs(below, _STOP_SECONDS)
+        self._log.close()

@@ -1,0 +1,70 @@
+"""Starts an engine once for each set-up, and checks that our harness works on it."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import traceback
+
+from pytest_vllm_guard.adapters import front_end
+from pytest_vllm_guard.datatypes.engines import CPU_PLATFORM, EngineSetup
+from pytest_vllm_guard.datatypes.errors import HarnessError, NotChecked
+from pytest_vllm_guard.datatypes.gpus import GpuTarget
+from pytest_vllm_guard.engine.drivers import Driver, FreeDriver, SteppedDriver, describe
+from pytest_vllm_guard.engine.scenario import Scenario
+from pytest_vllm_guard.simulator import cpu_platform
+
+_started: dict[EngineSetup, Driver | Exception] = {}
+
+
+def import_ahead(target: GpuTarget) -> None:
+    front_end.import_what_starts_need()
+    if target == CPU_PLATFORM:
+        importlib.import_module(f"{cpu_platform.__name__}.worker")
+
+
+def start_ahead(setup: EngineSetup, target: GpuTarget) -> None:
+    """In a process whose forks will run the tests, and report any error."""
+    with contextlib.suppress(HarnessError, NotChecked):
+        driver_for(setup, target)
+
+
+def driver_for(setup: EngineSetup, target: GpuTarget) -> Driver:
+    __tracebackhide__ = True
+    if setup not in _started:
+        try:
+            _started[setup] = _start(setup, target)
+        except NotChecked as reason:
+            _started[setup] = reason
+        except Exception as error:
+            _started[setup] = HarnessError(
+                f"the smoke check failed on the {target.name}, so nothing is known of this vLLM: "
+                f"{describe(error).partition(' What happened')[0]}\n\n{traceback.format_exc()}"
+            )
+    found = _started[setup]
+    if isinstance(found, Exception):
+        raise found
+    return found
+
+
+def stop_free_engines() -> None:
+    for setup, driver in list(_started.items()):
+        if isinstance(driver, FreeDriver):
+            driver.llm.shutdown()
+            del _started[setup]
+
+
+def _start(setup: EngineSetup, target: GpuTarget) -> Driver:
+    config = front_end.configure(setup, target)
+    driver: Driver = SteppedDriver(config) if setup.driver == "stepped" else FreeDriver(config)
+    smoke = Scenario(setup, driver)
+    try:
+        smoke.add("smoke", 3, max_tokens=3)
+        smoke.finish()
+    except BaseException:
+        with contextlib.suppress(Exception):
+            driver.llm.shutdown()
+        raise
+    finally:
+        driver.end()
+    return driver

@@ -1,0 +1,58 @@
+"""Torch in place of the Triton backend's two kernels, which the interpreter runs too slowly.
+
+They read and write the real cache, through the real block tables and slots.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import torch
+
+
+def attend(
+    *,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    out: torch.Tensor,
+    cu_seqlens_q: torch.Tensor,
+    seqused_k: torch.Tensor,
+    block_table: torch.Tensor,
+    softmax_scale: float,
+    **_: Any,
+) -> None:
+    block_size = k.shape[1]
+    spans = itertools.pairwise(cu_seqlens_q.tolist())
+    for (start, end), length, blocks in zip(spans, seqused_k.tolist(), block_table, strict=False):
+        if start == end or length <= 0:
+            out[start:end] = 0
+            continue
+        used = blocks[: -(-length // block_size)].long()
+        keys, values = (cache[used].flatten(0, 1)[:length].transpose(0, 1) for cache in (k, v))
+        positions = torch.arange(length - (end - start), length)
+        visible = torch.arange(keys.shape[1]) <= positions[:, None]
+        out[start:end] = torch.nn.functional.scaled_dot_product_attention(
+            q[start:end].transpose(0, 1),
+            keys,
+            values,
+            visible,
+            scale=softmax_scale,
+            enable_gqa=True,
+        ).transpose(0, 1)
+
+
+def write_cache(
+    key: torch.Tensor,
+    value: torch.Tensor,
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    slots: torch.Tensor,
+    *_: Any,
+    **__: Any,
+) -> None:
+    (tokens,) = (slots >= 0).nonzero(as_tuple=True)
+    block_size = key_cache.shape[1]
+    where = slots[tokens] // block_size, slots[tokens] % block_size
+    key_cache[where], value_cache[where] = key[tokens], value[tokens]

@@ -1,0 +1,44 @@
+"""Readies Triton's interpreter, which runs the model runner's own kernels."""
+
+from __future__ import annotations
+
+import functools
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+
+
+@functools.cache
+def install() -> None:
+    _accept_bools()
+    _patch_the_language_once()
+    object.__setattr__(interpreter.interpreter_builder.options, "sanitize_overflow", False)
+
+
+def _accept_bools() -> None:
+    """Triton 3.6 gives a Python bool int32 data under an int1 type, and then refuses it."""
+    convert = interpreter._implicit_cvt
+
+    def converting(argument: Any) -> Any:
+        if not isinstance(argument, bool):
+            return convert(argument)
+        return tl.tensor(interpreter.TensorHandle(np.array([argument]), tl.int1), tl.int1)
+
+    interpreter._implicit_cvt = converting
+
+
+def _patch_the_language_once() -> None:
+    """Doing and undoing it at each launch is half of a step's time."""
+    patch, patched = interpreter._patch_lang, set()
+    scope = SimpleNamespace(restore=lambda: None)
+
+    def patching(function: Any) -> Any:
+        if id(function.__globals__) not in patched:
+            patched.add(id(function.__globals__))
+            patch(function)
+        return scope
+
+    interpreter._patch_lang = patching
