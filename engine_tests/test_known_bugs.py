@@ -27,7 +27,7 @@ def test_wrong_tokens_after_an_update(engine):
 def test_hang_after_an_idle_stream(engine):
     stream(engine, 30, max_tokens=5)
     engine.wait()
-    engine.step(3)
+    engine.step(6)
     engine.close("talk")
     engine.add("plain", 5, max_tokens=8)
 
@@ -70,6 +70,12 @@ def test_vllm_57790_an_update_turns_logprobs_on(engine):
 
 
 @pytest.mark.guard_engine(setups=both_ways(SYNC))
+def test_vllm_57447_a_queued_update_turns_logprobs_off(engine):
+    engine.update("talk", 3, max_tokens=2, logprobs=2)
+    engine.update("talk", 3, max_tokens=2)
+
+
+@pytest.mark.guard_engine(setups=both_ways(SYNC))
 def test_vllm_49377_a_block_is_cached_under_a_dropped_token(engine):
     prompt = engine.prompt("fifteen", 15)
     engine.update("talk", prompt, max_tokens=1)
@@ -98,9 +104,9 @@ def test_vllm_52765_turns_with_a_step_in_flight(engine):
 @pytest.mark.parametrize("options", [{}, {"regex": "(t1[0-9]*)+"}], ids=["free", "structured"])
 @pytest.mark.guard_engine(setups=setups.those(lambda setup: setup.kv_blocks))
 def test_vllm_48245_vllm_28558_vllm_30916_preemption_with_work_in_flight(engine, options):
-    """The three outgrow the cache, one just as it has a step or drafts under way."""
-    for name in "abc":
-        engine.add(name, 44, max_tokens=12, **options)
+    """The two outgrow the cache, one just as it has a step or drafts under way."""
+    engine.add("a", 46, max_tokens=30, **options)
+    engine.add("b", 78, max_tokens=8, **options)
     engine.wait()
     assert engine.history.totals["preemptions"]
 

@@ -62,7 +62,7 @@ def test_a_stop_token_ends_an_answer(engine):
     engine.add("a", prompt, max_tokens=9, stop_token_ids=answer[-1:])
     engine.add("b", prompt, max_tokens=5, stop_token_ids=answer[:1], min_tokens=2)
     engine.wait()
-    assert engine.tokens("a") == answer
+    assert engine.tokens("a") == answer[: answer.index(answer[-1]) + 1]
 
 
 @pytest.mark.guard_engine(setups=setups.CORE)

@@ -30,11 +30,16 @@ class Observer:
         if TARGET not in item.stash:
             return (yield)
         with _skipping_the_unchecked():
-            if SETUP in item.stash:
-                yield
-                if SCENARIO in item.stash:
-                    item.stash[SCENARIO].finish()
+            if SCENARIO in item.stash:
+                try:
+                    yield
+                except Exception:
+                    item.stash[SCENARIO].raise_if_broken()  # the cause, likely, of the test's own
+                    raise
+                item.stash[SCENARIO].finish()
                 return None
+            if SETUP in item.stash:
+                return (yield)
             from pytest_vllm_guard.adapters.gpu import Gpu
             from pytest_vllm_guard.checks import watching
 

@@ -99,7 +99,9 @@ class Probe:
 
     def _see_tokens(self, embedding: Any, arguments: tuple[Any, ...]) -> None:
         size = embedding.org_vocab_size
-        self._foreign += [token for token in arguments[0].flatten().tolist() if not 0 <= token < size]
+        self._foreign += [
+            token for token in arguments[0].flatten().tolist() if not 0 <= token < size
+        ]
 
     def _blocks(self, key: str) -> list[int]:
         return list(self._scheduler.kv_cache_manager.get_block_ids(key)[0])

@@ -21,6 +21,7 @@ from pytest_vllm_guard.datatypes.results import blame
 from pytest_vllm_guard.triage.tracebacks import first_exception
 
 _POLL_SECONDS = 0.005
+_IDLE_SECONDS = 0.1
 _STALL_SECONDS = 30.0
 
 
@@ -114,10 +115,7 @@ class SteppedDriver:
             return self._probe.holdings()
 
     def death(self) -> str | None:
-        if self.error is None:
-            return None
-        frames = reversed(traceback.extract_tb(self.error.__traceback__))
-        return f"{describe(self.error)} (at {blame((f.filename, f.name) for f in frames)})"
+        return locate(self.error) if self.error else None
 
 
 class FreeDriver:
@@ -145,8 +143,8 @@ class FreeDriver:
         self.loop.run_until_complete(asyncio.sleep(_POLL_SECONDS))
 
     def advance(self, is_awaited: bool, has_news: Callable[[], bool]) -> bool:
-        deadline = time.monotonic() + _STALL_SECONDS
-        while is_awaited and not has_news() and time.monotonic() < deadline:
+        deadline = time.monotonic() + (_STALL_SECONDS if is_awaited else _IDLE_SECONDS)
+        while not has_news() and time.monotonic() < deadline:
             self.settle()
         return has_news()
 
@@ -168,6 +166,11 @@ class FreeDriver:
 
 def describe(error: BaseException) -> str:
     return " ".join(f"{type(error).__name__}: {error}".split()).removesuffix(":")[:300]
+
+
+def locate(error: BaseException) -> str:
+    frames = reversed(traceback.extract_tb(error.__traceback__))
+    return f"{describe(error)} (at {blame((frame.filename, frame.name) for frame in frames)})"
 
 
 @contextlib.contextmanager

@@ -24,6 +24,10 @@ class History:
     def note(self, text: str) -> None:
         self._lines.append(f"    {text}")
 
+    def note_news(self, name: str, tokens: list[int], has_ended: bool) -> None:
+        events = [f"gets {tokens}"] * bool(tokens) + ["ends"] * has_ended
+        self.note(f"  {name!r} {' and '.join(events)}")
+
     def note_step(self, step: StepReport) -> None:
         self.steps += 1
         parts = []
@@ -37,7 +41,9 @@ class History:
                 if order.drafts and (sampled := batch.sampled.get(name)):
                     parts.append(f"{name!r} keeps {len(sampled) - 1} of {order.drafts} drafts")
                     self.totals.update(drafts=order.drafts, accepted=len(sampled) - 1)
-        self.note(f"step {self.steps}: {', '.join(parts)}" if parts else "a step that runs nothing")
+        self.note(
+            f"step {self.steps}: {', '.join(parts)}" if parts else "a step that starts nothing"
+        )
 
     def __str__(self) -> str:
         runs = [(line, len(list(run))) for line, run in itertools.groupby(self._lines)]

@@ -7,7 +7,7 @@ from typing import Any
 
 from pytest_vllm_guard.adapters.front_end import Call
 from pytest_vllm_guard.datatypes.errors import CheckFailed
-from pytest_vllm_guard.engine.drivers import describe
+from pytest_vllm_guard.engine.drivers import locate
 from pytest_vllm_guard.oracles.transcript import Transcript
 
 
@@ -43,20 +43,26 @@ class Request:
         self.chunks.append(options)
         self.transcript.send(prompt, options)
 
+    def close(self) -> None:
+        self.is_open = False
+        self.call.close()
+
+    def abort(self) -> None:
+        self.is_aborted, self.is_open = True, False
+        self.call.abort()
+
     def take_news(self) -> tuple[list[tuple[int, float | None]], bool]:
         """The tokens that have come since the last time, and whether its end has."""
         news, self._judged = self.call.received[self._judged :], len(self.call.received)
         self._end_was_judged = self.call.has_ended
         return news, self._end_was_judged
 
-    def judge(self, tokens: list[tuple[int, float | None]], has_ended: bool) -> None:
-        for token, logprob in tokens:
-            self.transcript.receive(token, logprob)
-        if not has_ended or self.transcript.overflowed:
+    def judge_end(self) -> None:
+        if self.transcript.overflowed:
             return
         if error := self.call.error:
             cause = error.__cause__ or error
-            raise CheckFailed("harm", f"{self.name!r} was valid, and failed with {describe(cause)}")
+            raise CheckFailed("harm", f"{self.name!r} was valid, and failed with {locate(cause)}")
         if self.transcript.is_owed:
             raise CheckFailed("tokens", f"{self.name!r} ended with tokens still owed")
         if self.is_open:

@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 from collections import Counter
-from collections.abc import Awaitable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from pytest_vllm_guard.adapters.front_end import Call
 from pytest_vllm_guard.datatypes.engines import Action, EngineSetup
-from pytest_vllm_guard.datatypes.errors import CheckFailed
-from pytest_vllm_guard.engine.drivers import Driver
+from pytest_vllm_guard.datatypes.errors import CheckFailed, HarnessError
+from pytest_vllm_guard.engine.drivers import Driver, locate
 from pytest_vllm_guard.engine.history import History
 from pytest_vllm_guard.engine.requests import Request
 from pytest_vllm_guard.oracles import reference_model
 from pytest_vllm_guard.oracles.engine_invariants import Invariants, check_nothing_is_held
 from pytest_vllm_guard.oracles.tiny_models import seeded_tokens
+from pytest_vllm_guard.simulator.cpu_platform import is_our_gap
 
 T = TypeVar("T")
 Prompt = int | Sequence[int]
 
 _DEFAULT_MAX_TOKENS = 4
 _SLACK_STEPS = 20
-_STEPS_TO_SEE_A_DEATH = 30
 
 
 class Scenario:
@@ -43,6 +43,7 @@ class Scenario:
         self._invariants = Invariants(self.setup)
         self._requests: list[Request] = []
         self._steps_without_news = 0
+        self._broken: CheckFailed | None = None
         self._has_failed = False
         self.driver.begin()
 
@@ -62,49 +63,47 @@ class Scenario:
         self._send(Action("update", (name, prompt), options), self._stream(name) if known else None)
 
     def close(self, name: str) -> None:
-        stream = self._stream(name)
-        with self._acting(Action("close", (name,))):
-            stream.is_open = False
-            stream.call.close()
+        __tracebackhide__ = True
+        self._act(Action("close", (name,)), self._stream(name).close)
 
     def abort(self, name: str) -> None:
-        request = self._named(name)
-        with self._acting(Action("abort", (name,))):
-            request.is_aborted, request.is_open = True, False
-            request.call.abort()
+        __tracebackhide__ = True
+        self._act(Action("abort", (name,)), self._named(name).abort)
 
     def preempt(self) -> None:
-        with self._acting(Action("preempt")):
-            self.run(self.llm.reset_prefix_cache(reset_running_requests=True))
+        __tracebackhide__ = True
+        self._act(Action("preempt"), lambda: self._reset_cache(reset_running_requests=True))
 
     def step(self, count: int = 1) -> None:
         __tracebackhide__ = True
-        with self._acting(Action("step", (count,))):
-            for _ in range(count):
-                self._advance()
+        self._act(Action("step", (count,)), lambda: [self._advance() for _ in range(count)])
 
     def wait(self) -> None:
         __tracebackhide__ = True
-        with self._acting(Action("wait")):
-            self._await_answers()
+        self._act(Action("wait"), self._await_answers)
 
     def finish(self) -> None:
         """Follows every test that has not failed."""
         __tracebackhide__ = True
-        if self._has_failed:
-            return
-        for request in self._requests:
-            if request.is_open:
-                self.close(request.name)
-        with self._checking():
-            self._await_answers()
-            while self._advance():
-                pass
-            if holdings := self.driver.holdings():
-                check_nothing_is_held(holdings)
-            if self.setup.prefix_caching:  # or it would reach the next scenario on this engine
-                self.run(self.llm.reset_prefix_cache())
-                self.driver.advance(False, lambda: False)
+        if not self._has_failed:
+            for request in self._requests:
+                if request.is_open:
+                    self.close(request.name)
+            self._act(None, self._drain)
+            self.raise_if_broken()
+
+    def _drain(self) -> None:
+        self._await_answers()
+        while self._advance():
+            pass
+        if holdings := self.driver.holdings():
+            self._check(check_nothing_is_held, holdings)
+        if self.setup.prefix_caching:  # or it would reach the next scenario on this engine
+            self._reset_cache()
+            self._advance()
+
+    def _reset_cache(self, **options: bool) -> None:
+        self.run(self.llm.reset_prefix_cache(**options))
 
     def play(self, actions: Iterable[Action]) -> None:
         __tracebackhide__ = True
@@ -160,36 +159,27 @@ class Scenario:
         prompt = [*seeded_tokens("shared", shared), *prompt]
         if not prompt:
             raise ValueError(f"the prompt of {name!r} is empty; give it at least one token")
-        with self._acting(action):
-            if request is None:
-                is_stream = action.verb == "update"
-                call = Call(
-                    self.llm, self.driver.loop, name, None if is_stream else prompt, options
-                )
-                request = Request(name, call, is_stream, self.setup.max_model_len)
-                self._requests.append(request)
-            request.send(prompt, options)
+        if request is None:
+            is_stream = action.verb == "update"
+            call = Call(self.llm, self.driver.loop, name, None if is_stream else prompt, options)
+            request = Request(name, call, is_stream, self.setup.max_model_len)
+            self._requests.append(request)
+        self._act(action, functools.partial(request.send, prompt, options))
 
-    @contextlib.contextmanager
-    def _acting(self, action: Action) -> Iterator[None]:
+    def _act(self, action: Action | None, work: Callable[[], object]) -> None:
         __tracebackhide__ = True
-        self.history.note_action(action)
+        if action:
+            self.history.note_action(action)
         self._steps_without_news = 0
-        with self._checking():
-            yield
+        try:
+            work()
             self.driver.settle()
             self._judge_news()
-
-    @contextlib.contextmanager
-    def _checking(self) -> Iterator[None]:
-        __tracebackhide__ = True
-        try:
-            yield
-        except CheckFailed as broken:
-            failure = broken
+        except _CannotGoOn as end:
+            ending: CheckFailed = end
         else:
             return
-        self._fail(failure)
+        self._fail(ending)
 
     def _awaited(self) -> list[str]:
         return [request.name for request in self._requests if request.is_awaited]
@@ -198,62 +188,69 @@ class Scenario:
         return any(request.has_news for request in self._requests)
 
     def _await_answers(self) -> None:
-        while waiting := self._awaited():
-            if not self._advance() and self._awaited():
-                raise CheckFailed("progress", f"the engine is silent while {waiting[0]!r} waits")
+        while self._awaited():
+            if not self._advance() and (waiting := self._awaited()):
+                raise _CannotGoOn("progress", f"the engine is silent while {waiting[0]!r} waits")
 
     def _advance(self) -> bool:
         moved = self.driver.advance(bool(self._awaited()), self._has_news)
         self._steps_without_news = 0 if self._has_news() else self._steps_without_news + moved
         if moved and (step := self.driver.take_report()):
             self.history.note_step(step)
-            self._invariants.after_step(step)
-        if self.driver.death():
-            raise _Died
+            self._check(self._invariants.after_step, step)
         self._judge_news()
         if self._steps_without_news > self._step_budget:
             waiting = "".join(f" while {name!r} waits" for name in self._awaited()[:1])
-            raise CheckFailed("progress", f"{self._step_budget} steps gave no token{waiting}")
+            raise _CannotGoOn("progress", f"{self._step_budget} steps gave no token{waiting}")
         return moved
 
+    def _check(self, check: Callable[..., object], *arguments: Any) -> None:
+        """The scenario goes on past a broken invariant, to show what a user would have met."""
+        try:
+            check(*arguments)
+        except CheckFailed as broken:
+            if self._broken is None:
+                self._broken = broken
+                self.history.note(f"BROKEN: {broken}")
+
     def _judge_news(self) -> None:
-        for request in self._requests:
-            if request.has_news:
-                request.judge(*self._take_news(request))
+        if death := self._death():
+            if is_our_gap(death):
+                self._has_failed = True
+                raise HarnessError(
+                    f"the CPU platform cannot run this: {death}"
+                ) from self.driver.error
+            victims = [r.name for r in self._requests if r.is_live]
+            self.history.note(f"the engine dies, and with it {victims}")
+            raise _CannotGoOn("engine died", death)
+        for request in filter(lambda each: each.has_news, self._requests):
+            tokens, has_ended = request.take_news()
+            self.history.note_news(request.name, [token for token, _ in tokens], has_ended)
+            for token, logprob in tokens:
+                self._check(request.transcript.receive, token, logprob)
+            if has_ended:
+                self._check(request.judge_end)
 
-    def _take_news(self, request: Request) -> tuple[list[tuple[int, float | None]], bool]:
-        tokens, has_ended = request.take_news()
-        got = f"gets {[token for token, _ in tokens]}" if tokens else ""
-        self.history.note(
-            f"  {request.name!r} " + " and ".join(filter(None, (got, "ends" * has_ended)))
-        )
-        return tokens, has_ended
+    def _death(self) -> str | None:
+        """Of the core, or of the front end's one task that hands out every request's output."""
+        if death := self.driver.death():
+            return death
+        errors = (request.call.error for request in self._requests)
+        error = next(filter(None, errors), None) if self.llm.errored else None
+        return locate(error.__cause__ or error) if error else None
 
-    def _fail(self, broken: CheckFailed) -> NoReturn:
-        """Goes on a little, to see what a user would have met."""
+    def raise_if_broken(self) -> None:
+        __tracebackhide__ = True
+        if self._broken and not self._has_failed:
+            self._fail(self._broken)
+
+    def _fail(self, failure: CheckFailed) -> NoReturn:
         __tracebackhide__ = True
         self._has_failed = True
-        if not isinstance(broken, _Died):
-            self.history.note(f"BROKEN: {broken}")
-        for _ in range(0 if broken.check == "progress" else _STEPS_TO_SEE_A_DEATH):
-            if self.driver.death() or not self.driver.advance(
-                bool(self._awaited()), self._has_news
-            ):
-                break
-            if step := self.driver.take_report():
-                self.history.note_step(step)
-            for request in filter(lambda each: each.has_news, self._requests):
-                self._take_news(request)
-        check, message = broken.check, broken.message
-        if death := self.driver.death():
-            self.history.note(f"DIED: {death}")
-            victims = sum(r.is_live or r.call.error is not None for r in self._requests)
-            before = "" if isinstance(broken, _Died) else f"; before that, {broken}"
-            check, message = "engine died", f"{death}{before}"
-            self.history.note(f"Requests that fail with it: {victims}")
-        raise CheckFailed(check, f"{message}\n\n{self.history}") from self.driver.error
+        before = f"; before that, {self._broken}" if self._broken not in (None, failure) else ""
+        text = f"{failure.message}{before}\n\n{self.history}"
+        raise CheckFailed(failure.check, text) from self.driver.error
 
 
-class _Died(CheckFailed):
-    def __init__(self) -> None:
-        super().__init__("engine died", "")
+class _CannotGoOn(CheckFailed):
+    pass

@@ -66,8 +66,8 @@ class _Draw:
         """Attention is sharp and weighs much, so that one wrong key changes the next tokens."""
         parts = {
             "input_layernorm": _ones(),
-            "self_attn.q_proj": self.matrix(HIDDEN, gain=1.5),
-            "self_attn.k_proj": self.matrix(HEAD_SIZE, gain=1.5),
+            "self_attn.q_proj": self.matrix(HIDDEN, gain=2.25),
+            "self_attn.k_proj": self.matrix(HEAD_SIZE, gain=2.25),
             "self_attn.v_proj": self.matrix(HEAD_SIZE),
             "self_attn.o_proj": self.matrix(HIDDEN, gain=2),
             "post_attention_layernorm": _ones(),

@@ -61,7 +61,12 @@ class Transcript:
             if self.overflowed:
                 return
             raise CheckFailed("tokens", f"{self._name!r} got {token} after its answer had ended")
-        self._judge(token, logprob, options)
+        try:
+            self._judge(token, logprob, options)
+        finally:  # what follows a wrong token is judged in its light
+            self._follow(token % VOCABULARY, options)
+
+    def _follow(self, token: int, options: Mapping[str, Any]) -> None:
         self._answer.append(token)
         if (
             len(self._answer) == options["max_tokens"]

@@ -6,17 +6,27 @@ plugin exists only for processes that are given these variables.
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 
 from pytest_vllm_guard.cache import build_once, cache_root, fingerprint
 from pytest_vllm_guard.simulator.environment import prepend
 
 _PLUGIN = "vllm_guard_cpu"
+_GAPS = re.compile(
+    r"InterpreterError|no NVIDIA driver|No CUDA GPUs|'_OpNamespace' '_C|from the 'CPU' backend"
+    r"|at pytest_vllm_guard/simulator"
+)
 _ENTRY_POINTS = f"[vllm.platform_plugins]\n{_PLUGIN} = {__name__}:platform_class\n"
 
 
 def platform_class() -> str:
     return f"{__name__}.platform.CpuPlatform"
+
+
+def is_our_gap(error: str) -> bool:
+    """Whether an engine died of having no GPU, which says nothing about vLLM."""
+    return bool(_GAPS.search(error))
 
 
 def variables() -> dict[str, str]:
@@ -30,6 +40,7 @@ def variables() -> dict[str, str]:
         "TORCHDYNAMO_DISABLE": "1",
         "OMP_NUM_THREADS": "1",
         "OPENBLAS_NUM_THREADS": "1",
+        "NUMBA_THREADING_LAYER": "workqueue",  # for ngram; its OpenMP layer refuses a fork
         "VLLM_WORKER_MULTIPROC_METHOD": "fork",
         "VLLM_CACHE_ROOT": str(caches / "vllm"),
         "TRITON_CACHE_DIR": str(caches / "triton"),

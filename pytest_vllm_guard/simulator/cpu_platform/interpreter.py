@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -30,6 +31,17 @@ def _accept_bools() -> None:
     interpreter._implicit_cvt = converting
 
 
+class _Index(int):
+    """Compiled, a loop's variable is a tensor. The interpreter's plain int has no `to`."""
+
+    def to(self, dtype: Any) -> Any:
+        return interpreter._implicit_cvt(int(self)).to(dtype)
+
+
+def _loop(*bounds: Any, **_hints: Any) -> Iterator[_Index]:
+    return map(_Index, range(*bounds))
+
+
 def _patch_the_language_once() -> None:
     """Doing and undoing it at each launch is half of a step's time."""
     patch, patched = interpreter._patch_lang, set()
@@ -39,6 +51,7 @@ def _patch_the_language_once() -> None:
         if id(function.__globals__) not in patched:
             patched.add(id(function.__globals__))
             patch(function)
+            tl.range = _loop
         return scope
 
     interpreter._patch_lang = patching

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -40,6 +41,16 @@ class Stream:
         return event or Event()
 
 
+def _unpinned(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """Some callers pin memory without asking the platform whether it can."""
+
+    @functools.wraps(factory)
+    def allocate(*arguments: Any, pin_memory: bool = False, **options: Any) -> torch.Tensor:
+        return factory(*arguments, **options)
+
+    return allocate
+
+
 @functools.cache
 def install() -> None:
     stream = Stream()
@@ -52,6 +63,8 @@ def install() -> None:
     torch.accelerator.get_memory_info = lambda *_, **__: (MEMORY_BYTES, MEMORY_BYTES)
     torch.Tensor.pin_memory = lambda tensor, *_, **__: tensor.clone()
     torch.Tensor.record_stream = _nothing
+    for name in ("empty", "full", "tensor", "zeros"):
+        setattr(torch, name, _unpinned(getattr(torch, name)))
     move = torch.Tensor.to
 
     def transfer(tensor: torch.Tensor, *arguments: Any, **options: Any) -> torch.Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import xgrammar
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.attention.backends import triton_attn
 from vllm.v1.worker import gpu_worker, utils
@@ -20,6 +21,16 @@ streams.install()
 interpreter.install()
 triton_attn.unified_attention = attention.attend
 triton_attn.triton_reshape_and_cache_flash = attention.write_cache
+_apply_bitmask = xgrammar.apply_token_bitmask_inplace
+
+
+def _apply_bitmask_to_rows(*tensors: torch.Tensor, indices: Any = None, **options: Any) -> None:
+    """Its GPU kernel takes the rows as a tensor, and its CPU kernel only as a list."""
+    rows = indices.tolist() if isinstance(indices, torch.Tensor) else indices
+    _apply_bitmask(*tensors, indices=rows, **options)
+
+
+xgrammar.apply_token_bitmask_inplace = _apply_bitmask_to_rows
 
 
 class CpuWorker(gpu_worker.Worker):  # type: ignore[misc]
