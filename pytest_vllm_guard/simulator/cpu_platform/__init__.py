@@ -15,7 +15,7 @@ from pytest_vllm_guard.simulator.environment import prepend
 _PLUGIN = "vllm_guard_cpu"
 _GAPS = re.compile(
     r"InterpreterError|no NVIDIA driver|No CUDA GPUs|'_OpNamespace' '_C|from the 'CPU' backend"
-    r"|at pytest_vllm_guard/simulator"
+    r"|CPU Generator|at pytest_vllm_guard/simulator"
 )
 _ENTRY_POINTS = f"[vllm.platform_plugins]\n{_PLUGIN} = {__name__}:platform_class\n"
 

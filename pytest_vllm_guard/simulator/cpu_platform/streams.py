@@ -51,10 +51,20 @@ def _unpinned(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tenso
     return allocate
 
 
+class Generator(torch.Generator):  # type: ignore[misc]
+    """The V1 runner rewinds a CUDA generator. Without that, a seed just gives other samples."""
+
+    set_offset = _nothing
+
+    def get_offset(self) -> int:
+        return 0
+
+
 @functools.cache
 def install() -> None:
     stream = Stream()
     torch.Event = torch.cuda.Event = Event
+    torch.Generator = Generator
     torch.Stream = torch.cuda.Stream = Stream
     for module in (torch.cuda, torch.accelerator):
         module.current_stream = lambda *_, **__: stream

@@ -1,7 +1,8 @@
 """Compiles FlashInfer's unmodified sources for the simulated GPU. Usage: nvcc.py NVCC ARGUMENT...
 
-It saves time in two ways. Batch prefill gets no device code, since none would run. And the file for
-each mask mode waits until something calls into it: simulator/deferred.py then builds it.
+It saves time in three ways. Batch prefill gets no device code, since none would run. A binding is
+compiled with the file that it binds, as nearly all its cost is the headers that they share. And the
+file for each mask mode waits until something calls into it: simulator/deferred.py then builds it.
 """
 
 from __future__ import annotations
@@ -62,8 +63,39 @@ def defer(command: list[str], source: Path) -> None:
         "  deps = gcc\n"
         f"build part.so: part {source}\n"
     )
-    Path(dependencies).write_text(f"{output}: {source}\n")
+    leave_empty(command, source)
+
+
+def leave_empty(command: list[str], source: Path) -> None:
+    output = value_of(command, "-o")
+    Path(value_of(command, "-MF", "--dependency-output")).write_text(f"{output}: {source}\n")
     subprocess.run([CXX, "-c", "-x", "c++", os.devnull, "-o", output], check=True)
+
+
+def binding_of(source: Path) -> Path | None:
+    names = (source.with_name(f"{source.stem}_jit_{kind}.cu") for kind in ("binding", "pybind"))
+    return next(filter(Path.exists, names), None)
+
+
+def compile_with_binding(command: list[str], source: Path, output: Path, binding: Path) -> int:
+    joined = output.with_name(f"{source.stem}_joined.cu")
+    joined.write_text(f'#include "{binding.resolve()}"\n#include "{source.resolve()}"\n')
+    if compile_once_a_run(replace(command, {str(source): str(joined)}), joined, output) == 0:
+        return 0
+    # Perhaps the two only fail as one file.
+    glue = output.with_suffix(".glue.o")
+    for_binding = replace(command, {str(source): str(binding), str(output): str(glue)})
+    status = compile_once_a_run(for_binding, binding, glue)
+    status = status or compile_once_a_run(command, source, output)
+    if status == 0:
+        merge_into(output, glue)
+    return status
+
+
+def merge_into(output: Path, other: Path) -> None:
+    merged = output.with_suffix(".merged")
+    subprocess.run([CXX, "-r", "-nostdlib", output, other, "-o", merged], check=True)
+    merged.replace(output)
 
 
 def add_trampolines(output: Path) -> None:
@@ -78,9 +110,7 @@ def add_trampolines(output: Path) -> None:
         f'.data\n.Lfolder: .asciz "{output.resolve().parent / "deferred"}"\n'
         + "".join(TRAMPOLINE.format(index=i, symbol=symbol) for i, symbol in enumerate(symbols))
     )
-    merged = output.with_suffix(".merged")
-    subprocess.run([CXX, "-r", "-nostdlib", output, assembly, "-o", merged], check=True)
-    merged.replace(output)
+    merge_into(output, assembly)
 
 
 def write_resources(report: str, output: Path) -> None:
@@ -100,7 +130,7 @@ def skip_device_code(nvcc: str) -> list[str]:
 
 def compile_once_a_run(command: list[str], source: Path, output: Path) -> int:
     """Hundreds of cases may need a file that does not compile. Only the first waits to learn it."""
-    failure = output.with_suffix(".failed")
+    failure = output.with_name(f"{source.stem}.failed")
     this_run = os.environ.get("VLLM_GUARD_RUN", str(os.getpid())) + "\n"
     if failure.exists() and (earlier := failure.read_text()).startswith(this_run):
         sys.stderr.write(earlier.removeprefix(this_run))
@@ -131,8 +161,14 @@ def main(command: list[str]) -> int:
     if can_defer(source) and not now:
         defer(command, source)
         return 0
+    if source == binding_of(source.with_name(source.name.partition("_jit_")[0])):
+        leave_empty(command, source)
+        return 0
 
-    status = compile_once_a_run(command, source, output)
+    if binding := binding_of(source):
+        status = compile_with_binding(command, source, output, binding)
+    else:
+        status = compile_once_a_run(command, source, output)
     if status == 0 and not now and any(map(can_defer, source.parent.iterdir())):
         add_trampolines(output)
     return status
