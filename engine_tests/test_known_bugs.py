@@ -13,18 +13,21 @@ def stream(engine, *lengths, **options):
         engine.update("talk", length, **options)
 
 
+@pytest.mark.known_bug("vllm_42655")
 @pytest.mark.guard_engine(setups=both_ways(ACCEPTED))
 def test_vllm_42655_two_updates_under_drafts(engine):
     stream(engine, 8, 24, 8, max_tokens=3)
 
 
+@pytest.mark.known_bug("vllm_wrong_tokens_after_update")
 @pytest.mark.guard_engine(setups=both_ways(ACCEPTED))
-def test_wrong_tokens_after_an_update(engine):
+def test_vllm_wrong_tokens_after_update(engine):
     stream(engine, 5, 17, max_tokens=5)
 
 
+@pytest.mark.known_bug("vllm_idle_stream_hang")
 @pytest.mark.guard_engine(setups=both_ways(ACCEPTED))
-def test_hang_after_an_idle_stream(engine):
+def test_vllm_idle_stream_hang(engine):
     stream(engine, 30, max_tokens=5)
     engine.wait()
     engine.step(6)
@@ -32,11 +35,13 @@ def test_hang_after_an_idle_stream(engine):
     engine.add("plain", 5, max_tokens=8)
 
 
-@pytest.mark.guard_engine(setups=[*both_ways(ACCEPTED), PLAIN])
+@pytest.mark.known_bug("vllm_35755")
+@pytest.mark.guard_engine(setups=both_ways(ACCEPTED))
 def test_vllm_35755_vllm_57562_placeholders_under_chunked_prefill(engine):
-    stream(engine, 5, 9, 30, max_tokens=5)
+    stream(engine, 9, 17, 17, max_tokens=5)
 
 
+@pytest.mark.known_bug("vllm_42489")
 @pytest.mark.guard_engine(setups=both_ways(SYNC))
 def test_vllm_42489_an_update_past_the_longest_length(engine):
     stream(engine, 100, max_tokens=1)
@@ -45,6 +50,7 @@ def test_vllm_42489_an_update_past_the_longest_length(engine):
     stream(engine, 50, max_tokens=1)
 
 
+@pytest.mark.known_bug("vllm_37159")
 @pytest.mark.guard_engine(setups=both_ways(ACCEPTED))
 def test_vllm_37159_one_token_prompts_under_drafts(engine):
     engine.add("a", 1, max_tokens=2)
@@ -52,6 +58,7 @@ def test_vllm_37159_one_token_prompts_under_drafts(engine):
     engine.add("c", 5, max_tokens=2)
 
 
+@pytest.mark.known_bug("vllm_42492")
 @pytest.mark.guard_engine(setups=both_ways(PLAIN))
 def test_vllm_42492_an_id_is_reused_after_an_abort(engine):
     for _ in range(3):
@@ -62,6 +69,7 @@ def test_vllm_42492_an_id_is_reused_after_an_abort(engine):
         engine.wait()
 
 
+@pytest.mark.known_bug("vllm_57790")
 @pytest.mark.guard_engine(setups=both_ways(SYNC))
 def test_vllm_57790_an_update_turns_logprobs_on(engine):
     engine.add("bystander", 5, max_tokens=40)
@@ -69,12 +77,28 @@ def test_vllm_57790_an_update_turns_logprobs_on(engine):
     engine.update("talk", 3, max_tokens=2, logprobs=2)
 
 
+@pytest.mark.known_bug("vllm_57447")
 @pytest.mark.guard_engine(setups=both_ways(SYNC))
 def test_vllm_57447_a_queued_update_turns_logprobs_off(engine):
     engine.update("talk", 3, max_tokens=2, logprobs=2)
     engine.update("talk", 3, max_tokens=2)
 
 
+@pytest.mark.known_bug("vllm_update_max_tokens")
+@pytest.mark.guard_engine(setups=both_ways(SYNC))
+def test_vllm_update_max_tokens(engine):
+    engine.update("talk", 1, max_tokens=1)
+    engine.update("talk", 1, max_tokens=2)
+
+
+@pytest.mark.known_bug("vllm_update_structured_output")
+@pytest.mark.guard_engine(setups=both_ways(SYNC))
+def test_vllm_update_structured_output(engine):
+    engine.update("talk", 3, max_tokens=2)
+    engine.update("talk", 3, max_tokens=2, regex="(t1[0-9]*)+")
+
+
+@pytest.mark.known_bug("vllm_49377")
 @pytest.mark.guard_engine(setups=both_ways(SYNC))
 def test_vllm_49377_a_block_is_cached_under_a_dropped_token(engine):
     prompt = engine.prompt("fifteen", 15)
@@ -85,14 +109,16 @@ def test_vllm_49377_a_block_is_cached_under_a_dropped_token(engine):
     engine.add("reader", [*prompt, engine.tokens("talk")[0], 5], max_tokens=24)
 
 
+@pytest.mark.known_bug("vllm_42490")
 @pytest.mark.guard_engine(setups=both_ways(MIXED))
 def test_vllm_42490_two_updates_beside_a_shared_prefix(engine):
     engine.add("a", 2, shared=16, max_tokens=8)
     engine.step(2)
     engine.update("talk", 2, shared=16, max_tokens=2)
-    stream(engine, 30, 8, max_tokens=2)
+    stream(engine, 8, 30, max_tokens=2)
 
 
+@pytest.mark.known_bug("vllm_52765")
 @pytest.mark.guard_engine(setups=both_ways(PLAIN))
 def test_vllm_52765_turns_with_a_step_in_flight(engine):
     prompt = engine.prompt("stops", 6)

@@ -215,7 +215,7 @@ class Scenario:
 
     def _judge_news(self) -> None:
         if death := self._death():
-            if is_our_gap(death):
+            if is_our_gap(death) and not self._broken:
                 self._has_failed = True
                 raise HarnessError(
                     f"the CPU platform cannot run this: {death}"

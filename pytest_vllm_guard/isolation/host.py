@@ -110,9 +110,9 @@ class Host:
             executor.serve(self._role["executor"])
         self._tell("collecting", path=None)
         if order := self._wire.receive():
+            hazard = forking.thread_hazard(self._threads)  # our own imports are known to be safe
             if first := tests.get(order["test"]):
                 self._environments.prepare_host(first)
-            hazard = forking.thread_hazard(self._threads)
             while order and order["branch"]:
                 self._branch(session.config, tests.get(order["test"]), executor, hazard)
                 order = self._wire.receive()

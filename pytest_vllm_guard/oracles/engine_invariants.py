@@ -11,6 +11,7 @@ class Invariants:
     def __init__(self, setup: EngineSetup) -> None:
         # The scheduler then counts on drafts that the worker may since have rejected.
         self._optimism = setup.drafts if setup.speculation and setup.scheduling == "async" else 0
+        self._max_model_len = setup.max_model_len
         self._hashed: dict[bytes, list[int]] = {}
 
     def after_step(self, step: StepReport) -> None:
@@ -21,6 +22,9 @@ class Invariants:
         _check_counters("the scheduler", step.counters)
         for name, request in step.requests.items():
             _check_counters(repr(name), request.counters)
+            if len(request.tokens) > self._max_model_len:
+                message = f"{name!r} has {len(request.tokens)} tokens, beyond max_model_len"
+                raise CheckFailed("length", message)
             for index, digest in enumerate(request.block_hashes):
                 prefix = request.tokens[: (index + 1) * BLOCK_SIZE]
                 if self._hashed.setdefault(digest, prefix) != prefix:

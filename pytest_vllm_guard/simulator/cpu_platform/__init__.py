@@ -46,6 +46,7 @@ def variables() -> dict[str, str]:
         "TRITON_CACHE_DIR": str(caches / "triton"),
         "FLASHINFER_WORKSPACE_BASE": str(caches),
         "FLASHINFER_NO_DOWNLOAD": "1",
+        "HUMMING_DISABLE_PARALLEL_BUILD": "1",  # importing this kernel library starts a compiler
     }
 
 
