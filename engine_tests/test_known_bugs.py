@@ -137,8 +137,20 @@ def test_vllm_48245_vllm_28558_vllm_30916_preemption_with_work_in_flight(engine,
     assert engine.history.totals["preemptions"]
 
 
+@pytest.mark.known_bug("vllm_stream_cache_deadlock")
+@pytest.mark.guard_engine(setups=both_ways(SYNC))
+def test_vllm_stream_cache_deadlock(engine):
+    """Either stream fits in the cache alone. Their second turns do not fit together."""
+    for name in ("talk", "chat"):
+        engine.update(name, 60, max_tokens=1)
+    engine.wait()
+    for name in ("talk", "chat"):
+        engine.update(name, 50, max_tokens=1)
+
+
+@pytest.mark.known_bug("vllm_reset_drops_outputs")
 @pytest.mark.guard_engine(setups=setups.CORE)
-def test_vllm_46066_preemption_by_a_cache_reset(engine):
+def test_vllm_reset_drops_outputs(engine):
     engine.add("a", 5, max_tokens=10)
     engine.step(3)
     engine.preempt()

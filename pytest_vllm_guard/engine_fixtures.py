@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_vllm_guard import known_bugs
+from pytest_vllm_guard.adapters.stack import versions
 from pytest_vllm_guard.datatypes.engines import CPU_PLATFORM, Driver, EngineSetup
 from pytest_vllm_guard.datatypes.errors import CheckFailed, HarnessError
 from pytest_vllm_guard.datatypes.results import Finding
@@ -86,7 +87,7 @@ def search_scenarios(request: pytest.FixtureRequest, engine: Scenario) -> Callab
     option, target = request.config.getoption, request.node.stash[TARGET]
 
     def excuse(facts: dict[str, Any], failure: CheckFailed) -> str | None:
-        bug = known_bugs.identify(facts, target, Finding.of_check(failure))
+        bug = known_bugs.identify(facts, target, Finding.of_check(failure), versions())
         return bug.id if bug and not bug.fixed_in and option("guard_known") == "auto" else None
 
     def run() -> None:

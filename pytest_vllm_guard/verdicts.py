@@ -146,7 +146,11 @@ class Judge:
         self._properties["guard_gpu"] = str(target)
         if report.failed:
             report.sections.append(("vllm-guard", f"{target}: {evidence or 'not checked'}"))
-        if facts and finding and (bug := known_bugs.identify(facts, target, finding, marked)):
+        if (
+            facts
+            and finding
+            and (bug := known_bugs.identify(facts, target, finding, versions(), marked))
+        ):
             verdict["known_bug"] = self._properties["guard_known_bug"] = bug.id
             self._apply(bug, finding, report)
         elif facts and report.passed and marked:

@@ -37,7 +37,7 @@ def test_each_bug_is_well_formed_and_has_a_test_and_a_row_in_the_manual(bug):
     ],
 )
 def test_a_match_needs_scenario_hardware_and_symptom(facts, gpu_class, finding, matches):
-    found = known_bugs.identify(facts, PROFILES[gpu_class].simulated(), finding)
+    found = known_bugs.identify(facts, PROFILES[gpu_class].simulated(), finding, {})
     assert found == (known_bugs.catalogue()["vllm_27194"] if matches else None)
 
 

@@ -6,6 +6,7 @@ This stands in for the sockets and the busy loop between the two, and for nothin
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import copy
 import functools
 from collections import deque
@@ -59,9 +60,12 @@ class SteppedCore:
         self._inbox.append(functools.partial(self._client.abort_requests, request_ids))
 
     async def reset_prefix_cache_async(self, *arguments: Any, **options: Any) -> bool:
-        self._inbox.append(
-            functools.partial(self._client.reset_prefix_cache, *arguments, **options)
-        )
+        def reset() -> None:
+            # Refused while a resting stream holds blocks. The core would only tell the caller.
+            with contextlib.suppress(RuntimeError):
+                self._client.reset_prefix_cache(*arguments, **options)
+
+        self._inbox.append(reset)
         return True
 
     async def get_output_async(self) -> Any:

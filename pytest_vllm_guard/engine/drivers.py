@@ -22,7 +22,7 @@ from pytest_vllm_guard.triage.tracebacks import first_exception
 
 _POLL_SECONDS = 0.005
 _IDLE_SECONDS = 0.1
-_STALL_SECONDS = 30.0
+_STALL_SECONDS = 15.0
 
 
 class Driver(Protocol):

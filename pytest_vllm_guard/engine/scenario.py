@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from pytest_vllm_guard.adapters.front_end import Call
-from pytest_vllm_guard.datatypes.engines import Action, EngineSetup
+from pytest_vllm_guard.datatypes.engines import BLOCK_SIZE, Action, EngineSetup
 from pytest_vllm_guard.datatypes.errors import CheckFailed, HarnessError
 from pytest_vllm_guard.engine.drivers import Driver, locate
 from pytest_vllm_guard.engine.history import History
@@ -33,9 +34,8 @@ class Scenario:
         self.llm = driver.llm
         self.driver = driver
         # Enough to compute the longest prompt once for each request, as preemption may need.
-        self._step_budget = _SLACK_STEPS + setup.max_requests * -(
-            -setup.max_model_len // setup.token_budget
-        )
+        prompt_steps = math.ceil(setup.max_model_len / setup.token_budget)
+        self._step_budget = _SLACK_STEPS + setup.max_requests * prompt_steps
         self._begin()
 
     def _begin(self) -> None:
@@ -123,6 +123,9 @@ class Scenario:
     def facts(self) -> dict[str, Any]:
         """What known bugs are matched on."""
         requests, verbs = self._requests, Counter(action.verb for action in self.history.actions)
+        lookahead = 1 + (self.setup.drafts if self.setup.speculation else 0)
+        lengths = [r.transcript.length + lookahead for r in requests if r.is_live]
+        needed_blocks = sum(math.ceil(length / BLOCK_SIZE) for length in lengths)
         streams = [request for request in requests if request.is_stream]
         return {
             **self.setup.facts(),
@@ -133,6 +136,7 @@ class Scenario:
             "preemptions": verbs["preempt"] + self.history.totals["preemptions"],
             "reuses_a_name": len({request.name for request in requests}) < len(requests),
             "overflows": any(request.transcript.overflowed for request in requests),
+            "outgrows_the_cache": needed_blocks >= (self.setup.kv_blocks or math.inf),
             "options": sorted({name for r in requests for chunk in r.chunks for name in chunk}),
             "changed_options": sorted({name for r in streams for name in r.changed_options()}),
         }

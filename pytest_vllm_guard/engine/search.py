@@ -23,7 +23,7 @@ Excuse = Callable[[dict[str, Any], CheckFailed], str | None]
 _PASSED = "passed"
 _EXCUSED = "excused "
 _STREAMS = ("talk", "chat")
-_STOP_TOKENS = list(range(4, 128, 4))
+_STOP_TOKENS = list(range(4, 128, 6))
 _OPTIONS: tuple[dict[str, Any], ...] = (
     {"stop_token_ids": _STOP_TOKENS},
     {"stop_token_ids": _STOP_TOKENS, "min_tokens": 1},
@@ -102,10 +102,10 @@ class Search:
             return self._run_on_one_engine(examples, seed)
         first: list[tuple[str, float]] = []
 
-        def fails(actions: list[Action]) -> bool:
+        def fails(actions: list[Action], is_timed: bool = True) -> bool:
             key = repr(actions)
             if key not in self._tried:
-                if first and time.monotonic() > first[0][1]:
+                if first and is_timed and time.monotonic() > first[0][1]:
                     return False
                 self._tried[key] = ask_a_fork(lambda: self._try(actions)) or "crash"
                 self.outcomes[self._tried[key]] += 1
@@ -116,6 +116,9 @@ class Search:
             return outcome == first[0][0]
 
         if (smallest := _find(fails, examples, seed)) is not None:
+            for index in reversed(range(len(smallest))):  # in case its time ran out
+                shorter = _without_misuse(smallest[:index] + smallest[index + 1 :])
+                smallest = shorter if fails(shorter, is_timed=False) else smallest
             self._scenario.play(smallest)
             raise CheckFailed(
                 "search", f"a scenario failed once, then passed\n\n{self._scenario.history}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -43,11 +43,14 @@ class KnownBug:
             for symptom in self.symptoms
         )
 
+    def is_fixed_in(self, versions: Mapping[str, str]) -> bool:
+        installed = versions.get(self.package)
+        return bool(installed and self.fixed_in and Version(installed) >= Version(self.fixed_in))
+
     def advice(self, versions: Mapping[str, str]) -> str:
         if self.fixed_in is None:
             return "no release has a fix"
-        installed = versions.get(self.package)
-        if installed and Version(installed) >= Version(self.fixed_in):
+        if self.is_fixed_in(versions):
             return f"{self.package} {self.fixed_in} fixed it, so it has come back"
         return f"move to {self.package} {self.fixed_in} or later"
 
@@ -59,13 +62,23 @@ def catalogue() -> dict[str, KnownBug]:
 
 
 def identify(
-    facts: Mapping[str, Any], gpu: GpuTarget, finding: Finding, expected: str | None = None
+    facts: Mapping[str, Any],
+    gpu: GpuTarget,
+    finding: Finding,
+    versions: Mapping[str, str],
+    expected: str | None = None,
 ) -> KnownBug | None:
-    """Of several that match: the `expected` one, else the one with the narrowest scenario."""
-    matches = [
-        bug for bug in catalogue().values() if bug.can_show(facts, gpu) and bug.has_symptom(finding)
-    ]
-    return max(matches, key=lambda bug: (bug.id == expected, len(bug.scenario)), default=None)
+    """Of several that match: the `expected` one, else one that is not fixed, else the narrowest."""
+
+    def matches(bug: KnownBug) -> bool:
+        # A crash loses the facts of a scenario, for which its test's marker then vouches.
+        scenario = {k: v for k, v in bug.scenario.items() if k in facts or bug.id != expected}
+        return replace(bug, scenario=scenario).can_show(facts, gpu) and bug.has_symptom(finding)
+
+    def likelihood(bug: KnownBug) -> tuple[bool, bool, int]:
+        return bug.id == expected, not bug.is_fixed_in(versions), len(bug.scenario)
+
+    return max(filter(matches, catalogue().values()), key=likelihood, default=None)
 
 
 def _satisfies(fact: Any, condition: Any) -> bool:

@@ -50,6 +50,10 @@ class Transcript:
     def is_owed(self) -> bool:
         return self._options is not None
 
+    @property
+    def length(self) -> int:
+        return self._context.length
+
     def send(self, prompt: Sequence[int], options: Mapping[str, Any]) -> None:
         self._waiting.append((prompt, options))
         if not self.is_owed:

@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 import triton.language as tl
+from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
 
 @functools.cache
 def install() -> None:
     _accept_bools()
+    libdevice.log1p = lambda x: tl.log(x.to(tl.float64) + 1).to(x.dtype)  # it has no libdevice
     _patch_the_language_once()
     object.__setattr__(interpreter.interpreter_builder.options, "sanitize_overflow", False)
 
