@@ -20,7 +20,7 @@ class Cost:
     peak_gb: float
 
 
-def measure(command: list[Any], **options: Any) -> Cost:
+def measure(command: list[Any], expected_status: int = 0, **options: Any) -> Cost:
     """Memory is the largest sum, over the process tree, of proportional set sizes."""
     before, started, peak = _children_cpu(), time.perf_counter(), 0
     with psutil.Popen(command, stdout=subprocess.DEVNULL, **options) as process:
@@ -30,7 +30,7 @@ def measure(command: list[Any], **options: Any) -> Cost:
                 peak = max(peak, sum(each.memory_full_info().pss for each in tree))
             with contextlib.suppress(psutil.TimeoutExpired):
                 process.wait(1)
-    if process.returncode:
+    if process.returncode != expected_status:
         sys.exit(f"this ended with status {process.returncode}: {' '.join(map(str, command))}")
     return Cost(time.perf_counter() - started, _children_cpu() - before, peak / 1e9)
 

@@ -1,6 +1,7 @@
 import functools
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -17,6 +18,7 @@ from pytest_vllm_guard.simulator.build import build_libraries
 from pytest_vllm_guard.simulator.environment import simulator_variables
 
 CHECKOUT = Path(__file__).parents[1]
+OLD, MIDDLE, NEWEST, FLASHINFER_ALONE = "vllm-0.10.2", "vllm-0.17.1", "vllm", "flashinfer-0.6.4"
 OTHER_PLUGINS = ("anyio", "asyncio", "hypothesispytest", "pytest_cov", "rerunfailures")
 MODES = pytest.mark.parametrize("mode", ["--guard-mode=fresh", "--guard-mode=reuse"])
 
@@ -83,13 +85,32 @@ def write(tmp_path):
 
 @pytest.fixture
 def run_suite(run_pytest):
-    """Runs the kernel suite from the checkout, simulated, on one of ci/stack's stacks."""
+    """Runs a shipped suite from the checkout, simulated, on one of ci/stack's stacks."""
 
-    def run(stack, *arguments, **options):
-        suite = ("kernel_tests", "--guard-gpu=sim")
-        return run_pytest(*suite, *arguments, python=python_of(stack), cwd=CHECKOUT, **options)
+    def run(stack, *arguments, suite="kernel_tests", **options):
+        return run_pytest(
+            suite, "--guard-gpu=sim", *arguments, python=python_of(stack), cwd=CHECKOUT, **options
+        )
 
     return run
+
+
+@pytest.fixture
+def altered_vllm(tmp_path):
+    """The variables under which the newest vLLM is a copy with one line of a file changed."""
+
+    def alter(file, old, new):
+        where = "import importlib.util as u; print(u.find_spec('vllm').origin)"
+        origin = subprocess.check_output([python_of(NEWEST), "-c", where], text=True)
+        copy = tmp_path / "altered" / "vllm"
+        shutil.copytree(Path(origin).parent, copy, copy_function=os.symlink)
+        source = (copy / file).read_text()
+        assert old in source
+        (copy / file).unlink()
+        (copy / file).write_text(source.replace(old, new))
+        return {"PYTHONPATH": str(copy.parent), "PYTHONDONTWRITEBYTECODE": "1"}
+
+    return alter
 
 
 @functools.cache

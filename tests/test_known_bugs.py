@@ -9,20 +9,29 @@ from conftest import CHECKOUT
 
 from pytest_vllm_guard import known_bugs
 from pytest_vllm_guard.datatypes.cases import AttentionCase
+from pytest_vllm_guard.datatypes.engines import CPU_PLATFORM, EngineSetup
 from pytest_vllm_guard.datatypes.results import Finding
 from pytest_vllm_guard.hardware.profiles import PROFILES
 
 CASCADE = AttentionCase("vllm", "native", (64,) * 8, (320,) * 8, shared_prefix=256).facts()
+SCENARIO_FACTS = dict.fromkeys(
+    re.findall(r'"(\w+)":', (CHECKOUT / "pytest_vllm_guard/engine/scenario.py").read_text())
+)
 SIGFPE = Finding("crash", "Crashed with SIGFPE", "flashinfer/prefill.py in paged_run")
 
 
 @pytest.mark.parametrize("bug", known_bugs.catalogue().values(), ids=lambda bug: bug.id)
 def test_each_bug_is_well_formed_and_has_a_test_and_a_row_in_the_manual(bug):
-    assert bug.scenario.keys() <= CASCADE.keys()
     for symptom in bug.symptoms:
         assert symptom["kind"] in ("crash", "hang", "check", "exception")
         assert not re.search(symptom["pattern"], "")
-    assert f"def test_{bug.id}" in (CHECKOUT / "kernel_tests/test_known_bugs.py").read_text()
+    (suite,) = (
+        path.parent.name
+        for path in CHECKOUT.glob("*_tests/test_known_bugs.py")
+        if f"def test_{bug.id}" in path.read_text()
+    )
+    facts = CASCADE if suite == "kernel_tests" else {**EngineSetup().facts(), **SCENARIO_FACTS}
+    assert bug.scenario.keys() <= facts.keys()
     assert f"`{bug.id}`" in (CHECKOUT / "docs/known-bugs.md").read_text()
 
 
@@ -39,6 +48,22 @@ def test_each_bug_is_well_formed_and_has_a_test_and_a_row_in_the_manual(bug):
 def test_a_match_needs_scenario_hardware_and_symptom(facts, gpu_class, finding, matches):
     found = known_bugs.identify(facts, PROFILES[gpu_class].simulated(), finding, {})
     assert found == (known_bugs.catalogue()["vllm_27194"] if matches else None)
+
+
+@pytest.mark.parametrize(
+    ("release", "expected", "found"),
+    [
+        ("0.35.0", None, "vllm_update_structured_output"),
+        ("0.17.1", None, "vllm_wrong_tokens_after_update"),
+        ("0.17.1", "vllm_update_structured_output", "vllm_update_structured_output"),
+    ],
+)
+def test_of_two_matches_the_likelier_is_named(release, expected, found):
+    facts = {**EngineSetup().facts(), "chunks": 2, "changed_options": ["max_tokens", "regex"]}
+    finding = Finding("check", "tokens: token 1 of answer 2 to 'a' is 5; the reference has 6")
+    assert (
+        known_bugs.identify(facts, CPU_PLATFORM, finding, {"vllm": release}, expected).id == found
+    )
 
 
 def test_advice_depends_on_the_installed_release():

@@ -1,14 +1,10 @@
 """The kernel suite on real releases: red where a bug is, and green where it is not."""
 
-import os
-import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
-from conftest import python_of
-
-OLD, MIDDLE, NEWEST, FLASHINFER_ALONE = "vllm-0.10.2", "vllm-0.17.1", "vllm", "flashinfer-0.6.4"
+from conftest import FLASHINFER_ALONE, NEWEST, OLD, python_of
 
 
 def test_vllm_0_10_2_has_the_b200_sigfpe(run_suite):
@@ -64,47 +60,11 @@ def test_flashinfer_1027_shows_on_an_rtx_3060_as_a_bug_with_no_fix(run_suite):
     assert (strict.status, *strict.outcomes.values()) == (1, "failed")
 
 
-def test_fa3_is_audited_on_hopper(run_suite):
-    run = run_suite(FLASHINFER_ALONE, "-m", "h200", "-k", "(edges and fa3) or flashinfer_fa3")
-    assert run.status == 0
-    assert list(run.outcomes.values()).count("passed") > 300
-    assert set(run.record["known_bugs"]) == {
-        "flashinfer_fa3_int_workspace",
-        "flashinfer_fa3_ragged_hnd",
-    }
-
-
-def test_trtllm_gen_is_launched_where_its_kernels_are_installed(run_suite):
-    chosen = "(trtllm-gen and not known_bugs and not lengths) or (test_step and default)"
-    run = run_suite(MIDDLE, "-m", "b200", "-k", chosen)
-    assert run.status == 0
-    assert list(run.outcomes.values()).count("passed") > 300
-
-
 def test_hardware_is_refused_where_there_is_none(run_suite, machine_with):
     hidden = {**machine_with("NVIDIA B200", "b200"), "CUDA_VISIBLE_DEVICES": ""}
     run = run_suite(NEWEST, "-m", "b200", "--guard-gpu=real", env=hidden)
     assert run.status == pytest.ExitCode.USAGE_ERROR
     assert not run.results
-
-
-@pytest.fixture
-def altered_vllm(tmp_path):
-    """The variables under which vLLM is a copy with one line of its backend changed."""
-
-    def alter(old, new):
-        where = "import importlib.util as u; print(u.find_spec('vllm').origin)"
-        origin = subprocess.check_output([python_of(NEWEST), "-c", where], text=True)
-        copy = tmp_path / "altered" / "vllm"
-        shutil.copytree(Path(origin).parent, copy, copy_function=os.symlink)
-        backend = copy / "v1/attention/backends/flashinfer.py"
-        source = backend.read_text()
-        assert old in source
-        backend.unlink()
-        backend.write_text(source.replace(old, new))
-        return {"PYTHONPATH": str(copy.parent), "PYTHONDONTWRITEBYTECODE": "1"}
-
-    return alter
 
 
 @pytest.mark.parametrize(
@@ -119,7 +79,14 @@ def test_a_change_planted_in_vllm_is_told_apart(
     run_suite, altered_vllm, old, new, outcome, summary
 ):
     chosen = "test_step and native and d128 and 12x1 and q2to89x24"
-    run = run_suite(NEWEST, "-m", "b200", "-k", chosen, env=altered_vllm(old, new))
+    run = run_suite(
+        NEWEST,
+        "-m",
+        "b200",
+        "-k",
+        chosen,
+        env=altered_vllm("v1/attention/backends/flashinfer.py", old, new),
+    )
     (result,) = run.results.values()
     assert result["outcome"] == outcome
     assert summary in result["finding"]["summary"]

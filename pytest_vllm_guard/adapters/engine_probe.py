@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from vllm.forward_context import get_forward_context
@@ -35,22 +35,34 @@ class Probe:
         self._completed: list[Batch] = []
         self._foreign: list[int] = []
         self._names: dict[str, str] = {}
-        self._listen(self._scheduler, "schedule", self._schedule)
-        self._listen(self._scheduler, "update_from_output", self._update)
-        model = self._runner.get_model()
-        model.register_forward_pre_hook(self._see_batch, with_kwargs=True)
-        drafter = getattr(self._runner, "drafter", None) or getattr(
-            self._runner, "speculator", None
+        self._listen_to_the_scheduler()
+        self._listen_to_the_models()
+
+    def _listen_to_the_scheduler(self) -> None:
+        schedule, update = self._scheduler.schedule, self._scheduler.update_from_output
+
+        def scheduling(*arguments: Any, **options: Any) -> Any:
+            output = schedule(*arguments, **options)
+            self._note_orders(output)
+            return output
+
+        def updating(output: Any, result: Any) -> Any:
+            self._note_results(output, result)
+            return update(output, result)
+
+        self._scheduler.schedule, self._scheduler.update_from_output = scheduling, updating
+
+    def _listen_to_the_models(self) -> None:
+        runner = self._runner
+        model = runner.get_model()
+        model.register_forward_pre_hook(
+            lambda _, __, given: self._note_rows(given), with_kwargs=True
         )
+        drafter = getattr(runner, "drafter", None) or getattr(runner, "speculator", None)
         models = filter(None, (model, getattr(drafter, "model", None)))
         for module in {module for each in models for module in each.modules()}:
             if isinstance(module, VocabParallelEmbedding):
-                module.register_forward_pre_hook(self._see_tokens)
-
-    @staticmethod
-    def _listen(owner: Any, method: str, listener: Callable[..., Any]) -> None:
-        real = getattr(owner, method)
-        setattr(owner, method, lambda *arguments, **options: listener(real, *arguments, **options))
+                module.register_forward_pre_hook(lambda *given: self._note_tokens(*given))
 
     def forget_names(self) -> None:
         self._names.clear()
@@ -64,8 +76,7 @@ class Probe:
             self._names[request_id] = name
         return self._names[request_id]
 
-    def _schedule(self, real: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        output = real(*arguments, **options)
+    def _note_orders(self, output: Any) -> None:
         orders = {}
         for key, count in output.num_scheduled_tokens.items():
             request = self._scheduler.requests[key]
@@ -75,17 +86,15 @@ class Probe:
         batch = Batch(orders, [self._name(key) for key in output.preempted_req_ids or ()])
         self._latest = self._running[id(output)] = batch
         self._started.append(batch)
-        return output
 
-    def _update(self, real: Callable[..., Any], output: Any, result: Any) -> Any:
+    def _note_results(self, output: Any, result: Any) -> None:
         batch = self._running.pop(id(output))
         batch.row_owners = [self._name(key) for key in result.req_ids]
         samples = map(list, result.sampled_token_ids or ())
         batch.sampled = dict(zip(batch.row_owners, samples, strict=False))
         self._completed.append(batch)
-        return real(output, result)
 
-    def _see_batch(self, _model: Any, _arguments: Any, inputs: dict[str, Any]) -> None:
+    def _note_rows(self, inputs: dict[str, Any]) -> None:
         metadata = get_forward_context().attn_metadata
         if self._latest is None or not metadata:
             return
@@ -97,7 +106,7 @@ class Probe:
             for (start, end), blocks in zip(spans, layer.block_table.tolist(), strict=False)
         ]
 
-    def _see_tokens(self, embedding: Any, arguments: tuple[Any, ...]) -> None:
+    def _note_tokens(self, embedding: Any, arguments: tuple[Any, ...]) -> None:
         size = embedding.org_vocab_size
         self._foreign += [
             token for token in arguments[0].flatten().tolist() if not 0 <= token < size

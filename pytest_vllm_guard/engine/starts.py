@@ -8,7 +8,7 @@ import traceback
 
 from pytest_vllm_guard.adapters import front_end
 from pytest_vllm_guard.datatypes.engines import CPU_PLATFORM, EngineSetup
-from pytest_vllm_guard.datatypes.errors import HarnessError, NotChecked
+from pytest_vllm_guard.datatypes.errors import CheckFailed, HarnessError, NotChecked
 from pytest_vllm_guard.datatypes.gpus import GpuTarget
 from pytest_vllm_guard.engine.drivers import Driver, FreeDriver, SteppedDriver, describe
 from pytest_vllm_guard.engine.scenario import Scenario
@@ -57,10 +57,8 @@ def stop_free_engines() -> None:
 def _start(setup: EngineSetup, target: GpuTarget) -> Driver:
     config = front_end.configure(setup, target)
     driver: Driver = SteppedDriver(config) if setup.driver == "stepped" else FreeDriver(config)
-    smoke = Scenario(setup, driver)
     try:
-        smoke.add("smoke", 3, max_tokens=3)
-        smoke.finish()
+        _smoke_check(Scenario(setup, driver))
     except BaseException:
         with contextlib.suppress(Exception):
             driver.llm.shutdown()
@@ -68,3 +66,12 @@ def _start(setup: EngineSetup, target: GpuTarget) -> Driver:
     finally:
         driver.end()
     return driver
+
+
+def _smoke_check(smoke: Scenario) -> None:
+    try:
+        smoke.add("smoke", 3, max_tokens=3)
+        smoke.finish()
+    except CheckFailed as failure:
+        if failure.check != "leak":  # the harness works, and each test will report that
+            raise

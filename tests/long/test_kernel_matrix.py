@@ -1,0 +1,29 @@
+"""The kernel suite where it is too slow to compile for every change."""
+
+import pytest
+from conftest import FLASHINFER_ALONE, MIDDLE, NEWEST
+
+from pytest_vllm_guard.hardware.profiles import PROFILES
+
+
+def test_fa3_is_audited_on_hopper(run_suite):
+    run = run_suite(FLASHINFER_ALONE, "-m", "h200", "-k", "(edges and fa3) or flashinfer_fa3")
+    assert run.status == 0
+    assert list(run.outcomes.values()).count("passed") > 300
+    assert set(run.record["known_bugs"]) == {
+        "flashinfer_fa3_int_workspace",
+        "flashinfer_fa3_ragged_hnd",
+    }
+
+
+def test_trtllm_gen_is_launched_where_its_kernels_are_installed(run_suite):
+    chosen = "(trtllm-gen and not known_bugs and not lengths) or (test_step and default)"
+    run = run_suite(MIDDLE, "-m", "b200", "-k", chosen)
+    assert run.status == 0
+    assert list(run.outcomes.values()).count("passed") > 300
+
+
+@pytest.mark.parametrize("gpu_class", PROFILES)
+def test_every_class_runs_a_sample(run_suite, gpu_class):
+    chosen = "d128 and 12x1 and (test_step or test_paged_prefill) and not fa3"
+    assert run_suite(NEWEST, "-m", gpu_class, "-k", chosen).status == 0
