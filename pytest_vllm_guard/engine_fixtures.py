@@ -60,9 +60,7 @@ def _stop_all(servers: dict[Any, Server]) -> None:
         servers.popitem()[1].stop()
 
 
-@pytest.fixture
-def engine(request: pytest.FixtureRequest, guard_running: object) -> Iterator[Scenario]:
-    """vLLM's real engine, stepped by hand, with invariants checked after every step."""
+def _scenario(request: pytest.FixtureRequest) -> Iterator[Scenario]:
     from pytest_vllm_guard.engine.scenario import Scenario
     from pytest_vllm_guard.engine.starts import driver_for
 
@@ -74,9 +72,15 @@ def engine(request: pytest.FixtureRequest, guard_running: object) -> Iterator[Sc
 
 
 @pytest.fixture
-def async_engine(engine: Scenario) -> Scenario:
+def engine(request: pytest.FixtureRequest, guard_running: object) -> Iterator[Scenario]:
+    """vLLM's real engine, stepped by hand, with invariants checked after every step."""
+    yield from _scenario(request)
+
+
+@pytest.fixture
+def async_engine(request: pytest.FixtureRequest, guard_running: object) -> Iterator[Scenario]:
     """The same verbs on an untouched AsyncLLM, whose core runs freely in its own process."""
-    return engine
+    yield from _scenario(request)
 
 
 @pytest.fixture

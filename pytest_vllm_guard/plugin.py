@@ -105,6 +105,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection(session: pytest.Session) -> Generator[None, object, object]:
+    _give_way_to_other_plugins(session)
     config = session.config
     runs_no_test = config.getoption("collectonly") or config.pluginmanager.has_plugin("dsession")
     if config.getoption("guard") and not (
@@ -112,6 +113,13 @@ def pytest_collection(session: pytest.Session) -> Generator[None, object, object
     ):
         _supervisor(config).start_early()
     return (yield)
+
+
+def _give_way_to_other_plugins(session: pytest.Session) -> None:
+    """Installing us must not take over an `engine` or a `workspace` that another plugin gives."""
+    known = session._fixturemanager._arg2fixturedefs
+    for name in known.keys() & __all__:
+        known[name].sort(key=lambda each: not each.func.__module__.startswith(f"{__package__}."))
 
 
 def _supervisor(config: pytest.Config) -> Supervisor:

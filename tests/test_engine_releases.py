@@ -110,16 +110,15 @@ def test_a_mistake_gets_one_clear_line(run_pytest, write, marker, options, text)
     assert "Traceback" not in run.output
 
 
-def test_another_projects_fixtures_of_the_same_names_are_left_alone(run_pytest, write):
+def test_others_fixtures_of_the_same_names_are_left_alone(run_pytest, write):
+    write("import pytest\n@pytest.fixture\ndef engine(): return 1", "their_plugin.py")
     write("""
         import sys, pytest
-        @pytest.fixture
-        def engine(): return 1
         @pytest.fixture
         def server(): return 2
         def test_it(engine, server): assert (engine, server, sys.orig_argv[1]) == (1, 2, "-m")
     """)
-    assert run_pytest().outcomes == {"test_it": "passed"}
+    assert run_pytest("-p", "their_plugin").outcomes == {"test_it": "passed"}
 
 
 def test_the_manuals_examples_run(run_pytest, write):

@@ -16,7 +16,7 @@ from pytest_vllm_guard.engine.history import History
 from pytest_vllm_guard.engine.requests import Request
 from pytest_vllm_guard.oracles import reference_model
 from pytest_vllm_guard.oracles.engine_invariants import Invariants, check_nothing_is_held
-from pytest_vllm_guard.oracles.tiny_models import seeded_tokens
+from pytest_vllm_guard.oracles.tiny_models import VOCABULARY, seeded_tokens
 from pytest_vllm_guard.simulator.cpu_platform import is_our_gap
 
 T = TypeVar("T")
@@ -161,8 +161,8 @@ class Scenario:
         if isinstance(prompt, int):
             prompt = seeded_tokens(f"{name}/{len(request.chunks) if request else 0}", prompt)
         prompt = [*seeded_tokens("shared", shared), *prompt]
-        if not prompt:
-            raise ValueError(f"the prompt of {name!r} is empty; give it at least one token")
+        if not prompt or not all(token in range(VOCABULARY) for token in prompt):
+            raise ValueError(f"the prompt of {name!r} needs one or more tokens below {VOCABULARY}")
         if request is None:
             is_stream = action.verb == "update"
             call = Call(self.llm, self.driver.loop, name, None if is_stream else prompt, options)
