@@ -4,31 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Generator
+from types import ModuleType
 from typing import Any
 
 import pytest
 
+from pytest_vllm_guard import engine_fixtures, fixtures
 from pytest_vllm_guard.datatypes.engines import CPU_PLATFORM
 from pytest_vllm_guard.datatypes.errors import SetupError
 from pytest_vllm_guard.engine_fixtures import (
     SETUP,
-    async_engine,
-    engine,
-    guard_running,
-    inject_fault,
-    search_scenarios,
-    server,
-    server_load,
-    start_server,
 )
 from pytest_vllm_guard.environments import GpuEnvironments
 from pytest_vllm_guard.fixtures import (
     TARGET,
-    check_attention,
     exclusive_gpus,
-    gpu,
-    seeded_randn,
-    workspace,
 )
 from pytest_vllm_guard.hardware.machine import Machine
 from pytest_vllm_guard.hardware.profiles import FAMILIES, PROFILES
@@ -40,22 +30,19 @@ from pytest_vllm_guard.report.recorder import Recorder
 from pytest_vllm_guard.selection import Selection
 from pytest_vllm_guard.verdicts import Judge, Observer
 
-# pytest finds fixtures here.
-__all__ = [
-    "async_engine",
-    "check_attention",
-    "engine",
-    "gpu",
-    "guard_running",
-    "inject_fault",
-    "search_scenarios",
-    "seeded_randn",
-    "server",
-    "server_load",
-    "start_server",
-    "workspace",
-]
-
+_FIXTURES = {
+    fixtures: ("check_attention", "gpu", "seeded_randn", "workspace"),
+    engine_fixtures: (
+        "async_engine",
+        "engine",
+        "guard_running",
+        "inject_fault",
+        "search_scenarios",
+        "server",
+        "server_load",
+        "start_server",
+    ),
+}
 _ROLE = pytest.StashKey[dict[str, Any]]()
 _SELECTION = pytest.StashKey[Selection]()
 _ENVIRONMENTS = pytest.StashKey[GpuEnvironments]()
@@ -93,6 +80,7 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
 def pytest_configure(config: pytest.Config) -> None:
     for name, meaning in _MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
+    config.pluginmanager.register(_unclaimed_fixtures(config))
     role = config.stash.get(_ROLE, None)
     machine = Machine.from_json(role["shared"]) if role and role["shared"] else None
     config.stash[_SELECTION] = Selection(config, machine)
@@ -103,9 +91,23 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(Recorder(config))
 
 
+def _unclaimed_fixtures(config: pytest.Config) -> ModuleType:
+    """Installing us must not take over an `engine` or a `workspace` that another plugin gives."""
+    plugins = [each for each in config.pluginmanager.get_plugins() if isinstance(each, ModuleType)]
+    taken = {
+        name
+        for plugin in plugins
+        for name, value in vars(plugin).items()
+        if callable(value) and not plugin.__name__.endswith("conftest")
+    }
+    holder = ModuleType(f"{__name__}.fixtures")
+    for module, names in _FIXTURES.items():
+        vars(holder).update({name: getattr(module, name) for name in names if name not in taken})
+    return holder
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection(session: pytest.Session) -> Generator[None, object, object]:
-    _give_way_to_other_plugins(session)
     config = session.config
     runs_no_test = config.getoption("collectonly") or config.pluginmanager.has_plugin("dsession")
     if config.getoption("guard") and not (
@@ -113,13 +115,6 @@ def pytest_collection(session: pytest.Session) -> Generator[None, object, object
     ):
         _supervisor(config).start_early()
     return (yield)
-
-
-def _give_way_to_other_plugins(session: pytest.Session) -> None:
-    """Installing us must not take over an `engine` or a `workspace` that another plugin gives."""
-    known = session._fixturemanager._arg2fixturedefs
-    for name in known.keys() & __all__:
-        known[name].sort(key=lambda each: not each.func.__module__.startswith(f"{__package__}."))
 
 
 def _supervisor(config: pytest.Config) -> Supervisor:
