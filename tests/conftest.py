@@ -17,6 +17,8 @@ from pytest_vllm_guard.hardware.toolkit import find_toolkit
 from pytest_vllm_guard.simulator.build import build_libraries
 from pytest_vllm_guard.simulator.environment import simulator_variables
 
+collect_ignore = ["long"]  # ci/matrix runs those
+
 CHECKOUT = Path(__file__).parents[1]
 OLD, MIDDLE, NEWEST, FLASHINFER_ALONE = "vllm-0.10.2", "vllm-0.17.1", "vllm", "flashinfer-0.6.4"
 OTHER_PLUGINS = ("anyio", "asyncio", "hypothesispytest", "pytest_cov", "rerunfailures")
