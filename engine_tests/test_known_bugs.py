@@ -56,6 +56,9 @@ def test_vllm_37159_one_token_prompts_under_drafts(engine):
     engine.add("a", 1, max_tokens=2)
     engine.add("b", 1, max_tokens=3)
     engine.add("c", 5, max_tokens=2)
+    engine.wait()
+    for name in "defghi":  # more than a step holds, whenever they arrive
+        engine.add(name, 1, max_tokens=9)
 
 
 @pytest.mark.known_bug("vllm_42492")

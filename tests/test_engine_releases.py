@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import re
+import textwrap
 
 import pytest
 from conftest import CHECKOUT, FLASHINFER_ALONE, MIDDLE, NEWEST, python_of
@@ -52,7 +53,7 @@ def test_a_generated_failure_is_shrunk_to_a_test_that_can_be_pasted(run_pytest, 
     (found,) = run_pytest("--guard-examples=200", python=python_of(MIDDLE)).results.values()
     lines = found["detail"].rpartition("As a test:\n")[2].partition("\n\n")[0].splitlines()
     assert 3 <= len(lines) <= 8
-    write("\n".join(["import pytest", *(line[1:].removeprefix(" " * 7) for line in lines)]))
+    write("import pytest\n" + textwrap.dedent("\n".join(line[1:] for line in lines)))
     (pasted,) = run_pytest(python=python_of(MIDDLE)).results.values()
     assert pasted["finding"]["summary"][:20] == found["finding"]["summary"][:20]
 

@@ -7,12 +7,12 @@ import threading
 import pynvml
 import pytest
 
-from pytest_vllm_guard.cache import build_once, cache_root
+from pytest_vllm_guard.cache import build_once, cache_root, run_compiler
 from pytest_vllm_guard.datatypes.errors import SetupError
 from pytest_vllm_guard.hardware.machine import Machine, inspect_machine
 from pytest_vllm_guard.hardware.profiles import PROFILES, classify
 from pytest_vllm_guard.hardware.targets import choose_targets
-from pytest_vllm_guard.hardware.toolkit import find_toolkit, run_cxx
+from pytest_vllm_guard.hardware.toolkit import find_toolkit
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_without_a_toolkit_the_wheels_serve(monkeypatch, tmp_path):
     toolkit = find_toolkit.__wrapped__((10, 0))
     assert toolkit.from_wheels
     libraries = [f"-L{toolkit.home}/lib64", f"-L{toolkit.home}/lib64/stubs", "-lcudart", "-lcuda"]
-    run_cxx("-shared", *libraries, "-o", tmp_path / "links.so")
+    run_compiler("CXX", "-shared", *libraries, "-o", tmp_path / "links.so")
 
 
 def test_with_no_compiler_that_serves_it_says_what_to_install(monkeypatch, write, tmp_path):
@@ -89,7 +89,7 @@ def test_with_no_compiler_that_serves_it_says_what_to_install(monkeypatch, write
 def test_without_a_cxx_compiler_it_says_what_to_install(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(SetupError, match=r"install g\+\+"):
-        run_cxx("--version")
+        run_compiler("CXX", "--version")
 
 
 @pytest.mark.usefixtures("own_cache")
@@ -110,7 +110,7 @@ def test_workers_that_start_together_build_once():
 
     def work(_):
         start.wait()
-        return build_once("thing", lambda folder: builds.append(run_cxx("--version")))
+        return build_once("thing", lambda folder: builds.append(run_compiler("CXX", "--version")))
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert len(set(pool.map(work, range(4)))) == 1
