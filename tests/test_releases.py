@@ -67,31 +67,6 @@ def test_hardware_is_refused_where_there_is_none(run_suite, machine_with):
     assert not run.results
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "outcome", "summary"),
-    [
-        ("= seq_lens_np % page_size", "= seq_lens_np % 8", "failed", "plan audit: request"),
-        ("row_ptr + i + offset", "row_ptr + i + offset // 2", "failed", "the wrong pages"),
-        ("def build(", "def build(self, novel): pass\n    def _build(", "error", "not recognise"),
-    ],
-)
-def test_a_change_planted_in_vllm_is_told_apart(
-    run_suite, altered_vllm, old, new, outcome, summary
-):
-    chosen = "test_step and native and d128 and 12x1 and q2to89x24"
-    run = run_suite(
-        NEWEST,
-        "-m",
-        "b200",
-        "-k",
-        chosen,
-        env=altered_vllm("v1/attention/backends/flashinfer.py", old, new),
-    )
-    (result,) = run.results.values()
-    assert result["outcome"] == outcome
-    assert summary in result["finding"]["summary"]
-
-
 def test_the_command_runs_the_suite_from_any_folder(tmp_path):
     (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = --an-option-of-another-project\n")
     command = [Path(python_of(NEWEST)).with_name("vllm-guard"), "run", "kernel"]

@@ -27,3 +27,28 @@ def test_trtllm_gen_is_launched_where_its_kernels_are_installed(run_suite):
 def test_every_class_runs_a_sample(run_suite, gpu_class):
     chosen = "d128 and 12x1 and (test_step or test_paged_prefill) and not fa3"
     assert run_suite(NEWEST, "-m", gpu_class, "-k", chosen).status == 0
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "outcome", "summary"),
+    [
+        ("= seq_lens_np % page_size", "= seq_lens_np % 8", "failed", "plan audit: request"),
+        ("row_ptr + i + offset", "row_ptr + i + offset // 2", "failed", "the wrong pages"),
+        ("def build(", "def build(self, novel): pass\n    def _build(", "error", "not recognise"),
+    ],
+)
+def test_a_change_planted_in_vllm_is_told_apart(
+    run_suite, altered_vllm, old, new, outcome, summary
+):
+    chosen = "test_step and native and d128 and 12x1 and q2to89x24"
+    run = run_suite(
+        NEWEST,
+        "-m",
+        "b200",
+        "-k",
+        chosen,
+        env=altered_vllm("v1/attention/backends/flashinfer.py", old, new),
+    )
+    (result,) = run.results.values()
+    assert result["outcome"] == outcome
+    assert summary in result["finding"]["summary"]
