@@ -55,17 +55,20 @@ def build_stock(workspace: Path, tools: Path, folder: Path) -> tuple[int, Cost]:
 def loop_rates(variables: dict[str, str], record: Path) -> tuple[float, float]:
     """Cases a second in the suite and in the bare loop, once each has loaded the module."""
     finished = []
-    command = suite("-vv", "-k", LOOPED_CASES, f"--guard-json={record}")
+    command = suite("-k", LOOPED_CASES, f"--guard-json={record}")
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout
-        finished += [time.perf_counter() for line in process.stdout if " PASSED " in line]
+        for line in process.stdout:
+            if dots := re.fullmatch(r"(\.+) +\[ *\d+%\]\n", line):
+                finished.append((time.perf_counter(), len(dots[1])))
+    rate = sum(count for _, count in finished[1:]) / (finished[-1][0] - finished[0][0])
     cases = [result["case"] for result in json.loads(record.read_text())["results"]]
     bare = subprocess.check_output(
         [sys.executable, Path(__file__).with_name("bare_loop.py")],
         input=json.dumps(cases).encode(),
         env={**os.environ, **variables},
     )
-    return (len(finished) - 1) / (finished[-1] - finished[0]), len(cases) / float(bare.split()[-1])
+    return rate, len(cases) / float(bare.split()[-1])
 
 
 def benchmark(folder: Path, chosen: list[str]) -> bool:

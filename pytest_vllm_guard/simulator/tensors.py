@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 from pytest_vllm_guard.simulator.runtime import clear, host_address
@@ -49,10 +51,16 @@ def shadow(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def as_array(tensor: torch.Tensor) -> NDArray[Any]:
-    """A NumPy view that is valid while the tensor lives."""
-    with _disable_current_modes():
-        view: NDArray[Any] = shadow(tensor).numpy()
-    return view
+    """A NumPy view of an integer tensor, valid while that lives."""
+    dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
+    if not tensor.numel():
+        return np.empty(tensor.shape, dtype)
+    storage = tensor.untyped_storage()
+    memory = (ctypes.c_char * storage.nbytes()).from_address(host_address(storage.data_ptr()))
+    strides = [stride * dtype.itemsize for stride in tensor.stride()]
+    return np.ndarray(
+        tensor.shape, dtype, memory, tensor.storage_offset() * dtype.itemsize, strides
+    )
 
 
 class _RunOnCpu(TorchDispatchMode):  # type: ignore[misc]
