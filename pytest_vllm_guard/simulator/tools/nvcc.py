@@ -1,8 +1,8 @@
 """Compiles FlashInfer's unmodified sources for the simulated GPU. Usage: nvcc.py NVCC ARGUMENT...
 
-It saves time in three ways. Batch prefill gets no device code, since none would run. A binding is
-compiled with the file that it binds, as nearly all its cost is the headers that they share. And the
-file for each mask mode waits until something calls into it: simulator/deferred.py then builds it.
+It saves time in three ways. Batch prefill gets no device code, since none would run. A binding does
+not read the kernels' headers. And the file for each mask mode waits until something calls into it:
+simulator/deferred.py then builds it.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import os
 import platform
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +19,7 @@ from pathlib import Path
 COMPILE_NOW = "--guard-compile-now"
 MASK_MODE_FILE = re.compile(r"(batch|single)_prefill\w*_kernel_mask_\d+\.cu")
 BINDING_FILE = re.compile(r"\w*(binding|pybind)\.cu")
+MACRO = re.compile(r"^#define (?:.*\\\n)*.*", re.MULTILINE)
 CXX = os.environ.get("CXX", "c++")
 
 TRAMPOLINE = """
@@ -63,39 +65,8 @@ def defer(command: list[str], source: Path) -> None:
         "  deps = gcc\n"
         f"build part.so: part {source}\n"
     )
-    leave_empty(command, source)
-
-
-def leave_empty(command: list[str], source: Path) -> None:
-    output = value_of(command, "-o")
-    Path(value_of(command, "-MF", "--dependency-output")).write_text(f"{output}: {source}\n")
+    Path(dependencies).write_text(f"{output}: {source}\n")
     subprocess.run([CXX, "-c", "-x", "c++", os.devnull, "-o", output], check=True)
-
-
-def binding_of(source: Path) -> Path | None:
-    names = (source.with_name(f"{source.stem}_jit_{kind}.cu") for kind in ("binding", "pybind"))
-    return next(filter(Path.exists, names), None)
-
-
-def compile_with_binding(command: list[str], source: Path, output: Path, binding: Path) -> int:
-    joined = output.with_name(f"{source.stem}_joined.cu")
-    joined.write_text(f'#include "{binding.resolve()}"\n#include "{source.resolve()}"\n')
-    if compile_once_a_run(replace(command, {str(source): str(joined)}), joined, output) == 0:
-        return 0
-    # Perhaps the two only fail as one file.
-    glue = output.with_suffix(".glue.o")
-    for_binding = replace(command, {str(source): str(binding), str(output): str(glue)})
-    status = compile_once_a_run(for_binding, binding, glue)
-    status = status or compile_once_a_run(command, source, output)
-    if status == 0:
-        merge_into(output, glue)
-    return status
-
-
-def merge_into(output: Path, other: Path) -> None:
-    merged = output.with_suffix(".merged")
-    subprocess.run([CXX, "-r", "-nostdlib", output, other, "-o", merged], check=True)
-    merged.replace(output)
 
 
 def add_trampolines(output: Path) -> None:
@@ -110,7 +81,9 @@ def add_trampolines(output: Path) -> None:
         f'.data\n.Lfolder: .asciz "{output.resolve().parent / "deferred"}"\n'
         + "".join(TRAMPOLINE.format(index=i, symbol=symbol) for i, symbol in enumerate(symbols))
     )
-    merge_into(output, assembly)
+    merged = output.with_suffix(".merged")
+    subprocess.run([CXX, "-r", "-nostdlib", output, assembly, "-o", merged], check=True)
+    merged.replace(output)
 
 
 def write_resources(report: str, output: Path) -> None:
@@ -128,9 +101,23 @@ def skip_device_code(nvcc: str) -> list[str]:
     return ["-fdevice-syntax-only"] if "fdevice-syntax-only" in usage else []
 
 
+def compile_as_plain_cxx(command: list[str], binding: Path, output: Path) -> bool:
+    """A binding only declares and exports functions, so its configuration's macros may suffice."""
+    folder = output.parent / "binding"
+    folder.mkdir(exist_ok=True)
+    copy = folder / f"{binding.stem}.cpp"
+    shutil.copy2(binding, copy)  # with its time, or ninja would build it again
+    for configuration in binding.parent.glob("*_config.inc"):
+        macros = MACRO.findall(configuration.read_text())
+        (folder / configuration.name).write_text("\n".join(["#include <cuda_runtime.h>", *macros]))
+        shutil.copystat(configuration, folder / configuration.name)
+    plain = replace(command, {str(binding): str(copy)})
+    return subprocess.run(plain, stderr=subprocess.DEVNULL, check=False).returncode == 0
+
+
 def compile_once_a_run(command: list[str], source: Path, output: Path) -> int:
     """Hundreds of cases may need a file that does not compile. Only the first waits to learn it."""
-    failure = output.with_name(f"{source.stem}.failed")
+    failure = output.with_suffix(".failed")
     this_run = os.environ.get("VLLM_GUARD_RUN", str(os.getpid())) + "\n"
     if failure.exists() and (earlier := failure.read_text()).startswith(this_run):
         sys.stderr.write(earlier.removeprefix(this_run))
@@ -139,6 +126,8 @@ def compile_once_a_run(command: list[str], source: Path, output: Path) -> int:
     if is_binding:
         # Only glue. Elsewhere -O3 stays: it decides whether a division by zero traps.
         command = replace(command, {"-O3": "-O0"})
+        if compile_as_plain_cxx(command, source, output):
+            return 0
     host_only = is_binding or source.name.startswith("batch_prefill")
     options = skip_device_code(command[0]) if host_only else ["--resource-usage"]
     result = subprocess.run(
@@ -161,14 +150,8 @@ def main(command: list[str]) -> int:
     if can_defer(source) and not now:
         defer(command, source)
         return 0
-    if source == binding_of(source.with_name(source.name.partition("_jit_")[0])):
-        leave_empty(command, source)
-        return 0
 
-    if binding := binding_of(source):
-        status = compile_with_binding(command, source, output, binding)
-    else:
-        status = compile_once_a_run(command, source, output)
+    status = compile_once_a_run(command, source, output)
     if status == 0 and not now and any(map(can_defer, source.parent.iterdir())):
         add_trampolines(output)
     return status
