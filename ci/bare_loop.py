@@ -23,8 +23,6 @@ def main() -> None:
     runtime.library()
     tensors.install()
     cases = json.load(sys.stdin)
-    workspace = torch.zeros(cases[0]["workspace_mib"] << 20, dtype=torch.uint8, device="cuda")
-    wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, "HND", backend="fa2")
     started = 0.0
     for index, case in enumerate([cases[0], *cases]):
         if index == 1:  # the first call loads the module
@@ -35,11 +33,14 @@ def main() -> None:
         pages = -(-keys // page)
         indices = torch.arange(pages, dtype=torch.int32).cuda()
         metadata = int32(0, queries), int32(0, pages), indices, int32((keys - 1) % page + 1)
+        workspace = torch.zeros(case["workspace_mib"] << 20, dtype=torch.uint8, device="cuda")
+        wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, "HND", backend="fa2")
         wrapper.plan(
             *metadata, heads, kv_heads, size, page, causal=True, q_data_type=torch.bfloat16
         )
         query = torch.empty(queries, heads, size, dtype=torch.bfloat16, device="cuda")
-        wrapper.run(query, query.new_empty(pages, 2, kv_heads, page, size))
+        cache = query.new_empty(pages, 2, kv_heads, page, size)
+        wrapper.run(query, cache, out=torch.empty_like(query))
     print(time.perf_counter() - started)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from pathlib import Path
 
 import pytest
@@ -45,7 +46,7 @@ class Attempt:
     def run(self, following: pytest.Item | None) -> bool:
         """Returns whether the executor lives on, for the following test."""
         test, wire = self._test, self._executor.wire
-        self._host.coroner.start_test()
+        started = time.monotonic_ns()
         wire.send(
             "run",
             test=key_of(test.item),
@@ -53,6 +54,7 @@ class Attempt:
             failures=test.item.session.testsfailed,
             **test.earlier_deaths(),
         )
+        self._host.coroner.start_test(started)
         if following:
             _ = following.location  # pytest works it out once: better now, while we wait
         while self._executor_stays is None:

@@ -30,15 +30,15 @@ class Coroner:
         self._records = records
         self._witness = recorder
         self._commands: dict[int, str] = {}
-        self.start_test()
+        self.start_test(time.monotonic_ns())
 
     @classmethod
     def within_a_test(cls) -> Coroner:
         """For a test that wants to know, from now on, what becomes of its own descendants."""
         return cls(witness.records_of_this_process(), Witness(None))
 
-    def start_test(self) -> None:
-        self._started = time.monotonic_ns()
+    def start_test(self, nanoseconds: int) -> None:
+        self._started = nanoseconds
         self._oom_kills = deaths.count_oom_kills()
 
     def note(self, processes: list[psutil.Process]) -> None:
