@@ -29,7 +29,7 @@ from pytest_vllm_guard.simulator.environment import simulator_variables
 CHECKOUT = Path(__file__).parents[1]
 PROFILE = PROFILES["b200"]
 LOOPED_CASES = "(test_prefill_lengths or test_prefill_edges) and fa2"
-ROUNDS = 3
+ROUNDS = 5
 
 
 def suite(*options: str) -> list[str]:

@@ -35,14 +35,19 @@ def exclusive_gpus(item: pytest.Item) -> int:
     return count
 
 
-@pytest.fixture
-def gpu(request: pytest.FixtureRequest) -> Gpu:
-    """The real or simulated GPU that this test runs on."""
+def _gpu_of(request: pytest.FixtureRequest) -> Gpu:
     from pytest_vllm_guard.adapters.gpu import Gpu
 
     if TARGET not in request.node.stash:
-        pytest.fail("name `gpu` among the test's arguments: it is chosen at collection", False)
+        name = request.fixturename
+        pytest.fail(f"name `{name}` among the test's arguments: it is chosen at collection", False)
     return Gpu(request.node.stash[TARGET])
+
+
+@pytest.fixture
+def gpu(request: pytest.FixtureRequest) -> Gpu:
+    """The real or simulated GPU that this test runs on."""
+    return _gpu_of(request)
 
 
 @pytest.fixture
@@ -67,9 +72,11 @@ def workspace(gpu: Gpu) -> torch.Tensor:
 
 
 @pytest.fixture
-def check_attention(gpu: Gpu, request: pytest.FixtureRequest) -> Callable[[AttentionCase], None]:
+def check_attention(request: pytest.FixtureRequest) -> Callable[[AttentionCase], None]:
     """Runs an AttentionCase through the installed libraries, and makes every check it can."""
     from pytest_vllm_guard import checks
+
+    gpu = _gpu_of(request)
 
     def check(case: AttentionCase) -> None:
         __tracebackhide__ = True

@@ -179,7 +179,8 @@ def _hardware_marks(node: pytest.Item) -> set[str]:
 def _wants_gpu(node: pytest.Item) -> bool:
     if any(mark.name in _GPU_MARKERS for mark in node.iter_markers()):
         return True
-    return bool(engine_fixture_of(node)) or uses_fixture_of(fixtures.__name__, "gpu", node)
+    ours = (uses_fixture_of(fixtures.__name__, name, node) for name in ("gpu", "check_attention"))
+    return bool(engine_fixture_of(node)) or any(ours)
 
 
 def _unmet_need(item: pytest.Item, target: GpuTarget, marked: set[str]) -> str | None:

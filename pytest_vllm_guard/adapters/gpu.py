@@ -55,7 +55,7 @@ class Gpu:
     def synchronize(self) -> None:
         import torch
 
-        if torch.cuda.is_initialized():
+        if self.runs_kernels and torch.cuda.is_initialized():
             torch.cuda.synchronize()
 
     def release_memory(self) -> None:

@@ -122,8 +122,8 @@ class PageTable:
             np.random.default_rng(seed_for(case.id)).shuffle(numbers)
         self.pool_size = first + len(numbers)
         self.pages = tuple(
-            np.concatenate([numbers[:shared], mine])
-            for mine in np.split(numbers[shared:], np.cumsum(own)[:-1])
+            np.concatenate([numbers[:shared], numbers[start:end]])
+            for start, end in itertools.pairwise(itertools.accumulate(own, initial=shared))
         )
 
     def requests(self, chosen: slice = slice(None)) -> Requests:

@@ -96,6 +96,8 @@ class Executor:
             if stays and time.monotonic() - self._coverage_saved > _COVERAGE_SECONDS:
                 self._save_coverage()
             wire.send("done", stays=stays, stop=session.shouldstop, fail=session.shouldfail)
+            if stays and (following := self._tests.get(order["next"])):
+                _ = following.location  # pytest works it out once: better now, while we wait
             return stays
         return False
 

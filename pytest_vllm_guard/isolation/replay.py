@@ -18,6 +18,7 @@ from pytest_vllm_guard.isolation.wire import Message
 class RunningTest:
     def __init__(self, item: pytest.Item) -> None:
         self.item = item
+        self.hooks = item.ihook  # which is worked out anew at each use
         self.is_over = False
         self._phase: Message = {"when": "setup", "attempt": None, "xfail": None}
         self._phase_start = time.monotonic()
@@ -61,7 +62,7 @@ class RunningTest:
             if report.when == "teardown":
                 self._teardown = report
                 return
-        self.item.ihook.pytest_runtest_logreport(report=report)
+        self.hooks.pytest_runtest_logreport(report=report)
 
     def fail(self, why: Explanation, output: dict[str, str], may_rerun: bool = True) -> None:
         """Reports a death in the phase that it happened in."""
@@ -116,7 +117,7 @@ class RunningTest:
     def _flush_teardown(self) -> None:
         report, self._teardown = self._teardown, None
         if report:
-            self.item.ihook.pytest_runtest_logreport(report=report)
+            self.hooks.pytest_runtest_logreport(report=report)
 
     def warn(self, message: Message) -> None:
         # Importing a warning's own module here could initialise CUDA in the supervisor.
@@ -128,6 +129,6 @@ class RunningTest:
         text = text if category.__name__ == name else f"{name}: {text}"
         warning = warnings.WarningMessage(text, category, message["filename"], message["line"])
         fields = {"when": "runtest", "nodeid": self.item.nodeid, "location": None}
-        self.item.ihook.pytest_warning_recorded.call_historic(
+        self.hooks.pytest_warning_recorded.call_historic(
             kwargs={"warning_message": warning, **fields}
         )

@@ -57,8 +57,8 @@ class Supervisor:
         placement = item.stash.get(PLACEMENT, None)
         if placement is None:
             return None
-        item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         test, leaks = RunningTest(item), []
+        test.hooks.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         following = nextitem if self._may_share_a_process(item, nextitem) else None
         try:
             while not test.is_over:  # again only if pytest-rerunfailures may want another attempt
@@ -69,7 +69,7 @@ class Supervisor:
             self._close_host()
         test.finish(leaks)
         self._tear_down_plain_fixtures(item, nextitem)
-        item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+        test.hooks.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
         return True
 
     @pytest.hookimpl(tryfirst=True, optionalhook=True)
