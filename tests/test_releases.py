@@ -52,7 +52,8 @@ def test_a_run_that_checks_nothing_does_not_succeed(run_suite):
 
 
 def test_flashinfer_1027_shows_on_an_rtx_3060_as_a_bug_with_no_fix(run_suite):
-    run = run_suite(NEWEST, "-m", "rtx3060", "-k", "flashinfer_1027")
+    run = run_suite(NEWEST, "-m", "rtx3060", "-k", "flashinfer_1027", "-x")
+    assert run.record["complete"]
     assert (run.status, *run.outcomes.values()) == (0, "xfailed")
     assert "Known bug flashinfer_1027: no release has a fix" in run.output
     assert "Crashed with SIGFPE" in run.output

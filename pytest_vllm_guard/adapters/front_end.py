@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import importlib.util
 import os
 import re
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -48,19 +49,26 @@ def configure(setup: EngineSetup, target: GpuTarget) -> Any:
     if setup.runner and not importlib.util.find_spec(_RUNNERS[setup.runner]):
         raise NotChecked(f"this vLLM has no {setup.runner.upper()} model runner")
     os.environ.update(engine_variables(setup))
-    try:
+    with _heeding_refusals():
         config = AsyncEngineArgs(**engine_arguments(setup, target)).create_engine_config()
-    except (NotImplementedError, ValueError) as error:
-        if refusal := _REFUSAL.search(str(error)):
-            raise NotChecked(f"vLLM says: {refusal[0].strip()}") from error
-        raise
     if bool(config.scheduler_config.async_scheduling) != (setup.scheduling == "async"):
         raise NotChecked(f"this vLLM has no {setup.scheduling} scheduling with {setup.speculation}")
     return config
 
 
 def start(config: Any) -> Any:
-    return AsyncLLM.from_vllm_config(config, disable_log_stats=True)
+    with _heeding_refusals():
+        return AsyncLLM.from_vllm_config(config, disable_log_stats=True)
+
+
+@contextlib.contextmanager
+def _heeding_refusals() -> Iterator[None]:
+    try:
+        yield
+    except (NotImplementedError, ValueError) as error:
+        if refusal := _REFUSAL.search(str(error)):
+            raise NotChecked(f"vLLM says: {refusal[0].strip()}") from error
+        raise
 
 
 def _parameters(options: Mapping[str, Any]) -> Any:

@@ -82,7 +82,9 @@ class Attempt:
             test.is_over, self._executor_stays = True, message["stays"]
             session = test.item.session
             session.shouldstop = session.shouldstop or message["stop"]
-            session.shouldfail = session.shouldfail or message["fail"]
+            # --maxfail goes by our own count, as a known bug's failure becomes an xfail only here.
+            if not str(message["fail"]).startswith("stopping after"):
+                session.shouldfail = session.shouldfail or message["fail"]
         elif kind == "limit":
             self._clock.set_limit(message["seconds"], message["call_only"])
         elif kind == "warning":
