@@ -71,24 +71,27 @@ def loop_rates(variables: dict[str, str], record: Path) -> tuple[float, float]:
     return rate, len(cases) / float(bare.split()[-1])
 
 
-def benchmark(folder: Path, chosen: list[str]) -> bool:
-    os.environ["VLLM_GUARD_CACHE"] = str(folder / "cache")
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-    print(stack.versions(), f"on {os.cpu_count()} cores")
-    cold, warm = measure(suite(*chosen)), measure(suite(*chosen))
-    print(f"cold: {cold}\nwarm: {warm}", flush=True)
-
+def rate_is_met(folder: Path) -> bool:
     gpu = PROFILE.simulated()
     toolkit = find_toolkit(gpu.capability)
-    tools = build_tools(toolkit)
     variables = {
-        **stack.simulated_variables(gpu, toolkit, tools),
+        **stack.simulated_variables(gpu, toolkit, build_tools(toolkit)),
         **simulator_variables(PROFILE, build_libraries(toolkit)),
     }
     rounds = [loop_rates(variables, folder / "record.json") for _ in range(ROUNDS)]
     ours, bare = map(statistics.median, zip(*rounds, strict=True))
-    print(f"cases a second: {ours:.0f} in the suite, {bare:.0f} in a bare loop", flush=True)
+    print(f"cases a second: {ours:.0f} in the suite, {bare:.0f} in a bare loop")
+    return report("rate, as a share of the bare loop's", ours / bare, low=0.25)
 
+
+def benchmark(folder: Path, chosen: list[str]) -> bool:
+    os.environ["VLLM_GUARD_CACHE"] = str(folder / "cache")
+    cold, warm = measure(suite(*chosen)), measure(suite(*chosen))
+    print(f"cold: {cold}\nwarm: {warm}", flush=True)
+    rate = rate_is_met(folder)
+
+    gpu = PROFILE.simulated()
+    tools = build_tools(find_toolkit(gpu.capability))
     modules, stock = build_stock(stack.simulated_workspace(gpu, tools), tools, folder / "stock")
     print(f"stock build of {modules} modules: {stock}")
     compiling = cold.cpu_seconds - warm.cpu_seconds
@@ -96,7 +99,7 @@ def benchmark(folder: Path, chosen: list[str]) -> bool:
         report(
             "compilation, as a share of stock's CPU time", compiling / stock.cpu_seconds, high=0.4
         ),
-        report("rate, as a share of the bare loop's", ours / bare, low=0.25),
+        rate,
         report("peak memory in GB", max(cold.peak_gb, warm.peak_gb), high=6),
     ]
     return all(met)
@@ -107,9 +110,17 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("-k", default="", help="only these cases of the quick tier, as in pytest")
-    chosen = ["-k", parser.parse_args().k]
+    parser.add_argument("--rate", action="store_true", help="only the rate, in the usual cache")
+    options = parser.parse_args()
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    print(stack.versions(), f"on {os.cpu_count()} cores")
     with tempfile.TemporaryDirectory() as folder:
-        return 0 if benchmark(Path(folder), chosen) else 1
+        met = (
+            rate_is_met(Path(folder))
+            if options.rate
+            else benchmark(Path(folder), ["-k", options.k])
+        )
+    return 0 if met else 1
 
 
 if __name__ == "__main__":
