@@ -134,7 +134,7 @@ class GpuEnvironments:
     def prepare_branch(self, item: pytest.Item) -> None:
         setup, target = item.stash[SETUP], item.stash[TARGET]
         if target == CPU_PLATFORM and setup.driver == "stepped":
-            _ahead("start_ahead", setup, target)
+            _ahead("driver_for", setup, target)
 
     def fork_hazard(self) -> str | None:
         return gpu.fork_hazard()

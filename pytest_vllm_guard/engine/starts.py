@@ -23,12 +23,6 @@ def import_ahead(target: GpuTarget) -> None:
         importlib.import_module(f"{cpu_platform.__name__}.worker")
 
 
-def start_ahead(setup: EngineSetup, target: GpuTarget) -> None:
-    """In a process whose forks will run the tests, and report any error."""
-    with contextlib.suppress(HarnessError, NotChecked):
-        driver_for(setup, target)
-
-
 def driver_for(setup: EngineSetup, target: GpuTarget) -> Driver:
     __tracebackhide__ = True
     if setup not in _started:
