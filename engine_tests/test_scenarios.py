@@ -126,7 +126,6 @@ def test_an_option_is_turned_on_and_off_between_chunks(engine, option):
     assert len(engine.tokens("talk")) >= 5
 
 
-@pytest.mark.timeout(0)
 @pytest.mark.guard_engine(setups=setups.those(quick=(setups.PLAIN, setups.MIXED)))
 def test_generated_scenarios(search_scenarios):
     search_scenarios()

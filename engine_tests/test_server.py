@@ -16,7 +16,6 @@ first_server = pytest.mark.guard_engine(setups=lambda gpu, tier: setups.servers(
 IDLE_SECONDS = 3
 
 
-@pytest.mark.timeout(0)  # the watchdog bounds it, however long the soak
 @pytest.mark.guard_engine(setups=setups.servers)
 def test_vllm_37729_vllm_41530_ramp_spike_and_idle(server, server_load, pytestconfig):
     """Upstream, these stalled for ever with /health at 200: one under load, one near idle."""

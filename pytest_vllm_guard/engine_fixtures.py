@@ -13,10 +13,10 @@ import pytest
 
 from pytest_vllm_guard import known_bugs
 from pytest_vllm_guard.adapters.stack import versions
-from pytest_vllm_guard.datatypes.engines import CPU_PLATFORM, Driver, EngineSetup
+from pytest_vllm_guard.datatypes.engines import Driver, EngineSetup
 from pytest_vllm_guard.datatypes.errors import CheckFailed, HarnessError
 from pytest_vllm_guard.datatypes.results import Finding
-from pytest_vllm_guard.fixtures import TARGET
+from pytest_vllm_guard.fixtures import TARGET, uses_fixture_of
 
 if TYPE_CHECKING:
     from pytest_vllm_guard.engine.injection import Detection
@@ -35,6 +35,26 @@ DRIVER_OF_FIXTURE: dict[str, Driver | None] = {
 
 _EXAMPLES = {"quick": 12, "full": 300}
 _SHRINK_SECONDS = {"quick": 20.0, "full": 300.0}
+_SECONDS_AN_EXAMPLE = 5.0
+
+
+def extra_seconds(item: pytest.Item) -> float:
+    """What a soak or a search adds to a test's default limit."""
+    option = item.config.getoption
+    if uses_fixture_of(__name__, "search_scenarios", item):
+        return _examples(item.config) * _SECONDS_AN_EXAMPLE + _SHRINK_SECONDS[option("guard_tier")]
+    return option("guard_soak") if uses_fixture_of(__name__, "server_load", item) else 0.0
+
+
+def compares_tokens(item: pytest.Item) -> bool:
+    if uses_fixture_of(__name__, "server", item):
+        return not item.config.getoption("guard_serve")
+    return not uses_fixture_of(__name__, "start_server", item)
+
+
+def _examples(config: pytest.Config) -> int:
+    examples: int = config.getoption("guard_examples") or _EXAMPLES[config.getoption("guard_tier")]
+    return examples
 
 
 def _setup_of(request: pytest.FixtureRequest) -> EngineSetup:
@@ -97,10 +117,9 @@ def search_scenarios(request: pytest.FixtureRequest, engine: Scenario) -> Callab
     def run() -> None:
         __tracebackhide__ = True
         tier = option("guard_tier")
-        search = Search(engine, excuse, target == CPU_PLATFORM and engine.setup.driver == "stepped")
+        search = Search(engine, excuse, engine.setup.is_forked_on(target))
         try:
-            examples = option("guard_examples") or _EXAMPLES[tier]
-            search.run(examples, option("guard_seed"), _SHRINK_SECONDS[tier])
+            search.run(_examples(request.config), option("guard_seed"), _SHRINK_SECONDS[tier])
         finally:
             request.node.user_properties.append(("guard_scenarios", dict(search.outcomes)))
 

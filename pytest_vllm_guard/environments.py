@@ -116,7 +116,10 @@ class GpuEnvironments:
             return
         if SETUP in item.stash:
             if target == CPU_PLATFORM:
-                _ahead("import_ahead", target)
+                with _as_a_head_start():
+                    from pytest_vllm_guard.engine.starts import import_for_cpu_platform
+
+                    import_for_cpu_platform()
             return
         if target.simulated:
             gpu.prepare_to_fork_simulated()
@@ -133,8 +136,11 @@ class GpuEnvironments:
 
     def prepare_branch(self, item: pytest.Item) -> None:
         setup, target = item.stash[SETUP], item.stash[TARGET]
-        if target == CPU_PLATFORM and setup.driver == "stepped":
-            _ahead("driver_for", setup, target)
+        if setup.is_forked_on(target):
+            with _as_a_head_start():
+                from pytest_vllm_guard.engine.starts import driver_for
+
+                driver_for(setup, target)
 
     def fork_hazard(self) -> str | None:
         return gpu.fork_hazard()
@@ -168,18 +174,17 @@ def _drop_log_capture_if_unused(item: pytest.Item) -> None:
         config.pluginmanager.unregister(plugin)
 
 
+@contextlib.contextmanager
+def _as_a_head_start() -> Iterator[None]:
+    """A test that needs this work will meet any error of it again, and report it."""
+    with contextlib.suppress(Exception), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
 def _import_early(module: str) -> None:
-    """Only a head start: a test that needs the module will meet any error, and report it."""
-    with contextlib.suppress(Exception), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with _as_a_head_start():
         importlib.import_module(f"pytest_vllm_guard.{module}")
-
-
-def _ahead(function: str, *arguments: object) -> None:
-    """A head start too, with a function of engine.starts."""
-    with contextlib.suppress(Exception), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        getattr(importlib.import_module("pytest_vllm_guard.engine.starts"), function)(*arguments)
 
 
 def _import_hazard(module: str) -> str | None:

@@ -10,16 +10,10 @@ from typing import Any
 import pytest
 
 from pytest_vllm_guard import engine_fixtures, fixtures
-from pytest_vllm_guard.datatypes.engines import CPU_PLATFORM
 from pytest_vllm_guard.datatypes.errors import SetupError
-from pytest_vllm_guard.engine_fixtures import (
-    SETUP,
-)
+from pytest_vllm_guard.engine_fixtures import SETUP
 from pytest_vllm_guard.environments import GpuEnvironments
-from pytest_vllm_guard.fixtures import (
-    TARGET,
-    exclusive_gpus,
-)
+from pytest_vllm_guard.fixtures import TARGET, exclusive_gpus
 from pytest_vllm_guard.hardware.machine import Machine
 from pytest_vllm_guard.hardware.profiles import FAMILIES, PROFILES
 from pytest_vllm_guard.isolation import host, identity, keeper
@@ -204,15 +198,22 @@ def _placement(item: pytest.Item) -> Placement | None:
     mode = config.getoption("guard_mode") or options.get("mode", "fresh")
     if mode not in MODES:
         raise SetupError(f"{item.nodeid}: guard's mode is {mode!r}; use 'fresh' or 'reuse'")
-    if not isinstance(options.get("default_timeout") or 0, int | float):
-        raise SetupError(f"{item.nodeid}: guard's default_timeout must be a number of seconds")
-    limits_are_off = config.getoption("timeout", None) == 0
-    default_timeout = None if limits_are_off else options.get("default_timeout")
+    default_timeout = _default_timeout(item, options.get("default_timeout"))
     setup = item.stash.get(SETUP, None)
     # A fork of a started engine costs less than trusting one that has been used.
-    is_forked = setup is not None and setup.driver == "stepped" and target == CPU_PLATFORM
+    is_forked = setup and target and setup.is_forked_on(target)
     environment = target and (target, exclusive_gpus(item), setup is not None)
     return Placement(mode == "reuse" and not is_forked, environment, default_timeout, setup)
+
+
+def _default_timeout(item: pytest.Item, seconds: Any) -> float | None:
+    if not isinstance(seconds or 0, int | float):
+        raise SetupError(f"{item.nodeid}: guard's default_timeout must be a number of seconds")
+    mark = item.get_closest_marker("timeout")
+    marked = (*mark.args, mark.kwargs.get("timeout"))[0] if mark else None
+    if not seconds or 0 in (marked, item.config.getoption("timeout", None)):
+        return None
+    return float(seconds) + engine_fixtures.extra_seconds(item)
 
 
 def _run_without_isolation(config: pytest.Config, gpu_tests: list[pytest.Item], flag: str) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import traceback
 from collections.abc import Generator, Iterator
 from typing import Any
 
@@ -14,8 +13,14 @@ from pytest_vllm_guard.adapters.stack import versions
 from pytest_vllm_guard.datatypes.engines import CPU_PLATFORM
 from pytest_vllm_guard.datatypes.errors import CheckFailed, HarnessError, NotChecked
 from pytest_vllm_guard.datatypes.gpus import GpuTarget
-from pytest_vllm_guard.datatypes.results import Evidence, Finding, FindingKind, blame, shorten_paths
-from pytest_vllm_guard.engine_fixtures import SCENARIO, SETUP
+from pytest_vllm_guard.datatypes.results import (
+    Evidence,
+    Finding,
+    FindingKind,
+    origin_of,
+    shorten_paths,
+)
+from pytest_vllm_guard.engine_fixtures import SCENARIO, SETUP, compares_tokens
 from pytest_vllm_guard.fixtures import CASE, TARGET
 
 _SUMMARY_LENGTH = 400
@@ -81,13 +86,12 @@ def _finding(error: BaseException) -> Finding:
     summary = " ".join(shorten_paths(f"{name}: {error}").partition("\n\nTraceback")[0].split())[
         :_SUMMARY_LENGTH
     ]
-    frames = reversed(traceback.extract_tb(error.__traceback__))
-    where = "" if kind == "harness" else blame((frame.filename, frame.name) for frame in frames)
-    return Finding(kind, summary, where)
+    return Finding(kind, summary, "" if kind == "harness" else origin_of(error))
 
 
-def _evidence(target: GpuTarget) -> Evidence:
-    if target == CPU_PLATFORM:
+def _evidence(item: pytest.Item) -> Evidence:
+    target = item.stash[TARGET]
+    if target == CPU_PLATFORM and compares_tokens(item):
         return "cpu-engine"
     return "host-only" if target.simulated else "hardware"
 
@@ -127,7 +131,7 @@ class Judge:
         checked = (
             report.when == "call" and not skipped and not (finding and finding.kind == "harness")
         )
-        evidence = _evidence(target) if checked else None
+        evidence = _evidence(item) if checked else None
         case = item.stash.get(CASE, None)
         subject = case or item.stash.get(SETUP, None)
         facts = getattr(report, "guard_facts", None) or (subject.facts() if subject else None)

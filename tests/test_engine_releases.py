@@ -15,9 +15,9 @@ def test_the_newest_vllm_passes_with_its_open_bugs_listed(run_suite):
     assert run.status == 0
     assert "GPU: none; the engine ran on the CPU platform" in run.output
     assert "Known bug vllm_57790: no release has a fix" in run.output
-    assert {r["evidence"] for r in run.results.values() if r["outcome"] == "passed"} == {
-        "cpu-engine"
-    }
+    for name, result in run.results.items():
+        if result["outcome"] == "passed":
+            assert result["evidence"] == ("host-only" if "cannot_work" in name else "cpu-engine")
     fixed = {name for name, bug in run.record["known_bugs"].items() if bug["status"] == "fixed"}
     assert fixed >= {"vllm_42655", "vllm_42489", "vllm_37159", "vllm_idle_stream_hang"}
     assert "the symptom and not the upstream cause" in run.output

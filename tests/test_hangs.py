@@ -121,6 +121,16 @@ def test_the_users_timeout_replaces_the_default(run_pytest, write):
     assert run_pytest("--timeout=0").status == 0
 
 
+def test_a_marker_of_no_limit_lifts_the_default(run_pytest, write):
+    write("""
+        import time, pytest
+        @pytest.mark.timeout(0)
+        @pytest.mark.guard(default_timeout=0.1)
+        def test_slow(): time.sleep(1)
+    """)
+    assert run_pytest().status == 0
+
+
 @pytest.fixture
 def slow_compiler(tmp_path):
     """A process that is called nvcc and takes as long as it is told to."""

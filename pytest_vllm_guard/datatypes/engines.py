@@ -73,6 +73,10 @@ class EngineSetup:
         )
         return "-".join(part for part in parts if part)
 
+    def is_forked_on(self, target: GpuTarget) -> bool:
+        """Whether a started engine can be copied. CUDA and other processes do not survive that."""
+        return self.driver == "stepped" and target == CPU_PLATFORM
+
     def facts(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 import sys
+import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -61,3 +62,8 @@ def blame(frames: Iterable[tuple[str, str]]) -> str:
         if short.endswith(".py") and short != "torch/_ops.py":
             return f"{short} in {function}"
     return ""
+
+
+def origin_of(error: BaseException) -> str:
+    frames = reversed(traceback.extract_tb(error.__traceback__))
+    return blame((frame.filename, frame.name) for frame in frames)

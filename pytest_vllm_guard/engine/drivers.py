@@ -8,7 +8,6 @@ import os
 import sys
 import tempfile
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from typing import IO, Any, Protocol
 
@@ -17,7 +16,7 @@ from pytest_vllm_guard.adapters.engine_probe import Probe
 from pytest_vllm_guard.adapters.probing import recognising
 from pytest_vllm_guard.datatypes.engine_state import Holdings, StepReport
 from pytest_vllm_guard.datatypes.errors import HarnessError
-from pytest_vllm_guard.datatypes.results import blame
+from pytest_vllm_guard.datatypes.results import origin_of
 from pytest_vllm_guard.triage.tracebacks import first_exception
 
 _POLL_SECONDS = 0.005
@@ -169,8 +168,7 @@ def describe(error: BaseException) -> str:
 
 
 def locate(error: BaseException) -> str:
-    frames = reversed(traceback.extract_tb(error.__traceback__))
-    return f"{describe(error)} (at {blame((frame.filename, frame.name) for frame in frames)})"
+    return f"{describe(error)} (at {origin_of(error)})"
 
 
 @contextlib.contextmanager

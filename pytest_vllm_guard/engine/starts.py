@@ -7,7 +7,7 @@ import importlib
 import traceback
 
 from pytest_vllm_guard.adapters import front_end
-from pytest_vllm_guard.datatypes.engines import CPU_PLATFORM, EngineSetup
+from pytest_vllm_guard.datatypes.engines import EngineSetup
 from pytest_vllm_guard.datatypes.errors import CheckFailed, HarnessError, NotChecked
 from pytest_vllm_guard.datatypes.gpus import GpuTarget
 from pytest_vllm_guard.engine.drivers import Driver, FreeDriver, SteppedDriver, describe
@@ -17,10 +17,9 @@ from pytest_vllm_guard.simulator import cpu_platform
 _started: dict[EngineSetup, Driver | Exception] = {}
 
 
-def import_ahead(target: GpuTarget) -> None:
+def import_for_cpu_platform() -> None:
     front_end.import_what_starts_need()
-    if target == CPU_PLATFORM:
-        importlib.import_module(f"{cpu_platform.__name__}.worker")
+    importlib.import_module(f"{cpu_platform.__name__}.worker")
 
 
 def driver_for(setup: EngineSetup, target: GpuTarget) -> Driver:

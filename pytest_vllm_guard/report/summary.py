@@ -65,7 +65,7 @@ def _counts(results: list[Result], tier: str) -> Iterator[str]:
     for evidence, outcomes in by_evidence.items():
         counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common())
         yield f"Evidence {evidence} ({tier} tier): {counts}"
-    if "host-only" in by_evidence:
+    if any(r.evidence == "host-only" and r.gpu != CPU_PLATFORM.gpu_class for r in results):
         yield _HOST_ONLY
     if not by_evidence:
         yield NOTHING_CHECKED
