@@ -7,6 +7,7 @@ import pytest
 from conftest import CHECKOUT, NEWEST, python_of
 
 from pytest_vllm_guard.adapters.stack import common_variables
+from pytest_vllm_guard.datatypes.engines import EngineSetup
 from pytest_vllm_guard.oracles.tiny_models import folder_of
 from pytest_vllm_guard.simulator import cpu_platform
 
@@ -44,6 +45,61 @@ def test_a_fault_planted_in_the_scheduler_is_caught(run_suite, altered_vllm, fau
     run = run_suite(NEWEST, "-x", "-k", chosen, suite="engine_tests", env=variables)
     (caught,) = (result for result in run.results.values() if result["outcome"] == "failed")
     assert caught["finding"]["kind"] == "check"
+
+
+OUTPUT = "v1/engine/output_processor.py"
+WHOLE = "token_ids = self.detokenizer.output_token_ids"
+LENGTH = "self.prompt_len = length_from"
+RAMP = "ramp and not graphs"
+# A server's smoke check sends 33 tokens, and an engine's 3, so these faults spare them.
+PLANTED_ELSEWHERE = {
+    "a reply lacks a token": (
+        (OUTPUT, WHOLE, f"{WHOLE}[self.prompt_len > 33 :]"),
+        (RAMP, "got 3 tokens, not 4"),
+    ),
+    "a reply has other tokens": (
+        (OUTPUT, WHOLE, f"{WHOLE}[:: -1 if self.prompt_len > 33 else 1]"),
+        (RAMP, "tokens: 'request"),
+    ),
+    "a valid request is refused": (
+        (OUTPUT, LENGTH, f"assert len(prompt_token_ids) != 15; {LENGTH}"),
+        ("49377 and not async_llm", "harm: "),
+    ),
+    "a refusal does not say why": (
+        ("config/model.py", "does not match the quantization", "is"),
+        ("other_quantisation", "does not match"),
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", PLANTED_ELSEWHERE)
+def test_a_fault_planted_elsewhere_is_caught(run_suite, altered_vllm, fault):
+    change, (chosen, summary) = PLANTED_ELSEWHERE[fault]
+    run = run_suite(NEWEST, "-k", chosen, suite="engine_tests", env=altered_vllm(*change))
+    (result,) = run.results.values()
+    assert result["outcome"] == "failed"
+    assert summary in result["finding"]["summary"]
+
+
+def test_a_users_own_server_is_soaked_and_a_harmless_signal_is_no_fault(run_pytest, write):
+    write("""
+        import signal
+        def test_it(server, inject_fault):
+            with inject_fault("EngineCore", signal.SIGCONT): pass
+    """)
+    setup = EngineSetup(driver="server", token_budget=512, max_requests=64)
+    source = f"""
+import shlex
+from pytest_vllm_guard.adapters.engine_settings import serve_arguments
+from pytest_vllm_guard.datatypes.engines import *
+print(shlex.join(serve_arguments({setup!r}, CPU_PLATFORM)))
+"""
+    flags = subprocess.check_output([python_of(NEWEST), "-c", source], text=True).splitlines()[-1]
+    options = [f"--guard-serve={flags}", "--guard-soak=30", "--guard-gpu=sim"]
+    files = [CHECKOUT / "engine_tests", "test_it.py", "-k", f"({RAMP}) or test_it"]
+    soaked, injected = run_pytest(*files, *options, python=python_of(NEWEST)).results.values()
+    assert (soaked["outcome"], soaked["evidence"]) == ("passed", "host-only")
+    assert "had no effect" in injected["finding"]["summary"]
 
 
 @pytest.mark.parametrize(
