@@ -31,6 +31,10 @@ def fingerprint(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
+def contents_of(folder: Path) -> list[bytes]:
+    return [path.read_bytes() for path in sorted(folder.iterdir()) if path.is_file()]
+
+
 def build_once(name: str, build: Callable[[Path], None]) -> Path:
     """Returns a folder that `build` filled. It appears whole or not at all."""
     folder = cache_root() / name

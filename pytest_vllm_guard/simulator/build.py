@@ -11,7 +11,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from pytest_vllm_guard.cache import build_once, fingerprint, run_compiler
+from pytest_vllm_guard.cache import build_once, contents_of, fingerprint, run_compiler
 from pytest_vllm_guard.datatypes.errors import HARNESS_EXIT_STATUS, SetupError
 from pytest_vllm_guard.hardware.toolkit import Toolkit, wheel_folders, write_driver_stub
 
@@ -45,7 +45,8 @@ def build_libraries(toolkit: Toolkit) -> Path:
             flags = (*CXX_FLAGS, "-isystem", str(own_headers), "-shared", f"-Wl,-soname,{name}")
             run_compiler("CXX", *flags, *inputs, "-ldl", "-o", folder / name)
 
-    inputs = (_contents(NATIVE), Path(__file__).read_bytes(), toolkit, releases)
+    contract = (NATIVE.with_name("ptx") / "executor.h").read_bytes()
+    inputs = (contents_of(NATIVE), contract, Path(__file__).read_bytes(), toolkit, releases)
     return build_once(f"simulator/{fingerprint(*inputs)}", build)
 
 
@@ -63,7 +64,7 @@ def build_tools(toolkit: Toolkit) -> Path:
         if ninja:
             _install_wrapper(folder, "ninja", [ninja])
 
-    inputs = (_contents(TOOLS), toolkit, ninja, fallback_headers, _interpreter())
+    inputs = (contents_of(TOOLS), toolkit, ninja, fallback_headers, _interpreter())
     return build_once(f"tools/{fingerprint(*inputs)}", build)
 
 
@@ -75,10 +76,6 @@ def explain_build_failure(log: str) -> str:
         return f"{start}, for lack of {missing[1]}; {remedy}"
     errors = (line for line in log.splitlines() if re.search(r"\berror\b|Killed", line))
     return f"{start}: {next(errors, 'see the log above')}"
-
-
-def _contents(folder: Path) -> list[bytes]:
-    return [path.read_bytes() for path in sorted(folder.iterdir()) if path.is_file()]
 
 
 def _interpreter() -> str:

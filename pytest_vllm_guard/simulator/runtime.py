@@ -6,6 +6,7 @@ import ctypes
 import functools
 import os
 from collections import defaultdict
+from collections.abc import Sequence
 
 from pytest_vllm_guard.datatypes.errors import HarnessError
 from pytest_vllm_guard.datatypes.gpus import DeviceLog, Launch
@@ -20,6 +21,8 @@ def library() -> ctypes.CDLL:
     if not hasattr(loaded, "guard_take_log"):
         raise HarnessError("the stand-in CUDA runtime is not loaded in this process")
     loaded.guard_take_log.restype = ctypes.c_char_p
+    loaded.guard_take_ending.restype = ctypes.c_char_p
+    loaded.guard_swap_executor.restype = ctypes.c_void_p
     loaded.guard_host_address.restype = ctypes.c_void_p
     loaded.guard_host_address.argtypes = [ctypes.c_void_p]
     loaded.guard_set_resolver(_resolver)
@@ -42,6 +45,11 @@ def clear(device_pointer: int, size: int) -> None:
 
 def set_scarce_clusters(scarce: bool) -> None:
     library().guard_set_scarce_clusters(ctypes.c_bool(scarce))
+
+
+def launch_compiled(name: str, grid: Sequence[int], threads: int, shared_memory: int) -> None:
+    """For a kernel that no library has registered."""
+    library().guard_launch_compiled(name.encode(), *grid, threads, shared_memory)
 
 
 def take_log() -> DeviceLog:

@@ -2,10 +2,12 @@
 #include <cuda.h>
 #include <elf.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstring>
 #include <set>
 
+#include "../ptx/executor.h"
 #include "kernels.h"
 #include "log.h"
 #include "profile.h"
@@ -31,6 +33,23 @@ CUresult driver_call(Call call) {
 template <typename... Parts>
 CUresult driver_refusal(cudaError_t error, const Parts&... reason) {
   return driver_call([&] { return refuse(error, reason...); });
+}
+
+uint64_t element_size(CUtensorMapDataType type) {
+  switch (type) {
+    case CU_TENSOR_MAP_DATA_TYPE_UINT8:
+      return 1;
+    case CU_TENSOR_MAP_DATA_TYPE_UINT16:
+    case CU_TENSOR_MAP_DATA_TYPE_FLOAT16:
+    case CU_TENSOR_MAP_DATA_TYPE_BFLOAT16:
+      return 2;
+    case CU_TENSOR_MAP_DATA_TYPE_UINT32:
+    case CU_TENSOR_MAP_DATA_TYPE_INT32:
+    case CU_TENSOR_MAP_DATA_TYPE_FLOAT32:
+      return 4;
+    default:
+      return 0;
+  }
 }
 
 Module functions_in(const char* image) {
@@ -88,19 +107,20 @@ CUresult cuOccupancyMaxActiveClusters(int* clusters, CUfunction, const CUlaunchC
   return CUDA_SUCCESS;
 }
 
-CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void**, void**) {
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments,
+                          void**) {
   const LaunchShape shape = {{config->gridDimX, config->gridDimY, config->gridDimZ},
                              {config->blockDimX, config->blockDimY, config->blockDimZ},
                              config->sharedMemBytes,
                              cluster_of(*config)};
-  return driver_call([&] { return launch(function, shape); });
+  return driver_call([&] { return launch(function, shape, arguments); });
 }
 
-CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType, cuuint32_t rank,
+CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank,
                                 void* address, const cuuint64_t* sizes, const cuuint64_t* strides,
-                                const cuuint32_t* box, const cuuint32_t*, CUtensorMapInterleave,
-                                CUtensorMapSwizzle, CUtensorMapL2promotion,
-                                CUtensorMapFloatOOBfill) {
+                                const cuuint32_t* box, const cuuint32_t* steps,
+                                CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion, CUtensorMapFloatOOBfill fill) {
   constexpr cudaError_t kInvalid = cudaErrorInvalidValue;
   if (rank < 1 || rank > 5) return driver_refusal(kInvalid, "a tensor map of rank ", rank);
   if (reinterpret_cast<uintptr_t>(address) % 16) {
@@ -116,6 +136,23 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType, cuuint32_
     }
   }
   std::memset(static_cast<void*>(map), 0, sizeof *map);
+  // A map of any other kind stays empty, which the executor reports as unknown.
+  const bool is_plain = !interleave && !fill && swizzle <= CU_TENSOR_MAP_SWIZZLE_128B &&
+                        std::all_of(steps, steps + rank, [](auto step) { return step == 1; });
+  if (is_plain && element_size(type)) {
+    ptx::TensorMap known = {ptx::TensorMap::kMagic,
+                            rank,
+                            reinterpret_cast<uint64_t>(address),
+                            {},
+                            {element_size(type)},
+                            {},
+                            static_cast<uint16_t>(swizzle ? 16 << swizzle : 0)};
+    std::copy_n(sizes, rank, known.sizes);
+    std::copy_n(strides, rank - 1, known.strides + 1);
+    std::copy_n(box, rank, known.box);
+    static_assert(sizeof known <= sizeof *map);
+    std::memcpy(static_cast<void*>(map), &known, sizeof known);
+  }
   return CUDA_SUCCESS;
 }
 }

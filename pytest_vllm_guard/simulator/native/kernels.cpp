@@ -57,7 +57,7 @@ Kernel& kernel_at(const void* handle) {
   return kernel;
 }
 
-cudaError_t launch(const void* handle, const LaunchShape& shape) {
+cudaError_t launch(const void* handle, const LaunchShape& shape, void** arguments) {
   const Kernel& kernel = kernel_at(handle);
   const auto& [grid, block, shared_memory, cluster] = shape;
   if (!volume(grid) || grid.x > kMaxGridWidth || std::max(grid.y, grid.z) > kMaxGridHeight) {
@@ -85,6 +85,7 @@ cudaError_t launch(const void* handle, const LaunchShape& shape) {
   }
   append_to_log(join("\t", "launch", kernel.name, *kernel.library, describe(grid), describe(block),
                      shared_memory));
+  execute(kernel, shape, arguments);
   return cudaSuccess;
 }
 
@@ -116,18 +117,17 @@ cudaError_t set_kernel_attribute(const void* handle, int attribute, int value) {
 // The calls that nvcc generates to register a library's kernels.
 extern "C" {
 
-void** __cudaRegisterFatBinary(void*) {
-  static void* handle;
-  return &handle;
-}
+void** __cudaRegisterFatBinary(void* fat_binary) { return static_cast<void**>(fat_binary); }
 
 void __cudaRegisterFatBinaryEnd(void**) {}
 void __cudaUnregisterFatBinary(void**) {}
 void __cudaRegisterVar() {}
 char __cudaInitModule(void**) { return 1; }
 
-void __cudaRegisterFunction(void**, const char* host_function, char*, const char* name) {
+void __cudaRegisterFunction(void** fat_binary, const char* host_function, char*, const char* name) {
   auto held = guard::lock();
-  guard::kernels()[host_function].name = name;
+  guard::Kernel& kernel = guard::kernels()[host_function];
+  kernel.name = name;
+  kernel.fat_binary = fat_binary;
 }
 }

@@ -15,6 +15,7 @@ struct Resources {
 
 struct Kernel {
   const char* name = "unregistered";
+  const void* fat_binary = nullptr;
   std::optional<std::string> library;
   std::optional<Resources> resources;  // Unknown when no device code was compiled.
   std::optional<int> shared_memory_limit;
@@ -30,7 +31,10 @@ struct LaunchShape {
   dim3 cluster = {1, 1, 1};
 };
 
-cudaError_t launch(const void* handle, const LaunchShape& shape);
+cudaError_t launch(const void* handle, const LaunchShape& shape, void** arguments);
+
+// Like a GPU, it reports a fault later, and not to the launcher.
+void execute(const Kernel& kernel, const LaunchShape& shape, void** arguments);
 
 // The runtime and the driver number these attributes alike.
 cudaError_t set_kernel_attribute(const void* handle, int attribute, int value);

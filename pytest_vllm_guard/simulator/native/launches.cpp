@@ -3,6 +3,8 @@
 // This one needs the runtime's types.
 #include <cuda_occupancy.h>
 
+#include <set>
+
 #include "kernels.h"
 #include "log.h"
 #include "profile.h"
@@ -41,19 +43,34 @@ cudaError_t __cudaGetKernel(const void** handle, const void* function) {
   return cudaSuccess;
 }
 
-cudaError_t __cudaLaunchKernel(const void* handle, dim3 grid, dim3 block, void**, size_t shared,
-                               cudaStream_t) {
-  return launch(handle, {grid, block, shared});
+cudaError_t __cudaLaunchKernel(const void* handle, dim3 grid, dim3 block, void** arguments,
+                               size_t shared, cudaStream_t) {
+  return launch(handle, {grid, block, shared}, arguments);
 }
 
-cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void**, size_t shared,
-                             cudaStream_t) {
-  return launch(function, {grid, block, shared});
+cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void** arguments,
+                             size_t shared, cudaStream_t) {
+  return launch(function, {grid, block, shared}, arguments);
 }
 
-cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* function, void**) {
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* function,
+                                void** arguments) {
   return launch(function,
-                {config->gridDim, config->blockDim, config->dynamicSmemBytes, cluster_of(*config)});
+                {config->gridDim, config->blockDim, config->dynamicSmemBytes, cluster_of(*config)},
+                arguments);
+}
+
+// As Triton launches: the kernel gets the shared memory that it asks for, if there is so much.
+void guard_launch_compiled(const char* name, unsigned x, unsigned y, unsigned z, unsigned threads,
+                           int shared) {
+  static auto* names = new std::set<std::string>;
+  auto held = lock();
+  const std::string& handle = *names->insert(name).first;
+  kernel_at(&handle).name = handle.c_str();
+  if (!set_kernel_attribute(&handle, cudaFuncAttributeMaxDynamicSharedMemorySize, shared)) {
+    launch(&handle, {{x, y, z}, threads, static_cast<size_t>(shared)}, nullptr);
+  }
+  cudaGetLastError();  // The log has any refusal.
 }
 
 cudaError_t cudaFuncSetAttribute(const void* function, cudaFuncAttribute attribute, int value) {

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <map>
 
+#include "allocations.h"
 #include "log.h"
 #include "profile.h"
 
@@ -102,6 +103,16 @@ void clear(char* bytes, size_t size) {
 }
 
 }  // namespace
+
+std::vector<ptx::Region> allocated_regions() {
+  auto held = lock();
+  std::vector<ptx::Region> regions;
+  for (const auto& [start, allocation] : memory().allocations) {
+    regions.push_back({reinterpret_cast<uint64_t>(start), allocation.size, allocation.bytes});
+  }
+  return regions;
+}
+
 }  // namespace guard
 
 using namespace guard;

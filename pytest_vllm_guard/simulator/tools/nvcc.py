@@ -1,7 +1,8 @@
 """Compiles FlashInfer's unmodified sources for the simulated GPU. Usage: nvcc.py NVCC ARGUMENT...
 
-It saves time in three ways. Batch prefill gets no device code, since none would run. A binding does
-not read the kernels' headers. And the file for each mask mode waits until something calls into it:
+Kernels are embedded as uncompressed PTX, for the executor. It saves time in three ways. Batch
+prefill gets no machine code, since no plan depends on its registers. A binding does not read the
+kernels' headers. And the file for each mask mode waits until something calls into it:
 simulator/deferred.py then builds it.
 """
 
@@ -19,7 +20,10 @@ from pathlib import Path
 COMPILE_NOW = "--guard-compile-now"
 MASK_MODE_FILE = re.compile(r"(batch|single)_prefill\w*_kernel_mask_\d+\.cu")
 BINDING_FILE = re.compile(r"\w*(binding|pybind)\.cu")
+DISPATCH_FILE = re.compile(r"batch_prefill(_fp8)?(_sm90)?\.cu")
 MACRO = re.compile(r"^#define (?:.*\\\n)*.*", re.MULTILINE)
+MACHINE_CODE = re.compile(r"(-gencode=arch=(compute_\w+)),code=sm_\w+")
+COMPRESSION = re.compile(r"-Xfatbin=-compress-all|--compress-mode=.*")
 CXX = os.environ.get("CXX", "c++")
 
 TRAMPOLINE = """
@@ -101,6 +105,16 @@ def skip_device_code(nvcc: str) -> list[str]:
     return ["-fdevice-syntax-only"] if "fdevice-syntax-only" in usage else []
 
 
+def with_ptx(command: list[str], keep_machine_code: bool) -> list[str]:
+    words = []
+    for word in command:
+        if target := MACHINE_CODE.fullmatch(word):
+            words += [f"{target[1]},code={target[2]}", *([word] if keep_machine_code else [])]
+        elif not COMPRESSION.fullmatch(word):
+            words.append(word)
+    return [*words, "--no-compress", *(["--resource-usage"] if keep_machine_code else [])]
+
+
 def compile_as_plain_cxx(command: list[str], binding: Path, output: Path) -> bool:
     """A binding only declares and exports functions, so its configuration's macros may suffice."""
     folder = output.parent / "binding"
@@ -122,21 +136,22 @@ def compile_once_a_run(command: list[str], source: Path, output: Path) -> int:
     if failure.exists() and (earlier := failure.read_text()).startswith(this_run):
         sys.stderr.write(earlier.removeprefix(this_run))
         return 1
-    is_binding = BINDING_FILE.fullmatch(source.name)
-    if is_binding:
+    needs_registers = False
+    if BINDING_FILE.fullmatch(source.name):
         # Only glue. Elsewhere -O3 stays: it decides whether a division by zero traps.
         command = replace(command, {"-O3": "-O0"})
         if compile_as_plain_cxx(command, source, output):
             return 0
-    host_only = is_binding or source.name.startswith("batch_prefill")
-    options = skip_device_code(command[0]) if host_only else ["--resource-usage"]
-    result = subprocess.run(
-        [*command, *options], stderr=subprocess.PIPE, errors="replace", check=False
-    )
+    if BINDING_FILE.fullmatch(source.name) or DISPATCH_FILE.fullmatch(source.name):
+        command = [*command, *skip_device_code(command[0])]
+    else:
+        needs_registers = not source.name.startswith("batch_prefill")
+        command = with_ptx(command, keep_machine_code=needs_registers)
+    result = subprocess.run(command, stderr=subprocess.PIPE, errors="replace", check=False)
     if result.returncode:
         sys.stderr.write(result.stderr)
         failure.write_text(this_run + result.stderr)
-    elif not host_only:
+    elif needs_registers:
         write_resources(result.stderr, output)
     return result.returncode
 

@@ -1,0 +1,92 @@
+// cp.async, from global to shared memory.
+#include "decoder.h"
+#include "errors.h"
+#include "mbarrier.h"
+
+namespace ptx {
+namespace {
+
+// Its operands are the destination, the source and the bytes to read. The detail is the size.
+void issue(Warp& warp, const Instruction& instruction, Mask lanes) {
+  const uint32_t size = instruction.detail;
+  const Plane* source = &warp.operand(instruction, 1);
+  const Plane& copied = warp.operand(instruction, 2);
+  Mask whole = 0;
+  for (int lane = 0; lane < kLanes; ++lane) whole |= Mask{copied.lane[lane] == size} << lane;
+  Memory::Pointers to, from;
+  Memory& memory = *warp.memory;
+  memory.locate(&warp.operand(instruction, 0), instruction.addresses[0], warp.index, lanes, size,
+                to);
+  memory.locate(source, instruction.addresses[1], warp.index, lanes & whole, size, from);
+  for (int lane : Lanes{lanes & ~whole}) {
+    const uint32_t part = copied.lane[lane];
+    if (part > size) throw Fault("a copy reads more bytes than it writes");
+    const uint64_t address = wide_address(source, instruction.addresses[1], lane);
+    from[lane] = part ? memory.at(Space::kGlobal, address, part, size, 0) : nullptr;
+  }
+  for (int lane : Lanes{lanes}) {
+    warp.copies.push_back({to[lane], from[lane], warp.committed_groups[lane],
+                           static_cast<uint8_t>(lane), static_cast<uint8_t>(size),
+                           static_cast<uint8_t>(copied.lane[lane])});
+  }
+}
+
+void commit(Warp& warp, const Instruction&, Mask lanes) {
+  for (int lane = 0; lane < kLanes; ++lane) warp.committed_groups[lane] += lanes >> lane & 1;
+}
+
+// Lands all but the newest groups. With -1, also the copies that are in no group yet.
+void land(Warp& warp, Mask lanes, int32_t groups_left) {
+  auto kept = warp.copies.begin();
+  for (const PendingCopy& copy : warp.copies) {
+    const int32_t age = warp.committed_groups[copy.lane] - copy.group;
+    if (!(lanes >> copy.lane & 1) || age <= groups_left) {
+      *kept++ = copy;
+    } else if (copy.copied == 16) {
+      std::memcpy(copy.to, copy.from, 16);
+    } else if (copy.size == 16 && !copy.copied) {
+      std::memset(copy.to, 0, 16);
+    } else {
+      std::memset(copy.to, 0, copy.size);
+      if (copy.copied) std::memcpy(copy.to, copy.from, copy.copied);
+    }
+  }
+  warp.copies.erase(kept, warp.copies.end());
+}
+
+void wait(Warp& warp, const Instruction& instruction, Mask lanes) {
+  land(warp, lanes, instruction.detail);
+}
+
+// Without `.noinc`, the arrival is one more than the barrier expects. The detail is 1 with it.
+void land_and_arrive(Warp& warp, const Instruction& instruction, Mask lanes) {
+  land(warp, lanes, -1);
+  for (int lane : Lanes{lanes}) {
+    Mbarrier::at(warp, instruction, 0, 0, lane).count(warp, instruction.detail, 0);
+  }
+}
+
+}  // namespace
+
+bool decode_async_copy(Decoder& d) {
+  if (!d.is("cp") || !d.take("async")) return false;
+  if (d.take("commit_group")) return d.emit(commit);
+  if (d.take("wait_group")) return d.emit(wait, parse_number(d.take_operand()));
+  if (d.take("wait_all")) return d.emit(wait, -1);
+  if (d.take("mbarrier")) {
+    d.require({"arrive"});
+    d.read_address(d.take_operand(), d.take_space());
+    return d.take_type() == "b64" && d.emit(land_and_arrive, d.take("noinc"));
+  }
+  d.require({"global"});
+  if (d.take_space() != Space::kShared || !d.take_one_of({"ca", "cg"})) return false;
+  d.take_starting_with("L2::");
+  d.read_address(d.take_operand(), Space::kShared);
+  d.read_address(d.take_operand(), Space::kGlobal);
+  const Text size = d.take_operand(), copied = d.operands_left() ? d.take_operand() : size;
+  if (d.is_predicate(copied)) d.reject("a predicate to ignore its source");
+  d.read(copied);
+  return d.emit(issue, parse_number(size));
+}
+
+}  // namespace ptx

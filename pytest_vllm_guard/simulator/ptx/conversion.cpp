@@ -1,0 +1,95 @@
+// cvt, between integers and floats of every width.
+#include <cmath>
+#include <limits>
+
+#include "lanewise.h"
+
+namespace ptx {
+namespace {
+
+constexpr auto kSame = [](auto value) { return value; };
+
+template <typename Visit>
+bool with_any_integer(Text type, Visit visit) {
+  return with_format<U8, S8>(type, visit) || with_integer_format(type, visit);
+}
+
+template <typename Visit>
+bool with_any_float(Text type, bool flushes, Visit visit) {
+  if (type == "f32" && flushes) return visit(FlushedF32());
+  return with_format<F16, BF16, F32, F64>(type, visit);
+}
+
+// A float that is out of range saturates, and NaN becomes 0.
+template <typename To>
+To saturate(double whole) {
+  using Limits = std::numeric_limits<To>;
+  if constexpr (Limits::is_integer) {
+    if (whole != whole) return 0;
+    if (whole <= static_cast<double>(Limits::min())) return Limits::min();
+    if (whole >= static_cast<double>(Limits::max())) return Limits::max();
+  }
+  return static_cast<To>(whole);
+}
+
+template <typename To, typename From>
+bool decode_rounding(Decoder& d, int direction) {
+  using T = typename To::Value;
+  switch (direction) {
+    case 0:
+      return lanewise<To, From>(d, [](double a) { return saturate<T>(std::nearbyint(a)); });
+    case 1:
+      return lanewise<To, From>(d, [](double a) { return saturate<T>(std::trunc(a)); });
+    case 2:
+      return lanewise<To, From>(d, [](double a) { return saturate<T>(std::floor(a)); });
+    default:
+      return lanewise<To, From>(d, [](double a) { return saturate<T>(std::ceil(a)); });
+  }
+}
+
+// Of two sources, the first becomes the high half.
+bool decode_pair(Decoder& d, Text to, Text from) {
+  d.require({"rn"});
+  if (bits_of(to) == 8) d.require({"satfinite"});
+  return with_format<F16, BF16, E4M3, E5M2>(to, [&]<typename To>(To) {
+    if (from == "f32") {
+      return lanewise<U32, F32, F32>(
+          d, [](float high, float low) { return To::encode(high) << To::kBits | To::encode(low); });
+    }
+    return with_format<F16, E4M3, E5M2>(half_of(from), [&]<typename From>(From) {
+      return lanewise<U32, U32>(d, [](uint32_t pair) {
+        return To::encode(From::decode(pair >> From::kBits)) << To::kBits |
+               To::encode(From::decode(pair));
+      });
+    });
+  });
+}
+
+}  // namespace
+
+bool decode_conversion(Decoder& d) {
+  if (!d.is("cvt")) return false;
+  const Text to = d.take_type(), from = d.take_type();
+  if (!half_of(to).empty()) return decode_pair(d, half_of(to), from);
+  const bool flushes = d.take("ftz");
+  if (const auto direction = d.take_one_of({"rni", "rzi", "rmi", "rpi"})) {
+    const auto from_float = [&]<typename From>(From) {
+      return with_format<U32, S32, U64, S64, F32, F64>(
+          to, [&]<typename To>(To) { return decode_rounding<To, From>(d, *direction); });
+    };
+    return flushes ? with_format<FlushedF32>(from, from_float)
+                   : with_format<F32, F64>(from, from_float);
+  }
+  d.ignore({"rn"});
+  const auto from_integer = [&]<typename From>(From) {
+    const auto convert = [&]<typename To>(To) { return lanewise<To, From>(d, kSame); };
+    return with_any_integer(to, convert) || with_format<F32, F64>(to, convert);
+  };
+  return with_any_integer(from, from_integer) ||
+         with_any_float(from, flushes, [&]<typename From>(From) {
+           return with_any_float(to, flushes,
+                                 [&]<typename To>(To) { return lanewise<To, From>(d, kSame); });
+         });
+}
+
+}  // namespace ptx

@@ -1,0 +1,18 @@
+// The two ways in which a kernel can end early.
+#pragma once
+
+#include <stdexcept>
+
+namespace ptx {
+
+// The kernel did what would fault or hang a GPU.
+struct Fault : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
+// The kernel did what the executor does not model. It says nothing about the kernel.
+struct Unknown : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
+}  // namespace ptx

@@ -1,0 +1,44 @@
+// What the stand-in runtime needs to know of the PTX executor.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace ptx {
+
+// One allocation: where kernels see it, and where its bytes are.
+struct Region {
+  uint64_t address, size;
+  char* bytes;
+};
+
+struct Job {
+  const char* module;  // PTX text, which must stay where it is.
+  const char* kernel;
+  unsigned grid[3], block[3];
+  size_t shared_bytes;
+  void** arguments;
+  const Region* regions;  // Sorted by address.
+  size_t region_count;
+  unsigned threads;     // Of the host.
+  uint64_t most_steps;  // Instructions that one block's warps may take together.
+};
+
+enum class Ending { kFinished, kFault, kUnknown };
+
+// Unless the kernel finished, `why` is set to a line that lasts until the thread's next call.
+using Execute = Ending (*)(const Job* job, const char** why);
+
+// What the stand-in keeps in the 128 opaque bytes of a CUtensorMap.
+struct TensorMap {
+  static constexpr uint32_t kMagic = 0x544d4150;
+  uint32_t magic;
+  uint32_t rank;
+  uint64_t address;
+  uint64_t sizes[5];
+  uint64_t strides[5];  // In bytes. The first is the size of an element.
+  uint16_t box[5];
+  uint16_t swizzle_bytes;
+};
+
+}  // namespace ptx

@@ -1,0 +1,150 @@
+// Integer arithmetic, logic and bit fields.
+#include <bit>
+#include <functional>
+
+#include "lanewise.h"
+
+namespace ptx {
+namespace {
+
+// The low bits of these depend neither on the sign nor on higher bits.
+template <typename U>
+bool decode_wrapping(Decoder& d) {
+  using T = typename U::Value;
+  if (d.is("add")) return lanewise<U, U, U>(d, std::plus<>());
+  if (d.is("sub")) return lanewise<U, U, U>(d, std::minus<>());
+  if (d.is("neg")) return lanewise<U, U>(d, std::negate<>());
+  if (d.is("and")) return lanewise<U, U, U>(d, std::bit_and<>());
+  if (d.is("or")) return lanewise<U, U, U>(d, std::bit_or<>());
+  if (d.is("xor")) return lanewise<U, U, U>(d, std::bit_xor<>());
+  if (d.is("not")) return lanewise<U, U>(d, std::bit_not<>());
+  if (d.is("mul") && d.take("lo")) return lanewise<U, U, U>(d, std::multiplies<>());
+  if (d.is("mad") && d.take("lo")) {
+    return lanewise<U, U, U, U>(d, [](T a, T b, T c) { return a * b + c; });
+  }
+  if (!d.is("shl")) return false;
+  return lanewise<U, U, U32>(d, [](T a, uint32_t by) { return by < kWidth<U> ? a << by : 0; });
+}
+
+template <typename T>
+using Doubled =
+    std::conditional_t<sizeof(T) == 8,
+                       std::conditional_t<std::is_signed_v<T>, __int128, unsigned __int128>,
+                       std::conditional_t<std::is_signed_v<T>, int64_t, uint64_t>>;
+
+template <typename I>
+bool decode_product(Decoder& d) {
+  using T = typename I::Value;
+  using Wide = std::conditional_t<sizeof(T) == 2, U32, U64>;
+  using W = typename Wide::Value;
+  if (d.is("mul") && d.take("hi")) {
+    return lanewise<I, I, I>(d, [](T a, T b) { return Doubled<T>{a} * b >> 8 * sizeof(T); });
+  }
+  if (sizeof(T) == 8 || !d.take("wide")) return false;
+  if (d.is("mul")) return lanewise<Wide, I, I>(d, [](T a, T b) { return Doubled<T>{a} * b; });
+  return lanewise<Wide, I, I, Wide>(d, [](T a, T b, W c) { return Doubled<T>{a} * b + c; });
+}
+
+template <typename T>
+T extract_field(T value, uint32_t start, uint32_t length) {
+  constexpr uint32_t kSize = 8 * sizeof(T);
+  start &= 0xff, length &= 0xff;
+  if (!length) return 0;
+  if (start >= kSize) return value >> (kSize - 1) >> 1;
+  const uint32_t end = std::min(start + length, kSize);
+  return static_cast<T>(std::make_unsigned_t<T>(value) << (kSize - end)) >> (kSize - end + start);
+}
+
+template <typename I>
+bool decode_signed_or_not(Decoder& d) {
+  using T = typename I::Value;
+  using Unsigned = std::make_unsigned_t<T>;
+  if (d.is("mul") || d.is("mad")) return decode_product<I>(d);
+  if (d.is("min")) return lanewise<I, I, I>(d, [](T a, T b) { return a < b ? a : b; });
+  if (d.is("max")) return lanewise<I, I, I>(d, [](T a, T b) { return a > b ? a : b; });
+  if (d.is("abs")) return lanewise<I, I>(d, [](T a) { return a > 0 ? a : -Unsigned(a); });
+  // A GPU does not trap on a division by zero. Its result is unspecified.
+  if (d.is("div")) return lanewise<I, I, I>(d, [](T a, T b) { return b ? Doubled<T>{a} / b : -1; });
+  if (d.is("rem")) return lanewise<I, I, I>(d, [](T a, T b) { return b ? Doubled<T>{a} % b : -1; });
+  if (d.is("shr")) {
+    return lanewise<I, I, U32>(d, [](T a, uint32_t by) -> T {
+      return by < 8 * sizeof(T) ? a >> by : a >> (8 * sizeof(T) - 1) >> 1;
+    });
+  }
+  if (d.is("popc")) return lanewise<U32, I>(d, [](Unsigned a) { return std::popcount(a); });
+  if (d.is("clz")) return lanewise<U32, I>(d, [](Unsigned a) { return std::countl_zero(a); });
+  if (!d.is("bfe")) return false;
+  return lanewise<I, I, U32, U32>(
+      d, [](T a, uint32_t b, uint32_t c) { return extract_field(a, b, c); });
+}
+
+template <typename U>
+bool decode_field_insertion(Decoder& d) {
+  using T = typename U::Value;
+  return lanewise<U, U, U, U32, U32>(d, [](T field, T into, uint32_t start, uint32_t length) {
+    start &= 0xff, length &= 0xff;
+    if (start >= kWidth<U>) return into;
+    const T mask = (length < kWidth<U> ? (T{1} << length) - 1 : ~T{0}) << start;
+    return (into & ~mask) | (field << start & mask);
+  });
+}
+
+// Each nibble of `choice` picks one of the eight bytes, or with its top bit that byte's sign.
+uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t choice) {
+  uint32_t result = 0;
+#pragma GCC unroll 4
+  for (int place = 0; place < 4; ++place) {
+    const uint32_t nibble = choice >> 4 * place;
+    const uint32_t byte = (nibble & 4 ? high : low) >> 8 * (nibble & 3) & 0xff;
+    result |= (nibble & 8 ? (byte >> 7) * 0xff : byte) << 8 * place;
+  }
+  return result;
+}
+
+bool decode_funnel_shift(Decoder& d) {
+  using T = uint32_t;
+  d.require({"wrap"});
+  if (d.take("l")) {
+    return lanewise<U32, U32, U32, U32>(
+        d, [](T low, T high, T by) { return high << (by & 31) | low >> 1 >> (~by & 31); });
+  }
+  d.require({"r"});
+  return lanewise<U32, U32, U32, U32>(
+      d, [](T low, T high, T by) { return low >> (by & 31) | high << 1 << (~by & 31); });
+}
+
+bool decode_words(Decoder& d) {
+  using T = uint32_t;
+  if (d.is("shf")) return decode_funnel_shift(d);
+  if (d.is("prmt")) {
+    return lanewise<U32, U32, U32, U32>(d, [](T a, T b, T c) { return permute_bytes(a, b, c); });
+  }
+  if (!d.is("lop3")) return false;
+  return lanewise<U32, U32, U32, U32, U32>(d, [](T a, T b, T c, T table) {
+    T result = 0;
+#pragma GCC unroll 8
+    for (int row = 0; row < 8; ++row) {
+      result |= (row & 4 ? a : ~a) & (row & 2 ? b : ~b) & (row & 1 ? c : ~c) & -(table >> row & 1);
+    }
+    return result;
+  });
+}
+
+}  // namespace
+
+bool decode_integer(Decoder& d) {
+  const Text type = d.next_type();
+  const bool is_logic = d.is("and") || d.is("or") || d.is("xor") || d.is("not");
+  const bool is_known = type == "pred"
+                            ? is_logic && decode_wrapping<U32>(d)
+                            : with_integer_format(type, [&]<typename I>(I) {
+                                using U = Integer<typename I::Bits>;
+                                if (d.is("bfi")) return decode_field_insertion<U>(d);
+                                return decode_wrapping<U>(d) || decode_signed_or_not<I>(d) ||
+                                       (type == "b32" && decode_words(d));
+                              });
+  if (is_known) d.take_type();
+  return is_known;
+}
+
+}  // namespace ptx

@@ -1,0 +1,104 @@
+// ld and st. Their operands are the address, then as many values as the detail says.
+#include "decoder.h"
+#include "formats.h"
+#include "warp.h"
+
+namespace ptx {
+namespace {
+
+template <typename T>
+constexpr int kPlanes = sizeof(T) == 8 ? 2 : 1;
+
+// Parameters and the like are read once for the whole warp.
+bool is_same_for_all(const Plane* base, Address address, Mask lanes) {
+  if (address.space == Space::kLocal || address.space == Space::kGeneric) return false;
+  uint32_t differences = 0;
+  for (const Plane* half = base; half <= base + (address.space == Space::kGlobal); ++half) {
+    const uint32_t first = half->lane[first_of(lanes)];
+    for (int lane = 0; lane < kLanes; ++lane) {
+      differences |= (half->lane[lane] ^ first) & spread(lanes, lane);
+    }
+  }
+  return !differences;
+}
+
+template <typename T>
+uint32_t word_at(const char* bytes, int plane) {
+  T value;
+  std::memcpy(&value, bytes, sizeof value);
+  return static_cast<uint64_t>(value) >> 32 * plane;
+}
+
+template <typename T>
+void load(Warp& warp, const Instruction& instruction, Mask lanes) {
+  const Plane* base = &warp.operand(instruction, 0);
+  const Address address = instruction.addresses[0];
+  const uint32_t count = instruction.detail, size = count * sizeof(T);
+  const char* common = nullptr;
+  Memory::Pointers pointers;
+  if (is_same_for_all(base, address, lanes)) {
+    common = warp.memory->at(base, address, warp.index, first_of(lanes), size);
+  } else {
+    warp.memory->locate(base, address, warp.index, lanes, size, pointers);
+  }
+  for (uint32_t i = 0; i < count; ++i) {
+    for (int plane = 0; plane < kPlanes<T>; ++plane) {
+      Plane& result = (&warp.operand(instruction, 1 + i))[plane];
+      if (common) {
+        assign(result, filled_with(word_at<T>(common + i * sizeof(T), plane)), lanes);
+        continue;
+      }
+      for (int lane : Lanes{lanes}) {
+        result.lane[lane] = word_at<T>(pointers[lane] + i * sizeof(T), plane);
+      }
+    }
+  }
+}
+
+template <typename T>
+void store(Warp& warp, const Instruction& instruction, Mask lanes) {
+  const uint32_t count = instruction.detail;
+  Memory::Pointers pointers;
+  warp.memory->locate(&warp.operand(instruction, 0), instruction.addresses[0], warp.index, lanes,
+                      count * sizeof(T), pointers);
+  for (uint32_t i = 0; i < count; ++i) {
+    const Plane* source = &warp.operand(instruction, 1 + i);
+    for (int lane : Lanes{lanes}) {
+      T value = source->lane[lane];
+      if constexpr (kPlanes<T> == 2) value |= T{source[1].lane[lane]} << 32;
+      std::memcpy(pointers[lane] + i * sizeof(T), &value, sizeof value);
+    }
+  }
+}
+
+}  // namespace
+
+bool decode_load_store(Decoder& d) {
+  const bool loads = d.is("ld");
+  if (!loads && !d.is("st")) return false;
+  const Space space = d.take_space();
+  d.ignore({"nc", "volatile", "weak", "ca", "cg", "cs", "cv", "lu", "wb", "wt"});  // For caches.
+  d.take_starting_with("L1::");
+  d.take_starting_with("L2::");
+  const auto width = d.take_one_of({"v2", "v4", "v8"});
+  const uint32_t count = width ? 2 << *width : 1;
+  const Text type = d.take_type(), first = d.take_operand(), second = d.take_operand();
+  const int bits = bits_of(type);
+  d.read_address(loads ? second : first, space);
+  if ((loads ? d.write_vector(first, bits) : d.read_vector(second, bits)) != count) return false;
+  const bool is_signed = type[0] == 's';
+  switch (bits) {
+    case 8:
+      return d.emit(!loads ? store<uint8_t> : is_signed ? load<int8_t> : load<uint8_t>, count);
+    case 16:
+      return d.emit(!loads ? store<uint16_t> : is_signed ? load<int16_t> : load<uint16_t>, count);
+    case 32:
+      return d.emit(loads ? load<uint32_t> : store<uint32_t>, count);
+    case 64:
+      return d.emit(loads ? load<uint64_t> : store<uint64_t>, count);
+    default:
+      return false;
+  }
+}
+
+}  // namespace ptx

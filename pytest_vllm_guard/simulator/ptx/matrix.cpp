@@ -1,0 +1,79 @@
+// A warp's tensor-core instructions: ldmatrix, stmatrix and mma.
+#include "decoder.h"
+#include "fragments.h"
+#include "warp.h"
+
+namespace ptx {
+namespace {
+
+// The operands are the lanes, the rows' addresses, and as many fragments as the detail says.
+template <bool kLoads, bool kTransposes>
+void move_fragments(Warp& warp, const Instruction& instruction, Mask) {
+  const uint32_t count = instruction.detail;
+  Memory::Pointers rows;
+  warp.memory->locate(&warp.operand(instruction, 1), instruction.addresses[0], warp.index,
+                      kAllLanes >> (kLanes - kFragmentRows * count), kRowBytes, rows);
+  for (uint32_t i = 0; i < count; ++i) {
+    Plane& operand = warp.operand(instruction, 2 + i);
+    char** own = &rows[kFragmentRows * i];
+    Plane fragment = kLoads ? gather_fragment([&](int row) { return own[row]; }) : operand;
+    if (kTransposes) fragment = transposed(fragment);
+    if (kLoads) {
+      operand = fragment;
+    } else {
+      for (int row = 0; row < kFragmentRows; ++row) {
+        std::memcpy(own[row], &fragment.lane[4 * row], kRowBytes);
+      }
+    }
+  }
+}
+
+template <bool kLoads>
+bool decode_fragment_move(Decoder& d) {
+  d.require({"m8n8"});
+  const auto doublings = d.take_one_of({"x1", "x2", "x4"});
+  if (!doublings || d.take_type() != "b16") return false;
+  const Text first = d.take_operand(), second = d.take_operand();
+  d.read_address(kLoads ? second : first, d.take_space());
+  const size_t count = kLoads ? d.write_vector(first) : d.read_vector(second);
+  const Handler handler =
+      d.take("trans") ? move_fragments<kLoads, true> : move_fragments<kLoads, false>;
+  return count == 1u << *doublings && d.emit(handler, count);
+}
+
+// The operands are the lanes, then the planes of d, a, b and c in d = a * b + c.
+template <typename Element, int kDepth>
+__attribute__((flatten)) void multiply(Warp& warp, const Instruction& instruction, Mask) {
+  constexpr int kLeft = 4, kRight = kLeft + 2 * kDepth, kSums = kRight + kDepth;
+  Plane* planes[kSums + 4];
+  for (int i = 0; i < kSums + 4; ++i) planes[i] = &warp.operand(instruction, 1 + i);
+  LeftFactor<Element, kDepth>(planes + kLeft).multiply_add(planes + kRight, planes + kSums, planes);
+}
+
+bool decode_mma(Decoder& d) {
+  d.require({"row", "col"});
+  const auto width = d.take_starting_with("m16n8k");
+  const Text result = d.take_type(), left = d.take_type(), right = d.take_type(),
+             sum = d.take_type();
+  if (!width || result != "f32" || sum != "f32" || left != right) return false;
+  const size_t depth = parse_number(*width) * bits_of(left) / (8 * kRowBytes);
+  if (d.write_vector(d.take_operand()) != 4 || d.read_vector(d.take_operand()) != 2 * depth ||
+      d.read_vector(d.take_operand()) != depth || d.read_vector(d.take_operand()) != 4) {
+    return false;
+  }
+  return with_format<F16, BF16, E4M3, E5M2>(left, [&]<typename Element>(Element) {
+    return depth == 1 ? d.emit(multiply<Element, 1>) : depth == 2 && d.emit(multiply<Element, 2>);
+  });
+}
+
+}  // namespace
+
+bool decode_matrix(Decoder& d) {
+  if (!d.is("mma") && !d.is("ldmatrix") && !d.is("stmatrix")) return false;
+  d.require({"sync", "aligned"});
+  d.gather();
+  if (d.is("mma")) return decode_mma(d);
+  return d.is("ldmatrix") ? decode_fragment_move<true>(d) : decode_fragment_move<false>(d);
+}
+
+}  // namespace ptx

@@ -1,0 +1,83 @@
+#include "mbarrier.h"
+
+#include "decoder.h"
+#include "errors.h"
+
+namespace ptx {
+
+Mbarrier& Mbarrier::at(Warp& warp, const Instruction& instruction, int operand, int address,
+                       int lane) {
+  return *reinterpret_cast<Mbarrier*>(warp.memory->at(&warp.operand(instruction, operand),
+                                                      instruction.addresses[address], warp.index,
+                                                      lane, sizeof(Mbarrier)));
+}
+
+void Mbarrier::init(uint32_t arrivals) {
+  expected_ = pending_ = arrivals;
+  bytes_ = phase_ = 0;
+}
+
+void Mbarrier::count(Warp& warp, uint32_t arrivals, int32_t bytes_to_come) {
+  if (arrivals > pending_) throw Fault("an mbarrier has more arrivals than it expects");
+  ++warp.signals;
+  pending_ -= arrivals;
+  bytes_ += bytes_to_come;
+  if (pending_ || bytes_) return;
+  phase_ ^= 1;
+  pending_ = expected_;
+}
+
+namespace {
+
+void init(Warp& warp, const Instruction& instruction, Mask lanes) {
+  for (int lane : Lanes{lanes}) {
+    Mbarrier::at(warp, instruction, 0, 0, lane).init(warp.operand(instruction, 1).lane[lane]);
+  }
+}
+
+// Its operands are the barrier, the arrivals and the bytes.
+void arrive(Warp& warp, const Instruction& instruction, Mask lanes) {
+  for (int lane : Lanes{lanes}) {
+    Mbarrier::at(warp, instruction, 0, 0, lane)
+        .count(warp, warp.operand(instruction, 1).lane[lane],
+               warp.operand(instruction, 2).lane[lane]);
+  }
+}
+
+void test(Warp& warp, const Instruction& instruction, Mask lanes) {
+  for (int lane : Lanes{lanes}) {
+    const uint32_t parity = warp.operand(instruction, 2).lane[lane];
+    warp.operand(instruction, 0).lane[lane] =
+        Mbarrier::at(warp, instruction, 1, 0, lane).has_passed(parity);
+  }
+}
+
+}  // namespace
+
+bool decode_mbarrier(Decoder& d) {
+  if (!d.is("mbarrier") || d.take_type() != "b64") return false;
+  const Space space = d.take_space();
+  d.ignore({"release", "acquire", "relaxed", "cta", "cluster"});
+  if (d.take("init")) {
+    d.read_address(d.take_operand(), space);
+    d.read(d.take_operand());
+    return d.emit(init);
+  }
+  if (d.take("arrive")) {
+    if (d.take_operand() != "_") d.reject("a state that is kept");
+    d.read_address(d.take_operand(), space);
+    const bool expects_bytes = d.take("expect_tx");
+    d.read(!expects_bytes && d.operands_left() ? d.take_operand() : "1");
+    d.read(expects_bytes ? d.take_operand() : "0");
+    return d.emit(arrive);
+  }
+  if (!d.take_one_of({"try_wait", "test_wait"})) return false;
+  d.require({"parity"});
+  d.write(d.take_operand(), 1);
+  d.read_address(d.take_operand(), space);
+  d.read(d.take_operand());
+  if (d.operands_left()) d.take_operand();  // How long to try.
+  return d.emit(Flow::kPoll, test);
+}
+
+}  // namespace ptx

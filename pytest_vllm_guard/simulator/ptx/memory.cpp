@@ -1,0 +1,116 @@
+#include "memory.h"
+
+#include <algorithm>
+#include <string>
+
+#include "errors.h"
+#include "warp.h"
+
+namespace ptx {
+namespace {
+
+using std::to_string;
+
+// Beyond this, an address says nothing about the allocation before it.
+constexpr uint64_t kNearby = 1 << 20;
+
+Fault out_of_bounds(uint32_t size, int64_t offset, const char* what, uint64_t room) {
+  return Fault("out-of-bounds access: " + to_string(size) + " bytes at offset " +
+               to_string(offset) + " of " + what + " of " + to_string(room) + " bytes");
+}
+
+char* within(char* bytes, uint64_t room, int64_t offset, uint32_t size, const char* what) {
+  if (offset < 0 || offset + uint64_t{size} > room) throw out_of_bounds(size, offset, what, room);
+  return bytes + offset;
+}
+
+}  // namespace
+
+Memory::Memory(const Program& program, const Job& job)
+    : job_(job),
+      local_bytes_(program.local_bytes),
+      shared_(program.dynamic_shared_start + job.shared_bytes),
+      local_(size_t{local_bytes_} * job.block[0] * job.block[1] * job.block[2]),
+      parameters_(program.parameter_bytes) {
+  for (size_t i = 0; i < program.parameters.size(); ++i) {
+    const auto [offset, size] = program.parameters[i];
+    std::memcpy(&parameters_[offset], job.arguments[i], size);
+  }
+}
+
+void Memory::spoil() {
+  std::fill(shared_.begin(), shared_.end(), '\xff');
+  std::fill(local_.begin(), local_.end(), '\xff');
+}
+
+char* Memory::global(uint64_t address, uint32_t size) {
+  if (address - recent_.address >= recent_.size) {
+    const Region* next = std::partition_point(job_.regions, job_.regions + job_.region_count,
+                                              [&](auto& each) { return each.address <= address; });
+    if (next == job_.regions || address - next[-1].address > next[-1].size + kNearby) {
+      throw Fault("out-of-bounds access: " + to_string(size) + " bytes outside every allocation");
+    }
+    recent_ = next[-1];
+  }
+  return within(recent_.bytes, recent_.size, address - recent_.address, size, "an allocation");
+}
+
+char* Memory::at(Space space, uint64_t address, uint32_t size, uint32_t alignment, int thread) {
+  if (address & (alignment - 1)) {
+    throw Fault("misaligned access: an address that is no multiple of " + to_string(alignment));
+  }
+  for (Space window : {Space::kShared, Space::kLocal, Space::kParameter}) {
+    if (space == Space::kGeneric && (address ^ window_of(window)) >> kSpaceShift == 0) {
+      space = window;
+      address -= window_of(window);
+    }
+  }
+  switch (space) {
+    case Space::kShared:
+      return within(shared_.data() + kSharedStart, shared_.size() - kSharedStart,
+                    address - kSharedStart, size, "shared memory");
+    case Space::kLocal:
+      return within(local_.data() + size_t{local_bytes_} * thread, local_bytes_, address, size,
+                    "local memory");
+    case Space::kParameter:
+      return within(parameters_.data(), parameters_.size(), address, size, "parameters");
+    default:
+      return global(address, size);
+  }
+}
+
+char* Memory::at(const Plane* base, Address address, int warp, int lane, uint32_t size) {
+  const bool is_wide = address.space == Space::kGeneric || address.space == Space::kGlobal;
+  const uint64_t sum =
+      is_wide ? wide_address(base, address, lane) : base->lane[lane] + address.offset;
+  return at(address.space, sum, size, size, warp * kLanes + lane);
+}
+
+void Memory::locate(const Plane* base, Address address, int warp, Mask lanes, uint32_t size,
+                    Pointers& pointers) {
+  // The usual cases are checked for all lanes at once. The slow way then finds the culprit.
+  if (address.space == Space::kShared && shared_.size() >= kSharedStart + size) {
+    const uint32_t last = shared_.size() - kSharedStart - size;
+    char* const bytes = shared_.data();
+    uint32_t wrong = 0;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const uint32_t sum = base->lane[lane] + address.offset;
+      wrong |= ((sum - kSharedStart > last) | (sum & (size - 1))) & spread(lanes, lane);
+      pointers[lane] = bytes + sum;
+    }
+    if (!wrong) return;
+  } else if (address.space == Space::kGlobal && lanes) {
+    at(base, address, warp, first_of(lanes), size);
+    const Region region = recent_;
+    uint64_t wrong = 0;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const uint64_t offset = wide_address(base, address, lane) - region.address;
+      wrong |= ((offset > region.size - size) | (offset & (size - 1))) & spread(lanes, lane);
+      pointers[lane] = region.bytes + offset;
+    }
+    if (!wrong) return;
+  }
+  for (int lane : Lanes{lanes}) pointers[lane] = at(base, address, warp, lane, size);
+}
+
+}  // namespace ptx

@@ -1,0 +1,88 @@
+// A kernel, decoded once and then run by any number of blocks.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "parser.h"
+
+namespace ptx {
+
+constexpr int kLanes = 32;
+
+// A bit for each lane of a warp.
+using Mask = uint32_t;
+constexpr Mask kAllLanes = ~0u;
+
+// 32 bits for each lane. A 64-bit register is two planes, the low halves first. What lies above a
+// narrower value is unspecified.
+struct alignas(32) Plane {
+  uint32_t lane[kLanes];
+};
+
+// The first planes of every warp. Those of three axes take three.
+enum SpecialPlane : uint32_t {
+  kThreadIndex = 0,
+  kBlockSize = 3,
+  kBlockIndex = 6,
+  kGridSize = 9,
+  kLaneIndex = 12,
+  kWarpgroupBarrier,
+  kSink,  // Two planes, for results that nobody reads.
+  kSpecialPlanes = kSink + 2,
+};
+
+enum class Space : uint8_t { kGeneric, kGlobal, kShared, kLocal, kParameter };
+
+// What the scheduler has to do about an instruction.
+enum class Flow : uint8_t {
+  kNext,
+  kCollective,  // Runs once the lanes in its first operand have all come.
+  kBranch,
+  kExit,
+  kBarrier,  // Its operands are the barrier, and the threads to wait for or 0 for all.
+  kArrival,  // The same, but it does not wait for other warps.
+  kPoll,     // Lets others run until its first operand, a predicate, comes out true.
+  kUnknown,
+};
+
+struct Address {
+  int32_t offset;
+  Space space;
+};
+
+struct Warp;
+struct Instruction;
+using Handler = void (*)(Warp&, const Instruction&, Mask lanes);
+
+struct Instruction {
+  Handler run = nullptr;
+  const uint32_t* operands = nullptr;  // Planes.
+  Address addresses[2] = {};
+  uint32_t detail = 0;  // A branch's target, or what else the handler needs.
+  uint32_t guard = 0;
+  enum : uint8_t { kAlways, kIfTrue, kIfFalse } when = kAlways;
+  Flow flow = Flow::kNext;
+};
+
+// Shared memory starts here, as on a GPU that keeps the first kibibyte for itself.
+constexpr uint32_t kSharedStart = 1024;
+
+struct Program {
+  struct Span {
+    uint32_t offset, size;
+  };
+
+  std::vector<Instruction> instructions;
+  std::vector<Text> texts;            // Of each instruction.
+  std::vector<std::string> unknowns;  // By the detail of a kUnknown instruction.
+  std::vector<uint32_t> operands;
+  std::vector<std::pair<uint32_t, uint32_t>> constants;  // A plane and its value.
+  std::vector<Span> parameters;
+  uint32_t planes = 0, parameter_bytes = 0, local_bytes = 0, dynamic_shared_start = 0;
+};
+
+Program decode(const KernelText& kernel);
+
+}  // namespace ptx

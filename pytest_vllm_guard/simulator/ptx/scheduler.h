@@ -1,0 +1,68 @@
+// Runs a block's warps in turns, until all have ended or none can go on.
+#pragma once
+
+#include <array>
+#include <string>
+#include <vector>
+
+#include "executor.h"
+#include "warp.h"
+
+namespace ptx {
+
+constexpr uint32_t kNamedBarriers = 16;
+constexpr uint32_t kWarpsInGroup = 4;
+
+// One host thread's means to run any block of a launch.
+class Scheduler {
+ public:
+  Scheduler(const Program& program, const Job& job);
+
+  // Throws a Fault that names the block and the instruction, or an Unknown.
+  void run_block(uint64_t number);
+
+ private:
+  static constexpr uint32_t kBarriers = kNamedBarriers + kLanes / kWarpsInGroup;
+  static constexpr uint32_t kNoBarrier = ~0u;
+
+  // Lanes of one warp that are at the same instruction.
+  struct Path {
+    uint32_t next;
+    Mask lanes;
+    uint32_t barrier = kNoBarrier;
+    bool only_arrives = false;
+    bool has_yielded = false;  // For the rest of this turn.
+  };
+
+  struct Progress {
+    Warp warp;
+    std::vector<Path> paths;
+    std::array<Mask, kBarriers> at_barrier;
+  };
+
+  struct Barrier {
+    uint32_t arrived = 0, expected = 0;  // In threads. It expects 0 when it waits for all.
+  };
+
+  void start(uint64_t number);
+  void take_turn(Progress& progress, bool polls_give_up);
+  Path* choose_path(Progress& progress, uint32_t& meeting_point);
+  void follow(Progress& progress, Path& path, uint32_t meeting_point, bool& polls_give_up);
+  void arrive(Progress& progress, Path& path, const Instruction& instruction, Mask lanes);
+  void settle_barriers();
+  std::string describe(uint32_t instruction) const;
+  std::string describe_block() const;
+  std::string describe_waits() const;
+
+  const Program& program_;
+  const Job& job_;
+  Memory memory_;
+  std::vector<Plane> planes_;
+  std::vector<Progress> warps_;
+  std::array<Barrier, kBarriers> barriers_;
+  uint32_t busy_barriers_;  // A bit for each.
+  uint32_t position_[3];
+  uint64_t steps_;
+};
+
+}  // namespace ptx

@@ -1,0 +1,94 @@
+// What the lanes of a warp tell one another. The first operand names those that take part.
+#include "warp.h"
+
+#include "decoder.h"
+
+namespace ptx {
+namespace {
+
+enum Direction { kButterfly, kIndexed, kUp, kDown };
+
+// `value|predicate`, where the second may be left out.
+void write_both(Decoder& d, Text operand) {
+  const auto results = split(operand, "|");
+  if (results.size() > 2) d.reject("so many results");
+  d.write(results.at(0));
+  d.write(results.size() == 2 ? results[1] : "_", 1);
+}
+
+template <Direction kDirection>
+void shuffle(Warp& warp, const Instruction& instruction, Mask lanes) {
+  const Plane &values = warp.operand(instruction, 3), &choices = warp.operand(instruction, 4);
+  const Plane& limits = warp.operand(instruction, 5);
+  Plane sources, is_in_range, results;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const int choice = choices.lane[lane] & 31, segment = limits.lane[lane] >> 8 & 31;
+    const int limit = (lane & segment) | (limits.lane[lane] & 31 & ~segment);
+    const int source = kDirection == kButterfly ? lane ^ choice
+                       : kDirection == kIndexed ? (lane & segment) | (choice & ~segment)
+                       : kDirection == kUp      ? lane - choice
+                                                : lane + choice;
+    is_in_range.lane[lane] = kDirection == kUp ? source >= limit : source <= limit;
+    sources.lane[lane] = is_in_range.lane[lane] ? source : lane;
+  }
+  for (int lane = 0; lane < kLanes; ++lane) results.lane[lane] = values.lane[sources.lane[lane]];
+  assign(warp.operand(instruction, 1), results, lanes);
+  assign(warp.operand(instruction, 2), is_in_range, lanes);
+}
+
+bool decode_shuffle(Decoder& d) {
+  constexpr Handler kHandlers[] = {shuffle<kButterfly>, shuffle<kIndexed>, shuffle<kUp>,
+                                   shuffle<kDown>};
+  const auto direction = d.take_one_of({"bfly", "idx", "up", "down"});
+  if (!direction || d.take_type() != "b32") return false;
+  const Text results = d.take_operand();
+  const Text sources[] = {d.take_operand(), d.take_operand(), d.take_operand()};
+  d.gather(d.take_operand());
+  write_both(d, results);
+  for (Text each : sources) d.read(each);
+  return d.emit(kHandlers[*direction]);
+}
+
+enum Question { kAll, kAny, kBallot };
+
+void vote(Warp& warp, const Instruction& instruction, Mask lanes) {
+  const Mask ayes = lanes_where(warp.operand(instruction, 2));
+  for (int lane : Lanes{lanes}) {
+    const Mask voters = warp.operand(instruction, 0).lane[lane] & lanes;
+    const uint32_t answers[] = {(ayes & voters) == voters, (ayes & voters) != 0, ayes & voters};
+    warp.operand(instruction, 1).lane[lane] = answers[instruction.detail];
+  }
+}
+
+bool decode_vote(Decoder& d) {
+  const auto question = d.take_one_of({"all", "any", "ballot"});
+  if (!question || d.take_type() != (*question == kBallot ? "b32" : "pred")) return false;
+  const Text result = d.take_operand(), predicate = d.take_operand();
+  d.gather(d.take_operand());
+  d.write(result);
+  d.read(predicate, 1);
+  return d.emit(vote, *question);
+}
+
+void elect(Warp& warp, const Instruction& instruction, Mask lanes) {
+  for (int lane : Lanes{lanes}) {
+    const int leader = first_of((warp.operand(instruction, 0).lane[lane] & lanes) | 1u << lane);
+    warp.operand(instruction, 1).lane[lane] = leader;
+    warp.operand(instruction, 2).lane[lane] = lane == leader;
+  }
+}
+
+}  // namespace
+
+bool decode_warp(Decoder& d) {
+  if (!d.is("shfl") && !d.is("vote") && !d.is("elect")) return false;
+  d.require({"sync"});
+  if (d.is("shfl")) return decode_shuffle(d);
+  if (d.is("vote")) return decode_vote(d);
+  const Text results = d.take_operand();
+  d.gather(d.take_operand());
+  write_both(d, results);
+  return d.emit(elect);
+}
+
+}  // namespace ptx

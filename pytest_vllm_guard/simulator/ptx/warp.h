@@ -1,0 +1,85 @@
+// What instructions work on: a warp's registers, and its block's memory.
+#pragma once
+
+#include <cstring>
+#include <vector>
+
+#include "memory.h"
+#include "program.h"
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+namespace ptx {
+
+// A cp.async that has been issued. It lands as late as it may, to expose a wait that is missing.
+struct PendingCopy {
+  char* to;
+  const char* from;
+  uint32_t group;
+  uint8_t lane, size, copied;  // The rest is filled with zeros.
+};
+
+struct Warp {
+  Plane* planes;
+  Memory* memory;
+  int index;
+  Mask live;
+  uint64_t signals;  // How often it has changed a barrier, which may let another warp go on.
+  std::vector<PendingCopy> copies;
+  uint32_t committed_groups[kLanes];
+
+  Plane& operand(const Instruction& instruction, size_t index) const {
+    return planes[instruction.operands[index]];
+  }
+};
+
+// For `for (int lane : Lanes{mask})`.
+struct Lanes {
+  Mask rest;
+  Lanes begin() const { return *this; }
+  Lanes end() const { return {0}; }
+  int operator*() const { return __builtin_ctz(rest); }
+  void operator++() { rest &= rest - 1; }
+  bool operator!=(Lanes other) const { return rest != other.rest; }
+};
+
+inline int first_of(Mask lanes) { return *Lanes{lanes}; }
+
+// All ones in the given lanes.
+inline uint32_t spread(Mask lanes, int lane) { return -(lanes >> lane & 1); }
+
+inline void assign(Plane& to, const Plane& from, Mask lanes) {
+  if (lanes == kAllLanes) {
+    to = from;
+    return;
+  }
+  Plane blended;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    blended.lane[lane] = to.lane[lane] ^ ((to.lane[lane] ^ from.lane[lane]) & spread(lanes, lane));
+  }
+  to = blended;
+}
+
+inline Plane filled_with(uint32_t value) {
+  Plane plane;
+  for (uint32_t& each : plane.lane) each = value;
+  return plane;
+}
+
+inline Mask lanes_where(const Plane& predicate) {
+  Mask lanes = 0;
+#ifdef __AVX2__
+  for (int part = 0; part < 4; ++part) {
+    const __m256i words = _mm256_load_si256(reinterpret_cast<const __m256i*>(&predicate) + part);
+    lanes |= Mask(_mm256_movemask_ps(_mm256_castsi256_ps(_mm256_slli_epi32(words, 31))))
+             << 8 * part;
+  }
+#else
+  for (int lane = 0; lane < kLanes; ++lane) lanes |= (predicate.lane[lane] & 1) << lane;
+#endif
+  return lanes;
+}
+
+}  // namespace ptx

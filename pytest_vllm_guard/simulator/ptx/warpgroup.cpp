@@ -1,0 +1,111 @@
+// Hopper's wgmma. Each warp computes its 16 rows when it issues the instruction.
+#include "decoder.h"
+#include "errors.h"
+#include "fragments.h"
+#include "scheduler.h"
+
+namespace ptx {
+namespace {
+
+constexpr int kDepth = 2;
+
+// A matrix in shared memory, as a descriptor gives it.
+class SharedMatrix {
+ public:
+  SharedMatrix(Warp& warp, const Plane* descriptor, bool is_transposed)
+      : memory_(*warp.memory), is_transposed_(is_transposed) {
+    const uint64_t bits = wide_address(descriptor, {}, 0);
+    const auto field = [&](int start) { return (bits >> start & 0x3fff) << 4; };
+    start_ = field(0), leading_ = field(16), stride_ = field(32);
+    row_bytes_ = 256 >> (bits >> 62);
+    if (row_bytes_ > 128) throw Unknown("`wgmma` on a matrix that is not swizzled");
+    if (bits >> 49 & 7) throw Unknown("`wgmma` on a matrix with a base offset");
+  }
+
+  // The 8 rows from `first`, and the 16 bytes at this depth.
+  Plane fragment(uint32_t first, uint32_t depth) const {
+    const uint32_t across = 2 * first;
+    const uint32_t corner =
+        start_ + (is_transposed_ ? (across & (row_bytes_ - 1)) + across / row_bytes_ * leading_ +
+                                       depth * stride_
+                                 : first / kFragmentRows * stride_ + depth * kRowBytes);
+    const Plane rows = gather_fragment([&](int row) {
+      return memory_.shared(swizzle(corner + row * row_bytes_, row_bytes_), kRowBytes);
+    });
+    return is_transposed_ ? transposed(rows) : rows;
+  }
+
+ private:
+  Memory& memory_;
+  bool is_transposed_;
+  uint32_t start_, leading_, stride_, row_bytes_;
+};
+
+// The operands after the lanes. The detail is the number of columns.
+enum Operand { kAccumulates = 1, kLeftIsTransposed, kRightIsTransposed, kRight, kLeft };
+
+template <typename Element, bool kLeftIsShared>
+__attribute__((flatten)) void multiply(Warp& warp, const Instruction& instruction, Mask) {
+  const auto flag = [&](Operand which) { return warp.operand(instruction, which).lane[0] & 1; };
+  Plane loaded[2 * kDepth];
+  const Plane* left[2 * kDepth];
+  for (int i = 0; i < 2 * kDepth; ++i) {
+    if (kLeftIsShared) {
+      const SharedMatrix matrix(warp, &warp.operand(instruction, kLeft), flag(kLeftIsTransposed));
+      loaded[i] = matrix.fragment(warp.index % kWarpsInGroup * 16 + i % 2 * kFragmentRows, i / 2);
+    }
+    left[i] = kLeftIsShared ? &loaded[i] : &warp.operand(instruction, kLeft + i);
+  }
+  const LeftFactor<Element, kDepth> factor(left);
+  const SharedMatrix matrix(warp, &warp.operand(instruction, kRight), flag(kRightIsTransposed));
+  const Plane zero = {};
+  const Plane* const zeros[] = {&zero, &zero, &zero, &zero};
+  int operand = kLeft + (kLeftIsShared ? 1 : 2 * kDepth);
+  for (uint32_t column = 0; column < instruction.detail; column += kFragmentRows) {
+    const Plane near = matrix.fragment(column, 0), far = matrix.fragment(column, 1);
+    const Plane* const right[] = {&near, &far};
+    Plane* sums[4];
+    for (Plane*& each : sums) each = &warp.operand(instruction, operand++);
+    factor.multiply_add(right, flag(kAccumulates) ? sums : zeros, sums);
+  }
+}
+
+bool decode_product(Decoder& d) {
+  const auto shape = d.take_starting_with("m64n");
+  const Text result = d.take_type(), type = d.take_type();
+  if (!shape || result != "f32" || d.take_type() != type) return false;
+  const auto sizes = split(*shape, "k");
+  const uint32_t columns = parse_number(sizes.at(0));
+  if (parse_number(sizes.back()) * bits_of(type) != 8 * kRowBytes * kDepth) return false;
+  const Text sums = d.take_operand(), left = d.take_operand(), right = d.take_operand();
+  const bool left_is_shared = left[0] != '{', can_transpose = bits_of(type) == 16;
+  d.gather();
+  d.read(d.take_operand(), 1);
+  if (d.take_operand() != "1" || d.take_operand() != "1") d.reject("a negated factor");
+  d.read(can_transpose && left_is_shared ? d.take_operand() : "0");
+  d.read(can_transpose ? d.take_operand() : "0");
+  d.read(right, 64);
+  if (d.read_vector(left, left_is_shared ? 64 : 32) != (left_is_shared ? 1 : 2 * kDepth))
+    return false;
+  if (d.read_vector(sums) != columns / 2) return false;  // They keep their planes, being read too.
+  return with_format<F16, BF16, E4M3, E5M2>(type, [&]<typename Element>(Element) {
+    return d.emit(left_is_shared ? multiply<Element, true> : multiply<Element, false>, columns);
+  });
+}
+
+}  // namespace
+
+bool decode_warpgroup(Decoder& d) {
+  if (!d.is("wgmma")) return false;
+  d.require({"sync", "aligned"});
+  if (d.take("mma_async")) return decode_product(d);
+  if (d.take_one_of({"fence", "commit_group"})) return emit_nothing(d);
+  if (!d.take("wait_group")) return false;
+  // After it, one thread may give back the shared memory that all four warps have read.
+  d.take_operand();
+  d.read_special(kWarpgroupBarrier);
+  d.read_constant(kWarpsInGroup * kLanes);
+  return d.emit(Flow::kBarrier);
+}
+
+}  // namespace ptx
