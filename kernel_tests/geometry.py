@@ -34,6 +34,13 @@ PREFILL_BATCHES: tuple[Batch, ...] = (
     (tuple(1 + length % 90 for length in _RAGGED), tuple(90 + length for length in _RAGGED)),
     ((7, 0, 33, 0), (40, 513, 33, 0)),  # a request with nothing to do, and padding
 )
+SMALL_BATCHES: tuple[Batch, ...] = (  # with any heads, a CPU can do these in a moment
+    ((33, 1), (161, 40)),
+    ((1, 1, 1), (17, 64, 145)),
+    ((20,), (20,)),
+    ((1,), (300,)),
+)
+LOGITS = ("huge", "very_negative", "page_edge")
 LONGEST_PREFILL_BATCHES: tuple[Batch, ...] = (
     ((1,), (LONGEST,)),
     ((512,), (LONGEST,)),

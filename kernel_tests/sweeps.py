@@ -20,15 +20,16 @@ from . import geometry
 from .geometry import HEADS, LAYOUTS, LENGTHS, PAGE_ORDERS, PAGE_SIZES, TILES, Batch, either_side
 from .pairwise import cover_pairs
 
-Sweep = Callable[[GpuTarget, str], Iterable[AttentionCase]]
+Sweep = Callable[..., Iterable[AttentionCase]]
 
 
 def sweep(generate: Sweep) -> Sweep:
     """Drops repeats, and what the backend does not support."""
 
     @functools.wraps(generate)
-    def cases(gpu: GpuTarget, tier: str) -> list[AttentionCase]:
-        return [case for case in dict.fromkeys(generate(gpu, tier)) if is_supported(case, gpu)]
+    def cases(gpu: GpuTarget, tier: str, **options: Any) -> list[AttentionCase]:
+        drawn = dict.fromkeys(generate(gpu, tier, **options))
+        return [case for case in drawn if is_supported(case, gpu)]
 
     return cases
 
@@ -51,7 +52,7 @@ def combine(
     if api not in UNPAGED_APIS:
         axes = {"page_size": PAGE_SIZES, "page_order": PAGE_ORDERS, "shared": (False, True), **axes}
     for backend in backends:
-        modules = _modules_for(api, backend, gpu, tier)
+        modules = modules_for(api, backend, gpu, tier)
         for group in [[module] for module in modules] if tier == "full" else [modules]:
 
             def build(row: dict[str, Any], backend: str = backend) -> AttentionCase:
@@ -68,7 +69,7 @@ def combine(
             yield from sorted(map(build, rows), key=_module_order)
 
 
-def _modules_for(api: Api, backend: str, gpu: GpuTarget, tier: str) -> list[dict[str, Any]]:
+def modules_for(api: Api, backend: str, gpu: GpuTarget, tier: str) -> list[dict[str, Any]]:
     """Where a backend lacks a window or a soft cap, it gets the same module without."""
     modules = []
     for module in geometry.modules(gpu, tier):
@@ -139,6 +140,40 @@ def ragged_prefill(gpu: GpuTarget, tier: str) -> Iterator[AttentionCase]:
 
 
 @sweep
+def small_batches(gpu: GpuTarget, tier: str) -> Iterator[AttentionCase]:
+    prefills = {"batch": geometry.SMALL_BATCHES, "cuda_graph": (False, True)}
+    decodes = {**prefills, "batch": [b for b in geometry.SMALL_BATCHES if max(b[0]) == 1]}
+    yield from combine("paged_prefill", prefill_backends(gpu), gpu, tier, **prefills)
+    yield from combine("batch_decode", decode_backends(gpu), gpu, tier, **decodes)
+
+
+@sweep
+def hard_softmax(gpu: GpuTarget, tier: str) -> Iterator[AttentionCase]:
+    prefill, decode = ((33, 1, 5), (129, 700, 64)), ((1, 1), (129, 2049))
+    calls: list[tuple[Api, str, Batch]] = [
+        *(("paged_prefill", backend, prefill) for backend in prefill_backends(gpu)),
+        *(("batch_decode", backend, decode) for backend in decode_backends(gpu)),
+        ("ragged_prefill", "fa2", prefill),
+        ("cascade", "auto", ((1, 17), (257, 305))),
+    ]
+    for api, backend, batch in calls:
+        options = {"heads": (8, 2), "layout": "NHD" if api == "ragged_prefill" else "HND"}
+        for module in modules_for(api, backend, gpu, tier):
+            for logits in geometry.LOGITS:
+                shared = api == "cascade"
+                yield make(api, backend, batch, shared=shared, logits=logits, **options, **module)
+
+
+@sweep
+def masked_rows(gpu: GpuTarget, tier: str) -> Iterator[AttentionCase]:
+    module = geometry.usual_module(gpu)
+    for batch in (((5,), (2,)), ((200, 3), (17, 300))):
+        for heads in HEADS[:3]:
+            yield make("paged_prefill", "fa2", batch, heads, **module)
+            yield make("ragged_prefill", "fa2", batch, heads, **module)
+
+
+@sweep
 def cascade(gpu: GpuTarget, tier: str) -> Iterator[AttentionCase]:
     prefixes = (256, 4096, 65536, *([geometry.LONGEST] if tier == "full" else []))
     batches = [
@@ -155,6 +190,12 @@ def cascade(gpu: GpuTarget, tier: str) -> Iterator[AttentionCase]:
 def batch_decode(gpu: GpuTarget, tier: str) -> Iterator[AttentionCase]:
     axes = {"batch": decode_batches(tier), "cuda_graph": (False, True)}
     return combine("batch_decode", decode_backends(gpu), gpu, tier, **axes)
+
+
+@sweep
+def speculative_decode(gpu: GpuTarget, tier: str) -> Iterator[AttentionCase]:
+    batches = [((queries,) * 3, (17, 130, 600)) for queries in (2, 5)]
+    return combine("batch_decode", ["fa2"], gpu, tier, batch=batches, page_size=(1, 16))
 
 
 @sweep

@@ -2,7 +2,7 @@
 
 import pytest
 
-from . import SUITE_MARKS, sweeps
+from . import SUITE_MARKS, generated, sweeps
 
 pytestmark = SUITE_MARKS
 
@@ -31,6 +31,24 @@ def test_ragged_prefill(case, check_attention):
     check_attention(case)
 
 
+@pytest.mark.guard_cases(cases=sweeps.small_batches)
+def test_small_batch(case, check_attention):
+    """So that every module, layout and page order has its numbers checked with no GPU too."""
+    check_attention(case)
+
+
+@pytest.mark.guard_cases(cases=sweeps.hard_softmax)
+def test_hard_softmax(case, check_attention):
+    """Huge logits, very negative ones, and one key at a page's edge that outweighs the rest."""
+    check_attention(case)
+
+
+@pytest.mark.guard_cases(cases=sweeps.masked_rows)
+def test_fully_masked_rows(case, check_attention):
+    """With more queries than keys, the first queries see none."""
+    check_attention(case)
+
+
 @pytest.mark.guard_cases(cases=sweeps.cascade)
 def test_cascade_prefill(case, check_attention):
     """A shared prefix and each request's own keys, attended apart and merged."""
@@ -40,6 +58,18 @@ def test_cascade_prefill(case, check_attention):
 @pytest.mark.guard_cases(cases=sweeps.batch_decode)
 def test_batch_decode(case, check_attention):
     """One query a request, for 1 to 200 requests."""
+    check_attention(case)
+
+
+@pytest.mark.guard_cases(cases=sweeps.speculative_decode)
+def test_speculative_decode(case, check_attention):
+    """Several queries a request, as when drafts are verified."""
+    check_attention(case)
+
+
+@pytest.mark.guard_cases(cases=generated.geometries)
+def test_generated_geometry(case, check_attention):
+    """Odd page sizes, groups and lengths, drawn from --guard-seed."""
     check_attention(case)
 
 

@@ -109,3 +109,39 @@ def fp8_cache_without_trtllm(gpu, tier):
 def test_vllm_fp8_query_without_trtllm(case, check_attention):
     """--kv-cache-dtype fp8 with --attention-config.use_trtllm_attention=0."""
     check_attention(case)
+
+
+def every_logit_below_minus_50_000(gpu, tier):
+    options = {"logits": "very_negative", **usual_module(gpu)}
+    return [make("paged_prefill", "fa2", ((1,), (64,)), (16, 1), **options)]
+
+
+@pytest.mark.known_bug("flashinfer_4267")
+@pytest.mark.guard_cases(cases=every_logit_below_minus_50_000)
+def test_flashinfer_4267_very_negative_logits(case, check_attention):
+    """-5e4 stands for minus infinity, so every key counts as masked."""
+    check_attention(case)
+
+
+def fp8_window_past_one_tile(gpu, tier):
+    options = {"dtype": "fp8", "page_size": 32, "window": 511, "layout": "NHD"}
+    return [make("paged_prefill", "fa3", ((257,), (257,)), (8, 1), **options)]
+
+
+@pytest.mark.hopper
+@pytest.mark.known_bug("flashinfer_3578")
+@pytest.mark.guard_cases(cases=fp8_window_past_one_tile)
+def test_flashinfer_3578_fp8_sliding_window(case, check_attention):
+    """The consumer stops early, and the producer waits for ever for a buffer."""
+    check_attention(case)
+
+
+def four_queries_a_request(gpu, tier):
+    return [make("batch_decode", "fa2", ((4, 4), (40, 100)), (32, 8), **usual_module(gpu))]
+
+
+@pytest.mark.known_bug("flashinfer_3871")
+@pytest.mark.guard_cases(cases=four_queries_a_request)
+def test_flashinfer_3871_decode_with_drafts(case, check_attention):
+    """The plan has one row a request, whatever run() is told."""
+    check_attention(case)

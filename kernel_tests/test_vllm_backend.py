@@ -1,4 +1,4 @@
-"""vLLM's FlashInfer backend: its metadata builder, its cache write and its forward pass."""
+"""vLLM's attention backends: the metadata builder, the cache write and the forward pass."""
 
 import pytest
 
@@ -9,7 +9,19 @@ pytestmark = SUITE_MARKS
 
 @pytest.mark.guard_cases(cases=vllm_sweeps.steps)
 def test_step(case, check_attention):
-    """One step of prefills, decodes or both."""
+    """One step of prefills, decodes or both, on FlashInfer."""
+    check_attention(case)
+
+
+@pytest.mark.guard_cases(cases=vllm_sweeps.other_steps)
+def test_other_backend(case, check_attention):
+    """The same steps on vLLM's Triton kernels, and on a real GPU on FlashAttention too."""
+    check_attention(case)
+
+
+@pytest.mark.guard_cases(cases=vllm_sweeps.hard_softmax)
+def test_hard_softmax(case, check_attention):
+    """Huge logits, very negative ones, and one key at a page's edge that outweighs the rest."""
     check_attention(case)
 
 

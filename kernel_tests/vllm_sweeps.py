@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pytest_vllm_guard.datatypes.cases import AttentionCase
@@ -28,6 +28,11 @@ def backends(gpu: GpuTarget) -> tuple[str, ...]:
     return ("native", "default") if gpu.capability >= (9, 0) else ("default",)
 
 
+def other_backends(gpu: GpuTarget) -> tuple[str, ...]:
+    """FlashAttention comes as machine code, so it takes a real GPU."""
+    return ("triton", "flash_attn") if gpu.has_bf16 and not gpu.simulated else ("triton",)
+
+
 def shared_prefix_batch(requests: int, prefix: int, queries: int) -> Batch:
     return (queries,) * requests, (prefix + queries,) * requests
 
@@ -37,7 +42,7 @@ def _is_one_step(batch: Batch) -> bool:
     return 0 not in queries + keys and len(keys) <= _MOST_REQUESTS and sum(queries) <= _MOST_TOKENS
 
 
-def _deployments(gpu: GpuTarget, tier: str) -> Iterator[dict[str, Any]]:
+def _deployments(chosen: Sequence[str], gpu: GpuTarget, tier: str) -> Iterator[dict[str, Any]]:
     """Each takes a moment to configure, so the quick tier has every value and not every pair."""
     modules = geometry.modules(gpu, tier)
     if tier == "full":
@@ -47,24 +52,41 @@ def _deployments(gpu: GpuTarget, tier: str) -> Iterator[dict[str, Any]]:
             {"module": module, "heads": heads, "page_size": page_size}
             for module, heads, page_size in zip(itertools.cycle(modules), HEADS, _BLOCK_SIZES)
         ]
-    for backend, row in itertools.product(backends(gpu), rows):
+    for backend, row in itertools.product(chosen, rows):
         fields = {"heads": row["heads"], "page_size": row["page_size"], **row["module"]}
         yield {"api": "vllm", "backend": backend, **fields}
 
 
+def _steps(chosen: Sequence[str], gpu: GpuTarget, tier: str) -> Iterator[AttentionCase]:
+    batches = (*prefill_batches(tier), *decode_batches(tier), *geometry.SMALL_BATCHES)
+    orders = itertools.cycle(PAGE_ORDERS)
+    for deployment in _deployments(chosen, gpu, tier):
+        for batch in filter(_is_one_step, batches):
+            yield make(batch=batch, page_order=next(orders), **deployment)
+
+
 @sweep
 def steps(gpu: GpuTarget, tier: str) -> Iterator[AttentionCase]:
-    batches = list(filter(_is_one_step, (*prefill_batches(tier), *decode_batches(tier))))
-    orders = itertools.cycle(PAGE_ORDERS)
-    for deployment in _deployments(gpu, tier):
-        for batch in batches:
-            yield make(batch=batch, page_order=next(orders), **deployment)
+    return _steps(backends(gpu), gpu, tier)
+
+
+@sweep
+def other_steps(gpu: GpuTarget, tier: str) -> Iterator[AttentionCase]:
+    return _steps(other_backends(gpu), gpu, tier)
+
+
+@sweep
+def hard_softmax(gpu: GpuTarget, tier: str) -> Iterator[AttentionCase]:
+    options = {"page_order": "shuffled", **geometry.usual_module(gpu)}
+    for backend in (*backends(gpu), *other_backends(gpu)):
+        for logits, batch in itertools.product(geometry.LOGITS, geometry.SMALL_BATCHES[:2]):
+            yield make("vllm", backend, batch, HEADS[0], logits=logits, **options)
 
 
 @sweep
 def graph_decodes(gpu: GpuTarget, tier: str) -> Iterator[AttentionCase]:
     """In the batch sizes that vLLM captures, which the runner pads all others to."""
-    for deployment in _deployments(gpu, tier):
+    for deployment in _deployments(backends(gpu), gpu, tier):
         for requests, keys in ((1, 65536), (4, 257), (16, 1000)):
             batch = ((1,) * requests, tuple(keys + 7 * index for index in range(requests)))
             yield make(batch=batch, cuda_graph=True, page_order="shuffled", **deployment)

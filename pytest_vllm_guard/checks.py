@@ -9,11 +9,11 @@ import torch
 
 from pytest_vllm_guard.adapters.flashinfer_support import explaining_refusals
 from pytest_vllm_guard.adapters.gpu import Gpu
-from pytest_vllm_guard.adapters.inputs import PlannedCall
+from pytest_vllm_guard.adapters.inputs import Attended, PlannedCall
 from pytest_vllm_guard.adapters.probing import recognising
 from pytest_vllm_guard.adapters.stack import is_installed
 from pytest_vllm_guard.datatypes.cases import AttentionCase
-from pytest_vllm_guard.datatypes.errors import CheckFailed, HarnessError, NotChecked
+from pytest_vllm_guard.datatypes.errors import CheckFailed, HarnessError, NoPtx, NotChecked
 from pytest_vllm_guard.oracles import reference
 from pytest_vllm_guard.oracles.launch_audit import audit_launches, audit_refusals
 from pytest_vllm_guard.oracles.plan_audit import audit_plan
@@ -21,23 +21,46 @@ from pytest_vllm_guard.simulator import runtime
 from pytest_vllm_guard.simulator.build import explain_build_failure
 
 
-def check_attention(case: AttentionCase, gpu: Gpu) -> float | None:
-    """Returns the largest error as a share of the tolerance, if any numbers were compared."""
+def check_attention(case: AttentionCase, gpu: Gpu, budget: float) -> float | None:
+    """Returns the largest error as a share of the tolerance, if any numbers were compared.
+
+    A simulated GPU executes the kernels if the case's work is within `budget`.
+    """
     __tracebackhide__ = True
     with explaining_refusals(case), recognising():
         call = plan(case, gpu)
         # Before the run, which a bad plan could take down with it.
         for each in call.plans:
             audit_plan(call.inputs.case, each)
-        output = call.run()
+        attended = _run_simulated(call, gpu, budget) if gpu.simulated else call.run()
         gpu.synchronize()
-        if gpu.simulated:
+    return None if attended is None else _compare(call, attended, gpu)
+
+
+def _run_simulated(call: PlannedCall, gpu: Gpu, budget: float) -> Attended | None:
+    """None where no kernel was executed."""
+    __tracebackhide__ = True
+    is_executable = not any(each.is_prebuilt for each in call.plans)
+    if is_executable and call.inputs.case.work * call.slowness <= budget:
+        with contextlib.suppress(NoPtx), gpu.emulating():
+            attended = call.run()
             _audit_simulated_run(call, gpu)
-    if not gpu.runs_kernels:
-        return None
+            return attended
+    else:
+        call.run()
+        _audit_simulated_run(call, gpu)
+    gpu.emulations.append(False)
+    return None
+
+
+def _compare(call: PlannedCall, attended: Attended, gpu: Gpu) -> float:
+    __tracebackhide__ = True
     inputs = call.inputs
     allowed = reference.tolerance(inputs.output_dtype, call.multiplies_in_fp8)
-    return reference.compare(inputs.case, inputs.query, inputs.keys, inputs.values, output, allowed)
+    given = [tensor for tensor in attended if tensor is not None]
+    with gpu.direct(inputs.query, inputs.keys, inputs.values, *given) as tensors:
+        query, keys, values, output, *sums = tensors
+        return reference.compare(inputs.case, query, keys, values, output, allowed, *sums)
 
 
 def plan(case: AttentionCase, gpu: Gpu) -> PlannedCall:

@@ -17,6 +17,10 @@ if TYPE_CHECKING:
 
 TARGET = pytest.StashKey[GpuTarget]()
 CASE = pytest.StashKey[AttentionCase]()
+GPU = pytest.StashKey["Gpu"]()
+
+_GIGA = 1e9
+_WORK_BUDGETS = {"quick": 1.0, "full": 20.0}
 
 
 def uses_fixture_of(module: str, name: str, node: pytest.Item) -> bool:
@@ -41,7 +45,8 @@ def _gpu_of(request: pytest.FixtureRequest) -> Gpu:
     if TARGET not in request.node.stash:
         name = request.fixturename
         pytest.fail(f"name `{name}` among the test's arguments: it is chosen at collection", False)
-    return Gpu(request.node.stash[TARGET])
+    found: Gpu = request.node.stash.setdefault(GPU, Gpu(request.node.stash[TARGET]))
+    return found
 
 
 @pytest.fixture
@@ -76,11 +81,14 @@ def check_attention(request: pytest.FixtureRequest) -> Callable[[AttentionCase],
     """Runs an AttentionCase through the installed libraries, and makes every check it can."""
     from pytest_vllm_guard import checks
 
-    gpu = _gpu_of(request)
+    gpu, option = _gpu_of(request), request.config.getoption
+    budget = option("guard_emulate")
+    if budget is None:
+        budget = _WORK_BUDGETS[option("guard_tier")]
 
     def check(case: AttentionCase) -> None:
         __tracebackhide__ = True
-        share = checks.check_attention(case, gpu)
+        share = checks.check_attention(case, gpu, budget * _GIGA)
         if share is not None:
             request.node.user_properties.append(("guard_tolerance_used", round(share, 3)))
 

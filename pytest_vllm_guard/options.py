@@ -32,6 +32,13 @@ def add_options(parser: pytest.Parser) -> None:
         help="how wide the sweeps are (default: quick)",
     )
     add(
+        "--guard-emulate",
+        type=_work,
+        metavar="WORK",
+        help="with no GPU, execute the kernels of cases up to so many billion multiplications "
+        "(default: 1, or 20 in the full tier; 0 for none)",
+    )
+    add(
         "--guard-known",
         choices=("auto", "fail"),
         default="auto",
@@ -54,9 +61,10 @@ def add_options(parser: pytest.Parser) -> None:
         "--guard-examples",
         type=_count,
         metavar="COUNT",
-        help="generated scenarios for each engine (default: 12, or 300 in the full tier)",
+        help="generated scenarios for each engine (default: 12, or 300 in the full tier), and "
+        "generated geometries (100, or 3000)",
     )
-    add("--guard-seed", type=int, default=0, metavar="SEED", help="of generated scenarios")
+    add("--guard-seed", type=int, default=0, metavar="SEED", help="of what is generated")
     add(
         "--guard-serve",
         type=_command_line,
@@ -83,6 +91,12 @@ def _count(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"{text!r} is no whole number above 0")
     return int(text)
+
+
+def _work(text: str) -> float:
+    with contextlib.suppress(argparse.ArgumentTypeError):
+        return _seconds(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is no number from 0 up")
 
 
 def _command_line(text: str) -> str:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import re
 from collections.abc import Iterable
+from typing import Any
 
 import pytest
 
@@ -72,15 +74,22 @@ class Selection:
         if "cases" not in sweep.kwargs:
             self._misuse = SetupError(f"{node.nodeid}: write the marker as guard_cases(cases=...)")
             return
-        source, tier = sweep.kwargs["cases"], self._config.getoption("guard_tier")
         # Unlike a lone test, a suite does not bring in a GPU that the run did not ask for.
         targets = self._targets.for_test(_hardware_marks(node) if self._targets.asked else set())
         pairs = [
             pytest.param(target, case, id=f"{target.gpu_class}-{case.id}")
             for target in targets
-            for case in (source(target, tier) if callable(source) else source)
+            for case in self._cases(sweep.kwargs["cases"], target)
         ]
         metafunc.parametrize((_TARGET_PARAMETER, "case"), pairs)
+
+    def _cases(self, source: Any, target: GpuTarget) -> Iterable[AttentionCase]:
+        if callable(source):
+            option = self._config.getoption
+            asked = {"seed", "examples"} & inspect.signature(source).parameters.keys()
+            options = {name: option(f"guard_{name}") for name in asked}
+            source = source(target, option("guard_tier"), **options)
+        return list(source)
 
     def _setups(self, node: pytest.Item) -> list[EngineSetup]:
         try:

@@ -21,7 +21,7 @@ from pytest_vllm_guard.datatypes.results import (
     shorten_paths,
 )
 from pytest_vllm_guard.engine_fixtures import SCENARIO, SETUP, compares_tokens
-from pytest_vllm_guard.fixtures import CASE, TARGET
+from pytest_vllm_guard.fixtures import CASE, GPU, TARGET
 
 _SUMMARY_LENGTH = 400
 
@@ -66,6 +66,8 @@ class Observer:
             report.__dict__["guard_finding"] = _finding(call.excinfo.value).to_json()
         if SCENARIO in item.stash:
             report.__dict__["guard_facts"] = item.stash[SCENARIO].facts()
+        if GPU in item.stash:
+            report.__dict__["guard_emulated"] = set(item.stash[GPU].emulations) == {True}
         return report
 
 
@@ -89,10 +91,12 @@ def _finding(error: BaseException) -> Finding:
     return Finding(kind, summary, "" if kind == "harness" else origin_of(error))
 
 
-def _evidence(item: pytest.Item) -> Evidence:
+def _evidence(item: pytest.Item, report: pytest.TestReport) -> Evidence:
     target = item.stash[TARGET]
     if target == CPU_PLATFORM and compares_tokens(item):
         return "cpu-engine"
+    if getattr(report, "guard_emulated", False):
+        return "emulated"
     return "host-only" if target.simulated else "hardware"
 
 
@@ -131,7 +135,7 @@ class Judge:
         checked = (
             report.when == "call" and not skipped and not (finding and finding.kind == "harness")
         )
-        evidence = _evidence(item) if checked else None
+        evidence = _evidence(item, report) if checked else None
         case = item.stash.get(CASE, None)
         subject = case or item.stash.get(SETUP, None)
         facts = getattr(report, "guard_facts", None) or (subject.facts() if subject else None)

@@ -1,6 +1,8 @@
-"""The reference and the inputs, on CPU tensors. On hardware they decide every result."""
+"""The reference and the inputs, on CPU tensors. They decide every result that has numbers."""
 
+import contextlib
 import dataclasses
+import math
 from types import SimpleNamespace
 
 import pytest
@@ -12,13 +14,18 @@ from pytest_vllm_guard.datatypes.errors import CheckFailed
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.oracles import reference
 
-CPU = SimpleNamespace(device="cpu", runs_kernels=True, target=PROFILES["b200"].simulated())
+CPU = SimpleNamespace(
+    device="cpu",
+    runs_kernels=True,
+    target=PROFILES["b200"].simulated(),
+    direct=lambda *tensors: contextlib.nullcontext(tensors),
+)
 CASE = AttentionCase(
     "paged_prefill", "fa2", (5, 0, 300), (70, 40, 333), head_size=64, query_heads=4, kv_heads=2
 )
 
 
-def torch_attention(case, inputs, mask_shift=0, keys=None):
+def torch_attention(case, inputs, mask_shift=0, keys=None, dropped=0):
     """torch's own attention, rounded as a kernel's output is."""
     keys = inputs.keys if keys is None else keys
     outputs = []
@@ -32,19 +39,29 @@ def torch_attention(case, inputs, mask_shift=0, keys=None):
         mask = torch.ones(len(query), len(key), dtype=torch.bool).tril(offset + mask_shift)
         if case.window is not None:
             mask = mask.triu(offset - case.window)
+        mask[:, len(key) - dropped :] = False
         by_head = [tensor.float().transpose(0, 1) for tensor in (query, key, value)]
         output = torch.nn.functional.scaled_dot_product_attention(*by_head, mask, enable_gqa=True)
         outputs.append(output.transpose(0, 1))
     return torch.cat(outputs).to(inputs.output_dtype)
 
 
-def compare(case, inputs, output):
+def compare(case, inputs, output, sums=None):
     allowed = reference.tolerance(inputs.output_dtype, multiplies_in_fp8=False)
-    return reference.compare(case, inputs.query, inputs.keys, inputs.values, output, allowed)
+    tensors = (inputs.query, inputs.keys, inputs.values, output)
+    return reference.compare(case, *tensors, allowed, sums)
 
 
 @pytest.mark.parametrize(
-    "changes", [{}, {"dtype": "fp16"}, {"dtype": "fp8"}, {"window": 9}, {"shared_prefix": 33}]
+    "changes",
+    [
+        {},
+        {"dtype": "fp16"},
+        {"dtype": "fp8"},
+        {"window": 9},
+        {"shared_prefix": 33},
+        *({"logits": logits} for logits in ("huge", "very_negative", "page_edge")),
+    ],
 )
 def test_accepts_torchs_attention(changes):
     case = dataclasses.replace(CASE, **changes)
@@ -58,6 +75,7 @@ def test_accepts_torchs_attention(changes):
         pytest.param(lambda i: torch_attention(CASE, i, mask_shift=-1), id="mask off by one"),
         pytest.param(lambda i: torch_attention(CASE, i).flip(1), id="swapped heads"),
         pytest.param(lambda i: torch_attention(CASE, i)[1:], id="a row short"),
+        pytest.param(lambda i: torch_attention(CASE, i, dropped=6), id="last page dropped"),
         pytest.param(lambda i: i.new_output(), id="never written"),
         pytest.param(lambda i: torch_attention(CASE, i, keys=i.keys.roll(16, 0)), id="wrong page"),
     ],
@@ -82,6 +100,37 @@ def test_rejects_zeros_on_a_long_row():
     assert right.abs().max() < 0.05, "a fixed tolerance would accept zeros here"
     with pytest.raises(CheckFailed, match="is off by"):
         compare(case, inputs, torch.zeros_like(right))
+
+
+def test_a_dominant_key_shows_a_page_dropped_from_a_long_row():
+    case = dataclasses.replace(CASE, query_lens=(1,), kv_lens=(65536,), logits="page_edge")
+    inputs = Inputs(case, CPU)
+    with pytest.raises(CheckFailed, match="is off by"):
+        compare(case, inputs, torch_attention(case, inputs, dropped=16))
+
+
+def test_stressed_logits_are_what_their_names_say():
+    def products(logits):
+        inputs = Inputs(dataclasses.replace(CASE, logits=logits), CPU)
+        return inputs.query[:5, 0].float() @ inputs.keys[:70, 0].float().T
+
+    assert products("very_negative").max() < -5e4
+    assert (products("huge").amax(1) / 8 > 89).all(), "exp must overflow in fp32"
+    assert (products("page_edge").argmax(1) == 64).all()
+
+
+def test_the_log_sum_exp_and_rows_that_see_no_key():
+    case = dataclasses.replace(CASE, query_lens=(3,), kv_lens=(1,), query_heads=2)
+    inputs = Inputs(case, CPU)
+    output, sums = torch.zeros_like(inputs.query), torch.full((3, 2), -math.inf)
+    output[2] = inputs.values[0]
+    sums[2] = (inputs.query[2].float() * inputs.keys[0]).sum(-1) / 8 / math.log(2)
+    assert compare(case, inputs, output, sums) < 0.01
+    for wrong in (sums + 0.1, sums.clamp(min=-100), sums * math.nan):
+        with pytest.raises(CheckFailed, match="log-sum-exp"):
+            compare(case, inputs, output, wrong)
+    with pytest.raises(CheckFailed, match="query 0"):
+        compare(case, inputs, output[2].expand(3, -1, -1), sums)
 
 
 def test_long_requests_are_sampled_with_both_ends():

@@ -12,15 +12,22 @@ import numpy as np
 import torch
 
 from pytest_vllm_guard.adapters.flashinfer_plans import read_plan
-from pytest_vllm_guard.adapters.flashinfer_support import NO_TRTLLM_KERNELS
+from pytest_vllm_guard.adapters.flashinfer_support import NO_TRTLLM_KERNELS, TRTLLM_KERNEL
 from pytest_vllm_guard.adapters.gpu import Gpu
-from pytest_vllm_guard.adapters.inputs import FP8, Inputs, PageTable, PlannedCall, int32, offsets
+from pytest_vllm_guard.adapters.inputs import (
+    FP8,
+    Attended,
+    Inputs,
+    PageTable,
+    PlannedCall,
+    int32,
+    offsets,
+    scatter_rows,
+)
 from pytest_vllm_guard.adapters.probing import accepts, require
 from pytest_vllm_guard.datatypes.cases import AttentionCase
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.datatypes.plans import NoSchedule, Plan, Requests
-
-TRTLLM_KERNEL = "fmha"
 
 # trtllm-gen and XQA load whole pages and weigh the unused rows by zero, which NaN would defeat.
 FINITE_POISON = 256.0
@@ -34,7 +41,7 @@ def plan(case: AttentionCase, gpu: Gpu) -> PlannedCall:
     return PlannedCall(inputs, plans, run, multiplies_in_fp8=fp8_queries)
 
 
-_Planned = tuple[list[Plan], Callable[[], torch.Tensor]]
+_Planned = tuple[list[Plan], Callable[[], Attended]]
 
 
 def _paged_prefill(case: AttentionCase, inputs: Inputs) -> _Planned:
@@ -50,8 +57,8 @@ def _paged_prefill(case: AttentionCase, inputs: Inputs) -> _Planned:
     )
     options = _plan_options(wrapper, inputs)
     wrapper.plan(*metadata, *_geometry(case), case.page_size, causal=True, **options)
-    return [read_plan(wrapper, wanted, inputs, case.page_size)], lambda: wrapper.run(
-        inputs.query, _paged_cache(inputs, table), out=inputs.new_output()
+    return [read_plan(wrapper, wanted, inputs, case.page_size)], lambda: _run(
+        wrapper, inputs, _paged_cache(inputs, table)
     )
 
 
@@ -68,8 +75,8 @@ def _ragged_prefill(case: AttentionCase, inputs: Inputs) -> _Planned:
     # In fp8 this wrapper needs each head's scale for the queries, the keys and the values.
     scaled = (case.query_heads, case.kv_heads, case.kv_heads) if inputs.query_dtype == FP8 else ()
     scales = [torch.ones(heads, device=inputs.gpu.device) for heads in scaled]
-    return [read_plan(wrapper, wanted, inputs, page_size=1)], lambda: wrapper.run(
-        inputs.query, *_unpaged_cache(inputs), *scales, out=inputs.new_output()
+    return [read_plan(wrapper, wanted, inputs, page_size=1)], lambda: _run(
+        wrapper, inputs, *_unpaged_cache(inputs), *scales
     )
 
 
@@ -87,8 +94,8 @@ def _cascade(case: AttentionCase, inputs: Inputs) -> _Planned:
     )
     options = _plan_options(wrapper, inputs)
     wrapper.plan(*by_argument, *_geometry(case), case.page_size, causal=True, **options)
-    return read_cascade(wrapper, table, inputs), lambda: wrapper.run(
-        inputs.query, _paged_cache(inputs, table)
+    return read_cascade(wrapper, table, inputs), lambda: Attended(
+        wrapper.run(inputs.query, _paged_cache(inputs, table))
     )
 
 
@@ -110,10 +117,25 @@ def _batch_decode(case: AttentionCase, inputs: Inputs) -> _Planned:
         backend="fa2",
         **_graph_buffers(inputs, names, metadata),
     )
-    wrapper.plan(*metadata, *_geometry(case), case.page_size, **_plan_options(wrapper, inputs))
-    return [read_plan(wrapper, wanted, inputs, case.page_size)], lambda: wrapper.run(
-        inputs.query, _paged_cache(inputs, table), out=inputs.new_output()
+    # Where plan() is not told of several queries a request, run() is.
+    for_plan, for_run = _several_queries(case), {}
+    if for_plan and not accepts(getattr(wrapper, "_plan_impl", wrapper.plan), *for_plan):
+        for_plan, for_run = {}, _several_queries(case, wrapper.run)
+    options = {**_plan_options(wrapper, inputs), **for_plan}
+    wrapper.plan(*metadata, *_geometry(case), case.page_size, **options)
+    return [read_plan(wrapper, wanted, inputs, case.page_size)], lambda: _run(
+        wrapper, inputs, _paged_cache(inputs, table), **for_run
     )
+
+
+def _several_queries(case: AttentionCase, taker: Any = None) -> dict[str, int]:
+    if (queries := max(case.query_lens)) <= 1:
+        return {}
+    if min(case.query_lens) != queries:
+        raise ValueError("batch_decode needs as many queries for each request")
+    if taker and not accepts(taker, "q_len_per_req"):
+        raise NotChecked("this FlashInfer decodes only one query a request")
+    return {"q_len_per_req": queries}
 
 
 def _single_decode(case: AttentionCase, inputs: Inputs) -> _Planned:
@@ -124,7 +146,7 @@ def _single_decode(case: AttentionCase, inputs: Inputs) -> _Planned:
         else NoSchedule("SingleDecodeWithKVCacheKernel", heads_axis=1)
     )
 
-    def run() -> torch.Tensor:
+    def run() -> Attended:
         output = flashinfer.single_decode_with_kv_cache(
             inputs.query[0],
             *_unpaged_cache(inputs),
@@ -133,7 +155,7 @@ def _single_decode(case: AttentionCase, inputs: Inputs) -> _Planned:
             window_left=window_left(case),
             logits_soft_cap=case.soft_cap,
         )
-        return output.unsqueeze(0)
+        return Attended(output.unsqueeze(0))
 
     return [Plan(Requests(case.query_lens, case.kv_lens), schedule)], run
 
@@ -157,9 +179,9 @@ def _trtllm(case: AttentionCase, inputs: Inputs) -> _Planned:
             "out_dtype": inputs.output_dtype,
         }
         if case.api == "batch_decode":
-            return flashinfer.decode.trtllm_batch_decode_with_kv_cache(
-                max_seq_len=max(case.kv_lens), **arguments
-            )
+            decode = flashinfer.decode.trtllm_batch_decode_with_kv_cache
+            arguments |= _several_queries(case, decode)
+            return decode(max_seq_len=max(case.kv_lens), **arguments)
         return flashinfer.prefill.trtllm_batch_context_with_kv_cache(
             max_q_len=max(case.query_lens),
             max_kv_len=max(case.kv_lens),
@@ -169,7 +191,9 @@ def _trtllm(case: AttentionCase, inputs: Inputs) -> _Planned:
             **arguments,
         )
 
-    return [Plan(table.requests(), NoSchedule(TRTLLM_KERNEL))], run
+    return [Plan(table.requests(), NoSchedule(TRTLLM_KERNEL, is_prebuilt=True))], lambda: Attended(
+        run()
+    )
 
 
 def require_trtllm_kernels(gpu: Gpu) -> None:
@@ -193,6 +217,15 @@ _PLANNERS: dict[str, Callable[[AttentionCase, Inputs], _Planned]] = {
     "batch_decode": _batch_decode,
     "single_decode": _single_decode,
 }
+
+
+def _run(wrapper: Any, inputs: Inputs, *arguments: torch.Tensor, **options: Any) -> Attended:
+    output = inputs.new_output()
+    if not inputs.gpu.runs_kernels:
+        return Attended(wrapper.run(inputs.query, *arguments, out=output, **options))
+    sums = inputs.poisoned(output.shape[:2], torch.float32, float("nan"))
+    options |= {"lse": sums, "return_lse": True}
+    return Attended(*wrapper.run(inputs.query, *arguments, out=output, **options))
 
 
 def window_left(case: AttentionCase) -> int:
@@ -250,14 +283,14 @@ def _paged_cache(inputs: Inputs, table: PageTable, poison: float = float("nan"))
     case = inputs.case
     page = (case.page_size, case.kv_heads)
     shape = (table.pool_size, 2, *(page if case.layout == "NHD" else page[::-1]), case.head_size)
-    cache = inputs.poisoned(shape, inputs.kv_dtype, poison)
+    cache = torch.empty(shape, dtype=inputs.kv_dtype, device=inputs.gpu.device)
     if inputs.gpu.runs_kernels:
-        slots = table.slots([0] * len(case.kv_lens), case.kv_lens).to(cache.device)
-        by_token = cache if case.layout == "NHD" else cache.transpose(2, 3)
-        for side, tensor in enumerate((inputs.keys, inputs.values)):
-            # As bytes, because torch cannot index every fp8 type.
-            rows = by_token[:, side].view(torch.uint8)
-            rows[slots // case.page_size, slots % case.page_size] = tensor.view(torch.uint8)
+        inputs.poison_cache(cache, table, poison)
+        with inputs.gpu.direct(cache, inputs.keys, inputs.values) as (own, *sides):
+            slots = table.slots([0] * len(case.kv_lens), case.kv_lens).to(own.device)
+            by_token = own if case.layout == "NHD" else own.transpose(2, 3)
+            for side, rows in enumerate(sides):
+                scatter_rows(by_token[:, side], slots, rows)
     return cache
 
 

@@ -10,6 +10,8 @@ from pytest_vllm_guard.datatypes.cases import AttentionCase
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.datatypes.gpus import GpuTarget
 
+TRTLLM_KERNEL = "fmha"
+
 # CUDA-core decode is instantiated for a few group sizes: these, and more in some releases.
 _GROUP_SIZES_ALWAYS_SUPPORTED = (1, 2, 4, 8)
 _FAILED_DOWNLOAD = re.compile(
@@ -32,6 +34,9 @@ def decode_backends(gpu: GpuTarget) -> tuple[str, ...]:
 def is_supported(case: AttentionCase, gpu: GpuTarget) -> bool:
     """False for what FlashInfer's API or documentation rules out in every release."""
     if case.dtype == "bf16" and not gpu.has_bf16:
+        return False
+    sums_coarsely = case.dtype == "fp8" and case.backend in ("fa3", "trtllm-gen")
+    if sums_coarsely and case.logits in ("huge", "very_negative"):
         return False
     if case.backend == "trtllm-gen":
         return (

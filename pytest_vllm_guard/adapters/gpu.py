@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from pytest_vllm_guard.datatypes.errors import HarnessError, SetupError
+from pytest_vllm_guard.datatypes.errors import (
+    CheckFailed,
+    HarnessError,
+    NoPtx,
+    NotChecked,
+    SetupError,
+)
 from pytest_vllm_guard.datatypes.gpus import DeviceLog, GpuTarget
 from pytest_vllm_guard.hardware.targets import SIMULATE_INSTEAD
-from pytest_vllm_guard.simulator import runtime
+from pytest_vllm_guard.simulator import execution, runtime
 
 if TYPE_CHECKING:
     import torch
@@ -28,6 +36,9 @@ class Gpu:
 
         self.target = target
         self.device = torch.device("cuda", 0)
+        self.emulations: list[bool] = []
+        """For each run of kernels on a simulated GPU, whether they were executed."""
+        self._is_emulating = False
 
     @property
     def simulated(self) -> bool:
@@ -36,7 +47,51 @@ class Gpu:
     @property
     def runs_kernels(self) -> bool:
         """Whether a kernel's output means anything."""
-        return not self.target.simulated
+        return self._is_emulating or not self.target.simulated
+
+    @contextlib.contextmanager
+    def emulating(self, **limits: Any) -> Iterator[None]:
+        """Within this, a simulated GPU executes kernels. A real one does so anyway."""
+        __tracebackhide__ = True
+        if self.runs_kernels:
+            yield
+            return
+        self._is_emulating = True
+        try:
+            with execution.executing(**limits):
+                yield
+            self._raise_what_kernels_met()
+            self.emulations.append(True)
+        except Exception as error:
+            if not isinstance(error, CheckFailed):  # or an audit has named the cause
+                self._raise_what_kernels_met()
+            raise
+        finally:
+            execution.take_ending()
+            self._is_emulating = False
+
+    def _raise_what_kernels_met(self) -> None:
+        __tracebackhide__ = True
+        ending = execution.take_ending()
+        if ending is None or ending.kind == "finished":
+            return
+        if ending.kind == "binary":
+            raise NoPtx(f"the kernel {ending.kernel} is machine code only")
+        if ending.kind == "unknown":
+            raise NotChecked(f"the PTX executor does not know {ending.why}")
+        self.emulations.append(True)
+        raise CheckFailed("kernel", f"{ending.kernel}: {ending.why}")
+
+    @contextlib.contextmanager
+    def direct(self, *tensors: torch.Tensor) -> Iterator[list[torch.Tensor]]:
+        """The same bytes where torch is fastest: on a simulated GPU, as CPU tensors."""
+        if not self.simulated:
+            yield list(tensors)
+            return
+        from pytest_vllm_guard.simulator.tensors import shadows
+
+        with shadows(tensors) as aliases:
+            yield aliases
 
     def workspace(self, mib: int) -> torch.Tensor:
         import torch
@@ -53,9 +108,12 @@ class Gpu:
         return contents
 
     def synchronize(self) -> None:
+        """Raises what a kernel met."""
         import torch
 
-        if self.runs_kernels and torch.cuda.is_initialized():
+        if self._is_emulating:
+            self._raise_what_kernels_met()
+        elif not self.simulated and torch.cuda.is_initialized():
             torch.cuda.synchronize()
 
     def release_memory(self) -> None:

@@ -7,11 +7,13 @@ import itertools
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from pytest_vllm_guard.adapters.gpu import Gpu
+from pytest_vllm_guard.adapters.stress import Side, stress
 from pytest_vllm_guard.datatypes.cases import AttentionCase
 from pytest_vllm_guard.datatypes.plans import Plan, Requests
 
@@ -31,6 +33,12 @@ def offsets(lengths: Sequence[int]) -> torch.Tensor:
     return int32([0, *itertools.accumulate(lengths)])
 
 
+def scatter_rows(cache: torch.Tensor, slots: torch.Tensor, rows: torch.Tensor) -> None:
+    """`cache` is [page, token, head, element]. As bytes, since torch cannot index every fp8."""
+    page_size = cache.shape[1]
+    cache.view(torch.uint8)[slots // page_size, slots % page_size] = rows.view(torch.uint8)
+
+
 class Inputs:
     def __init__(self, case: AttentionCase, gpu: Gpu, fp8_queries: bool = False) -> None:
         self.case = case
@@ -48,11 +56,11 @@ class Inputs:
     @functools.cached_property
     def keys(self) -> torch.Tensor:
         """Every request's, end to end: [token, head, element]."""
-        return self._draw_context("keys")
+        return self._draw("keys", sum(self.case.kv_lens), self.case.kv_heads, self.kv_dtype)
 
     @functools.cached_property
     def values(self) -> torch.Tensor:
-        return self._draw_context("values")
+        return self._draw("values", sum(self.case.kv_lens), self.case.kv_heads, self.kv_dtype)
 
     def context_rows(self, starts: Sequence[int], ends: Sequence[int]) -> list[torch.Tensor]:
         """Each request's keys and values from its start to its end, as a model produces them."""
@@ -80,25 +88,36 @@ class Inputs:
     def poisoned(self, shape: Sequence[int], dtype: torch.dtype, poison: float) -> torch.Tensor:
         """Memory that spoils the result if a kernel reads it, or fails to write it."""
         tensor = torch.empty(shape, dtype=dtype, device=self.gpu.device)
-        return tensor.fill_(poison) if self.gpu.runs_kernels else tensor
-
-    def _draw_context(self, name: str) -> torch.Tensor:
-        case = self.case
-        context = self._draw(name, sum(case.kv_lens), case.kv_heads, self.kv_dtype)
-        if self.gpu.runs_kernels and case.shared_prefix:
-            for request in context.split(case.kv_lens)[1:]:
-                request[: case.shared_prefix] = context[: case.shared_prefix]
-        return context
-
-    def _draw(self, name: str, tokens: int, heads: int, dtype: torch.dtype) -> torch.Tensor:
-        """Values that the cache's type holds exactly, so that quantising a query loses nothing."""
-        device = self.gpu.device
-        tensor = torch.empty(tokens, heads, self.case.head_size, dtype=dtype, device=device)
         if self.gpu.runs_kernels:
-            generator = torch.Generator(device).manual_seed(seed_for(f"{self.case.id} {name}"))
-            for rows in tensor.split(_DRAW_ROWS):
-                drawn = torch.randn(rows.shape, generator=generator, device=device)
-                rows.copy_(drawn.to(self.kv_dtype).float())
+            with self.gpu.direct(tensor) as (own,):
+                own.fill_(poison)
+        return tensor
+
+    def poison_cache(self, cache: torch.Tensor, table: PageTable, poison: float) -> None:
+        """`cache` has a row for each page. To fill all below high pages would take gigabytes."""
+        with self.gpu.direct(cache) as (own,):
+            # Some backends have keys and values on the first axis.
+            pages = (own if len(own) == table.pool_size else own.transpose(0, 1)).view(
+                self.kv_dtype
+            )
+            for part in (pages[:1], pages[table.first_page - 1 if self.gpu.simulated else 1 :]):
+                part.fill_(poison)
+
+    def _draw(self, side: Side, tokens: int, heads: int, dtype: torch.dtype) -> torch.Tensor:
+        """Values that the cache's type holds exactly, so that quantising a query loses nothing."""
+        case = self.case
+        tensor = torch.empty(tokens, heads, case.head_size, dtype=dtype, device=self.gpu.device)
+        if not self.gpu.runs_kernels:
+            return tensor
+        with self.gpu.direct(tensor) as (own,):
+            generator = torch.Generator(own.device).manual_seed(seed_for(f"{case.id} {side}"))
+            for start in range(0, tokens, _DRAW_ROWS):
+                rows = own[start : start + _DRAW_ROWS]
+                drawn = torch.randn(rows.shape, generator=generator, device=own.device)
+                rows.copy_(stress(case, side, drawn, start).to(self.kv_dtype).float())
+            if side != "query" and case.shared_prefix:
+                for request in own.split(case.kv_lens)[1:]:
+                    request[: case.shared_prefix] = own[: case.shared_prefix]
         return tensor
 
 
@@ -120,7 +139,7 @@ class PageTable:
         numbers = np.arange(first, first + shared + sum(own))
         if case.page_order != "ordered":
             np.random.default_rng(seed_for(case.id)).shuffle(numbers)
-        self.pool_size = first + len(numbers)
+        self.first_page, self.pool_size = first, first + len(numbers)
         self.pages = tuple(
             np.concatenate([numbers[:shared], numbers[start:end]])
             for start, end in itertools.pairwise(itertools.accumulate(own, initial=shared))
@@ -157,6 +176,12 @@ class PageTable:
         return torch.from_numpy(np.concatenate(rows))
 
 
+class Attended(NamedTuple):
+    output: torch.Tensor
+    log2_sums: torch.Tensor | None = None
+    """Each row's log-sum-exp in base 2, where the API gives it: [token, head]."""
+
+
 @dataclass(frozen=True)
 class PlannedCall:
     """A case that the library has planned and not yet run."""
@@ -164,5 +189,7 @@ class PlannedCall:
     inputs: Inputs
     plans: Sequence[Plan]
     """In the order in which their kernels are launched."""
-    run: Callable[[], torch.Tensor]
+    run: Callable[[], Attended]
     multiplies_in_fp8: bool = False
+    slowness: float = 1
+    """Of emulating its kernels, against the PTX executor."""

@@ -1,8 +1,10 @@
-"""Plans a case through vLLM's FlashInfer metadata builder, and runs it through the layer."""
+"""Plans a case through a metadata builder of vLLM's, and runs it through the layer."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,19 +13,40 @@ from vllm.forward_context import set_forward_context
 
 from pytest_vllm_guard.adapters import flashinfer_calls
 from pytest_vllm_guard.adapters.flashinfer_plans import read_plan
+from pytest_vllm_guard.adapters.flashinfer_support import TRTLLM_KERNEL
 from pytest_vllm_guard.adapters.gpu import Gpu
-from pytest_vllm_guard.adapters.inputs import FP8, Inputs, PageTable, PlannedCall, int32, offsets
+from pytest_vllm_guard.adapters.inputs import (
+    FP8,
+    Attended,
+    Inputs,
+    PageTable,
+    PlannedCall,
+    int32,
+    offsets,
+)
 from pytest_vllm_guard.adapters.probing import accepts, call_with_known, require
+from pytest_vllm_guard.adapters.vllm_cache_write import CacheWrites
 from pytest_vllm_guard.adapters.vllm_layer import LAYER_NAME, Deployment, Layer, layer_for
 from pytest_vllm_guard.datatypes.cases import AttentionCase
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.datatypes.plans import NoSchedule, Plan, Requests
 
 _USUAL_CONTEXT = 1 << 17
+# With `default`, the FlashInfer backend picks its kernels; `native` turns trtllm-gen and XQA off.
+_BACKENDS = {
+    "default": "FLASHINFER",
+    "native": "FLASHINFER",
+    "triton": "TRITON_ATTN",
+    "flash_attn": "FLASH_ATTN",
+}
+_ONE_KERNEL = {
+    "triton": NoSchedule("unified_attention"),
+    "flash_attn": NoSchedule("flash", is_prebuilt=True),
+}
+_INTERPRETER_SLOWNESS = 20
 
 
 def plan(case: AttentionCase, gpu: Gpu) -> PlannedCall:
-    """With the backend `default` vLLM picks the kernels; `native` turns trtllm-gen and XQA off."""
     case = _decodes_first(case)
     inputs = Inputs(case, gpu)
     layer = layer_for(_deployment(inputs), gpu.device)
@@ -38,11 +61,17 @@ def plan(case: AttentionCase, gpu: Gpu) -> PlannedCall:
                 builder.build, common_prefix_len=prefix, common_attn_metadata=batch
             )
     dtypes = [getattr(metadata, f"q_data_type{part}", None) for part in ("", "_prefill", "_decode")]
+    plans = _read_plans(metadata, table, inputs)
+    poison = (
+        flashinfer_calls.FINITE_POISON if any(each.is_prebuilt for each in plans) else float("nan")
+    )
     return PlannedCall(
         inputs,
-        _read_plans(metadata, table, inputs),
-        lambda: _forward(layer, metadata, batch.slot_mapping, table, inputs),
-        multiplies_in_fp8=FP8 in dtypes,
+        plans,
+        lambda: Attended(_forward(layer, metadata, batch.slot_mapping, table, inputs, poison)),
+        multiplies_in_fp8=FP8 in dtypes
+        or (case.backend in _ONE_KERNEL and layer.quantises_queries),
+        slowness=_INTERPRETER_SLOWNESS if case.backend == "triton" else 1,
     )
 
 
@@ -55,7 +84,10 @@ def _decodes_first(case: AttentionCase) -> AttentionCase:
 
 def _deployment(inputs: Inputs) -> Deployment:
     case = inputs.case
+    if case.backend not in _BACKENDS:
+        raise ValueError(f"through vLLM, the backend must be one of {', '.join(_BACKENDS)}")
     return Deployment(
+        _BACKENDS[case.backend],
         case.query_heads,
         case.kv_heads,
         case.head_size,
@@ -126,6 +158,9 @@ def _cascade_prefix(builder: Any, table: PageTable, device: torch.device) -> int
 
 
 def _read_plans(metadata: Any, table: PageTable, inputs: Inputs) -> list[Plan]:
+    if schedule := _ONE_KERNEL.get(table.case.backend):
+        given = map(inputs.gpu.read, (metadata.block_table, metadata.seq_lens))
+        return [_plan_by_table(table.requests(), schedule, table.page_size, *given)]
     if getattr(metadata, "use_cascade", False):
         return flashinfer_calls.read_cascade(metadata.cascade_wrapper, table, inputs)
     decodes = metadata.num_decodes  # they lead the batch, and run last
@@ -152,26 +187,38 @@ def _read_part(metadata: Any, name: str, chosen: slice, table: PageTable, inputs
 
     if gpu.target.capability[0] == 10:
         flashinfer_calls.require_trtllm_kernels(gpu)
-        kernel = flashinfer_calls.TRTLLM_KERNEL
+        kernel = TRTLLM_KERNEL
     elif gpu.simulated:
         raise NotChecked("vLLM chose XQA, whose launcher reads values out of its device code")
     else:
         kernel = "xqa"
-    counts = -(-lengths // table.page_size)
+    schedule = NoSchedule(kernel, is_prebuilt=True)
+    return _plan_by_table(wanted, schedule, table.page_size, block_table, lengths)
+
+
+def _plan_by_table(
+    wanted: Requests, schedule: NoSchedule, page_size: int, block_table: Any, lengths: Any
+) -> Plan:
+    counts = -(-lengths // page_size)
     pages = tuple(row[:count].copy() for row, count in zip(block_table, counts, strict=True))
     given = Requests(wanted.query_lens, tuple(lengths.tolist()), pages)
-    return Plan(wanted, NoSchedule(kernel), given)
+    return Plan(wanted, schedule, given)
 
 
 def _forward(
-    layer: Layer, metadata: Any, slots: torch.Tensor, table: PageTable, inputs: Inputs
+    layer: Layer,
+    metadata: Any,
+    slots: torch.Tensor,
+    table: PageTable,
+    inputs: Inputs,
+    poison: float,
 ) -> torch.Tensor:
     case, module = inputs.case, layer.module
     cache = layer.new_cache(table.pool_size, inputs.gpu.device)
     computed = _computed(case)
-    with layer.current():
-        if inputs.gpu.runs_kernels:
-            cache.view(inputs.kv_dtype).fill_(flashinfer_calls.FINITE_POISON)
+    if inputs.gpu.runs_kernels:
+        inputs.poison_cache(cache, table, poison)
+    with layer.current(), _simulating(inputs):
         if any(computed):
             starts = [0] * len(computed)
             keys, values = inputs.context_rows(starts, computed)
@@ -187,6 +234,19 @@ def _forward(
         ):
             output = module(inputs.query.flatten(1), keys.flatten(1), values.flatten(1))
     return output.view(-1, case.query_heads, case.head_size)
+
+
+@contextlib.contextmanager
+def _simulating(inputs: Inputs) -> Iterator[None]:
+    gpu = inputs.gpu
+    with contextlib.ExitStack() as stack:
+        if gpu.simulated and gpu.runs_kernels:
+            stack.enter_context(CacheWrites(gpu))
+        if gpu.simulated and inputs.case.backend == "triton":
+            from pytest_vllm_guard.simulator.triton_launches import simulating
+
+            stack.enter_context(simulating(gpu.target.capability, interprets=gpu.runs_kernels))
+        yield
 
 
 def _write_cache(

@@ -1,4 +1,4 @@
-"""One real vLLM attention layer on the FlashInfer backend, with vLLM's own configuration."""
+"""One real vLLM attention layer, with vLLM's own configuration."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ _BACKEND_UTILS = "vllm.v1.attention.backends.utils"
 class Deployment:
     """The part of a case that a server fixes when it starts."""
 
+    backend: str
     query_heads: int
     kv_heads: int
     head_size: int
@@ -54,6 +55,11 @@ class Layer:
     """The cache's specification, with the page size that the kernels see."""
     layout: Any
     """vLLM's layout object, in releases that have one."""
+
+    @property
+    def quantises_queries(self) -> bool:
+        is_offered = getattr(self.module, "query_quant", None) is not None
+        return is_offered and getattr(self.module.impl, "supports_quant_query_input", True)
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -107,8 +113,10 @@ def layer_for(deployment: Deployment, device: torch.device) -> Layer:
                 if "is not valid for this configuration" not in str(error):
                     raise
                 reason = str(error).rpartition("Reason: ")[2]
-                raise NotChecked(f"vLLM's FlashInfer backend declines: {reason}") from error
-        if "FLASHINFER" not in (chosen := module.attn_backend.get_name()):
+                raise NotChecked(
+                    f"vLLM's {deployment.backend} backend declines: {reason}"
+                ) from error
+        if deployment.backend not in (chosen := module.attn_backend.get_name()):
             raise NotChecked(f"vLLM uses {chosen} here, whatever backend is asked for")
         # vLLM's own route where attention is no custom op: the simulator cannot see inside one.
         module.use_direct_call = True
@@ -127,10 +135,13 @@ def configure(deployment: Deployment) -> Any:
         "swap_space": 0,
         "disable_cascade_attn": False,
         "enforce_eager": not deployment.cuda_graph,
-        **_choose_backend(deployment.allow_trtllm),
+        **_choose_backend(deployment.backend, deployment.allow_trtllm),
     }
-    if deployment.cuda_graph:
-        compilation = require("CompilationConfig", "vllm.config")
+    compilation = require("CompilationConfig", "vllm.config")
+    if deployment.backend == "TRITON_ATTN":
+        # A query is quantised by vLLM's torch code, as in a compiled model, and not by a binary.
+        options["compilation_config"] = compilation(custom_ops=["none"])
+    elif deployment.cuda_graph:
         options["compilation_config"] = compilation(cudagraph_mode="FULL_DECODE_ONLY")
     _register_model()
     with tempfile.TemporaryDirectory() as model:
@@ -166,7 +177,7 @@ def _register_model() -> None:
     ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)
 
 
-def _choose_backend(allow_trtllm: bool) -> dict[str, Any]:
+def _choose_backend(backend: str, allow_trtllm: bool) -> dict[str, Any]:
     # vLLM remembers these choices for the life of a process, as a server has one deployment.
     for name in ("vllm.utils.flashinfer", "vllm.attention.selector", "vllm.v1.attention.selector"):
         for value in vars(sys.modules[name]).values() if name in sys.modules else ():
@@ -175,8 +186,8 @@ def _choose_backend(allow_trtllm: bool) -> dict[str, Any]:
     if "attention_config" in {field.name for field in dataclasses.fields(EngineArgs)}:
         config = require("AttentionConfig", "vllm.config")
         trtllm = None if allow_trtllm else False
-        return {"attention_config": config(backend="FLASHINFER", use_trtllm_attention=trtllm)}
-    os.environ["VLLM_ATTENTION_BACKEND"] = "FLASHINFER"
+        return {"attention_config": config(backend=backend, use_trtllm_attention=trtllm)}
+    os.environ["VLLM_ATTENTION_BACKEND"] = backend
     if allow_trtllm:
         os.environ.pop("VLLM_USE_TRTLLM_ATTENTION", None)
     else:

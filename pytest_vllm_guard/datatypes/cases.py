@@ -10,16 +10,21 @@ Api = Literal["paged_prefill", "ragged_prefill", "cascade", "batch_decode", "sin
 DataType = Literal["bf16", "fp16", "fp8"]
 Layout = Literal["HND", "NHD"]
 PageOrder = Literal["ordered", "shuffled", "high"]
+Logits = Literal["normal", "huge", "very_negative", "page_edge"]
 
 # vLLM's default, so that an overflow here is one that a server would have.
 DEFAULT_WORKSPACE_MIB = 394
 UNPAGED_APIS = ("ragged_prefill", "single_decode")
+
+# Drawing, paging and loading a key costs as much as so many queries attending to it.
+_ROWS_TO_FILL_A_KEY = 128
 
 _CHOICES = {
     "api": get_args(Api),
     "dtype": get_args(DataType),
     "layout": get_args(Layout),
     "page_order": get_args(PageOrder),
+    "logits": get_args(Logits),
 }
 
 
@@ -47,6 +52,8 @@ class AttentionCase:
     cuda_graph: bool = False
     split_kv: bool = True
     workspace_mib: int = DEFAULT_WORKSPACE_MIB
+    logits: Logits = "normal"
+    """The others stress softmax. With `page_edge`, one key beside a page's edge dominates."""
 
     def __post_init__(self) -> None:
         for name, allowed in _CHOICES.items():
@@ -68,6 +75,16 @@ class AttentionCase:
         return sum((q + 1) * (kv + 1) for q, kv in pairs) * self.query_heads * self.head_size
 
     @property
+    def work(self) -> int:
+        """What emulating it costs, in multiplications of attention on padded tiles."""
+        group = self.query_heads // self.kv_heads
+        cells = sum(
+            (_round_up(queries * group, 16) + _ROWS_TO_FILL_A_KEY) * _round_up(keys, 64)
+            for queries, keys in zip(self.query_lens, self.kv_lens, strict=True)
+        )
+        return 2 * cells * self.kv_heads * self.head_size
+
+    @property
     def id(self) -> str:
         parts = [
             self.backend,
@@ -85,6 +102,7 @@ class AttentionCase:
             self.cuda_graph and "graph",
             not self.split_kv and "nosplit",
             self.workspace_mib != DEFAULT_WORKSPACE_MIB and f"workspace{self.workspace_mib}",
+            self.logits != "normal" and self.logits,
         ]
         return "-".join(part for part in parts if isinstance(part, str))
 
@@ -100,6 +118,10 @@ class AttentionCase:
             "query_tokens": sum(self.query_lens),
             "longest_kv": max(self.kv_lens),
         }
+
+
+def _round_up(value: int, unit: int) -> int:
+    return -(-value // unit) * unit
 
 
 def _abbreviate(lengths: tuple[int, ...]) -> str:

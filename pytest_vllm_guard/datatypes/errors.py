@@ -13,6 +13,10 @@ class NotChecked(Exception):
     """The case cannot run here. Reported as a skip, listed by this message."""
 
 
+class NoPtx(NotChecked):
+    """A kernel exists only as machine code, which cannot be executed without a GPU."""
+
+
 class CheckFailed(AssertionError):
     """An audit or a comparison found a fault in the code under test."""
 

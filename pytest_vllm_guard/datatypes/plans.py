@@ -68,6 +68,8 @@ class NoSchedule:
 
     kernel: str
     heads_axis: int | None = None
+    is_prebuilt: bool = False
+    """Its kernel comes as machine code, and may load whole pages."""
 
 
 Schedule = TiledSchedule | PersistentSchedule | NoSchedule
@@ -81,3 +83,7 @@ class Plan:
     schedule: Schedule
     given: Requests | None = None
     """The lengths and pages that the kernel will be handed, where the library derives them."""
+
+    @property
+    def is_prebuilt(self) -> bool:
+        return isinstance(self.schedule, NoSchedule) and self.schedule.is_prebuilt

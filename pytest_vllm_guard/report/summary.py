@@ -11,7 +11,7 @@ from pytest_vllm_guard.report.record import Result, RunRecord
 NOTHING_CHECKED = "Nothing was checked."
 
 _HOST_ONLY = (
-    "No kernel ran on the simulated GPU: plans and launches were audited, and no numbers were."
+    "In a host-only case no kernel ran: its plan and launches were audited, and no numbers were."
 )
 
 

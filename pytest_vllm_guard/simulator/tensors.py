@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map
 
 from pytest_vllm_guard.simulator.runtime import clear, host_address
@@ -50,6 +52,13 @@ def shadow(tensor: torch.Tensor) -> torch.Tensor:
     return alias.set_(host_storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
+@contextlib.contextmanager
+def shadows(tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    """Meanwhile torch runs at its own speed, and must be given no "cuda" tensor."""
+    with _disable_current_modes():
+        yield [shadow(tensor) if tensor.is_cuda else tensor for tensor in tensors]
+
+
 def as_array(tensor: torch.Tensor) -> NDArray[Any]:
     """A NumPy view of an integer tensor, valid while that lives."""
     dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
@@ -81,12 +90,12 @@ class _RunOnCpu(TorchDispatchMode):  # type: ignore[misc]
             return tensor
         if not _needs_a_kernel(operation):
             return operation(*args, **kwargs)
-        shadows: list[tuple[torch.Tensor, torch.Tensor]] = []
+        aliases: list[tuple[torch.Tensor, torch.Tensor]] = []
 
         def to_host(value: Any) -> Any:
             if isinstance(value, torch.Tensor) and value.is_cuda:
-                shadows.append((shadow(value), value))
-                return shadows[-1][0]
+                aliases.append((shadow(value), value))
+                return aliases[-1][0]
             if isinstance(value, list | tuple):
                 return [to_host(element) for element in value]
             return value
@@ -94,8 +103,8 @@ class _RunOnCpu(TorchDispatchMode):  # type: ignore[misc]
         host_args = to_host(args)
         host_kwargs = {name: to_host(value) for name, value in kwargs.items()}
         device = kwargs.get("device")
-        onto_device = bool(shadows) if device is None else torch.device(device).type == "cuda"
-        if not shadows and not onto_device:
+        onto_device = bool(aliases) if device is None else torch.device(device).type == "cuda"
+        if not aliases and not onto_device:
             return operation(*args, **kwargs)
         if device is not None and onto_device:
             host_kwargs["device"] = _CPU
@@ -103,7 +112,7 @@ class _RunOnCpu(TorchDispatchMode):  # type: ignore[misc]
         def from_host(value: Any) -> Any:
             if not isinstance(value, torch.Tensor):
                 return value
-            for alias, original in shadows:
+            for alias, original in aliases:
                 if value is alias:
                     return original
             if not onto_device or any(value is argument for argument in args):

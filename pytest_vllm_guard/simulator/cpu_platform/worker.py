@@ -13,12 +13,13 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.attention.backends import triton_attn
 from vllm.v1.worker import gpu_worker, utils
 
-from pytest_vllm_guard.simulator.cpu_platform import attention, interpreter, streams
+from pytest_vllm_guard.simulator import triton_interpreter
+from pytest_vllm_guard.simulator.cpu_platform import attention, streams
 
 _DEFAULT_KV_BYTES = 32 << 20
 
 streams.install()
-interpreter.install()
+triton_interpreter.install()
 triton_attn.unified_attention = attention.attend
 triton_attn.triton_reshape_and_cache_flash = attention.write_cache
 _apply_bitmask = xgrammar.apply_token_bitmask_inplace

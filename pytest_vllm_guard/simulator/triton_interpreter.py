@@ -1,4 +1,4 @@
-"""Readies Triton's interpreter, which runs the model runner's own kernels."""
+"""Readies Triton's interpreter, which runs vLLM's own kernels."""
 
 from __future__ import annotations
 

@@ -1,0 +1,61 @@
+"""Mends bf16 and fp8 in Triton's interpreter, which holds them as integers.
+
+As it comes, it multiplies bf16's raw bits, and it truncates where a GPU rounds.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+_NARROW = {
+    "bf16": (torch.bfloat16, torch.int16),
+    "fp8e4nv": (torch.float8_e4m3fn, torch.int8),
+    "fp8e5": (torch.float8_e5m2, torch.int8),
+}
+
+
+@functools.cache
+def install() -> None:
+    cast, combine = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op
+
+    def casting(self: Any, source: Any, to: Any, _rounding: Any = None) -> Any:
+        if to.scalar.name in _NARROW:
+            return _narrowed(_widened(source).data, to.scalar)
+        return cast(self, _widened(source), to)
+
+    def combining(self: Any, left: Any, right: Any, operation: Any) -> Any:
+        if left.dtype.scalar.name not in _NARROW:
+            return combine(self, left, right, operation)
+        result = combine(self, _widened(left), _widened(right), operation)
+        return result if result.data.dtype == bool else _narrowed(result.data, left.dtype.scalar)
+
+    def multiplying(_: Any, left: Any, right: Any, addend: Any, *_precision: Any) -> Any:
+        factors = (_widened(each).data.astype(addend.data.dtype) for each in (left, right))
+        return TensorHandle(np.matmul(*factors) + addend.data, addend.dtype.scalar)
+
+    InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = casting
+    InterpreterBuilder.binary_op = combining
+    InterpreterBuilder.create_dot = multiplying
+
+
+def _widened(handle: Any) -> Any:
+    types = _NARROW.get(handle.dtype.scalar.name)
+    if types is None:
+        return handle
+    bits = torch.from_numpy(handle.data.astype(f"int{8 * handle.data.itemsize}"))
+    return TensorHandle(bits.view(types[0]).float().numpy(), tl.float32)
+
+
+def _narrowed(values: Any, to: Any) -> Any:
+    dtype, bits = _NARROW[to.name]
+    wide = torch.from_numpy(values.astype(np.float32))
+    if dtype.itemsize == 1:  # a GPU saturates
+        wide = wide.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    return TensorHandle(wide.to(dtype).view(bits).numpy().view(interpreter._get_np_dtype(to)), to)

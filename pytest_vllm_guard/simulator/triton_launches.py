@@ -1,0 +1,83 @@
+"""Gives Triton's launches to the simulated GPU, which refuses what a real one would."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+from triton.runtime.interpreter import GridExecutor, InterpretedFunction
+
+from pytest_vllm_guard.cache import fingerprint
+from pytest_vllm_guard.simulator import execution, runtime, triton_floats, triton_interpreter
+from pytest_vllm_guard.simulator.tensors import shadows
+from pytest_vllm_guard.simulator.triton_compiler import Variant, needs_of
+
+
+@contextlib.contextmanager
+def simulating(capability: tuple[int, int], interprets: bool) -> Iterator[None]:
+    """Every kernel is compiled for this GPU. With `interprets`, it is run on the CPU too."""
+    triton_interpreter.install()
+    triton_floats.install()
+    interpret = InterpretedFunction.run
+    launches: list[tuple[Variant, tuple[int, ...]]] = []
+
+    def run(kernel: Any, *positional: Any, grid: Any, warmup: bool, **named: Any) -> None:
+        arguments = {**dict(zip(kernel.arg_names, positional, strict=False)), **named}
+        size = tuple(grid(arguments) if callable(grid) else grid)
+        if warmup or 0 in size:
+            return
+        launches.append((_variant(kernel, arguments, capability), size))
+        if interprets:
+            tensors = {k: v for k, v in arguments.items() if isinstance(v, torch.Tensor)}
+            with shadows(list(tensors.values())) as aliases:
+                arguments.update(zip(tensors, aliases, strict=True))
+                interpret(kernel, grid=size, warmup=False, **arguments)
+
+    InterpretedFunction.run = run
+    try:
+        yield
+    finally:
+        InterpretedFunction.run = interpret
+    needs = needs_of([variant for variant, _ in launches])
+    with execution.paused():
+        for (variant, size), (threads, shared_memory) in zip(launches, needs, strict=True):
+            runtime.launch_compiled(variant.name, (*size, 1, 1)[:3], threads, shared_memory)
+
+
+def _variant(kernel: Any, arguments: dict[str, Any], capability: tuple[int, int]) -> Variant:
+    """Triton also specialises on the values of integers. Here the first that come stand for all."""
+    function = kernel.fn
+    described = {k: v.dtype if isinstance(v, torch.Tensor) else v for k, v in arguments.items()}
+    variables = set(kernel.arg_names) - _constants_of(kernel)
+    deciding = {
+        name: type(value) if name in variables and type(value) in (int, float) else value
+        for name, value in described.items()
+    }
+    sources = _fingerprint_of_sources(function.__module__)
+    key = fingerprint(triton.__version__, sources, function.__name__, deciding, capability)
+    return Variant(function.__module__, function.__name__, described, capability, key)
+
+
+@functools.cache
+def _constants_of(kernel: Any) -> set[str]:
+    return set(GridExecutor(kernel.fn, kernel.arg_names, ()).constexprs)
+
+
+@functools.cache
+def _fingerprint_of_sources(module: str) -> str:
+    """Of its file, and of those whose kernels it may call."""
+    files, waiting = set[str](), [sys.modules[module]]
+    while waiting:
+        current = waiting.pop()
+        if (file := inspect.getfile(current)) not in files:
+            files.add(file)
+            called = (v for v in vars(current).values() if type(v) is InterpretedFunction)
+            waiting += [sys.modules[each.fn.__module__] for each in called]
+    return fingerprint(*(Path(file).read_bytes() for file in sorted(files)))
