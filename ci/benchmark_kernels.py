@@ -18,17 +18,17 @@ import tempfile
 import time
 from pathlib import Path
 
-from measuring import Cost, measure, report
+from measuring import Cost, measure, report, simulated_variables
 
 from pytest_vllm_guard.adapters import stack
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.hardware.toolkit import find_toolkit
-from pytest_vllm_guard.simulator.build import build_libraries, build_tools
-from pytest_vllm_guard.simulator.environment import simulator_variables
+from pytest_vllm_guard.simulator.build import build_tools
 
 CHECKOUT = Path(__file__).parents[1]
 PROFILE = PROFILES["b200"]
 LOOPED_CASES = "(test_prefill_lengths or test_prefill_edges) and fa2"
+HOST_ONLY = "--guard-emulate=0"
 ROUNDS = 5
 
 
@@ -55,7 +55,7 @@ def build_stock(workspace: Path, tools: Path, folder: Path) -> tuple[int, Cost]:
 def loop_rates(variables: dict[str, str], record: Path) -> tuple[float, float]:
     """Cases a second in the suite and in the bare loop, once each has loaded the module."""
     finished = []
-    command = suite("-k", LOOPED_CASES, f"--guard-json={record}")
+    command = suite(HOST_ONLY, "-k", LOOPED_CASES, f"--guard-json={record}")
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout
         for line in process.stdout:
@@ -72,22 +72,20 @@ def loop_rates(variables: dict[str, str], record: Path) -> tuple[float, float]:
 
 
 def rate_is_met(folder: Path) -> bool:
-    gpu = PROFILE.simulated()
-    toolkit = find_toolkit(gpu.capability)
-    variables = {
-        **stack.simulated_variables(gpu, toolkit, build_tools(toolkit)),
-        **simulator_variables(PROFILE, build_libraries(toolkit)),
-    }
+    variables = simulated_variables(PROFILE)
     rounds = [loop_rates(variables, folder / "record.json") for _ in range(ROUNDS)]
     ours, bare = map(statistics.median, zip(*rounds, strict=True))
     print(f"cases a second: {ours:.0f} in the suite, {bare:.0f} in a bare loop")
     return report("rate, as a share of the bare loop's", ours / bare, low=0.25)
 
 
-def benchmark(folder: Path, chosen: list[str]) -> bool:
+def benchmark(folder: Path, chosen: str) -> bool:
     os.environ["VLLM_GUARD_CACHE"] = str(folder / "cache")
-    cold, warm = measure(suite(*chosen)), measure(suite(*chosen))
-    print(f"cold: {cold}\nwarm: {warm}", flush=True)
+    flashinfer_alone = suite(HOST_ONLY, "-k", f"({chosen}) and not triton")
+    cold, warm = measure(flashinfer_alone), measure(flashinfer_alone)
+    print(f"FlashInfer's cases, host-only, cold: {cold}\nand warm: {warm}", flush=True)
+    rest, whole = measure(suite("-k", chosen)), measure(suite("-k", chosen))
+    print(f"all, with the executor and Triton cold: {rest}\nand warm: {whole}", flush=True)
     rate = rate_is_met(folder)
 
     gpu = PROFILE.simulated()
@@ -100,7 +98,7 @@ def benchmark(folder: Path, chosen: list[str]) -> bool:
             "compilation, as a share of stock's CPU time", compiling / stock.cpu_seconds, high=0.4
         ),
         rate,
-        report("peak memory in GB", max(cold.peak_gb, warm.peak_gb), high=6),
+        report("peak memory in GB", max(each.peak_gb for each in (cold, rest, whole)), high=6),
     ]
     return all(met)
 
@@ -109,17 +107,15 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("-k", default="", help="only these cases of the quick tier, as in pytest")
+    parser.add_argument(
+        "-k", default="test_", help="only these cases of the quick tier, as in pytest"
+    )
     parser.add_argument("--rate", action="store_true", help="only the rate, in the usual cache")
     options = parser.parse_args()
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     print(stack.versions(), f"on {os.cpu_count()} cores")
     with tempfile.TemporaryDirectory() as folder:
-        met = (
-            rate_is_met(Path(folder))
-            if options.rate
-            else benchmark(Path(folder), ["-k", options.k])
-        )
+        met = rate_is_met(Path(folder)) if options.rate else benchmark(Path(folder), options.k)
     return 0 if met else 1
 
 

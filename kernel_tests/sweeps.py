@@ -140,11 +140,16 @@ def ragged_prefill(gpu: GpuTarget, tier: str) -> Iterator[AttentionCase]:
 
 
 @sweep
-def small_batches(gpu: GpuTarget, tier: str) -> Iterator[AttentionCase]:
-    prefills = {"batch": geometry.SMALL_BATCHES, "cuda_graph": (False, True)}
-    decodes = {**prefills, "batch": [b for b in geometry.SMALL_BATCHES if max(b[0]) == 1]}
-    yield from combine("paged_prefill", prefill_backends(gpu), gpu, tier, **prefills)
-    yield from combine("batch_decode", decode_backends(gpu), gpu, tier, **decodes)
+def small_prefills(gpu: GpuTarget, tier: str) -> Iterator[AttentionCase]:
+    axes = {"batch": geometry.SMALL_BATCHES, "cuda_graph": (False, True)}
+    return combine("paged_prefill", prefill_backends(gpu), gpu, tier, **axes)
+
+
+@sweep
+def small_decodes(gpu: GpuTarget, tier: str) -> Iterator[AttentionCase]:
+    batches = [batch for batch in geometry.SMALL_BATCHES if max(batch[0]) == 1]
+    axes = {"batch": batches, "cuda_graph": (False, True)}
+    return combine("batch_decode", decode_backends(gpu), gpu, tier, **axes)
 
 
 @sweep

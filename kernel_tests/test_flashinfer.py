@@ -31,9 +31,15 @@ def test_ragged_prefill(case, check_attention):
     check_attention(case)
 
 
-@pytest.mark.guard_cases(cases=sweeps.small_batches)
-def test_small_batch(case, check_attention):
+@pytest.mark.guard_cases(cases=sweeps.small_prefills)
+def test_small_prefill(case, check_attention):
     """So that every module, layout and page order has its numbers checked with no GPU too."""
+    check_attention(case)
+
+
+@pytest.mark.guard_cases(cases=sweeps.small_decodes)
+def test_small_decode(case, check_attention):
+    """The same for the decode kernels."""
     check_attention(case)
 
 

@@ -145,3 +145,14 @@ def four_queries_a_request(gpu, tier):
 def test_flashinfer_3871_decode_with_drafts(case, check_attention):
     """The plan has one row a request, whatever run() is told."""
     check_attention(case)
+
+
+def more_queries_than_keys(gpu, tier):
+    return [make("paged_prefill", "fa2", ((2,), (1,)), (32, 8), **usual_module(gpu))]
+
+
+@pytest.mark.known_bug("flashinfer_4452")
+@pytest.mark.guard_cases(cases=more_queries_than_keys)
+def test_flashinfer_4452_a_row_with_no_key(case, check_attention):
+    """Its log-sum-exp would give it weight in a merge with very negative logits."""
+    check_attention(case)

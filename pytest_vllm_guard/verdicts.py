@@ -163,7 +163,8 @@ class Judge:
             self._apply(bug, finding, report)
         elif facts and report.passed and marked:
             bug = known_bugs.catalogue()[marked]
-            verdict["fixed_bug"] = bug.id if bug.can_show(facts, target) else None
+            is_hidden = bug.in_kernel and evidence == "host-only"
+            verdict["fixed_bug"] = bug.id if bug.can_show(facts, target) and not is_hidden else None
         return verdict
 
     def _apply(self, bug: known_bugs.KnownBug, finding: Finding, report: pytest.TestReport) -> None:

@@ -98,14 +98,18 @@ def run_suite(run_pytest):
 
 
 @pytest.fixture
-def altered_vllm(tmp_path):
-    """The variables under which the newest vLLM is a copy with one line of a file changed."""
+def altered(tmp_path):
+    """The variables under which the newest stack has a copy of a package with one line changed."""
 
-    def alter(file, old, new):
-        where = "import importlib.util as u; print(u.find_spec('vllm').origin)"
+    def link(source, destination):
+        # FlashInfer finds its headers by the real path of this one.
+        (shutil.copy if source.endswith("jit/env.py") else os.symlink)(source, destination)
+
+    def alter(package, file, old, new):
+        where = f"import importlib.util as u; print(u.find_spec({package!r}).origin)"
         origin = subprocess.check_output([python_of(NEWEST), "-c", where], text=True)
-        copy = tmp_path / "altered" / "vllm"
-        shutil.copytree(Path(origin).parent, copy, copy_function=os.symlink)
+        copy = tmp_path / "altered" / package
+        shutil.copytree(str(Path(origin).parent), copy, copy_function=link)
         source = (copy / file).read_text()
         assert old in source
         (copy / file).unlink()
@@ -113,6 +117,11 @@ def altered_vllm(tmp_path):
         return {"PYTHONPATH": str(copy.parent), "PYTHONDONTWRITEBYTECODE": "1"}
 
     return alter
+
+
+@pytest.fixture
+def altered_vllm(altered):
+    return functools.partial(altered, "vllm")
 
 
 @functools.cache

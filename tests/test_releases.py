@@ -1,5 +1,6 @@
 """The kernel suite on real releases: red where a bug is, and green where it is not."""
 
+import itertools
 import subprocess
 from pathlib import Path
 
@@ -27,10 +28,23 @@ def test_the_newest_vllm_passes_the_quick_tier_and_says_it_was_simulated(run_sui
     assert not users_cache.exists()
     passed = [result for result in run.record["results"] if result["outcome"] == "passed"]
     assert len(passed) >= 1000
-    assert {result["evidence"] for result in passed} == {"host-only"}
+    assert {result["evidence"] for result in passed} == {"emulated", "host-only"}
+    emulated = [result for result in passed if result["evidence"] == "emulated"]
+    assert len(emulated) >= 500
+    assert all(0 <= result["properties"]["guard_tolerance_used"] <= 1 for result in emulated)
+    backends = {"fa2", "cuda-core", "auto", "native", "triton"}
+    kinds = {(r["case"]["backend"], r["case"]["dtype"]) for r in emulated}
+    expected = set(itertools.product(backends, ("bf16", "fp16", "fp8")))
+    assert kinds >= expected - {("native", "fp8")}  # vllm_fp8_query_without_trtllm
     assert sum(result["case"]["api"] == "vllm" for result in passed) >= 100
     fixed = {name for name, bug in run.record["known_bugs"].items() if bug["status"] == "fixed"}
-    assert fixed >= {"vllm_27194", "flashinfer_4002", "vllm_40023"}
+    assert fixed >= {
+        "vllm_27194",
+        "flashinfer_4002",
+        "vllm_40023",
+        "flashinfer_4267",
+        "flashinfer_3871",
+    }
     assert run.record["format_version"] == 1
     assert run.record["complete"]
 
@@ -43,6 +57,53 @@ def test_flashinfer_0_6_4_has_4002_and_needs_no_vllm(run_suite):
         ("failed", "flashinfer_4002"),
         ("failed", "vllm_40023"),
     ]
+
+
+def test_flashinfer_0_6_4_has_wrong_numbers_that_take_no_gpu_to_see(run_suite):
+    bugs = ["flashinfer_4267", "flashinfer_3871", "flashinfer_4452"]
+    run = run_suite(FLASHINFER_ALONE, "-m", "b200", "-k", " or ".join(bugs))
+    found = [(r["outcome"], r["evidence"], r["known_bug"]) for r in run.results.values()]
+    assert found == [("failed", "emulated", bug) for bug in bugs]
+    assert "the request's output is all zeros" in run.output
+    over_budget = run_suite(FLASHINFER_ALONE, "-m", "b200", "-k", bugs[0], "--guard-emulate=0")
+    assert "Evidence host-only (quick tier): 1 passed" in over_budget.output
+    assert over_budget.record["known_bugs"] == {}, "it must not be reported as fixed"
+
+
+@pytest.mark.parametrize(
+    ("package", "file", "old", "new", "chosen"),
+    [
+        (
+            "flashinfer",
+            "data/include/flashinfer/attention/prefill.cuh",
+            "kv_idx + qo_len > kv_len + q_idx ||",
+            "kv_idx + qo_len > kv_len + q_idx + 1 ||",
+            "test_small_prefill and fa2 and d128",
+        ),
+        (
+            "vllm",
+            "v1/attention/ops/triton_attention_helpers.py",
+            "(query_abs_pos - seq_offset) < SLIDING_WINDOW",
+            "(query_abs_pos - seq_offset) <= SLIDING_WINDOW",
+            "triton and window127 and 7x1 and kv161",
+        ),
+        (
+            "vllm",
+            "v1/attention/backends/flashinfer.py",
+            "k_cache, v_cache = kv_cache.transpose(1, 2).split(",
+            "v_cache, k_cache = kv_cache.transpose(1, 2).split(",
+            "test_step and native and d128 and 12x1",
+        ),
+    ],
+    ids=["FlashInfer's mask", "Triton's window", "vLLM's backend"],
+)
+def test_a_planted_fault_that_only_changes_numbers_is_caught(
+    run_suite, altered, package, file, old, new, chosen
+):
+    run = run_suite(NEWEST, "-x", "-m", "b200", "-k", chosen, env=altered(package, file, old, new))
+    (caught,) = (result for result in run.results.values() if result["outcome"] == "failed")
+    assert (caught["evidence"], caught["known_bug"]) == ("emulated", None)
+    assert caught["finding"]["summary"].startswith("output: ")
 
 
 def test_a_run_that_checks_nothing_does_not_succeed(run_suite):

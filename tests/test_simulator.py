@@ -19,6 +19,10 @@ KERNELS = """
       static char bytes[64];
       return cudaMemcpy(device, bytes, sizeof bytes, cudaMemcpyHostToDevice);
     }
+    __global__ void count(int* out) { out[threadIdx.x] = threadIdx.x; }
+    __global__ void unusual() { asm volatile("pmevent 1;"); }
+    extern "C" void launch_count(int* out, int threads) { count<<<1, threads>>>(out); }
+    extern "C" void launch_unusual() { unusual<<<1, 1>>>(); }
     extern "C" int make_graph() {
       cudaGraph_t graph;
       return cudaGraphCreate(&graph, 0);
@@ -31,6 +35,7 @@ def kernels(write, tmp_path):
     """A library that ignores every status, as some launchers do."""
     toolkit = find_toolkit((10, 0))
     options = ["-shared", "-Xcompiler=-fPIC", "-cudart=none", "-o", tmp_path / "kernels.so"]
+    options += ["--no-compress"]
     subprocess.run([toolkit.nvcc, *options, write(KERNELS, "kernels.cu")], check=True)
 
 
@@ -77,6 +82,36 @@ def test_what_a_gpu_would_refuse_fails_the_test(run_pytest, write):
     unmodelled = run.results["test_unmodelled[l4]"]
     assert (unmodelled["outcome"], unmodelled["evidence"]) == ("error", None)
     assert "does not model cudaGraphCreate" in found["test_unmodelled[l4]"]
+
+
+@pytest.mark.usefixtures("kernels")
+def test_a_users_own_kernel_is_executed_on_request(run_pytest, write):
+    write("""
+        import ctypes, pytest, torch
+        def counted(threads):
+            out = torch.zeros(4, dtype=torch.int32, device="cuda")
+            ctypes.CDLL("./kernels.so").launch_count(ctypes.c_void_p(out.data_ptr()), threads)
+            return out.tolist()
+        def test_unasked(gpu): assert counted(4) == [0] * 4
+        def test_right(gpu):
+            with gpu.emulating(): assert counted(4) == [0, 1, 2, 3]
+        def test_stray(gpu):
+            with gpu.emulating(): assert counted(5) == [0, 1, 2, 3]
+        def test_unknown(gpu):
+            with gpu.emulating(): ctypes.CDLL("./kernels.so").launch_unusual()
+    """)
+    run = run_pytest("--guard-gpu=sim", "--guard-mode=reuse")
+    assert [(r["outcome"], r["evidence"]) for r in run.results.values()] == [
+        ("passed", "host-only"),
+        ("passed", "emulated"),
+        ("failed", "emulated"),
+        ("not_checked", None),
+    ]
+    assert summaries(run)["test_stray[b200]"].startswith(
+        "kernel: count: out-of-bounds access: 4 bytes at offset 16 of an allocation of 16 bytes, "
+        "in block (0, 0, 0), warp 0, at `st.global"
+    )
+    assert "1 case: the PTX executor does not know `pmevent`" in run.output
 
 
 def test_torch_and_the_fixtures_work_on_a_simulated_gpu(run_pytest, write, tmp_path):

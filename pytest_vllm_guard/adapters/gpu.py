@@ -50,7 +50,7 @@ class Gpu:
         return self._is_emulating or not self.target.simulated
 
     @contextlib.contextmanager
-    def emulating(self, **limits: Any) -> Iterator[None]:
+    def emulating(self, **options: Any) -> Iterator[None]:
         """Within this, a simulated GPU executes kernels. A real one does so anyway."""
         __tracebackhide__ = True
         if self.runs_kernels:
@@ -58,7 +58,7 @@ class Gpu:
             return
         self._is_emulating = True
         try:
-            with execution.executing(**limits):
+            with execution.executing(**options):
                 yield
             self._raise_what_kernels_met()
             self.emulations.append(True)

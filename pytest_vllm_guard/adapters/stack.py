@@ -93,7 +93,11 @@ def simulated_variables(target: GpuTarget, toolkit: Toolkit, tools: Path) -> dic
 
 
 def simulated_workspace(target: GpuTarget, tools: Path) -> Path:
-    stack = fingerprint(sys.prefix, tools, *map(versions().get, ("flashinfer-python", "torch")))
+    releases = map(versions().get, ("flashinfer-python", "torch"))
+    # A checkout of FlashInfer has headers of its own, whatever version is installed.
+    found = importlib.util.find_spec("flashinfer")
+    checkout = [found.origin] if found and not str(found.origin).startswith(sys.prefix) else []
+    stack = fingerprint(sys.prefix, tools, *releases, *checkout)
     return cache_root() / "modules" / stack / "sm{}{}".format(*target.capability)
 
 

@@ -29,6 +29,8 @@ class KnownBug:
     hardware: list[str] = field(default_factory=list)
     """Classes or families. None means all."""
     fixed_in: str | None = None
+    in_kernel: bool = False
+    """It shows only where kernels run, so a host-only pass says nothing about it."""
 
     def can_show(self, facts: Mapping[str, Any], gpu: GpuTarget) -> bool:
         on_this_gpu = not self.hardware or not gpu.markers.isdisjoint(self.hardware)

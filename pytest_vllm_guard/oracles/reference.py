@@ -15,8 +15,6 @@ _SAMPLED_ROWS = 32
 _TILE_EDGES = (16, 64, 128, 192)
 # fp32 knows a logit only to a share of its size, and a weight is off by as much as its logit.
 _LOGIT_ERROR = 4 * torch.finfo(torch.float32).eps
-# A row with no keys must have no weight when it is merged with another.
-_WEIGHTLESS = -1e4
 _RELATIVE = " of the row's largest value"
 
 
@@ -108,7 +106,7 @@ def compare(
         worst = max(worst, _judge("output", index, rows, errors, limits, _RELATIVE + what))
         if sums is not None:
             got = sums[tokens[rows]]
-            errors = (got - expected_sums).abs().masked_fill(is_masked & (got < _WEIGHTLESS), 0)
+            errors = (got - expected_sums).abs().masked_fill(got == expected_sums, 0)
             worst = max(worst, _judge("log-sum-exp", index, rows, errors, limits, ""))
     return worst
 
@@ -121,7 +119,7 @@ def _judge(
     limits: torch.Tensor,
     unit: str,
 ) -> float:
-    shares = (errors / limits).nan_to_num(torch.inf)
+    shares = (errors / limits).nan_to_num(torch.inf, torch.inf)
     row, head = divmod(int(shares.argmax()), errors.shape[1])
     if (share := float(shares[row, head])) > 1:
         raise CheckFailed(

@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from pytest_vllm_guard.datatypes.errors import HarnessError, SetupError
 from pytest_vllm_guard.simulator.executor_build import build_executor
@@ -16,7 +17,7 @@ from pytest_vllm_guard.simulator.runtime import library
 
 _MOST_THREADS = 8
 _MOST_STEPS = 1 << 28
-"""In one block: some seconds' worth, and a hundred times what any case of the suite takes."""
+"""In one block: some seconds' worth."""
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,10 @@ class Ending:
 
 
 @contextlib.contextmanager
-def executing(
-    threads: int | None = None, use_vectors: bool = True, most_steps: int = _MOST_STEPS
-) -> Iterator[None]:
+def executing(threads: int | None = None, executor: Path | None = None) -> Iterator[None]:
     """After a kernel that does not finish, the others are only logged."""
-    library().guard_limit_executor(threads or _share_of_cores(), ctypes.c_uint64(most_steps))
-    with _using(_load(use_vectors).guard_execute):
+    library().guard_limit_executor(threads or _share_of_cores(), ctypes.c_uint64(_MOST_STEPS))
+    with _using(_load(executor).guard_execute):
         yield
 
 
@@ -69,9 +68,9 @@ def _using(executor: object) -> Iterator[None]:
 
 
 @functools.cache
-def _load(use_vectors: bool) -> ctypes.CDLL:
+def _load(path: Path | None) -> ctypes.CDLL:
     try:
-        return ctypes.CDLL(str(build_executor(use_vectors)))
+        return ctypes.CDLL(str(path or build_executor()))
     except SetupError as error:
         raise HarnessError(f"the PTX executor, which is C++20, was not built: {error}") from error
 

@@ -16,6 +16,33 @@ def test_fa3_is_audited_on_hopper(run_suite):
     }
 
 
+def test_fa3s_deadlock_in_fp8_is_found_and_its_fix_seen(run_suite):
+    (old,) = run_suite(FLASHINFER_ALONE, "-m", "h200", "-k", "flashinfer_3578").results.values()
+    assert (old["outcome"], old["known_bug"]) == ("failed", "flashinfer_3578")
+    assert "deadlock in block" in old["finding"]["summary"]
+    (new,) = run_suite(NEWEST, "-m", "h200", "-k", "flashinfer_3578").results.values()
+    assert (new["outcome"], new["evidence"]) == ("passed", "emulated")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "summary"),
+    [
+        (
+            "tile_size = TILE_SIZE_PREFILL",
+            "tile_size = 512",
+            "shared memory, where the GPU's limit",
+        ),
+        ("tile_size = TILE_SIZE_PREFILL", "tile_size = 48", "does not compile"),
+    ],
+)
+def test_a_triton_kernel_is_compiled_for_the_class(run_suite, altered_vllm, old, new, summary):
+    variables = altered_vllm("v1/attention/ops/triton_unified_attention.py", old, new)
+    chosen = "triton and 12x1 and q2048-"
+    (result,) = run_suite(NEWEST, "-m", "l4", "-k", chosen, env=variables).results.values()
+    assert (result["outcome"], result["evidence"]) == ("failed", "host-only")
+    assert summary in result["finding"]["summary"]
+
+
 def test_trtllm_gen_is_launched_where_its_kernels_are_installed(run_suite):
     chosen = "(trtllm-gen and not known_bugs and not lengths) or (test_step and default)"
     run = run_suite(MIDDLE, "-m", "b200", "-k", chosen)
