@@ -55,6 +55,13 @@ KERNEL hand_over(int* out, int awaited) {
   }
 }
 
+KERNEL arrive_then_sync(int* out) {
+  __shared__ int staged[64];
+  staged[threadIdx.x] = threadIdx.x;
+  asm volatile("bar.arrive 1, 64; bar.sync 1, 64;" ::: "memory");
+  out[threadIdx.x] = staged[63 - threadIdx.x];
+}
+
 KERNEL spin(volatile int* flag, int setter) {
   if (threadIdx.x == setter) *flag = 1;
   if (threadIdx.x < 32) {

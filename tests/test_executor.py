@@ -84,6 +84,12 @@ def test_a_named_barrier_counts_its_threads(run):
     )
 
 
+def test_no_warp_laps_the_others_at_a_barrier(run):
+    out = integers(64)
+    assert run("arrive_then_sync", out, block=(64, 1, 1)) == "finished"
+    assert out.tolist() == list(range(63, -1, -1))
+
+
 def test_a_spinning_warp_lets_the_others_run(run):
     assert run("spin", integers(1), 40, block=(64, 1, 1)) == "finished"
     assert run("spin", integers(1), 99, block=(64, 1, 1)).startswith("fault: endless loop")

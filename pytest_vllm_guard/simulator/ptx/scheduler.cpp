@@ -181,7 +181,9 @@ void Scheduler::follow(Progress& progress, Path& path, uint32_t meeting_point,
         case Flow::kBarrier:
         case Flow::kArrival:
           ++steps, ++warp.signals;
-          stop_at(at + 1, false);
+          // A GPU's warps keep abreast. FA3 counts on it: each arrives, and then syncs on that
+          // barrier.
+          stop_at(at + 1, at->flow == Flow::kArrival);
           arrive(progress, path, *at, lanes);
           split_off(lanes, following);
           return settle_barriers();
