@@ -114,7 +114,7 @@ def test_a_product_by_ldmatrix_and_mma(run):
 def test_a_product_by_tma_and_wgmma(run):
     rows, out = halves(70, 16), np.zeros((64, 8), np.float32)
     sizes, strides, box = (16, 70, 0, 0, 0), (2, 32, 0, 0, 0), (16, 72, 0, 0, 0)
-    fields = struct.pack("2IQ5Q5Q6H20x", 0x544D4150, 2, address_of(3), *sizes, *strides, *box, 32)
+    fields = struct.pack("2I8xQ5Q5Q6H12x", 0x544D4150, 2, address_of(3), *sizes, *strides, *box, 32)
     tensor_map = np.frombuffer(fields, np.uint8)
     assert run("group_product", tensor_map, out, 72 * 32, rows, block=(128, 1, 1)) == "finished"
     assert np.allclose(out[:, :6], rows[:64].astype(float) @ rows[64:].T, atol=1e-5)

@@ -172,7 +172,9 @@ def start(target: GpuTarget) -> None:
             "choose one by its UUID in CUDA_VISIBLE_DEVICES"
         )
     if target.simulated:
-        runtime.take_log()  # imports probe for features, and cope with a refusal
+        # Imports probe for features, and cope with a refusal.
+        runtime.take_log()
+        runtime.library().cudaGetLastError()
 
 
 def fork_hazard() -> str | None:

@@ -142,6 +142,7 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
   if (is_plain && element_size(type)) {
     ptx::TensorMap known = {ptx::TensorMap::kMagic,
                             rank,
+                            0,
                             reinterpret_cast<uint64_t>(address),
                             {},
                             {element_size(type)},

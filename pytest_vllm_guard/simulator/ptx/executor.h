@@ -34,6 +34,7 @@ struct TensorMap {
   static constexpr uint32_t kMagic = 0x544d4150;
   uint32_t magic;
   uint32_t rank;
+  uint64_t unused;  // CUTLASS clears a bit here, to work around a fault of some drivers.
   uint64_t address;
   uint64_t sizes[5];
   uint64_t strides[5];  // In bytes. The first is the size of an element.
