@@ -126,3 +126,10 @@ class Call:
                 for index, token in enumerate(part.token_ids):
                     entry = tables[index].get(token) if len(tables) == len(part.token_ids) else None
                     self.received.append((token, entry.logprob if entry else None))
+
+
+def is_lack_of_support(error: BaseException) -> bool:
+    """Whether validation turned a request away for an option that this release lacks."""
+    error = getattr(error, "cause", error)  # a stream wraps it
+    is_validation = type(error).__name__ == "VLLMValidationError" or type(error) is ValueError
+    return is_validation and "not yet supported" in str(error)

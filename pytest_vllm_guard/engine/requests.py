@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pytest_vllm_guard.adapters.front_end import Call
-from pytest_vllm_guard.datatypes.errors import CheckFailed
+from pytest_vllm_guard.adapters.front_end import Call, is_lack_of_support
+from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.engine.drivers import locate
 from pytest_vllm_guard.oracles.transcript import Transcript
 
@@ -62,6 +62,8 @@ class Request:
             return
         if error := self.call.error:
             cause = error.__cause__ or error
+            if is_lack_of_support(cause):
+                raise NotChecked(f"this vLLM declines the request: {cause}")
             raise CheckFailed("harm", f"{self.name!r} was valid, and failed with {locate(cause)}")
         if self.transcript.is_owed:
             raise CheckFailed("tokens", f"{self.name!r} ended with tokens still owed")

@@ -13,7 +13,7 @@ import hypothesis
 from hypothesis import strategies as st
 
 from pytest_vllm_guard.datatypes.engines import BLOCK_SIZE, Action
-from pytest_vllm_guard.datatypes.errors import CheckFailed
+from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.engine.scenario import Scenario
 from pytest_vllm_guard.isolation.processes import ask_a_fork
 
@@ -22,6 +22,7 @@ Excuse = Callable[[dict[str, Any], CheckFailed], str | None]
 
 _PASSED = "passed"
 _EXCUSED = "excused "
+_DECLINED = f"{_EXCUSED}as not supported"
 _STREAMS = ("talk", "chat")
 _STOP_TOKENS = list(range(4, 128, 6))
 _OPTIONS: tuple[dict[str, Any], ...] = (
@@ -132,6 +133,8 @@ class Search:
         except CheckFailed as failure:
             bug = self._excuse(self._scenario.facts(), failure)
             return f"{_EXCUSED}{bug}" if bug else failure.check
+        except NotChecked:
+            return _DECLINED
         except Exception as error:
             return type(error).__name__
         return _PASSED
@@ -143,8 +146,11 @@ class Search:
         _find(lambda actions: bool(drawn.append(actions)), examples, seed)  # type: ignore[func-returns-value]
         for actions in drawn:
             self._scenario.start_over()
-            self._scenario.play(actions)
-            self.outcomes[_PASSED] += 1
+            try:
+                self._scenario.play(actions)
+                self.outcomes[_PASSED] += 1
+            except NotChecked:
+                self.outcomes[_DECLINED] += 1
 
 
 def _find(fails: Callable[[list[Action]], bool], examples: int, seed: int) -> list[Action] | None:

@@ -59,7 +59,7 @@ PLANTED_ELSEWHERE = {
     ),
     "a reply has other tokens": (
         (OUTPUT, WHOLE, f"{WHOLE}[:: -1 if self.prompt_len > 33 else 1]"),
-        (RAMP, "tokens: 'request"),
+        (RAMP, "; the reference has"),
     ),
     "a valid request is refused": (
         (OUTPUT, LENGTH, f"assert len(prompt_token_ids) != 15; {LENGTH}"),
