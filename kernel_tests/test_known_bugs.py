@@ -156,3 +156,28 @@ def more_queries_than_keys(gpu, tier):
 def test_flashinfer_4452_a_row_with_no_key(case, check_attention):
     """Its log-sum-exp would give it weight in a merge with very negative logits."""
     check_attention(case)
+
+
+def ragged_fp8_with_large_heads(gpu, tier):
+    options = {"dtype": "fp8", "head_size": 512, "layout": "NHD"}
+    return [make("ragged_prefill", "fa2", ((40,), (40,)), (4, 4), **options)]
+
+
+@pytest.mark.rtx5090
+@pytest.mark.guard_cases(cases=ragged_fp8_with_large_heads)
+def test_flashinfer_3863_head_size_512_in_fp8(case, check_attention):
+    """In a nightly build, the plan picked a tile whose merge buffer does not fit 99 KiB."""
+    check_attention(case)
+
+
+def five_queries_with_large_heads(gpu, tier):
+    batch = ((5,), (1024,))
+    return [make("batch_decode", "trtllm-gen", batch, (32, 4), head_size=512, page_size=64)]
+
+
+@pytest.mark.b200
+@pytest.mark.known_bug("flashinfer_3343")
+@pytest.mark.guard_cases(cases=five_queries_with_large_heads)
+def test_flashinfer_3343_head_size_512_with_drafts(case, check_attention):
+    """From 33 rows a KV head, the launcher picks a kernel that was never built."""
+    check_attention(case)

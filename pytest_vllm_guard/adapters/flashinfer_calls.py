@@ -12,7 +12,11 @@ import numpy as np
 import torch
 
 from pytest_vllm_guard.adapters.flashinfer_plans import read_plan
-from pytest_vllm_guard.adapters.flashinfer_support import NO_TRTLLM_KERNELS, TRTLLM_KERNEL
+from pytest_vllm_guard.adapters.flashinfer_support import (
+    HEAD_SIZE_ALWAYS_SUPPORTED,
+    NO_TRTLLM_KERNELS,
+    TRTLLM_KERNEL,
+)
 from pytest_vllm_guard.adapters.gpu import Gpu
 from pytest_vllm_guard.adapters.inputs import (
     FP8,
@@ -162,6 +166,10 @@ def _single_decode(case: AttentionCase, inputs: Inputs) -> _Planned:
 
 def _trtllm(case: AttentionCase, inputs: Inputs) -> _Planned:
     require_trtllm_kernels(inputs.gpu)
+    # Asked for a head size that it has no kernel of at all, the launcher crashes.
+    is_unusual = case.head_size > HEAD_SIZE_ALWAYS_SUPPORTED
+    if is_unusual and _has_trtllm_kernels() and not _has_trtllm_kernels(f"*H{case.head_size}*"):
+        raise NotChecked(f"this FlashInfer has no head size {case.head_size}")
     table = PageTable(case, case.page_size)
     device = inputs.gpu.device
 
@@ -204,10 +212,10 @@ def require_trtllm_kernels(gpu: Gpu) -> None:
 
 
 @functools.cache
-def _has_trtllm_kernels() -> bool:
+def _has_trtllm_kernels(names: str = "*") -> bool:
     root = require("FLASHINFER_CUBIN_DIR", "flashinfer.jit.env")
     folder = root / require("ArtifactPath", "flashinfer.artifacts").TRTLLM_GEN_FMHA
-    return any(folder.glob("*.cubin"))
+    return any(folder.glob(f"{names}.cubin"))
 
 
 _PLANNERS: dict[str, Callable[[AttentionCase, Inputs], _Planned]] = {

@@ -14,6 +14,7 @@ TRTLLM_KERNEL = "fmha"
 
 # CUDA-core decode is instantiated for a few group sizes: these, and more in some releases.
 _GROUP_SIZES_ALWAYS_SUPPORTED = (1, 2, 4, 8)
+HEAD_SIZE_ALWAYS_SUPPORTED = 256
 _FAILED_DOWNLOAD = re.compile(
     r"Artifact not found locally|Failed to get checksums|flashInferMetaInfo.h not found"
     r"|Failed to load cubin"
@@ -64,4 +65,6 @@ def explaining_refusals(case: AttentionCase) -> Iterator[None]:
         if "Unsupported group_size" in str(error) and group not in _GROUP_SIZES_ALWAYS_SUPPORTED:
             reason = f"FlashInfer's CUDA-core decode does not support groups of {group} heads"
             raise NotChecked(reason) from error
+        if "Invalid configuration" in str(error) and case.head_size > HEAD_SIZE_ALWAYS_SUPPORTED:
+            raise NotChecked(f"this FlashInfer has no head size {case.head_size}") from error
         raise

@@ -94,12 +94,9 @@ class Inputs:
         return tensor
 
     def poison_cache(self, cache: torch.Tensor, table: PageTable, poison: float) -> None:
-        """`cache` has a row for each page. To fill all below high pages would take gigabytes."""
+        """On a simulated GPU, all that lies below high pages would take gigabytes of RAM."""
         with self.gpu.direct(cache) as (own,):
-            # Some backends have keys and values on the first axis.
-            pages = (own if len(own) == table.pool_size else own.transpose(0, 1)).view(
-                self.kv_dtype
-            )
+            pages = table.by_page(own).view(self.kv_dtype)
             for part in (pages[:1], pages[table.first_page - 1 if self.gpu.simulated else 1 :]):
                 part.fill_(poison)
 
@@ -160,6 +157,10 @@ class PageTable:
                 tuple(pages[shared:] for pages in self.pages),
             ),
         )
+
+    def by_page(self, cache: torch.Tensor) -> torch.Tensor:
+        """With a row for each page. Some backends have keys and values on the first axis."""
+        return cache if len(cache) == self.pool_size else cache.transpose(0, 1)
 
     def block_table(self) -> torch.Tensor:
         table = np.zeros((len(self.pages), max(1, *map(len, self.pages))), dtype=np.int32)

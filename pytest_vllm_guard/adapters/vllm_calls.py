@@ -223,7 +223,7 @@ def _forward(
             starts = [0] * len(computed)
             keys, values = inputs.context_rows(starts, computed)
             _write_cache(
-                module, cache, keys, values, table.slots(starts, computed).to(cache.device)
+                module, cache, table, keys, values, table.slots(starts, computed).to(cache.device)
             )
         keys, values = inputs.context_rows(computed, case.kv_lens)
         with call_with_known(
@@ -250,7 +250,12 @@ def _simulating(inputs: Inputs) -> Iterator[None]:
 
 
 def _write_cache(
-    module: Any, cache: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, slots: torch.Tensor
+    module: Any,
+    cache: torch.Tensor,
+    table: PageTable,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    slots: torch.Tensor,
 ) -> None:
     """Stands for the earlier steps, with the kernel that they would have used."""
     if hasattr(module.impl, "do_kv_cache_update"):
@@ -258,5 +263,5 @@ def _write_cache(
     else:
         scales = (module._k_scale, module._v_scale)
         torch.ops._C_cache_ops.reshape_and_cache_flash(
-            keys, values, cache[:, 0], cache[:, 1], slots, module.kv_cache_dtype, *scales
+            keys, values, *table.by_page(cache).unbind(1), slots, module.kv_cache_dtype, *scales
         )

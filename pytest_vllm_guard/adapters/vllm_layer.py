@@ -84,7 +84,9 @@ class Layer:
             shape = backend.get_kv_cache_shape(
                 pages, spec.block_size, spec.num_kv_heads, spec.head_size
             )
-            order = backend.get_kv_cache_stride_order()
+            order = range(len(shape))
+            with contextlib.suppress(NotImplementedError):
+                order = backend.get_kv_cache_stride_order()
             stored = raw.view(spec.dtype).view([shape[axis] for axis in order])
             cache = stored.permute([order.index(axis) for axis in range(len(order))])
         self.module.kv_cache = [cache] if isinstance(self.module.kv_cache, list) else cache
@@ -187,7 +189,10 @@ def _choose_backend(backend: str, allow_trtllm: bool) -> dict[str, Any]:
         config = require("AttentionConfig", "vllm.config")
         trtllm = None if allow_trtllm else False
         return {"attention_config": config(backend=backend, use_trtllm_attention=trtllm)}
-    os.environ["VLLM_ATTENTION_BACKEND"] = backend
+    names = getattr(find("_Backend", "vllm.platforms.interface"), "__members__", ())
+    # While there were two engines, some backends had a name for each.
+    is_suffixed = backend not in names and f"{backend}_VLLM_V1" in names
+    os.environ["VLLM_ATTENTION_BACKEND"] = f"{backend}_VLLM_V1" if is_suffixed else backend
     if allow_trtllm:
         os.environ.pop("VLLM_USE_TRTLLM_ATTENTION", None)
     else:

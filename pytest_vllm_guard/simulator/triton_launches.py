@@ -25,26 +25,27 @@ def simulating(capability: tuple[int, int], interprets: bool) -> Iterator[None]:
     """Every kernel is compiled for this GPU. With `interprets`, it is run on the CPU too."""
     triton_interpreter.install()
     triton_floats.install()
-    interpret = InterpretedFunction.run
+    interpret = GridExecutor.__call__
     launches: list[tuple[Variant, tuple[int, ...]]] = []
 
-    def run(kernel: Any, *positional: Any, grid: Any, warmup: bool, **named: Any) -> None:
+    def run(kernel: Any, *positional: Any, **named: Any) -> None:
         arguments = {**dict(zip(kernel.arg_names, positional, strict=False)), **named}
-        size = tuple(grid(arguments) if callable(grid) else grid)
-        if warmup or 0 in size:
+        size = tuple(kernel.grid(arguments) if callable(kernel.grid) else kernel.grid)
+        if 0 in size:
             return
         launches.append((_variant(kernel, arguments, capability), size))
         if interprets:
             tensors = {k: v for k, v in arguments.items() if isinstance(v, torch.Tensor)}
             with shadows(list(tensors.values())) as aliases:
                 arguments.update(zip(tensors, aliases, strict=True))
-                interpret(kernel, grid=size, warmup=False, **arguments)
+                kernel.grid = size
+                interpret(kernel, **arguments)
 
-    InterpretedFunction.run = run
+    GridExecutor.__call__ = run
     try:
         yield
     finally:
-        InterpretedFunction.run = interpret
+        GridExecutor.__call__ = interpret
     needs = needs_of([variant for variant, _ in launches])
     with execution.paused():
         for (variant, size), (threads, shared_memory) in zip(launches, needs, strict=True):
@@ -55,7 +56,7 @@ def _variant(kernel: Any, arguments: dict[str, Any], capability: tuple[int, int]
     """Triton also specialises on the values of integers. Here the first that come stand for all."""
     function = kernel.fn
     described = {k: v.dtype if isinstance(v, torch.Tensor) else v for k, v in arguments.items()}
-    variables = set(kernel.arg_names) - _constants_of(kernel)
+    variables = set(kernel.arg_names) - set(kernel.constexprs)
     deciding = {
         name: type(value) if name in variables and type(value) in (int, float) else value
         for name, value in described.items()
@@ -63,11 +64,6 @@ def _variant(kernel: Any, arguments: dict[str, Any], capability: tuple[int, int]
     sources = _fingerprint_of_sources(function.__module__)
     key = fingerprint(triton.__version__, sources, function.__name__, deciding, capability)
     return Variant(function.__module__, function.__name__, described, capability, key)
-
-
-@functools.cache
-def _constants_of(kernel: Any) -> set[str]:
-    return set(GridExecutor(kernel.fn, kernel.arg_names, ()).constexprs)
 
 
 @functools.cache

@@ -43,6 +43,13 @@ def test_a_triton_kernel_is_compiled_for_the_class(run_suite, altered_vllm, old,
     assert summary in result["finding"]["summary"]
 
 
+def test_a_missing_trtllm_gen_kernel_is_told_from_a_head_size_that_is_not_offered(run_suite):
+    (bug,) = run_suite("flashinfer-0.6.11", "-m", "b200", "-k", "flashinfer_3343").results.values()
+    assert (bug["outcome"], bug["known_bug"]) == ("failed", "flashinfer_3343")
+    (older,) = run_suite(MIDDLE, "-m", "b200", "-k", "flashinfer_3343").results.values()
+    assert older["reason"] == "this FlashInfer has no head size 512"
+
+
 def test_trtllm_gen_is_launched_where_its_kernels_are_installed(run_suite):
     chosen = "(trtllm-gen and not known_bugs and not lengths) or (test_step and default)"
     run = run_suite(MIDDLE, "-m", "b200", "-k", chosen)
