@@ -8,6 +8,7 @@ Each of 200 random cases is run every way in turn. Exits with 1 if a target is m
 from __future__ import annotations
 
 import argparse
+import importlib
 import os
 import random
 import sys
@@ -70,6 +71,7 @@ def kernel_seconds(
 def benchmark(others: list[Path]) -> bool:
     from pytest_vllm_guard import checks
 
+    importlib.import_module("flashinfer")  # first, since it probes for what is not modelled
     start(PROFILE.simulated())
     gpu, chance = Gpu(PROFILE.simulated()), random.Random(0)
     cases = [random_case(chance) for _ in range(CASES)]
@@ -90,11 +92,11 @@ def benchmark(others: list[Path]) -> bool:
         print(f"{name}: {1000 * seconds / CASES:.1f} ms a case, {share:.2f} of one thread's rate")
 
     def cost(tokens: int) -> float:
-        case = prefill([tokens], [tokens], HEADS[0])
+        case = prefill([tokens], [tokens], HEADS[0], split_kv=False)
         return min(kernel_seconds(case, gpu, {"": {"threads": 1}})[""] for _ in range(3))
 
-    small, large = cost(512), cost(2048)
-    print(f"512 x 512: {small:.2f} s; 2,048 x 2,048: {large:.2f} s")
+    small, large = cost(768), cost(3072)
+    print(f"768 x 768: {small:.2f} s; 3,072 x 3,072: {large:.2f} s")
     met = [report("cost for each unit of work, at 16 times the work", large / small / 16, high=1.2)]
     for path in others:
         met.append(report(f"rate, against {path}", totals[str(path)] / totals["one thread"], low=1))
