@@ -25,6 +25,7 @@ from pytest_vllm_guard.isolation.processes import ask_a_fork
 from pytest_vllm_guard.simulator import cpu_platform
 from pytest_vllm_guard.simulator.build import build_libraries, build_tools
 from pytest_vllm_guard.simulator.environment import simulator_variables
+from pytest_vllm_guard.simulator.executor_build import build_executor
 
 
 class GpuEnvironments:
@@ -58,6 +59,8 @@ class GpuEnvironments:
                 self._variables[target] = {**stack.common_variables(), **cpu_platform.variables()}
             elif target.simulated:
                 self._prepare_simulated(target)
+                if needs_flashinfer and items[0].config.getoption("guard_emulate") != 0:
+                    build_executor()
             else:
                 self._prepare_real(target, needs_flashinfer)
 

@@ -4,26 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch.utils._python_dispatch import TorchDispatchMode
-
 from pytest_vllm_guard.adapters.gpu import Gpu
 from pytest_vllm_guard.adapters.inputs import FP8, scatter_rows
 from pytest_vllm_guard.datatypes.errors import HarnessError
 from pytest_vllm_guard.simulator import execution
+from pytest_vllm_guard.simulator.tensors import EagerMode
 
 _OPERATION = "_C_cache_ops::reshape_and_cache_flash"
 
 
-class CacheWrites(TorchDispatchMode):  # type: ignore[misc]
+class CacheWrites(EagerMode):
     """vLLM's launcher runs, and then torch moves the rows, with the very arguments that it got."""
 
     def __init__(self, gpu: Gpu) -> None:
         super().__init__()
         self._gpu = gpu
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     def __torch_dispatch__(
         self, operation: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None

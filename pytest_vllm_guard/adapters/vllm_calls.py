@@ -47,6 +47,8 @@ _INTERPRETER_SLOWNESS = 20
 
 
 def plan(case: AttentionCase, gpu: Gpu) -> PlannedCall:
+    if case.backend == "flash_attn" and gpu.simulated:
+        raise NotChecked("FlashAttention is machine code only, and needs a real GPU")
     case = _decodes_first(case)
     inputs = Inputs(case, gpu)
     layer = layer_for(_deployment(inputs), gpu.device)

@@ -72,7 +72,7 @@ def _load(path: Path | None) -> ctypes.CDLL:
     try:
         return ctypes.CDLL(str(path or build_executor()))
     except SetupError as error:
-        raise HarnessError(f"the PTX executor, which is C++20, was not built: {error}") from error
+        raise HarnessError(str(error)) from error
 
 
 def _share_of_cores() -> int:

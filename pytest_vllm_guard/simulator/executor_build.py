@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from pytest_vllm_guard.cache import build_once, contents_of, fingerprint, run_compiler
+from pytest_vllm_guard.datatypes.errors import SetupError
 
 SOURCES = Path(__file__).with_name("ptx")
 FLAGS = (
@@ -42,4 +43,7 @@ def build_executor(use_vectors: bool = True) -> Path:
         run_compiler("CXX", *flags, "-shared", *objects, "-o", folder / "executor.so")
 
     key = fingerprint(contents_of(SOURCES), flags, os.uname().machine)
-    return build_once(f"executor/{key}", build) / "executor.so"
+    try:
+        return build_once(f"executor/{key}", build) / "executor.so"
+    except SetupError as error:
+        raise SetupError(f"the PTX executor (C++20): {error}, or use --guard-emulate=0") from error

@@ -72,12 +72,14 @@ def as_array(tensor: torch.Tensor) -> NDArray[Any]:
     )
 
 
-class _RunOnCpu(TorchDispatchMode):  # type: ignore[misc]
+class EagerMode(TorchDispatchMode):  # type: ignore[misc]
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         """Dynamo is off, and torch's guard against it slows every operation."""
         return False
 
+
+class _RunOnCpu(EagerMode):
     def __torch_dispatch__(
         self, operation: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
