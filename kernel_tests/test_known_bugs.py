@@ -181,3 +181,15 @@ def five_queries_with_large_heads(gpu, tier):
 def test_flashinfer_3343_head_size_512_with_drafts(case, check_attention):
     """From 33 rows a KV head, the launcher picks a kernel that was never built."""
     check_attention(case)
+
+
+def more_rows_to_merge_than_blocks(gpu, tier):
+    return [make("paged_prefill", "fa2", ((64,) * 7, (320,) * 7), (12, 1), **usual_module(gpu))]
+
+
+@pytest.mark.b200
+@pytest.mark.known_bug("flashinfer_merge_race")
+@pytest.mark.guard_cases(cases=more_rows_to_merge_than_blocks)
+def test_flashinfer_merge_race(case, check_attention):
+    """A warp starts on the next row while others still read the last one's shared memory."""
+    check_attention(case)

@@ -10,7 +10,7 @@ from conftest import FLASHINFER_ALONE, NEWEST, OLD, python_of
 
 def test_vllm_0_10_2_has_the_b200_sigfpe(run_suite):
     just_below = "test_shared_prefix and native and 12x1 and (q64x7-kv320 or q64x8-kv304)"
-    run = run_suite(OLD, "-m", "b200", "-k", f"vllm_27194 or ({just_below})")
+    run = run_suite(OLD, "-m", "b200", "--guard-emulate=0", "-k", f"vllm_27194 or ({just_below})")
     assert list(run.outcomes.values()) == ["failed", "failed", "passed", "passed"]
     crash, twin = list(run.results.values())[:2]
     assert "Crashed with SIGFPE" in crash["detail"]
@@ -18,6 +18,11 @@ def test_vllm_0_10_2_has_the_b200_sigfpe(run_suite):
     assert twin["finding"]["summary"] == "launch audit: launched with 16 KV heads, planned 8"
     assert "Known bug vllm_27194: move to vllm 0.11.0 or later" in run.output
     assert run.status == 1
+
+
+def test_flashinfer_0_3_1_races_in_its_merge(run_suite):
+    run = run_suite(OLD, "-m", "b200", "-k", "merge_race or (native and 12x1 and q64x7-kv320)")
+    assert [r["known_bug"] for r in run.results.values()] == ["flashinfer_merge_race"] * 2
 
 
 def test_the_newest_vllm_passes_the_quick_tier_and_says_it_was_simulated(run_suite, tmp_path):

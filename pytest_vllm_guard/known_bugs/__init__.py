@@ -31,6 +31,8 @@ class KnownBug:
     fixed_in: str | None = None
     in_kernel: bool = False
     """It shows only where kernels run, so a host-only pass says nothing about it."""
+    is_vague: bool = False
+    """Its symptom could have any cause, so after the fix only its own test names it."""
 
     def can_show(self, facts: Mapping[str, Any], gpu: GpuTarget) -> bool:
         on_this_gpu = not self.hardware or not gpu.markers.isdisjoint(self.hardware)
@@ -73,6 +75,8 @@ def identify(
     """Of several that match: the `expected` one, else one that is not fixed, else the narrowest."""
 
     def matches(bug: KnownBug) -> bool:
+        if bug.is_vague and bug.id != expected and bug.is_fixed_in(versions):
+            return False
         # A crash loses the facts of a scenario, for which its test's marker then vouches.
         scenario = {k: v for k, v in bug.scenario.items() if k in facts or bug.id != expected}
         return replace(bug, scenario=scenario).can_show(facts, gpu) and bug.has_symptom(finding)

@@ -43,6 +43,13 @@ def test_a_triton_kernel_is_compiled_for_the_class(run_suite, altered_vllm, old,
     assert summary in result["finding"]["summary"]
 
 
+def test_the_merge_races_again_without_its_barrier(run_suite, altered):
+    header = "data/include/flashinfer/attention/cascade.cuh"
+    barrier = "on smaller `num_index_sets`\n    __syncthreads();"
+    run = run_suite(NEWEST, "-k", "merge_race", env=altered("flashinfer", header, barrier, ""))
+    assert "fixed it, so it has come back" in run.output
+
+
 def test_a_missing_trtllm_gen_kernel_is_told_from_a_head_size_that_is_not_offered(run_suite):
     (bug,) = run_suite("flashinfer-0.6.11", "-m", "b200", "-k", "flashinfer_3343").results.values()
     assert (bug["outcome"], bug["known_bug"]) == ("failed", "flashinfer_3343")
