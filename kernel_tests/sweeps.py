@@ -142,7 +142,8 @@ def ragged_prefill(gpu: GpuTarget, tier: str) -> Iterator[AttentionCase]:
 @sweep
 def small_prefills(gpu: GpuTarget, tier: str) -> Iterator[AttentionCase]:
     axes = {"batch": geometry.SMALL_BATCHES, "cuda_graph": (False, True)}
-    return combine("paged_prefill", prefill_backends(gpu), gpu, tier, **axes)
+    yield from combine("paged_prefill", prefill_backends(gpu), gpu, tier, **axes)
+    yield from combine("ragged_prefill", prefill_backends(gpu), gpu, tier, **axes)
 
 
 @sweep

@@ -72,7 +72,11 @@ void Decoder::lay_out_variables() {
   for (const Variable& each : kernel_.dynamic_shared) end = align(end, each.alignment);
   for (const Variable& each : kernel_.dynamic_shared) place(each, end);
   symbols_["WARP_SZ"] = kLanes;
-  symbols_["%cluster_ctarank"] = 0;  // Only clusters of one block are executed.
+  // Only clusters of one block are executed.
+  for (Text place :
+       {"%cluster_ctarank", "%cluster_ctaid.x", "%cluster_ctaid.y", "%cluster_ctaid.z"}) {
+    symbols_[place] = 0;
+  }
 }
 
 // An unknown instruction matters only if it is reached.
