@@ -39,6 +39,8 @@ def simulating(capability: tuple[int, int], interprets: bool) -> Iterator[None]:
             with shadows(list(tensors.values())) as aliases:
                 arguments.update(zip(tensors, aliases, strict=True))
                 kernel.grid = size
+                # It works in place here, and copying back would touch every page of the cache.
+                kernel._restore_args_dev = lambda *_: None
                 interpret(kernel, **arguments)
 
     GridExecutor.__call__ = run
