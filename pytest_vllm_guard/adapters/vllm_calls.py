@@ -24,7 +24,7 @@ from pytest_vllm_guard.adapters.inputs import (
     int32,
     offsets,
 )
-from pytest_vllm_guard.adapters.probing import accepts, call_with_known, require
+from pytest_vllm_guard.adapters.probing import accepts, call_with_known, find, require
 from pytest_vllm_guard.adapters.vllm_cache_write import CacheWrites
 from pytest_vllm_guard.adapters.vllm_layer import LAYER_NAME, Deployment, Layer, layer_for
 from pytest_vllm_guard.datatypes.cases import AttentionCase
@@ -64,9 +64,10 @@ def plan(case: AttentionCase, gpu: Gpu) -> PlannedCall:
             )
     dtypes = [getattr(metadata, f"q_data_type{part}", None) for part in ("", "_prefill", "_decode")]
     plans = _read_plans(metadata, table, inputs)
-    poison = (
-        flashinfer_calls.FINITE_POISON if any(each.is_prebuilt for each in plans) else float("nan")
+    loads_whole_pages = any(each.is_prebuilt for each in plans) or (
+        case.backend == "triton" and _tritons_tiles_are_pages()
     )
+    poison = flashinfer_calls.FINITE_POISON if loads_whole_pages else float("nan")
     return PlannedCall(
         inputs,
         plans,
@@ -75,6 +76,12 @@ def plan(case: AttentionCase, gpu: Gpu) -> PlannedCall:
         or (case.backend in _ONE_KERNEL and layer.quantises_queries),
         slowness=_INTERPRETER_SLOWNESS if case.backend == "triton" else 1,
     )
+
+
+def _tritons_tiles_are_pages() -> bool:
+    """Until it had tiles of its own, the kernel read all of a page, as vLLM zeroes its cache."""
+    kernel = find("kernel_unified_attention_2d", "vllm.attention.ops.triton_unified_attention")
+    return kernel is not None and "TILE_SIZE" not in kernel.arg_names
 
 
 def _decodes_first(case: AttentionCase) -> AttentionCase:
