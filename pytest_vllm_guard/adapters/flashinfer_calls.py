@@ -16,6 +16,7 @@ from pytest_vllm_guard.adapters.flashinfer_support import (
     HEAD_SIZE_ALWAYS_SUPPORTED,
     NO_TRTLLM_KERNELS,
     TRTLLM_KERNEL,
+    takes_fp8_queries,
 )
 from pytest_vllm_guard.adapters.gpu import Gpu
 from pytest_vllm_guard.adapters.inputs import (
@@ -38,7 +39,7 @@ FINITE_POISON = 256.0
 
 
 def plan(case: AttentionCase, gpu: Gpu) -> PlannedCall:
-    fp8_queries = case.dtype == "fp8" and case.backend in ("fa3", "trtllm-gen")
+    fp8_queries = takes_fp8_queries(case)
     inputs = Inputs(case, gpu, fp8_queries)
     planner = _trtllm if case.backend == "trtllm-gen" else _PLANNERS[case.api]
     plans, run = planner(case, inputs)

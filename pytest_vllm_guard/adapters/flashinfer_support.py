@@ -32,13 +32,16 @@ def decode_backends(gpu: GpuTarget) -> tuple[str, ...]:
     return ("fa2", "cuda-core", *(("trtllm-gen",) if gpu.capability[0] == 10 else ()))
 
 
+def takes_fp8_queries(case: AttentionCase) -> bool:
+    return case.dtype == "fp8" and case.backend in ("fa3", "trtllm-gen")
+
+
 def is_supported(case: AttentionCase, gpu: GpuTarget) -> bool:
     """False for what FlashInfer's API or documentation rules out in every release."""
     if case.dtype == "bf16" and not gpu.has_bf16:
         return False
-    sums_coarsely = case.dtype == "fp8" and case.backend in ("fa3", "trtllm-gen")
-    if sums_coarsely and case.logits in ("huge", "very_negative"):
-        return False
+    if takes_fp8_queries(case) and case.logits in ("huge", "very_negative"):
+        return False  # tensor cores sum fp8 products too coarsely
     if case.backend == "trtllm-gen":
         return (
             case.api in ("paged_prefill", "batch_decode")

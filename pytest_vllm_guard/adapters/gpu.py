@@ -73,7 +73,7 @@ class Gpu:
     def _raise_what_kernels_met(self) -> None:
         __tracebackhide__ = True
         ending = execution.take_ending()
-        if ending is None or ending.kind == "finished":
+        if ending is None:
             return
         if ending.kind == "binary":
             raise NoPtx(f"the kernel {ending.kernel} is machine code only")

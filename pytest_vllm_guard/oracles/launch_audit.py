@@ -12,7 +12,7 @@ from pytest_vllm_guard.datatypes.plans import PersistentSchedule, Plan, Schedule
 
 _MERGE = re.compile("MergeStates")
 # Kernels around attention that have no plan: merges, the cache write, quantisation.
-_HELPER = re.compile("Merge|reshape_and_cache|quant|[rR]educ")
+_HELPER = re.compile("Merge|reshape_and_cache|quant|[rR]eduction|reduce_segments")
 
 
 def audit_refusals(log: DeviceLog) -> None:

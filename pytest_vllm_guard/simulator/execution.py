@@ -23,7 +23,7 @@ _MOST_STEPS = 1 << 28
 @dataclass(frozen=True)
 class Ending:
     kind: str
-    """`finished`, `fault`, `unknown` for what is not modelled, or `binary` for a lack of PTX."""
+    """`fault`, `unknown` for what is not modelled, or `binary` for a lack of PTX."""
     kernel: str
     why: str
 
@@ -41,7 +41,7 @@ def paused() -> contextlib.AbstractContextManager[None]:
 
 
 def take_ending() -> Ending | None:
-    """Of the last kernel that was executed since the last call."""
+    """Of a kernel that ended early since the last call."""
     text = library().guard_take_ending().decode(errors="replace")
     if not text:
         return None

@@ -74,9 +74,8 @@ void execute(const Kernel& kernel, const LaunchShape& shape, void** arguments) {
   const char* why;
   const ptx::Ending result = executor(&job, &why);
   if (result != ptx::Ending::kFinished) {
-    return stop(result == ptx::Ending::kFault ? "fault" : "unknown", kernel, why);
+    stop(result == ptx::Ending::kFault ? "fault" : "unknown", kernel, why);
   }
-  ending() = join("\t", "finished", kernel.name, "");
 }
 
 }  // namespace guard
@@ -88,7 +87,7 @@ ptx::Execute guard_swap_executor(ptx::Execute function) {
   return std::exchange(guard::executor, function);
 }
 
-// How the last kernel ended, or nothing if none has been executed since the last call.
+// Why a kernel ended early since the last call, or nothing if none did.
 const char* guard_take_ending() {
   thread_local std::string taken;
   taken = std::exchange(guard::ending(), {});
