@@ -142,3 +142,19 @@ KERNEL unusual(int* out, int goes_there) {
   if (goes_there) asm volatile("pmevent 1;");
   *out = 1;
 }
+
+KERNEL misbehave(const int* bytes, int how, int number) {
+  __shared__ alignas(16) uint64_t room[2];
+  const uint32_t at = shared_address(room);
+  if (how == 0) __trap();
+  if (how == 1) asm volatile("bar.sync %0;" ::"r"(number));
+  if (how == 2) {
+    asm volatile(
+        "mbarrier.init.shared.b64 [%0], 1; mbarrier.arrive.shared.b64 _, [%0], %1;" ::"r"(at),
+        "r"(number));
+  }
+  if (how == 3) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(at), "l"(bytes),
+                 "r"(number));
+  }
+}

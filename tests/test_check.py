@@ -5,6 +5,10 @@ import subprocess
 import pytest
 from conftest import CHECKOUT, MIDDLE, MODELS, OLD, model_like
 
+from pytest_vllm_guard.datatypes.deployments import ServeCommand
+from pytest_vllm_guard.deployment import resolving
+from pytest_vllm_guard.hardware.profiles import PROFILES
+
 MOE = MODELS / "moe"
 
 
@@ -78,6 +82,19 @@ def test_a_model_that_cannot_be_had_is_not_checked(check):
     run = check("--", "HF_HUB_OFFLINE=1", "vllm", "serve", "nobody/nothing", stack=OLD)
     assert run.status == 3
     assert "--model" in run.output
+
+
+@pytest.mark.parametrize(
+    ("end", "note"),
+    [("os.abort()", "ended with status -6"), ("time.sleep(600)", "ended when 10 s had passed")],
+)
+def test_a_process_that_dies_or_hangs_is_not_checked(write, tmp_path, monkeypatch, end, note):
+    write(f"import os, time; print('last words', flush=True); {end}", "broken/torch.py")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "broken"))
+    monkeypatch.setattr(resolving, "_LIMIT_SECONDS", 10)
+    found = resolving.resolve(ServeCommand(["m"], "."), PROFILES["b200"].simulated())
+    assert [(each.subject, each.outcome) for each in found.judgements] == [("torch", "not_checked")]
+    assert found.notes == [f"vLLM's process {note}. Its last line: last words"]
 
 
 def test_a_driver_that_is_too_old(check, machine_with, write):

@@ -123,8 +123,9 @@ def test_what_was_assumed_is_said(write):
         ('\nvllm serve "m', "serve.sh:2 is not shell syntax"),
         ("A=xx\n" + "A=$A$A\n" * 60 + "vllm serve $A", "longer than a command line can be"),
         (". ./serve.sh", "starts no vLLM server"),
+        ("{ " * 2000 + "vllm serve m" + "; }" * 2000, "is nested too deeply"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_script_that_cannot_be_read_says_why(write, source, message):
     with pytest.raises(SetupError, match=message):

@@ -138,6 +138,23 @@ def test_a_stray_access_names_the_first_block_that_makes_it(run, step, text):
     assert text in run("peek", integers(16), step, integers(1), grid=(500, 1, 1), threads=4)
 
 
+@pytest.mark.parametrize(
+    ("how", "right", "wrong", "text"),
+    [
+        (1, 15, 16, "there is no barrier 16"),
+        (2, 1, 2, "an mbarrier has more arrivals than it expects"),
+        (3, 16, 17, "a copy reads more bytes than it writes"),
+    ],
+)
+def test_a_number_beyond_its_limit_is_a_fault(run, how, right, wrong, text):
+    assert run("misbehave", integers(8), how, right, block=(1, 1, 1)) == "finished"
+    assert run("misbehave", integers(8), how, wrong, block=(1, 1, 1)).startswith(f"fault: {text}")
+
+
+def test_a_trap_is_a_fault(run):
+    assert run("misbehave", integers(8), 0, 0).startswith("fault: the kernel gave up")
+
+
 def test_an_unknown_instruction_is_named_if_it_is_reached(run):
     assert run("unusual", integers(1), 0) == "finished"
     assert run("unusual", integers(1), 1) == "unknown: `pmevent`"

@@ -21,7 +21,10 @@ def test_a_downgrade_names_its_bugs_and_resumes_after_an_interruption(vllm_guard
     command = [python_of("lint"), "-m", "pytest_vllm_guard", *words]
     with subprocess.Popen(command, cwd=tmp_path) as first:
         wait_until((tmp_path / "out/new-kernel.json").exists, seconds=600)
+        second = vllm_guard(*words, stack="lint")
         first.send_signal(signal.SIGTERM)
+    assert second.status == 2
+    assert "another upgrade is writing to" in second.output
     assert first.returncode == 130
 
     run = vllm_guard(*words, stack="lint")
