@@ -168,6 +168,19 @@ def test_a_killed_run_leaves_a_record_to_resume(run_pytest, vllm_guard, write, t
     assert (resumed.complete, resumed.selected) == (True, 3)
 
 
+def test_a_resumed_run_keeps_the_earlier_leaks(write, tmp_path):
+    write("""
+        import subprocess, pytest
+        @pytest.mark.parametrize("seconds", ["601", "602"])
+        def test_it(seconds): subprocess.Popen(["sleep", seconds])
+    """)
+    command = [sys.executable, "-m", "pytest", "--guard", "--guard-json=r.json", "--guard-resume"]
+    for chosen in ("601", "test_it"):
+        subprocess.run([*command, "-k", chosen], cwd=tmp_path, check=True)
+    leaks = RunRecord.read(tmp_path / "r.json").leaks
+    assert [leak["command"] for leak in leaks] == ["sleep 601", "sleep 602"]
+
+
 class Page(html.parser.HTMLParser):
     def __init__(self, source):
         super().__init__()

@@ -55,6 +55,7 @@ class Recorder:
         self._results = {each.id: each for each in self._earlier.results} if self._earlier else {}
         self._resumed = len(self._results)
         self._fixed_bugs = set(self._earlier.known_bugs) if self._earlier else set()
+        self._earlier_leaks = self._earlier.leaks if self._earlier else []
         self._leaks: list[dict[str, Any]] = []
         self._started = datetime.now(timezone.utc)
         self._next_checkpoint = 0.0
@@ -66,7 +67,7 @@ class Recorder:
         record = self._earlier or RunRecord.begin(
             self._config.invocation_params.args, self._config.getoption("guard_tier"), self._started
         )
-        record.complete, record.exit_status, record.leaks = False, None, self._leaks
+        record.complete, record.exit_status = False, None
         record.min_checked = self._config.getoption("guard_min_checked")
         return record
 
@@ -100,6 +101,7 @@ class Recorder:
             r for r in self._results.values() if r.is_checked or r.finding or r.reason is not None
         ]
         record.known_bugs = self._bug_statuses(record.results)
+        record.leaks = self._earlier_leaks + self._leaks
         return record
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
