@@ -83,8 +83,8 @@ def add_options(parser: pytest.Parser) -> None:
     add(
         "--guard-serve",
         type=_command_line,
-        metavar="'MODEL FLAGS'",
-        help="what follows `vllm serve` for the `server` fixture, in place of the tiny model",
+        metavar="'[vllm serve] MODEL FLAGS'",
+        help="what the `server` fixture starts, in place of the tiny model",
     )
     add(
         "--guard-soak",
@@ -107,6 +107,7 @@ def _command_line(text: str) -> str:
         words = shlex.split(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"{error}; quote it as for a shell") from None
-    if not words or words[:2] == ["vllm", "serve"]:
+    arguments = words[2:] if words[:2] == ["vllm", "serve"] else words
+    if not arguments:
         raise argparse.ArgumentTypeError("give what follows `vllm serve`: the model, then flags")
-    return text
+    return shlex.join(arguments)

@@ -97,7 +97,7 @@ def test_without_vllm_one_line_says_so(run_suite):
         ("tensor_parallel=2", [], "use `server`"),
         ("setups=[3]", [], "give it EngineSetup objects"),
         ("16", [], "name each setting"),
-        ("", ["--guard-serve=vllm serve m"], "give what follows `vllm serve`"),
+        ("", ["--guard-serve=vllm serve"], "give what follows `vllm serve`"),
         ("", ["--guard-serve=m 'x"], "quote it as for a shell"),
         ("", ["--guard-examples=none"], "no whole number"),
         ("", ["--guard-stall=0"], "seconds above 0"),

@@ -59,11 +59,38 @@ from pytest_vllm_guard.datatypes.engines import *
 print(shlex.join(serve_arguments({setup!r}, CPU_PLATFORM)))
 """
     flags = subprocess.check_output([python_of(NEWEST), "-c", source], text=True).splitlines()[-1]
-    options = [f"--guard-serve={flags}", "--guard-soak=30", "--guard-gpu=sim"]
+    options = [f"--guard-serve=vllm serve {flags}", "--guard-soak=30", "--guard-gpu=sim"]
     files = [CHECKOUT / "engine_tests", "test_it.py", "-k", f"({RAMP}) or test_it"]
     soaked, injected = run_pytest(*files, *options, python=python_of(NEWEST)).results.values()
     assert (soaked["outcome"], soaked["evidence"]) == ("passed", "host-only")
     assert "had no effect" in injected["finding"]["summary"]
+
+
+def test_a_search_that_shows_nothing_does_not_pass(run_pytest, write):
+    write("""
+        import os, pytest
+        from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
+        def test_declined(engine, search_scenarios):
+            def play(actions): raise NotChecked("declined")
+            engine.play = play
+            search_scenarios()
+        def test_flaky(engine, search_scenarios, pid=os.getpid):
+            ours = pid()
+            def play(actions):
+                if pid() != ours: raise CheckFailed("tokens", "only in a fork")
+            engine.play = play
+            search_scenarios()
+        @pytest.mark.guard_engine(driver="async_llm", scheduling="sync")
+        def test_on_one_engine_as_on_a_gpu(search_scenarios): search_scenarios()
+    """)
+    run = run_pytest("--guard-gpu=sim", "--guard-examples=3", python=python_of(NEWEST))
+    declined, flaky, unforked = run.results.values()
+    assert declined["reason"].startswith("every generated scenario was declined")
+    assert "failed once, then passed" in flaky["finding"]["summary"]
+    assert (unforked["outcome"], unforked["properties"]["guard_scenarios"]) == (
+        "passed",
+        {"passed": 3},
+    )
 
 
 @pytest.mark.parametrize(
