@@ -1,5 +1,6 @@
 """The stand-in runtime, through small CUDA programs and torch, as users' own tests meet it."""
 
+import re
 import subprocess
 
 import pytest
@@ -8,6 +9,7 @@ from pytest_vllm_guard.hardware.toolkit import find_toolkit
 from pytest_vllm_guard.simulator.build import CXX_FLAGS, NATIVE, explain_build_failure
 
 KERNELS = """
+    #include <cuda.h>
     #include <cuda_runtime.h>
     __global__ void kernel() {}
     extern "C" int launch(int blocks_y, int threads, int shared, int opt_in) {
@@ -23,6 +25,19 @@ KERNELS = """
     __global__ void unusual() { asm volatile("pmevent 1;"); }
     extern "C" void launch_count(int* out, int threads) { count<<<1, threads>>>(out); }
     extern "C" void launch_unusual() { unusual<<<1, 1>>>(); }
+    extern "C" int launch_cluster(unsigned blocks, unsigned size) {
+      cudaLaunchAttribute cluster = {cudaLaunchAttributeClusterDimension};
+      cluster.val.clusterDim = {size, 1, 1};
+      const cudaLaunchConfig_t config = {blocks, 32, 0, nullptr, &cluster, 1};
+      return cudaLaunchKernelEx(&config, kernel);
+    }
+    extern "C" int encode(void* address, int rank, int box, int stride) {
+      CUtensorMap map;
+      const cuuint64_t sizes[] = {64, 64}, strides[] = {cuuint64_t(stride)};
+      const cuuint32_t boxes[] = {cuuint32_t(box), 8}, steps[] = {1, 1};
+      return cuTensorMapEncodeTiled(&map, {}, rank, address, sizes, strides, boxes, steps,
+                                    {}, {}, {}, {});
+    }
     extern "C" int make_graph() {
       cudaGraph_t graph;
       return cudaGraphCreate(&graph, 0);
@@ -54,7 +69,9 @@ def test_what_a_gpu_would_refuse_fails_the_test(run_pytest, write):
     write("""
         import ctypes, pytest
         @pytest.fixture
-        def library(): return ctypes.CDLL("./kernels.so")
+        def library():
+            ctypes.CDLL("./kernels.so", ctypes.RTLD_GLOBAL)
+            return ctypes.CDLL(None)
         def test_fits(gpu, library):
             library.launch(65535, 1024, 99 << 10, True)
             (launch,) = gpu.take_log().launches
@@ -66,6 +83,15 @@ def test_what_a_gpu_would_refuse_fails_the_test(run_pytest, write):
         def test_copy(gpu, library, seeded_randn):
             tensor = seeded_randn(8)
             library.overrun(ctypes.c_void_p(tensor.data_ptr()))
+        def test_memset(gpu, library, workspace):
+            library.cudaMemset(ctypes.c_void_p(workspace.data_ptr() + 1), 0, len(workspace))
+        def test_free(gpu, library): library.cudaFree(ctypes.c_void_p(256))
+        @pytest.mark.parametrize("blocks, size", [(16, 8), (16, 16), (9, 2)])
+        def test_cluster(gpu, library, blocks, size): library.launch_cluster(blocks, size)
+        MAPS = {"right": (256, 2, 16, 64), "address": (264, 2, 16, 64), "rank": (256, 0, 16, 64),
+                "box": (256, 2, 257, 64), "stride": (256, 2, 16, 72)}
+        @pytest.mark.parametrize("name", MAPS)
+        def test_map(gpu, library, name): library.encode(*MAPS[name])
         def test_unmodelled(gpu, library): library.make_graph()
         def test_host_dereference(workspace): ctypes.string_at(workspace.data_ptr(), 1)
     """)
@@ -78,6 +104,14 @@ def test_what_a_gpu_would_refuse_fails_the_test(run_pytest, write):
     assert "where the GPU's limit is 101376" in found["test_large_shared[l4]"]
     assert found["test_large_shared[b200]"] is None
     assert "a copy of 64 bytes overruns" in found["test_copy[l4]"]
+    assert "a memset of 413138944 bytes overruns" in found["test_memset[l4]"]
+    assert "not allocated is freed" in found["test_free[l4]"]
+    assert found["test_cluster[b200-16-8]"] is None
+    assert "a cluster of 16x1x1 in a grid of 16x1x1" in found["test_cluster[b200-16-16]"]
+    assert "a cluster of 2x1x1 in a grid of 9x1x1" in found["test_cluster[b200-9-2]"]
+    assert found["test_map[b200-right]"] is None
+    for name in ("address", "rank", "box", "stride"):
+        assert re.search(f"refuse a tensor map .*{name}", found[f"test_map[b200-{name}]"])
     assert "SIGSEGV" in found["test_host_dereference[l4]"]
     unmodelled = run.results["test_unmodelled[l4]"]
     assert (unmodelled["outcome"], unmodelled["evidence"]) == ("error", None)
@@ -99,6 +133,8 @@ def test_a_users_own_kernel_is_executed_on_request(run_pytest, write):
             with gpu.emulating(): assert counted(5) == [0, 1, 2, 3]
         def test_unknown(gpu):
             with gpu.emulating(): ctypes.CDLL("./kernels.so").launch_unusual()
+        def test_no_kernel(gpu):
+            with gpu.emulating(): assert torch.ones(1, device="cuda").item() == 1
     """)
     run = run_pytest("--guard-gpu=sim", "--guard-mode=reuse")
     assert [(r["outcome"], r["evidence"]) for r in run.results.values()] == [
@@ -106,6 +142,7 @@ def test_a_users_own_kernel_is_executed_on_request(run_pytest, write):
         ("passed", "emulated"),
         ("failed", "emulated"),
         ("not_checked", None),
+        ("passed", "host-only"),
     ]
     assert summaries(run)["test_stray[b200]"].startswith(
         "kernel: count: out-of-bounds access: 4 bytes at offset 16 of an allocation of 16 bytes, "

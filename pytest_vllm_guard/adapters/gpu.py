@@ -56,12 +56,13 @@ class Gpu:
         if self.runs_kernels:
             yield
             return
-        self._is_emulating = True
+        self._is_emulating, launches = True, runtime.count_launches()
         try:
             with execution.executing(**options):
                 yield
             self._raise_what_kernels_met()
-            self.emulations.append(True)
+            if runtime.count_launches() > launches:
+                self.emulations.append(True)
         except Exception as error:
             if not isinstance(error, CheckFailed):  # or an audit has named the cause
                 self._raise_what_kernels_met()

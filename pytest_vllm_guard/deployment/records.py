@@ -36,7 +36,7 @@ def _result(judgement: Judgement, gpu: GpuTarget, rerun: str) -> Result:
     if judgement.outcome == "not_checked":
         result.reason = text
     else:
-        result.evidence = "host-only" if gpu.simulated else "hardware"
+        result.evidence = "host-only"  # on a real GPU too, as no kernel ran
     if judgement.outcome == "failed":
         result.finding, result.rerun = Finding("check", text), rerun
     return result

@@ -7,9 +7,13 @@ from collections.abc import Iterable, Iterator
 
 from pytest_vllm_guard.datatypes.engines import CPU_PLATFORM
 from pytest_vllm_guard.report.record import Result, RunRecord
-from pytest_vllm_guard.report.verdict import cases, describe_gpus, describe_stack
-
-NOTHING_CHECKED = "Nothing was checked."
+from pytest_vllm_guard.report.verdict import (
+    NOTHING_CHECKED,
+    cases,
+    describe_gpus,
+    describe_stack,
+    what_happened,
+)
 
 _HOST_ONLY = (
     "In a host-only case no kernel ran: its plan and launches were audited, and no numbers were."
@@ -17,7 +21,7 @@ _HOST_ONLY = (
 
 
 def group_by_cause(results: Iterable[Result]) -> list[list[Result]]:
-    """Failures with one cause, the smallest case first in each group."""
+    """The smallest case first in each group. Unlike a verdict, it tells a bug's symptoms apart."""
     groups = defaultdict(list)
     for result in results:
         if result.finding:
@@ -72,6 +76,5 @@ def _counts(results: list[Result], tier: str) -> Iterator[str]:
 
 def _groups(groups: list[list[Result]]) -> Iterator[str]:
     for group in groups:
-        family = f"{group[0].family}: " if group[0].family else ""
-        yield f"  {cases(len(group))}: {family}{group[0].finding}"
+        yield f"  {cases(len(group))}: {what_happened(group[0])}"
         yield f"    {'smallest' if len(group) > 1 else 'rerun'}: {group[0].rerun}"

@@ -12,6 +12,7 @@ from pytest_vllm_guard.datatypes.errors import Status
 from pytest_vllm_guard.report.record import Result, RunRecord
 
 CHECK_PREFIX = "check::"
+NOTHING_CHECKED = "Nothing was checked."
 
 _TRACKED = re.compile(r"(vllm|flashinfer)_(\d+)")
 
@@ -134,7 +135,7 @@ def judge_run(record: RunRecord) -> Verdict:
     if failed:
         status, headline = Status.FOUND, f"{cases(len(failed))} failed, of {checked:,} checked."
     elif record.shortfall or not checked:
-        status, headline = Status.NOT_CHECKED, record.shortfall or "Nothing was checked."
+        status, headline = Status.NOT_CHECKED, record.shortfall or NOTHING_CHECKED
     elif needed or not record.complete:
         status, headline = (
             Status.NOT_CHECKED,

@@ -1,1 +1,1 @@
-"""A stand-in for the CUDA runtime, the driver and NVML. It checks launches and runs no kernel."""
+"""The machine in place of a GPU: a stand-in for CUDA and NVML, a PTX executor, a CPU platform."""

@@ -22,6 +22,7 @@ def library() -> ctypes.CDLL:
         raise HarnessError("the stand-in CUDA runtime is not loaded in this process")
     loaded.guard_take_log.restype = ctypes.c_char_p
     loaded.guard_take_ending.restype = ctypes.c_char_p
+    loaded.guard_count_launches.restype = ctypes.c_uint64
     loaded.guard_swap_executor.restype = ctypes.c_void_p
     loaded.guard_host_address.restype = ctypes.c_void_p
     loaded.guard_host_address.argtypes = [ctypes.c_void_p]
@@ -50,6 +51,10 @@ def set_scarce_clusters(scarce: bool) -> None:
 def launch_compiled(name: str, grid: Sequence[int], threads: int, shared_memory: int) -> None:
     """For a kernel that no library has registered."""
     library().guard_launch_compiled(name.encode(), *grid, threads, shared_memory)
+
+
+def count_launches() -> int:
+    return int(library().guard_count_launches())
 
 
 def take_log() -> DeviceLog:

@@ -37,6 +37,14 @@ def test_what_vllm_refuses_is_given_in_its_words(check, write, changes, words, r
     assert reason in run.problems["configuration"]
 
 
+def test_a_machine_with_too_few_gpus(check, machine_with, libraries):
+    """Our stand-in plays the driver, of a GPU that `check` takes for a real one."""
+    variables = machine_with("NVIDIA H100 80GB HBM3") | {"LD_LIBRARY_PATH": str(libraries)}
+    run = check("--guard-gpu=real", "--", "vllm", "serve", MOE, "-tp", "8", env=variables)
+    assert run.problems == {"GPUs": "it needs 8, and this machine has 1"}
+    assert {each["evidence"] for each in run.record["results"]} == {"host-only"}
+
+
 def test_the_sweep_finds_the_b200_crash_from_the_command_line_alone(run_suite):
     option = f"--guard-deployment=vllm serve {MOE} -tp 8"
     run = run_suite(OLD, option, "-k", "test_deployment and attention-short_shared")

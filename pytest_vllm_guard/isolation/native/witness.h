@@ -1,5 +1,5 @@
 // A library preloaded into every isolated process. It writes down how each one died, in files
-// that ../witness.py reads, and otherwise leaves the process as it would have been.
+// that ../records.py reads, and otherwise leaves the process as it would have been.
 #pragma once
 
 #include <signal.h>

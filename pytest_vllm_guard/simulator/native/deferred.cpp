@@ -33,8 +33,7 @@ void* guard_resolve(Deferred* function) {
 }
 
 #ifdef __x86_64__
-// Entered by a jump with a Deferred in %r11. Keeps the argument registers and the stack as they
-// are.
+// Entered by a jump with a Deferred in %r11. Keeps the argument registers and the stack.
 asm(R"(
   .text
   .globl guard_call_deferred

@@ -11,6 +11,7 @@ namespace {
 ptx::Execute executor = nullptr;
 unsigned host_threads;
 uint64_t most_steps;
+uint64_t launches = 0;
 
 std::string& ending() {
   static auto* text = new std::string;
@@ -61,6 +62,7 @@ void stop(const char* kind, const Kernel& kernel, const char* why) {
 }  // namespace
 
 void execute(const Kernel& kernel, const LaunchShape& shape, void** arguments) {
+  ++launches;
   if (!executor) return;
   const char* text = find_ptx(kernel.fat_binary);
   if (!text) return stop("binary", kernel, "");
@@ -93,6 +95,8 @@ const char* guard_take_ending() {
   taken = std::exchange(guard::ending(), {});
   return taken.c_str();
 }
+
+uint64_t guard_count_launches() { return guard::launches; }
 
 void guard_limit_executor(unsigned threads, uint64_t steps) {
   guard::host_threads = threads;
