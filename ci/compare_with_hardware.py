@@ -10,29 +10,30 @@ Exits with 1 if a verdict or an attention kernel's launch differs.
 from __future__ import annotations
 
 import argparse
-import json
 import sys
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
-Result = dict[str, Any]
+from pytest_vllm_guard.datatypes.errors import SetupError
+from pytest_vllm_guard.report.record import Result, RunRecord
 
 
 def read_results(path: str) -> dict[str, Result]:
     try:
-        return {result["id"]: result for result in json.loads(Path(path).read_text())["results"]}
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise argparse.ArgumentTypeError(f"{path} is no run record ({error!r})") from error
+        return {result.id: result for result in RunRecord.read(Path(path)).results}
+    except SetupError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def compare_verdicts(real: Result, simulated: Result) -> tuple[str, bool]:
     """A description of the pair, and whether the simulator got it wrong."""
-    if (real["outcome"], real["known_bug"]) == (simulated["outcome"], simulated["known_bug"]):
-        return f"same verdict: {real['outcome']}", False
-    if real["finding"] and real["finding"]["summary"].startswith("output:"):
-        return "wrong numbers, which only hardware checks", False
-    return f"{real['outcome']} on hardware, {simulated['outcome']} simulated", True
+    if (real.outcome, real.known_bug) == (simulated.outcome, simulated.known_bug):
+        return f"same verdict: {real.outcome}", False
+    has_wrong_numbers = str(real.finding).startswith(("output:", "log-sum-exp:"))
+    if has_wrong_numbers and (simulated.outcome, simulated.evidence) == ("passed", "host-only"):
+        return "wrong numbers, in a case that was not emulated", False
+    return f"{real.outcome} on hardware, {simulated.outcome} simulated", True
 
 
 def compare_launches(real: list[Any], simulated: list[Any]) -> list[tuple[str, bool]]:
@@ -63,7 +64,7 @@ def main() -> int:
     tally: Counter[tuple[str, bool]] = Counter()
     for name in common:
         pair = records.real[name], records.simulated[name]
-        launches = [result["properties"].get("launches") for result in pair]
+        launches = [result.properties.get("launches") for result in pair]
         found = compare_launches(*launches) if all(launches) else [compare_verdicts(*pair)]
         tally.update(found)
         if differences := [text for text, wrong in found if wrong]:
