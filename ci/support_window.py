@@ -44,8 +44,12 @@ HEADING = (
 )
 
 
+def path_of(run: Run, folder: Path) -> Path:
+    return folder / f"{'-'.join(run)}.json"
+
+
 def finished(run: Run, folder: Path) -> RunRecord | None:
-    path = folder / f"{'-'.join(run)}.json"
+    path = path_of(run, folder)
     record = RunRecord.read(path) if path.exists() else None
     return record if record and record.complete else None
 
@@ -72,23 +76,25 @@ def row(run: Run, record: RunRecord) -> list[object]:
 def publish(folder: Path) -> None:
     page = PAGE.read_text()
     for name, runs in PARTS.items():
-        records = {run: finished(run, folder) for run in runs}
-        text = table(HEADING, (row(run, record) for run, record in records.items() if record))
-        if missing := [" ".join(run) for run, record in records.items() if record is None]:
-            text += f"\nNot run: {'; '.join(missing)}.\n"
-        page = with_part(page, name, text)
+        rows = []
+        for run in runs:
+            if (record := finished(run, folder)) is None:
+                sys.exit(f"{'-'.join(run)} has not finished, so {PAGE.name} is left as it was")
+            rows.append(row(run, record))
+        page = with_part(page, name, table(HEADING, rows))
     PAGE.write_text(page)
 
 
 def main(options: argparse.Namespace) -> bool:
     runs = [run for runs in PARTS.values() for run in runs if options.words in "-".join(run)]
+    if not runs:
+        sys.exit(f"no run has {options.words!r}; they are named as vllm-0.26.0-engine-b200")
     is_clean = True
     for stack in dict.fromkeys(run[0] for run in runs):
         with borrowed(stack):
             for run in dict.fromkeys(run for run in runs if run[0] == stack):
-                path = options.out / f"{'-'.join(run)}.json"
                 record = finished(run, options.out) or run_suite(
-                    stack, path, f"{run[1]}_tests", "-m", run[2]
+                    stack, path_of(run, options.out), f"{run[1]}_tests", "-m", run[2]
                 )
                 print(*row(run, record), *unexplained(record), sep="  ", flush=True)
                 is_clean &= record.complete and not unexplained(record)
