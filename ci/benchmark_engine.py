@@ -17,8 +17,8 @@ import tempfile
 from pathlib import Path
 
 from measuring import measure, report
+from running import CHECKOUT
 
-CHECKOUT = Path(__file__).parents[1]
 CRASHES = 10
 TESTS = f"""
 import os, time, pytest

@@ -19,13 +19,13 @@ import time
 from pathlib import Path
 
 from measuring import Cost, measure, report
+from running import CHECKOUT
 
 from pytest_vllm_guard.adapters import stack
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.hardware.toolkit import find_toolkit
 from pytest_vllm_guard.simulator.build import build_tools
 
-CHECKOUT = Path(__file__).parents[1]
 PROFILE = PROFILES["b200"]
 LOOPED_CASES = "(test_prefill_lengths or test_prefill_edges) and fa2"
 HOST_ONLY = "--guard-emulate=0"

@@ -85,9 +85,8 @@ def report_seconds(folder: Path, count: int) -> tuple[float, float]:
         open_page(page, f"--screenshot={folder / 'page.png'}")
         openings.append(time.perf_counter() - started)
     print(
-        f"{count} results: {cost.seconds:.1f} s; a page of {page.stat().st_size >> 10} KiB, "
-        "opened in "
-        f"{min(openings):.1f} s"
+        f"{count} results: {cost.seconds:.1f} s; "
+        f"a page of {page.stat().st_size >> 10} KiB, opened in {min(openings):.1f} s"
     )
     return cost.seconds, min(openings)
 

@@ -175,13 +175,10 @@ def _about_ranks(found: Diagnosis) -> list[str]:
     ranks = Counter(each.fault.rank for each in found.crashes if each.fault.rank is not None)
     if found.same_rank:
         notes.append(
-            f"The same rank, {min(ranks)}, died in all {sum(ranks.values())} crashes that name "
-            "one. "
+            f"The same rank, {min(ranks)}, died in all {ranks.total()} crashes that name one. "
             "Reorder CUDA_VISIBLE_DEVICES: if the fault follows the card, it is the card's."
         )
     elif found.same_rank is False:
-        notes.append(
-            f"Different ranks died ({', '.join(map(str, ranks))}), which speaks against one bad "
-            "GPU."
-        )
+        listed = ", ".join(map(str, ranks))
+        notes.append(f"Different ranks died ({listed}), which speaks against one bad GPU.")
     return notes

@@ -22,19 +22,19 @@ _NO_TOKENS = (
 )
 _WAITS_FOR_WORKERS = "No available shared memory broadcast block found in"
 _FATAL = (
-    r"EngineCore encountered a fatal error|WorkerProc hit an exception|(?:EngineCore|WorkerProc) "
-    r"failed to start"
+    r"EngineCore encountered a fatal error|WorkerProc hit an exception"
+    r"|(?:EngineCore|WorkerProc) failed to start"
 )
 _DEATH = r"died unexpectedly|died(?:,| with) exit code|exited with code (?:137|134)"
 _WRAPPER = (
-    r"EngineDeadError|output_handler failed|Engine core initialization failed|WorkerProc "
-    r"initialization failed"
+    r"EngineDeadError|output_handler failed|Engine core initialization failed"
+    r"|WorkerProc initialization failed"
 )
 _END = r"INFO: +Shutting down"
 # What the other processes raise once one has gone.
 _ECHO = re.compile(
-    f"{_WRAPPER}|^(?:TimeoutError$|KeyboardInterrupt|SystemExit|CancelledError|EOFError|BrokenPipeError|ZMQError)"
-    r"|: cancelled$|Executor failed|Connection (?:closed|reset) by peer"
+    f"{_WRAPPER}|^(?:TimeoutError$|KeyboardInterrupt|SystemExit|CancelledError|EOFError"
+    r"|BrokenPipeError|ZMQError)|: cancelled$|Executor failed|Connection (?:closed|reset) by peer"
 )
 _ALWAYS = (_VERSION, _LAUNCH, _READY, _NO_TOKENS, _END, _DEATH, *patterns("kernel", "kernel_hints"))
 _UNTIL_EXPLAINED = (tracebacks.START, _FATAL, _WAITS_FOR_WORKERS, *patterns("messages"))
