@@ -17,7 +17,8 @@ from conftest import CHECKOUT, NEWEST, python_of
 UV = uv.find_uv_bin()
 OURS = ("pytest-vllm-guard", "pytest", "hypothesis", "pystack", "google-re2", "uv")
 KERNEL_CASES, ENGINE_CASES = "flashinfer_4267 or vllm_27194", "49377 and not async_llm"
-DEVELOPMENT_VERSION = "0.99.0.dev12+g0123abc"
+FEW = ("--guard-gpu=sim", "-m", "b200", "-k", f"{KERNEL_CASES} or ({ENGINE_CASES})")
+DEVELOPMENT_VERSION = "0.99.0.dev12"
 
 
 def run(*command, **options):
@@ -31,6 +32,10 @@ def versions_in(python):
     return {each["name"]: each["version"] for each in json.loads(listed)}
 
 
+def newest(package):
+    return f"{package}=={versions_in(python_of(NEWEST))[package]}"
+
+
 @pytest.fixture
 def home():
     """Outside pytest's own folder, which no other user may enter."""
@@ -41,13 +46,10 @@ def home():
 
 @pytest.fixture
 def python(home):
-    """Of an environment that has vLLM, and nothing of ours."""
+    """Of an empty environment."""
     base = "/usr/bin/python3" if Path("/usr/bin/python3").exists() else sys.executable
     run(UV, "venv", "--python", base, home / "venv").check_returncode()
-    python = home / "venv/bin/python"
-    release = versions_in(python_of(NEWEST))["vllm"]
-    run(UV, "pip", "install", "--python", python, f"vllm=={release}").check_returncode()
-    return python
+    return home / "venv/bin/python"
 
 
 def as_a_plain_user(home, *command, offline=False):
@@ -85,6 +87,7 @@ def as_a_plain_user(home, *command, offline=False):
 
 
 def test_a_wheel_and_a_git_url_work_for_a_plain_user_and_offline(home, python):
+    run(UV, "pip", "install", "--python", python, newest("vllm")).check_returncode()
     before = versions_in(python)
     run(UV, "build", "--wheel", "--out-dir", home, CHECKOUT).check_returncode()
     (wheel,) = home.glob("*.whl")
@@ -105,19 +108,21 @@ def test_a_wheel_and_a_git_url_work_for_a_plain_user_and_offline(home, python):
     assert "modules" in as_a_plain_user(home, command, "cache").stdout
 
 
-def as_a_source_checkout(python, folder):
-    """The wheel's files as an editable project, which takes no hours to build."""
-    (packages,) = python.parents[1].glob("lib/*/site-packages")
-    shutil.copytree(packages / "vllm", folder / "vllm", copy_function=os.link)
-    (folder / "pyproject.toml").write_text(
-        '[build-system]\nrequires = ["hatchling"]\nbuild-backend = "hatchling.build"\n'
-        f'[project]\nname = "vllm"\nversion = "{DEVELOPMENT_VERSION}"\n'
-    )
+def download(package, kind, folder):
+    found = run(UV, "tool", "run", "unearth", kind, "--download", folder, newest(package))
+    return json.loads(found.stdout)["local_path"]
 
 
-def test_the_workflows_scripts_on_an_editable_checkout(home, python):
-    source, summary = home / "source", home / "summary.md"
-    as_a_source_checkout(python, source)
+def source_tree(package, home):
+    """Upstream's own, from its source distribution."""
+    shutil.unpack_archive(download(package, "--no-binary", home), home / "source")
+    (tree,) = (home / "source").iterdir()
+    return tree
+
+
+@pytest.fixture
+def workflow(home, python):
+    """Runs one of the workflows' scripts in a folder, and returns its status."""
     variables = {
         **os.environ,
         "PATH": f"{Path(UV).parent}:{os.environ['PATH']}",
@@ -126,29 +131,51 @@ def test_the_workflows_scripts_on_an_editable_checkout(home, python):
         "VLLM_GUARD_CACHE": str(home / "cache"),
         "UV_LINK_MODE": "copy",  # the script changes the times of files
         "CI": "true",
-        "GITHUB_STEP_SUMMARY": str(summary),
+        "GITHUB_STEP_SUMMARY": str(home / "summary.md"),
     }
 
-    def guard(**more):
-        words = ["--guard-gpu=sim", "-m", "b200", "-k", f"{KERNEL_CASES} or ({ENGINE_CASES})"]
-        return run(CHECKOUT / "ci/guard", *words, cwd=source, env=variables | more).returncode
+    def run_script(name, folder, *words, **more):
+        return run(CHECKOUT / "ci" / name, *words, cwd=folder, env=variables | more).returncode
+
+    return run_script
+
+
+def test_the_workflows_scripts_on_vllms_source(home, python, workflow):
+    source, summary = source_tree("vllm", home), home / "summary.md"
+    build = {
+        "SETUPTOOLS_SCM_PRETEND_VERSION": DEVELOPMENT_VERSION,
+        "VLLM_PRECOMPILED_WHEEL_LOCATION": download("vllm", "--only-binary", home),
+    }
 
     def compiled():
         return {path: path.stat().st_mtime for path in home.glob("cache/modules/**/*.o")}
 
-    run(CHECKOUT / "ci/install-checkout", cwd=source, env=variables).check_returncode()
-    assert guard(MIN_KERNEL_CASES="3", MIN_ENGINE_CASES="1") == 0
+    assert workflow("install-checkout", source, **build) == 0
+    assert workflow("guard", source, *FEW, MIN_KERNEL_CASES="3", MIN_ENGINE_CASES="1") == 0
     for suite, cases in (("kernel", 3), ("engine", 1)):
         junit = ElementTree.parse(source / f"guard-results/{suite}.xml")
         assert len(junit.findall(".//testcase")) == cases
     assert summary.read_text().count(f"vllm {DEVELOPMENT_VERSION}") == 2
 
     kept = compiled()
-    release = f"flashinfer-python=={versions_in(python)['flashinfer-python']}"
-    run(
-        UV, "pip", "install", "--python", python, "--reinstall", "--no-deps", release, env=variables
-    )
-    assert guard(SUITES="kernel") == pytest.ExitCode.NO_TESTS_COLLECTED
+    reinstall = ["--reinstall", "--no-deps", "--link-mode=copy", newest("flashinfer-python")]
+    run(UV, "pip", "install", "--python", python, *reinstall).check_returncode()
+    assert workflow("guard", source, *FEW, SUITES="kernel") == pytest.ExitCode.NO_TESTS_COLLECTED
     assert "Too few cases were checked: 3, and 1,200 are required" in summary.read_text()
     assert kept
     assert compiled() == kept
+
+
+def test_a_contributors_edit_to_flashinfers_source_is_what_runs(home, workflow):
+    source = source_tree("flashinfer-python", home)
+    (source / "flashinfer/_build_meta.py").unlink()  # which a clone does not have
+    (source / "version.txt").write_text(DEVELOPMENT_VERSION)
+    options = {"SUITES": "kernel", "MIN_KERNEL_CASES": "3"}
+    assert workflow("install-checkout", source) == 0
+    assert workflow("guard", source, *FEW, **options) == 0
+    assert f"flashinfer-python {DEVELOPMENT_VERSION}" in (home / "summary.md").read_text()
+
+    header = source / "include/flashinfer/attention/variants.cuh"
+    header.write_text(header.read_text().replace("sm_scale * math::log2e", "sm_scale"))
+    assert workflow("guard", source, *FEW, **options) == 1
+    assert "is off by" in (home / "summary.md").read_text()
