@@ -157,3 +157,9 @@ def test_vllm_reset_drops_outputs(engine):
     engine.add("a", 5, max_tokens=10)
     engine.step(3)
     engine.preempt()
+
+
+@pytest.mark.known_bug("vllm_46243")
+@pytest.mark.guard_engine(setups=both_ways(SYNC))
+def test_vllm_46243_a_stop_token_is_allowed_after_min_tokens(engine):
+    engine.add("a", 3, min_tokens=1, stop_token_ids=[7], logit_bias={7: 100})

@@ -66,6 +66,19 @@ print(shlex.join(serve_arguments({setup!r}, CPU_PLATFORM)))
     assert "had no effect" in injected["finding"]["summary"]
 
 
+def test_async_engine_gives_the_real_object(run_pytest, write):
+    write("""
+        def test_it(async_engine):
+            async_engine.add("a", 5, max_tokens=3)
+            async_engine.wait()
+            assert len(async_engine.tokens("a")) == 3
+            assert type(async_engine.llm).__name__ == "AsyncLLM"
+            assert async_engine.run(async_engine.llm.is_sleeping()) is False
+    """)
+    (result,) = run_pytest("--guard-gpu=sim", python=python_of(NEWEST)).results.values()
+    assert (result["outcome"], result["case"]["driver"]) == ("passed", "async_llm")
+
+
 def test_a_search_that_shows_nothing_does_not_pass(run_pytest, write):
     write("""
         import os, pytest
