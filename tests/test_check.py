@@ -97,14 +97,22 @@ def test_a_process_that_dies_or_hangs_is_not_checked(write, tmp_path, monkeypatc
     assert found.notes == [f"vLLM's process {note}. Its last line: last words"]
 
 
-def test_a_driver_that_is_too_old(check, machine_with, write):
+@pytest.mark.parametrize(
+    ("body", "problem"),
+    [
+        ("*v = 12020; return 0;", "it runs CUDA 12.2 at most, and torch was built for CUDA 13"),
+        ("return 34;", "its library gives no version"),
+    ],
+    ids=["old", "stub"],
+)
+def test_a_driver_that_cannot_serve(check, machine_with, write, body, problem):
     variables = machine_with("NVIDIA H100 80GB HBM3")
-    source = write("int cuDriverGetVersion(int* v) { *v = 12020; return 0; }", "driver.c")
+    source = write(f"int cuDriverGetVersion(int* v) {{ {body} }}", "driver.c")
     library = f"{variables['LD_LIBRARY_PATH']}/libcuda.so.1"
     subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library], check=True)
     run = check("--", "vllm", "serve", MOE, env=variables)
     assert run.status == 1
-    assert "it runs CUDA 12.2 at most, and torch was built for CUDA 13" in run.problems["driver"]
+    assert problem in run.problems["driver"]
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,8 @@ def driver_problem(built_for: str) -> str | None:
         ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
     except OSError as error:
         return f"its library does not load ({error}); install it, or give the container a GPU"
+    if not version.value:
+        return "its library gives no version; take any folder of CUDA's stubs off LD_LIBRARY_PATH"
     major, minor = version.value // 1000, version.value % 1000 // 10
     # Within a major release, an older driver runs what a newer toolkit built.
     if major >= int(built_for.partition(".")[0]):

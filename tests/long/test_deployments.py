@@ -39,7 +39,9 @@ def test_what_vllm_refuses_is_given_in_its_words(check, write, changes, words, r
 
 def test_a_machine_with_too_few_gpus(check, machine_with, libraries):
     """Our stand-in plays the driver, of a GPU that `check` takes for a real one."""
-    variables = machine_with("NVIDIA H100 80GB HBM3") | {"LD_LIBRARY_PATH": str(libraries)}
+    variables = machine_with("NVIDIA H100 80GB HBM3") | {
+        "LD_PRELOAD": str(libraries / "libcuda.so.1")
+    }
     run = check("--guard-gpu=real", "--", "vllm", "serve", MOE, "-tp", "8", env=variables)
     assert run.problems == {"GPUs": "it needs 8, and this machine has 1"}
     assert {each["evidence"] for each in run.record["results"]} == {"host-only"}
