@@ -205,3 +205,15 @@ def triton_on_an_fp8_cache(gpu, tier):
 def test_vllm_42080_the_scales_of_an_fp8_cache(case, check_attention):
     """Keys and values stay in fp8 for the tensor cores, and nothing scales them back."""
     check_attention(case)
+
+
+def an_empty_request_before_a_long_one(gpu, tier):
+    options = {"cuda_graph": True, "page_size": 1, **usual_module(gpu)}
+    return [make("batch_decode", "cuda-core", ((1, 1), (0, 16384)), (32, 32), **options)]
+
+
+@pytest.mark.known_bug("flashinfer_decode_graph_padding")
+@pytest.mark.guard_cases(cases=an_empty_request_before_a_long_one)
+def test_flashinfer_decode_graph_padding(case, check_attention):
+    """The long one is split over every block that there is, and the empty one takes one too."""
+    check_attention(case)
