@@ -58,7 +58,7 @@ def is_supported(case: AttentionCase, gpu: GpuTarget) -> bool:
 
 @contextlib.contextmanager
 def explaining_refusals(case: AttentionCase) -> Iterator[None]:
-    """Turns FlashInfer's word that it cannot run a case into "not checked"."""
+    """Turns a backend's word that it cannot run a case into "not checked"."""
     try:
         yield
     except (AssertionError, RuntimeError, ValueError) as error:
@@ -70,4 +70,6 @@ def explaining_refusals(case: AttentionCase) -> Iterator[None]:
             raise NotChecked(reason) from error
         if "Invalid configuration" in str(error) and case.head_size > HEAD_SIZE_ALWAYS_SUPPORTED:
             raise NotChecked(f"this FlashInfer has no head size {case.head_size}") from error
+        if "at least 32 for fp8" in str(error) and case.page_size < 32:
+            raise NotChecked("this vLLM's Triton backend needs pages of 32 for fp8") from error
         raise
