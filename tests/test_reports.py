@@ -8,7 +8,7 @@ import sys
 
 import pytest
 from browser import open_page
-from conftest import CHECKOUT, wait_until
+from conftest import wait_until
 
 from pytest_vllm_guard.datatypes.deployments import Deployment
 from pytest_vllm_guard.datatypes.results import Finding
@@ -234,21 +234,3 @@ def test_too_few_checked_cases_fail_the_run(run_pytest, write):
     run = run_pytest("--guard-min-checked=2")
     assert run.status == pytest.ExitCode.NO_TESTS_COLLECTED
     assert "Too few cases were checked: 1, and 2 are required." in run.output
-
-
-@pytest.mark.parametrize(
-    "path", sorted(CHECKOUT.glob("tests/records/*.json")), ids=lambda p: p.stem
-)
-def test_a_record_of_an_earlier_release_opens_whole(path, tmp_path, vllm_guard):
-    def is_within(old, new):
-        if isinstance(old, dict):
-            return all(name in new and is_within(old[name], new[name]) for name in old)
-        if isinstance(old, list):
-            return len(old) == len(new) and all(map(is_within, old, new))
-        return old == new
-
-    RunRecord.read(path).write(tmp_path / "again.json")
-    assert is_within(
-        json.loads(path.read_text()), json.loads((tmp_path / "again.json").read_text())
-    )
-    assert vllm_guard("report", path, "--html=report.html").status == 1

@@ -39,7 +39,9 @@ def test_it_runs(command, write, tmp_path):
     for name in ("server.log", "dmesg.txt"):
         shutil.copy(CHECKOUT / "tests/logs/worker_sigfpe_27194.log", tmp_path / name)
     for name in ("old.json", "new.json"):
-        shutil.copy(CHECKOUT / "tests/records/format1.json", tmp_path / name)
+        shutil.copy(
+            CHECKOUT / "tests/support/releases/82081ea/failing.record.json", tmp_path / name
+        )
     command = re.sub(r"^vllm-guard upgrade", rf"\g<0> -k '{FEW}'", command)
     command += f" -k '{FEW}'" if re.search(r"\bpytest |vllm-guard run", command) else ""
     path = f"{Path(python_of(NEWEST)).parent}:{os.environ['PATH']}"
