@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from pytest_vllm_guard.datatypes.cases import DEFAULT_WORKSPACE_MIB, AttentionCase
-from pytest_vllm_guard.datatypes.deployments import Deployment, LayerKind
-from pytest_vllm_guard.datatypes.errors import NotChecked
-from pytest_vllm_guard.datatypes.gpus import GpuTarget
+from pytest_vllm_guard.core.errors import NotChecked
+from pytest_vllm_guard.deployment.description import Deployment, LayerKind
+from pytest_vllm_guard.hardware.gpus import GpuTarget
+from pytest_vllm_guard.kernels.attention.case import DEFAULT_WORKSPACE_MIB, AttentionCase
 
 from .geometry import LOGITS, Batch
 from .sweeps import make

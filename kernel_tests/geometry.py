@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from pytest_vllm_guard.datatypes.gpus import GpuTarget
+from pytest_vllm_guard.hardware.gpus import GpuTarget
 
 Batch = tuple[tuple[int, ...], tuple[int, ...]]
 """Each request's number of queries, and of keys."""

@@ -8,13 +8,13 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from pytest_vllm_guard.adapters.flashinfer_support import (
+from pytest_vllm_guard.hardware.gpus import GpuTarget
+from pytest_vllm_guard.kernels.attention.case import UNPAGED_APIS, Api, AttentionCase
+from pytest_vllm_guard.kernels.attention.flashinfer_support import (
     decode_backends,
     is_supported,
     prefill_backends,
 )
-from pytest_vllm_guard.datatypes.cases import UNPAGED_APIS, Api, AttentionCase
-from pytest_vllm_guard.datatypes.gpus import GpuTarget
 
 from . import geometry
 from .geometry import HEADS, LAYOUTS, LENGTHS, PAGE_ORDERS, PAGE_SIZES, TILES, Batch, either_side

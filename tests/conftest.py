@@ -4,44 +4,16 @@ import os
 import subprocess
 import sys
 import textwrap
-import time
-from dataclasses import dataclass
 
-import psutil
 import pytest
-from altering import alter
-from running import CHECKOUT, python_of
 
+from ci.maintain.altering import alter
+from ci.maintain.running import CHECKOUT, python_of
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.hardware.toolkit import find_toolkit
-from pytest_vllm_guard.simulator.build import build_libraries
+from pytest_vllm_guard.simulator.build.stand_in import build_libraries
 from pytest_vllm_guard.simulator.environment import simulator_variables
-
-collect_ignore = ["long"]  # ci/matrix runs those
-
-MODELS = CHECKOUT / "tests" / "models"
-OLD, MIDDLE, NEWEST, FLASHINFER_ALONE = "vllm-0.10.2", "vllm-0.17.1", "vllm", "flashinfer-0.6.4"
-OTHER_PLUGINS = ("anyio", "asyncio", "hypothesispytest", "pytest_cov", "rerunfailures")
-MODES = pytest.mark.parametrize("mode", ["--guard-mode=fresh", "--guard-mode=reuse"])
-
-
-@dataclass
-class Run:
-    status: int
-    output: str
-    record: dict | None
-
-    @property
-    def results(self):
-        """By the test's name and parameters."""
-        return {result["id"].rpartition("::")[2]: result for result in self.record["results"]}
-
-    def detail(self, name):
-        return self.results[name]["detail"]
-
-    @property
-    def outcomes(self):
-        return {name: result["outcome"] for name, result in self.results.items()}
+from tests.support.helpers import NEWEST, OTHER_PLUGINS, Run
 
 
 @pytest.fixture
@@ -163,7 +135,7 @@ def machine_with(libraries, tmp_path):
 @pytest.fixture(scope="session")
 def built_faults(tmp_path_factory):
     folder = tmp_path_factory.mktemp("faults")
-    build = ["c++", "-O0", "-pthread", CHECKOUT / "tests" / "faults.cpp", "-o"]
+    build = ["c++", "-O0", "-pthread", CHECKOUT / "tests/support/faults.cpp", "-o"]
     subprocess.run([*build, folder / "libfaults.so", "-shared", "-fPIC"], check=True)
     subprocess.run([*build, folder / "divides", "-no-pie"], check=True)
     return folder
@@ -186,20 +158,6 @@ def faults(built_faults, write):
     write(source, "faults.py")
 
 
-def wait_until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
-def is_gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
 @pytest.fixture
 def check(vllm_guard, tmp_path):
     def run(*arguments, stack=NEWEST, **options):
@@ -215,8 +173,3 @@ def check(vllm_guard, tmp_path):
         return done
 
     return run
-
-
-def model_like(write, name, **changes):
-    config = json.loads((MODELS / name / "config.json").read_text()) | changes
-    return write(json.dumps(config), "model/config.json").parent

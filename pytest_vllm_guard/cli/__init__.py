@@ -10,7 +10,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from pytest_vllm_guard.datatypes.errors import SetupError, Status
+from pytest_vllm_guard.core.errors import SetupError, Status
 
 _COMMANDS = {
     "run": "run the shipped suites, from any folder",

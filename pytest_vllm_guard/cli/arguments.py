@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from pytest_vllm_guard.datatypes.deployments import ServeCommand
-from pytest_vllm_guard.datatypes.errors import SetupError
+from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.deployment import commands
+from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.hardware.targets import GPU_OPTION
 from pytest_vllm_guard.report.files import ReportFiles

@@ -8,8 +8,8 @@ import os
 import shutil
 from pathlib import Path
 
-from pytest_vllm_guard.cache import PARTS, cache_root
-from pytest_vllm_guard.datatypes.errors import SetupError, Status
+from pytest_vllm_guard.core.cache import PARTS, cache_root
+from pytest_vllm_guard.core.errors import SetupError, Status
 
 
 def main(words: list[str]) -> int:

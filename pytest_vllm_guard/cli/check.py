@@ -6,17 +6,17 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from pytest_vllm_guard.cache import cache_root, fingerprint
 from pytest_vllm_guard.cli import arguments
-from pytest_vllm_guard.datatypes.errors import SetupError, Status
-from pytest_vllm_guard.datatypes.files import writable
-from pytest_vllm_guard.datatypes.gpus import GpuTarget
-from pytest_vllm_guard.datatypes.suites import WITHOUT_THE_CHECK, gpu_options
+from pytest_vllm_guard.core.cache import cache_root, fingerprint
+from pytest_vllm_guard.core.errors import SetupError, Status
+from pytest_vllm_guard.core.files import writable
+from pytest_vllm_guard.core.suites import WITHOUT_THE_CHECK
 from pytest_vllm_guard.deployment.commands import FORMS
-from pytest_vllm_guard.deployment.records import record_of
 from pytest_vllm_guard.deployment.resolving import resolve
-from pytest_vllm_guard.hardware.targets import choose_gpu
+from pytest_vllm_guard.hardware.gpus import GpuTarget
+from pytest_vllm_guard.hardware.targets import choose_gpu, gpu_options
 from pytest_vllm_guard.report import terminal
+from pytest_vllm_guard.report.check_records import record_of
 from pytest_vllm_guard.report.record import RunRecord, merge
 from pytest_vllm_guard.report.verdict import describe_stack, judge_run
 

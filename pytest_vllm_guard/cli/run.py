@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_vllm_guard.datatypes.suites import SUITES, suites_root
+from pytest_vllm_guard.core.suites import SUITES, suites_root
 
 
 def main(arguments: list[str]) -> int:

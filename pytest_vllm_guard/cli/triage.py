@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from packaging.version import InvalidVersion, Version
 
-from pytest_vllm_guard.datatypes.errors import SetupError
+from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.report.terminal import show
 from pytest_vllm_guard.triage import sources, wording
 from pytest_vllm_guard.triage.diagnosis import diagnose

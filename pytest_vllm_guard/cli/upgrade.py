@@ -7,8 +7,8 @@ import os
 import signal
 from pathlib import Path
 
-from pytest_vllm_guard.cache import fingerprint
 from pytest_vllm_guard.cli import arguments
+from pytest_vllm_guard.core.cache import fingerprint
 from pytest_vllm_guard.hardware.targets import choose_gpu
 from pytest_vllm_guard.report import terminal
 from pytest_vllm_guard.report.files import ReportFiles

@@ -11,10 +11,10 @@ from collections.abc import Iterator
 
 import psutil
 
-from pytest_vllm_guard.adapters.server_client import PROBE_SECONDS, ServerClient
-from pytest_vllm_guard.datatypes.errors import SetupError, Status
-from pytest_vllm_guard.datatypes.numbers import positive_seconds
-from pytest_vllm_guard.engine.watching import Watch
+from pytest_vllm_guard.core.errors import SetupError, Status
+from pytest_vllm_guard.core.numbers import positive_seconds
+from pytest_vllm_guard.live.client import PROBE_SECONDS, ServerClient
+from pytest_vllm_guard.live.watching import Watch
 from pytest_vllm_guard.report.terminal import show
 
 
@@ -89,5 +89,5 @@ def _stacks(root: psutil.Process) -> Iterator[str]:
     except psutil.Error:
         yield f"Process {root.pid} has ended."
         return
-    for portrait in read_stacks(tree):
-        yield f"\nThe {portrait.name} is {portrait.state}:\n\n{portrait.stacks()}"
+    for stacks in read_stacks(tree):
+        yield f"\nThe {stacks.name} is {stacks.state}:\n\n{stacks.describe()}"

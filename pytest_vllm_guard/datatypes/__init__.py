@@ -1,1 +1,1 @@
-"""Plain data shared by every layer. Nothing here imports pytest or torch."""
+"""The import paths that users' tests may rely on. Each type is defined with its subject."""

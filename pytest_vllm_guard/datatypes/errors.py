@@ -1,55 +1,5 @@
-"""The ways a check can end other than by passing."""
+"""The errors that a user's test may raise or expect."""
 
-import enum
+from pytest_vllm_guard.core.errors import CheckFailed, NotChecked, Stalled, StartFailed
 
-
-class Status(enum.IntEnum):
-    """The exit status of every command but `run`."""
-
-    NOTHING_FOUND = 0
-    FOUND = 1
-    BAD_INPUT = 2
-    NOT_CHECKED = 3
-
-
-class SetupError(Exception):
-    """The machine or the options cannot serve this run. The message is one line, with a remedy."""
-
-
-class HarnessError(Exception):
-    """A gap in this package. It says nothing about vLLM or FlashInfer."""
-
-
-class NotChecked(Exception):
-    """The case cannot run here. Reported as a skip, listed by this message."""
-
-
-class NoPtx(NotChecked):
-    """A kernel exists only as machine code, which cannot be executed without a GPU."""
-
-
-class CheckFailed(AssertionError):
-    """An audit or a comparison found a fault in the code under test."""
-
-    def __init__(self, check: str, message: str) -> None:
-        super().__init__(f"{check}: {message}")
-        self.check, self.message = check, message
-
-
-class StartFailed(CheckFailed):
-    def __init__(self, status: int, cause: str | None, seconds: float) -> None:
-        message = f"the server exited with status {status}: {cause or 'its log has no exception'}"
-        super().__init__("start", message)
-        self.status, self.cause, self.seconds = status, cause, seconds
-
-
-class Stalled(CheckFailed):
-    def __init__(self, seconds: float, waiting: int, health: int | None) -> None:
-        says = f"says {health}" if health else "does not answer"
-        super().__init__(
-            "progress", f"no token for {seconds:.0f} s, {waiting} waiting; /health {says}"
-        )
-
-
-# How native code of ours reports a harness error where it cannot raise one.
-HARNESS_EXIT_STATUS = 86
+__all__ = ["CheckFailed", "NotChecked", "Stalled", "StartFailed"]

@@ -7,9 +7,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_vllm_guard.datatypes.deployments import ServeCommand
-from pytest_vllm_guard.datatypes.errors import SetupError
-from pytest_vllm_guard.datatypes.files import read_text
+from pytest_vllm_guard.core.errors import SetupError
+from pytest_vllm_guard.core.files import read_text
+from pytest_vllm_guard.deployment.description import ServeCommand
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _MODULES = {

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_vllm_guard.datatypes.deployments import GIB, Judgement, MemoryEstimate
+from pytest_vllm_guard.deployment.description import GIB, Judgement, MemoryEstimate
 
 SUBJECT = "memory"
 

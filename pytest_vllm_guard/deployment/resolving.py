@@ -10,9 +10,11 @@ from pathlib import Path
 
 import msgspec
 
-from pytest_vllm_guard.adapters import stack
-from pytest_vllm_guard.datatypes.deployments import Deployment, Judgement, ServeCommand
-from pytest_vllm_guard.datatypes.gpus import GpuTarget
+from pytest_vllm_guard.core import installed
+from pytest_vllm_guard.deployment.description import Deployment, Judgement, ServeCommand
+from pytest_vllm_guard.hardware.gpus import GpuTarget
+from pytest_vllm_guard.hardware.variables import real_variables
+from pytest_vllm_guard.simulator.environment import simulated_variables
 
 # Others of a script's variables, such as LD_PRELOAD and PYTHONPATH, would run its code.
 _PASSED_ON = ("VLLM_", "HF_", "HUGGING", "TRANSFORMERS_")
@@ -20,16 +22,16 @@ _LIMIT_SECONDS = 900
 # With -c, Python would import from the command's folder, which may be the model's.
 _START = (
     "import sys; sys.path[:] = filter(None, sys.path); "
-    f"from {__package__}.probe import main; main()"
+    f"from {__package__}.judging import main; main()"
 )
 
 
 def resolve(command: ServeCommand, gpu: GpuTarget, shows_log: bool = False) -> Deployment:
-    stack.require_installed("vllm")
+    installed.require_installed("vllm")
     given = {
         name: value for name, value in command.variables.items() if name.startswith(_PASSED_ON)
     }
-    ours = stack.simulated_variables(gpu) if gpu.simulated else stack.real_variables(gpu, None)
+    ours = simulated_variables(gpu) if gpu.simulated else real_variables(gpu, None)
     variables = {**os.environ, **given, **ours, "PYTHONSAFEPATH": "1"}
     if "VLLM_LOGGING_CONFIG_PATH" in given:  # its file, and those that it writes, are the server's
         variables["VLLM_LOGGING_CONFIG_PATH"] = ""

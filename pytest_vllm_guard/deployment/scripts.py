@@ -9,10 +9,11 @@ from pathlib import Path
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
-from pytest_vllm_guard.datatypes.deployments import HIDDEN, ServeCommand, is_secret
-from pytest_vllm_guard.datatypes.errors import SetupError
-from pytest_vllm_guard.datatypes.files import read_text
+from pytest_vllm_guard.core.errors import SetupError
+from pytest_vllm_guard.core.files import read_text
+from pytest_vllm_guard.core.secrets import HIDDEN, is_secret
 from pytest_vllm_guard.deployment.commands import FORMS, recognise
+from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.deployment.expansion import Expanded, Scope, is_known, text_of
 
 _BRANCHES = ("if_statement", "case_statement", "for_statement", "while_statement")

@@ -11,12 +11,12 @@ import time
 from collections.abc import Callable, Iterator
 from typing import IO, Any, Protocol
 
-from pytest_vllm_guard.adapters import front_end, stepped_core
-from pytest_vllm_guard.adapters.engine_probe import Probe
-from pytest_vllm_guard.adapters.probing import recognising
-from pytest_vllm_guard.datatypes.engine_state import Holdings, StepReport
-from pytest_vllm_guard.datatypes.errors import HarnessError
-from pytest_vllm_guard.datatypes.results import origin_of
+from pytest_vllm_guard.core.errors import HarnessError
+from pytest_vllm_guard.core.findings import origin_of
+from pytest_vllm_guard.core.probing import recognising
+from pytest_vllm_guard.engine.adapters import front_end, stepped_core
+from pytest_vllm_guard.engine.adapters.step_recorder import StepRecorder
+from pytest_vllm_guard.engine.state import Holdings, StepReport
 from pytest_vllm_guard.triage.tracebacks import first_exception
 
 _POLL_SECONDS = 0.005
@@ -73,13 +73,13 @@ class SteppedDriver:
     def __init__(self, config: Any) -> None:
         self.llm = stepped_core.start(config)
         self.error: BaseException | None = None
-        self._probe = Probe(self.llm)
+        self._recorder = StepRecorder(self.llm)
 
     def begin(self) -> None:
         """A loop of its own, since a fork cannot share its parent's."""
         self.loop = _ThreadlessLoop()
         self.llm.engine_core.use_a_new_loop()
-        self._probe.forget_names()
+        self._recorder.forget_names()
 
     def end(self) -> None:
         for task in asyncio.all_tasks(self.loop):
@@ -107,11 +107,11 @@ class SteppedDriver:
 
     def take_report(self) -> StepReport:
         with recognising():
-            return self._probe.take_report()
+            return self._recorder.take_report()
 
     def holdings(self) -> Holdings:
         with recognising():
-            return self._probe.holdings()
+            return self._recorder.holdings()
 
     def death(self) -> str | None:
         return locate(self.error) if self.error else None

@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 
-from pytest_vllm_guard.datatypes.engine_state import Order, StepReport
-from pytest_vllm_guard.datatypes.engines import Action, EngineSetup
+from pytest_vllm_guard.engine.setups import Action, EngineSetup
+from pytest_vllm_guard.engine.state import Order, StepReport
 
 
 class History:

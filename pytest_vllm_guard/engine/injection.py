@@ -8,10 +8,10 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from pytest_vllm_guard.datatypes.errors import CheckFailed
+from pytest_vllm_guard.core.errors import CheckFailed
 from pytest_vllm_guard.engine.load import Load
 from pytest_vllm_guard.engine.server import Server
-from pytest_vllm_guard.isolation.coroner import Coroner
+from pytest_vllm_guard.isolation.diagnosis import Diagnosis
 from pytest_vllm_guard.isolation.inspection import is_stopped
 from pytest_vllm_guard.isolation.processes import command_of, send_signal
 
@@ -36,9 +36,9 @@ class Detection:
 def inject(server: Server, load: Load, title: str, fault: signal.Signals) -> Iterator[Detection]:
     """A process that was stopped goes on afterwards."""
     __tracebackhide__ = True
-    victim, coroner, before = server.find(title), Coroner.within_a_test(), server.metrics()
+    victim, diagnosis, before = server.find(title), Diagnosis.within_a_test(), server.metrics()
     name = f"{command_of(victim).strip()} (process {victim.pid})"
-    coroner.note(server.processes())
+    diagnosis.note(server.processes())
     load.send(1, _LONG_ANSWER)
     load.watch(until=lambda: server.metrics() != before)
     server.is_spoiled = True
@@ -48,7 +48,7 @@ def inject(server: Server, load: Load, title: str, fault: signal.Signals) -> Ite
         load.watch()
     except CheckFailed as symptom:
         seconds = time.monotonic() - started
-        found = coroner.explain_failure(0, list(filter(is_stopped, server.processes())))
+        found = diagnosis.explain_failure(0, list(filter(is_stopped, server.processes())))
         detection = Detection(
             name, victim.pid, fault.name, symptom, seconds, found.text if found else ""
         )

@@ -9,12 +9,12 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from pytest_vllm_guard.adapters.server_client import RequestFailed
-from pytest_vllm_guard.datatypes.errors import CheckFailed, Stalled
+from pytest_vllm_guard.core.errors import CheckFailed, Stalled
+from pytest_vllm_guard.engine.oracles.tiny_models import seeded_tokens
+from pytest_vllm_guard.engine.oracles.transcript import Transcript
 from pytest_vllm_guard.engine.server import Server
-from pytest_vllm_guard.oracles.tiny_models import seeded_tokens
-from pytest_vllm_guard.oracles.transcript import Transcript
-from pytest_vllm_guard.oracles.watchdog import Watchdog
+from pytest_vllm_guard.live.client import RequestFailed
+from pytest_vllm_guard.live.watchdog import Watchdog
 
 _POLL_SECONDS = 0.2
 _PREFIXES = 3

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pytest_vllm_guard.adapters.front_end import Call, is_lack_of_support
-from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
+from pytest_vllm_guard.core.errors import CheckFailed, NotChecked
+from pytest_vllm_guard.engine.adapters.front_end import Call, is_lack_of_support
 from pytest_vllm_guard.engine.drivers import locate
-from pytest_vllm_guard.oracles.transcript import Transcript
+from pytest_vllm_guard.engine.oracles.transcript import Transcript
 
 
 class Request:

@@ -8,15 +8,15 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, NoReturn, TypeVar
 
-from pytest_vllm_guard.adapters.front_end import Call
-from pytest_vllm_guard.datatypes.engines import BLOCK_SIZE, Action, EngineSetup
-from pytest_vllm_guard.datatypes.errors import CheckFailed, HarnessError
+from pytest_vllm_guard.core.errors import CheckFailed, HarnessError
+from pytest_vllm_guard.engine.adapters.front_end import Call
 from pytest_vllm_guard.engine.drivers import Driver, locate
 from pytest_vllm_guard.engine.history import History
+from pytest_vllm_guard.engine.oracles import reference_model
+from pytest_vllm_guard.engine.oracles.invariants import Invariants, check_nothing_is_held
+from pytest_vllm_guard.engine.oracles.tiny_models import VOCABULARY, seeded_tokens
 from pytest_vllm_guard.engine.requests import Request
-from pytest_vllm_guard.oracles import reference_model
-from pytest_vllm_guard.oracles.engine_invariants import Invariants, check_nothing_is_held
-from pytest_vllm_guard.oracles.tiny_models import VOCABULARY, seeded_tokens
+from pytest_vllm_guard.engine.setups import BLOCK_SIZE, Action, EngineSetup
 from pytest_vllm_guard.simulator.cpu_platform import is_our_gap
 
 T = TypeVar("T")

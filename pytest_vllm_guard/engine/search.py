@@ -12,9 +12,9 @@ from typing import Any
 import hypothesis
 from hypothesis import strategies as st
 
-from pytest_vllm_guard.datatypes.engines import BLOCK_SIZE, Action
-from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
+from pytest_vllm_guard.core.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.engine.scenario import Scenario
+from pytest_vllm_guard.engine.setups import BLOCK_SIZE, Action
 from pytest_vllm_guard.isolation.processes import ask_a_fork
 
 Excuse = Callable[[dict[str, Any], CheckFailed], str | None]

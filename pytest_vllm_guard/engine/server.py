@@ -13,9 +13,9 @@ from collections.abc import Sequence
 
 import psutil
 
-from pytest_vllm_guard.adapters.server_client import ServerClient
-from pytest_vllm_guard.datatypes.errors import StartFailed
+from pytest_vllm_guard.core.errors import StartFailed
 from pytest_vllm_guard.isolation.processes import command_of, descendants, send_signal
+from pytest_vllm_guard.live.client import ServerClient
 from pytest_vllm_guard.triage.tracebacks import first_exception
 
 _POLL_SECONDS = 0.2

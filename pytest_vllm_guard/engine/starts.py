@@ -6,12 +6,12 @@ import contextlib
 import importlib
 import traceback
 
-from pytest_vllm_guard.adapters import front_end
-from pytest_vllm_guard.datatypes.engines import EngineSetup
-from pytest_vllm_guard.datatypes.errors import CheckFailed, HarnessError, NotChecked
-from pytest_vllm_guard.datatypes.gpus import GpuTarget
+from pytest_vllm_guard.core.errors import CheckFailed, HarnessError, NotChecked
+from pytest_vllm_guard.engine.adapters import front_end
 from pytest_vllm_guard.engine.drivers import Driver, FreeDriver, SteppedDriver, describe
 from pytest_vllm_guard.engine.scenario import Scenario
+from pytest_vllm_guard.engine.setups import EngineSetup
+from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.simulator import cpu_platform
 
 _started: dict[EngineSetup, Driver | Exception] = {}

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pytest_vllm_guard.datatypes.gpus import GpuTarget
+from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.hardware.profiles import classify
 
 _NVIDIA_PCI_VENDOR = "0x10de"

@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_vllm_guard.datatypes.gpus import GpuTarget
-from pytest_vllm_guard.datatypes.toml import read_toml
+from pytest_vllm_guard.core.toml import read_toml
+from pytest_vllm_guard.hardware.gpus import GpuTarget
 
 FAMILIES = ("ampere", "ada", "hopper", "blackwell")
 

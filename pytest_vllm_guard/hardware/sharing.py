@@ -8,7 +8,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 
-from pytest_vllm_guard.cache import build_once, fingerprint
+from pytest_vllm_guard.core.cache import build_once, fingerprint
 
 
 class GpuShare:

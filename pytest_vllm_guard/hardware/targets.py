@@ -6,8 +6,8 @@ from collections.abc import Set
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_vllm_guard.datatypes.errors import SetupError
-from pytest_vllm_guard.datatypes.gpus import GpuTarget
+from pytest_vllm_guard.core.errors import SetupError
+from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.hardware.machine import Machine, inspect_machine
 from pytest_vllm_guard.hardware.profiles import PROFILES
 
@@ -70,3 +70,7 @@ def choose_gpu(mode: str, gpu_class: str | None) -> GpuTarget:
     """For a command's --gpu."""
     targets = choose_targets(mode, {gpu_class} if gpu_class else set(), inspect_machine(), "--gpu")
     return targets.for_test(set())[0]
+
+
+def gpu_options(gpu: GpuTarget) -> list[str]:
+    return ["--guard-gpu=sim", "-m", gpu.gpu_class] if gpu.simulated else ["--guard-gpu=real"]

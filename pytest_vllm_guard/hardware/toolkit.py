@@ -11,8 +11,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_vllm_guard.cache import build_once, fingerprint, run_compiler
-from pytest_vllm_guard.datatypes.errors import SetupError
+from pytest_vllm_guard.core.cache import build_once, fingerprint, run_compiler
+from pytest_vllm_guard.core.errors import SetupError
 
 COMPILER_WHEELS = "cuda-toolkit[cccl,crt,cudart,curand,nvcc,nvvm]>=13"
 _INSTALL = f"install a CUDA toolkit and set CUDA_HOME, or run: pip install '{COMPILER_WHEELS}'"

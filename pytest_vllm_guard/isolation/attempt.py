@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_vllm_guard.datatypes.errors import SetupError
+from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.isolation import reports
 from pytest_vllm_guard.isolation.clock import Clock
 from pytest_vllm_guard.isolation.compilers import compiling
@@ -54,7 +54,7 @@ class Attempt:
             failures=test.item.session.testsfailed,
             **test.earlier_deaths(),
         )
-        self._host.coroner.start_test(started)
+        self._host.diagnosis.start_test(started)
         if following:
             _ = following.location  # pytest works it out once: better now, while we wait
         while self._executor_stays is None:
@@ -107,7 +107,7 @@ class Attempt:
 
     def _look_below(self, report: pytest.TestReport) -> None:
         executor = self._executor
-        if why := self._host.coroner.explain_failure(executor.pid, executor.descendants()):
+        if why := self._host.diagnosis.explain_failure(executor.pid, executor.descendants()):
             reports.add_to_failure(report, why)
         self._clock.skip()
         executor.wire.send("resume")
@@ -119,7 +119,7 @@ class Attempt:
                 self._hear(message)
             return executor.death() if self._executor_stays is None else None
         below = executor.descendants()
-        self._host.coroner.note(below)
+        self._host.diagnosis.note(below)
         self._host.output.drop_middles()
         source = compiling(executor.pid, below, self._compile_cache)
         self._clock.charge(compiling=source is not None)

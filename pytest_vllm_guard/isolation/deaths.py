@@ -7,8 +7,8 @@ import signal
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_vllm_guard.datatypes.errors import HARNESS_EXIT_STATUS
-from pytest_vllm_guard.datatypes.results import Finding, FindingKind
+from pytest_vllm_guard.core.errors import HARNESS_EXIT_STATUS
+from pytest_vllm_guard.core.findings import Finding, FindingKind
 from pytest_vllm_guard.isolation.records import Delivery
 from pytest_vllm_guard.isolation.wire import WIRE_LOST_STATUS
 

@@ -14,8 +14,8 @@ from typing import Any, NoReturn
 
 import pytest
 
-from pytest_vllm_guard.datatypes.errors import SetupError
-from pytest_vllm_guard.isolation import output, witness
+from pytest_vllm_guard.core.errors import SetupError
+from pytest_vllm_guard.isolation import crash_recorder, output
 from pytest_vllm_guard.isolation.contract import Environments
 from pytest_vllm_guard.isolation.forwarding import Forwarder
 from pytest_vllm_guard.isolation.processes import on_parents_death
@@ -51,11 +51,11 @@ class Executor:
             atexit._clear()  # those are the host's
             role = self._role
             if not role["preloaded"]:
-                witness.watch_this_process(False, role["records"])
+                crash_recorder.watch_this_process(False, role["records"])
             redirection = output.Redirection(self._session.config, role["output"], role["terminal"])
             self._forwarder.connect(wire, redirection)
             self._coverage_saved = time.monotonic()
-            with witness.recording_an_exit():
+            with crash_recorder.recording_an_exit():
                 while (order := wire.receive()) and self._obey(wire, order):
                     pass
                 if self._prepared:  # or it was forked ahead for nothing

@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from pytest_vllm_guard.datatypes.results import FindingKind
+from pytest_vllm_guard.core.findings import FindingKind
 from pytest_vllm_guard.isolation.deaths import CLOSED_OUR_DESCRIPTORS, Explanation
 from pytest_vllm_guard.isolation.host_handle import HostHandle
 from pytest_vllm_guard.isolation.processes import GRACE_SECONDS, descendants
@@ -68,8 +68,8 @@ class ExecutorHandle:
         self._await_end()
         assert self.status is not None
         if self.host.status is None:
-            return self.host.coroner.explain_end(self.pid, self.status)
-        why = self.host.coroner.explain_end(self.host.pid, self.status)
+            return self.host.diagnosis.explain_end(self.pid, self.status)
+        why = self.host.diagnosis.explain_end(self.host.pid, self.status)
         return Explanation(why.finding, f"{why.text}\n\nThat was the host, the test's parent.")
 
     def stop(self, kind: FindingKind, summary: str) -> Explanation:
@@ -77,7 +77,7 @@ class ExecutorHandle:
         process = self._process()
         if process is None:
             return self.death()
-        why = self.host.coroner.explain_hang(process, self.descendants(), kind, summary)
+        why = self.host.diagnosis.explain_hang(process, self.descendants(), kind, summary)
         self._signal(signal.SIGTERM, signal.SIGCONT)
         if not self.has_ended(GRACE_SECONDS):
             self._signal(signal.SIGKILL)

@@ -18,10 +18,10 @@ from typing import Any, NoReturn
 import psutil
 import pytest
 
-from pytest_vllm_guard.isolation import forking, identity, keeper, output, processes, witness
+from pytest_vllm_guard.isolation import crash_recorder, forking, identity, output, processes, reaper
 from pytest_vllm_guard.isolation.contract import Environments
 from pytest_vllm_guard.isolation.executor import Executor
-from pytest_vllm_guard.isolation.portraits import one_line
+from pytest_vllm_guard.isolation.stacks import one_line
 from pytest_vllm_guard.isolation.wire import Wire
 
 # Helpers such as multiprocessing's resource tracker leave just after their parent.
@@ -70,7 +70,7 @@ class Host:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> Generator[None]:
         config = session.config
-        witness.watch_this_process(self._role["preloaded"], self._role["records"])
+        crash_recorder.watch_this_process(self._role["preloaded"], self._role["records"])
         if factory := getattr(config, "_tmp_path_factory", None):
             factory._basetemp = Path(self._role["basetemp"])  # the option would empty it
         config.args[:] = [
@@ -136,7 +136,7 @@ class Host:
             status = 1
             try:
                 processes.on_parents_death(signal.SIGKILL)
-                witness.watch_this_process(self._role["preloaded"], self._role["records"])
+                crash_recorder.watch_this_process(self._role["preloaded"], self._role["records"])
                 self._wire.adopt()
                 self._wire.send("born", pid=os.getpid())
                 if first and not hazard:
@@ -189,8 +189,8 @@ class Host:
             os.set_inheritable(descriptor, True)
         role = json.dumps({**self._role, "wire": None, "executor": connection})
         os.chdir(config.invocation_params.dir)
-        variables = {**self._variables, keeper.ROLE_VARIABLE: role}
-        os.execve(sys.executable, keeper.command("run_pytest"), variables)
+        variables = {**self._variables, reaper.ROLE_VARIABLE: role}
+        os.execve(sys.executable, reaper.command("run_pytest"), variables)
 
 
 def _see_out(executor: int, spared: list[int], earlier: set[int]) -> dict[str, Any]:

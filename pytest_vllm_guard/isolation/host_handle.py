@@ -18,13 +18,13 @@ from typing import Any
 import psutil
 import pytest
 
-from pytest_vllm_guard.isolation import keeper
-from pytest_vllm_guard.isolation.coroner import Coroner
+from pytest_vllm_guard.isolation import reaper
+from pytest_vllm_guard.isolation.crash_recorder import CrashRecorder
 from pytest_vllm_guard.isolation.deaths import Explanation
+from pytest_vllm_guard.isolation.diagnosis import Diagnosis
 from pytest_vllm_guard.isolation.output import OutputFiles, take_text
 from pytest_vllm_guard.isolation.processes import GRACE_SECONDS, descendants
 from pytest_vllm_guard.isolation.wire import Message, Wire
-from pytest_vllm_guard.isolation.witness import Witness
 
 _UNCONFIGURE_SECONDS = 10.0
 
@@ -35,7 +35,7 @@ class HostHandle:
         config: pytest.Config,
         environment: Hashable,
         variables: dict[str, str],
-        witness: Witness,
+        crash_recorder: CrashRecorder,
         role: dict[str, Any],
     ) -> None:
         self.environment = environment
@@ -47,12 +47,12 @@ class HostHandle:
         self.ready: Message | None = None
         self.status: int | None = None
         self._records = Path(tempfile.mkdtemp(prefix="pytest-guard-"))
-        self.coroner = Coroner(self._records, witness)
+        self.diagnosis = Diagnosis(self._records, crash_recorder)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         ours, theirs = socket.socketpair()
         self.wire = Wire(ours)
         terminal = [os.dup(1), os.dup(2)]
-        environ = witness.environment({**os.environ, **variables}, self._records)
+        environ = crash_recorder.environment({**os.environ, **variables}, self._records)
         added_path = filter(None, variables.get("PYTHONPATH", "").split(os.pathsep))
         role = {
             **role,
@@ -65,13 +65,13 @@ class HostHandle:
             "output": self.output.descriptors,
             "terminal": terminal,
             "records": self._records,
-            "preloaded": witness.library is not None,
+            "preloaded": crash_recorder.library is not None,
         }
         with theirs:
-            self._keeper = subprocess.Popen(
-                keeper.command("keep"),
+            self._reaper = subprocess.Popen(
+                reaper.command("keep"),
                 cwd=config.invocation_params.dir,
-                env={**environ, keeper.ROLE_VARIABLE: json.dumps(role, default=str)},
+                env={**environ, reaper.ROLE_VARIABLE: json.dumps(role, default=str)},
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
@@ -80,14 +80,14 @@ class HostHandle:
             )
         for descriptor in terminal:
             os.close(descriptor)
-        self.pid = self._keeper.pid
+        self.pid = self._reaper.pid
 
     def receive(self, timeout: float | None) -> Message | None:
         message = self.wire.receive(timeout)
         if message and message["kind"] == "host_ended":
             self.status = message["status"]
         elif self.wire.closed and self.status is None:
-            self.status = self._keeper.wait()
+            self.status = self._reaper.wait()
         return message
 
     def await_start(self, first_test: str, branch: Hashable, limit: float) -> Explanation | None:
@@ -100,7 +100,7 @@ class HostHandle:
         deadline = time.monotonic() + limit
         while message := self.receive(max(deadline - time.monotonic(), 0) if limit else None):
             if message["kind"] == "born":
-                self.has_branched, self.pid = self.pid != self._keeper.pid, message["pid"]
+                self.has_branched, self.pid = self.pid != self._reaper.pid, message["pid"]
             elif message["kind"] == "host_ended":
                 break
             elif message["kind"] == "collecting":
@@ -110,14 +110,14 @@ class HostHandle:
                 self.uncollected[Path(message["path"])] = Explanation.of_harness_error(text)
             elif message["kind"] == "ready":
                 self.ready = message
-                self.coroner.forget()
+                self.diagnosis.forget()
                 return None
         if self.status is not None:
-            why = self.coroner.explain_end(self.pid, self.status)
+            why = self.diagnosis.explain_end(self.pid, self.status)
         else:
             summary = f"Timeout: no start after {limit:g} s; --guard-compile-timeout raises this"
             process = psutil.Process(self.pid)
-            why = self.coroner.explain_hang(process, descendants(self.pid), "hang", summary)
+            why = self.diagnosis.explain_hang(process, descendants(self.pid), "hang", summary)
         doing = f"collected {self.collecting}" if self.collecting else "started"
         log = take_text(self._log.fileno())
         return Explanation(why.finding, f"{why.text}\n\nThis was as the host {doing}.\n\n{log}")
@@ -127,11 +127,11 @@ class HostHandle:
         self.wire.close()
         try:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._keeper.wait(_UNCONFIGURE_SECONDS if is_idle else 0)
+                self._reaper.wait(_UNCONFIGURE_SECONDS if is_idle else 0)
         finally:
-            self._keeper.terminate()
+            self._reaper.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._keeper.wait(10 * GRACE_SECONDS)
+                self._reaper.wait(10 * GRACE_SECONDS)
             shutil.rmtree(self._records, ignore_errors=True)
             self.output.close()
             self._log.close()

@@ -15,27 +15,27 @@ from pathlib import Path
 
 import psutil
 
-from pytest_vllm_guard.isolation.portraits import NativeFrame, Portrait, PythonFrame, Thread
+from pytest_vllm_guard.isolation.crash_recorder import STACKS_SIGNAL
 from pytest_vllm_guard.isolation.processes import command_of
 from pytest_vllm_guard.isolation.records import read_records
+from pytest_vllm_guard.isolation.stacks import NativeFrame, ProcessStacks, PythonFrame, Thread
 from pytest_vllm_guard.isolation.symbols import shorten
-from pytest_vllm_guard.isolation.witness import STACKS_SIGNAL
 
 _PYSTACK_SECONDS = 30.0
 _ANSWER_SECONDS = 2.0
 _AT_ONCE = 4
 
 
-def look_at(processes: list[psutil.Process], records: Path) -> list[Portrait]:
+def look_at(processes: list[psutil.Process], records: Path) -> list[ProcessStacks]:
     """Every process is read before any is signalled, which may wake it and so move the others."""
-    portraits = read_stacks(processes)
-    for process, portrait in zip(processes, portraits, strict=True):
-        if not portrait.threads:
-            _ask(process, portrait, records)
-    return portraits
+    all_stacks = read_stacks(processes)
+    for process, stacks in zip(processes, all_stacks, strict=True):
+        if not stacks.threads:
+            _ask(process, stacks, records)
+    return all_stacks
 
 
-def read_stacks(processes: list[psutil.Process]) -> list[Portrait]:
+def read_stacks(processes: list[psutil.Process]) -> list[ProcessStacks]:
     """Signals none of them, so they may be anybody's."""
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         return list(pool.map(_read_with_pystack, processes))
@@ -47,10 +47,10 @@ def is_stopped(process: psutil.Process) -> bool:
     return False
 
 
-def _read_with_pystack(process: psutil.Process) -> Portrait:
-    portrait = Portrait(process.pid, command_of(process))
+def _read_with_pystack(process: psutil.Process) -> ProcessStacks:
+    stacks = ProcessStacks(process.pid, command_of(process))
     if is_stopped(process):
-        portrait.state = "stopped, as by SIGSTOP"
+        stacks.state = "stopped, as by SIGSTOP"
     try:
         done = subprocess.run(
             [sys.executable, "-m", f"{__package__}.remote_stacks", str(process.pid)],
@@ -64,11 +64,11 @@ def _read_with_pystack(process: psutil.Process) -> Portrait:
         reason = f"took over {_PYSTACK_SECONDS:g} s"
     else:
         if done.returncode == 0:
-            portrait.threads = [_thread(**fields) for fields in json.loads(done.stdout)]
-            return portrait
+            stacks.threads = [_thread(**fields) for fields in json.loads(done.stdout)]
+            return stacks
         reason = _why_pystack_failed(done.stderr)
-    portrait.missing.append(f"the native stacks of other threads, as pystack {reason}")
-    return portrait
+    stacks.missing.append(f"the native stacks of other threads, as pystack {reason}")
+    return stacks
 
 
 def _thread(native: list[list[str]], python: list[list[str]]) -> Thread:
@@ -86,7 +86,7 @@ def _why_pystack_failed(errors: str) -> str:
     return f"failed ({(errors.strip().splitlines() or ['it was killed'])[-1]})"
 
 
-def _ask(process: psutil.Process, portrait: Portrait, records: Path) -> None:
+def _ask(process: psutil.Process, stacks: ProcessStacks, records: Path) -> None:
     asked = time.monotonic_ns()
     with contextlib.suppress(psutil.Error, OSError):
         if _catches(process.pid, STACKS_SIGNAL):  # it would kill any other
@@ -99,10 +99,10 @@ def _ask(process: psutil.Process, portrait: Portrait, records: Path) -> None:
                 for record in read_records(records):
                     is_new = record.nanoseconds > asked or record.kind == "python"
                     if record.pid == process.pid and is_new and record.is_complete():
-                        portrait.threads = record.portrait().threads
+                        stacks.threads = record.stacks().threads
                         return
-    reason = portrait.missing.pop().partition(", as ")[2]
-    portrait.missing.append(f"its stacks, as {reason}, and it does not answer our signal")
+    reason = stacks.missing.pop().partition(", as ")[2]
+    stacks.missing.append(f"its stacks, as {reason}, and it does not answer our signal")
 
 
 def _catches(pid: int, number: int) -> bool:

@@ -8,7 +8,7 @@ import signal
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_vllm_guard.isolation.portraits import Portrait, PythonFrame, Thread
+from pytest_vllm_guard.isolation.stacks import ProcessStacks, PythonFrame, Thread
 from pytest_vllm_guard.isolation.symbols import name_frames
 
 _NAME = re.compile(r"(\d+)-(\d+)\.(\w+)")
@@ -72,7 +72,7 @@ class Record:
             in_main_thread=bool(in_main_thread),
         )
 
-    def portrait(self) -> Portrait:
+    def stacks(self) -> ProcessStacks:
         start = max((index for index, frame in enumerate(self._frames) if frame[2]), default=0)
         # A return address lies after its call, and so perhaps in the next function.
         addresses = [
@@ -90,7 +90,7 @@ class Record:
             else:
                 others.append(Thread(python=frames))
         threads = [Thread(native, current), *reversed(others)]  # the main thread comes last
-        return Portrait(self.pid, self._parts.get("command", ""), threads)
+        return ProcessStacks(self.pid, self._parts.get("command", ""), threads)
 
 
 def read_records(folder: Path) -> list[Record]:

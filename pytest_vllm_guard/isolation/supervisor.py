@@ -11,17 +11,17 @@ from typing import Any
 
 import pytest
 
-from pytest_vllm_guard.datatypes.errors import SetupError
+from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.isolation.attempt import Attempt
 from pytest_vllm_guard.isolation.clock import Clock
 from pytest_vllm_guard.isolation.contract import Environments, Placement
+from pytest_vllm_guard.isolation.crash_recorder import CrashRecorder
 from pytest_vllm_guard.isolation.deaths import Explanation
 from pytest_vllm_guard.isolation.executor_handle import ExecutorHandle
 from pytest_vllm_guard.isolation.host_handle import HostHandle
 from pytest_vllm_guard.isolation.identity import key_of
 from pytest_vllm_guard.isolation.progress import Progress
 from pytest_vllm_guard.isolation.replay import RunningTest
-from pytest_vllm_guard.isolation.witness import Witness
 
 PLACEMENT = pytest.StashKey[Placement]()
 
@@ -43,8 +43,8 @@ class Supervisor:
         self._unbranchable: dict[Hashable, Explanation] = {}
 
     @functools.cached_property
-    def _witness(self) -> Witness:
-        return Witness.build(wanted=not self._config.getoption("guard_no_preload"))
+    def _crash_recorder(self) -> CrashRecorder:
+        return CrashRecorder.build(wanted=not self._config.getoption("guard_no_preload"))
 
     def start_early(self) -> None:
         """Starts the host of tests that need no environment, to collect while we do."""
@@ -108,7 +108,7 @@ class Supervisor:
         clock = Clock(placement.default_timeout, self._compile_limit)
         cache = self._environments.compile_cache(item)
         if not Attempt(test, executor, clock, self._progress, cache).run(following):
-            host.coroner.forget()
+            host.diagnosis.forget()
             self._drop_executor()
         return executor.leaks
 
@@ -155,7 +155,7 @@ class Supervisor:
             "left_out": list(self._uncollectable[environment]),
             "shared": self.shared,
         }
-        self._host = HostHandle(self._config, environment, variables, self._witness, role)
+        self._host = HostHandle(self._config, environment, variables, self._crash_recorder, role)
         return self._host
 
     def _drop_executor(self) -> None:

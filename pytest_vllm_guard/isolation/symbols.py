@@ -11,7 +11,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_vllm_guard.isolation.portraits import NativeFrame
+from pytest_vllm_guard.isolation.stacks import NativeFrame
 
 _MAPPING = re.compile(r"^(\w+)-(\w+) ..x. (\w+) \S+ \d+ +(.+)$", re.MULTILINE)
 _SYMBOL = struct.Struct("<IBBHQQ")  # Elf64_Sym, which pyelftools parses a hundred times slower

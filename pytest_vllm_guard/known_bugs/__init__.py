@@ -11,9 +11,9 @@ from typing import Any
 
 from packaging.version import Version
 
-from pytest_vllm_guard.datatypes.gpus import GpuTarget
-from pytest_vllm_guard.datatypes.results import Finding
-from pytest_vllm_guard.datatypes.toml import read_toml
+from pytest_vllm_guard.core.findings import Finding
+from pytest_vllm_guard.core.toml import read_toml
+from pytest_vllm_guard.hardware.gpus import GpuTarget
 
 
 @dataclass(frozen=True)

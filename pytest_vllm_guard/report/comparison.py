@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from pytest_vllm_guard.datatypes.deployments import Deployment
-from pytest_vllm_guard.datatypes.errors import Status
+from pytest_vllm_guard.core.errors import Status
+from pytest_vllm_guard.deployment.description import Deployment
 from pytest_vllm_guard.report.record import Result, RunRecord
 from pytest_vllm_guard.report.verdict import (
     CHECK_PREFIX,

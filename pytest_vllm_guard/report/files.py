@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_vllm_guard.datatypes.files import writable, write_whole
+from pytest_vllm_guard.core.files import writable, write_whole
 from pytest_vllm_guard.report import markdown
 from pytest_vllm_guard.report.verdict import Verdict
 

@@ -6,7 +6,7 @@ import bisect
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from pytest_vllm_guard.datatypes.cases import UNPAGED_APIS
+from pytest_vllm_guard.kernels.attention.case import UNPAGED_APIS
 from pytest_vllm_guard.report.record import Result, RunRecord
 
 LENGTHS = {

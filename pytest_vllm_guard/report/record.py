@@ -10,11 +10,12 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
-from pytest_vllm_guard.adapters.stack import versions
-from pytest_vllm_guard.datatypes.deployments import Deployment, hide_secrets
-from pytest_vllm_guard.datatypes.errors import SetupError
-from pytest_vllm_guard.datatypes.files import read_text, write_whole
-from pytest_vllm_guard.datatypes.results import Evidence, Finding
+from pytest_vllm_guard.core.errors import SetupError
+from pytest_vllm_guard.core.files import read_text, write_whole
+from pytest_vllm_guard.core.findings import Evidence, Finding
+from pytest_vllm_guard.core.installed import versions
+from pytest_vllm_guard.core.secrets import hide_secrets
+from pytest_vllm_guard.deployment.description import Deployment
 
 FORMAT_VERSION = 1
 

@@ -7,8 +7,8 @@ import shlex
 import sys
 from typing import TYPE_CHECKING
 
-from pytest_vllm_guard.datatypes.deployments import hide_secrets
-from pytest_vllm_guard.datatypes.engines import CPU_PLATFORM
+from pytest_vllm_guard.core.secrets import hide_secrets
+from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM
 from pytest_vllm_guard.report.record import Gpu
 
 if TYPE_CHECKING:

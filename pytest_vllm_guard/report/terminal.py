@@ -6,7 +6,7 @@ import re
 import textwrap
 from collections.abc import Iterable, Iterator
 
-from pytest_vllm_guard.datatypes.deployments import Deployment, MemoryEstimate
+from pytest_vllm_guard.deployment.description import Deployment, MemoryEstimate
 from pytest_vllm_guard.report.comparison import ABSENT
 from pytest_vllm_guard.report.verdict import (
     Changes,

@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from pytest_vllm_guard.datatypes.engines import CPU_PLATFORM
-from pytest_vllm_guard.datatypes.errors import Status
+from pytest_vllm_guard.core.errors import Status
+from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM
 from pytest_vllm_guard.report.record import Result, RunRecord
 
 CHECK_PREFIX = "check::"

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from pytest_vllm_guard import known_bugs
-from pytest_vllm_guard.datatypes.errors import Status
+from pytest_vllm_guard.core.errors import Status
 from pytest_vllm_guard.triage.families import FAMILIES
 from pytest_vllm_guard.triage.faults import Fault, Weight
 from pytest_vllm_guard.triage.kernel_log import Burst, KernelLog

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from pytest_vllm_guard.datatypes.toml import read_toml
+from pytest_vllm_guard.core.toml import read_toml
 
 Step = str | dict[str, str]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
-from pytest_vllm_guard.datatypes.results import blame
+from pytest_vllm_guard.core.findings import blame
 from pytest_vllm_guard.triage import tracebacks
 from pytest_vllm_guard.triage.families import family_by, patterns
 from pytest_vllm_guard.triage.faults import Fault, Weight

@@ -16,8 +16,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pytest_vllm_guard.datatypes.errors import SetupError
-from pytest_vllm_guard.datatypes.files import encoding_of
+from pytest_vllm_guard.core.errors import SetupError
+from pytest_vllm_guard.core.files import encoding_of
 
 STANDARD_INPUT = "-"
 

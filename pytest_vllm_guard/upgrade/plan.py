@@ -9,10 +9,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from pytest_vllm_guard.datatypes.errors import SetupError
-from pytest_vllm_guard.datatypes.files import writable
-from pytest_vllm_guard.datatypes.gpus import GpuTarget
-from pytest_vllm_guard.datatypes.suites import SUITES, WITHOUT_THE_CHECK, gpu_options
+from pytest_vllm_guard.core.errors import SetupError
+from pytest_vllm_guard.core.files import writable
+from pytest_vllm_guard.core.suites import SUITES, WITHOUT_THE_CHECK
+from pytest_vllm_guard.hardware.gpus import GpuTarget
+from pytest_vllm_guard.hardware.targets import gpu_options
 from pytest_vllm_guard.report.comparison import compare
 from pytest_vllm_guard.report.record import RunRecord, merge
 from pytest_vllm_guard.report.verdict import Verdict

@@ -17,11 +17,11 @@ from filelock import FileLock
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from pytest_vllm_guard.cache import build_once, cache_root, fingerprint
-from pytest_vllm_guard.datatypes.errors import SetupError
-from pytest_vllm_guard.datatypes.files import writable
-from pytest_vllm_guard.datatypes.gpus import GpuTarget
-from pytest_vllm_guard.datatypes.suites import PACKAGE, SUITES, suites_root
+from pytest_vllm_guard.core.cache import build_once, cache_root, fingerprint
+from pytest_vllm_guard.core.errors import SetupError
+from pytest_vllm_guard.core.files import writable
+from pytest_vllm_guard.core.suites import PACKAGE, SUITES, suites_root
+from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.hardware.toolkit import COMPILER_WHEELS, find_toolkit
 from pytest_vllm_guard.upgrade import requirements
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_vllm_guard.datatypes.errors import SetupError
+from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.isolation.processes import on_parents_death
 from pytest_vllm_guard.report.record import RunRecord
 from pytest_vllm_guard.upgrade.stacks import Stack

@@ -12,7 +12,9 @@ from xml.etree import ElementTree
 
 import pytest
 import uv
-from conftest import CHECKOUT, NEWEST, python_of
+
+from ci.maintain.running import CHECKOUT, python_of
+from tests.support.helpers import NEWEST
 
 UV = uv.find_uv_bin()
 OURS = ("pytest-vllm-guard", "pytest", "hypothesis", "pystack", "google-re2", "uv")

@@ -4,7 +4,9 @@ import json
 import re
 
 import pytest
-from conftest import MIDDLE, MODELS, OLD, model_like, python_of
+
+from ci.maintain.running import python_of
+from tests.support.helpers import MIDDLE, MODELS, OLD, model_like
 
 MOE = MODELS / "moe"
 

@@ -4,12 +4,13 @@ import os
 import subprocess
 
 import pytest
-from conftest import CHECKOUT, NEWEST, python_of
 
-from pytest_vllm_guard.adapters.stack import common_variables
-from pytest_vllm_guard.datatypes.engines import EngineSetup
-from pytest_vllm_guard.oracles.tiny_models import folder_of
+from ci.maintain.running import CHECKOUT, python_of
+from pytest_vllm_guard.engine.oracles.tiny_models import folder_of
+from pytest_vllm_guard.engine.setups import EngineSetup
+from pytest_vllm_guard.hardware.variables import common_variables
 from pytest_vllm_guard.simulator import cpu_platform
+from tests.support.helpers import NEWEST
 
 OUTPUT = "v1/engine/output_processor.py"
 WHOLE = "token_ids = self.detokenizer.output_token_ids"
@@ -54,7 +55,7 @@ def test_a_users_own_server_is_soaked_and_a_harmless_signal_is_no_fault(run_pyte
     setup = EngineSetup(driver="server", token_budget=512, max_requests=64)
     source = f"""
 import shlex
-from pytest_vllm_guard.adapters.engine_settings import serve_arguments
+from pytest_vllm_guard.engine.adapters.settings import serve_arguments
 from pytest_vllm_guard.datatypes.engines import *
 print(shlex.join(serve_arguments({setup!r}, CPU_PLATFORM)))
 """
@@ -82,7 +83,7 @@ def test_async_engine_gives_the_real_object(run_pytest, write):
 def test_a_search_that_shows_nothing_does_not_pass(run_pytest, write):
     write("""
         import os, pytest
-        from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
+        from pytest_vllm_guard.core.errors import CheckFailed, NotChecked
         def test_declined(engine, search_scenarios):
             def play(actions): raise NotChecked("declined")
             engine.play = play

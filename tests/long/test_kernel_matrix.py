@@ -1,7 +1,8 @@
 """The kernel suite where it is too slow to compile for every change."""
 
 import pytest
-from conftest import FLASHINFER_ALONE, MIDDLE, NEWEST
+
+from tests.support.helpers import FLASHINFER_ALONE, MIDDLE, NEWEST
 
 
 def test_fa3_is_audited_on_hopper(run_suite):

@@ -7,7 +7,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from conftest import CHECKOUT, MODELS, NEWEST, python_of
+
+from ci.maintain.running import CHECKOUT, python_of
+from tests.support.helpers import MODELS, NEWEST
 
 FEW = "flashinfer_4002 or (deployment and fa2-longest_decode) or (49377 and not async_llm)"
 COMMANDS = [
@@ -37,7 +39,7 @@ def test_it_runs(command, write, tmp_path):
     write("vllm serve MODEL -tp 8", "serve.sh")
     write("model: MODEL\ntensor-parallel-size: 8\n", "serve.yaml")
     for name in ("server.log", "dmesg.txt"):
-        shutil.copy(CHECKOUT / "tests/logs/worker_sigfpe_27194.log", tmp_path / name)
+        shutil.copy(CHECKOUT / "tests/support/logs/worker_sigfpe_27194.log", tmp_path / name)
     for name in ("old.json", "new.json"):
         shutil.copy(
             CHECKOUT / "tests/support/releases/82081ea/failing.record.json", tmp_path / name

@@ -5,11 +5,11 @@ import lzma
 from pathlib import Path
 
 import pytest
-import surface
 
 from pytest_vllm_guard.cli import main
 from pytest_vllm_guard.datatypes.cases import AttentionCase
 from pytest_vllm_guard.report.record import RunRecord
+from tests.support import surface
 
 RELEASES = Path(surface.__file__).with_name("releases")
 

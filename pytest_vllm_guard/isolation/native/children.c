@@ -4,7 +4,7 @@
 #include <sys/resource.h>
 #include <sys/wait.h>
 
-#include "witness.h"
+#include "crash_recorder.h"
 
 EXPORTED pid_t wait4(pid_t wanted, int* status, int options, struct rusage* usage) {
   int seen = 0;

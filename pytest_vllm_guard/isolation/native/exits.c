@@ -4,7 +4,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "witness.h"
+#include "crash_recorder.h"
 
 static pid_t must_not_exit;
 

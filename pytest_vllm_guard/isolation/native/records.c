@@ -11,7 +11,7 @@
 #include <unistd.h>
 #include <unwind.h>
 
-#include "witness.h"
+#include "crash_recorder.h"
 
 enum { kMostFrames = 128, kBufferBytes = 1024 };
 
@@ -26,7 +26,7 @@ static void allow_tracing(void) {
 }
 
 __attribute__((constructor)) static void read_settings(void) {
-  const char* setting = getenv("PYTEST_GUARD_WITNESS");  // PID:FOLDER
+  const char* setting = getenv("PYTEST_GUARD_CRASH_RECORDER");  // PID:FOLDER
   if (!setting) return;
   char* rest;
   supervisor = strtol(setting, &rest, 10);

@@ -7,7 +7,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "witness.h"
+#include "crash_recorder.h"
 
 static const int kFatal[] = {SIGABRT, SIGALRM, SIGBUS,  SIGFPE,  SIGHUP,  SIGILL,  SIGQUIT,
                              SIGSEGV, SIGSYS,  SIGTERM, SIGTRAP, SIGUSR1, SIGUSR2, SIGXCPU};
@@ -55,12 +55,12 @@ static void on_stacks_signal(int number, siginfo_t* info, void* context) {
   record_self("stacks", info);
 }
 
-static const struct sigaction kWitness = {.sa_sigaction = on_fatal_signal,
+static const struct sigaction kRecorder = {.sa_sigaction = on_fatal_signal,
                                           .sa_flags = SA_SIGINFO | SA_ONSTACK | SA_NODEFER};
 
 EXPORTED int sigaction(int number, const struct sigaction* wanted, struct sigaction* previous) {
   const bool ours = wanted && wanted->sa_handler == SIG_DFL && is_fatal(number);
-  const int status = NEXT(sigaction)(number, ours ? &kWitness : wanted, previous);
+  const int status = NEXT(sigaction)(number, ours ? &kRecorder : wanted, previous);
   if (status == 0 && previous &&
       (previous->sa_sigaction == on_fatal_signal || previous->sa_sigaction == on_stacks_signal)) {
     *previous = (struct sigaction){.sa_handler = SIG_DFL};

@@ -3,7 +3,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-#include "witness.h"
+#include "crash_recorder.h"
 
 extern void __asan_init(void) __attribute__((weak));  // it brings and frees signal stacks itself
 

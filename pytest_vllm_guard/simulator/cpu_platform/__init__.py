@@ -9,8 +9,8 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from pytest_vllm_guard.cache import build_once, cache_root, fingerprint
-from pytest_vllm_guard.simulator.environment import prepend
+from pytest_vllm_guard.core.cache import build_once, cache_root, fingerprint
+from pytest_vllm_guard.hardware.variables import prepend
 
 _PLUGIN = "vllm_guard_cpu"
 _GAPS = re.compile(

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from pytest_vllm_guard.core.paging import write_rows
+
 
 def attend(
     *,
@@ -52,7 +54,5 @@ def write_cache(
     *_: Any,
     **__: Any,
 ) -> None:
-    (tokens,) = (slots >= 0).nonzero(as_tuple=True)
-    block_size = key_cache.shape[1]
-    where = slots[tokens] // block_size, slots[tokens] % block_size
-    key_cache[where], value_cache[where] = key[tokens], value[tokens]
+    write_rows(key_cache, slots, key)
+    write_rows(value_cache, slots, value)

@@ -6,8 +6,9 @@ from typing import Any
 
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from pytest_vllm_guard.datatypes.engines import BLOCK_SIZE
 from pytest_vllm_guard.simulator.cpu_platform.streams import MEMORY_BYTES
+
+_DEFAULT_BLOCK_SIZE = 16
 
 
 def _answer(value: Any = None) -> Any:
@@ -39,5 +40,5 @@ class CpuPlatform(Platform):  # type: ignore[misc]
         if parallel.worker_cls == "auto":
             parallel.worker_cls = f"{__package__}.worker.CpuWorker"
         parallel.disable_custom_all_reduce = True
-        cache.block_size = cache.block_size or BLOCK_SIZE
+        cache.block_size = cache.block_size or _DEFAULT_BLOCK_SIZE
         vllm_config.compilation_config.custom_ops = ["none"]

@@ -13,8 +13,8 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.attention.backends import triton_attn
 from vllm.v1.worker import gpu_worker, utils
 
-from pytest_vllm_guard.simulator import triton_interpreter
 from pytest_vllm_guard.simulator.cpu_platform import attention, streams
+from pytest_vllm_guard.simulator.triton import interpreter as triton_interpreter
 
 _DEFAULT_KV_BYTES = 32 << 20
 

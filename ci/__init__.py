@@ -1,0 +1,1 @@
+"""Scripts for CI and for maintainers. Run one from the checkout, as `python -m ci.FOLDER.NAME`."""

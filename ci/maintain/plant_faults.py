@@ -1,0 +1,65 @@
+"""Plants each fault of faults.toml in a copy of the newest stack, and reports the share caught."""
+
+from __future__ import annotations
+
+import argparse
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+from ci.maintain.altering import alter
+from ci.maintain.running import options_with_results, python_of, run_suite
+from pytest_vllm_guard.core.toml import read_toml
+from pytest_vllm_guard.report.record import RunRecord
+
+STACK = "vllm"
+ENGINE = ("vllm", "engine_tests", "--ignore=engine_tests/test_server.py")
+BACKEND = ("vllm", "kernel_tests/test_vllm_backend.py")
+# For each part, its package and the quick tier's tests of it. No fault chooses its own.
+PARTS = {
+    "scheduler": ENGINE,
+    "model runner": ENGINE,
+    "backend": BACKEND,
+    "Triton kernels": (*BACKEND, "-k", "triton"),
+    "FlashInfer kernels": ("flashinfer", "kernel_tests/test_flashinfer.py"),
+}
+
+
+def try_fault(part: str, fault: dict[str, str], folder: Path) -> bool:
+    package, *tests = PARTS[part]
+    path = folder / (re.sub(r"\W+", "-", fault["name"]) + ".json")
+    record = RunRecord.read(path) if path.exists() else None
+    if record is None or record.exit_status not in (0, 1):
+        with tempfile.TemporaryDirectory() as copy:
+            change = (fault["file"], fault["old"], fault["new"])
+            variables = alter(python_of(STACK), Path(copy), package, *change)
+            record = run_suite(STACK, path, "-x", *tests, variables=variables)
+    first = next((each for each in record.results if each.outcome in ("failed", "error")), None)
+    # A harness error also stops a run, but does not blame the code under test.
+    is_caught = first is not None and not first.is_harness_error
+    how = f" ({str(first.finding)[:90]})" if first else ""
+    print(f"{'caught' if is_caught else 'MISSED':7}{part}: {fault['name']}{how}", flush=True)
+    return is_caught
+
+
+def main(options: argparse.Namespace) -> bool:
+    caught = [
+        try_fault(part, fault, options.out)
+        for part, faults in read_toml(Path(__file__).with_name("faults.toml")).items()
+        for fault in faults
+        if options.words in f"{part}: {fault['name']}"
+    ]
+    if not caught:
+        sys.exit(f"no fault in faults.toml has {options.words!r}")
+    print(f"{sum(caught)} of {len(caught)} caught")
+    return all(caught)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "words", nargs="?", default="", help="only the faults whose part or name has these"
+    )
+    with options_with_results(parser) as given:
+        sys.exit(not main(given))

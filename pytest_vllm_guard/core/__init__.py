@@ -1,0 +1,1 @@
+"""What every subject shares: errors, evidence, the cache, files and probing."""

@@ -1,0 +1,89 @@
+"""Our cache folder, and building things in it safely."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+
+from pytest_vllm_guard.core.errors import SetupError
+
+PARTS = {
+    "modules": "FlashInfer's and Triton's kernels, compiled for a simulated GPU",
+    "stacks": "releases of vLLM that `upgrade` installed",
+    "overlays": "copies of this package for those stacks",
+    "simulator": "the stand-in CUDA runtime",
+    "executor": "the PTX executor",
+    "tools": "compiler wrappers",
+    "toolkits": "NVIDIA's wheels, laid out as a toolkit",
+    "triton": "what Triton needs to compile with no driver",
+    "crash-recorder": "the library that records a crash's stacks",
+    "witness": "that library, as earlier releases built it",
+    "cpu-platform": "the engine suite's platform and caches",
+    "models": "the tiny models",
+    "deployments": "command lines that `check --sweep` resolved",
+    "gpu-locks": "how workers share GPUs",
+}
+"""The folders that we make in the cache. Nothing else in it is ever deleted."""
+
+_REMEDY = "set VLLM_GUARD_CACHE to another folder"
+_COMPILERS = {"CC": ("cc", "C", "gcc"), "CXX": ("c++", "C++", "g++")}
+
+
+def cache_root() -> Path:
+    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    root = Path(os.environ.get("VLLM_GUARD_CACHE") or base / "pytest-vllm-guard").absolute()
+    if re.search(r"[\s:$'\"]", str(root)):
+        raise SetupError(
+            f"the cache path {str(root)!r} has a space, colon, quote or $, which LD_PRELOAD and "
+            f"FlashInfer's build files cannot carry; {_REMEDY}"
+        )
+    return root
+
+
+def fingerprint(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def contents_of(folder: Path) -> list[bytes]:
+    return [path.read_bytes() for path in sorted(folder.iterdir()) if path.is_file()]
+
+
+def build_once(name: str, build: Callable[[Path], None]) -> Path:
+    """Returns a folder that `build` filled. It appears whole or not at all."""
+    folder = cache_root() / name
+    if folder.is_dir():
+        return folder
+    from filelock import FileLock  # it imports asyncio, which every run would wait for
+
+    draft = folder.with_name(f"{folder.name}.partial")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_name(f"{folder.name}.lock")):
+            if not folder.is_dir():
+                shutil.rmtree(draft, ignore_errors=True)
+                draft.mkdir()
+                build(draft)
+                draft.rename(folder)
+    except OSError as error:
+        raise SetupError(f"cannot build {folder} ({error}); {_REMEDY}") from error
+    return folder
+
+
+def run_compiler(variable: str, *arguments: str | Path) -> None:
+    """`variable` is CC or CXX."""
+    default, language, package = _COMPILERS[variable]
+    compiler = shutil.which(os.environ.get(variable, default))
+    if compiler is None:
+        raise SetupError(
+            f"found no {language} compiler; install {package}, or set {variable} to one that exists"
+        )
+    result = subprocess.run([compiler, *arguments], capture_output=True, text=True, check=False)
+    if result.returncode:
+        lines = result.stderr.splitlines() or [f"exit status {result.returncode}"]
+        reason = next((line for line in lines if "error" in line), lines[-1])
+        raise SetupError(f"{compiler} failed ({reason}); set {variable} to a working compiler")

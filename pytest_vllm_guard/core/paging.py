@@ -1,0 +1,15 @@
+"""Writes tokens into a paged KV cache with torch."""
+
+from __future__ import annotations
+
+import torch
+
+
+def write_rows(cache: torch.Tensor, slots: torch.Tensor, rows: torch.Tensor) -> None:
+    """`cache` is [page, token, head, element]. A row whose slot is negative is padding."""
+    if (is_padding := slots < 0).any():
+        slots, rows = slots[~is_padding], rows[: len(slots)].view(torch.uint8)[~is_padding]
+    page_size = cache.shape[1]
+    # As bytes, because torch cannot index every fp8 type.
+    stored = rows[: len(slots)].view(torch.uint8)
+    cache.view(torch.uint8)[slots // page_size, slots % page_size] = stored

@@ -1,0 +1,65 @@
+"""Finding out what a release offers, and saying so when we cannot tell."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import inspect
+import re
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from pytest_vllm_guard.core.errors import HarnessError
+from pytest_vllm_guard.core.suites import PACKAGE
+
+_DECORATOR_FRAME = re.compile(r"(decorate_context|inner|wrapper)$")
+
+
+def unrecognised(what: str) -> HarnessError:
+    return HarnessError(f"pytest-vllm-guard does not recognise this release's API: {what}")
+
+
+@contextlib.contextmanager
+def recognising() -> Iterator[None]:
+    """A name or a signature that fails in a frame of this package is our gap, not a regression."""
+    try:
+        yield
+    except (AttributeError, ImportError, TypeError) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        last = next(f for f in reversed(frames) if not _DECORATOR_FRAME.search(f.name))
+        if Path(last.filename).is_relative_to(PACKAGE):
+            raise unrecognised(str(error)) from error
+        raise
+
+
+def accepts(function: Callable[..., Any], parameter: str) -> bool:
+    return parameter in inspect.signature(function).parameters
+
+
+def call_with_known(function: Callable[..., Any], **offered: Any) -> Any:
+    """Passes those of the arguments that this release's function takes."""
+    parameters = inspect.signature(function).parameters
+    return function(**{name: value for name, value in offered.items() if name in parameters})
+
+
+def find(name: str, *modules: str) -> Any:
+    """`name` from the first of the modules that has it, or None."""
+    for module in modules:
+        try:
+            imported = importlib.import_module(module)
+        except ModuleNotFoundError as error:
+            if not module.startswith(error.name or ""):
+                raise
+        else:
+            if hasattr(imported, name):
+                return getattr(imported, name)
+    return None
+
+
+def require(name: str, *modules: str) -> Any:
+    found = find(name, *modules)
+    if found is None:
+        raise unrecognised(f"{name} is in none of {', '.join(modules)}")
+    return found

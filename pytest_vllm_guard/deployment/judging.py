@@ -1,0 +1,250 @@
+"""The process in which vLLM judges a command line, stage by stage, as a start would."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import os
+import re
+import sys
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import psutil
+
+from pytest_vllm_guard.core.errors import HarnessError, NotChecked
+from pytest_vllm_guard.core.findings import origin_of
+from pytest_vllm_guard.core.probing import recognising
+from pytest_vllm_guard.core.secrets import is_secret
+from pytest_vllm_guard.deployment import memory
+from pytest_vllm_guard.deployment.description import GIB, Deployment, Judgement, ServeCommand
+from pytest_vllm_guard.hardware.driver import driver_problem
+from pytest_vllm_guard.hardware.gpus import GpuTarget
+from pytest_vllm_guard.simulator.environment import count_variables
+
+_NO_CONFIG = "give a folder that has its config.json with --model"
+_UNREACHABLE_MODEL = re.compile(
+    r"Invalid repository ID|Repo id must|huggingface\.co|gated repo|[Oo]ffline mode|cached snapshot"
+)
+_LACKS_WEIGHTS = re.compile(r"\bmeta\b|\bMeta\b|device_communicator|all2all|[Tt]okenizer|processor")
+_PYDANTICS_REASON = re.compile(r"\n  (?:Value error|Assertion failed), (.*?) \[type=", re.DOTALL)
+_MOST_GPUS = 4096
+_LONGEST = 700
+
+
+class _Stop(Exception):
+    """Nothing more can be found out."""
+
+
+class _Start:
+    def __init__(self, command: ServeCommand, gpu: GpuTarget, output: Path) -> None:
+        self._command, self._gpu, self._output = command, gpu, output
+        self._found = Deployment(str(command), gpu.gpu_class, notes=list(command.assumptions))
+
+    def run(self) -> None:
+        with contextlib.suppress(_Stop):
+            self._check_driver()
+            options = self._parse()
+            self._count_gpus(options)
+            self._build(self._configure(options))
+        self._save()
+
+    def _save(self, *pending: Judgement) -> None:
+        """With what is to be said if this process dies now."""
+        found = msgspec.to_builtins(self._found)
+        found["judgements"] += msgspec.to_builtins(list(pending))
+        self._output.write_bytes(msgspec.json.encode(found))
+
+    def _judge(self, subject: str, problem: str | None) -> None:
+        outcome: Any = "failed" if problem else "passed"
+        self._found.judgements.append(Judgement(subject, outcome, problem or ""))
+
+    @contextlib.contextmanager
+    def _stage(self, subject: str, refusals: Any = Exception) -> Iterator[None]:
+        """An exception among `refusals` is vLLM's verdict. Any other is a gap of ours."""
+        self._save(Judgement(subject, "not_checked", "vLLM's process ended"))
+        try:
+            with recognising():
+                yield
+        except Exception as error:
+            traceback.print_exc()
+            text = _describe(error)
+            if isinstance(error, refusals) and not isinstance(error, HarnessError | NotChecked):
+                self._judge(subject, text)
+            else:
+                self._found.judgements.append(Judgement(subject, "not_checked", text))
+            raise _Stop from error
+
+    def _check_driver(self) -> None:
+        with self._stage("torch", refusals=()):
+            import torch
+
+            if not torch.version.cuda:
+                raise NotChecked("this torch is not built for CUDA; install vLLM's CUDA wheel")
+        if self._gpu.simulated:
+            _use_simulator()
+            self._found.notes.append("The driver and the host's memory were not checked.")
+            return
+        self._judge("driver", problem := driver_problem(torch.version.cuda))
+        if problem:
+            self._found.notes.append("To check the rest without this driver, add --guard-gpu=sim.")
+            raise _Stop
+
+    def _parse(self) -> argparse.Namespace:
+        with self._stage("vLLM's import", refusals=()):
+            from pytest_vllm_guard.deployment import vllm_serve
+
+            parser = vllm_serve.ServeParser()
+            self._found.known_variables = vllm_serve.known_variables()
+            self._found.flag_defaults = parser.flag_defaults()
+            self._check_variables()
+        with self._stage("command line"):
+            try:
+                options = parser.parse(self._command.arguments)
+            finally:
+                self._found.judgements += parser.judgements
+            parser.validate(options)
+        self._judge("command line", None)
+        return options
+
+    def _check_variables(self) -> None:
+        from pytest_vllm_guard.deployment.vllm_serve import variable_problem
+
+        command, found = self._command, self._found
+        for name in sorted(name for name in os.environ if name.startswith("VLLM_")):
+            problem = variable_problem(name, list(found.flag_defaults))
+            if name not in command.variables:
+                found.notes += [f"{name}, of this shell: {problem}."] if problem else []
+            elif name in found.known_variables or name not in command.own_variables:
+                self._judge(name, problem)
+                if (
+                    not problem
+                    and not is_secret(name)
+                    and os.environ[name] == command.variables[name]
+                ):
+                    found.variables[name] = command.variables[name]
+            if problem:  # so that the rest can be checked
+                del os.environ[name]
+
+    def _count_gpus(self, options: argparse.Namespace) -> None:
+        from pytest_vllm_guard.deployment.vllm_serve import gpus_wanted
+
+        total, here = gpus_wanted(options)
+        self._found.settings["gpus"] = total
+        listed = self._command.variables.get("CUDA_VISIBLE_DEVICES")
+        available, owner = (total if self._gpu.simulated else self._gpu.count), "this machine has"
+        if listed is not None and (count := len(re.findall(r"[^,\s]+", listed))) < available:
+            available, owner = count, "CUDA_VISIBLE_DEVICES lists"
+        if self._gpu.simulated:
+            os.environ.update(count_variables(min(total, _MOST_GPUS)))
+        lacks = here is not None and here > available
+        self._judge("GPUs", f"it needs {here}, and {owner} {available}" if lacks else None)
+        if lacks and not self._gpu.simulated:
+            self._found.notes.append("To simulate as many GPUs as it needs, add --guard-gpu=sim.")
+            raise _Stop
+
+    def _configure(self, options: argparse.Namespace) -> Any:
+        from pytest_vllm_guard.deployment import vllm_serve
+
+        if self._command.model:
+            self._found.notes.append(f"{self._command.model} stood in for {options.model}.")
+            options.model = self._command.model
+        with self._stage("configuration"), _finding_the_model(options.model):
+            config = vllm_serve.configure(options)
+            self._found.settings |= vllm_serve.settings_of(config)
+        self._judge("configuration", None)
+        with contextlib.suppress(_Stop), self._stage("metrics", refusals=()):
+            self._found.metrics = vllm_serve.metric_names(config)
+        return config
+
+    def _build(self, config: Any) -> None:
+        found, stages = self._found, []
+        with self._stage("model", refusals=()):
+            from pytest_vllm_guard.deployment import vllm_model
+        with contextlib.suppress(_Stop):
+            with self._stage("model", (ValueError, NotImplementedError)), _without_weights():
+                stages = vllm_model.build_stages(config)
+            self._judge("model", None)
+        # Even a model that was built only in part has chosen its backend.
+        if not vllm_model.attention_layers(config):
+            return
+        with self._stage("attention", ValueError if stages else ()):
+            found.layers = vllm_model.layer_kinds(config)
+            found.settings |= vllm_model.cache_settings(config)
+        if special := [kind.name for kind in found.layers if not kind.is_plain]:
+            found.notes.append(f"No sweep checks the kernels of: {', '.join(special)}.")
+        if not stages:
+            return
+        with self._stage(memory.SUBJECT, refusals=()):
+            shares = [
+                memory.Share(
+                    each.weight_bytes, functools.partial(vllm_model.kv_bytes, config, each)
+                )
+                for each in stages
+            ]
+            settings = found.settings | vllm_model.memory_settings(config)
+            found.memory, verdict = memory.judge_memory(
+                self._gpu.memory_mib << 20, shares, settings
+            )
+            found.judgements.append(verdict)
+        if found.settings["speculation"] and "ngram" not in found.settings["speculation"]:
+            found.notes.append("The estimate leaves out the weights and cache of the drafter.")
+
+
+def _use_simulator() -> None:
+    from pytest_vllm_guard.simulator.ops import shadows as tensors
+
+    tensors.install()
+    # Some releases hold --swap-space against the host's memory, and this host is not the server.
+    plenty = psutil.virtual_memory()._replace(total=GIB << 20, available=GIB << 20)
+    psutil.virtual_memory = lambda: plenty
+
+
+@contextlib.contextmanager
+def _finding_the_model(model: str) -> Iterator[None]:
+    if model.startswith(("/", ".", "~")) and not Path(model).exists():
+        raise NotChecked(f"{model} is not on this machine; {_NO_CONFIG}")
+    try:
+        yield
+    except Exception as error:
+        is_remote = not Path(model).exists() and "trust_remote_code" not in str(error)
+        if is_remote and (isinstance(error, OSError) or _UNREACHABLE_MODEL.search(str(error))):
+            raise NotChecked(
+                f"{model} is no folder here, and the hub did not give its config.json; check its "
+                f"name and HF_TOKEN, or {_NO_CONFIG}"
+            ) from error
+        raise
+
+
+@contextlib.contextmanager
+def _without_weights() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, NotImplementedError, AssertionError) as error:
+        if _LACKS_WEIGHTS.search(str(error)):
+            raise NotChecked(
+                f"it needs its files or its other ranks: {_describe(error)}"
+            ) from error
+        if isinstance(error, AssertionError) and "divisible" in str(error):
+            raise ValueError(str(error)) from error
+        raise
+
+
+def _describe(error: Exception) -> str:
+    text = str(error)
+    if reasons := _PYDANTICS_REASON.findall(text):
+        text = "; ".join(reasons)  # pydantic wraps the words of vLLM
+    elif not text or isinstance(error, AttributeError | LookupError | TypeError):
+        text = f"{type(error).__name__}: {text} (at {origin_of(error)})"
+    return " ".join(text.split())[:_LONGEST]
+
+
+def main() -> None:
+    command, gpu = msgspec.json.decode(sys.stdin.read(), type=tuple[ServeCommand, GpuTarget])
+    _Start(command, gpu, Path(sys.argv[1])).run()
+    sys.stderr.flush()
+    os._exit(0)  # unloading vLLM takes seconds

@@ -1,0 +1,193 @@
+"""Builds one rank's share of vLLM's own model, with shapes and no weights."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.distributed import parallel_state
+from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.platforms import current_platform
+
+from pytest_vllm_guard.core.errors import NotChecked
+from pytest_vllm_guard.core.probing import call_with_known, find, require
+from pytest_vllm_guard.deployment.description import LayerKind
+from pytest_vllm_guard.kernels.attention.vllm_layer import (
+    BACKEND_UTILS,
+    cache_description,
+    default_dtype,
+    resolve_layout,
+)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Of the pipeline, on one GPU."""
+
+    weight_bytes: int
+    layers: list[Any]
+
+
+def build_stages(config: Any) -> list[Stage]:
+    stages: list[Stage] = []
+    with set_current_vllm_config(config):
+        _join_absent_ranks(config.parallel_config)
+        pipeline = parallel_state.get_pp_group()
+        for index, rank in enumerate(pipeline.ranks):
+            pipeline.rank, pipeline.rank_in_group = rank, index
+            earlier = len(attention_layers(config))
+            with default_dtype(config.model_config.dtype), torch.device("meta"):
+                model = initialize_model(config)
+            stages.append(Stage(_weight_bytes(model, config), attention_layers(config)[earlier:]))
+    return stages
+
+
+def _join_absent_ranks(parallel: Any) -> None:
+    """vLLM lays out its own groups, over a torch backend that talks to nobody."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    if getattr(parallel, "enable_elastic_ep", False):
+        raise NotChecked("elastic expert parallelism needs its other ranks")
+    size = parallel.world_size * parallel.data_parallel_size
+    torch.distributed.init_process_group("fake", rank=0, world_size=size, store=FakeStore())
+    new_group = torch.distributed.new_group
+    torch.distributed.new_group = lambda ranks=None, *_, **__: new_group(ranks, backend="fake")
+
+    class Unconnected(parallel_state.GroupCoordinator):  # type: ignore[misc]
+        def __init__(self, **options: Any) -> None:
+            options.update(use_device_communicator=False, use_message_queue_broadcaster=False)
+            super().__init__(**options)
+
+    parallel_state.GroupCoordinator = Unconnected
+    parallel_state._WORLD = parallel_state.init_world_group(list(range(size)), 0, "fake")
+    parallel_state._NODE_COUNT = 1
+    call_with_known(
+        parallel_state.initialize_model_parallel,
+        tensor_model_parallel_size=parallel.tensor_parallel_size,
+        pipeline_model_parallel_size=parallel.pipeline_parallel_size,
+        prefill_context_model_parallel_size=getattr(parallel, "prefill_context_parallel_size", 1),
+        decode_context_model_parallel_size=parallel.decode_context_parallel_size,
+    )
+
+
+def _weight_bytes(model: Any, config: Any) -> int:
+    described = getattr(config.model_config.hf_config, "quantization_config", None)
+    shrinks_on_loading = config.model_config.quantization == "fp8" and not described
+    sizes = {}
+    for module in model.modules():
+        is_quantised = "Fp8" in type(getattr(module, "quant_method", None)).__name__
+        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+            shrinks = shrinks_on_loading and is_quantised and tensor.dim() > 1
+            sizes[id(tensor)] = tensor.numel() * (1 if shrinks else tensor.element_size())
+    return sum(sizes.values())
+
+
+def attention_layers(config: Any) -> list[Any]:
+    """With those that keep a state in its place, such as Mamba's."""
+    base = require("AttentionLayerBase", "vllm.model_executor.layers.attention_layer_base")
+    built = config.compilation_config.static_forward_context.values()
+    return [layer for layer in built if isinstance(layer, base)]
+
+
+def cache_settings(config: Any) -> dict[str, Any]:
+    """What is settled only once the layers have chosen their backends."""
+    layers = attention_layers(config)
+    with set_current_vllm_config(config):
+        if hasattr(type(current_platform), "update_block_size_for_backend"):
+            current_platform.update_block_size_for_backend(config)
+        backends = list(dict.fromkeys(layer.get_attn_backend() for layer in layers))
+        if layout := resolve_layout(config, backends, _cache_descriptions(config, layers)):
+            name = layout.name
+        else:
+            name = require("get_kv_cache_layout", BACKEND_UTILS)()
+        plain = next((layer for layer in layers if _kind_of(layer).is_plain), None)
+        return {
+            "backend": ", ".join(sorted({_kind_of(layer).backend for layer in layers})),
+            "trtllm_attention": plain is not None and _may_use_trtllm(plain),
+            "block_size": config.cache_config.block_size,
+            # Newer releases name the layer and block axes too.
+            "kv_cache_layout": "NHD" if name.find("N") < name.find("H") else "HND",
+        }
+
+
+def _may_use_trtllm(layer: Any) -> bool:
+    if _kind_of(layer).backend != "FLASHINFER":
+        return False
+    if can_use := find("can_use_trtllm_attention", "vllm.utils.flashinfer"):
+        return bool(can_use(layer.num_heads, layer.num_kv_heads))
+    supported = require("supports_trtllm_attention", "vllm.utils.flashinfer")()
+    return bool(supported[0] if isinstance(supported, tuple) else supported)
+
+
+def layer_kinds(config: Any) -> list[LayerKind]:
+    return list(dict.fromkeys(map(_kind_of, attention_layers(config))))
+
+
+def _kind_of(layer: Any) -> LayerKind:
+    backend, impl = layer.get_attn_backend(), getattr(layer, "impl", None)
+    try:
+        name = backend.get_name().removesuffix("_VLLM_V1")
+    except NotImplementedError:
+        name = backend.__name__
+    if impl is None:
+        return LayerKind(f"{type(layer).__name__} layers", name)
+    window = getattr(layer, "sliding_window", None)
+    extras = {
+        "MLA": "MLA" in name or "MLA" in type(layer).__name__,
+        type(layer).__name__: type(layer).__name__ != "Attention",
+        f"{getattr(layer, 'attn_type', '')} attention": getattr(layer, "attn_type", "")
+        != "decoder",
+        "attention with sinks": getattr(impl, "sinks", None) is not None,
+        "attention with ALiBi": getattr(impl, "alibi_slopes", None) is not None,
+        "attention with narrower values": getattr(layer, "head_size_v", layer.head_size)
+        != layer.head_size,
+    }
+    special = next((label for label, applies in extras.items() if applies), None)
+    return LayerKind(
+        special or ("sliding-window attention" if window else "full attention"),
+        name,
+        is_plain=special is None,
+        query_heads=layer.num_heads,
+        kv_heads=layer.num_kv_heads,
+        head_size=layer.head_size,
+        window=window - 1 if window else None,
+        soft_cap=getattr(impl, "logits_soft_cap", None) or None,
+    )
+
+
+def _cache_descriptions(config: Any, layers: list[Any]) -> list[Any]:
+    owners = (each for each in layers if not getattr(each, "kv_sharing_target_layer_name", None))
+    return [found for layer in owners if (found := cache_description(layer, config))]
+
+
+def kv_bytes(config: Any, stage: Stage, length: int) -> int:
+    """What vLLM's own specifications say that one request of this length needs."""
+    with _longest_length(config.model_config, length), set_current_vllm_config(config):
+        described = _cache_descriptions(config, stage.layers)
+        return sum(each.max_memory_usage_bytes(config) for each in described)
+
+
+@contextlib.contextmanager
+def _longest_length(model: Any, length: int) -> Iterator[None]:
+    original, model.max_model_len = model.max_model_len, length
+    try:
+        yield
+    finally:
+        model.max_model_len = original
+
+
+def memory_settings(config: Any) -> dict[str, Any]:
+    model, cache = config.model_config, config.cache_config
+    offload = getattr(getattr(config, "offload_config", None), "uva", cache)
+    return {
+        "model_limit": model.get_and_verify_max_len(None),
+        "hidden_size": model.get_hidden_size(),
+        "vocabulary": model.get_vocab_size(),
+        "offloaded_gib": getattr(offload, "cpu_offload_gb", 0),
+        "fixed_kv_bytes": getattr(cache, "kv_cache_memory_bytes", None),
+        "fits_its_length": getattr(model, "original_max_model_len", None) == -1,
+    }

@@ -1,0 +1,206 @@
+"""`vllm serve`'s own parser and configuration, without the server."""
+
+from __future__ import annotations
+
+import argparse
+import difflib
+import functools
+import inspect
+import re
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from vllm import envs
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.entrypoints.cli.serve import ServeSubcommand
+from vllm.platforms import current_platform
+from vllm.usage.usage_lib import UsageContext
+
+from pytest_vllm_guard.core.probing import require
+from pytest_vllm_guard.deployment.description import Judgement
+
+_Flexible = require("FlexibleArgumentParser", "vllm.utils.argparse_utils", "vllm.utils")
+_FLAG = re.compile(r"--?[A-Za-z][^=\s]*")
+_PARALLEL_FLAGS = (
+    "tensor_parallel_size",
+    "pipeline_parallel_size",
+    "prefill_context_parallel_size",
+)
+
+
+class Rejected(Exception):
+    """The parser's word on the command line as a whole."""
+
+
+class _Parser(_Flexible):  # type: ignore[misc, valid-type]
+    words: list[str] | None = None
+    """What argparse was given, once vLLM had merged its YAML and its dotted flags."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        self.words = list(args)
+        return super().parse_known_args(args, namespace)
+
+    def error(self, message: str) -> NoReturn:
+        raise Rejected(message)
+
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        raise Rejected("it prints help, and starts no server")
+
+
+class ServeParser:
+    def __init__(self) -> None:
+        self._command = ServeSubcommand()
+        self._root = _Parser(prog="vllm")
+        serve = self._command.subparser_init(self._root.add_subparsers(dest="subparser"))
+        self._actions: dict[str, argparse.Action] = serve._option_string_actions
+        self.judgements: list[Judgement] = []
+
+    def flag_defaults(self) -> dict[str, str]:
+        def simple(value: object) -> str:
+            is_simple = value is None or isinstance(value, int | float | str | list)
+            return str(value) if is_simple else "..."
+
+        actions = self._actions.items()
+        return {flag: simple(action.default) for flag, action in actions if flag[:2] == "--"}
+
+    def parse(self, arguments: list[str]) -> argparse.Namespace:
+        """Drops each flag that is rejected and goes on, so that one run finds them all."""
+        words, parse = ["serve", *arguments], self._root.parse_args
+        while True:
+            try:
+                options: argparse.Namespace = parse(words)
+                break
+            except Rejected as rejection:
+                words = self._drop_rejected(self._root.words or words, str(rejection))
+                parse = functools.partial(argparse.ArgumentParser.parse_args, self._root)
+        given = dict.fromkeys(flag for _, flag in _flags_in(self._root.words))
+        self.judgements += [Judgement(flag, "passed") for flag in given]
+        options.model = getattr(options, "model_tag", None) or options.model
+        return options
+
+    def _drop_rejected(self, words: list[str], message: str) -> list[str]:
+        reasons = {}
+        if named := re.match(r"argument (\S+): (.*)", message, re.DOTALL):
+            reasons = {flag: _with_nearest_choice(named[2]) for flag in named[1].split("/")}
+        elif ambiguous := re.match(r"ambiguous option: ([^=\s]+)", message):
+            reasons = {ambiguous[1]: message}
+        elif message.startswith("unrecognized arguments:"):
+            for _, flag in _flags_in(message.split()):
+                near = nearest(flag, [name for name in self._actions if name[:2] == "--"])
+                reasons[flag] = f"this vLLM has no such flag{near}"
+        rejected: dict[str, str] = {}
+        kept, is_dropping = [], False
+        flags = dict(_flags_in(words))
+        for index, word in enumerate(words):
+            if index in flags:
+                flag = flags[index]
+                is_dropping = flag in reasons
+                rejected |= {flag: reasons[flag]} if is_dropping else {}
+            kept += [] if is_dropping else [word]
+        if not rejected:
+            raise Rejected(message)
+        self.judgements += [Judgement(flag, "failed", why) for flag, why in rejected.items()]
+        return kept
+
+    def validate(self, options: argparse.Namespace) -> None:
+        self._command.validate(options)
+
+
+def _flags_in(words: list[str] | None) -> Iterator[tuple[int, str]]:
+    for index, word in enumerate(words or ()):
+        if flag := _FLAG.match(word):
+            yield index, flag[0]
+
+
+def nearest(name: str, valid: list[str]) -> str:
+    """Without prefixes, so that a variable finds the flag that replaced it."""
+
+    def stem(each: str) -> str:
+        return each.removeprefix("VLLM_").lstrip("-").lower().replace("_", "-")
+
+    by_stem = {stem(each): each for each in valid}
+    found = difflib.get_close_matches(stem(name), by_stem, 1)
+    return f"; the nearest name is {by_stem[found[0]]}" if found else ", and no name is near it"
+
+
+def _with_nearest_choice(message: str) -> str:
+    invalid = re.match(r"invalid choice: '(.*)' \(choose from (.*)\)", message)
+    choices = re.findall(r"[^', ]+", invalid[2]) if invalid else []
+    return message + (nearest(invalid[1], choices) if invalid else "")
+
+
+def known_variables() -> list[str]:
+    return sorted(name for name in envs.environment_variables if name.startswith("VLLM_"))
+
+
+def variable_problem(name: str, flags: list[str]) -> str | None:
+    if hint := getattr(envs, "removed_environment_variables", {}).get(name):
+        return f"it has been removed. {hint}"
+    if name not in envs.environment_variables:
+        near = nearest(name, [*flags, *known_variables()])
+        return f"this vLLM does not know it, and ignores it{near}"
+    try:
+        envs.environment_variables[name]()
+    except (AssertionError, ValueError) as error:
+        return f"vLLM cannot use its value: {error}"
+    return None
+
+
+def gpus_wanted(options: argparse.Namespace) -> tuple[int, int | None]:
+    """In all, and on this node: None where Ray places them."""
+    total = 1
+    for name in _PARALLEL_FLAGS:
+        total *= max(getattr(options, name, None) or 1, 1)
+    replicas = max(options.data_parallel_size or 1, 1)
+    if "ray" in (options.distributed_executor_backend, options.data_parallel_backend):
+        return total * replicas, None
+    if options.data_parallel_size_local is not None:
+        return total * replicas, total * options.data_parallel_size_local
+    if options.data_parallel_rank is not None:
+        return total * replicas, total
+    return total * replicas, total * replicas // max(getattr(options, "nnodes", 1), 1)
+
+
+def configure(options: argparse.Namespace) -> Any:
+    arguments = AsyncEngineArgs.from_cli_args(options)
+    config = arguments.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER)
+    if hasattr(type(current_platform), "check_if_supports_dtype"):  # the worker's first check
+        current_platform.check_if_supports_dtype(config.model_config.dtype)
+    return config
+
+
+def settings_of(config: Any) -> dict[str, Any]:
+    model, cache, scheduler = config.model_config, config.cache_config, config.scheduler_config
+    parallel, speculation = config.parallel_config, config.speculative_config
+    dtype = str(model.dtype).removeprefix("torch.")
+    graphs = config.compilation_config.cudagraph_mode
+    return {
+        "architecture": model.architecture,
+        "dtype": dtype,
+        "quantization": model.quantization,
+        "kv_cache_dtype": dtype if cache.cache_dtype == "auto" else cache.cache_dtype,
+        "max_model_len": model.max_model_len,
+        "max_num_batched_tokens": scheduler.max_num_batched_tokens,
+        "max_num_seqs": scheduler.max_num_seqs,
+        "tensor_parallel_size": parallel.tensor_parallel_size,
+        "pipeline_parallel_size": parallel.pipeline_parallel_size,
+        "data_parallel_size": parallel.data_parallel_size,
+        "gpu_memory_utilization": getattr(cache, "resolved_gpu_memory_utilization", None)
+        or cache.gpu_memory_utilization,
+        "prefix_caching": bool(cache.enable_prefix_caching),
+        "chunked_prefill": bool(scheduler.enable_chunked_prefill),
+        "async_scheduling": bool(scheduler.async_scheduling),
+        "cascade_attention": not getattr(model, "disable_cascade_attn", True),
+        "cuda_graphs": getattr(graphs, "name", "NONE"),
+        "speculation": speculation and speculation.method,
+        "speculative_tokens": speculation.num_speculative_tokens if speculation else 0,
+    }
+
+
+def metric_names(config: Any) -> list[str]:
+    """Those that the engine's logger registers for this configuration."""
+    from prometheus_client import REGISTRY
+
+    logger = require("PrometheusStatLogger", "vllm.v1.metrics.loggers")
+    logger(config, *([[0]] if "engine_indexes" in inspect.signature(logger).parameters else []))
+    return sorted({each.name for each in REGISTRY.collect() if each.name.startswith("vllm:")})

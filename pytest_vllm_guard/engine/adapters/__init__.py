@@ -1,0 +1,1 @@
+"""The engine suite's calls into vLLM. They probe each release and compare no versions."""

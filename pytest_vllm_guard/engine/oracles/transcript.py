@@ -1,0 +1,136 @@
+"""Which tokens one request is owed.
+
+A stream's chunks are answered in turn. Each turn's context is all that came before, less the last
+token of each earlier answer. An ordinary request is a stream of one chunk.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from pytest_vllm_guard.core.errors import CheckFailed
+from pytest_vllm_guard.engine.oracles.reference_model import Array, Context, log_softmax
+from pytest_vllm_guard.engine.oracles.tiny_models import VOCABULARY, text_of
+
+# In float32, two right implementations differ by about 1e-5. A wrong key moves logits by about 1.
+_TOLERANCE = 1e-3
+_MODELLED = {
+    "allowed_token_ids",
+    "logit_bias",
+    "logprobs",
+    "max_tokens",
+    "min_tokens",
+    "prompt_logprobs",
+    "regex",
+    "seed",
+    "stop_token_ids",
+    "temperature",
+    "top_k",
+}
+# In a stream's later turns, nothing says whether earlier answers count as prompt or as output.
+_PENALTIES = {"frequency_penalty", "presence_penalty", "repetition_penalty"}
+
+
+class Transcript:
+    def __init__(self, name: str, max_model_len: int) -> None:
+        self.overflowed = False
+        """A chunk did not fit. Any refusal is right, so nothing after it is owed or checked."""
+        self._name = name
+        self._max_model_len = max_model_len
+        self._context = Context()
+        self._waiting: deque[tuple[Sequence[int], Mapping[str, Any]]] = deque()
+        self._options: Mapping[str, Any] | None = None
+        self._prompt: Sequence[int] = ()
+        self._answer: list[int] = []
+        self._turn = 0
+
+    @property
+    def is_owed(self) -> bool:
+        return self._options is not None
+
+    @property
+    def length(self) -> int:
+        return self._context.length
+
+    def send(self, prompt: Sequence[int], options: Mapping[str, Any]) -> None:
+        self._waiting.append((prompt, options))
+        if not self.is_owed:
+            self._start_turn()
+
+    def receive(self, token: int, logprob: float | None = None) -> None:
+        options = self._options
+        if options is None:
+            if self.overflowed:
+                return
+            raise CheckFailed("tokens", f"{self._name!r} got {token} after its answer had ended")
+        try:
+            self._judge(token, logprob, options)
+        finally:  # what follows a wrong token is judged in its light
+            self._follow(token % VOCABULARY, options)
+
+    def _follow(self, token: int, options: Mapping[str, Any]) -> None:
+        self._answer.append(token)
+        if (
+            len(self._answer) == options["max_tokens"]
+            or token in options.get("stop_token_ids", ())
+            or self._context.length + 1 == self._max_model_len
+        ):
+            self._start_turn()
+        else:
+            self._logits = self._context.extend([token])
+
+    def _start_turn(self) -> None:
+        self._options, self._answer = None, []
+        if self._waiting and not self.overflowed:
+            prompt, options = self._waiting.popleft()
+            self.overflowed = self._context.length + len(prompt) >= self._max_model_len
+            if not self.overflowed:
+                self._options, self._logits = options, self._context.extend(prompt)
+                self._prompt = prompt
+                self._turn += 1
+
+    def _judge(self, token: int, logprob: float | None, options: Mapping[str, Any]) -> None:
+        where = f"token {len(self._answer) + 1} of answer {self._turn} to {self._name!r}"
+        if not 0 <= token < VOCABULARY:
+            raise CheckFailed("tokens", f"{where} is {token}, which is not in the vocabulary")
+        if options.keys() <= (_MODELLED | _PENALTIES if self._turn == 1 else _MODELLED):
+            logits = self._constrain(options)
+            choices = (options.get("top_k") or VOCABULARY) if options.get("temperature") else 1
+            least = np.sort(logits)[-min(choices, VOCABULARY)] - _TOLERANCE
+            if not -np.inf < logits[token] >= least:
+                raise CheckFailed(
+                    "tokens", f"{where} is {token}; the reference has {logits.argmax()}"
+                )
+        if options.get("logprobs") is not None:
+            expected = log_softmax(self._logits)[token]
+            if logprob is None:
+                raise CheckFailed("logprobs", f"{where} has none, though they were asked for")
+            if not abs(logprob - expected) <= _TOLERANCE:
+                raise CheckFailed("logprobs", f"{where} has {logprob:.3f}, not {expected:.3f}")
+
+    def _constrain(self, options: Mapping[str, Any]) -> Array:
+        logits = self._logits.copy()
+        for token, bias in options.get("logit_bias", {}).items():
+            logits[token] += bias
+        seen, factor = list({*self._prompt, *self._answer}), options.get("repetition_penalty", 1)
+        logits[seen] *= np.where(logits[seen] > 0, 1 / factor, factor)
+        counts = np.bincount(np.array(self._answer, int), minlength=VOCABULARY)
+        logits -= options.get("frequency_penalty", 0) * counts
+        logits -= options.get("presence_penalty", 0) * (counts > 0)
+        banned = set[int]()
+        if len(self._answer) < options.get("min_tokens", 0):
+            banned.update(options.get("stop_token_ids", ()))
+        if allowed := options.get("allowed_token_ids"):
+            banned.update(set(range(VOCABULARY)).difference(allowed))
+        if pattern := options.get("regex"):
+            text = "".join(map(text_of, self._answer))
+            banned.update(
+                t for t in range(VOCABULARY) if not re.fullmatch(pattern, text + text_of(t))
+            )
+        logits[list(banned)] = -np.inf
+        return logits

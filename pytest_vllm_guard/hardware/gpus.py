@@ -1,0 +1,41 @@
+"""What is known about a GPU, real or simulated."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class GpuTarget:
+    """The GPU that a test runs on."""
+
+    gpu_class: str
+    """A marker's name, such as `b200`, or a name derived from an unlisted device's."""
+    name: str
+    capability: tuple[int, int]
+    memory_mib: int
+    simulated: bool
+    count: int = 1
+
+    @property
+    def family(self) -> str | None:
+        major, minor = self.capability
+        if major == 8:
+            return "ada" if minor == 9 else "ampere"
+        return {9: "hopper", 10: "blackwell", 11: "blackwell", 12: "blackwell"}.get(major)
+
+    @property
+    def markers(self) -> frozenset[str]:
+        return frozenset(name for name in (self.gpu_class, self.family) if name)
+
+    @property
+    def has_bf16(self) -> bool:
+        return self.capability >= (8, 0)
+
+    def __str__(self) -> str:
+        if not self.memory_mib:
+            return f"{self.name} (no GPU)"
+        return f"{self.name} ({'SIMULATED' if self.simulated else 'real'})"
+
+
+CPU_PLATFORM = GpuTarget("cpu", "CPU platform", (0, 0), 0, simulated=True)

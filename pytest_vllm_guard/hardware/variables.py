@@ -1,0 +1,49 @@
+"""The variables under which vLLM and FlashInfer run on a GPU."""
+
+from __future__ import annotations
+
+import os
+import sysconfig
+from pathlib import Path
+
+from pytest_vllm_guard.hardware.gpus import GpuTarget
+from pytest_vllm_guard.hardware.toolkit import Toolkit
+
+
+def prepend(variable: str, path: str | Path) -> str:
+    return os.pathsep.join(filter(None, (str(path), os.environ.get(variable))))
+
+
+def common_variables() -> dict[str, str]:
+    return {
+        "VLLM_NO_USAGE_STATS": "1",
+        "DO_NOT_TRACK": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        # So that importing torch and vLLM leaves CUDA alone, and the host can fork.
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+        # FlashInfer runs ninja by name, and the environment may not have been activated.
+        "PATH": prepend("PATH", sysconfig.get_path("scripts")),
+    }
+
+
+def real_variables(target: GpuTarget, toolkit: Toolkit | None) -> dict[str, str]:
+    """On hardware FlashInfer compiles, caches and downloads as it would for a server."""
+    defaults = {
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # NVML's order
+        "FLASHINFER_CUDA_ARCH_LIST": flashinfer_architecture(target),
+    }
+    variables = {name: os.environ.get(name, value) for name, value in defaults.items()}
+    if toolkit and toolkit.from_wheels:
+        variables["CUDA_HOME"] = str(toolkit.home)
+    return {**common_variables(), **variables}
+
+
+def real_workspace() -> Path:
+    return Path(os.environ.get("FLASHINFER_WORKSPACE_BASE") or Path.home()) / ".cache/flashinfer"
+
+
+def flashinfer_architecture(target: GpuTarget) -> str:
+    """What FlashInfer would find out by initialising CUDA. For 12.x it picks the suffix itself."""
+    major, minor = target.capability
+    return f"{major}.{minor}{'a' if 9 <= major <= 11 else ''}"

@@ -1,0 +1,80 @@
+"""The parent of a host. It runs no test's code, so it is always there to end what they started."""
+
+from __future__ import annotations
+
+import json
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+from typing import Any, NoReturn
+
+from pytest_vllm_guard.isolation import crash_recorder, processes
+from pytest_vllm_guard.isolation.wire import Wire
+
+ROLE_VARIABLE = "PYTEST_GUARD_ROLE"
+
+_AWAITED = {signal.SIGCHLD, signal.SIGTERM}
+
+
+def command(function: str) -> list[str]:
+    """Runs a function of this module, with the supervisor's import path."""
+    start = (
+        f"import json, os, sys; role = json.loads(os.environ[{ROLE_VARIABLE!r}]); "
+        f"sys.path[:] = role['path']; import {__name__} as reaper; reaper.{function}(role)"
+    )
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    return [sys.executable, *flags, "-c", start]
+
+
+def keep(role: dict[str, Any]) -> NoReturn:
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
+    processes.on_parents_death(signal.SIGTERM)
+    processes.adopt_orphans()
+    # A core file of a process with torch in it takes seconds and most of a gigabyte.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
+    if os.getppid() != role["supervisor"]:
+        os._exit(0)
+    if (host := os.fork()) == 0:
+        processes.on_parents_death(signal.SIGKILL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        wire = Wire.inherited(os.dup(role["wire"]))
+        wire.send("born", pid=os.getpid())
+        wire.close()
+        run_pytest(role)
+    status = _wait(host)
+    processes.end_descendants()
+    if status is None:
+        shutil.rmtree(role["records"], ignore_errors=True)
+    else:
+        Wire.inherited(role["wire"]).send("host_ended", status=status)
+    os._exit(0)
+
+
+def run_pytest(role: dict[str, Any]) -> NoReturn:
+    for descriptor in (role["wire"], *role["output"], *role["terminal"]):
+        if descriptor is not None:
+            os.set_inheritable(descriptor, False)
+    crash_recorder.watch_this_process(role["preloaded"], role["records"])
+    import pytest
+
+    sys.argv[:] = role["argv"]
+    sys.exit(pytest.main(role["arguments"]))
+
+
+def take_role() -> dict[str, Any] | None:
+    """What the supervisor told this process, kept from any pytest that a test may start."""
+    text = os.environ.pop(ROLE_VARIABLE, None)
+    role: dict[str, Any] | None = json.loads(text) if text else None
+    return role
+
+
+def _wait(host: int) -> int | None:
+    """The host's status, or None once the supervisor has gone or has no more use for it."""
+    while signal.sigwait(_AWAITED) == signal.SIGCHLD:
+        pid, status = os.waitpid(host, os.WNOHANG)
+        if pid:
+            return os.waitstatus_to_exitcode(status)
+    return None

@@ -1,0 +1,1 @@
+"""Checks one kernel call at a time. Each folder here is a kernel family."""

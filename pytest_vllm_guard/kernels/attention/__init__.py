@@ -1,0 +1,1 @@
+"""Causal attention, through FlashInfer's API and through vLLM's backends."""

@@ -1,0 +1,134 @@
+"""One attention call, described without reference to any library's API."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+Api = Literal["paged_prefill", "ragged_prefill", "cascade", "batch_decode", "single_decode", "vllm"]
+DataType = Literal["bf16", "fp16", "fp8"]
+Layout = Literal["HND", "NHD"]
+PageOrder = Literal["ordered", "shuffled", "high"]
+Logits = Literal["normal", "huge", "very_negative", "page_edge"]
+
+# vLLM's default, so that an overflow here is one that a server would have.
+DEFAULT_WORKSPACE_MIB = 394
+UNPAGED_APIS = ("ragged_prefill", "single_decode")
+
+# Drawing, paging and loading a key costs as much as so many queries attending to it.
+_ROWS_TO_FILL_A_KEY = 128
+
+_CHOICES = {
+    "api": get_args(Api),
+    "dtype": get_args(DataType),
+    "layout": get_args(Layout),
+    "page_order": get_args(PageOrder),
+    "logits": get_args(Logits),
+}
+
+
+@dataclass(frozen=True)
+class AttentionCase:
+    """Causal attention for a batch. Each request's queries are the last of its keys."""
+
+    api: Api
+    backend: str
+    query_lens: tuple[int, ...]
+    kv_lens: tuple[int, ...]
+    page_size: int = 16
+    head_size: int = 128
+    query_heads: int = 32
+    kv_heads: int = 8
+    dtype: DataType = "bf16"
+    """The type of the KV cache. With fp8, the backend decides that of the queries."""
+    layout: Layout = "HND"
+    page_order: PageOrder = "ordered"
+    shared_prefix: int = 0
+    """Leading tokens that all requests have in common. Their full pages are shared."""
+    window: int | None = None
+    """How many keys before its own a query sees."""
+    soft_cap: float | None = None
+    cuda_graph: bool = False
+    split_kv: bool = True
+    workspace_mib: int = DEFAULT_WORKSPACE_MIB
+    logits: Logits = "normal"
+    """The others stress softmax. With `page_edge`, one key beside a page's edge dominates."""
+
+    def __post_init__(self) -> None:
+        for name, allowed in _CHOICES.items():
+            if getattr(self, name) not in allowed:
+                raise ValueError(f"{name} must be one of {', '.join(allowed)}")
+        if not self.kv_lens or len(self.query_lens) != len(self.kv_lens):
+            raise ValueError("query_lens and kv_lens need one entry for each request")
+        if min(self.page_size, self.head_size, self.query_heads, self.kv_heads) < 1:
+            raise ValueError("page_size, head_size, query_heads and kv_heads must be positive")
+        if self.query_heads % self.kv_heads:
+            raise ValueError("query_heads must be a multiple of kv_heads")
+        if not 0 <= self.shared_prefix <= min(self.kv_lens):
+            raise ValueError("shared_prefix must not be longer than the shortest request")
+
+    @property
+    def size(self) -> int:
+        """A measure of the work, by which the smallest failing case is chosen."""
+        pairs = zip(self.query_lens, self.kv_lens, strict=True)
+        return sum((q + 1) * (kv + 1) for q, kv in pairs) * self.query_heads * self.head_size
+
+    @property
+    def work(self) -> int:
+        """What emulating it costs, in multiplications of attention on padded tiles."""
+        group = self.query_heads // self.kv_heads
+        cells = sum(
+            (_round_up(queries * group, 16) + _ROWS_TO_FILL_A_KEY) * _round_up(keys, 64)
+            for queries, keys in zip(self.query_lens, self.kv_lens, strict=True)
+        )
+        return 2 * cells * self.kv_heads * self.head_size
+
+    @property
+    def id(self) -> str:
+        parts = [
+            self.backend,
+            f"q{_abbreviate(self.query_lens)}",
+            f"kv{_abbreviate(self.kv_lens)}",
+            self.api not in UNPAGED_APIS and f"page{self.page_size}",
+            f"d{self.head_size}",
+            f"{self.query_heads}x{self.kv_heads}",
+            self.dtype,
+            self.layout == "NHD" and "nhd",
+            self.page_order != "ordered" and self.page_order,
+            self.shared_prefix > 0 and f"shared{self.shared_prefix}",
+            self.window is not None and f"window{self.window}",
+            self.soft_cap is not None and f"cap{self.soft_cap:g}",
+            self.cuda_graph and "graph",
+            not self.split_kv and "nosplit",
+            self.workspace_mib != DEFAULT_WORKSPACE_MIB and f"workspace{self.workspace_mib}",
+            self.logits != "normal" and self.logits,
+        ]
+        return "-".join(part for part in parts if isinstance(part, str))
+
+    def facts(self) -> dict[str, Any]:
+        """The case as flat JSON values, for run records and for matching known bugs."""
+        return {
+            **vars(self),
+            "query_lens": list(self.query_lens),
+            "kv_lens": list(self.kv_lens),
+            "requests": len(self.kv_lens),
+            "group_size": self.query_heads // self.kv_heads,
+            "query_width": self.query_heads * self.head_size,
+            "query_tokens": sum(self.query_lens),
+            "longest_kv": max(self.kv_lens),
+            "masked_rows": sum(
+                max(0, q - kv) for q, kv in zip(self.query_lens, self.kv_lens, strict=True)
+            ),
+        }
+
+
+def _round_up(value: int, unit: int) -> int:
+    return -(-value // unit) * unit
+
+
+def _abbreviate(lengths: tuple[int, ...]) -> str:
+    runs = [(length, len(list(run))) for length, run in itertools.groupby(lengths)]
+    if len(runs) > 5:
+        return f"{min(lengths)}to{max(lengths)}x{len(lengths)}"
+    return "+".join(f"{length}x{count}" if count > 1 else str(length) for length, count in runs)

@@ -1,0 +1,313 @@
+"""Plans a case through FlashInfer's public API."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import flashinfer
+import numpy as np
+import torch
+
+from pytest_vllm_guard.core.errors import NotChecked
+from pytest_vllm_guard.core.paging import write_rows
+from pytest_vllm_guard.core.probing import accepts, require
+from pytest_vllm_guard.kernels.attention.case import AttentionCase
+from pytest_vllm_guard.kernels.attention.flashinfer_plans import read_plan
+from pytest_vllm_guard.kernels.attention.flashinfer_support import (
+    HEAD_SIZE_ALWAYS_SUPPORTED,
+    NO_TRTLLM_KERNELS,
+    TRTLLM_KERNEL,
+    takes_fp8_queries,
+)
+from pytest_vllm_guard.kernels.attention.inputs import (
+    FP8,
+    Attended,
+    Inputs,
+    PageTable,
+    PlannedCall,
+    int32,
+    offsets,
+)
+from pytest_vllm_guard.kernels.attention.plans import NoSchedule, Plan, Requests
+from pytest_vllm_guard.kernels.gpu import Gpu
+
+# trtllm-gen and XQA load whole pages and weigh the unused rows by zero, which NaN would defeat.
+FINITE_POISON = 256.0
+
+
+def plan(case: AttentionCase, gpu: Gpu) -> PlannedCall:
+    fp8_queries = takes_fp8_queries(case)
+    inputs = Inputs(case, gpu, fp8_queries)
+    planner = _trtllm if case.backend == "trtllm-gen" else _PLANNERS[case.api]
+    plans, run = planner(case, inputs)
+    return PlannedCall(inputs, plans, run, multiplies_in_fp8=fp8_queries)
+
+
+_Planned = tuple[list[Plan], Callable[[], Attended]]
+
+
+def _paged_prefill(case: AttentionCase, inputs: Inputs) -> _Planned:
+    table = PageTable(case, case.page_size)
+    wanted = table.requests()
+    metadata = (offsets(case.query_lens), *_page_metadata(wanted, inputs))
+    names = ("qo_indptr", "paged_kv_indptr", "paged_kv_indices", "paged_kv_last_page_len")
+    wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(
+        inputs.gpu.workspace(case.workspace_mib),
+        case.layout,
+        backend=case.backend,
+        **_graph_buffers(inputs, [f"{name}_buf" for name in names], metadata),
+    )
+    options = _plan_options(wrapper, inputs)
+    wrapper.plan(*metadata, *_geometry(case), case.page_size, causal=True, **options)
+    return [read_plan(wrapper, wanted, inputs, case.page_size)], lambda: _run(
+        wrapper, inputs, _paged_cache(inputs, table)
+    )
+
+
+def _ragged_prefill(case: AttentionCase, inputs: Inputs) -> _Planned:
+    metadata = (offsets(case.query_lens), offsets(case.kv_lens))
+    wrapper = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(
+        inputs.gpu.workspace(case.workspace_mib),
+        case.layout,
+        backend=case.backend,
+        **_graph_buffers(inputs, ["qo_indptr_buf", "kv_indptr_buf"], metadata),
+    )
+    wrapper.plan(*metadata, *_geometry(case), causal=True, **_plan_options(wrapper, inputs))
+    wanted = Requests(case.query_lens, case.kv_lens)
+    # In fp8 this wrapper needs each head's scale for the queries, the keys and the values.
+    scaled = (case.query_heads, case.kv_heads, case.kv_heads) if inputs.query_dtype == FP8 else ()
+    scales = [torch.ones(heads, device=inputs.gpu.device) for heads in scaled]
+    return [read_plan(wrapper, wanted, inputs, page_size=1)], lambda: _run(
+        wrapper, inputs, *_unpaged_cache(inputs), *scales
+    )
+
+
+def _cascade(case: AttentionCase, inputs: Inputs) -> _Planned:
+    table = PageTable(case, case.page_size)
+    levels = table.cascade_levels()
+    metadata = [(offsets(level.query_lens), *_page_metadata(level, inputs)) for level in levels]
+    by_argument = [list(tensors) for tensors in zip(*metadata, strict=True)]
+    names = ("qo_indptr", "paged_kv_indptr", "paged_kv_indices", "paged_kv_last_page_len")
+    wrapper = flashinfer.MultiLevelCascadeAttentionWrapper(
+        len(levels),
+        inputs.gpu.workspace(case.workspace_mib),
+        case.layout,
+        **_graph_buffers(inputs, [f"{name}_buf_arr" for name in names], by_argument),
+    )
+    options = _plan_options(wrapper, inputs)
+    wrapper.plan(*by_argument, *_geometry(case), case.page_size, causal=True, **options)
+    return read_cascade(wrapper, table, inputs), lambda: Attended(
+        wrapper.run(inputs.query, _paged_cache(inputs, table))
+    )
+
+
+def read_cascade(wrapper: Any, table: PageTable, inputs: Inputs) -> list[Plan]:
+    """The requests' own level runs first."""
+    levels = zip(wrapper._batch_prefill_wrappers, table.cascade_levels(), strict=True)
+    return [read_plan(level, wanted, inputs, table.page_size) for level, wanted in levels][::-1]
+
+
+def _batch_decode(case: AttentionCase, inputs: Inputs) -> _Planned:
+    table = PageTable(case, case.page_size)
+    wanted = table.requests()
+    metadata = _page_metadata(wanted, inputs)
+    names = [f"paged_kv_{name}_buffer" for name in ("indptr", "indices", "last_page_len")]
+    wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
+        inputs.gpu.workspace(case.workspace_mib),
+        case.layout,
+        use_tensor_cores=case.backend == "fa2",
+        backend="fa2",
+        **_graph_buffers(inputs, names, metadata),
+    )
+    # Where plan() is not told of several queries a request, run() is.
+    for_plan, for_run = _several_queries(case), {}
+    if for_plan and not accepts(getattr(wrapper, "_plan_impl", wrapper.plan), *for_plan):
+        for_plan, for_run = {}, _several_queries(case, wrapper.run)
+    options = {**_plan_options(wrapper, inputs), **for_plan}
+    wrapper.plan(*metadata, *_geometry(case), case.page_size, **options)
+    return [read_plan(wrapper, wanted, inputs, case.page_size)], lambda: _run(
+        wrapper, inputs, _paged_cache(inputs, table), **for_run
+    )
+
+
+def _several_queries(case: AttentionCase, taker: Any = None) -> dict[str, int]:
+    if (queries := max(case.query_lens)) <= 1:
+        return {}
+    if min(case.query_lens) != queries:
+        raise ValueError("batch_decode needs as many queries for each request")
+    if taker and not accepts(taker, "q_len_per_req"):
+        raise NotChecked("this FlashInfer decodes only one query a request")
+    return {"q_len_per_req": queries}
+
+
+def _single_decode(case: AttentionCase, inputs: Inputs) -> _Planned:
+    tensor_cores = case.backend == "fa2"
+    schedule = (
+        NoSchedule("SinglePrefillWithKVCacheKernel", heads_axis=2)
+        if tensor_cores
+        else NoSchedule("SingleDecodeWithKVCacheKernel", heads_axis=1)
+    )
+
+    def run() -> Attended:
+        output = flashinfer.single_decode_with_kv_cache(
+            inputs.query[0],
+            *_unpaged_cache(inputs),
+            case.layout,
+            use_tensor_cores=tensor_cores,
+            window_left=window_left(case),
+            logits_soft_cap=case.soft_cap,
+        )
+        return Attended(output.unsqueeze(0))
+
+    return [Plan(Requests(case.query_lens, case.kv_lens), schedule)], run
+
+
+def _trtllm(case: AttentionCase, inputs: Inputs) -> _Planned:
+    require_trtllm_kernels(inputs.gpu)
+    # Asked for a head size that it has no kernel of at all, the launcher crashes.
+    is_unusual = case.head_size > HEAD_SIZE_ALWAYS_SUPPORTED
+    if is_unusual and _has_trtllm_kernels() and not _has_trtllm_kernels(f"*H{case.head_size}*"):
+        raise NotChecked(f"this FlashInfer has no head size {case.head_size}")
+    table = PageTable(case, case.page_size)
+    device = inputs.gpu.device
+
+    def run() -> torch.Tensor:
+        arguments = {
+            "query": inputs.query,
+            "kv_cache": _paged_cache(inputs, table, FINITE_POISON),
+            "workspace_buffer": inputs.gpu.workspace(case.workspace_mib),
+            "block_tables": table.block_table().to(device),
+            "seq_lens": int32(case.kv_lens).to(device),
+            "bmm1_scale": case.head_size**-0.5,
+            "bmm2_scale": 1.0,
+            "window_left": window_left(case),
+            "out": inputs.new_output(),
+            "out_dtype": inputs.output_dtype,
+        }
+        if case.api == "batch_decode":
+            decode = flashinfer.decode.trtllm_batch_decode_with_kv_cache
+            arguments |= _several_queries(case, decode)
+            return decode(max_seq_len=max(case.kv_lens), **arguments)
+        return flashinfer.prefill.trtllm_batch_context_with_kv_cache(
+            max_q_len=max(case.query_lens),
+            max_kv_len=max(case.kv_lens),
+            batch_size=len(case.kv_lens),
+            cum_seq_lens_q=offsets(case.query_lens).to(device),
+            cum_seq_lens_kv=offsets([len(pages) for pages in table.pages]).to(device),
+            **arguments,
+        )
+
+    return [Plan(table.requests(), NoSchedule(TRTLLM_KERNEL, is_prebuilt=True))], lambda: Attended(
+        run()
+    )
+
+
+def require_trtllm_kernels(gpu: Gpu) -> None:
+    """Asks before FlashInfer tries, as it retries a download for half a minute."""
+    may_download = not gpu.simulated and not os.environ.get("FLASHINFER_NO_DOWNLOAD")
+    if not may_download and not _has_trtllm_kernels():
+        raise NotChecked(NO_TRTLLM_KERNELS)
+
+
+@functools.cache
+def _has_trtllm_kernels(names: str = "*") -> bool:
+    root = require("FLASHINFER_CUBIN_DIR", "flashinfer.jit.env")
+    folder = root / require("ArtifactPath", "flashinfer.artifacts").TRTLLM_GEN_FMHA
+    return any(folder.glob(f"{names}.cubin"))
+
+
+_PLANNERS: dict[str, Callable[[AttentionCase, Inputs], _Planned]] = {
+    "paged_prefill": _paged_prefill,
+    "ragged_prefill": _ragged_prefill,
+    "cascade": _cascade,
+    "batch_decode": _batch_decode,
+    "single_decode": _single_decode,
+}
+
+
+def _run(wrapper: Any, inputs: Inputs, *arguments: torch.Tensor, **options: Any) -> Attended:
+    output = inputs.new_output()
+    if not inputs.gpu.runs_kernels:
+        return Attended(wrapper.run(inputs.query, *arguments, out=output, **options))
+    sums = inputs.poisoned(output.shape[:2], torch.float32, float("nan"))
+    options |= {"lse": sums, "return_lse": True}
+    return Attended(*wrapper.run(inputs.query, *arguments, out=output, **options))
+
+
+def window_left(case: AttentionCase) -> int:
+    return -1 if case.window is None else case.window
+
+
+def _geometry(case: AttentionCase) -> tuple[int, int, int]:
+    return case.query_heads, case.kv_heads, case.head_size
+
+
+def _plan_options(wrapper: Any, inputs: Inputs) -> dict[str, Any]:
+    case = inputs.case
+    options = {
+        "window_left": window_left(case),
+        "logits_soft_cap": case.soft_cap,
+        "q_data_type": inputs.query_dtype,
+        "kv_data_type": inputs.kv_dtype,
+    }
+    newer: dict[str, Any] = {}
+    if inputs.query_dtype == FP8:
+        newer["o_data_type"] = inputs.output_dtype
+    if not case.split_kv:
+        newer["disable_split_kv"] = True
+    for name in newer:
+        if not accepts(wrapper.plan, name):
+            raise NotChecked(f"this FlashInfer's plan() has no {name}")
+    return {**options, **newer}
+
+
+def _graph_buffers(inputs: Inputs, names: list[str], metadata: Any) -> dict[str, Any]:
+    """A CUDA graph's wrapper copies each plan's metadata into buffers of the caller's."""
+
+    def buffer_for(value: Any) -> Any:
+        if isinstance(value, list):
+            return [buffer_for(tensor) for tensor in value]
+        return torch.zeros_like(value, device=inputs.gpu.device)
+
+    if not inputs.case.cuda_graph:
+        return {}
+    buffers = {name: buffer_for(value) for name, value in zip(names, metadata, strict=True)}
+    return {"use_cuda_graph": True, **buffers}
+
+
+def _page_metadata(requests: Requests, inputs: Inputs) -> tuple[torch.Tensor, ...]:
+    assert requests.pages is not None
+    page_size = inputs.case.page_size
+    return (
+        offsets([len(pages) for pages in requests.pages]),
+        int32(np.concatenate(requests.pages)).to(inputs.gpu.device),
+        int32([(length - 1) % page_size + 1 if length else 0 for length in requests.kv_lens]),
+    )
+
+
+def _paged_cache(inputs: Inputs, table: PageTable, poison: float = float("nan")) -> torch.Tensor:
+    case = inputs.case
+    page = (case.page_size, case.kv_heads)
+    shape = (table.pool_size, 2, *(page if case.layout == "NHD" else page[::-1]), case.head_size)
+    cache = torch.empty(shape, dtype=inputs.kv_dtype, device=inputs.gpu.device)
+    if inputs.gpu.runs_kernels:
+        inputs.poison_cache(cache, table, poison)
+        with inputs.gpu.direct(cache, inputs.keys, inputs.values) as (own, *sides):
+            slots = table.slots([0] * len(case.kv_lens), case.kv_lens).to(own.device)
+            by_token = own if case.layout == "NHD" else own.transpose(2, 3)
+            for side, rows in enumerate(sides):
+                write_rows(by_token[:, side], slots, rows)
+    return cache
+
+
+def _unpaged_cache(inputs: Inputs) -> list[torch.Tensor]:
+    tensors = [inputs.keys, inputs.values]
+    if inputs.case.layout == "NHD":
+        return tensors
+    by_head = [tensor.transpose(0, 1) for tensor in tensors]
+    if inputs.gpu.runs_kernels:
+        return [tensor.contiguous() for tensor in by_head]
+    return [tensor.new_empty(tensor.shape) for tensor in by_head]

@@ -1,0 +1,75 @@
+"""Which of FlashInfer's backends a GPU uses, and what each says that it does not support."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+from pytest_vllm_guard.core.errors import NotChecked
+from pytest_vllm_guard.hardware.gpus import GpuTarget
+from pytest_vllm_guard.kernels.attention.case import AttentionCase
+
+TRTLLM_KERNEL = "fmha"
+
+# CUDA-core decode is instantiated for a few group sizes: these, and more in some releases.
+_GROUP_SIZES_ALWAYS_SUPPORTED = (1, 2, 4, 8)
+HEAD_SIZE_ALWAYS_SUPPORTED = 256
+_FAILED_DOWNLOAD = re.compile(
+    r"Artifact not found locally|Failed to get checksums|flashInferMetaInfo.h not found"
+    r"|Failed to load cubin"
+)
+NO_TRTLLM_KERNELS = (
+    "trtllm-gen's kernels are a download; install flashinfer-cubin or set FLASHINFER_CUBIN_DIR"
+)
+
+
+def prefill_backends(gpu: GpuTarget) -> tuple[str, ...]:
+    return ("fa2", *{9: ("fa3",), 10: ("trtllm-gen",)}.get(gpu.capability[0], ()))
+
+
+def decode_backends(gpu: GpuTarget) -> tuple[str, ...]:
+    return ("fa2", "cuda-core", *(("trtllm-gen",) if gpu.capability[0] == 10 else ()))
+
+
+def takes_fp8_queries(case: AttentionCase) -> bool:
+    return case.dtype == "fp8" and case.backend in ("fa3", "trtllm-gen")
+
+
+def is_supported(case: AttentionCase, gpu: GpuTarget) -> bool:
+    """False for what FlashInfer's API or documentation rules out in every release."""
+    if case.dtype == "bf16" and not gpu.has_bf16:
+        return False
+    if takes_fp8_queries(case) and case.logits in ("huge", "very_negative"):
+        return False  # tensor cores sum fp8 products too coarsely
+    if case.backend == "trtllm-gen":
+        return (
+            case.api in ("paged_prefill", "batch_decode")
+            and case.page_size in (16, 32, 64)
+            and case.layout == "HND"
+            and case.soft_cap is None
+            and not case.cuda_graph  # it has no plan
+        )
+    if case.backend == "fa3" and case.dtype == "fp8":
+        return case.soft_cap is None
+    # Each level of a cascade would count its window from its own last key.
+    return case.api != "cascade" or case.window is None
+
+
+@contextlib.contextmanager
+def explaining_refusals(case: AttentionCase) -> Iterator[None]:
+    """Turns a backend's word that it cannot run a case into "not checked"."""
+    try:
+        yield
+    except (AssertionError, RuntimeError, ValueError) as error:
+        if _FAILED_DOWNLOAD.search(str(error)):
+            raise NotChecked(NO_TRTLLM_KERNELS) from error
+        group = case.query_heads // case.kv_heads
+        if "Unsupported group_size" in str(error) and group not in _GROUP_SIZES_ALWAYS_SUPPORTED:
+            reason = f"FlashInfer's CUDA-core decode does not support groups of {group} heads"
+            raise NotChecked(reason) from error
+        if "Invalid configuration" in str(error) and case.head_size > HEAD_SIZE_ALWAYS_SUPPORTED:
+            raise NotChecked(f"this FlashInfer has no head size {case.head_size}") from error
+        if "at least 32 for fp8" in str(error) and case.page_size < 32:
+            raise NotChecked("this vLLM's Triton backend needs pages of 32 for fp8") from error
+        raise

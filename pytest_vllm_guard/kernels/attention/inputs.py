@@ -1,0 +1,190 @@
+"""The tensors of a case: seeded where kernels run, and left untouched where they do not."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from pytest_vllm_guard.kernels.attention.case import AttentionCase
+from pytest_vllm_guard.kernels.attention.plans import Plan, Requests
+from pytest_vllm_guard.kernels.attention.stress import Side, stress
+from pytest_vllm_guard.kernels.gpu import Gpu
+
+FP8 = torch.float8_e4m3fn
+
+# The first element that a signed 32-bit offset cannot reach.
+_HIGH_OFFSET = 1 << 31
+_DRAW_ROWS = 1 << 14
+
+
+def int32(values: Sequence[int] | np.ndarray) -> torch.Tensor:
+    """On the CPU."""
+    return torch.from_numpy(np.array(values, dtype=np.int32))
+
+
+def offsets(lengths: Sequence[int]) -> torch.Tensor:
+    return int32([0, *itertools.accumulate(lengths)])
+
+
+class Inputs:
+    def __init__(self, case: AttentionCase, gpu: Gpu, fp8_queries: bool = False) -> None:
+        self.case = case
+        self.gpu = gpu
+        wide = case.dtype == "bf16" or (case.dtype == "fp8" and gpu.target.has_bf16)
+        self.output_dtype = torch.bfloat16 if wide else torch.float16
+        self.kv_dtype = FP8 if case.dtype == "fp8" else self.output_dtype
+        self.query_dtype = FP8 if fp8_queries else self.output_dtype
+
+    @functools.cached_property
+    def query(self) -> torch.Tensor:
+        case = self.case
+        return self._draw("query", sum(case.query_lens), case.query_heads, self.query_dtype)
+
+    @functools.cached_property
+    def keys(self) -> torch.Tensor:
+        """Every request's, end to end: [token, head, element]."""
+        return self._draw("keys", sum(self.case.kv_lens), self.case.kv_heads, self.kv_dtype)
+
+    @functools.cached_property
+    def values(self) -> torch.Tensor:
+        return self._draw("values", sum(self.case.kv_lens), self.case.kv_heads, self.kv_dtype)
+
+    def context_rows(self, starts: Sequence[int], ends: Sequence[int]) -> list[torch.Tensor]:
+        """Each request's keys and values from its start to its end, as a model produces them."""
+        case = self.case
+        if not self.gpu.runs_kernels:
+            shape = (sum(ends) - sum(starts), case.kv_heads, case.head_size)
+            return [self.query.new_empty(shape, dtype=self.output_dtype) for _ in range(2)]
+        return [
+            torch.cat(
+                [
+                    request[start:end].to(self.output_dtype)
+                    for request, start, end in zip(
+                        side.split(case.kv_lens), starts, ends, strict=True
+                    )
+                ]
+            )
+            for side in (self.keys, self.values)
+        ]
+
+    def new_output(self) -> torch.Tensor:
+        case = self.case
+        shape = (sum(case.query_lens), case.query_heads, case.head_size)
+        return self.poisoned(shape, self.output_dtype, float("nan"))
+
+    def poisoned(self, shape: Sequence[int], dtype: torch.dtype, poison: float) -> torch.Tensor:
+        """Memory that spoils the result if a kernel reads it, or fails to write it."""
+        tensor = torch.empty(shape, dtype=dtype, device=self.gpu.device)
+        if self.gpu.runs_kernels:
+            with self.gpu.direct(tensor) as (own,):
+                own.fill_(poison)
+        return tensor
+
+    def poison_cache(self, cache: torch.Tensor, table: PageTable, poison: float) -> None:
+        """On a simulated GPU, all that lies below high pages would take gigabytes of RAM."""
+        with self.gpu.direct(cache) as (own,):
+            pages = table.by_page(own).view(self.kv_dtype)
+            for part in (pages[:1], pages[table.first_page - 1 if self.gpu.simulated else 1 :]):
+                part.fill_(poison)
+
+    def _draw(self, side: Side, tokens: int, heads: int, dtype: torch.dtype) -> torch.Tensor:
+        """Values that the cache's type holds exactly, so that quantising a query loses nothing."""
+        case = self.case
+        tensor = torch.empty(tokens, heads, case.head_size, dtype=dtype, device=self.gpu.device)
+        if not self.gpu.runs_kernels:
+            return tensor
+        with self.gpu.direct(tensor) as (own,):
+            generator = torch.Generator(own.device).manual_seed(seed_for(f"{case.id} {side}"))
+            for start in range(0, tokens, _DRAW_ROWS):
+                rows = own[start : start + _DRAW_ROWS]
+                drawn = torch.randn(rows.shape, generator=generator, device=own.device)
+                rows.copy_(stress(case, side, drawn, start).to(self.kv_dtype).float())
+            if side != "query" and case.shared_prefix:
+                for request in own.split(case.kv_lens)[1:]:
+                    request[: case.shared_prefix] = own[: case.shared_prefix]
+        return tensor
+
+
+def seed_for(name: str) -> int:
+    return zlib.crc32(name.encode())
+
+
+class PageTable:
+    """Where each request's tokens lie in a paged cache. Page 0 is left unused, as in vLLM."""
+
+    def __init__(self, case: AttentionCase, page_size: int) -> None:
+        self.case = case
+        self.page_size = page_size
+        self.shared_pages = shared = case.shared_prefix // page_size
+        own = [-(-length // page_size) - shared for length in case.kv_lens]
+        first = 1
+        if case.page_order == "high":
+            first += _HIGH_OFFSET // (2 * page_size * case.kv_heads * case.head_size)
+        numbers = np.arange(first, first + shared + sum(own))
+        if case.page_order != "ordered":
+            np.random.default_rng(seed_for(case.id)).shuffle(numbers)
+        self.first_page, self.pool_size = first, first + len(numbers)
+        self.pages = tuple(
+            np.concatenate([numbers[:shared], numbers[start:end]])
+            for start, end in itertools.pairwise(itertools.accumulate(own, initial=shared))
+        )
+
+    def requests(self, chosen: slice = slice(None)) -> Requests:
+        return Requests(self.case.query_lens[chosen], self.case.kv_lens[chosen], self.pages[chosen])
+
+    def cascade_levels(self) -> tuple[Requests, Requests]:
+        """All queries against the shared pages, then each request against its own."""
+        case, shared = self.case, self.shared_pages
+        prefix = shared * self.page_size
+        return (
+            Requests((sum(case.query_lens),), (prefix,), (self.pages[0][:shared],)),
+            Requests(
+                case.query_lens,
+                tuple(length - prefix for length in case.kv_lens),
+                tuple(pages[shared:] for pages in self.pages),
+            ),
+        )
+
+    def by_page(self, cache: torch.Tensor) -> torch.Tensor:
+        """With a row for each page. Some backends have keys and values on the first axis."""
+        return cache if len(cache) == self.pool_size else cache.transpose(0, 1)
+
+    def block_table(self) -> torch.Tensor:
+        table = np.zeros((len(self.pages), max(1, *map(len, self.pages))), dtype=np.int32)
+        for row, pages in zip(table, self.pages, strict=True):
+            row[: len(pages)] = pages
+        return torch.from_numpy(table)
+
+    def slots(self, starts: Sequence[int], ends: Sequence[int]) -> torch.Tensor:
+        """The cache rows of each request's tokens from its start to its end."""
+        rows = []
+        for pages, start, end in zip(self.pages, starts, ends, strict=True):
+            page, within = np.divmod(np.arange(start, end), self.page_size)
+            rows.append(pages[page] * self.page_size + within)
+        return torch.from_numpy(np.concatenate(rows))
+
+
+class Attended(NamedTuple):
+    output: torch.Tensor
+    log2_sums: torch.Tensor | None = None
+    """Each row's log-sum-exp in base 2, where the API gives it: [token, head]."""
+
+
+@dataclass(frozen=True)
+class PlannedCall:
+    """A case that the library has planned and not yet run."""
+
+    inputs: Inputs
+    plans: Sequence[Plan]
+    """In the order in which their kernels are launched."""
+    run: Callable[[], Attended]
+    multiplies_in_fp8: bool = False
+    slowness: float = 1
+    """Of emulating its kernels, against the PTX executor."""

@@ -1,0 +1,74 @@
+"""Checks that what was launched on a simulated GPU is what was planned."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from pytest_vllm_guard.core.errors import CheckFailed, HarnessError, NotChecked
+from pytest_vllm_guard.kernels.attention.case import AttentionCase
+from pytest_vllm_guard.kernels.attention.plans import (
+    PersistentSchedule,
+    Plan,
+    Schedule,
+    TiledSchedule,
+)
+from pytest_vllm_guard.simulator.cuda.log import DeviceLog, Launch
+
+_MERGE = re.compile("MergeStates")
+# Kernels around attention that have no plan: merges, the cache write, quantisation.
+_HELPER = re.compile("Merge|reshape_and_cache|quant|[rR]eduction|reduce_segments")
+
+
+def audit_refusals(log: DeviceLog) -> None:
+    if log.refusals:
+        raise _fault(f"the GPU would refuse {log.refusals[0]}")
+
+
+def audit_launches(case: AttentionCase, plans: Sequence[Plan], log: DeviceLog) -> None:
+    audit_refusals(log)
+    # The merge kernel loops over its work, so its occupancy only sizes its grid.
+    if any(not _MERGE.search(kernel) for kernel in log.estimated_occupancy):
+        raise NotChecked("the plan depends on the registers of a kernel that was not compiled here")
+    remaining = list(log.launches)
+    for plan in plans:
+        schedule = plan.schedule
+        if isinstance(schedule, TiledSchedule) and schedule.blocks == 0:
+            continue
+        while remaining and not re.search(schedule.kernel, remaining[0].kernel):
+            _allow_helper(remaining.pop(0))
+        if not remaining:
+            raise _fault(f"{schedule.kernel} was planned and not launched")
+        _audit_grid(case, schedule, remaining.pop(0))
+        splits = isinstance(schedule, TiledSchedule) and schedule.scratch is not None
+        if splits and not (remaining and _MERGE.search(remaining[0].kernel)):
+            raise _fault("the keys were split into chunks whose results are never merged")
+    for launch in remaining:
+        _allow_helper(launch)
+    passes = sum(sum(plan.wanted.query_lens) for plan in plans)
+    is_cascade = passes > sum(case.query_lens)
+    if is_cascade and not any("MergeStateInPlace" in launch.kernel for launch in remaining):
+        raise _fault("the levels of a cascade are never merged")
+
+
+def _fault(message: str) -> CheckFailed:
+    return CheckFailed("launch audit", message)
+
+
+def _allow_helper(launch: Launch) -> None:
+    if not _HELPER.search(launch.kernel):
+        raise HarnessError(f"the launch audit did not expect the kernel {launch.kernel[:160]}")
+
+
+def _audit_grid(case: AttentionCase, schedule: Schedule, launch: Launch) -> None:
+    if isinstance(schedule, PersistentSchedule):
+        heads = case.query_heads if schedule.same_for_all_heads else 1
+        planned = (len(schedule.work_indptr) - 1, heads, 1)
+        if launch.grid != planned:
+            raise _fault(f"launched a grid of {launch.grid}, planned {planned}")
+        return
+    if schedule.heads_axis is not None and launch.grid[schedule.heads_axis] != case.kv_heads:
+        launched = launch.grid[schedule.heads_axis]
+        raise _fault(f"launched with {launched} KV heads, planned {case.kv_heads}")
+    if isinstance(schedule, TiledSchedule) and launch.grid[0] != schedule.blocks:
+        raise _fault(f"launched {launch.grid[0]} blocks a head, planned {schedule.blocks}")

@@ -1,0 +1,130 @@
+"""Attention in plain fp32 torch, and the comparison of a kernel's output with it."""
+
+from __future__ import annotations
+
+import math
+import random
+
+import torch
+
+from pytest_vllm_guard.core.errors import CheckFailed
+from pytest_vllm_guard.kernels.attention.case import AttentionCase
+
+_ALL_ROWS_UP_TO = 256
+_SAMPLED_ROWS = 32
+_TILE_EDGES = (16, 64, 128, 192)
+# fp32 knows a logit only to a share of its size, and a weight is off by as much as its logit.
+_LOGIT_ERROR = 4 * torch.finfo(torch.float32).eps
+_RELATIVE = " of the row's largest value"
+
+
+def tolerance(output_dtype: torch.dtype, multiplies_in_fp8: bool) -> float:
+    """The error allowed, as a share of the largest element in the same row of the reference.
+
+    A kernel rounds three times: the weights, each chunk's result, and the output. In fp8 the
+    weights' rounding swamps the rest. A log-sum-exp may be off by as much, as it is a logarithm.
+    """
+    if multiplies_in_fp8:
+        return float(torch.finfo(torch.float8_e4m3fn).eps)
+    return 3 * float(torch.finfo(output_dtype).eps)
+
+
+def rows_to_check(queries: int) -> list[int]:
+    """Every row of a short request; of a long one its ends, tile edges and a fixed sample."""
+    if queries <= _ALL_ROWS_UP_TO:
+        return list(range(queries))
+    edges = {row for edge in _TILE_EDGES for row in (edge - 1, edge)}
+    last_tiles = {(queries - 1) // edge * edge for edge in _TILE_EDGES}
+    sample = random.Random(queries).sample(range(queries), _SAMPLED_ROWS)
+    return sorted({0, queries - 1, *edges, *last_tiles, *sample})
+
+
+def attend(
+    case: AttentionCase,
+    query: torch.Tensor,
+    positions: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The output and log-sum-exp of queries at `positions` of one request.
+
+    Tensors are [token, head, element]. A row that sees no key has zeros, and minus infinity.
+    """
+    distance = positions[:, None] - torch.arange(len(keys), device=keys.device)
+    hidden = distance < 0
+    if case.window is not None:
+        hidden |= distance > case.window
+    outputs, sums = [], []
+    for head, group in enumerate(query.float().chunk(case.kv_heads, dim=1)):
+        logits = group @ keys[:, head].float().T * case.head_size**-0.5
+        if case.soft_cap is not None:
+            logits = case.soft_cap * torch.tanh(logits / case.soft_cap)
+        sums.append(logits.masked_fill_(hidden[:, None], -torch.inf).logsumexp(-1))
+        weights = logits.softmax(-1).masked_fill_(hidden.all(-1)[:, None, None], 0)
+        outputs.append(weights @ values[:, head].float())
+    return torch.cat(outputs, dim=1), torch.cat(sums, dim=1)
+
+
+def compare(
+    case: AttentionCase,
+    query: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    output: torch.Tensor,
+    allowed: float,
+    log2_sums: torch.Tensor | None = None,
+) -> float:
+    """Returns the largest error as a share of the allowed one."""
+    if output.shape != query.shape:
+        raise CheckFailed("output", f"its shape is {tuple(output.shape)}, not {tuple(query.shape)}")
+    torch.set_float32_matmul_precision("highest")
+    sums = None if log2_sums is None else log2_sums * math.log(2)
+    requests = zip(
+        torch.arange(len(query), device=query.device).split(case.query_lens),
+        keys.split(case.kv_lens),
+        values.split(case.kv_lens),
+        output.split(case.query_lens),
+        strict=True,
+    )
+    worst = 0.0
+    for index, (tokens, own_keys, own_values, own_output) in enumerate(requests):
+        if not len(tokens) or not len(own_keys):  # padding, whose output nobody reads
+            continue
+        if not own_output.isfinite().all():
+            raise CheckFailed("output", f"request {index} has values that are not finite")
+        rows = torch.tensor(rows_to_check(len(tokens)), device=query.device)
+        # As bytes, because torch cannot index every fp8 type.
+        chosen = query.view(torch.uint8)[tokens[rows]].view(query.dtype)
+        positions = rows + len(own_keys) - len(tokens)
+        expected, expected_sums = attend(case, chosen, positions, own_keys, own_values)
+        is_masked = expected_sums.isinf()
+        limits = allowed + _LOGIT_ERROR * expected_sums.abs().masked_fill(is_masked, 0)
+        got = own_output[rows].float()
+        scales = expected.abs().amax(-1).masked_fill(is_masked, 1)
+        errors = (got - expected).abs().amax(-1) / scales
+        what = "" if got.any() else " (the request's output is all zeros)"
+        worst = max(worst, _judge("output", index, rows, errors, limits, _RELATIVE + what))
+        if sums is not None:
+            got = sums[tokens[rows]]
+            errors = (got - expected_sums).abs().masked_fill(got == expected_sums, 0)
+            worst = max(worst, _judge("log-sum-exp", index, rows, errors, limits, ""))
+    return worst
+
+
+def _judge(
+    check: str,
+    request: int,
+    rows: torch.Tensor,
+    errors: torch.Tensor,
+    limits: torch.Tensor,
+    unit: str,
+) -> float:
+    shares = (errors / limits).nan_to_num(torch.inf, torch.inf)
+    row, head = divmod(int(shares.argmax()), errors.shape[1])
+    if (share := float(shares[row, head])) > 1:
+        raise CheckFailed(
+            check,
+            f"request {request}, query {int(rows[row])}, head {head} is off by "
+            f"{errors[row, head]:.4f}{unit}; {limits[row, head]:.4f} is allowed",
+        )
+    return share

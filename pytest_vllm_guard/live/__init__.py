@@ -1,0 +1,1 @@
+"""Observes a running vLLM server from the outside, over HTTP."""

@@ -1,1 +1,0 @@
-"""What is right, worked out without the libraries under test."""

@@ -1,0 +1,242 @@
+"""The pytest plugin: markers, fixtures, and which of our hooks each process gets."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from types import ModuleType
+from typing import Any
+
+import pytest
+
+from pytest_vllm_guard.core.errors import SetupError
+from pytest_vllm_guard.hardware.profiles import FAMILIES, PROFILES
+from pytest_vllm_guard.isolation import host, identity, reaper
+from pytest_vllm_guard.isolation.contract import Placement
+from pytest_vllm_guard.isolation.supervisor import PLACEMENT, Supervisor
+from pytest_vllm_guard.plugin import engine_fixtures, fixtures
+from pytest_vllm_guard.plugin.engine_fixtures import SETUP
+from pytest_vllm_guard.plugin.environments import GpuEnvironments, kernel_variables
+from pytest_vllm_guard.plugin.fixtures import TARGET, exclusive_gpus
+from pytest_vllm_guard.plugin.options import MODES, add_options
+from pytest_vllm_guard.plugin.recorder import Recorder, record_to_resume
+from pytest_vllm_guard.plugin.selection import Selection
+from pytest_vllm_guard.plugin.verdicts import Judge, Observer
+
+_FIXTURES = {
+    fixtures: ("check_attention", "gpu", "guard_deployment", "seeded_randn", "workspace"),
+    engine_fixtures: (
+        "async_engine",
+        "engine",
+        "guard_running",
+        "inject_fault",
+        "search_scenarios",
+        "server",
+        "server_load",
+        "start_server",
+    ),
+}
+_ROLE = pytest.StashKey[dict[str, Any]]()
+_SELECTION = pytest.StashKey[Selection]()
+_ENVIRONMENTS = pytest.StashKey[GpuEnvironments]()
+_SUPERVISOR = pytest.StashKey[Supervisor]()
+_MARKERS = {
+    "guard(mode='fresh', default_timeout=None)": "run in a process that may crash or hang",
+    "guard_cases(cases=...)": "give `case` each AttentionCase of a list, or of f(gpu, tier)",
+    "guard_engine(setups=..., **settings)": "how the engine or server of this test is set up",
+    "known_bug(id)": "reproduces this known bug, which counts as fixed if the test passes",
+    "multi_gpu(count=2)": "needs this many real GPUs",
+    **{name: f"runs on an {profile.names[0]}" for name, profile in PROFILES.items()},
+    **{name: f"runs on a GPU of the {name.title()} family" for name in FAMILIES},
+}
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add_options(parser)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None]:
+    if role := reaper.take_role():
+        early_config.stash[_ROLE] = role
+        host.adjust_early_options(early_config.known_args_namespace)
+    return (yield)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
+    if role := config.stash.get(_ROLE, None):
+        host.adjust_options(config, role)
+    return (yield)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    for name, meaning in _MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+    config.pluginmanager.register(_unclaimed_fixtures(config))
+    role = config.stash.get(_ROLE, None)
+    config.stash[_SELECTION] = Selection(config, role["shared"] if role else None)
+    config.stash[_ENVIRONMENTS] = GpuEnvironments()
+    if role:
+        config.pluginmanager.register(host.Host(role, config.stash[_ENVIRONMENTS]))
+    elif not hasattr(config, "workerinput"):
+        try:
+            config.pluginmanager.register(Recorder(config))
+        except SetupError as error:
+            raise pytest.UsageError(str(error)) from None
+
+
+def _unclaimed_fixtures(config: pytest.Config) -> ModuleType:
+    """Installing us must not take over an `engine` or a `workspace` that another plugin gives."""
+    plugins = [each for each in config.pluginmanager.get_plugins() if isinstance(each, ModuleType)]
+    taken = {
+        name
+        for plugin in plugins
+        for name, value in vars(plugin).items()
+        if callable(value) and not plugin.__name__.endswith("conftest")
+    }
+    holder = ModuleType(f"{__name__}.fixtures")
+    for module, names in _FIXTURES.items():
+        vars(holder).update({name: getattr(module, name) for name in names if name not in taken})
+    return holder
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection(session: pytest.Session) -> Generator[None, object, object]:
+    config = session.config
+    runs_no_test = config.getoption("collectonly") or config.pluginmanager.has_plugin("dsession")
+    if config.getoption("guard") and not (
+        runs_no_test or _ROLE in config.stash or _debugger(config)
+    ):
+        _supervisor(config).start_early()
+    return (yield)
+
+
+def _supervisor(config: pytest.Config) -> Supervisor:
+    if _SUPERVISOR not in config.stash:
+        config.stash[_SUPERVISOR] = Supervisor(config, config.stash[_ENVIRONMENTS])
+        config.pluginmanager.register(config.stash[_SUPERVISOR])
+    return config.stash[_SUPERVISOR]
+
+
+def _debugger(config: pytest.Config) -> str | None:
+    options = {"usepdb": "--pdb", "trace": "--trace"}
+    return next((flag for name, flag in options.items() if config.getoption(name, False)), None)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    metafunc.config.stash[_SELECTION].parametrize(metafunc)
+
+
+def pytest_itemcollected(item: pytest.Item) -> None:
+    identity.remember(item)
+    item.config.stash[_SELECTION].assign(item)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(
+    session: pytest.Session, config: pytest.Config, items: list[pytest.Item]
+) -> Generator[None]:
+    yield
+    try:
+        _prepare(config, items)
+    except SetupError as error:
+        if not hasattr(config, "workerinput"):
+            raise pytest.UsageError(str(error)) from None
+        # xdist would show a worker's usage error as a crash.
+        items.clear()
+        report = pytest.CollectReport("vllm-guard", "failed", str(error), [])
+        session.ihook.pytest_collectreport(report=report)
+
+
+def _prepare(config: pytest.Config, items: list[pytest.Item]) -> None:
+    selection = config.stash[_SELECTION]
+    selection.verify(items)
+    if config.getoption("guard_resume") and _ROLE not in config.stash:
+        _deselect_recorded(config, items)
+    gpu_tests = [item for item in items if TARGET in item.stash]
+    if gpu_tests:
+        config.pluginmanager.register(Observer())
+        _put_alike_together(items)
+    if _ROLE in config.stash or config.getoption("collectonly"):
+        return
+    placements = {item: placement for item in items if (placement := _placement(item))}
+    machine = selection.machine
+    if gpu_tests and machine:
+        config.pluginmanager.register(Judge(config))
+        if to_run := [item for item in gpu_tests if item in placements]:
+            config.stash[_ENVIRONMENTS].prepare_run(to_run, machine.uuids)
+    if not placements:
+        return
+    if flag := _debugger(config):
+        _run_without_isolation(config, gpu_tests, flag)
+        return
+    for item, placement in placements.items():
+        item.stash[PLACEMENT] = placement
+    _supervisor(config).shared = selection.for_hosts()
+
+
+def _deselect_recorded(config: pytest.Config, items: list[pytest.Item]) -> None:
+    earlier = record_to_resume(config)
+    done = {result.id for result in earlier.results} if earlier else set()
+    config.hook.pytest_deselected(items=[item for item in items if item.nodeid in done])
+    items[:] = [item for item in items if item.nodeid not in done]
+
+
+def _put_alike_together(items: list[pytest.Item]) -> None:
+    """Each GPU needs a host of its own, and each set-up an engine."""
+
+    def kind(item: pytest.Item) -> tuple[Any, Any]:
+        return item.stash.get(TARGET, None), item.stash.get(SETUP, None)
+
+    kinds = dict.fromkeys(kind(item) for item in items if TARGET in item.stash)
+    if len(kinds) > 1:
+        order = {each: index for index, each in enumerate(kinds)}
+        items.sort(key=lambda item: (SETUP in item.stash, order.get(kind(item), -1)))
+
+
+def _placement(item: pytest.Item) -> Placement | None:
+    config = item.config
+    mark = item.get_closest_marker("guard")
+    target = item.stash.get(TARGET, None)
+    if not (mark or target or config.getoption("guard")):
+        return None
+    if target and item.get_closest_marker("skip"):
+        return None  # it runs no code, and must not depend on a GPU that works
+    options = mark.kwargs if mark else {}
+    mode = config.getoption("guard_mode") or options.get("mode", "fresh")
+    if mode not in MODES:
+        raise SetupError(f"{item.nodeid}: guard's mode is {mode!r}; use 'fresh' or 'reuse'")
+    default_timeout = _default_timeout(item, options.get("default_timeout"))
+    setup = item.stash.get(SETUP, None)
+    # A fork of a started engine costs less than trusting one that has been used.
+    is_forked = setup and target and setup.is_forked_on(target)
+    environment = target and (
+        target,
+        exclusive_gpus(item),
+        setup is not None,
+        bool(kernel_variables(item)),
+    )
+    return Placement(mode == "reuse" and not is_forked, environment, default_timeout, setup)
+
+
+def _default_timeout(item: pytest.Item, seconds: Any) -> float | None:
+    if not isinstance(seconds or 0, int | float):
+        raise SetupError(f"{item.nodeid}: guard's default_timeout must be a number of seconds")
+    mark = item.get_closest_marker("timeout")
+    marked = (*mark.args, mark.kwargs.get("timeout"))[0] if mark else None
+    if not seconds or 0 in (marked, item.config.getoption("timeout", None)):
+        return None
+    return float(seconds) + engine_fixtures.extra_seconds(item)
+
+
+def _run_without_isolation(config: pytest.Config, gpu_tests: list[pytest.Item], flag: str) -> None:
+    if any(item.stash[TARGET].simulated for item in gpu_tests):
+        raise SetupError(f"{flag} turns isolation off, which a simulated GPU needs; drop {flag}")
+    warning = pytest.PytestWarning(f"{flag} turns vllm-guard's isolation off")
+    config.issue_config_time_warning(warning, stacklevel=2)
+
+
+def pytest_report_collectionfinish(items: list[pytest.Item]) -> list[str]:
+    targets = dict.fromkeys(item.stash[TARGET] for item in items if TARGET in item.stash)
+    return [f"vllm-guard: {target}" for target in targets]

@@ -1,0 +1,55 @@
+"""Gives the tests that ask for it the deployment of --guard-deployment."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_vllm_guard.core.errors import SetupError
+from pytest_vllm_guard.deployment.description import Deployment
+from pytest_vllm_guard.hardware.gpus import GpuTarget
+
+
+class Deployments:
+    def __init__(self, config: pytest.Config, shared: dict[str, Any]) -> None:
+        """`shared` is what the supervisor has resolved, so that no host waits for it again."""
+        self._config = config
+        self._resolved: dict[str, Deployment | SetupError] = {}
+        if shared:
+            import msgspec
+
+            self._resolved.update(msgspec.convert(shared, dict[str, Deployment]))
+
+    def on(self, gpu: GpuTarget) -> Deployment:
+        if gpu.gpu_class not in self._resolved:
+            try:
+                self._resolved[gpu.gpu_class] = self._resolve(gpu)
+            except SetupError as error:
+                self._resolved[gpu.gpu_class] = SetupError(f"--guard-deployment: {error}")
+        found = self._resolved[gpu.gpu_class]
+        if isinstance(found, SetupError):
+            raise found
+        return found
+
+    def _resolve(self, gpu: GpuTarget) -> Deployment:
+        from pytest_vllm_guard.deployment import commands, resolving
+        from pytest_vllm_guard.report import check_records
+
+        source = self._config.getoption("guard_deployment")
+        if source is None:
+            raise SetupError("a selected test needs this option; give it your `vllm serve ...`")
+        if source.endswith(".json") and "vllm serve" not in source:
+            return check_records.recorded_deployment(Path(source), gpu)
+        return resolving.resolve(commands.from_text(source), gpu)
+
+    def for_hosts(self) -> dict[str, Any]:
+        """Without the long lists, as it travels in a variable."""
+        return {
+            name: dataclasses.asdict(found)
+            | {"flag_defaults": {}, "known_variables": [], "metrics": []}
+            for name, found in self._resolved.items()
+            if isinstance(found, Deployment)
+        }

@@ -1,0 +1,223 @@
+"""Fixtures for tests of vLLM's engine. Each imports vLLM only when it is used."""
+
+from __future__ import annotations
+
+import contextlib
+import shlex
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_vllm_guard import known_bugs
+from pytest_vllm_guard.core.errors import CheckFailed, HarnessError, NotChecked
+from pytest_vllm_guard.core.findings import Finding
+from pytest_vllm_guard.core.installed import versions
+from pytest_vllm_guard.engine.setups import Driver, EngineSetup
+from pytest_vllm_guard.plugin.fixtures import TARGET, uses_fixture_of
+
+if TYPE_CHECKING:
+    from pytest_vllm_guard.engine.injection import Detection
+    from pytest_vllm_guard.engine.load import Load
+    from pytest_vllm_guard.engine.scenario import Scenario
+    from pytest_vllm_guard.engine.server import Server
+
+SETUP = pytest.StashKey[EngineSetup]()
+SCENARIO = pytest.StashKey[Any]()
+SERVER = pytest.StashKey[Any]()
+METRICS = pytest.StashKey[list[str]]()
+DRIVER_OF_FIXTURE: dict[str, Driver | None] = {
+    "async_engine": "async_llm",
+    "server": "server",
+    "start_server": "server",
+    "engine": None,
+}
+
+_EXAMPLES = {"quick": 12, "full": 300}
+_SHRINK_SECONDS = {"quick": 20.0, "full": 300.0}
+_SECONDS_AN_EXAMPLE = 5.0
+
+
+def extra_seconds(item: pytest.Item) -> float:
+    """What a soak or a search adds to a test's default limit."""
+    option = item.config.getoption
+    if uses_fixture_of(__name__, "search_scenarios", item):
+        return _examples(item.config) * _SECONDS_AN_EXAMPLE + _SHRINK_SECONDS[option("guard_tier")]
+    return option("guard_soak") if uses_fixture_of(__name__, "server_load", item) else 0.0
+
+
+def compares_tokens(item: pytest.Item) -> bool:
+    if uses_fixture_of(__name__, "server", item):
+        return not item.config.getoption("guard_serve")
+    return not uses_fixture_of(__name__, "start_server", item)
+
+
+def _examples(config: pytest.Config) -> int:
+    examples: int = config.getoption("guard_examples") or _EXAMPLES[config.getoption("guard_tier")]
+    return examples
+
+
+def _setup_of(request: pytest.FixtureRequest) -> EngineSetup:
+    if SETUP not in request.node.stash:
+        name = request.fixturename
+        pytest.fail(f"name `{name}` among the test's arguments: it is set up at collection", False)
+    setup: EngineSetup = request.node.stash[SETUP]
+    return setup
+
+
+@pytest.fixture(scope="session")
+def guard_running() -> Iterator[dict[Any, Server]]:
+    """The server that tests share. With it end the engines that have processes of their own."""
+    servers: dict[Any, Server] = {}
+    yield servers
+    _stop_all(servers)
+    if starts := sys.modules.get("pytest_vllm_guard.engine.starts"):
+        starts.stop_free_engines()
+
+
+def _stop_all(servers: dict[Any, Server]) -> None:
+    while servers:
+        servers.popitem()[1].stop()
+
+
+def _scenario(request: pytest.FixtureRequest) -> Iterator[Scenario]:
+    from pytest_vllm_guard.engine.scenario import Scenario
+    from pytest_vllm_guard.engine.starts import driver_for
+
+    setup = _setup_of(request)
+    scenario = Scenario(setup, driver_for(setup, request.node.stash[TARGET]))
+    request.node.stash[SCENARIO] = scenario
+    yield scenario
+    scenario.driver.end()
+
+
+@pytest.fixture
+def engine(request: pytest.FixtureRequest, guard_running: object) -> Iterator[Scenario]:
+    """vLLM's real engine, stepped by hand, with invariants checked after every step."""
+    yield from _scenario(request)
+
+
+@pytest.fixture
+def async_engine(request: pytest.FixtureRequest, guard_running: object) -> Iterator[Scenario]:
+    """The same verbs on an untouched AsyncLLM, whose core runs freely in its own process."""
+    yield from _scenario(request)
+
+
+@pytest.fixture
+def search_scenarios(request: pytest.FixtureRequest, engine: Scenario) -> Callable[[], None]:
+    """Plays generated scenarios, and fails with the smallest that breaks an invariant."""
+    from pytest_vllm_guard.engine.search import Search
+
+    option, target = request.config.getoption, request.node.stash[TARGET]
+
+    def excuse(facts: dict[str, Any], failure: CheckFailed) -> str | None:
+        bug = known_bugs.identify(facts, target, Finding.of_check(failure), versions())
+        return bug.id if bug and not bug.fixed_in and option("guard_known") == "auto" else None
+
+    def run() -> None:
+        __tracebackhide__ = True
+        tier = option("guard_tier")
+        search = Search(engine, excuse, engine.setup.is_forked_on(target))
+        try:
+            search.run(_examples(request.config), option("guard_seed"), _SHRINK_SECONDS[tier])
+        finally:
+            request.node.user_properties.append(("guard_scenarios", dict(search.outcomes)))
+        if not search.outcomes["passed"]:
+            raise NotChecked("every generated scenario was declined, or met a known bug")
+
+    return run
+
+
+def _new_server(request: pytest.FixtureRequest, own: str | None, *extra: str) -> Server:
+    from pytest_vllm_guard.engine.adapters import front_end, settings
+    from pytest_vllm_guard.engine.server import Server
+
+    setup, target = _setup_of(request), request.node.stash[TARGET]
+    if own:
+        return Server([*shlex.split(own), *extra], {}, is_exact=False)
+    front_end.check_features(setup, target)
+    return Server(
+        [*settings.serve_arguments(setup, target), *extra],
+        settings.engine_variables(setup),
+        settings.is_exact(setup, target),
+    )
+
+
+@pytest.fixture
+def server(request: pytest.FixtureRequest, guard_running: dict[Any, Server]) -> Iterator[Server]:
+    """A real `vllm serve` on loopback. In `reuse` mode it is kept while it is sound."""
+    setup, own = _setup_of(request), request.config.getoption("guard_serve")
+    running = guard_running.get(setup)
+    is_new = running is None or running.is_spoiled or running.process.poll() is not None
+    if is_new or running is None:
+        _stop_all(guard_running)
+        running = guard_running[setup] = _new_server(request, own)
+    request.node.stash[SERVER] = running
+    try:
+        if is_new:
+            _check_smoke(running, is_ours=not own)
+            request.node.stash[METRICS] = running.metric_names()
+        yield running
+    finally:
+        print(running.take_new_log())
+
+
+def _check_smoke(server: Server, is_ours: bool) -> None:
+    from pytest_vllm_guard.engine.load import Load
+
+    try:
+        server.await_ready()
+        smoke = Load(server, stall_seconds=float("inf"))  # a first request may compile
+        smoke.send(1)
+        smoke.watch()
+    except CheckFailed as failure:
+        if not is_ours:
+            raise
+        raise HarnessError(f"the smoke check of the server failed: {failure}") from failure
+
+
+@pytest.fixture
+def start_server(
+    request: pytest.FixtureRequest, guard_running: dict[Any, Server]
+) -> Iterator[Callable[..., Server]]:
+    """`start_server(*flags)` starts a server with more flags, or raises StartFailed."""
+    _stop_all(guard_running)
+    with contextlib.ExitStack() as started:
+
+        def start(*flags: str) -> Server:
+            new = request.node.stash[SERVER] = _new_server(request, None, *flags)
+            started.callback(new.stop)
+            started.callback(lambda: print(new.log()))
+            new.await_ready()
+            return new
+
+        yield start
+
+
+@pytest.fixture
+def server_load(request: pytest.FixtureRequest, server: Server) -> Load:
+    """Sends checked requests to `server`, and watches its progress."""
+    from pytest_vllm_guard.engine.load import Load
+
+    return Load(server, request.config.getoption("guard_stall"))
+
+
+@pytest.fixture
+def inject_fault(request: pytest.FixtureRequest, server: Server) -> Callable[..., Any]:
+    """`with inject_fault(title, signal) as detection`: signals a process of the busy server."""
+    from pytest_vllm_guard.engine.injection import inject
+    from pytest_vllm_guard.engine.load import Load
+
+    @contextlib.contextmanager
+    def injecting(
+        title: str, fault: signal.Signals, stall_seconds: float = 5
+    ) -> Iterator[Detection]:
+        load = Load(server, stall_seconds)
+        with inject(server, load, title, fault) as detection:
+            request.node.user_properties.append(("guard_injected", str(detection)))
+            request.node.user_properties.append(("guard_diagnosis", detection.diagnosis))
+            yield detection
+
+    return injecting

@@ -1,0 +1,191 @@
+"""Prepares isolation's processes for the GPU that their tests use."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import pytest
+
+from pytest_vllm_guard.core import installed
+from pytest_vllm_guard.core.errors import SetupError
+from pytest_vllm_guard.engine.setups import PROCESS_VARIABLES
+from pytest_vllm_guard.hardware import memory
+from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM, GpuTarget
+from pytest_vllm_guard.hardware.sharing import GpuShare
+from pytest_vllm_guard.hardware.toolkit import find_toolkit
+from pytest_vllm_guard.hardware.variables import common_variables, real_variables, real_workspace
+from pytest_vllm_guard.isolation.processes import ask_a_fork
+from pytest_vllm_guard.kernels import gpu
+from pytest_vllm_guard.plugin.engine_fixtures import SETUP
+from pytest_vllm_guard.plugin.fixtures import CASE, DEPLOYMENT, TARGET, exclusive_gpus
+from pytest_vllm_guard.simulator import cpu_platform
+from pytest_vllm_guard.simulator.build.executor import build_executor
+from pytest_vllm_guard.simulator.environment import simulated_variables, simulated_workspace
+
+
+class GpuEnvironments:
+    """Implements isolation's `Environments`."""
+
+    def __init__(self) -> None:
+        self._variables: dict[GpuTarget, dict[str, str]] = {}
+        self._caches: dict[GpuTarget, Path] = {}
+        self._uuids: Sequence[str] = ()
+        self._share: GpuShare | None = None
+
+    def prepare_run(self, items: Sequence[pytest.Item], uuids: Sequence[str]) -> None:
+        """Finds and builds what the GPU tests need, so that a lack stops the run at its start."""
+        self._uuids = uuids
+        if any(map(_uses_real_gpu, items)) and hasattr(items[0].config, "workerinput"):
+            self._share = GpuShare(uuids)
+        needs_flashinfer = any(CASE in item.stash for item in items)
+        needs_vllm = any(SETUP in item.stash for item in items)
+        for module, needed in (
+            ("torch", True),
+            ("flashinfer", needs_flashinfer),
+            ("vllm", needs_vllm),
+        ):
+            if needed:
+                installed.require_installed(module)
+        for target in dict.fromkeys(item.stash[TARGET] for item in items):
+            if target == CPU_PLATFORM:
+                self._variables[target] = {**common_variables(), **cpu_platform.variables()}
+            elif target.simulated:
+                self._caches[target] = simulated_workspace(target)
+                self._variables[target] = simulated_variables(target)
+                if needs_flashinfer and items[0].config.getoption("guard_emulate") != 0:
+                    build_executor()
+            else:
+                self._prepare_real(target, needs_flashinfer)
+
+    def _prepare_real(self, target: GpuTarget, needs_flashinfer: bool) -> None:
+        try:
+            toolkit = find_toolkit(target.capability)
+        except SetupError:
+            if needs_flashinfer and not installed.is_installed("flashinfer_jit_cache"):
+                raise
+            toolkit = None
+        self._caches[target] = real_workspace()
+        self._variables[target] = real_variables(target, toolkit)
+
+    def variables(self, item: pytest.Item) -> dict[str, str]:
+        variables = self._variables[item.stash[TARGET]] if TARGET in item.stash else {}
+        variables = {**kernel_variables(item), **variables}
+        if SETUP in item.stash:
+            variables = {**variables, **PROCESS_VARIABLES}
+        if self._share and _uses_real_gpu(item):
+            return {**variables, "CUDA_VISIBLE_DEVICES": ",".join(self._gpus_of(item))}
+        return variables
+
+    def _gpus_of(self, item: pytest.Item) -> Sequence[str]:
+        count = exclusive_gpus(item) or 1
+        return self._share.gpus(count) if self._share else self._uuids[:count]
+
+    @contextlib.contextmanager
+    def occupy(self, item: pytest.Item, say: Callable[[str], None]) -> Iterator[None]:
+        with contextlib.ExitStack() as held:
+            if _uses_real_gpu(item):
+                gpus, exclusive = self._gpus_of(item), bool(exclusive_gpus(item))
+                if self._share:
+                    waiting = functools.partial(say, f"{item.name} waits for another test's GPU")
+                    held.enter_context(self._share.use(len(gpus), exclusive, waiting))
+                if exclusive or not (self._share and self._share.has_company()):
+                    held.enter_context(memory.giving_back(gpus, say))
+            yield
+
+    def is_awaited(self, item: pytest.Item) -> bool:
+        return self._share is not None and _uses_real_gpu(item) and self._share.is_awaited()
+
+    def compile_cache(self, item: pytest.Item) -> Path | None:
+        return self._caches.get(item.stash[TARGET]) if TARGET in item.stash else None
+
+    def prepare_host(self, item: pytest.Item) -> None:
+        target = item.stash.get(TARGET, None)
+        if target is None:
+            return
+        if SETUP in item.stash:
+            if target == CPU_PLATFORM:
+                with _as_a_head_start():
+                    from pytest_vllm_guard.engine.starts import import_for_cpu_platform
+
+                    import_for_cpu_platform()
+            return
+        if target.simulated:
+            gpu.prepare_to_fork_simulated()
+        apis = {each.stash[CASE].api for each in item.session.items if CASE in each.stash}
+        _drop_log_capture_if_unused(item)
+        modules = ["kernels.checking"]
+        modules += ["kernels.attention.flashinfer_calls"] if apis else []
+        modules += ["kernels.attention.vllm_calls"] if "vllm" in apis else []
+        for module in modules:
+            # Some releases of FlashInfer initialise CUDA on import, which a real driver minds.
+            if not target.simulated and ask_a_fork(functools.partial(_import_hazard, module)):
+                break
+            _import_early(module)
+
+    def prepare_branch(self, item: pytest.Item) -> None:
+        setup, target = item.stash[SETUP], item.stash[TARGET]
+        if setup.is_forked_on(target):
+            with _as_a_head_start():
+                from pytest_vllm_guard.engine.starts import driver_for
+
+                driver_for(setup, target)
+
+    def fork_hazard(self) -> str | None:
+        return gpu.fork_hazard()
+
+    def prepare_executor(self, item: pytest.Item) -> None:
+        # An engine starts CUDA itself, or must be able to fork.
+        if SETUP not in item.stash and (target := item.stash.get(TARGET, None)):
+            gpu.start(target)
+
+
+def kernel_variables(item: pytest.Item) -> dict[str, str]:
+    """A deployment's own, which may choose a layout or the size of a workspace."""
+    is_swept = DEPLOYMENT in item.stash and CASE in item.stash
+    return item.stash[DEPLOYMENT].variables if is_swept else {}
+
+
+def _uses_real_gpu(item: pytest.Item) -> bool:
+    return TARGET in item.stash and not item.stash[TARGET].simulated
+
+
+def _drop_log_capture_if_unused(item: pytest.Item) -> None:
+    """Among torch's loggers it takes a sixth of a case's time. Their text is captured anyway."""
+    config = item.config
+    ours = [
+        each for each in item.session.items if each.stash.get(TARGET, None) == item.stash[TARGET]
+    ]
+    only_sweeps = all(
+        CASE in each.stash and "caplog" not in vars(each)["fixturenames"] for each in ours
+    )
+    settings = ("log_cli", "log_cli_level", "log_file", "log_level")
+    plugin = config.pluginmanager.get_plugin("logging-plugin")
+    if (
+        plugin
+        and only_sweeps
+        and not any(config.getoption(s, None) or config.getini(s) for s in settings)
+    ):
+        config.pluginmanager.unregister(plugin)
+
+
+@contextlib.contextmanager
+def _as_a_head_start() -> Iterator[None]:
+    """A test that needs this work will meet any error of it again, and report it."""
+    with contextlib.suppress(Exception), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
+def _import_early(module: str) -> None:
+    with _as_a_head_start():
+        importlib.import_module(f"pytest_vllm_guard.{module}")
+
+
+def _import_hazard(module: str) -> str | None:
+    _import_early(module)
+    return ask_a_fork(gpu.fork_hazard)

@@ -1,0 +1,104 @@
+"""Fixtures for tests that use a GPU. Each imports torch only when it is used."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import pytest
+
+from pytest_vllm_guard.deployment.description import Deployment
+from pytest_vllm_guard.hardware.gpus import GpuTarget
+from pytest_vllm_guard.kernels.attention.case import DEFAULT_WORKSPACE_MIB, AttentionCase
+
+if TYPE_CHECKING:
+    import torch
+
+    from pytest_vllm_guard.kernels.gpu import Gpu
+
+TARGET = pytest.StashKey[GpuTarget]()
+CASE = pytest.StashKey[AttentionCase]()
+DEPLOYMENT = pytest.StashKey[Deployment]()
+GPU = pytest.StashKey["Gpu"]()
+
+_GIGA = 1e9
+_WORK_BUDGETS = {"quick": 1.0, "full": 20.0}
+
+
+def uses_fixture_of(module: str, name: str, node: pytest.Item) -> bool:
+    """Another project's fixture may have the same name."""
+    info = getattr(node, "_fixtureinfo", None)
+    definitions = info.name2fixturedefs.get(name) if info else None
+    return bool(definitions and definitions[-1].func.__module__ == module)
+
+
+def exclusive_gpus(item: pytest.Item) -> int:
+    """How many GPUs `multi_gpu` asks for, or 0 without that marker."""
+    mark = item.get_closest_marker("multi_gpu")
+    if mark is None:
+        return 0
+    count: int = mark.args[0] if mark.args else mark.kwargs.get("count", 2)
+    return count
+
+
+def _gpu_of(request: pytest.FixtureRequest) -> Gpu:
+    from pytest_vllm_guard.kernels.gpu import Gpu
+
+    if TARGET not in request.node.stash:
+        name = request.fixturename
+        pytest.fail(f"name `{name}` among the test's arguments: it is chosen at collection", False)
+    found: Gpu = request.node.stash.setdefault(GPU, Gpu(request.node.stash[TARGET]))
+    return found
+
+
+@pytest.fixture
+def gpu(request: pytest.FixtureRequest) -> Gpu:
+    """The real or simulated GPU that this test runs on."""
+    return _gpu_of(request)
+
+
+@pytest.fixture
+def guard_deployment(gpu: Gpu, request: pytest.FixtureRequest) -> Deployment:
+    """What vLLM made of --guard-deployment on this test's GPU."""
+    deployment: Deployment = request.node.stash[DEPLOYMENT]
+    return deployment
+
+
+@pytest.fixture
+def seeded_randn(gpu: Gpu, request: pytest.FixtureRequest) -> Callable[..., torch.Tensor]:
+    """`seeded_randn(*shape, dtype=torch.float16)`: the same values on every run and every GPU."""
+    import torch
+
+    from pytest_vllm_guard.kernels.attention.inputs import seed_for
+
+    generator = torch.Generator().manual_seed(seed_for(request.function.__qualname__))
+
+    def draw(*shape: int, dtype: torch.dtype = torch.float16) -> torch.Tensor:
+        return torch.randn(*shape, generator=generator).to(dtype).to(gpu.device)
+
+    return draw
+
+
+@pytest.fixture
+def workspace(gpu: Gpu) -> torch.Tensor:
+    """A zeroed buffer for a FlashInfer wrapper, of the size that vLLM gives one."""
+    return gpu.workspace(DEFAULT_WORKSPACE_MIB)
+
+
+@pytest.fixture
+def check_attention(request: pytest.FixtureRequest) -> Callable[[AttentionCase], None]:
+    """Runs an AttentionCase through the installed libraries, and makes every check it can."""
+    from pytest_vllm_guard.kernels import checking as checks
+
+    gpu, option = _gpu_of(request), request.config.getoption
+    budget = option("guard_emulate")
+    if budget is None:
+        budget = _WORK_BUDGETS[option("guard_tier")]
+
+    def check(case: AttentionCase) -> None:
+        __tracebackhide__ = True
+        share = checks.check_attention(case, gpu, budget * _GIGA)
+        if share is not None:
+            request.node.user_properties.append(("guard_tolerance_used", round(share, 3)))
+
+    return check

@@ -1,0 +1,260 @@
+"""Gives each GPU test its GPUs and its cases."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import pytest
+
+from pytest_vllm_guard.core.errors import NotChecked, SetupError
+from pytest_vllm_guard.deployment.description import Deployment
+from pytest_vllm_guard.engine.setups import EngineSetup
+from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM, GpuTarget
+from pytest_vllm_guard.hardware.machine import Machine, inspect_machine
+from pytest_vllm_guard.hardware.profiles import FAMILIES, HARDWARE_MARKERS, PROFILES
+from pytest_vllm_guard.hardware.targets import Targets, choose_targets
+from pytest_vllm_guard.kernels.attention.case import AttentionCase
+from pytest_vllm_guard.known_bugs import catalogue
+from pytest_vllm_guard.plugin import fixtures
+from pytest_vllm_guard.plugin.deployment_selection import Deployments
+from pytest_vllm_guard.plugin.engine_fixtures import SETUP
+from pytest_vllm_guard.plugin.engine_selection import engine_fixture_of, setups_for
+from pytest_vllm_guard.plugin.fixtures import (
+    CASE,
+    DEPLOYMENT,
+    TARGET,
+    exclusive_gpus,
+    uses_fixture_of,
+)
+
+_TARGET_PARAMETER = "guard_target"
+_SETUP_PARAMETER = "guard_setup"
+_GPU_MARKERS = HARDWARE_MARKERS | {"guard_cases", "multi_gpu"}
+
+
+class Selection:
+    def __init__(self, config: pytest.Config, shared: dict[str, Any] | None) -> None:
+        """`shared` has the supervisor's findings: a host may see the simulator's NVML."""
+        self._config = config
+        self._machine = Machine.from_json(shared["machine"]) if shared else None
+        self.deployments = Deployments(config, shared["deployments"] if shared else {})
+        self._problem: SetupError | None = None
+        self._misuse: SetupError | None = None
+        self._named = names_in(config.getoption("markexpr"))
+        self._applied: set[str] = set()
+        self._has_gpu_tests = False
+
+    @property
+    def machine(self) -> Machine | None:
+        """None until a GPU test has been collected."""
+        return self._machine
+
+    def for_hosts(self) -> dict[str, Any] | None:
+        if self._machine is None:
+            return None
+        return {
+            "machine": dataclasses.asdict(self._machine),
+            "deployments": self.deployments.for_hosts(),
+        }
+
+    @functools.cached_property
+    def _targets(self) -> Targets:
+        self._machine = self._machine or inspect_machine()
+        asked = {name for name, wanted in self._named.items() if wanted} & HARDWARE_MARKERS
+        try:
+            return choose_targets(self._config.getoption("guard_gpu"), asked, self._machine)
+        except SetupError as error:
+            # Raised from a collection hook, it would print a traceback for every file.
+            self._problem = error
+            return Targets(asked, None)
+
+    def parametrize(self, metafunc: pytest.Metafunc) -> None:
+        node = metafunc.definition
+        if not _wants_gpu(node):
+            return
+        if engine_fixture_of(node):
+            each = [_param(name, setup) for name, setup in self._setups(node)]
+            metafunc.fixturenames.append(_SETUP_PARAMETER)
+            metafunc.parametrize(_SETUP_PARAMETER, each)
+            return
+        metafunc.fixturenames.append(_TARGET_PARAMETER)
+        sweep = node.get_closest_marker("guard_cases")
+        if sweep is None:
+            targets = self._targets.for_test(_hardware_marks(node))
+            each = [pytest.param(target, id=target.gpu_class) for target in targets]
+            metafunc.parametrize(_TARGET_PARAMETER, each)
+            return
+        if "cases" not in sweep.kwargs:
+            self._misuse = SetupError(f"{node.nodeid}: write the marker as guard_cases(cases=...)")
+            return
+        # Unlike a lone test, a suite does not bring in a GPU that the run did not ask for.
+        targets = self._targets.for_test(_hardware_marks(node) if self._targets.asked else set())
+        pairs = [
+            _param(f"{target.gpu_class}-{name or case.id}", target, case)
+            for target in targets
+            for name, case in self._draw(sweep.kwargs["cases"], target)
+        ]
+        metafunc.parametrize((_TARGET_PARAMETER, "case"), pairs)
+
+    def _draw(self, source: Any, target: GpuTarget) -> list[tuple[str | None, Any]]:
+        """A marker's cases or set-ups, each with its name if it was given one."""
+        if callable(source):
+            option, named = self._config.getoption, inspect.signature(source).parameters
+            options = {
+                name: option(f"guard_{name}") for name in ("seed", "examples") if name in named
+            }
+            if "deployment" in named:
+                options["deployment"] = self._deployment(target)
+            source = source(target, option("guard_tier"), **options)
+        return list(
+            source.items() if isinstance(source, Mapping) else ((None, each) for each in source)
+        )
+
+    def _deployment(self, target: GpuTarget) -> Deployment:
+        gpu = self._targets.for_test(set())[0] if target == CPU_PLATFORM else target
+        try:
+            if not self._problem:
+                return self.deployments.on(gpu)
+        except SetupError as error:
+            self._misuse = error
+        return Deployment("")
+
+    def _setups(self, node: pytest.Item) -> list[tuple[str, EngineSetup | NotChecked]]:
+        try:
+            return setups_for(
+                node, lambda source: self._draw(source, self._targets.real or CPU_PLATFORM)
+            )
+        except SetupError as error:
+            self._misuse = error
+            return [("", EngineSetup())]
+
+    def _assign_engine(self, item: pytest.Item) -> GpuTarget:
+        setup = _parameter(item, _SETUP_PARAMETER)
+        if not isinstance(setup, EngineSetup):
+            drawn = (each for _, each in self._setups(item) if isinstance(each, EngineSetup))
+            setup = next(drawn, EngineSetup())
+        item.stash[SETUP] = setup
+        real = self._targets.real
+        if real is None:  # it stands in for whichever class the run is about
+            for name in self._targets.asked:
+                item.add_marker(name)
+        elif setup.tensor_parallel > 1:
+            item.add_marker(pytest.mark.multi_gpu(setup.tensor_parallel))
+        return real or CPU_PLATFORM
+
+    def assign(self, item: pytest.Item) -> None:
+        """Before -m is applied, so that it sees the markers of the test's GPU."""
+        self._applied.update(mark.name for mark in item.iter_markers())
+        if not _wants_gpu(item):
+            return
+        self._has_gpu_tests = True
+        marked = _hardware_marks(item)
+        # A unittest case cannot be parametrized, so it gets one GPU.
+        target = _parameter(item, _TARGET_PARAMETER)
+        if engine_fixture_of(item):
+            target = self._assign_engine(item)
+        elif not isinstance(target, GpuTarget):
+            target = self._targets.for_test(marked)[0]
+        bug = item.get_closest_marker("known_bug")
+        if bug and not (bug.args and bug.args[0] in catalogue()):
+            self._misuse = SetupError(
+                f"{item.nodeid}: {bug.args} names no known bug; use one of {', '.join(catalogue())}"
+            )
+        if type(count := exclusive_gpus(item)) is not int or count < 0:
+            self._misuse = SetupError(f"{item.nodeid}: multi_gpu's count must be a whole number")
+            return
+        item.stash[TARGET] = target
+        if _wants_deployment(item):
+            item.stash[DEPLOYMENT] = self._deployment(target)
+        if isinstance(case := _parameter(item, "case"), AttentionCase):
+            item.stash[CASE] = case
+        if reason := _unmet_need(item, target, marked):
+            item.add_marker(pytest.mark.skip(reason=reason))
+        else:
+            for name in target.markers & HARDWARE_MARKERS:
+                item.add_marker(name)
+
+    def verify(self, selected: Iterable[pytest.Item]) -> None:
+        if not self._has_gpu_tests:
+            return
+        if self._misuse:
+            raise self._misuse
+        registered = {re.split(r"[:(]", line)[0].strip() for line in self._config.getini("markers")}
+        for name in self._named.keys() - registered - self._applied:
+            raise SetupError(
+                f"-m names {name!r}, which is no GPU class or marker; the classes are "
+                f"{', '.join(PROFILES)}, and the families {', '.join(FAMILIES)}"
+            )
+        if self._problem and any(TARGET in item.stash for item in selected):
+            raise self._problem
+
+
+def names_in(expression: str) -> dict[str, bool]:
+    """The markers in a -m expression, and whether each is wanted rather than ruled out."""
+    names: dict[str, bool] = {}
+    groups = [False]  # whether each open bracket is negated
+    negated = False
+    without_arguments = re.sub(r"(?<=\w)\([^()]*=[^()]*\)", "", expression)
+    for token in re.findall(r"[()]|[^\s()]+", without_arguments):
+        if token == "not":
+            negated = not negated
+            continue
+        if token == "(":
+            groups.append(groups[-1] != negated)
+        elif token == ")":
+            groups = groups[:-1] or [False]
+        elif token not in ("and", "or"):
+            names[token] = names.get(token, False) or groups[-1] == negated
+        negated = False
+    return names
+
+
+def _param(name: str, *values: object) -> Any:
+    last = values[-1]
+    marks = [pytest.mark.skip(reason=str(last))] if isinstance(last, NotChecked) else []
+    return pytest.param(*values, id=name, marks=marks)
+
+
+def _wants_deployment(item: pytest.Item) -> bool:
+    if item.config.getoption("guard_deployment"):
+        marks = (
+            mark for name in ("guard_cases", "guard_engine") for mark in item.iter_markers(name)
+        )
+        sources = (value for mark in marks for value in mark.kwargs.values() if callable(value))
+        if any("deployment" in inspect.signature(each).parameters for each in sources):
+            return True
+    return uses_fixture_of(fixtures.__name__, "guard_deployment", item)
+
+
+def _parameter(item: pytest.Item, name: str) -> object:
+    callspec = getattr(item, "callspec", None)
+    return callspec.params.get(name) if callspec else None
+
+
+def _hardware_marks(node: pytest.Item) -> set[str]:
+    return {mark.name for mark in node.iter_markers()} & HARDWARE_MARKERS
+
+
+def _wants_gpu(node: pytest.Item) -> bool:
+    if any(mark.name in _GPU_MARKERS for mark in node.iter_markers()):
+        return True
+    ours = (uses_fixture_of(fixtures.__name__, name, node) for name in ("gpu", "check_attention"))
+    return bool(engine_fixture_of(node)) or any(ours)
+
+
+def _unmet_need(item: pytest.Item, target: GpuTarget, marked: set[str]) -> str | None:
+    if marked and target == CPU_PLATFORM:
+        return f"needs a real {' or '.join(sorted(marked))}"
+    if marked and not marked & target.markers:
+        return f"needs {' or '.join(sorted(marked))}, not an {target.name}"
+    if needed := exclusive_gpus(item):
+        if target.simulated:
+            return f"needs {needed} real GPUs"
+        if target.count < needed:
+            return f"needs {needed} GPUs; this machine has {target.count}"
+    return None

@@ -1,0 +1,52 @@
+"""A checked deployment as a run record, which can be compared and swept."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import cast
+
+from pytest_vllm_guard.core.errors import SetupError
+from pytest_vllm_guard.core.findings import Finding
+from pytest_vllm_guard.core.installed import versions
+from pytest_vllm_guard.deployment.description import Deployment, Judgement
+from pytest_vllm_guard.hardware.gpus import GpuTarget
+from pytest_vllm_guard.report.record import Gpu, Result, RunRecord
+from pytest_vllm_guard.report.rerun import in_this_python
+from pytest_vllm_guard.report.verdict import CHECK_PREFIX, judge_run
+
+
+def record_of(deployment: Deployment, gpu: GpuTarget, arguments: Sequence[str]) -> RunRecord:
+    record = RunRecord.begin(arguments, "quick")
+    rerun = in_this_python(
+        ["pytest_vllm_guard", *(w for w in arguments if not w.startswith("--json="))]
+    )
+    record.results = [_result(each, gpu, rerun) for each in deployment.judgements]
+    record.gpus = {gpu.gpu_class: cast(Gpu, dataclasses.asdict(gpu))}
+    record.deployments = {gpu.gpu_class: deployment}
+    record.complete, record.selected = True, len(record.results)
+    record.exit_status = int(judge_run(record).status)
+    return record
+
+
+def _result(judgement: Judgement, gpu: GpuTarget, rerun: str) -> Result:
+    name, text = CHECK_PREFIX + judgement.subject, f"{judgement.subject}: {judgement.text}"
+    result = Result(name, judgement.outcome, gpu=gpu.gpu_class, of_deployment=True)
+    if judgement.outcome == "not_checked":
+        result.reason = text
+    else:
+        result.evidence = "host-only"  # on a real GPU too, as no kernel ran
+    if judgement.outcome == "failed":
+        result.finding, result.rerun = Finding("check", text), rerun
+    return result
+
+
+def recorded_deployment(path: Path, gpu: GpuTarget) -> Deployment:
+    record = RunRecord.read(path)
+    if gpu.gpu_class not in record.deployments or record.stack != versions():
+        raise SetupError(
+            f"{path} has no deployment that this stack resolved for {gpu.gpu_class}; "
+            f"write one with: vllm-guard check --gpu {gpu.gpu_class} --json PATH -- vllm serve ..."
+        )
+    return record.deployments[gpu.gpu_class]

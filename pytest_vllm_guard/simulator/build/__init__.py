@@ -1,0 +1,1 @@
+"""Builds the simulator's native parts, and FlashInfer's modules for it."""

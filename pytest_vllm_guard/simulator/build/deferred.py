@@ -1,0 +1,35 @@
+"""Builds and loads a source file that wrappers/nvcc.py put off, when its code is first called."""
+
+from __future__ import annotations
+
+import ctypes
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+
+def resolve(symbol: bytes, folder: bytes) -> int | None:
+    """The address of a mangled function, or None after printing why there is none."""
+    name = symbol.decode()
+    for part in sorted(Path(folder.decode()).iterdir(), key=lambda part: -_likeness(name, part)):
+        build = subprocess.run(
+            ["ninja", "-f", part / "build.ninja"],
+            cwd=part,
+            capture_output=True,
+            errors="replace",
+            check=False,
+        )
+        if build.returncode:
+            print(build.stdout, build.stderr, file=sys.stderr, flush=True)
+            return None
+        if function := getattr(ctypes.CDLL(str(part / "part.so")), name, None):
+            return ctypes.cast(function, ctypes.c_void_p).value
+    return None
+
+
+def _likeness(symbol: str, part: Path) -> int:
+    """Only orders the search: a wrong guess costs time."""
+    mask = re.search(r"MaskModeE(\d+)", symbol)
+    same_mask = mask is not None and part.name.endswith(f"_mask_{mask[1]}")
+    return same_mask + (("Ragged" in symbol) == ("ragged" in part.name))

@@ -1,0 +1,133 @@
+#include "kernels.h"
+
+#include <dlfcn.h>
+
+#include <filesystem>
+#include <fstream>
+#include <unordered_map>
+
+#include "log.h"
+#include "profile.h"
+
+namespace guard {
+namespace {
+
+constexpr unsigned kPortableCluster = 8;
+constexpr unsigned kLargestCluster = 16;
+
+std::unordered_map<const void*, Kernel>& kernels() {
+  static auto* known = new std::unordered_map<const void*, Kernel>;
+  return *known;
+}
+
+// wrappers/nvcc.py leaves ptxas's figures beside each object that has device code.
+std::optional<Resources> read_resources(const std::filesystem::path& library, const char* kernel) {
+  std::error_code ignored;
+  for (const auto& file : std::filesystem::directory_iterator(library.parent_path(), ignored)) {
+    if (file.path().extension() != ".resources") continue;
+    std::ifstream table(file.path());
+    std::string name;
+    for (Resources used; table >> name >> used.registers >> used.static_shared_memory;) {
+      if (name == kernel) return used;
+    }
+  }
+  return std::nullopt;
+}
+
+int static_shared_memory(const Kernel& kernel) {
+  return kernel.resources ? kernel.resources->static_shared_memory : 0;
+}
+
+size_t volume(dim3 size) { return size_t{size.x} * size.y * size.z; }
+
+size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
+
+std::string describe(dim3 size) { return join("x", size.x, size.y, size.z); }
+
+}  // namespace
+
+Kernel& kernel_at(const void* handle) {
+  auto held = lock();
+  Kernel& kernel = kernels()[handle];
+  if (!kernel.library) {
+    Dl_info found;
+    kernel.library = dladdr(handle, &found) && found.dli_fname ? found.dli_fname : "";
+    kernel.resources = read_resources(*kernel.library, kernel.name);
+  }
+  return kernel;
+}
+
+cudaError_t launch(const void* handle, const LaunchShape& shape, void** arguments) {
+  const Kernel& kernel = kernel_at(handle);
+  const auto& [grid, block, shared_memory, cluster] = shape;
+  if (!volume(grid) || grid.x > kMaxGridWidth || std::max(grid.y, grid.z) > kMaxGridHeight) {
+    return refuse(cudaErrorInvalidConfiguration, "a grid of ", describe(grid), " blocks");
+  }
+  if (!volume(block) || volume(block) > kMaxThreadsPerBlock || block.z > kMaxBlockDepth) {
+    return refuse(cudaErrorInvalidConfiguration, "a block of ", describe(block), " threads");
+  }
+  const size_t limit =
+      kernel.shared_memory_limit.value_or(kDefaultSharedMemory - static_shared_memory(kernel));
+  if (shared_memory > limit) {
+    return refuse(cudaErrorInvalidValue, "a launch with ", shared_memory,
+                  " bytes of shared memory, where the kernel's limit is ", limit);
+  }
+  if (kernel.resources &&
+      round_up(kernel.resources->registers, 8) * round_up(volume(block), kWarpSize) > kRegisters) {
+    return refuse(cudaErrorLaunchOutOfResources, "a block of ", volume(block), " threads with ",
+                  kernel.resources->registers, " registers each");
+  }
+  const unsigned largest = kernel.large_clusters ? kLargestCluster : kPortableCluster;
+  if (!volume(cluster) || volume(cluster) > largest || grid.x % cluster.x || grid.y % cluster.y ||
+      grid.z % cluster.z) {
+    return refuse(cudaErrorInvalidClusterSize, "a cluster of ", describe(cluster), " in a grid of ",
+                  describe(grid));
+  }
+  append_to_log(join("\t", "launch", kernel.name, *kernel.library, describe(grid), describe(block),
+                     shared_memory));
+  execute(kernel, shape, arguments);
+  return cudaSuccess;
+}
+
+cudaError_t set_kernel_attribute(const void* handle, int attribute, int value) {
+  Kernel& kernel = kernel_at(handle);
+  switch (attribute) {
+    case cudaFuncAttributeMaxDynamicSharedMemorySize:
+      if (value < 0 || value > profile().shared_memory_per_block() - static_shared_memory(kernel)) {
+        return refuse(cudaErrorInvalidValue, "a kernel that needs ",
+                      value + static_shared_memory(kernel),
+                      " bytes of shared memory, where the GPU's limit is ",
+                      profile().shared_memory_per_block());
+      }
+      kernel.shared_memory_limit = value;
+      return cudaSuccess;
+    case cudaFuncAttributeNonPortableClusterSizeAllowed:
+      kernel.large_clusters = value;
+      return cudaSuccess;
+    case cudaFuncAttributePreferredSharedMemoryCarveout:  // Only a hint.
+      return cudaSuccess;
+    default:
+      return static_cast<cudaError_t>(
+          guard_unmodelled(join(" ", "kernel attribute", attribute).c_str()));
+  }
+}
+
+}  // namespace guard
+
+// The calls that nvcc generates to register a library's kernels.
+extern "C" {
+
+void** __cudaRegisterFatBinary(void* fat_binary) { return static_cast<void**>(fat_binary); }
+
+void __cudaRegisterFatBinaryEnd(void**) {}
+void __cudaUnregisterFatBinary(void**) {}
+void __cudaRegisterVar() {}
+char __cudaInitModule(void**) { return 1; }
+
+void __cudaRegisterFunction(void** fat_binary, const char* host_function, char*, const char* name) {
+  auto held = guard::lock();
+  guard::Kernel& kernel = guard::kernels()[host_function];
+  kernel.name = name;
+  kernel.fat_binary = fat_binary;
+}
+}

@@ -1,0 +1,1 @@
+"""Runs torch's operations on the simulated GPU's memory."""

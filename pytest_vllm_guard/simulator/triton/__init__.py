@@ -1,0 +1,1 @@
+"""Compiles Triton's kernels for the simulated GPU, and interprets them on the CPU."""

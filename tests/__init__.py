@@ -1,0 +1,1 @@
+"""This project's own tests. The suites that it ships are kernel_tests and engine_tests."""

@@ -1,0 +1,1 @@
+"""These crash and hang real processes under --guard."""

@@ -1,0 +1,1 @@
+"""These take too long for .ci/run, so ci/matrix runs them."""

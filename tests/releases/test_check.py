@@ -1,0 +1,159 @@
+"""`vllm-guard check`, and the sweep of a deployment, on real releases."""
+
+import subprocess
+
+import pytest
+
+from ci.maintain.running import CHECKOUT
+from pytest_vllm_guard.deployment import resolving
+from pytest_vllm_guard.deployment.description import ServeCommand
+from pytest_vllm_guard.hardware.profiles import PROFILES
+from tests.support.helpers import MIDDLE, MODELS, OLD, model_like
+
+MOE = MODELS / "moe"
+
+
+def test_one_script_on_two_releases(check, write, tmp_path):
+    write("tensor-parallel-size: 8\nswap-space: 8\n", "serve.yaml")
+    script = write(
+        f"""
+        export VLLM_MODEL={MOE} VLLM_CI_USE_S3=0 VLLM_API_KEY=s3cret
+        export PYTHONSTARTUP=x LD_PRELOAD=/no/such.so PYTHONHOME=/no/such
+        vllm serve $VLLM_MODEL --config serve.yaml \\
+          --disable-cascade-attn --fail-on-environ-validation
+        """,
+        "serve.sh",
+    )
+    old = check("--gpu=b200", script, stack=MIDDLE)
+    assert (old.status, old.problems) == (0, {})
+    assert "NVIDIA B200 (SIMULATED)" in old.output
+    assert "FLASHINFER, 12/1 heads a rank" in old.output
+    # 480 billion parameters in bf16, over 8 GPUs; 62 layers of one KV head.
+    assert old.deployment["memory"]["weights"] == pytest.approx(480e9 * 2 / 8 / 2**30, rel=0.01)
+    assert old.deployment["memory"]["kv_needed"] == 262144 * 62 * 2 * 128 * 2 / 2**30
+
+    new = check("--gpu=b200", script)
+    assert new.status == 1
+    assert new.problems.keys() == {"--swap-space", "--disable-cascade-attn", "VLLM_CI_USE_S3"}
+    resolved = [run.deployment["settings"] for run in (old, new)]
+    assert [(each["block_size"], each["max_num_batched_tokens"]) for each in resolved] == [
+        (16, 8192),
+        (64, 16384),
+    ]
+    assert "vllm:num_requests_running" in new.deployment["metrics"]
+    assert "s3cret" not in new.output + (tmp_path / "check.json").read_text()
+
+
+def test_every_mistake_in_the_words_is_named_with_the_nearest_right_one(check):
+    words = ["--max-model-length", "8", "--dtype", "bf16", "-tp", "7", "--port", "x"]
+    variables = ["VLLM_ATTENTION_BACKEND=FLASHINFER", "CUDA_VISIBLE_DEVICES=0,1"]
+    run = check("--", *variables, "vllm", "serve", MOE, *words)
+    assert run.status == 1
+    assert run.problems["--max-model-length"].endswith("the nearest name is --max-model-len")
+    assert run.problems["--dtype"].endswith("the nearest name is bfloat16")
+    assert "invalid int value" in run.problems["--port"]
+    assert run.problems["VLLM_ATTENTION_BACKEND"].endswith("nearest name is --attention-backend")
+    assert run.problems["GPUs"] == "it needs 7, and CUDA_VISIBLE_DEVICES lists 2"
+    assert (
+        "heads (96) must be divisible by tensor parallel size (7)" in run.problems["configuration"]
+    )
+
+
+def test_weights_that_do_not_fit(check):
+    run = check("--gpu=h100", f"--model={MOE}", "--", "vllm", "serve", "/not/here")
+    assert run.status == 1
+    assert "the weights take about 894" in run.problems["memory"]
+    assert "ESTIMATE" in run.output
+
+
+def test_remote_code_runs_only_if_the_command_line_allows_it(check, write, tmp_path):
+    trace = tmp_path / "ran"
+    auto_map = {"AutoConfig": "own.Config"}
+    model = model_like(write, "windowed", model_type="own", auto_map=auto_map)
+    write(f"open({str(trace)!r}, 'w')", "model/own.py")
+    cache = {"HF_HOME": str(tmp_path / "hub")}
+    run = check("--", "vllm", "serve", model, stack=OLD, env=cache)
+    assert "contains custom code" in run.problems["configuration"]
+    assert not trace.exists()
+    check("--", "vllm", "serve", model, "--trust-remote-code", stack=OLD, env=cache)
+    assert trace.exists()
+
+
+def test_a_model_that_cannot_be_had_is_not_checked(check):
+    run = check("--", "HF_HUB_OFFLINE=1", "vllm", "serve", "nobody/nothing", stack=OLD)
+    assert run.status == 3
+    assert "--model" in run.output
+
+
+@pytest.mark.parametrize(
+    ("end", "note"),
+    [("os.abort()", "ended with status -6"), ("time.sleep(600)", "ended when 10 s had passed")],
+)
+def test_a_process_that_dies_or_hangs_is_not_checked(write, tmp_path, monkeypatch, end, note):
+    write(f"import os, time; print('last words', flush=True); {end}", "broken/torch.py")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "broken"))
+    monkeypatch.setattr(resolving, "_LIMIT_SECONDS", 10)
+    found = resolving.resolve(ServeCommand(["m"], "."), PROFILES["b200"].simulated())
+    assert [(each.subject, each.outcome) for each in found.judgements] == [("torch", "not_checked")]
+    assert found.notes == [f"vLLM's process {note}. Its last line: last words"]
+
+
+@pytest.mark.parametrize(
+    ("body", "problem"),
+    [
+        ("*v = 12020; return 0;", "it runs CUDA 12.2 at most, and torch was built for CUDA 13"),
+        ("return 34;", "its library gives no version"),
+    ],
+    ids=["old", "stub"],
+)
+def test_a_driver_that_cannot_serve(check, machine_with, write, body, problem):
+    variables = machine_with("NVIDIA H100 80GB HBM3")
+    source = write(f"int cuDriverGetVersion(int* v) {{ {body} }}", "driver.c")
+    library = f"{variables['LD_LIBRARY_PATH']}/libcuda.so.1"
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library], check=True)
+    run = check("--", "vllm", "serve", MOE, env=variables)
+    assert run.status == 1
+    assert problem in run.problems["driver"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "there is nothing to check"),
+        (["vllm", "serve", "m"], "put `--` before"),
+        (["no-such.sh"], "there is no file no-such.sh"),
+        (["--", "ls", "-l"], "starts no vLLM server"),
+        (["--config=no-such.yaml"], "cannot read no-such.yaml"),
+        (["--model=.", "--", "vllm", "serve", "m"], "has no config.json"),
+        (["--json=.", "--", "vllm", "serve", "m"], "cannot write a file"),
+        (["--guard-gpu=real", "--", "vllm", "serve", "m"], "has no NVIDIA GPU"),
+        (["--", "vllm", "serve", "m"], "vllm is not installed"),
+    ],
+)
+def test_bad_input(vllm_guard, arguments, message):
+    run = vllm_guard("check", *arguments, stack="lint")
+    assert (run.status, run.output.count("\n")) == (2, 1)
+    assert message in run.output
+
+
+def test_a_deployment_is_swept_up_to_its_limits(run_pytest):
+    drafts = '{"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 3}'
+    command = (
+        f"vllm serve {MOE} -tp 8 --max-model-len 70000 --max-num-seqs 40 --no-async-scheduling "
+        f"--attention-config.use_trtllm_attention=0 --speculative-config '{drafts}'"
+    )
+    suites = (CHECKOUT / name / "test_deployment.py" for name in ("kernel_tests", "engine_tests"))
+    run = run_pytest(*suites, f"--guard-deployment={command}", "-k", "not generated")
+    assert run.status == 0
+    assert set(run.outcomes.values()) == {"passed"}
+    longest = run.results["test_its_attention[b200-full_attention-last_chunk]"]["case"]
+    assert (longest["query_lens"], longest["kv_lens"]) == ([16384], [70000])
+    assert (longest["query_heads"], longest["kv_heads"], longest["backend"]) == (12, 1, "native")
+    assert (
+        run.results["test_its_attention[b200-full_attention-most_decodes]"]["case"]["requests"]
+        == 40
+    )
+    assert run.results["test_its_attention[b200-full_attention-drafts]"]["evidence"] == "emulated"
+    engine = run.results["test_its_scheduling[deployment-a_conversation]"]["case"]
+    assert (engine["scheduling"], engine["speculation"], engine["drafts"]) == ("sync", "ngram", 2)
+    assert run.record["deployments"]["b200"]["settings"]["max_model_len"] == 70000

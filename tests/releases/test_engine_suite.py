@@ -1,0 +1,133 @@
+"""The engine suite on real releases, and its fixtures as a user meets them."""
+
+import importlib.metadata
+import re
+import textwrap
+
+import pytest
+
+from ci.maintain.running import CHECKOUT, python_of
+from tests.support.helpers import FLASHINFER_ALONE, MIDDLE, NEWEST
+
+SCHEDULER = "v1/core/sched/scheduler.py"
+
+
+def test_the_newest_vllm_passes_with_its_open_bugs_listed(run_suite):
+    run = run_suite(NEWEST, suite="engine_tests")
+    assert run.status == 0
+    assert "GPU: none; the engine ran on the CPU platform" in run.output
+    assert "Known bug vllm_57790: no release has a fix" in run.output
+    for name, result in run.results.items():
+        if result["outcome"] == "passed":
+            assert result["evidence"] == ("host-only" if "cannot_work" in name else "cpu-engine")
+    fixed = {name for name, bug in run.record["known_bugs"].items() if bug["status"] == "fixed"}
+    assert fixed >= {"vllm_42655", "vllm_42489", "vllm_37159", "vllm_idle_stream_hang"}
+    assert "the symptom and not the upstream cause" in run.output
+    assert re.search(r"SIGFPE to VLLM::Worker_TP1 \(process \d+\): after [\d.]+ s", run.output)
+    assert run.record["leaks"] == []
+
+
+def test_vllm_0_17_1_has_its_bugs_stepped_and_through_the_public_api(run_suite):
+    bugs = [
+        "vllm_42655",
+        "vllm_42489",
+        "vllm_37159",
+        "vllm_wrong_tokens_after_update",
+        "vllm_idle_stream_hang",
+    ]
+    run = run_suite(MIDDLE, "-k", " or ".join(bugs), suite="engine_tests")
+    assert list(run.outcomes.values()) == ["failed"] * 10
+    for name, result in run.results.items():
+        assert name.startswith(f"test_{result['known_bug']}")
+        if "42655" in name:
+            assert re.match(r"engine died: KeyError.*_update_states", result["finding"]["summary"])
+        if "hang" in name:
+            assert result["finding"]["summary"].startswith("progress: the engine is silent")
+    assert "step 1: runs 'talk' at 0-7" in run.output
+
+
+def test_a_generated_failure_is_shrunk_to_a_test_that_can_be_pasted(run_pytest, write):
+    write("""
+        import pytest
+        @pytest.mark.guard_engine(scheduling="sync")
+        def test_it(search_scenarios): search_scenarios()
+    """)
+    (found,) = run_pytest("--guard-examples=200", python=python_of(MIDDLE)).results.values()
+    lines = found["detail"].rpartition("As a test:\n")[2].partition("\n\n")[0].splitlines()
+    assert 3 <= len(lines) <= 8
+    write("import pytest\n" + textwrap.dedent("\n".join(line[1:] for line in lines)))
+    (pasted,) = run_pytest(python=python_of(MIDDLE)).results.values()
+    assert pasted["finding"]["summary"][:20] == found["finding"]["summary"][:20]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "outcome", "summary"),
+    [
+        ("del session.block_hashes[", "session.block_hashes[", "failed", "block hashes: "),
+        ("self.kv_cache_manager.free(request)", "pass", "failed", "leak: "),
+        # So gross that it could as well be a fault of ours.
+        ("num_computed_tokens += num_scheduled_token\n", "priority\n", "error", "smoke check"),
+    ],
+)
+def test_a_fault_planted_in_the_scheduler_is_caught(
+    run_suite, altered_vllm, old, new, outcome, summary
+):
+    variables = altered_vllm(SCHEDULER, old, new)
+    run = run_suite(NEWEST, "-k", "49377 and not async_llm", suite="engine_tests", env=variables)
+    (result,) = run.results.values()
+    assert result["outcome"] == outcome
+    assert summary in result["finding"]["summary"]
+
+
+def test_installing_us_gives_vllm_no_plugin():
+    points = importlib.metadata.distribution("pytest-vllm-guard").entry_points
+    assert points.groups == {"console_scripts", "pytest11"}
+
+
+def test_without_vllm_one_line_says_so(run_suite):
+    run = run_suite(FLASHINFER_ALONE, suite="engine_tests")
+    assert run.status == pytest.ExitCode.USAGE_ERROR
+    assert "vllm is not installed" in run.output
+
+
+@pytest.mark.parametrize(
+    ("marker", "options", "text"),
+    [
+        ("budget=3", [], "'budget' is no setting"),
+        ("speculation='medusa'", [], "speculation is 'medusa'; use one of"),
+        ("drafts=0", [], "use a whole number above 0"),
+        ("tensor_parallel=2", [], "use `server`"),
+        ("setups=[3]", [], "give it EngineSetup objects"),
+        ("16", [], "name each setting"),
+        ("", ["--guard-serve=vllm serve"], "give what follows `vllm serve`"),
+        ("", ["--guard-serve=m 'x"], "quote it as for a shell"),
+        ("", ["--guard-examples=none"], "no whole number"),
+        ("", ["--guard-stall=0"], "seconds above 0"),
+    ],
+)
+def test_a_mistake_gets_one_clear_line(run_pytest, write, marker, options, text):
+    write(f"import pytest\n@pytest.mark.guard_engine({marker})\ndef test_it(engine): pass")
+    run = run_pytest(*options)
+    assert run.status == pytest.ExitCode.USAGE_ERROR
+    assert text in run.output
+    assert "Traceback" not in run.output
+
+
+def test_others_fixtures_of_the_same_names_are_left_alone(run_pytest, write):
+    write("import pytest\n@pytest.fixture\ndef engine(): return 1", "their_plugin.py")
+    write("""
+        import sys, pytest
+        @pytest.fixture
+        def server(): return 2
+        def test_it(engine, server): assert (engine, server, sys.orig_argv[1]) == (1, 2, "-m")
+    """)
+    assert run_pytest("-p", "their_plugin").outcomes == {"test_it": "passed"}
+
+
+def test_the_manuals_examples_run(run_pytest, write):
+    page = (CHECKOUT / "docs/engine-suite.md").read_text()
+    write(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], "test_engine.py")
+    page = (CHECKOUT / "docs/writing-tests.md").read_text()
+    write(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], "test_kernel.py")
+    run = run_pytest("--guard-gpu=sim", python=python_of(NEWEST))
+    assert list(run.outcomes.values()) == ["passed"] * 5

@@ -1,0 +1,1 @@
+"""These need torch, Triton and the CUDA toolkit."""

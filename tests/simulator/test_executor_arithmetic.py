@@ -1,0 +1,179 @@
+"""The PTX executor's instructions of one lane, against Python, NumPy and torch."""
+
+import itertools
+import operator
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.executor_driver import launch
+
+KERNEL = """
+.entry one(.param .u64 rows)
+{{
+  .reg .b64 %address, %offset, %d, %a, %b, %c;
+  .reg .b32 %thread, %r<4>;
+  .reg .pred %p;
+  ld.param.u64 %address, [rows];
+  mad.lo.u32 %thread, %ctaid.x, 32, %tid.x;
+  mul.wide.u32 %offset, %thread, 32;
+  add.u64 %address, %address, %offset;
+  ld.global.v4.u64 {{%d, %a, %b, %c}}, [%address];
+  {};
+  st.global.u64 [%address], %d;
+}}
+"""
+EDGES = (0, 1, 2, 7, 31, 32, 33, 64, 0x7FFF, 0x8000, 2**31 - 1, 2**31, 2**32 - 1, 2**63, 2**64 - 1)
+EDGES += (0x9E3779B97F4A7C15,)
+FLOATS = (0.0, -0.0, 1.0, -1.5, 0.3, 2.5, 1e-40, -77.7, 1e30, 3e38, np.inf, -np.inf, np.nan)
+
+
+def compute(statement, *sources):
+    """The bits of %d, for each row of sources."""
+    count = len(sources[0])
+    rows = np.zeros((-(-count // 32) * 32, 4), np.uint64)
+    for column, source in enumerate(sources, 1):
+        rows[:count, column] = source.view(f"u{source.itemsize}")
+    ending = launch(KERNEL.format(statement), "one", rows, grid=(len(rows) // 32, 1, 1))
+    return rows[:count, 0].copy() if ending == "finished" else ending
+
+
+def apply(opcode, *sources):
+    return compute(f"{opcode} %d, " + ", ".join(["%a", "%b", "%c"][: len(sources)]), *sources)
+
+
+def grid_of(values, count, dtype):
+    return np.array(list(itertools.product(values, repeat=count)), dtype).T.copy()
+
+
+def quotient(a, b):
+    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+
+
+INTEGER = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul.lo": operator.mul,
+    "min": min,
+    "max": max,
+    "div": lambda a, b: quotient(a, b) if b else -1,
+    "rem": lambda a, b: a - b * quotient(a, b) if b else -1,
+}
+
+
+@pytest.mark.parametrize("kind", ["u16", "s16", "u32", "s32", "u64", "s64"])
+def test_integers(kind):
+    bits = int(kind[1:])
+    dtype = f"{'i' if kind[0] == 's' else 'u'}{bits // 8}"
+    raw = grid_of(EDGES, 2, np.uint64)
+    a, b = (each.astype(dtype).tolist() for each in raw)
+    amounts = [min(amount, 99) for amount in raw[1].astype(np.uint32).tolist()]
+    expected = {name: map(function, a, b) for name, function in INTEGER.items()}
+    expected["mul.hi"] = (x * y >> bits for x, y in zip(a, b, strict=True))
+    expected["shr"] = map(operator.rshift, a, amounts)
+    expected["shl"] = map(operator.lshift, a, amounts)
+    for name, values in expected.items():
+        got = apply(f"{name}.{kind}", *raw).astype(f"u{bits // 8}")
+        assert got.tolist() == [value % 2**bits for value in values], name
+    for name in ("eq", "ne", "lt", "le", "gt", "ge"):
+        got = compute(f"setp.{name}.{kind} %p, %a, %b; selp.b64 %d, 1, 0, %p", *raw)
+        assert got.tolist() == list(map(getattr(operator, name), a, b)), name
+    assert apply(f"cvt.s64.{kind}", raw[0]).tolist() == [value % 2**64 for value in a]
+
+
+@pytest.mark.parametrize(
+    ("statement", "expected"),
+    [
+        ("mul.wide.s32 %d, -2, 0x7fffffff", 2**64 - 0xFFFFFFFE),
+        ("mad.wide.u32 %d, 0xffffffff, 2, 3", 0x200000001),
+        ("cvt.s32.s8 %d, 0x80", 2**64 - 128),
+        ("prmt.b32 %d, 0x33221180, 0x77665544, 0x7184", 0x7711FF44),
+        ("lop3.b32 %d, 0xf0, 0xcc, 0xaa, 0x6a", 0x6A),
+        ("bfe.u32 %d, 0xabcd1234, 28, 8", 0xA),
+        ("bfe.s64 %d, 0xf0, 4, 4", 2**64 - 1),
+        ("bfi.b32 %d, 0xff, 0x1000, 4, 4", 0x10F0),
+        ("shf.l.wrap.b32 %d, 0x80000000, 1, 33", 3),
+        ("shf.r.wrap.b32 %d, 2, 1, 1", 0x80000001),
+        ("popc.b64 %d, 0xf0000000f", 8),
+        ("clz.b32 %d, 0x100", 23),
+        ("mov.b64 {%r0, %r1}, 0x100000002; mov.b64 %d, {%r1, %r0}", 0x200000001),
+        ("mov.b32 {%r0, %r1}, 0x10002; mov.b32 %d, {%r1, %r0}", 0x20001),
+        ("cvt.rzi.s32.f32 %r0, 0f7F800000; cvt.u64.u32 %d, %r0", 2**31 - 1),
+        ("cvt.rni.u32.f32 %d, 0f40200000", 2),
+        ("cvt.rn.bf16x2.f32 %d, 0f3F800000, 0f40000000", 0x3F804000),
+        ("fma.rn.f16x2 %d, 0x3c004000, 0x40004200, 0x3c003c00", 0x42004700),
+        ("mul.ftz.f32 %d, 0f80800000, 0f3F000000", 0x80000000),
+        ("setp.eq.u32 %p, 1, 1; @!%p mov.b64 %d, 5; @%p add.u64 %d, %d, 2", 2),
+    ],
+)
+def test_single_results(statement, expected):
+    assert compute(statement, np.zeros(1, np.uint64)).tolist() == [expected]
+
+
+def same(bits, expected):
+    got = bits.astype(f"u{expected.itemsize}").view(expected.dtype)
+    return np.array_equal(got, expected, equal_nan=True)
+
+
+@np.errstate(all="ignore")
+def test_floats():
+    a, b = grid_of(FLOATS, 2, np.float32)
+    exact = {"add": a + b, "sub": a - b, "mul": a * b, "div.rn": a / b}
+    for name, expected in {**exact, "max": np.fmax(a, b), "min": np.fmin(a, b)}.items():
+        assert same(apply(f"{name}.f32", a, b), expected), name
+    relations = {"lt": a < b, "geu": ~(a < b), "ne": (a < b) | (a > b), "neu": a != b}
+    for name, expected in relations.items():
+        assert same(compute(f"setp.{name}.f32 %p, %a, %b; selp.b64 %d, 1, 0, %p", a, b), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "function"), [("ex2", np.exp2), ("tanh", np.tanh), ("lg2", np.log2)]
+)
+@np.errstate(all="ignore")
+def test_approximations(name, function):
+    values = np.array(
+        [*FLOATS, *np.linspace(-170, 140, 9999), *np.linspace(-1, 1, 999)], np.float32
+    )
+    got = apply(f"{name}.approx.f32", values).astype(np.uint32).view(np.float32)
+    assert np.allclose(got, function(values), rtol=2e-6, atol=3e-45, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [
+        ("f16", torch.float16),
+        ("bf16", torch.bfloat16),
+        ("e4m3", torch.float8_e4m3fn),
+        ("e5m2", torch.float8_e5m2),
+    ],
+)
+def test_every_small_float_and_every_tie(kind, dtype):
+    is_byte = dtype.itemsize == 1
+    codes = np.arange(256**dtype.itemsize).astype(f"u{dtype.itemsize}")
+    values = torch.from_numpy(codes).view(dtype).float()
+    widen = f"cvt.rn.f16x2.{kind}x2 %a, %a; cvt.f32.f16" if is_byte else f"cvt.f32.{kind}"
+    assert same(apply(widen, codes), values.numpy())
+
+    ordered = values[values.isfinite()].sort().values
+    ties = ordered[:-1] / 2 + ordered[1:] / 2
+    wide = torch.cat([ordered, ties, ties * (1 + 1e-6), ties * (1 - 1e-6), ordered * 1.5])
+    narrow = f"cvt.rn.satfinite.{kind}x2.f32 %d, %b, %a" if is_byte else f"cvt.rn.{kind}.f32 %d, %a"
+    got = torch.from_numpy(compute(narrow, wide.numpy()).astype(codes.dtype)).view(dtype)
+    expected = wide.clamp(ordered[0], ordered[-1]) if is_byte else wide
+    assert torch.equal(got.float(), expected.to(dtype).float())
+
+
+@pytest.mark.parametrize(
+    ("statement", "reason"),
+    [
+        ("add.rz.f32 %d, %a, %b", "`add.rz.f32` with .rz"),
+        ("add.sat.s32 %d, %a, %b", "`add.sat.s32` with .sat"),
+        ("max.f32 %d, %a, %b, %c", "`max.f32` with so many operands"),
+        ("mov.u32 %d, %clock", "`mov.u32` with the operand %clock"),
+        ("cvt.rn.tf32.f32 %d, %a", "`cvt.rn.tf32.f32` with no type that is known"),
+        ("mov.f32 %d, 1.5", "the number 1.5"),
+    ],
+)
+def test_nothing_is_guessed(statement, reason):
+    assert compute(statement, np.zeros(1, np.uint64)) == f"unknown: {reason}"

@@ -1,0 +1,177 @@
+"""Options and markers, up to the point where a GPU is needed."""
+
+import subprocess
+import sys
+
+import pytest
+
+from ci.maintain.running import CHECKOUT, python_of
+from pytest_vllm_guard.plugin.selection import names_in
+
+GPU_TESTS = """
+    import pytest
+    def test_any(gpu): pass
+    @pytest.mark.h100
+    def test_h100(): pass
+    @pytest.mark.ada
+    def test_ada(gpu): pass
+    def test_plain(): pass
+"""
+
+
+def collected(run):
+    return [line.partition("::")[2] for line in run.output.splitlines() if "::test" in line]
+
+
+def the_one_error(run):
+    assert run.status == pytest.ExitCode.USAGE_ERROR
+    assert "Traceback" not in run.output
+    (line,) = [line for line in run.output.splitlines() if line.startswith("ERROR")]
+    return line
+
+
+def test_an_unused_plugin_changes_nothing_and_imports_no_library(write, tmp_path):
+    write("""
+        import os, sys, pytest
+        @pytest.fixture
+        def gpu(): return "the project's own"
+        def test_it(gpu):
+            assert not {"torch", "numpy", "pynvml", "vllm", "flashinfer"} & set(sys.modules)
+            assert os.getppid() == int(os.environ["PARENT"])
+    """)
+    output = subprocess.check_output(
+        ["sh", "-c", 'PARENT=$$ "$0" -m pytest -v; true', sys.executable], cwd=tmp_path, text=True
+    )
+    assert "test_it.py::test_it PASSED" in output
+    assert "vllm-guard:" not in output
+    assert "= vllm-guard =" not in output
+
+
+@pytest.mark.parametrize(
+    ("expression", "tests"),
+    [
+        ("", ["test_any[b200]", "test_h100[h100]", "test_ada[l4]", "test_plain"]),
+        ("b200", ["test_any[b200]"]),
+        ("rtx4090", ["test_any[rtx4090]", "test_ada[rtx4090]"]),
+        ("hopper", ["test_any[h100]", "test_any[h200]", "test_h100[h100]"]),
+        ("hopper and not h100", ["test_any[h200]"]),
+        ("not hopper", ["test_any[b200]", "test_ada[l4]", "test_plain"]),
+    ],
+)
+def test_markers_choose_the_simulated_gpus(run_pytest, write, expression, tests):
+    write(GPU_TESTS)
+    run = run_pytest("--collect-only", "-q", "--guard-gpu=sim", "-m", expression)
+    assert sorted(collected(run)) == sorted(tests)
+
+
+@pytest.mark.parametrize(
+    ("expression", "names"),
+    [
+        ("a or not b", {"a": True, "b": False}),
+        ("not (a or not b) and c", {"a": False, "b": True, "c": True}),
+        ("multi_gpu(count=4) and not not a", {"multi_gpu": True, "a": True}),
+    ],
+)
+def test_reading_a_marker_expression(expression, names):
+    assert names_in(expression) == names
+
+
+@pytest.mark.parametrize(
+    ("device", "gpu_class", "ids"),
+    [("NVIDIA H100 PCIe", "h100", "h100"), ("NVIDIA GB200", "b200", "gb200")],
+)
+def test_with_no_markers_the_present_gpu_is_used(
+    run_pytest, write, machine_with, device, gpu_class, ids
+):
+    write("def test_any(gpu): pass")
+    run = run_pytest("--collect-only", "-q", env=machine_with(device, gpu_class))
+    assert collected(run) == [f"test_any[{ids}]"]
+    assert f"{device} (real)" in run.output
+
+
+@pytest.mark.parametrize(
+    ("device", "asked"), [("NVIDIA GB200", "b200"), ("NVIDIA L40S", "l4"), ("NVIDIA H20", "h200")]
+)
+def test_another_class_of_gpu_stops_the_run(run_pytest, write, machine_with, device, asked):
+    write(GPU_TESTS)
+    line = the_one_error(run_pytest("-m", asked, env=machine_with(device)))
+    assert device in line
+    assert "--guard-gpu=sim" in line
+
+
+def test_a_hidden_gpu_is_never_simulated_instead(run_pytest, write, machine_with):
+    write(GPU_TESTS)
+    env = {**machine_with("NVIDIA B200", "b200"), "CUDA_VISIBLE_DEVICES": ""}
+    assert "unusable" in the_one_error(run_pytest("-m", "b200", env=env))
+
+
+def test_a_gpu_that_cuda_cannot_use_stops_the_run(run_pytest, write, machine_with):
+    write("def test_one(gpu): pass\ndef test_two(gpu): pass")
+    run = run_pytest("-m", "b300", env=machine_with("NVIDIA B300 SXM6 AC", "b300"))
+    assert run.status == 1
+    assert run.outcomes == {"test_one[b300]": "error"}
+    assert not run.record["complete"]
+
+
+def test_needs_that_the_gpu_does_not_meet_are_not_checked(run_pytest, write, machine_with):
+    write("""
+        import pytest
+        @pytest.mark.b200
+        def test_class(): pass
+        @pytest.mark.multi_gpu
+        def test_count(): pass
+    """)
+    run = run_pytest(env=machine_with("NVIDIA H100 PCIe"))
+    assert [result["reason"] for result in run.results.values()] == [
+        "needs b200, not an NVIDIA H100 PCIe",
+        "needs 2 GPUs; this machine has 1",
+    ]
+
+
+def test_an_unknown_class_gets_one_line(run_pytest, write):
+    write(GPU_TESTS)
+    assert "'b2000', which is no GPU class" in the_one_error(run_pytest("-m", "b2000"))
+
+
+def test_an_unknown_class_gets_one_line_under_xdist(run_pytest, write):
+    write(GPU_TESTS)
+    run = run_pytest("-m", "b2000", "-n2")
+    assert run.status != 0
+    assert "'b2000', which is no GPU class" in run.output
+    assert "Traceback" not in run.output
+
+
+def test_a_missing_library_gets_one_line(run_pytest):
+    run = run_pytest("kernel_tests", "--guard-gpu=sim", python=python_of("lint"), cwd=CHECKOUT)
+    assert "torch is not installed" in the_one_error(run)
+
+
+@pytest.mark.parametrize(
+    ("option", "complaint"),
+    [
+        ("--guard-gpu=fake", "invalid choice"),
+        ("--guard-compile-timeout=soon", "no number of seconds"),
+        ("--guard-json=.", "cannot write a file"),
+        ("--guard-json=test_it.py/record.json", "choose another path"),
+        ("--pdb", "which a simulated GPU needs"),
+    ],
+)
+def test_a_bad_option_is_named(run_pytest, write, option, complaint):
+    write(GPU_TESTS)
+    run = run_pytest("--guard-gpu=sim", option)
+    the_one_error(run)
+    assert complaint in run.output
+
+
+@pytest.mark.parametrize(
+    ("marker", "complaint"),
+    [
+        ("guard(mode='often')", "use 'fresh' or 'reuse'"),
+        ("guard(default_timeout='long')", "number of seconds"),
+        ("guard_cases([])", "guard_cases(cases="),
+        ("known_bug('vllm_0')", "no known bug"),
+    ],
+)
+def test_a_bad_marker_is_named(run_pytest, write, marker, complaint):
+    write(f"import pytest\n@pytest.mark.{marker}\ndef test_it(gpu): pass")
+    assert complaint in the_one_error(run_pytest("--guard-gpu=sim"))

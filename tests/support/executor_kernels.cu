@@ -1,0 +1,160 @@
+// Small kernels for the PTX executor's tests. tests/simulator/test_executor.py says what each should give.
+#include <cstdint>
+
+#define KERNEL extern "C" __global__ void
+
+__device__ uint32_t shared_address(const void* pointer) {
+  return __cvta_generic_to_shared(pointer);
+}
+
+KERNEL positions(int* out) {
+  const int block = blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z);
+  const int thread = threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z);
+  out[block * blockDim.x * blockDim.y * blockDim.z + thread] = 1000 * block + thread;
+}
+
+// Each lane loops for a time of its own, and the shuffle needs them all again.
+KERNEL collatz(int* out) {
+  int steps = 0;
+  for (int n = threadIdx.x + 1; n != 1; ++steps) n = n % 2 ? 3 * n + 1 : n / 2;
+  out[threadIdx.x] = __shfl_xor_sync(~0u, steps, 1);
+}
+
+KERNEL exchanges(unsigned* out) {
+  const unsigned lane = threadIdx.x;
+  out[lane] = __shfl_sync(~0u, lane, 3, 8);
+  out[32 + lane] = __shfl_up_sync(~0u, lane, 2, 16);
+  out[64 + lane] = __shfl_down_sync(~0u, lane, 2, 16);
+  out[96 + lane] = __ballot_sync(~0u, lane % 3 == 0);
+  out[128 + lane] = 2 * __any_sync(~0u, lane == 5) + __all_sync(~0u, lane != 5);
+}
+
+KERNEL private_table(const int8_t* choices, long long* out) {
+  volatile long long table[8];
+  for (int i = 0; i < 8; ++i) table[i] = (1ll << 40) * threadIdx.x + i;
+  out[threadIdx.x] = table[choices[threadIdx.x] & 7] + choices[threadIdx.x];
+}
+
+// The last warp leaves early, and must not be waited for.
+KERNEL reverse(int* values) {
+  extern __shared__ int staged[];
+  if (threadIdx.x >= 96) return;
+  staged[threadIdx.x] = values[threadIdx.x];
+  __syncthreads();
+  values[threadIdx.x] = staged[95 - threadIdx.x];
+}
+
+KERNEL hand_over(int* out, int awaited) {
+  __shared__ int box;
+  if (threadIdx.x < 32) {
+    asm volatile("bar.sync 1, %0;" ::"r"(awaited) : "memory");
+    out[threadIdx.x] = box;
+  } else {
+    box = 7;
+    asm volatile("bar.arrive 1, %0;" ::"r"(awaited) : "memory");
+  }
+}
+
+KERNEL arrive_then_sync(int* out) {
+  __shared__ int staged[64];
+  staged[threadIdx.x] = threadIdx.x;
+  asm volatile("bar.arrive 1, 64; bar.sync 1, 64;" ::: "memory");
+  out[threadIdx.x] = staged[63 - threadIdx.x];
+}
+
+KERNEL spin(volatile int* flag, int setter) {
+  if (threadIdx.x == setter) *flag = 1;
+  if (threadIdx.x < 32) {
+    while (!*flag) continue;
+  }
+}
+
+// What the two copies have brought when one group, and then none, may still be pending.
+KERNEL staged_copies(const int* from, int* out) {
+  __shared__ alignas(16) volatile int staged[8];
+  const uint32_t to = shared_address(const_cast<int*>(staged));
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from));
+  asm volatile("cp.async.commit_group;");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, 8;" ::"r"(to + 16), "l"(from + 4));
+  asm volatile("cp.async.commit_group; cp.async.wait_group 1;" ::: "memory");
+  for (int i = 0; i < 8; ++i) out[i] = staged[i];
+  asm volatile("cp.async.wait_group 0;" ::: "memory");
+  for (int i = 0; i < 8; ++i) out[8 + i] = staged[i];
+}
+
+// out[16][8] = left[16][16] * right[16][8], in fp16.
+KERNEL small_product(const uint16_t* left, const uint16_t* right, float* out) {
+  __shared__ alignas(16) uint16_t tiles[256 + 128];
+  const int lane = threadIdx.x;
+  for (int i = lane; i < 384; i += 32) tiles[i] = i < 256 ? left[i] : right[i - 256];
+  __syncwarp();
+  uint32_t a[4], b[2];
+  float d[4] = {};
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3])
+               : "r"(shared_address(tiles + lane % 16 * 16 + lane / 16 * 8)));
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+               : "=r"(b[0]), "=r"(b[1])
+               : "r"(shared_address(tiles + 256 + lane % 16 * 8)));
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+      "{%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+  for (int i = 0; i < 4; ++i) out[(lane / 4 + i / 2 * 8) * 8 + lane % 4 * 2 + i % 2] = d[i];
+}
+
+// TMA loads 72 rows of 16 fp16. Then out[64][8] = rows[:64] * rows[64:].T, by wgmma.
+KERNEL group_product(const void* map, float* out, int announced_bytes) {
+  __shared__ alignas(1024) uint16_t rows[72 * 16];
+  __shared__ uint64_t barrier;
+  const uint32_t box = shared_address(rows), full = shared_address(&barrier);
+  if (threadIdx.x == 127) asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(full));
+  __syncthreads();
+  if (threadIdx.x == 127) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(full),
+                 "r"(announced_bytes));
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
+        "[%0], [%1, {0, 0}], [%2];" ::"r"(box),
+        "l"(map), "r"(full));
+  }
+  asm volatile(
+      "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared.b64 done, [%0], 0;"
+      "@!done bra AGAIN; }" ::"r"(full));
+  const uint64_t swizzled = 3ull << 62 | 16ull << 32;
+  float d[4];
+  asm volatile(
+      "wgmma.fence.sync.aligned;"
+      "wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%0, %1, %2, %3}, %4, %5, 0, 1, 1, 0, 0;"
+      "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
+      : "=f"(d[0]), "=f"(d[1]), "=f"(d[2]), "=f"(d[3])
+      : "l"(swizzled | box >> 4), "l"(swizzled | (box + 2048) >> 4));
+  const int lane = threadIdx.x % 32, top = threadIdx.x / 32 * 16;
+  for (int i = 0; i < 4; ++i) out[(top + lane / 4 + i / 2 * 8) * 8 + lane % 4 * 2 + i % 2] = d[i];
+}
+
+KERNEL peek(const char* bytes, long long offset, int* out) {
+  *out = *reinterpret_cast<const int*>(bytes + offset * blockIdx.x);
+}
+
+KERNEL unusual(int* out, int goes_there) {
+  if (goes_there) asm volatile("pmevent 1;");
+  *out = 1;
+}
+
+KERNEL misbehave(const int* bytes, int how, int number) {
+  __shared__ alignas(16) uint64_t room[2];
+  const uint32_t at = shared_address(room);
+  if (how == 0) __trap();
+  if (how == 1) asm volatile("bar.sync %0;" ::"r"(number));
+  if (how == 2) {
+    asm volatile(
+        "mbarrier.init.shared.b64 [%0], 1; mbarrier.arrive.shared.b64 _, [%0], %1;" ::"r"(at),
+        "r"(number));
+  }
+  if (how == 3) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(at), "l"(bytes),
+                 "r"(number));
+  }
+}

@@ -1,0 +1,59 @@
+"""The manual says what the product does. tests/long runs its commands."""
+
+import re
+
+import pytest
+
+from ci.maintain import pages
+from ci.maintain.running import CHECKOUT
+from pytest_vllm_guard.core.cache import PARTS
+from pytest_vllm_guard.core.toml import read_toml
+from pytest_vllm_guard.known_bugs import KnownBug
+from pytest_vllm_guard.triage.families import FAMILIES
+
+PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+
+
+def text_of(name):
+    return (CHECKOUT / name).read_text()
+
+
+def test_the_table_of_bugs_is_that_of_the_data():
+    assert pages.BUGS.read_text() == pages.page_of_bugs(), "run ci/maintain/pages.py"
+
+
+def test_the_example_of_a_bug_loads(write):
+    example = re.search(r"```toml\n(.*?)```", text_of("docs/contributing.md"), re.DOTALL)[1]
+    assert KnownBug("it", **read_toml(write(example, "it.toml"))).log["family"] in FAMILIES
+
+
+def test_every_option_and_family_is_described():
+    options = re.findall(r'"(--guard[\w-]*)"', text_of("pytest_vllm_guard/plugin/options.py"))
+    assert [name for name in options if f"`{name}" not in text_of("docs/options.md")] == []
+    assert [name for name in FAMILIES if f"`{name}`" not in text_of("docs/triage.md")] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for link in re.findall(r"\]\((?!https:)([^)]+)\)", page.read_text()):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_cache_is_shown_and_only_our_parts_are_cleared(vllm_guard, write, tmp_path):
+    source = "".join(path.read_text() for path in CHECKOUT.glob("pytest_vllm_guard/**/*.py"))
+    made = re.findall(r'(?:cache_root\(\)\s+/|build_once\()\s*f?"([a-z-]+)', source)
+    assert set(made) == PARTS.keys() - {"witness"}
+    variables = {"VLLM_GUARD_CACHE": str(tmp_path / "cache")}
+    for name in ("modules/a", "models/b", "theirs/c"):
+        write("x" * 3_000_000, f"cache/{name}")
+    assert re.search(r"3 MB +modules", vllm_guard("cache", env=variables).output)
+    assert vllm_guard("cache", "clear", "theirs", env=variables).status == 2
+    vllm_guard("cache", "clear", "models", env=variables)
+    assert {path.name for path in (tmp_path / "cache").iterdir()} == {"modules", "theirs"}
+    vllm_guard("cache", "clear", env=variables)
+    assert [path.name for path in (tmp_path / "cache").iterdir()] == ["theirs"]
