@@ -1,14 +1,13 @@
-"""What a test's report carries beyond pytest's own fields."""
+"""Says why a test failed, in words that are the same on every machine."""
 
 from __future__ import annotations
 
-import dataclasses
 import re
 import sys
 import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal, TypedDict
 
 Evidence = Literal["hardware", "emulated", "host-only", "cpu-engine"]
 FindingKind = Literal["crash", "hang", "check", "exception", "harness"]
@@ -44,8 +43,13 @@ class Finding:
         text = self.summary + (f", in {self.function}" if self.function else "")
         return f"{text} (at {self.where})" if self.where else text
 
-    def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+
+class Leak(TypedDict):
+    """A process that a test left running."""
+
+    pid: int
+    command: str
+    test: str | None
 
 
 def shorten_paths(text: str) -> str:

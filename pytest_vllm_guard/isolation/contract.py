@@ -30,8 +30,8 @@ class Placement:
 class Environments(Protocol):
     """Prepares the processes that a test runs in."""
 
-    def variables(self, item: pytest.Item) -> dict[str, str]:
-        """In the supervisor: what to add to the environment of this test's host."""
+    def variables(self, item: pytest.Item | None) -> dict[str, str]:
+        """In the supervisor: all variables of the host of this test, or of plain tests."""
 
     def compile_cache(self, item: pytest.Item) -> Path | None:
         """In the supervisor: where another process may compile what this test waits for."""
@@ -42,7 +42,7 @@ class Environments(Protocol):
     def is_awaited(self, item: pytest.Item) -> bool:
         """In the supervisor: whether another worker waits for what is held."""
 
-    def prepare_host(self, item: pytest.Item) -> None:
+    def prepare_fork_server(self, item: pytest.Item) -> None:
         """In the host, once: do the slow imports that every executor would repeat."""
 
     def prepare_branch(self, item: pytest.Item) -> None:
@@ -51,5 +51,5 @@ class Environments(Protocol):
     def fork_hazard(self) -> str | None:
         """In a fork of the host: why such a process cannot run tests, if it cannot."""
 
-    def prepare_executor(self, item: pytest.Item) -> None:
+    def prepare_process(self, item: pytest.Item) -> None:
         """In an executor, before its first test. A SetupError stops the run."""

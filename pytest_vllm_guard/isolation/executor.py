@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import pytest
 
 from pytest_vllm_guard.core.errors import SetupError
-from pytest_vllm_guard.isolation import crash_recorder, output
+from pytest_vllm_guard.isolation import crash_recorder, output, pytest_internals
 from pytest_vllm_guard.isolation.contract import Environments
 from pytest_vllm_guard.isolation.forwarding import Forwarder
 from pytest_vllm_guard.isolation.processes import on_parents_death
@@ -77,7 +77,7 @@ class Executor:
             return False
         try:
             if not self._prepared:
-                self._environments.prepare_executor(item)
+                self._environments.prepare_process(item)
                 self._prepared = True
             session.testsfailed = order["failures"]  # for --maxfail
             self._forwarder.start_test(order)
@@ -105,7 +105,7 @@ class Executor:
         """What pytest and Python would do on their way out."""
         if capture := self._session.config.pluginmanager.get_plugin("capturemanager"):
             capture.resume_global_capture()
-        self._session._setupstate.teardown_exact(None)
+        pytest_internals.tear_down_fixtures(self._session, None)
         if multiprocessing := sys.modules.get("multiprocessing.process"):
             for child in multiprocessing.active_children():
                 if child.daemon:

@@ -6,11 +6,10 @@ import contextlib
 import os
 import signal
 import socket
-from typing import Any
 
 import psutil
 
-from pytest_vllm_guard.core.findings import FindingKind
+from pytest_vllm_guard.core.findings import FindingKind, Leak
 from pytest_vllm_guard.isolation.deaths import CLOSED_OUR_DESCRIPTORS, Explanation
 from pytest_vllm_guard.isolation.host_handle import HostHandle
 from pytest_vllm_guard.isolation.processes import GRACE_SECONDS, descendants
@@ -28,7 +27,7 @@ def _dead_end() -> int:
 class ExecutorHandle:
     def __init__(self, host: HostHandle) -> None:
         self.host = host
-        self.leaks: list[dict[str, Any]] = []
+        self.leaks: list[Leak] = []
         self.status: int | None = None
         self._idle: list[int] | None = None
         host.wire.send("start")

@@ -9,8 +9,8 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 import pytest
-from _pytest.skipping import evaluate_xfail_marks
 
+from pytest_vllm_guard.isolation import pytest_internals
 from pytest_vllm_guard.isolation.output import Redirection, clip
 from pytest_vllm_guard.isolation.wire import Message, Wire
 
@@ -28,8 +28,7 @@ class Forwarder:
         manager = session.config.pluginmanager
         manager.register(self)
         manager.register(self._deaths)
-        if reporter := manager.get_plugin("terminalreporter"):
-            reporter._tw._file = self._terminal
+        pytest_internals.redirect_terminal(session.config, self._terminal)
 
     def connect(self, wire: Wire, redirection: Redirection) -> None:
         self._wire, self._redirection = wire, redirection
@@ -60,7 +59,7 @@ class Forwarder:
     def pytest_runtest_teardown_all_if_leaving(self) -> None:
         """Here an error in a wider fixture's teardown is still reported as pytest would."""
         if not self.is_clean:
-            self._session._setupstate.teardown_exact(None)
+            pytest_internals.tear_down_fixtures(self._session, None)
 
     @contextlib.contextmanager
     def _phase(self, item: pytest.Item, when: str) -> Iterator[None]:
@@ -160,11 +159,7 @@ def _xfail_reason(item: pytest.Item) -> str | None:
     """Of the xfail that would cover a death. One that names exceptions does not."""
     if not item.get_closest_marker("xfail") or item.config.getoption("runxfail"):
         return None
-    try:
-        xfail = evaluate_xfail_marks(item)
-    except pytest.fail.Exception:  # a bad condition, which pytest is about to report
-        return None
-    return xfail.reason if xfail and xfail.raises is None else None
+    return pytest_internals.unconditional_xfail(item)
 
 
 def _plain(value: Any) -> Any:

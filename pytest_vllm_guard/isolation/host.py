@@ -18,7 +18,16 @@ from typing import Any, NoReturn
 import psutil
 import pytest
 
-from pytest_vllm_guard.isolation import crash_recorder, forking, identity, output, processes, reaper
+from pytest_vllm_guard.core.findings import Leak
+from pytest_vllm_guard.isolation import (
+    crash_recorder,
+    forking,
+    identity,
+    output,
+    processes,
+    pytest_internals,
+    reaper,
+)
 from pytest_vllm_guard.isolation.contract import Environments
 from pytest_vllm_guard.isolation.executor import Executor
 from pytest_vllm_guard.isolation.stacks import one_line
@@ -71,8 +80,7 @@ class Host:
     def pytest_sessionstart(self, session: pytest.Session) -> Generator[None]:
         config = session.config
         crash_recorder.watch_this_process(self._role["preloaded"], self._role["records"])
-        if factory := getattr(config, "_tmp_path_factory", None):
-            factory._basetemp = Path(self._role["basetemp"])  # the option would empty it
+        pytest_internals.share_base_temp(config, self._role["basetemp"])
         config.args[:] = [
             argument
             for argument in config.args
@@ -112,13 +120,13 @@ class Host:
         if order := self._wire.receive():
             hazard = forking.thread_hazard(self._threads)  # our own imports are known to be safe
             if first := tests.get(order["test"]):
-                self._environments.prepare_host(first)
+                self._environments.prepare_fork_server(first)
             while order and order["branch"]:
                 self._branch(session.config, tests.get(order["test"]), executor, hazard)
                 order = self._wire.receive()
             if order:
                 self._serve(session.config, self._wire, executor, hazard)
-        session.config._ensure_unconfigure()
+        pytest_internals.unconfigure(session.config)
         atexit._run_exitfuncs()
         os._exit(0)
 
@@ -205,7 +213,7 @@ def _see_out(executor: int, spared: list[int], earlier: set[int]) -> dict[str, A
     return {"status": status, "leaks": leaks}
 
 
-def _describe_leak(process: psutil.Process) -> dict[str, Any]:
+def _describe_leak(process: psutil.Process) -> Leak:
     test = None
     with contextlib.suppress(psutil.Error):
         test = process.environ().get("PYTEST_CURRENT_TEST", "").rpartition(" (")[0] or None

@@ -52,12 +52,13 @@ class HostHandle:
         ours, theirs = socket.socketpair()
         self.wire = Wire(ours)
         terminal = [os.dup(1), os.dup(2)]
-        environ = crash_recorder.environment({**os.environ, **variables}, self._records)
-        added_path = filter(None, variables.get("PYTHONPATH", "").split(os.pathsep))
+        environ = crash_recorder.environment(variables, self._records)
+        own_path = [*sys.path, *os.environ.get("PYTHONPATH", "").split(os.pathsep), ""]
+        given_path = variables.get("PYTHONPATH", "").split(os.pathsep)
         role = {
             **role,
             "supervisor": os.getpid(),
-            "path": sys.path + [entry for entry in added_path if entry not in sys.path],
+            "path": sys.path + [entry for entry in given_path if entry not in own_path],
             "argv": sys.argv,
             "arguments": config.invocation_params.args,
             "workerinput": getattr(config, "workerinput", None),

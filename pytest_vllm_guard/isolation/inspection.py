@@ -15,11 +15,11 @@ from pathlib import Path
 
 import psutil
 
+from pytest_vllm_guard.core.demangling import shorten
 from pytest_vllm_guard.isolation.crash_recorder import STACKS_SIGNAL
 from pytest_vllm_guard.isolation.processes import command_of
 from pytest_vllm_guard.isolation.records import read_records
 from pytest_vllm_guard.isolation.stacks import NativeFrame, ProcessStacks, PythonFrame, Thread
-from pytest_vllm_guard.isolation.symbols import shorten
 
 _PYSTACK_SECONDS = 30.0
 _ANSWER_SECONDS = 2.0

@@ -15,6 +15,7 @@ from typing import Any
 import pytest
 
 from pytest_vllm_guard.isolation.processes import libc
+from pytest_vllm_guard.isolation.pytest_internals import DescriptorCapture
 
 _KEPT_AT_EACH_END = 100_000
 _STREAMS = ("stdout", "stderr", "log")
@@ -80,17 +81,14 @@ class Redirection:
     def __init__(self, config: pytest.Config, files: list[int], terminal: list[int]) -> None:
         *captured, self._log = files
         self._has_logged = False
-        manager = config.pluginmanager.get_plugin("capturemanager")
-        captures = getattr(manager, "_global_capturing", None)
         for standard, name, file, real in zip(
             (1, 2), ("out", "err"), captured, terminal, strict=True
         ):
             os.dup2(real, standard)
-            capture = getattr(captures, name, None)
-            if capture is not None and hasattr(capture, "targetfd_save"):
-                os.dup2(real, capture.targetfd_save, inheritable=False)
-                os.dup2(file, capture.tmpfile.fileno(), inheritable=False)
-                capture.snap = functools.partial(take_text, file)
+            if capture := DescriptorCapture.of(config, name):
+                os.dup2(real, capture.terminal, inheritable=False)
+                os.dup2(file, capture.file, inheritable=False)
+                capture.read_with(functools.partial(take_text, file))
         if plugin := config.pluginmanager.get_plugin("logging-plugin"):
             self._copy_records_of(plugin.report_handler)
 

@@ -9,7 +9,9 @@ from typing import Any
 
 import pytest
 
+from pytest_vllm_guard.core.findings import Leak
 from pytest_vllm_guard.isolation import reports
+from pytest_vllm_guard.isolation.attachments import LEAKS
 from pytest_vllm_guard.isolation.deaths import Explanation
 from pytest_vllm_guard.isolation.reports import Phase
 from pytest_vllm_guard.isolation.wire import Message
@@ -105,13 +107,13 @@ class RunningTest:
             teardown.user_properties = death.user_properties
             self.log(teardown)
 
-    def finish(self, leaks: list[dict[str, Any]]) -> None:
+    def finish(self, leaks: list[Leak]) -> None:
         if leaks and self._teardown:
             for leak in leaks:
                 leak["test"] = leak["test"] or self.item.nodeid
                 text = "process {pid} ({command}), started by {test}".format(**leak)
                 self._teardown.user_properties.append(("guard_leak", text))
-            vars(self._teardown)["guard_leaks"] = leaks
+            LEAKS.put(self._teardown, leaks)
         self._flush_teardown()
 
     def _flush_teardown(self) -> None:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Literal
 
 import pytest
-from _pytest._code import code
 
+from pytest_vllm_guard.isolation import pytest_internals
+from pytest_vllm_guard.isolation.attachments import FINDING
 from pytest_vllm_guard.isolation.deaths import Explanation
 
 Phase = Literal["setup", "call", "teardown"]
@@ -31,31 +32,21 @@ def of_death(
     duration: float,
 ) -> pytest.TestReport:
     report = passed(item, phase)
-    lines = code.ReprEntryNative([why.text.rstrip(), _as_text(sections), "\n"])
-    path, line, _ = item.location
+    lines = [why.text.rstrip(), _as_text(sections), "\n"]
     report.outcome = "failed"
-    report.longrepr = code.ReprExceptionInfo(
-        reprtraceback=code.ReprTraceback([lines], None, "native"),
-        # The short summary, and JUnit's message.
-        reprcrash=code.ReprFileLocation(path, (line or 0) + 1, why.text.partition("\n")[0]),
-    )
+    report.longrepr = pytest_internals.failure_text(item, lines, why.text.partition("\n")[0])
     report.duration, report.start = duration, time.time() - duration
-    report.__dict__["guard_finding"] = why.finding.to_json() if why.finding else None
+    FINDING.put(report, why.finding)
     return report
 
 
 def add_to_failure(report: pytest.TestReport, why: Explanation) -> None:
     text = why.text + _as_text(report.sections)
     report.sections = []
-    longrepr: Any = report.longrepr
-    if hasattr(longrepr, "addsection"):
-        longrepr.addsection("Processes below this test", text)
-    else:
-        report.longrepr = f"{longrepr}\n\n{text}"
+    pytest_internals.append_to_failure(report, "Processes below this test", text)
     if why.finding:
-        report.__dict__["guard_finding"] = why.finding.to_json()
-        if crash := getattr(longrepr, "reprcrash", None):  # the short summary, and JUnit's message
-            crash.message = f"{why.finding.headline}; then {crash.message}"
+        FINDING.put(report, why.finding)
+        pytest_internals.prepend_to_summary(report, f"{why.finding.headline}; then ")
 
 
 def _as_text(sections: Iterable[tuple[str, str]]) -> str:

@@ -12,6 +12,8 @@ from typing import Any
 import pytest
 
 from pytest_vllm_guard.core.errors import SetupError
+from pytest_vllm_guard.core.findings import Leak
+from pytest_vllm_guard.isolation import pytest_internals
 from pytest_vllm_guard.isolation.attempt import Attempt
 from pytest_vllm_guard.isolation.clock import Clock
 from pytest_vllm_guard.isolation.contract import Environments, Placement
@@ -48,7 +50,7 @@ class Supervisor:
 
     def start_early(self) -> None:
         """Starts the host of tests that need no environment, to collect while we do."""
-        self._start_host(None, {})
+        self._start_host(None, self._environments.variables(None))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(
@@ -92,7 +94,7 @@ class Supervisor:
 
     def _attempt(
         self, test: RunningTest, placement: Placement, following: pytest.Item | None
-    ) -> list[dict[str, Any]]:
+    ) -> list[Leak]:
         """Returns the processes that were left behind."""
         item = test.item
         host = self._host_for(item, placement)
@@ -149,9 +151,8 @@ class Supervisor:
 
     def _start_host(self, environment: Hashable, variables: dict[str, str]) -> HostHandle:
         self._close_host()
-        factory = getattr(self._config, "_tmp_path_factory", None)
         role = {
-            "basetemp": factory and factory.getbasetemp(),
+            "basetemp": pytest_internals.base_temp(self._config),
             "left_out": list(self._uncollectable[environment]),
             "shared": self.shared,
         }
@@ -177,9 +178,10 @@ class Supervisor:
 
     def _tear_down_plain_fixtures(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
         """A plain test before this one kept the fixtures that it expected us to share."""
-        state = item.session._setupstate
-        if state.stack:
-            call = pytest.CallInfo.from_call(lambda: state.teardown_exact(nextitem), "teardown")
+        if pytest_internals.has_live_fixtures(item.session):
+            call = pytest.CallInfo.from_call(
+                lambda: pytest_internals.tear_down_fixtures(item.session, nextitem), "teardown"
+            )
             if call.excinfo:
                 report = pytest.TestReport.from_item_and_call(item, call)
                 item.ihook.pytest_runtest_logreport(report=report)

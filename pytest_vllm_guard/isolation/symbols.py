@@ -5,12 +5,11 @@ from __future__ import annotations
 import bisect
 import functools
 import re
-import shutil
 import struct
-import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
+from pytest_vllm_guard.core.demangling import readable_names
 from pytest_vllm_guard.isolation.stacks import NativeFrame
 
 _MAPPING = re.compile(r"^(\w+)-(\w+) ..x. (\w+) \S+ \d+ +(.+)$", re.MULTILINE)
@@ -33,20 +32,10 @@ def name_frames(addresses: Sequence[int], maps: str) -> tuple[NativeFrame, ...]:
         return NativeFrame("?", f"{address:#x}")
 
     frames = [locate(address) for address in addresses]
-    names = _demangle([frame.function for frame in frames])
+    names = readable_names([frame.function for frame in frames])
     return tuple(
-        NativeFrame(frame.library, shorten(name)) for frame, name in zip(frames, names, strict=True)
+        NativeFrame(frame.library, name) for frame, name in zip(frames, names, strict=True)
     )
-
-
-def shorten(function: str) -> str:
-    """Without template arguments, parameters, return type or the compiler's suffixes."""
-    text, count = function.replace("(anonymous namespace)::", ""), 1
-    while count:
-        text, count = re.subn(r"(?<!operator)(<[^<>]*>|\([^()]*\))|\[[^\[\]]*\]", "", text)
-    words = [word for word in text.split() if word != "const"]
-    name = words[-1] if words and "operator" not in text else " ".join(words)
-    return re.sub(r"(\.(cold|part|isra|constprop|lto_priv|\d+))+$|@.*", "", name) or function
 
 
 class _Symbols:
@@ -98,13 +87,3 @@ def _read(path: str) -> _Symbols:
 @functools.lru_cache(maxsize=16)
 def _read_version(path: str, _modified: int) -> _Symbols:
     return _Symbols(path)
-
-
-def _demangle(names: list[str]) -> list[str]:
-    if not any(name.startswith("_Z") for name in names) or not shutil.which("c++filt"):
-        return names
-    done = subprocess.run(
-        ["c++filt"], input="\n".join(names), capture_output=True, errors="replace", check=False
-    )
-    plain = done.stdout.splitlines()
-    return plain if len(plain) == len(names) else names

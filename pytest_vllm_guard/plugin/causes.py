@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import pytest
-from _pytest._code import code
 
 from pytest_vllm_guard.core.errors import Status
 from pytest_vllm_guard.core.findings import Finding
+from pytest_vllm_guard.isolation import pytest_internals
 
 
 def cause_in_log(log: str) -> dict[str, str] | None:
@@ -36,19 +34,5 @@ def lead_with_cause(report: pytest.TestReport, finding: Finding, version: str | 
     lines += [f"  The server's log has: {logged['evidence'][:600]}"] if logged else []
     if finding.kind != "crash":  # a crash's first step is to get the stack that follows here
         lines += [f"  Next: {step}" for step in family.advice(version)[:1]]
-    _prepend(report, "\n".join(lines) + "\n\n")
+    pytest_internals.prepend_to_failure(report, "\n".join(lines) + "\n\n")
     return family.name
-
-
-def _prepend(report: pytest.TestReport, text: str) -> None:
-    longrepr: Any = report.longrepr
-    entry = code.ReprEntryNative([text])
-    if isinstance(longrepr, code.ExceptionChainRepr):
-        longrepr.chain = [
-            (code.ReprTraceback([entry], None, "native"), None, None),
-            *longrepr.chain,
-        ]
-    elif isinstance(longrepr, code.ReprExceptionInfo):
-        longrepr.reprtraceback.reprentries = [entry, *longrepr.reprtraceback.reprentries]
-    else:
-        report.longrepr = f"{text}{longrepr}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -72,7 +73,10 @@ class GpuEnvironments:
         self._caches[target] = real_workspace()
         self._variables[target] = real_variables(target, toolkit)
 
-    def variables(self, item: pytest.Item) -> dict[str, str]:
+    def variables(self, item: pytest.Item | None) -> dict[str, str]:
+        return {**os.environ, **(self._added_variables(item) if item else {})}
+
+    def _added_variables(self, item: pytest.Item) -> dict[str, str]:
         variables = self._variables[item.stash[TARGET]] if TARGET in item.stash else {}
         variables = {**kernel_variables(item), **variables}
         if SETUP in item.stash:
@@ -103,7 +107,7 @@ class GpuEnvironments:
     def compile_cache(self, item: pytest.Item) -> Path | None:
         return self._caches.get(item.stash[TARGET]) if TARGET in item.stash else None
 
-    def prepare_host(self, item: pytest.Item) -> None:
+    def prepare_fork_server(self, item: pytest.Item) -> None:
         target = item.stash.get(TARGET, None)
         if target is None:
             return
@@ -138,7 +142,7 @@ class GpuEnvironments:
     def fork_hazard(self) -> str | None:
         return gpu.fork_hazard()
 
-    def prepare_executor(self, item: pytest.Item) -> None:
+    def prepare_process(self, item: pytest.Item) -> None:
         # An engine starts CUDA itself, or must be able to fork.
         if SETUP not in item.stash and (target := item.stash.get(TARGET, None)):
             gpu.start(target)

@@ -9,6 +9,7 @@ import pytest
 
 from pytest_vllm_guard.deployment.description import Deployment
 from pytest_vllm_guard.hardware.gpus import GpuTarget
+from pytest_vllm_guard.isolation import pytest_internals
 from pytest_vllm_guard.kernels.attention.case import DEFAULT_WORKSPACE_MIB, AttentionCase
 
 if TYPE_CHECKING:
@@ -27,9 +28,7 @@ _WORK_BUDGETS = {"quick": 1.0, "full": 20.0}
 
 def uses_fixture_of(module: str, name: str, node: pytest.Item) -> bool:
     """Another project's fixture may have the same name."""
-    info = getattr(node, "_fixtureinfo", None)
-    definitions = info.name2fixturedefs.get(name) if info else None
-    return bool(definitions and definitions[-1].func.__module__ == module)
+    return pytest_internals.fixture_module(node, name) == module
 
 
 def exclusive_gpus(item: pytest.Item) -> int:

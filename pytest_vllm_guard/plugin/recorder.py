@@ -14,7 +14,7 @@ import pytest
 from pytest_vllm_guard import known_bugs
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.core.files import writable
-from pytest_vllm_guard.core.findings import Finding
+from pytest_vllm_guard.core.findings import Finding, Leak
 from pytest_vllm_guard.core.installed import versions
 from pytest_vllm_guard.deployment.description import Deployment
 from pytest_vllm_guard.report.files import ReportFiles
@@ -56,7 +56,7 @@ class Recorder:
         self._resumed = len(self._results)
         self._fixed_bugs = set(self._earlier.known_bugs) if self._earlier else set()
         self._earlier_leaks = self._earlier.leaks if self._earlier else []
-        self._leaks: list[dict[str, Any]] = []
+        self._leaks: list[Leak] = []
         self._started = datetime.now(timezone.utc)
         self._next_checkpoint = 0.0
         self._is_finished = False

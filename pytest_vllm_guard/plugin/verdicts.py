@@ -14,6 +14,8 @@ from pytest_vllm_guard.core.errors import CheckFailed, HarnessError, NotChecked
 from pytest_vllm_guard.core.findings import Evidence, Finding, FindingKind, origin_of, shorten_paths
 from pytest_vllm_guard.core.installed import versions
 from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM, GpuTarget
+from pytest_vllm_guard.isolation import pytest_internals
+from pytest_vllm_guard.isolation.attachments import FINDING
 from pytest_vllm_guard.plugin.causes import cause_in_log, lead_with_cause
 from pytest_vllm_guard.plugin.engine_fixtures import (
     METRICS,
@@ -64,7 +66,7 @@ class Observer:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if TARGET in item.stash and report.failed and call.excinfo:
-            report.__dict__["guard_finding"] = _finding(call.excinfo.value).to_json()
+            FINDING.put(report, _finding(call.excinfo.value))
             if SERVER in item.stash:
                 report.__dict__["guard_logged_cause"] = cause_in_log(item.stash[SERVER].log())
         if SCENARIO in item.stash:
@@ -82,7 +84,7 @@ def _skipping_the_unchecked() -> Iterator[None]:
     try:
         yield
     except NotChecked as reason:
-        raise pytest.skip.Exception(str(reason), _use_item_location=True) from None
+        raise pytest_internals.skip_at_the_test(str(reason)) from None
 
 
 def _finding(error: BaseException) -> Finding:
@@ -135,8 +137,7 @@ class Judge:
     def _judge(
         self, item: pytest.Item, target: GpuTarget, report: pytest.TestReport
     ) -> dict[str, Any]:
-        fields = getattr(report, "guard_finding", None)
-        finding = Finding(**fields) if fields else None
+        finding = FINDING.get(report)
         skipped = report.skipped and not hasattr(report, "wasxfail")
         checked = (
             report.when == "call" and not skipped and not (finding and finding.kind == "harness")

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypedDict
 
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.core.files import read_text, write_whole
-from pytest_vllm_guard.core.findings import Evidence, Finding
+from pytest_vllm_guard.core.findings import Evidence, Finding, Leak
 from pytest_vllm_guard.core.installed import versions
 from pytest_vllm_guard.core.secrets import hide_secrets
 from pytest_vllm_guard.deployment.description import Deployment
@@ -82,7 +82,7 @@ class RunRecord:
     gpus: dict[str, Gpu] = field(default_factory=dict)
     known_bugs: dict[str, BugStatus] = field(default_factory=dict)
     results: list[Result] = field(default_factory=list)
-    leaks: list[dict[str, Any]] = field(default_factory=list)
+    leaks: list[Leak] = field(default_factory=list)
     selected: int | None = None
     deployments: dict[str, Deployment] = field(default_factory=dict)
     metrics: list[str] = field(default_factory=list)

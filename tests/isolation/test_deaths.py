@@ -5,9 +5,9 @@ from xml.etree import ElementTree
 
 import pytest
 
+from pytest_vllm_guard.core.demangling import shorten
 from pytest_vllm_guard.isolation.deaths import explain_signal
 from pytest_vllm_guard.isolation.records import Delivery
-from pytest_vllm_guard.isolation.symbols import shorten
 from tests.support.helpers import MODES
 
 pytestmark = pytest.mark.usefixtures("faults")

@@ -6,11 +6,11 @@ import contextlib
 import ctypes
 import functools
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from pytest_vllm_guard.core.demangling import readable_names
 from pytest_vllm_guard.core.errors import HarnessError, SetupError
 from pytest_vllm_guard.simulator.build.executor import build_executor
 from pytest_vllm_guard.simulator.cuda.runtime import library
@@ -51,11 +51,8 @@ def take_ending() -> Ending | None:
 
 def short_name(mangled: str) -> str:
     """Without its namespaces and template arguments."""
-    name, rest = mangled, re.sub(r"^_ZN?", "", mangled)
-    while length := re.match(r"\d+", rest):
-        end = length.end() + int(length[0])
-        name, rest = rest[length.end() : end], rest[end:] if mangled.startswith("_ZN") else ""
-    return name
+    (name,) = readable_names([mangled])
+    return name.rpartition("::")[2]
 
 
 @contextlib.contextmanager

@@ -1,0 +1,36 @@
+"""Turns the symbols of C++ functions and kernels into names that people read."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import subprocess
+
+
+def readable_names(symbols: list[str]) -> list[str]:
+    """Without c++filt, which comes with the compiler, the symbols stay mangled."""
+    return [shorten(name) for name in _demangle(symbols)]
+
+
+def shorten(function: str) -> str:
+    """Without template arguments, parameters, return type or the compiler's suffixes."""
+    text, count = function.replace("(anonymous namespace)::", ""), 1
+    while count:
+        text, count = re.subn(r"(?<!operator)(<[^<>]*>|\([^()]*\))|\[[^\[\]]*\]", "", text)
+    words = [word for word in text.split() if word != "const"]
+    name = words[-1] if words and "operator" not in text else " ".join(words)
+    return re.sub(r"(\.(cold|part|isra|constprop|lto_priv|\d+))+$|@.*", "", name) or function
+
+
+def _demangle(names: list[str]) -> list[str]:
+    if not any(name.startswith("_Z") for name in names) or not shutil.which("c++filt"):
+        return names
+    done = subprocess.run(
+        ["c++filt", "--no-recurse-limit"],  # a kernel's symbol can be thousands of letters long
+        input="\n".join(names),
+        capture_output=True,
+        errors="replace",
+        check=False,
+    )
+    plain = done.stdout.splitlines()
+    return plain if len(plain) == len(names) else names

@@ -1,0 +1,115 @@
+"""Every use of a private part of pytest, so that a new pytest needs changes in this file alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TextIO
+
+import pytest
+from _pytest._code import code
+from _pytest.skipping import evaluate_xfail_marks
+
+
+def fixture_module(node: pytest.Item, name: str) -> str | None:
+    """The module that defines this test's fixture of that name, if the test uses one."""
+    info = getattr(node, "_fixtureinfo", None)
+    definitions = info.name2fixturedefs.get(name) if info else None
+    return definitions[-1].func.__module__ if definitions else None
+
+
+def has_live_fixtures(session: pytest.Session) -> bool:
+    return bool(session._setupstate.stack)
+
+
+def tear_down_fixtures(session: pytest.Session, next_test: pytest.Item | None) -> None:
+    """Keeps those that the next test shares."""
+    session._setupstate.teardown_exact(next_test)
+
+
+def unconfigure(config: pytest.Config) -> None:
+    config._ensure_unconfigure()
+
+
+def base_temp(config: pytest.Config) -> Path | None:
+    factory = getattr(config, "_tmp_path_factory", None)
+    return factory.getbasetemp() if factory else None
+
+
+def share_base_temp(config: pytest.Config, folder: str) -> None:
+    """The --basetemp option would empty the folder first."""
+    if factory := getattr(config, "_tmp_path_factory", None):
+        factory._basetemp = Path(folder)
+
+
+def redirect_terminal(config: pytest.Config, file: TextIO) -> None:
+    if reporter := config.pluginmanager.get_plugin("terminalreporter"):
+        reporter._tw._file = file
+
+
+class DescriptorCapture:
+    """pytest's capture of standard output or standard error."""
+
+    def __init__(self, capture: Any) -> None:
+        self._capture = capture
+        self.terminal: int = capture.targetfd_save
+        """The descriptor that pytest restores whenever it stops capturing."""
+        self.file: int = capture.tmpfile.fileno()
+
+    @classmethod
+    def of(cls, config: pytest.Config, stream: str) -> DescriptorCapture | None:
+        """`stream` is `out` or `err`. Under -s there is no capture."""
+        manager = config.pluginmanager.get_plugin("capturemanager")
+        capture = getattr(getattr(manager, "_global_capturing", None), stream, None)
+        return cls(capture) if hasattr(capture, "targetfd_save") else None
+
+    def read_with(self, take_text: Callable[[], str]) -> None:
+        self._capture.snap = take_text
+
+
+def unconditional_xfail(item: pytest.Item) -> str | None:
+    """The reason of an xfail marker that applies to this test and names no exception."""
+    try:
+        xfail = evaluate_xfail_marks(item)
+    except pytest.fail.Exception:  # a bad condition, which pytest is about to report
+        return None
+    return xfail.reason if xfail and xfail.raises is None else None
+
+
+def skip_at_the_test(reason: str) -> BaseException:
+    """A skip that pytest locates at the test, and not at the line that raises it."""
+    return pytest.skip.Exception(reason, _use_item_location=True)
+
+
+def failure_text(item: pytest.Item, lines: list[str], summary: str) -> Any:
+    """A report's `longrepr`. The summary goes into the short summary and JUnit's message."""
+    path, line, _ = item.location
+    return code.ReprExceptionInfo(
+        reprtraceback=code.ReprTraceback([code.ReprEntryNative(lines)], None, "native"),
+        reprcrash=code.ReprFileLocation(path, (line or 0) + 1, summary),
+    )
+
+
+def prepend_to_failure(report: pytest.TestReport, text: str) -> None:
+    longrepr: Any = report.longrepr
+    entry = code.ReprEntryNative([text])
+    if isinstance(longrepr, code.ExceptionChainRepr):
+        first = (code.ReprTraceback([entry], None, "native"), None, None)
+        longrepr.chain = [first, *longrepr.chain]
+    elif isinstance(longrepr, code.ReprExceptionInfo):
+        longrepr.reprtraceback.reprentries = [entry, *longrepr.reprtraceback.reprentries]
+    else:
+        report.longrepr = f"{text}{longrepr}"
+
+
+def append_to_failure(report: pytest.TestReport, title: str, text: str) -> None:
+    longrepr: Any = report.longrepr
+    if hasattr(longrepr, "addsection"):
+        longrepr.addsection(title, text)
+    else:
+        report.longrepr = f"{longrepr}\n\n{text}"
+
+
+def prepend_to_summary(report: pytest.TestReport, text: str) -> None:
+    if crash := getattr(report.longrepr, "reprcrash", None):
+        crash.message = f"{text}{crash.message}"
