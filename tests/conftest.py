@@ -12,7 +12,7 @@ from ci.maintain.running import CHECKOUT, python_of
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.hardware.toolkit import find_toolkit
 from pytest_vllm_guard.simulator.build.stand_in import build_libraries
-from pytest_vllm_guard.simulator.environment import simulator_variables
+from pytest_vllm_guard.simulator.environment import stand_in_variables
 from tests.support.helpers import NEWEST, OTHER_PLUGINS, Run
 
 
@@ -122,7 +122,7 @@ def machine_with(libraries, tmp_path):
         (folder / "libnvidia-ml.so.1").unlink(missing_ok=True)
         (folder / "libnvidia-ml.so.1").symlink_to(libraries / "libnvidia-ml.so.1")
         profile = PROFILES[gpu_class]
-        described = simulator_variables(profile, libraries)["GUARD_SIMULATED_GPU"]
+        described = stand_in_variables(profile, libraries)["GUARD_SIMULATED_GPU"]
         return {
             "LD_LIBRARY_PATH": str(folder),
             "GUARD_SIMULATED_GPU": described.replace(profile.names[0], name),

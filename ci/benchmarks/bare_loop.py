@@ -1,4 +1,4 @@
-"""The calls of the FA2 prefill sweep with no pytest, isolation or audit, for benchmark_kernels.py.
+"""The calls of the FA2 prefill sweep with no pytest, isolation or audit, for kernels.py.
 
 Reads cases as JSON on standard input, and prints how long the loop over them took.
 """
@@ -12,17 +12,12 @@ import time
 import flashinfer
 import torch
 
-from pytest_vllm_guard.simulator.cuda import runtime
-from pytest_vllm_guard.simulator.ops import shadows as tensors
-
 
 def int32(*values: int) -> torch.Tensor:
     return torch.tensor(values, dtype=torch.int32)
 
 
 def main() -> None:
-    runtime.library()
-    tensors.install()
     cases = json.load(sys.stdin)
     started = 0.0
     for index, case in enumerate([cases[0], *cases]):

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import argparse
 import importlib
-import os
 import random
 import sys
 import time
@@ -20,10 +19,10 @@ from typing import Any
 from ci.benchmarks.measuring import report
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.kernels.attention.case import AttentionCase
-from pytest_vllm_guard.kernels.gpu import Gpu, start
+from pytest_vllm_guard.kernels.gpu import Gpu
+from pytest_vllm_guard.simulator import activate
 from pytest_vllm_guard.simulator.build.executor import build_executor
-from pytest_vllm_guard.simulator.cuda import execution
-from pytest_vllm_guard.simulator.environment import simulated_variables
+from pytest_vllm_guard.simulator.cuda import execution, log
 
 PROFILE = PROFILES["b200"]
 CASES = 200
@@ -49,9 +48,9 @@ def kernel_seconds(
     case: AttentionCase, gpu: Gpu, ways: dict[str, dict[str, Any]]
 ) -> dict[str, float]:
     """Each way's time, less that of the same call with no kernel run."""
-    from pytest_vllm_guard.kernels import checking as checks
+    from pytest_vllm_guard.kernels import checking
 
-    call = checks.plan(case, gpu)
+    call = checking.prepare(case, gpu)
 
     def timed() -> float:
         started = time.perf_counter()
@@ -69,14 +68,14 @@ def kernel_seconds(
 
 
 def benchmark(others: list[Path]) -> bool:
-    from pytest_vllm_guard.kernels import checking as checks
+    from pytest_vllm_guard.kernels import checking
 
     importlib.import_module("flashinfer")  # first, since it probes for what is not modelled
-    start(PROFILE.simulated())
+    log.start_afresh()
     gpu, chance = Gpu(PROFILE.simulated()), random.Random(0)
     cases = [random_case(chance) for _ in range(CASES)]
     for case in cases:  # compiles and decodes, and shows that what is timed is right
-        checks.check_attention(case, gpu, budget=float("inf"))
+        checking.check_kernel(case, gpu, budget=float("inf"))
     ways: dict[str, dict[str, Any]] = {
         "one thread": {"threads": 1},
         "every core": {},
@@ -111,9 +110,7 @@ def main() -> int:
     others = [path.resolve() for path in parser.parse_args().others]
     if missing := [path for path in others if not path.is_file()]:
         parser.error(f"there is no file {missing[0]}")
-    if "GUARD_SIMULATED_GPU" not in os.environ:
-        variables = {**os.environ, **simulated_variables(PROFILE.simulated())}
-        os.execve(sys.executable, [sys.executable, *sys.argv], variables)
+    activate(PROFILE.gpu_class)
     return 0 if benchmark(others) else 1
 
 

@@ -33,10 +33,11 @@ def mixed_cases(gpu: GpuTarget, tier: str) -> list[AttentionCase]:
 def test_launches(
     case: AttentionCase, gpu: Gpu, tmp_path: Path, record_property: Callable[[str, Any], None]
 ) -> None:
-    from pytest_vllm_guard.kernels import checking as checks
+    from pytest_vllm_guard.kernels import checking
 
     with explaining_refusals(case):
-        call = checks.plan(case, gpu)
+        call = checking.prepare(case, gpu)
+        gpu.take_log()
         call.run()
     launches = _profile(call.run, tmp_path) if not gpu.simulated else _read_log(gpu)
     named = [(_KERNELS.search(name), *shape) for name, *shape in launches]

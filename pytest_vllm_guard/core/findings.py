@@ -9,7 +9,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, TypedDict
 
-Evidence = Literal["hardware", "emulated", "host-only", "cpu-engine"]
 FindingKind = Literal["crash", "hang", "check", "exception", "harness"]
 
 

@@ -86,7 +86,7 @@ class _Start:
             if not torch.version.cuda:
                 raise NotChecked("this torch is not built for CUDA; install vLLM's CUDA wheel")
         if self._gpu.simulated:
-            _use_simulator()
+            _ignore_this_machines_memory()
             self._found.notes.append("The driver and the host's memory were not checked.")
             return
         self._judge("driver", problem := driver_problem(torch.version.cuda))
@@ -195,11 +195,8 @@ class _Start:
             found.notes.append("The estimate leaves out the weights and cache of the drafter.")
 
 
-def _use_simulator() -> None:
-    from pytest_vllm_guard.simulator.ops import shadows as tensors
-
-    tensors.install()
-    # Some releases hold --swap-space against the host's memory, and this host is not the server.
+def _ignore_this_machines_memory() -> None:
+    # Some releases hold --swap-space against the machine's RAM, and this one is not the server.
     plenty = psutil.virtual_memory()._replace(total=GIB << 20, available=GIB << 20)
     psutil.virtual_memory = lambda: plenty
 

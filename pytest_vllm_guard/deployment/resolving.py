@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -14,7 +13,7 @@ from pytest_vllm_guard.core import installed
 from pytest_vllm_guard.deployment.description import Deployment, Judgement, ServeCommand
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.hardware.variables import real_variables
-from pytest_vllm_guard.simulator.environment import simulated_variables
+from pytest_vllm_guard.simulator.environment import simulated_variables, variables_outside
 
 # Others of a script's variables, such as LD_PRELOAD and PYTHONPATH, would run its code.
 _PASSED_ON = ("VLLM_", "HF_", "HUGGING", "TRANSFORMERS_")
@@ -32,7 +31,7 @@ def resolve(command: ServeCommand, gpu: GpuTarget, shows_log: bool = False) -> D
         name: value for name, value in command.variables.items() if name.startswith(_PASSED_ON)
     }
     ours = simulated_variables(gpu) if gpu.simulated else real_variables(gpu, None)
-    variables = {**os.environ, **given, **ours, "PYTHONSAFEPATH": "1"}
+    variables = {**variables_outside(), **given, **ours, "PYTHONSAFEPATH": "1"}
     if "VLLM_LOGGING_CONFIG_PATH" in given:  # its file, and those that it writes, are the server's
         variables["VLLM_LOGGING_CONFIG_PATH"] = ""
     with (

@@ -53,6 +53,7 @@ class Load:
     def watch(self, until: Callable[[], bool] = lambda: False) -> None:
         """Until every request has been answered, or `until` holds."""
         __tracebackhide__ = True
+        self._server.checks.add("progress")
         watchdog = Watchdog(time.monotonic())
         while self._pending and not until():
             done, _ = concurrent.futures.wait(self._pending, _POLL_SECONDS)
@@ -71,6 +72,7 @@ class Load:
         if len(tokens) != count:
             raise CheckFailed("tokens", f"{name} got {len(tokens)} tokens, not {count}")
         if self._server.is_exact:
+            self._server.checks.add("tokens")
             transcript = Transcript(name, max_model_len=len(prompt) + count)
             transcript.send(prompt, {"max_tokens": count})
             for token in tokens:

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from pytest_vllm_guard.core.errors import CheckFailed, HarnessError
+from pytest_vllm_guard.core.evidence import Check
 from pytest_vllm_guard.engine.adapters.front_end import Call
 from pytest_vllm_guard.engine.drivers import Driver, locate
 from pytest_vllm_guard.engine.history import History
@@ -33,6 +34,9 @@ class Scenario:
         self.setup = setup
         self.llm = driver.llm
         self.driver = driver
+        self.checks: set[Check] = {"progress", "tokens"}
+        if setup.driver == "stepped":
+            self.checks.add("invariants")
         # Enough to compute the longest prompt once for each request, as preemption may need.
         prompt_steps = math.ceil(setup.max_model_len / setup.token_budget)
         self._step_budget = _SLACK_STEPS + setup.max_requests * prompt_steps

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 import psutil
 
 from pytest_vllm_guard.core.errors import StartFailed
+from pytest_vllm_guard.core.evidence import Check
 from pytest_vllm_guard.isolation.processes import command_of, descendants, send_signal
 from pytest_vllm_guard.live.client import ServerClient
 from pytest_vllm_guard.triage.tracebacks import first_exception
@@ -31,6 +32,7 @@ class Server(ServerClient):
         self.is_exact = is_exact
         """Whether its tokens are the reference's."""
         self.is_spoiled = False
+        self.checks: set[Check] = set()
         self._started = time.monotonic()
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         self._text, self._shown = "", 0
@@ -46,6 +48,7 @@ class Server(ServerClient):
     def await_ready(self) -> None:
         """The test's own limit bounds this, since time spent compiling must not count."""
         __tracebackhide__ = True
+        self.checks.add("start")
         while self.health() != 200:
             self.processes()
             if (status := self.process.poll()) is not None:

@@ -3,30 +3,31 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import traceback
 
 from pytest_vllm_guard.core.errors import CheckFailed, HarnessError, NotChecked
+from pytest_vllm_guard.core.variables import changed_variables
 from pytest_vllm_guard.engine.adapters import front_end
+from pytest_vllm_guard.engine.adapters.settings import engine_variables
 from pytest_vllm_guard.engine.drivers import Driver, FreeDriver, SteppedDriver, describe
 from pytest_vllm_guard.engine.scenario import Scenario
 from pytest_vllm_guard.engine.setups import EngineSetup
 from pytest_vllm_guard.hardware.gpus import GpuTarget
-from pytest_vllm_guard.simulator import cpu_platform
 
 _started: dict[EngineSetup, Driver | Exception] = {}
 
 
 def import_for_cpu_platform() -> None:
     front_end.import_what_starts_need()
-    importlib.import_module(f"{cpu_platform.__name__}.worker")
+    from pytest_vllm_guard.simulator.cpu_platform import worker  # noqa: F401
 
 
 def driver_for(setup: EngineSetup, target: GpuTarget) -> Driver:
     __tracebackhide__ = True
     if setup not in _started:
         try:
-            _started[setup] = _start(setup, target)
+            with changed_variables(engine_variables(setup)):
+                _started[setup] = _start(setup, target)
         except NotChecked as reason:
             _started[setup] = reason
         except Exception as error:

@@ -4,6 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from pytest_vllm_guard.core.evidence import Place
+
+SIMULATED_CLASS_VARIABLE = "GUARD_SIMULATED_CLASS"
+"""It is set in every process that is on a simulated GPU."""
+
 
 @dataclass(frozen=True)
 class GpuTarget:
@@ -27,6 +32,12 @@ class GpuTarget:
     @property
     def markers(self) -> frozenset[str]:
         return frozenset(name for name in (self.gpu_class, self.family) if name)
+
+    @property
+    def place(self) -> Place:
+        if self == CPU_PLATFORM:
+            return "cpu-platform"
+        return "simulated-gpu" if self.simulated else "gpu"
 
     @property
     def has_bf16(self) -> bool:

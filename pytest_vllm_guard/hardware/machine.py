@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pytest_vllm_guard.hardware.gpus import GpuTarget
+from pytest_vllm_guard.hardware.gpus import SIMULATED_CLASS_VARIABLE, GpuTarget
 from pytest_vllm_guard.hardware.profiles import classify
 
 _NVIDIA_PCI_VENDOR = "0x10de"
@@ -26,16 +26,20 @@ class Machine:
     """Why a device that is present cannot be used."""
     uuids: tuple[str, ...] = ()
     """Of that GPU and those like it."""
+    simulated_class: str | None = None
+    """The simulated GPU that this process is on, which hides the machine's own."""
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Machine:
         gpu = fields["gpu"]
         if gpu is not None:
             gpu = GpuTarget(**{**gpu, "capability": tuple(gpu["capability"])})
-        return cls(gpu, fields["problem"], tuple(fields["uuids"]))
+        return cls(gpu, fields["problem"], tuple(fields["uuids"]), fields["simulated_class"])
 
 
 def inspect_machine(root: Path = Path("/")) -> Machine:
+    if gpu_class := os.environ.get(SIMULATED_CLASS_VARIABLE):
+        return Machine(simulated_class=gpu_class)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about a package that old FlashInfer releases install
         import pynvml

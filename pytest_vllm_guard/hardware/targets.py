@@ -43,6 +43,10 @@ class Targets:
 
 def choose_targets(mode: str, asked: Set[str], machine: Machine, option: str = "-m") -> Targets:
     gpu = machine.gpu
+    if machine.simulated_class:
+        if mode == "real":
+            raise SetupError("--guard-gpu=real, but this process is on a simulated GPU; drop one")
+        return Targets(asked, None, machine.simulated_class)
     if mode == "sim":
         if gpu and gpu.gpu_class in PROFILES:
             return Targets(asked, None, gpu.gpu_class)

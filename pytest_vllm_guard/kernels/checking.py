@@ -1,112 +1,110 @@
-"""Joins adapters to oracles: runs a case through the installed libraries, and judges it."""
+"""Runs a case of any kernel family through the installed libraries, and makes every check."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import importlib
+import sys
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from pytest_vllm_guard.core.errors import CheckFailed, HarnessError, NoPtx, NotChecked
 from pytest_vllm_guard.core.installed import is_installed
 from pytest_vllm_guard.core.probing import recognising
-from pytest_vllm_guard.kernels.attention import reference
-from pytest_vllm_guard.kernels.attention.case import AttentionCase
-from pytest_vllm_guard.kernels.attention.flashinfer_support import explaining_refusals
-from pytest_vllm_guard.kernels.attention.inputs import Attended, PlannedCall
-from pytest_vllm_guard.kernels.attention.launch_audit import audit_launches, audit_refusals
-from pytest_vllm_guard.kernels.attention.plan_audit import audit_plan
-from pytest_vllm_guard.kernels.gpu import Gpu
-from pytest_vllm_guard.simulator.build.compilers import explain_build_failure
-from pytest_vllm_guard.simulator.cuda import runtime
+from pytest_vllm_guard.kernels.gpu import TOO_LITTLE_MEMORY, Gpu, audit_refusals
+from pytest_vllm_guard.kernels.protocol import KernelCall, KernelCase, KernelFamily
+from pytest_vllm_guard.kernels.registry import families, family_of
+from pytest_vllm_guard.simulator.cuda import execution, runtime
+
+_LIBRARY_NAMES = {"vllm": "vLLM", "flashinfer": "FlashInfer"}
+_NOT_EXECUTED = object()
 
 
-def check_attention(case: AttentionCase, gpu: Gpu, budget: float) -> float | None:
+def check_kernel(case: KernelCase, gpu: Gpu, budget: float) -> float | None:
     """Returns the largest error as a share of the tolerance, if any numbers were compared.
 
-    A simulated GPU executes the kernels if the case's work is within `budget`.
+    A simulated GPU executes the kernels if that costs no more than `budget`.
     """
     __tracebackhide__ = True
-    with explaining_refusals(case), recognising():
-        call = plan(case, gpu)
-        # Before the run, which a bad plan could take down with it.
-        for each in call.plans:
-            audit_plan(call.inputs.case, each)
-        attended = _run_simulated(call, gpu, budget) if gpu.simulated else call.run()
+    with _naming_causes(gpu), _family_of(case).explaining_refusals(case), recognising():
+        call = prepare(case, gpu)
+        if call.has_plan:  # before the run, which a bad plan could take down with it
+            gpu.checks.add("plan")
+            call.audit_plan()
+        output = _run_simulated(call, gpu, budget) if gpu.simulated else call.run()
         gpu.synchronize()
-    return None if attended is None else _compare(call, attended, gpu)
+    if output is _NOT_EXECUTED:
+        return None
+    gpu.checks.add("numbers")
+    with _naming_causes(gpu):
+        return call.compare(output)
 
 
-def _run_simulated(call: PlannedCall, gpu: Gpu, budget: float) -> Attended | None:
-    """None where no kernel was executed."""
+def prepare(case: KernelCase, gpu: Gpu) -> KernelCall[Any]:
+    adapter = _family_of(case).adapter(case)
+    if adapter.module not in sys.modules and not is_installed(adapter.library):
+        raise NotChecked(f"{_LIBRARY_NAMES.get(adapter.library, adapter.library)} is not installed")
+    call: KernelCall[Any] = importlib.import_module(adapter.module).prepare(case, gpu)
+    return call
+
+
+def _family_of(case: KernelCase) -> KernelFamily:
+    family = family_of(case)
+    if family is None:
+        known = ", ".join(each.case_type.__name__ for each in families())
+        raise HarnessError(f"{type(case).__name__} is no kernel family's case; use {known}")
+    return family
+
+
+def _run_simulated(call: KernelCall[Any], gpu: Gpu, budget: float) -> Any:
     __tracebackhide__ = True
-    is_executable = not any(each.is_prebuilt for each in call.plans)
-    if is_executable and call.inputs.case.work * call.slowness <= budget:
+    planning = gpu.take_log()
+    audit_refusals(planning)
+
+    def run_and_audit() -> tuple[Any, bool]:
+        __tracebackhide__ = True
+        output, log = call.run(), gpu.take_log()
+        gpu.checks.add("launches")
+        audit_refusals(log)
+        estimated = planning.estimated_occupancy + log.estimated_occupancy
+        call.audit_launches(dataclasses.replace(log, estimated_occupancy=estimated))
+        return output, log.asked_about_clusters
+
+    def run_on_every_chip() -> Any:
+        __tracebackhide__ = True
+        output, asked_about_clusters = run_and_audit()
+        if asked_about_clusters:
+            # The answer picks the kernel and differs from chip to chip, so try the other extreme.
+            with runtime.scarce_clusters():
+                run_and_audit()
+        return output
+
+    if budget and call.emulation_cost <= budget:
         with contextlib.suppress(NoPtx), gpu.emulating():
-            attended = call.run()
-            _audit_simulated_run(call, gpu)
-            return attended
+            return run_on_every_chip()
         gpu.take_log()  # of a run that went on without some kernel's output
-    call.run()
-    _audit_simulated_run(call, gpu)
+    with execution.skipping():
+        run_on_every_chip()
     gpu.emulations.append(False)
-    return None
-
-
-def _compare(call: PlannedCall, attended: Attended, gpu: Gpu) -> float:
-    __tracebackhide__ = True
-    inputs = call.inputs
-    allowed = reference.tolerance(inputs.output_dtype, call.multiplies_in_fp8)
-    given = [tensor for tensor in attended if tensor is not None]
-    with gpu.direct(inputs.query, inputs.keys, inputs.values, *given) as tensors:
-        query, keys, values, output, *sums = tensors
-        return reference.compare(inputs.case, query, keys, values, output, allowed, *sums)
-
-
-def plan(case: AttentionCase, gpu: Gpu) -> PlannedCall:
-    if case.api != "vllm":
-        from pytest_vllm_guard.kernels.attention import flashinfer_calls
-
-        return flashinfer_calls.plan(case, gpu)
-    if not is_installed("vllm"):
-        raise NotChecked("vLLM is not installed")
-    from pytest_vllm_guard.kernels.attention import vllm_calls
-
-    return vllm_calls.plan(case, gpu)
-
-
-def _audit_simulated_run(call: PlannedCall, gpu: Gpu) -> None:
-    log = gpu.take_log()
-    audit_launches(call.inputs.case, call.plans, log)
-    if log.asked_about_clusters:
-        # The answer picks the kernel and differs from chip to chip, so try the other extreme too.
-        runtime.set_scarce_clusters(True)
-        try:
-            call.run()
-        finally:
-            runtime.set_scarce_clusters(False)
-        audit_launches(call.inputs.case, call.plans, gpu.take_log())
+    return _NOT_EXECUTED
 
 
 @contextlib.contextmanager
-def watching(gpu: Gpu) -> Iterator[None]:
-    """Around any GPU test: pins a late fault on it, and tells our gaps from its failures."""
+def _naming_causes(gpu: Gpu) -> Iterator[None]:
     __tracebackhide__ = True
     try:
         yield
-        gpu.synchronize()
-        gpu.release_memory()
-    except (CheckFailed, HarnessError, NotChecked):
-        with contextlib.suppress(HarnessError):
-            gpu.take_log()
-        raise
+    except torch.OutOfMemoryError as error:  # a sweep's largest cases exceed a small GPU
+        gpu.take_log()
+        raise NotChecked(TOO_LITTLE_MEMORY) from error
     except Exception as error:
-        log = gpu.take_log()
-        # Without its caching allocator, as on a simulated GPU, torch passes CUDA's own error on.
-        if isinstance(error, torch.OutOfMemoryError) or "CUDA error: out of memory" in str(error):
-            raise NotChecked("the GPU has too little free memory for this case") from error
-        if gpu.simulated and "Ninja build failed" in str(error):
-            raise HarnessError(explain_build_failure(str(error))) from error
-        audit_refusals(log)
-        raise
-    audit_refusals(gpu.take_log())
+        if not type(error).__module__.startswith("triton.compiler"):
+            raise
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        reason = str(cause).strip().rpartition("\n")[2]
+        raise CheckFailed("compilation", f"a Triton kernel does not compile: {reason}") from error

@@ -3,36 +3,37 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import os
-import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from pytest_vllm_guard.core.errors import CheckFailed, HarnessError, NoPtx, NotChecked, SetupError
+from pytest_vllm_guard.core.errors import CheckFailed, HarnessError, NoPtx, NotChecked
+from pytest_vllm_guard.core.evidence import Check
 from pytest_vllm_guard.hardware.gpus import GpuTarget
-from pytest_vllm_guard.hardware.targets import SIMULATE_INSTEAD
-from pytest_vllm_guard.simulator.cuda import execution, runtime
+from pytest_vllm_guard.simulator.build.compilers import explain_build_failure
+from pytest_vllm_guard.simulator.cuda import execution, log, runtime
 from pytest_vllm_guard.simulator.cuda.log import DeviceLog
 
 if TYPE_CHECKING:
     import torch
     from numpy.typing import NDArray
 
-_CUDA_ERROR_NOT_INITIALIZED = 3
+TOO_LITTLE_MEMORY = "the GPU has too little free memory for this case"
+
 _MOST_CACHED_BYTES = 2 << 30
 
 
 class Gpu:
     """What the `gpu` fixture gives."""
 
-    def __init__(self, target: GpuTarget) -> None:
+    def __init__(self, target: GpuTarget, may_emulate: bool = True) -> None:
         import torch
 
         self.target = target
         self.device = torch.device("cuda", 0)
         self.emulations: list[bool] = []
         """For each run of kernels on a simulated GPU, whether they were executed."""
+        self.checks: set[Check] = set()
+        self._may_emulate = may_emulate
         self._is_emulating = False
 
     @property
@@ -51,13 +52,15 @@ class Gpu:
         if self.runs_kernels:
             yield
             return
+        if not self._may_emulate:
+            raise NotChecked("the test needs its kernels executed, and --guard-emulate is 0")
         self._is_emulating, launches = True, runtime.count_launches()
         try:
             with execution.executing(**options):
                 yield
             self._raise_what_kernels_met()
             if runtime.count_launches() > launches:
-                self.emulations.append(True)
+                self._note_emulation()
         except Exception as error:
             if not isinstance(error, CheckFailed):  # or an audit has named the cause
                 self._raise_what_kernels_met()
@@ -65,6 +68,10 @@ class Gpu:
         finally:
             execution.take_ending()
             self._is_emulating = False
+
+    def _note_emulation(self) -> None:
+        self.emulations.append(True)
+        self.checks.add("kernel-faults")
 
     def _raise_what_kernels_met(self) -> None:
         __tracebackhide__ = True
@@ -75,7 +82,7 @@ class Gpu:
             raise NoPtx(f"the kernel {ending.kernel} is machine code only")
         if ending.kind == "unknown":
             raise NotChecked(f"the PTX executor does not know {ending.why}")
-        self.emulations.append(True)
+        self._note_emulation()
         raise CheckFailed("kernel", f"{ending.kernel}: {ending.why}")
 
     @contextlib.contextmanager
@@ -84,10 +91,9 @@ class Gpu:
         if not self.simulated:
             yield list(tensors)
             return
-        from pytest_vllm_guard.simulator.ops.shadows import shadows
+        from pytest_vllm_guard.simulator.ops.shadows import shadow
 
-        with shadows(tensors) as aliases:
-            yield aliases
+        yield [shadow(tensor) for tensor in tensors]
 
     def workspace(self, mib: int) -> torch.Tensor:
         import torch
@@ -97,9 +103,9 @@ class Gpu:
     def read(self, tensor: torch.Tensor) -> NDArray[Any]:
         """An integer tensor's contents. On a simulated GPU this is a view, not a copy."""
         if self.simulated and tensor.is_cuda:
-            from pytest_vllm_guard.simulator.ops import shadows as tensors
+            from pytest_vllm_guard.simulator.ops.shadows import as_array
 
-            return tensors.as_array(tensor)
+            return as_array(tensor)
         contents: NDArray[Any] = tensor.cpu().numpy()
         return contents
 
@@ -123,67 +129,53 @@ class Gpu:
         """What a simulated GPU saw since the last call. A real one keeps no log."""
         if not self.simulated:
             return DeviceLog()
-        log = runtime.take_log()
-        if log.unmodelled:
-            raise HarnessError(f"the simulated GPU does not model {log.unmodelled[0]}")
-        for launch in log.launches:
-            if "/libtorch_" in launch.library:
-                raise HarnessError(
-                    f"the simulated GPU cannot run torch's kernel {launch.kernel[:120]}"
-                )
-        return log
+        taken = log.take_log()
+        if taken.escapes:
+            name = execution.short_name(taken.escapes[0])
+            raise Escaped(f"torch launched its own {name}, which the simulated GPU cannot run")
+        if taken.unmodelled:
+            raise HarnessError(f"the simulated GPU does not model {taken.unmodelled[0]}")
+        return taken
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Around any GPU test, this pins a late fault on it, and tells our gaps from its faults."""
+        __tracebackhide__ = True
+        self.checks.add("refusals" if self.simulated else "kernel-faults")
+        try:
+            yield
+            self.synchronize()
+            self.release_memory()
+        except (CheckFailed, HarnessError, NotChecked):
+            try:
+                self.take_log()
+            except Escaped:  # what the test then saw was never computed
+                raise
+            except HarnessError:
+                pass
+            raise
+        except Exception as error:
+            taken = self.take_log()
+            # Other processes may hold a real GPU's memory. A simulated one is the test's alone.
+            if not self.simulated and _is_out_of_memory(error):
+                raise NotChecked(TOO_LITTLE_MEMORY) from error
+            if self.simulated and "Ninja build failed" in str(error):
+                raise HarnessError(explain_build_failure(str(error))) from error
+            audit_refusals(taken)
+            raise
+        audit_refusals(self.take_log())
 
 
-def prepare_to_fork_simulated() -> None:
-    """Lets this process import what it likes, and its forks still use the simulated GPU."""
-    from pytest_vllm_guard.simulator.ops import shadows as tensors
-
-    runtime.library().guard_hold_fork_handlers()
-    tensors.install()
+class Escaped(HarnessError):
+    """An operation of torch went past the simulator, so its result is garbage."""
 
 
-def start(target: GpuTarget) -> None:
-    """Readies this process for tests on the GPU."""
+def _is_out_of_memory(error: Exception) -> bool:
     import torch
 
-    if target.simulated:
-        from pytest_vllm_guard.simulator.ops import shadows as tensors
-
-        runtime.stop_preloading()
-        runtime.library().guard_release_fork_handlers()
-        tensors.install()
-    try:
-        torch.ones(1, device="cuda").item()
-    except (AssertionError, RuntimeError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        remedy = (
-            "install a CUDA build of torch"
-            if target.simulated
-            else f"mend it, or {SIMULATE_INSTEAD}"
-        )
-        raise SetupError(f"torch cannot use the {target} ({reason}); {remedy}") from error
-    if (name := torch.cuda.get_device_name(0)) != target.name:
-        raise SetupError(
-            f"NVML's first GPU is an {target.name} but CUDA's is an {name}; "
-            "choose one by its UUID in CUDA_VISIBLE_DEVICES"
-        )
-    if target.simulated:
-        runtime.forget_probes()
+    return isinstance(error, torch.OutOfMemoryError) or "CUDA error: out of memory" in str(error)
 
 
-def fork_hazard() -> str | None:
-    """Asked in a forked process: CUDA does not survive a fork."""
-    torch = sys.modules.get("torch")
-    spoiled = torch is not None and torch.cuda._is_in_bad_fork()
-    return "an import initialised CUDA" if spoiled or _driver_is_initialised() else None
-
-
-def _driver_is_initialised() -> bool:
-    try:
-        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
-    except OSError:
-        return False
-    if hasattr(driver, "guard_take_log"):
-        return False
-    # In a fork of a process that used it, cuInit fails with this; otherwise it starts the driver.
-    return bool(driver.cuInit(0) == _CUDA_ERROR_NOT_INITIALIZED)
+def audit_refusals(seen: DeviceLog) -> None:
+    if seen.refusals:
+        raise CheckFailed("launch audit", f"the GPU would refuse {seen.refusals[0]}")

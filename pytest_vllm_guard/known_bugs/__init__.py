@@ -29,6 +29,8 @@ class KnownBug:
     """Any of these: a finding's `kind`, and a `pattern` for its text."""
     scenario: dict[str, Any]
     """All of these: for a fact of the case, a value, a list of values, or `min` and `max`."""
+    kernel_family: str | None = None
+    """Only this family's cases can show it. A bug of the engine has none."""
     links: list[str] = field(default_factory=list)
     hardware: list[str] = field(default_factory=list)
     """Classes or families. None means all."""
@@ -44,9 +46,14 @@ class KnownBug:
 
     def can_show(self, facts: Mapping[str, Any], gpu: GpuTarget) -> bool:
         on_this_gpu = not self.hardware or not gpu.markers.isdisjoint(self.hardware)
-        return on_this_gpu and all(
-            name in facts and _satisfies(facts[name], condition)
-            for name, condition in self.scenario.items()
+        is_of_this_family = facts.get("kernel_family") == self.kernel_family
+        return (
+            on_this_gpu
+            and is_of_this_family
+            and all(
+                name in facts and _satisfies(facts[name], condition)
+                for name, condition in self.scenario.items()
+            )
         )
 
     def has_symptom(self, finding: Finding) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Generator
 from types import ModuleType
 from typing import Any
@@ -9,21 +10,25 @@ from typing import Any
 import pytest
 
 from pytest_vllm_guard.core.errors import SetupError
+from pytest_vllm_guard.hardware.gpus import SIMULATED_CLASS_VARIABLE
 from pytest_vllm_guard.hardware.profiles import FAMILIES, PROFILES
 from pytest_vllm_guard.isolation import host, identity, reaper
 from pytest_vllm_guard.isolation.contract import Placement
 from pytest_vllm_guard.isolation.supervisor import PLACEMENT, Supervisor
 from pytest_vllm_guard.plugin import engine_fixtures, fixtures
+from pytest_vllm_guard.plugin.collection import SimulateOnImport, is_simulated_only_to_collect
 from pytest_vllm_guard.plugin.engine_fixtures import SETUP
 from pytest_vllm_guard.plugin.environments import GpuEnvironments, kernel_variables
 from pytest_vllm_guard.plugin.fixtures import TARGET, exclusive_gpus
+from pytest_vllm_guard.plugin.observing import Observer
 from pytest_vllm_guard.plugin.options import MODES, add_options
 from pytest_vllm_guard.plugin.recorder import Recorder, record_to_resume
 from pytest_vllm_guard.plugin.selection import Selection
-from pytest_vllm_guard.plugin.verdicts import Judge, Observer
+from pytest_vllm_guard.plugin.verdicts import Judge
+from pytest_vllm_guard.simulator.cuda import runtime
 
 _FIXTURES = {
-    fixtures: ("check_attention", "gpu", "guard_deployment", "seeded_randn", "workspace"),
+    fixtures: (*fixtures.GPU_FIXTURES, "guard_deployment", "seeded_randn", "workspace"),
     engine_fixtures: (
         "async_engine",
         "engine",
@@ -38,10 +43,11 @@ _FIXTURES = {
 _ROLE = pytest.StashKey[dict[str, Any]]()
 _SELECTION = pytest.StashKey[Selection]()
 _ENVIRONMENTS = pytest.StashKey[GpuEnvironments]()
+_ON_IMPORT = pytest.StashKey[SimulateOnImport]()
 _SUPERVISOR = pytest.StashKey[Supervisor]()
 _MARKERS = {
     "guard(mode='fresh', default_timeout=None)": "run in a process that may crash or hang",
-    "guard_cases(cases=...)": "give `case` each AttentionCase of a list, or of f(gpu, tier)",
+    "guard_cases(cases=...)": "give `case` each kernel case of a list, or of f(gpu, tier)",
     "guard_engine(setups=..., **settings)": "how the engine or server of this test is set up",
     "known_bug(id)": "reproduces this known bug, which counts as fixed if the test passes",
     "multi_gpu(count=2)": "needs this many real GPUs",
@@ -59,6 +65,14 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
     if role := reaper.take_role():
         early_config.stash[_ROLE] = role
         host.adjust_early_options(early_config.known_args_namespace)
+        if SIMULATED_CLASS_VARIABLE in os.environ:  # a conftest may start CUDA
+            runtime.allow_forks(True)
+    else:
+        options = early_config.known_args_namespace
+        waiting = SimulateOnImport(getattr(options, "guard_gpu", "auto"), options.markexpr)
+        early_config.stash[_ON_IMPORT] = waiting
+        early_config.add_cleanup(waiting.stop)
+        waiting.start()
     return (yield)
 
 
@@ -137,6 +151,8 @@ def pytest_itemcollected(item: pytest.Item) -> None:
 def pytest_collection_modifyitems(
     session: pytest.Session, config: pytest.Config, items: list[pytest.Item]
 ) -> Generator[None]:
+    if waiting := config.stash.get(_ON_IMPORT, None):
+        waiting.stop()
     yield
     try:
         _prepare(config, items)
@@ -200,7 +216,7 @@ def _placement(item: pytest.Item) -> Placement | None:
     mark = item.get_closest_marker("guard")
     target = item.stash.get(TARGET, None)
     if not (mark or target or config.getoption("guard")):
-        return None
+        return Placement(reuse=True) if is_simulated_only_to_collect() else None
     if target and item.get_closest_marker("skip"):
         return None  # it runs no code, and must not depend on a GPU that works
     options = mark.kwargs if mark else {}

@@ -15,6 +15,7 @@ from pytest_vllm_guard import known_bugs
 from pytest_vllm_guard.core.errors import CheckFailed, HarnessError, NotChecked
 from pytest_vllm_guard.core.findings import Finding
 from pytest_vllm_guard.core.installed import versions
+from pytest_vllm_guard.core.variables import changed_variables
 from pytest_vllm_guard.engine.setups import Driver, EngineSetup
 from pytest_vllm_guard.plugin.fixtures import TARGET, uses_fixture_of
 
@@ -25,8 +26,8 @@ if TYPE_CHECKING:
     from pytest_vllm_guard.engine.server import Server
 
 SETUP = pytest.StashKey[EngineSetup]()
-SCENARIO = pytest.StashKey[Any]()
-SERVER = pytest.StashKey[Any]()
+SCENARIO = pytest.StashKey["Scenario"]()
+SERVER = pytest.StashKey["Server"]()
 METRICS = pytest.StashKey[list[str]]()
 DRIVER_OF_FIXTURE: dict[str, Driver | None] = {
     "async_engine": "async_llm",
@@ -50,7 +51,10 @@ def extra_seconds(item: pytest.Item) -> float:
 
 def compares_tokens(item: pytest.Item) -> bool:
     if uses_fixture_of(__name__, "server", item):
-        return not item.config.getoption("guard_serve")
+        from pytest_vllm_guard.engine.adapters.settings import is_exact
+
+        is_ours = not item.config.getoption("guard_serve")
+        return is_ours and is_exact(item.stash[SETUP], item.stash[TARGET])
     return not uses_fixture_of(__name__, "start_server", item)
 
 
@@ -73,7 +77,7 @@ def guard_running() -> Iterator[dict[Any, Server]]:
     servers: dict[Any, Server] = {}
     yield servers
     _stop_all(servers)
-    if starts := sys.modules.get("pytest_vllm_guard.engine.starts"):
+    if starts := sys.modules.get("pytest_vllm_guard.engine.starts"):  # importing it imports vLLM
         starts.stop_free_engines()
 
 
@@ -83,14 +87,16 @@ def _stop_all(servers: dict[Any, Server]) -> None:
 
 
 def _scenario(request: pytest.FixtureRequest) -> Iterator[Scenario]:
+    from pytest_vllm_guard.engine.adapters.settings import engine_variables
     from pytest_vllm_guard.engine.scenario import Scenario
     from pytest_vllm_guard.engine.starts import driver_for
 
     setup = _setup_of(request)
-    scenario = Scenario(setup, driver_for(setup, request.node.stash[TARGET]))
-    request.node.stash[SCENARIO] = scenario
-    yield scenario
-    scenario.driver.end()
+    with changed_variables(engine_variables(setup)):  # vLLM reads some at each request
+        scenario = Scenario(setup, driver_for(setup, request.node.stash[TARGET]))
+        request.node.stash[SCENARIO] = scenario
+        yield scenario
+        scenario.driver.end()
 
 
 @pytest.fixture
@@ -155,6 +161,7 @@ def server(request: pytest.FixtureRequest, guard_running: dict[Any, Server]) -> 
         _stop_all(guard_running)
         running = guard_running[setup] = _new_server(request, own)
     request.node.stash[SERVER] = running
+    running.checks.clear()
     try:
         if is_new:
             _check_smoke(running, is_ours=not own)

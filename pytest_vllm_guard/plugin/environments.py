@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from pytest_vllm_guard import kernels
 from pytest_vllm_guard.core import installed
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.engine.setups import PROCESS_VARIABLES
@@ -21,12 +22,18 @@ from pytest_vllm_guard.hardware.sharing import GpuShare
 from pytest_vllm_guard.hardware.toolkit import find_toolkit
 from pytest_vllm_guard.hardware.variables import common_variables, real_variables, real_workspace
 from pytest_vllm_guard.isolation.processes import ask_a_fork
-from pytest_vllm_guard.kernels import gpu
+from pytest_vllm_guard.kernels.registry import family_of
+from pytest_vllm_guard.plugin import gpu_process
+from pytest_vllm_guard.plugin.collection import is_simulated_only_to_collect
 from pytest_vllm_guard.plugin.engine_fixtures import SETUP
 from pytest_vllm_guard.plugin.fixtures import CASE, DEPLOYMENT, TARGET, exclusive_gpus
 from pytest_vllm_guard.simulator import cpu_platform
 from pytest_vllm_guard.simulator.build.executor import build_executor
-from pytest_vllm_guard.simulator.environment import simulated_variables, simulated_workspace
+from pytest_vllm_guard.simulator.environment import (
+    simulated_variables,
+    simulated_workspace,
+    variables_outside,
+)
 
 
 class GpuEnvironments:
@@ -43,22 +50,20 @@ class GpuEnvironments:
         self._uuids = uuids
         if any(map(_uses_real_gpu, items)) and hasattr(items[0].config, "workerinput"):
             self._share = GpuShare(uuids)
-        needs_flashinfer = any(CASE in item.stash for item in items)
-        needs_vllm = any(SETUP in item.stash for item in items)
-        for module, needed in (
-            ("torch", True),
-            ("flashinfer", needs_flashinfer),
-            ("vllm", needs_vllm),
-        ):
-            if needed:
-                installed.require_installed(module)
+        cases = [item.stash[CASE] for item in items if CASE in item.stash]
+        required = ["torch"]
+        required += [name for case in cases if (f := family_of(case)) for name in f.requires]
+        required += ["vllm" for item in items if SETUP in item.stash]
+        for module in dict.fromkeys(required):
+            installed.require_installed(module)
+        needs_flashinfer = "flashinfer" in required
         for target in dict.fromkeys(item.stash[TARGET] for item in items):
             if target == CPU_PLATFORM:
                 self._variables[target] = {**common_variables(), **cpu_platform.variables()}
             elif target.simulated:
                 self._caches[target] = simulated_workspace(target)
                 self._variables[target] = simulated_variables(target)
-                if needs_flashinfer and items[0].config.getoption("guard_emulate") != 0:
+                if cases and items[0].config.getoption("guard_emulate") != 0:
                     build_executor()
             else:
                 self._prepare_real(target, needs_flashinfer)
@@ -74,7 +79,10 @@ class GpuEnvironments:
         self._variables[target] = real_variables(target, toolkit)
 
     def variables(self, item: pytest.Item | None) -> dict[str, str]:
-        return {**os.environ, **(self._added_variables(item) if item else {})}
+        is_plain = item is None or TARGET not in item.stash
+        stays = is_plain and not is_simulated_only_to_collect()
+        inherited = os.environ if stays else variables_outside()
+        return {**inherited, **(self._added_variables(item) if item else {})}
 
     def _added_variables(self, item: pytest.Item) -> dict[str, str]:
         variables = self._variables[item.stash[TARGET]] if TARGET in item.stash else {}
@@ -111,6 +119,7 @@ class GpuEnvironments:
         target = item.stash.get(TARGET, None)
         if target is None:
             return
+        _import_early("msgspec")  # for the attachments of each report
         if SETUP in item.stash:
             if target == CPU_PLATFORM:
                 with _as_a_head_start():
@@ -118,14 +127,10 @@ class GpuEnvironments:
 
                     import_for_cpu_platform()
             return
-        if target.simulated:
-            gpu.prepare_to_fork_simulated()
-        apis = {each.stash[CASE].api for each in item.session.items if CASE in each.stash}
         _drop_log_capture_if_unused(item)
-        modules = ["kernels.checking"]
-        modules += ["kernels.attention.flashinfer_calls"] if apis else []
-        modules += ["kernels.attention.vllm_calls"] if "vllm" in apis else []
-        for module in modules:
+        cases = (each.stash[CASE] for each in item.session.items if CASE in each.stash)
+        adapters = {family.adapter(case) for case in cases if (family := family_of(case))}
+        for module in [f"{kernels.__name__}.checking", *sorted(each.module for each in adapters)]:
             # Some releases of FlashInfer initialise CUDA on import, which a real driver minds.
             if not target.simulated and ask_a_fork(functools.partial(_import_hazard, module)):
                 break
@@ -140,12 +145,12 @@ class GpuEnvironments:
                 driver_for(setup, target)
 
     def fork_hazard(self) -> str | None:
-        return gpu.fork_hazard()
+        return gpu_process.fork_hazard()
 
     def prepare_process(self, item: pytest.Item) -> None:
         # An engine starts CUDA itself, or must be able to fork.
         if SETUP not in item.stash and (target := item.stash.get(TARGET, None)):
-            gpu.start(target)
+            gpu_process.start(target)
 
 
 def kernel_variables(item: pytest.Item) -> dict[str, str]:
@@ -187,9 +192,9 @@ def _as_a_head_start() -> Iterator[None]:
 
 def _import_early(module: str) -> None:
     with _as_a_head_start():
-        importlib.import_module(f"pytest_vllm_guard.{module}")
+        importlib.import_module(module)
 
 
 def _import_hazard(module: str) -> str | None:
     _import_early(module)
-    return ask_a_fork(gpu.fork_hazard)
+    return ask_a_fork(gpu_process.fork_hazard)

@@ -10,7 +10,8 @@ import pytest
 from pytest_vllm_guard.deployment.description import Deployment
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.isolation import pytest_internals
-from pytest_vllm_guard.kernels.attention.case import DEFAULT_WORKSPACE_MIB, AttentionCase
+from pytest_vllm_guard.kernels.attention.case import DEFAULT_WORKSPACE_MIB
+from pytest_vllm_guard.kernels.protocol import KernelCase
 
 if TYPE_CHECKING:
     import torch
@@ -18,9 +19,12 @@ if TYPE_CHECKING:
     from pytest_vllm_guard.kernels.gpu import Gpu
 
 TARGET = pytest.StashKey[GpuTarget]()
-CASE = pytest.StashKey[AttentionCase]()
+CASE = pytest.StashKey[KernelCase]()
 DEPLOYMENT = pytest.StashKey[Deployment]()
 GPU = pytest.StashKey["Gpu"]()
+
+GPU_FIXTURES = ("gpu", "check_attention", "check_kernel")
+"""A test that uses one of these runs on a GPU."""
 
 _GIGA = 1e9
 _WORK_BUDGETS = {"quick": 1.0, "full": 20.0}
@@ -40,14 +44,19 @@ def exclusive_gpus(item: pytest.Item) -> int:
     return count
 
 
-def _gpu_of(request: pytest.FixtureRequest) -> Gpu:
+def gpu_of(item: pytest.Item) -> Gpu:
     from pytest_vllm_guard.kernels.gpu import Gpu
 
+    if GPU not in item.stash:
+        item.stash[GPU] = Gpu(item.stash[TARGET], item.config.getoption("guard_emulate") != 0)
+    return item.stash[GPU]
+
+
+def _gpu_of(request: pytest.FixtureRequest) -> Gpu:
     if TARGET not in request.node.stash:
         name = request.fixturename
         pytest.fail(f"name `{name}` among the test's arguments: it is chosen at collection", False)
-    found: Gpu = request.node.stash.setdefault(GPU, Gpu(request.node.stash[TARGET]))
-    return found
+    return gpu_of(request.node)
 
 
 @pytest.fixture
@@ -68,7 +77,7 @@ def seeded_randn(gpu: Gpu, request: pytest.FixtureRequest) -> Callable[..., torc
     """`seeded_randn(*shape, dtype=torch.float16)`: the same values on every run and every GPU."""
     import torch
 
-    from pytest_vllm_guard.kernels.attention.inputs import seed_for
+    from pytest_vllm_guard.kernels.seeds import seed_for
 
     generator = torch.Generator().manual_seed(seed_for(request.function.__qualname__))
 
@@ -85,18 +94,28 @@ def workspace(gpu: Gpu) -> torch.Tensor:
 
 
 @pytest.fixture
-def check_attention(request: pytest.FixtureRequest) -> Callable[[AttentionCase], None]:
-    """Runs an AttentionCase through the installed libraries, and makes every check it can."""
-    from pytest_vllm_guard.kernels import checking as checks
+def check_kernel(request: pytest.FixtureRequest) -> Callable[[KernelCase], None]:
+    """Runs any kernel family's case through the installed libraries, with every check it can."""
+    return _checker(request)
+
+
+@pytest.fixture
+def check_attention(request: pytest.FixtureRequest) -> Callable[[KernelCase], None]:
+    """Another name for `check_kernel`."""
+    return _checker(request)
+
+
+def _checker(request: pytest.FixtureRequest) -> Callable[[KernelCase], None]:
+    from pytest_vllm_guard.kernels import checking
 
     gpu, option = _gpu_of(request), request.config.getoption
     budget = option("guard_emulate")
     if budget is None:
         budget = _WORK_BUDGETS[option("guard_tier")]
 
-    def check(case: AttentionCase) -> None:
+    def check(case: KernelCase) -> None:
         __tracebackhide__ = True
-        share = checks.check_attention(case, gpu, budget * _GIGA)
+        share = checking.check_kernel(case, gpu, budget * _GIGA)
         if share is not None:
             request.node.user_properties.append(("guard_tolerance_used", round(share, 3)))
 

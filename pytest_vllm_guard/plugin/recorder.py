@@ -14,12 +14,14 @@ import pytest
 from pytest_vllm_guard import known_bugs
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.core.files import writable
-from pytest_vllm_guard.core.findings import Finding, Leak
+from pytest_vllm_guard.core.findings import Leak
 from pytest_vllm_guard.core.installed import versions
-from pytest_vllm_guard.deployment.description import Deployment
+from pytest_vllm_guard.isolation.attachments import FINDING, LEAKS
+from pytest_vllm_guard.plugin.observing import OBSERVATION
+from pytest_vllm_guard.plugin.rerun import rerun_command
+from pytest_vllm_guard.plugin.verdicts import VERDICT, CaseVerdict
 from pytest_vllm_guard.report.files import ReportFiles
 from pytest_vllm_guard.report.record import BugStatus, Outcome, Result, RunRecord
-from pytest_vllm_guard.report.rerun import rerun_command
 from pytest_vllm_guard.report.summary import group_by_cause, summarise
 from pytest_vllm_guard.report.verdict import judge_run
 
@@ -105,8 +107,8 @@ class Recorder:
         return record
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._leaks += getattr(report, "guard_leaks", [])
-        verdict = getattr(report, "guard", {})
+        self._leaks += LEAKS.get(report) or []
+        verdict = VERDICT.get(report)
         result = self._results.get(report.nodeid)
         if not (verdict or result or self._records_all):
             return
@@ -114,16 +116,16 @@ class Recorder:
             result = self._results[report.nodeid] = Result(report.nodeid, "not_checked")
         result.seconds = round(result.seconds + report.duration, 4)
         result.properties.update(report.user_properties)
-        if metrics := getattr(report, "guard_metrics", None):
-            self._record.metrics = sorted({*self._record.metrics, *metrics})
+        if (seen := OBSERVATION.get(report)) and seen.metrics:
+            self._record.metrics = sorted({*self._record.metrics, *seen.metrics})
         decides = report.when == "call" or not report.passed
         if decides and result.outcome not in ("failed", "error") and str(report.outcome) != "rerun":
             self._decide(result, report, verdict)
 
-    def _decide(self, result: Result, report: pytest.TestReport, verdict: dict[str, Any]) -> None:
-        fields = getattr(report, "guard_finding", None)
-        result.finding = Finding(**fields) if fields else None
-        result.outcome = _outcome(report)
+    def _decide(
+        self, result: Result, report: pytest.TestReport, verdict: CaseVerdict | None
+    ) -> None:
+        result.finding, result.outcome = FINDING.get(report), _outcome(report)
         if verdict:
             self._take_verdict(result, verdict)
         if result.outcome == "not_checked":
@@ -131,33 +133,32 @@ class Recorder:
             result.reason = reason.removeprefix("Skipped: ")
         elif result.outcome != "passed":
             result.detail = report.longreprtext
-            result.rerun = rerun_command(self._config, result.id, verdict.get("gpu"))
+            result.rerun = rerun_command(self._config, result.id, verdict.gpu if verdict else None)
 
-    def _take_verdict(self, result: Result, verdict: dict[str, Any]) -> None:
+    def _take_verdict(self, result: Result, verdict: CaseVerdict) -> None:
         record = self._record
-        record.stack = verdict["stack"]  # a worker's, which may be on another machine
-        result.gpu = verdict["gpu"]["gpu_class"]
-        record.gpus[verdict["gpu"]["gpu_class"]] = verdict["gpu"]
-        result.evidence = verdict["evidence"] or result.evidence
-        result.case, result.size = verdict["case"], verdict["size"]
-        result.known_bug, result.of_deployment = verdict["known_bug"], verdict["of_deployment"]
-        result.family = verdict["family"]
-        if verdict["fixed_bug"]:
-            self._fixed_bugs.add(verdict["fixed_bug"])
-        if "deployment" in verdict:
-            import msgspec
-
-            deployment = msgspec.convert(verdict["deployment"], Deployment)
-            record.deployments[deployment.gpu_class] = deployment
+        record.stack = verdict.stack
+        record.add_gpu(verdict.gpu)
+        result.gpu = verdict.gpu.gpu_class
+        if verdict.evidence:  # a failed teardown has none, and leaves that of the call
+            result.evidence, result.ran_on = verdict.evidence, verdict.ran_on
+            result.checks = list(verdict.checks)
+        result.case, result.size = verdict.case, verdict.size
+        result.known_bug, result.of_deployment = verdict.known_bug, verdict.of_deployment
+        result.family = verdict.failure_family
+        if verdict.fixed_bug:
+            self._fixed_bugs.add(verdict.fixed_bug)
+        if verdict.deployment:
+            record.deployments[verdict.deployment.gpu_class] = verdict.deployment
 
     @pytest.hookimpl(wrapper=True)
     def pytest_report_teststatus(self, report: pytest.TestReport) -> Generator[None, Any, Any]:
         status = yield
-        verdict = getattr(report, "guard", None)
+        verdict = VERDICT.get(report)
         if verdict and report.failed and _outcome(report) == "error":
             return "error", "E", "ERROR"
         if verdict and report.passed and status[0] == "passed":
-            return "passed", status[1], f"PASSED ({verdict['evidence']})"
+            return "passed", status[1], f"PASSED ({verdict.evidence})"
         return status
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
@@ -220,5 +221,5 @@ def _outcome(report: pytest.TestReport) -> Outcome:
         return "xfailed" if hasattr(report, "wasxfail") else "not_checked"
     if report.passed:
         return "passed"
-    ours = getattr(report, "guard_finding", {}).get("kind") == "harness"
+    ours = (finding := FINDING.get(report)) is not None and finding.kind == "harness"
     return "error" if ours or report.when != "call" else "failed"

@@ -18,7 +18,7 @@ from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM, GpuTarget
 from pytest_vllm_guard.hardware.machine import Machine, inspect_machine
 from pytest_vllm_guard.hardware.profiles import FAMILIES, HARDWARE_MARKERS, PROFILES
 from pytest_vllm_guard.hardware.targets import Targets, choose_targets
-from pytest_vllm_guard.kernels.attention.case import AttentionCase
+from pytest_vllm_guard.kernels.protocol import KernelCase
 from pytest_vllm_guard.known_bugs import catalogue
 from pytest_vllm_guard.plugin import fixtures
 from pytest_vllm_guard.plugin.deployment_selection import Deployments
@@ -171,7 +171,7 @@ class Selection:
         item.stash[TARGET] = target
         if _wants_deployment(item):
             item.stash[DEPLOYMENT] = self._deployment(target)
-        if isinstance(case := _parameter(item, "case"), AttentionCase):
+        if isinstance(case := _parameter(item, "case"), KernelCase):
             item.stash[CASE] = case
         if reason := _unmet_need(item, target, marked):
             item.add_marker(pytest.mark.skip(reason=reason))
@@ -243,7 +243,7 @@ def _hardware_marks(node: pytest.Item) -> set[str]:
 def _wants_gpu(node: pytest.Item) -> bool:
     if any(mark.name in _GPU_MARKERS for mark in node.iter_markers()):
         return True
-    ours = (uses_fixture_of(fixtures.__name__, name, node) for name in ("gpu", "check_attention"))
+    ours = (uses_fixture_of(fixtures.__name__, name, node) for name in fixtures.GPU_FIXTURES)
     return bool(engine_fixture_of(node)) or any(ours)
 
 

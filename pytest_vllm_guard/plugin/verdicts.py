@@ -1,114 +1,68 @@
-"""Attaches evidence, a finding and any known bug to the reports of GPU tests."""
+"""Gives the report of each GPU test its verdict: evidence, checks, cause and any known bug."""
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
+from dataclasses import dataclass
 from typing import Any
 
 import pytest
 
 from pytest_vllm_guard import known_bugs
-from pytest_vllm_guard.core.errors import CheckFailed, HarnessError, NotChecked
-from pytest_vllm_guard.core.findings import Evidence, Finding, FindingKind, origin_of, shorten_paths
+from pytest_vllm_guard.core.evidence import Check, Evidence, Outputs, Place, evidence_for
+from pytest_vllm_guard.core.findings import Finding
 from pytest_vllm_guard.core.installed import versions
-from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM, GpuTarget
-from pytest_vllm_guard.isolation import pytest_internals
-from pytest_vllm_guard.isolation.attachments import FINDING
-from pytest_vllm_guard.plugin.causes import cause_in_log, lead_with_cause
-from pytest_vllm_guard.plugin.engine_fixtures import (
-    METRICS,
-    SCENARIO,
-    SERVER,
-    SETUP,
-    compares_tokens,
-)
-from pytest_vllm_guard.plugin.fixtures import CASE, DEPLOYMENT, GPU, TARGET
-
-_SUMMARY_LENGTH = 400
+from pytest_vllm_guard.deployment.description import Deployment
+from pytest_vllm_guard.hardware.gpus import GpuTarget
+from pytest_vllm_guard.isolation.attachments import FINDING, Attachment
+from pytest_vllm_guard.kernels.registry import facts_of
+from pytest_vllm_guard.plugin.causes import lead_with_cause
+from pytest_vllm_guard.plugin.engine_fixtures import SETUP, compares_tokens
+from pytest_vllm_guard.plugin.fixtures import CASE, DEPLOYMENT, TARGET
+from pytest_vllm_guard.plugin.observing import OBSERVATION, Observation
 
 
-class Observer:
-    """In the process that runs a GPU test: says why it ended as it did."""
+@dataclass
+class CaseVerdict:
+    """What the run record needs to know of a GPU test, beyond its outcome."""
 
-    @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
-        __tracebackhide__ = True
-        if TARGET not in item.stash:
-            return (yield)
-        with _skipping_the_unchecked():
-            if SCENARIO in item.stash:
-                try:
-                    yield
-                except Exception:
-                    item.stash[SCENARIO].raise_if_broken()  # the cause, likely, of the test's own
-                    raise
-                item.stash[SCENARIO].finish()
-                return None
-            if SETUP in item.stash:
-                return (yield)
-            from pytest_vllm_guard.kernels.checking import watching
-            from pytest_vllm_guard.kernels.gpu import Gpu
-
-            with watching(Gpu(item.stash[TARGET])):
-                return (yield)
-
-    @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_runtest_setup(self) -> Generator[None]:
-        __tracebackhide__ = True
-        with _skipping_the_unchecked():
-            return (yield)
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(
-        self, item: pytest.Item, call: pytest.CallInfo[None]
-    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        report = yield
-        if TARGET in item.stash and report.failed and call.excinfo:
-            FINDING.put(report, _finding(call.excinfo.value))
-            if SERVER in item.stash:
-                report.__dict__["guard_logged_cause"] = cause_in_log(item.stash[SERVER].log())
-        if SCENARIO in item.stash:
-            report.__dict__["guard_facts"] = item.stash[SCENARIO].facts()
-        if METRICS in item.stash:
-            report.__dict__["guard_metrics"] = item.stash[METRICS]
-        if GPU in item.stash:
-            report.__dict__["guard_emulated"] = set(item.stash[GPU].emulations) == {True}
-        return report
+    gpu: GpuTarget
+    stack: dict[str, str]
+    """Under xdist this is a worker's, which may be on another machine."""
+    ran_on: Place | None
+    evidence: str | None
+    checks: list[Check]
+    case: dict[str, Any] | None
+    size: int
+    of_deployment: bool
+    failure_family: str | None = None
+    known_bug: str | None = None
+    fixed_bug: str | None = None
+    deployment: Deployment | None = None
+    """Only the first verdict of each GPU class carries it."""
 
 
-@contextlib.contextmanager
-def _skipping_the_unchecked() -> Iterator[None]:
-    __tracebackhide__ = True
-    try:
-        yield
-    except NotChecked as reason:
-        raise pytest_internals.skip_at_the_test(str(reason)) from None
+VERDICT = Attachment("guard_verdict", CaseVerdict)
 
 
-def _finding(error: BaseException) -> Finding:
-    if isinstance(error, CheckFailed):
-        return Finding.of_check(error)
-    kind: FindingKind = "harness" if isinstance(error, HarnessError) else "exception"
-    name = "Harness error" if kind == "harness" else type(error).__name__
-    summary = " ".join(shorten_paths(f"{name}: {error}").partition("\n\nTraceback")[0].split())[
-        :_SUMMARY_LENGTH
-    ]
-    return Finding(kind, summary, "" if kind == "harness" else origin_of(error))
-
-
-def _evidence(item: pytest.Item, report: pytest.TestReport) -> Evidence:
+def _evidence(item: pytest.Item, seen: Observation) -> Evidence:
     target = item.stash[TARGET]
-    if target == CPU_PLATFORM and compares_tokens(item):
-        return "cpu-engine"
-    if getattr(report, "guard_emulated", False):
-        return "emulated"
-    return "host-only" if target.simulated else "hardware"
+    outputs: Outputs
+    if SETUP in item.stash:
+        outputs = "compared" if compares_tokens(item) else "not compared"
+    else:
+        outputs = "compared" if seen.is_emulated or not target.simulated else "not computed"
+    return evidence_for(target.place, outputs)
+
+
+def _facts(item: pytest.Item, seen: Observation) -> dict[str, Any] | None:
+    if CASE in item.stash:
+        return facts_of(item.stash[CASE])
+    return seen.facts or (item.stash[SETUP].facts() if SETUP in item.stash else None)
 
 
 class Judge:
-    """In the supervisor: completes each report before any other plugin sees it."""
+    """Runs in the supervisor, and completes each report before any other plugin sees it."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._known_bugs_fail = config.getoption("guard_known") == "fail"
@@ -129,57 +83,60 @@ class Judge:
         item = self._item
         if item is not None and TARGET in item.stash:
             if report.when == "call" or not report.passed:
-                report.__dict__["guard"] = self._judge(item, item.stash[TARGET], report)
+                VERDICT.put(report, self._judge(item, report))
             if report.when == "teardown":  # JUnit takes a test's properties from this one
                 report.user_properties = [*report.user_properties, *self._properties.items()]
         return (yield)
 
-    def _judge(
-        self, item: pytest.Item, target: GpuTarget, report: pytest.TestReport
-    ) -> dict[str, Any]:
-        finding = FINDING.get(report)
+    def _judge(self, item: pytest.Item, report: pytest.TestReport) -> CaseVerdict:
+        target, finding = item.stash[TARGET], FINDING.get(report)
+        seen = OBSERVATION.get(report) or Observation()  # a crash leaves none
         skipped = report.skipped and not hasattr(report, "wasxfail")
-        checked = (
-            report.when == "call" and not skipped and not (finding and finding.kind == "harness")
+        is_our_error = finding is not None and finding.kind == "harness"
+        is_checked = report.when == "call" and not skipped and not is_our_error
+        evidence = _evidence(item, seen) if is_checked else None
+        facts = _facts(item, seen)
+        verdict = CaseVerdict(
+            gpu=target,
+            stack=versions(),
+            ran_on=target.place if evidence else None,
+            evidence=evidence.name if evidence else None,
+            checks=seen.checks if evidence else [],
+            case=facts,
+            size=item.stash[CASE].size if CASE in item.stash else (facts or {}).get("requests", 0),
+            of_deployment=DEPLOYMENT in item.stash,
         )
-        evidence = _evidence(item, report) if checked else None
-        case = item.stash.get(CASE, None)
-        subject = case or item.stash.get(SETUP, None)
-        facts = getattr(report, "guard_facts", None) or (subject.facts() if subject else None)
-        mark = item.get_closest_marker("known_bug")
-        marked = mark.args[0] if mark else None
-        verdict = {
-            "gpu": vars(target),
-            "stack": versions(),
-            "evidence": evidence,
-            "case": facts,
-            "size": case.size if case else (facts or {}).get("requests", 0),
-            "known_bug": None,
-            "fixed_bug": None,
-            "family": None,
-            "of_deployment": DEPLOYMENT in item.stash,
-        }
         if DEPLOYMENT in item.stash and target.gpu_class not in self._described:
             self._described.add(target.gpu_class)  # under xdist, only a worker has resolved it
-            verdict["deployment"] = dataclasses.asdict(item.stash[DEPLOYMENT])
-        self._properties.setdefault("guard_evidence", evidence or "not checked")
-        self._properties["guard_gpu"] = str(target)
+            verdict.deployment = item.stash[DEPLOYMENT]
         if report.failed:
-            report.sections.append(("vllm-guard", f"{target}: {evidence or 'not checked'}"))
-            if finding and (family := lead_with_cause(report, finding, versions().get("vllm"))):
-                verdict["family"] = self._properties["guard_cause"] = family
-        if (
-            facts
-            and finding
-            and (bug := known_bugs.identify(facts, target, finding, versions(), marked))
-        ):
-            verdict["known_bug"] = self._properties["guard_known_bug"] = bug.id
-            self._apply(bug, finding, report)
-        elif facts and report.passed and marked:
-            bug = known_bugs.catalogue()[marked]
-            is_hidden = bug.in_kernel and evidence == "host-only"
-            verdict["fixed_bug"] = bug.id if bug.can_show(facts, target) and not is_hidden else None
+            report.sections.append(("vllm-guard", f"{target}: {verdict.evidence or 'not checked'}"))
+        if report.failed and finding:
+            release = versions().get("vllm")
+            verdict.failure_family = lead_with_cause(report, finding, seen.logged_cause, release)
+
+        mark = item.get_closest_marker("known_bug")
+        expected = mark.args[0] if mark else None
+        if facts and finding:
+            if bug := known_bugs.identify(facts, target, finding, versions(), expected):
+                verdict.known_bug = bug.id
+                self._apply(bug, finding, report)
+        elif facts and report.passed and expected:
+            bug = known_bugs.catalogue()[expected]
+            is_hidden = bug.in_kernel and not (evidence and evidence.has_numbers)
+            verdict.fixed_bug = bug.id if bug.can_show(facts, target) and not is_hidden else None
+        self._note_properties(verdict)
         return verdict
+
+    def _note_properties(self, verdict: CaseVerdict) -> None:
+        self._properties.setdefault("guard_evidence", verdict.evidence or "not checked")
+        given = {
+            "guard_gpu": str(verdict.gpu),
+            "guard_checks": " ".join(verdict.checks),
+            "guard_cause": verdict.failure_family,
+            "guard_known_bug": verdict.known_bug,
+        }
+        self._properties.update({name: value for name, value in given.items() if value})
 
     def _apply(self, bug: known_bugs.KnownBug, finding: Finding, report: pytest.TestReport) -> None:
         note = f"known bug {bug.id}: {bug.advice(versions())}"

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
-from typing import cast
 
 from pytest_vllm_guard.core.errors import SetupError
+from pytest_vllm_guard.core.evidence import evidence_for
 from pytest_vllm_guard.core.findings import Finding
 from pytest_vllm_guard.core.installed import versions
 from pytest_vllm_guard.deployment.description import Deployment, Judgement
 from pytest_vllm_guard.hardware.gpus import GpuTarget
-from pytest_vllm_guard.report.record import Gpu, Result, RunRecord
-from pytest_vllm_guard.report.rerun import in_this_python
+from pytest_vllm_guard.report.commands import in_this_python
+from pytest_vllm_guard.report.record import Result, RunRecord
 from pytest_vllm_guard.report.verdict import CHECK_PREFIX, judge_run
 
 
@@ -23,7 +22,7 @@ def record_of(deployment: Deployment, gpu: GpuTarget, arguments: Sequence[str]) 
         ["pytest_vllm_guard", *(w for w in arguments if not w.startswith("--json="))]
     )
     record.results = [_result(each, gpu, rerun) for each in deployment.judgements]
-    record.gpus = {gpu.gpu_class: cast(Gpu, dataclasses.asdict(gpu))}
+    record.add_gpu(gpu)
     record.deployments = {gpu.gpu_class: deployment}
     record.complete, record.selected = True, len(record.results)
     record.exit_status = int(judge_run(record).status)
@@ -36,7 +35,8 @@ def _result(judgement: Judgement, gpu: GpuTarget, rerun: str) -> Result:
     if judgement.outcome == "not_checked":
         result.reason = text
     else:
-        result.evidence = "host-only"  # on a real GPU too, as no kernel ran
+        result.evidence = evidence_for(gpu.place, "not computed").name
+        result.ran_on, result.checks = gpu.place, ["configuration"]
     if judgement.outcome == "failed":
         result.finding, result.rerun = Finding("check", text), rerun
     return result

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from pytest_vllm_guard.core.errors import Status
+from pytest_vllm_guard.core.evidence import falls_short
 from pytest_vllm_guard.deployment.description import Deployment
 from pytest_vllm_guard.report.record import Result, RunRecord
 from pytest_vllm_guard.report.verdict import (
@@ -38,7 +39,6 @@ _TONES = {
     UNCHECKED: "unchecked",
 }
 _GIVEN = (f"{CHECK_PREFIX}-", f"{CHECK_PREFIX}VLLM_")
-_STRENGTH = {None: 0, "host-only": 1, "emulated": 2, "cpu-engine": 2, "hardware": 3}
 
 
 def compare(old: RunRecord, new: RunRecord) -> Verdict:
@@ -88,8 +88,7 @@ def _place(
         return REGRESSED if was_checked else NEWLY_FAILING, new
     if old is None or not was_checked:
         return None
-    is_weaker = _STRENGTH[new.evidence] < _STRENGTH[old.evidence]
-    if is_weaker and (old.is_failing or new.evidence == "host-only"):
+    if falls_short(new.evidence, old.evidence, old.is_failing):
         how = "failed" if old.is_failing else "passed"
         reason = f"{how} with {old.evidence} evidence before, and passes with only {new.evidence}"
         return NEWLY_UNCHECKED, _unchecked(new, reason)

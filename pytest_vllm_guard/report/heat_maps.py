@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import bisect
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from pytest_vllm_guard.core.evidence import KINDS
 from pytest_vllm_guard.kernels.attention.case import UNPAGED_APIS
 from pytest_vllm_guard.report.record import Result, RunRecord
 
@@ -23,9 +25,11 @@ COLUMNS = [*(f"≤{name}" for name in LENGTHS), "more"]
 STATES = {  # a cell shows the first of these that it has
     "failed": ("\N{BALLOT X}", "failed"),
     "known": ("!", "known bug with no fix"),
-    "hardware": ("\N{CHECK MARK}", "passed on hardware"),
-    "emulated": ("\N{CHECK MARK}", "passed, emulated"),
-    "host-only": ("\N{WHITE CIRCLE}", "passed, host-only: no numbers checked"),
+    **{
+        name: ("\N{CHECK MARK}" if kind.has_numbers else "\N{WHITE CIRCLE}", kind.passed)
+        for name, kind in KINDS.items()
+    },
+    "other": ("\N{WHITE CIRCLE}", "passed, with another kind of evidence"),
     "unchecked": ("?", "not checked"),
 }
 
@@ -52,16 +56,12 @@ def heat_maps(record: RunRecord) -> list[HeatMap]:
     limits = list(LENGTHS.values())
     counts: dict[tuple[str, int], dict[tuple[str, int], Counter[str]]]
     counts = defaultdict(lambda: defaultdict(Counter))
-    for result in record.results:
+    for result in filter(_is_mapped, record.results):
         case = result.case or {}
-        head_size, length, page = map(case.get, ("head_size", "longest_kv", "page_size"))
-        if isinstance(head_size, int) and isinstance(length, int):
-            row = str(page) if page in _USUAL_PAGES else "other"
-            place = (
-                "none" if case.get("api") in UNPAGED_APIS else row,
-                bisect.bisect_left(limits, length),
-            )
-            counts[result.gpu or "", head_size][place][_state(result)] += 1
+        row = str(case["page_size"]) if case.get("page_size") in _USUAL_PAGES else "other"
+        row = "none" if case.get("api") in UNPAGED_APIS else row
+        column = bisect.bisect_left(limits, case["longest_kv"])
+        counts[result.gpu or "", case["head_size"]][row, column][_state(result)] += 1
     order = [*map(str, _USUAL_PAGES), "other", "none"]
     return [
         HeatMap(
@@ -80,7 +80,21 @@ def heat_maps(record: RunRecord) -> list[HeatMap]:
 def _state(result: Result) -> str:
     if result.is_failing:
         return "known" if result.outcome == "xfailed" else "failed"
-    return result.evidence if result.is_checked and result.evidence in STATES else "unchecked"
+    if not (result.is_checked and result.evidence):
+        return "unchecked"
+    return result.evidence if result.evidence in KINDS else "other"
+
+
+def legend(records: Iterable[RunRecord]) -> dict[str, tuple[str, str]]:
+    """The states that the maps of these runs have."""
+    mapped = (result for record in records for result in record.results if _is_mapped(result))
+    present = set(map(_state, mapped))
+    return {state: look for state, look in STATES.items() if state in present}
+
+
+def _is_mapped(result: Result) -> bool:
+    case = result.case or {}
+    return isinstance(case.get("head_size"), int) and isinstance(case.get("longest_kv"), int)
 
 
 def _cell(counts: Counter[str] | None) -> Cell | None:

@@ -8,14 +8,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, is_dataclass, replace
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, cast
 
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.core.files import read_text, write_whole
-from pytest_vllm_guard.core.findings import Evidence, Finding, Leak
+from pytest_vllm_guard.core.findings import Finding, Leak
 from pytest_vllm_guard.core.installed import versions
 from pytest_vllm_guard.core.secrets import hide_secrets
 from pytest_vllm_guard.deployment.description import Deployment
+from pytest_vllm_guard.hardware.gpus import GpuTarget
 
 FORMAT_VERSION = 1
 
@@ -28,7 +29,7 @@ class Result:
     outcome: Outcome
     seconds: float = 0.0
     gpu: str | None = None
-    evidence: Evidence | None = None
+    evidence: str | None = None
     case: dict[str, Any] | None = None
     size: int = 0
     reason: str | None = None
@@ -39,6 +40,9 @@ class Result:
     family: str | None = None
     rerun: str | None = None
     of_deployment: bool = False
+    ran_on: str | None = None
+    checks: list[str] | None = None
+    """None where the record does not say, as in those of the first release."""
 
     @property
     def is_harness_error(self) -> bool:
@@ -108,6 +112,9 @@ class RunRecord:
             tier=tier,
             stack=versions(),
         )
+
+    def add_gpu(self, gpu: GpuTarget) -> None:
+        self.gpus[gpu.gpu_class] = cast(Gpu, dict(vars(gpu)))
 
     def write(self, path: Path) -> None:
         fields = {"format_version": FORMAT_VERSION, **vars(self)}

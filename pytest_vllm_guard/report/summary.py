@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
+from pytest_vllm_guard.core.evidence import KINDS
 from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM
 from pytest_vllm_guard.report.record import Result, RunRecord
 from pytest_vllm_guard.report.verdict import (
@@ -13,10 +14,6 @@ from pytest_vllm_guard.report.verdict import (
     describe_gpus,
     describe_stack,
     what_happened,
-)
-
-_HOST_ONLY = (
-    "In a host-only case no kernel ran: its plan and launches were audited, and no numbers were."
 )
 
 
@@ -68,8 +65,8 @@ def _counts(results: list[Result], tier: str) -> Iterator[str]:
     for evidence, outcomes in by_evidence.items():
         counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common())
         yield f"Evidence {evidence} ({tier} tier): {counts}"
-    if any(r.evidence == "host-only" and r.gpu != CPU_PLATFORM.gpu_class for r in results):
-        yield _HOST_ONLY
+    on_gpus = {result.evidence for result in results if result.gpu != CPU_PLATFORM.gpu_class}
+    yield from (kind.caveat for name, kind in KINDS.items() if name in on_gpus and kind.caveat)
     if not by_evidence:
         yield NOTHING_CHECKED
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import json
 import os
 import sys
 import uuid
@@ -10,13 +11,14 @@ from pathlib import Path
 
 from pytest_vllm_guard.core.cache import cache_root, fingerprint
 from pytest_vllm_guard.core.installed import versions
-from pytest_vllm_guard.hardware.gpus import GpuTarget
+from pytest_vllm_guard.hardware.gpus import SIMULATED_CLASS_VARIABLE, GpuTarget
 from pytest_vllm_guard.hardware.profiles import PROFILES, Profile
 from pytest_vllm_guard.hardware.toolkit import find_toolkit
 from pytest_vllm_guard.hardware.variables import common_variables, flashinfer_architecture, prepend
 from pytest_vllm_guard.simulator.build.compilers import build_tools
 from pytest_vllm_guard.simulator.build.stand_in import build_libraries
 
+_REPLACED = "GUARD_SIMULATOR_REPLACED"
 _NO_REPOSITORY = "file:///nonexistent/"
 
 
@@ -27,7 +29,7 @@ def count_variables(count: int) -> dict[str, str]:
     }
 
 
-def simulator_variables(profile: Profile, libraries: Path) -> dict[str, str]:
+def stand_in_variables(profile: Profile, libraries: Path) -> dict[str, str]:
     description = (  # in the order that native/profile.h reads
         *profile.capability,
         profile.multiprocessors,
@@ -43,11 +45,9 @@ def simulator_variables(profile: Profile, libraries: Path) -> dict[str, str]:
         "LD_PRELOAD": prepend("LD_PRELOAD", libraries / "libcuda.so.1"),
         "LD_LIBRARY_PATH": prepend("LD_LIBRARY_PATH", libraries),
         **count_variables(1),
-        # One allocation a tensor, so that an overrun is seen and new memory is untouched.
-        "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",
         "PYTORCH_CUDA_ALLOC_CONF": "",
         "PYTORCH_ALLOC_CONF": "",
-        "TRITON_INTERPRET": "1",
+        "TRITON_INTERPRET": "0",  # the simulator compiles each kernel, and then interprets it,
         "TORCHDYNAMO_DISABLE": "1",
         "OMP_NUM_THREADS": "1",
     }
@@ -60,9 +60,11 @@ def simulated_variables(target: GpuTarget) -> dict[str, str]:
     """
     toolkit = find_toolkit(target.capability)
     tools, workspace, common = build_tools(toolkit), simulated_workspace(target), common_variables()
-    return {
+    variables = {
         **common,
-        **simulator_variables(PROFILES[target.gpu_class], build_libraries(toolkit)),
+        SIMULATED_CLASS_VARIABLE: target.gpu_class,
+        "PYTHONPATH": prepend("PYTHONPATH", Path(__file__).with_name("startup")),
+        **stand_in_variables(PROFILES[target.gpu_class], build_libraries(toolkit)),
         "PATH": os.pathsep.join((str(tools), common["PATH"])),
         "CUDA_HOME": str(toolkit.home),
         "FLASHINFER_CUDA_ARCH_LIST": flashinfer_architecture(target),
@@ -79,6 +81,15 @@ def simulated_variables(target: GpuTarget) -> dict[str, str]:
         "TRITON_CACHE_DIR": str(workspace / "triton"),
         "TVM_FFI_CACHE_DIR": str(workspace.parent / "tvm-ffi"),
     }
+    outside = variables_outside()
+    return {**variables, _REPLACED: json.dumps({name: outside.get(name) for name in variables})}
+
+
+def variables_outside() -> dict[str, str]:
+    """This process's variables as they would be if it were not on a simulated GPU."""
+    variables = dict(os.environ)
+    replaced = json.loads(variables.pop(_REPLACED, "{}"))
+    return {name: value for name, value in (variables | replaced).items() if value is not None}
 
 
 def simulated_workspace(target: GpuTarget) -> Path:

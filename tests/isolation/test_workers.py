@@ -14,7 +14,7 @@ import pytest
 
 from ci.maintain.running import CHECKOUT
 from pytest_vllm_guard.hardware.profiles import PROFILES
-from pytest_vllm_guard.simulator.environment import simulator_variables
+from pytest_vllm_guard.simulator.environment import stand_in_variables
 from tests.support.helpers import wait_until
 
 MIXED = """
@@ -116,7 +116,7 @@ def three_gpus(libraries, tmp_path):
         ["c++", "-shared", "-fPIC", source, "-o", driver / "libnvidia-ml.so.1"], check=True
     )
     return {
-        **simulator_variables(PROFILES["b200"], libraries),
+        **stand_in_variables(PROFILES["b200"], libraries),
         "LD_LIBRARY_PATH": f"{driver}:{libraries}",
         "CUDA_VISIBLE_DEVICES": "0,1,2",
         "USED_MIB": tmp_path / "used",

@@ -5,10 +5,13 @@ import subprocess
 
 import pytest
 
+from pytest_vllm_guard.core.toml import read_toml
 from pytest_vllm_guard.hardware.toolkit import find_toolkit
 from pytest_vllm_guard.simulator.build.compilers import explain_build_failure
 from pytest_vllm_guard.simulator.build.stand_in import CXX_FLAGS, NATIVE
+from pytest_vllm_guard.simulator.build.stubs import TABLE
 
+NVML = "libnvidia-ml.so.1"
 KERNELS = """
     #include <cuda.h>
     #include <cuda_runtime.h>
@@ -150,6 +153,39 @@ def test_a_users_own_kernel_is_executed_on_request(run_pytest, write):
         "in block (0, 0, 0), warp 0, at `st.global"
     )
     assert "1 case: the PTX executor does not know `pmevent`" in run.output
+    assert [r["checks"] for r in run.results.values()][:2] == [
+        ["refusals"],
+        ["refusals", "kernel-faults"],
+    ]
+
+    without = run_pytest("--guard-gpu=sim", "--guard-emulate=0", "-k", "right or stray")
+    assert set(without.outcomes.values()) == {"not_checked"}
+    assert "--guard-emulate is 0" in without.output
+
+
+@pytest.mark.usefixtures("kernels")
+def test_a_childs_kernels_and_faults_belong_to_its_test(run_pytest, write):
+    write("""
+        import subprocess, sys
+        def child(code, *flags):
+            start = "import ctypes, torch; kernels = ctypes.CDLL('./kernels.so'); "
+            return subprocess.check_output([sys.executable, *flags, "-c", start + code], text=True)
+        COUNT = ("out = torch.arange(4, dtype=torch.int32, device='cuda') * 0; "
+                 "kernels.launch_count(ctypes.c_void_p(out.data_ptr()), {}); print(out.tolist())")
+        def test_right(gpu):
+            with gpu.emulating(): assert child(COUNT.format(4)) == "[0, 1, 2, 3]\\n"
+        def test_stray(gpu):
+            with gpu.emulating(): child(COUNT.format(5))
+        def test_refused(gpu): child("kernels.launch(1, 1025, 0, 0)")
+        def test_without_our_python(gpu):
+            assert child("print(torch.ones(1, device='cuda').item())", "-I") == "1.0\\n"
+    """)
+    run = run_pytest("--guard-gpu=sim")
+    assert list(run.outcomes.values()) == ["passed", "failed", "failed", "error"]
+    _, stray, refused, escaped = summaries(run).values()
+    assert "count: out-of-bounds access" in stray
+    assert "refuse a block of 1025x1x1 threads" in refused
+    assert escaped.startswith("Harness error: torch launched its own vectorized_elementwise_kernel")
 
 
 def test_torch_and_the_fixtures_work_on_a_simulated_gpu(run_pytest, write, tmp_path):
@@ -171,7 +207,6 @@ def test_torch_and_the_fixtures_work_on_a_simulated_gpu(run_pytest, write, tmp_p
             record_property("drawn", seeded_randn(3).tolist())
         def test_large_buffers_take_no_memory(gpu):
             assert gpu.workspace(11 << 10)[-1].item() == 0
-        def test_too_large(gpu): gpu.workspace(13 << 10)
         def test_a_fork_is_refused_as_on_hardware():
             if os.fork() == 0: os._exit(torch.cuda._is_in_bad_fork())
             assert os.wait()[1] != 0
@@ -181,7 +216,6 @@ def test_torch_and_the_fixtures_work_on_a_simulated_gpu(run_pytest, write, tmp_p
     run = run_pytest("--guard-gpu=sim", "-v", "--junitxml=junit.xml")
     assert run.status == 0
     results = run.results
-    assert "too little free memory" in results.pop("test_too_large[rtx3060]")["reason"]
     assert {result["evidence"] for result in results.values()} == {"host-only"}
     first, second = (results[f"test_seeded[rtx3060-{n}]"]["properties"]["drawn"] for n in (0, 1))
     assert first == second
@@ -189,6 +223,15 @@ def test_torch_and_the_fixtures_work_on_a_simulated_gpu(run_pytest, write, tmp_p
     junit = (tmp_path / "junit.xml").read_text()
     assert junit.count('name="guard_evidence" value="host-only"') == len(results)
     assert "RTX 3060 (SIMULATED)" in junit
+
+
+def test_the_table_lists_exactly_the_calls_that_are_modelled(libraries):
+    def strong_symbols(name):
+        listing = subprocess.check_output(["nm", "-D", libraries / name], text=True)
+        return set(re.findall(r" T ((?:__)?(?:cu|nvml|nccl)\w+?)(?:_v\d)?$", listing, re.MULTILINE))
+
+    listed = [name for part in read_toml(TABLE).values() for each in part.values() for name in each]
+    assert sorted(listed) == sorted({*strong_symbols("libcuda.so.1"), *strong_symbols(NVML)})
 
 
 def test_a_missing_header_comes_with_its_remedy():

@@ -5,17 +5,16 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import importlib.util
-import os
 import re
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from typing import Any
-from unittest import mock
 
 from vllm import AsyncEngineArgs, SamplingParams, sampling_params
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from pytest_vllm_guard.core.errors import NotChecked
 from pytest_vllm_guard.core.probing import find
+from pytest_vllm_guard.core.variables import changed_variables
 from pytest_vllm_guard.engine.adapters.settings import engine_arguments, engine_variables
 from pytest_vllm_guard.engine.setups import EngineSetup
 from pytest_vllm_guard.hardware.gpus import GpuTarget
@@ -38,17 +37,19 @@ def import_what_starts_need() -> None:
 
 
 def check_features(setup: EngineSetup, target: GpuTarget) -> None:
-    with mock.patch.dict(os.environ):
+    with changed_variables(engine_variables(setup)):
         configure(setup, target)
 
 
 def configure(setup: EngineSetup, target: GpuTarget) -> Any:
-    """vLLM's own configuration, unless this release lacks something that the set-up asks for."""
+    """vLLM's own configuration, unless this release lacks something that the set-up asks for.
+
+    Call it, and use the engine, under the set-up's `engine_variables`.
+    """
     if StreamingInput is None:
         raise NotChecked("this vLLM has no streaming input; the engine suite needs 0.17.1")
     if setup.runner and not importlib.util.find_spec(_RUNNERS[setup.runner]):
         raise NotChecked(f"this vLLM has no {setup.runner.upper()} model runner")
-    os.environ.update(engine_variables(setup))
     with _heeding_refusals():
         config = AsyncEngineArgs(**engine_arguments(setup, target)).create_engine_config()
     if bool(config.scheduler_config.async_scheduling) != (setup.scheduling == "async"):

@@ -19,6 +19,16 @@ UNPAGED_APIS = ("ragged_prefill", "single_decode")
 # Drawing, paging and loading a key costs as much as so many queries attending to it.
 _ROWS_TO_FILL_A_KEY = 128
 
+_PREFILL_BACKENDS = ("fa2", "fa3", "trtllm-gen", "auto")
+_DECODE_BACKENDS = ("fa2", "cuda-core", "trtllm-gen")
+_BACKENDS = {
+    "paged_prefill": _PREFILL_BACKENDS,
+    "ragged_prefill": _PREFILL_BACKENDS,
+    "cascade": ("auto",),
+    "batch_decode": _DECODE_BACKENDS,
+    "single_decode": _DECODE_BACKENDS,
+    "vllm": ("default", "native", "triton", "flash_attn"),
+}
 _CHOICES = {
     "api": get_args(Api),
     "dtype": get_args(DataType),
@@ -59,6 +69,8 @@ class AttentionCase:
         for name, allowed in _CHOICES.items():
             if getattr(self, name) not in allowed:
                 raise ValueError(f"{name} must be one of {', '.join(allowed)}")
+        if self.backend not in (backends := _BACKENDS[self.api]):
+            raise ValueError(f"with {self.api}, backend must be one of {', '.join(backends)}")
         if not self.kv_lens or len(self.query_lens) != len(self.kv_lens):
             raise ValueError("query_lens and kv_lens need one entry for each request")
         if min(self.page_size, self.head_size, self.query_heads, self.kv_heads) < 1:

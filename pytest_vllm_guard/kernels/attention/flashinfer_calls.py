@@ -14,6 +14,7 @@ import torch
 from pytest_vllm_guard.core.errors import NotChecked
 from pytest_vllm_guard.core.paging import write_rows
 from pytest_vllm_guard.core.probing import accepts, require
+from pytest_vllm_guard.kernels.attention.call import Attended, PlannedCall
 from pytest_vllm_guard.kernels.attention.case import AttentionCase
 from pytest_vllm_guard.kernels.attention.flashinfer_plans import read_plan
 from pytest_vllm_guard.kernels.attention.flashinfer_support import (
@@ -24,10 +25,8 @@ from pytest_vllm_guard.kernels.attention.flashinfer_support import (
 )
 from pytest_vllm_guard.kernels.attention.inputs import (
     FP8,
-    Attended,
     Inputs,
     PageTable,
-    PlannedCall,
     int32,
     offsets,
 )
@@ -38,7 +37,7 @@ from pytest_vllm_guard.kernels.gpu import Gpu
 FINITE_POISON = 256.0
 
 
-def plan(case: AttentionCase, gpu: Gpu) -> PlannedCall:
+def prepare(case: AttentionCase, gpu: Gpu) -> PlannedCall:
     fp8_queries = takes_fp8_queries(case)
     inputs = Inputs(case, gpu, fp8_queries)
     planner = _trtllm if case.backend == "trtllm-gen" else _PLANNERS[case.api]

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import functools
 import itertools
-import zlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 
 from pytest_vllm_guard.kernels.attention.case import AttentionCase
-from pytest_vllm_guard.kernels.attention.plans import Plan, Requests
+from pytest_vllm_guard.kernels.attention.plans import Requests
 from pytest_vllm_guard.kernels.attention.stress import Side, stress
 from pytest_vllm_guard.kernels.gpu import Gpu
+from pytest_vllm_guard.kernels.seeds import seed_for
 
 FP8 = torch.float8_e4m3fn
 
@@ -112,10 +110,6 @@ class Inputs:
         return tensor
 
 
-def seed_for(name: str) -> int:
-    return zlib.crc32(name.encode())
-
-
 class PageTable:
     """Where each request's tokens lie in a paged cache. Page 0 is left unused, as in vLLM."""
 
@@ -169,22 +163,3 @@ class PageTable:
             page, within = np.divmod(np.arange(start, end), self.page_size)
             rows.append(pages[page] * self.page_size + within)
         return torch.from_numpy(np.concatenate(rows))
-
-
-class Attended(NamedTuple):
-    output: torch.Tensor
-    log2_sums: torch.Tensor | None = None
-    """Each row's log-sum-exp in base 2, where the API gives it: [token, head]."""
-
-
-@dataclass(frozen=True)
-class PlannedCall:
-    """A case that the library has planned and not yet run."""
-
-    inputs: Inputs
-    plans: Sequence[Plan]
-    """In the order in which their kernels are launched."""
-    run: Callable[[], Attended]
-    multiplies_in_fp8: bool = False
-    slowness: float = 1
-    """Of emulating its kernels, against the PTX executor."""

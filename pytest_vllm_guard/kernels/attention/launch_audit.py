@@ -20,13 +20,7 @@ _MERGE = re.compile("MergeStates")
 _HELPER = re.compile("Merge|reshape_and_cache|quant|[rR]eduction|reduce_segments")
 
 
-def audit_refusals(log: DeviceLog) -> None:
-    if log.refusals:
-        raise _fault(f"the GPU would refuse {log.refusals[0]}")
-
-
 def audit_launches(case: AttentionCase, plans: Sequence[Plan], log: DeviceLog) -> None:
-    audit_refusals(log)
     # The merge kernel loops over its work, so its occupancy only sizes its grid.
     if any(not _MERGE.search(kernel) for kernel in log.estimated_occupancy):
         raise NotChecked("the plan depends on the registers of a kernel that was not compiled here")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import random
 
@@ -9,24 +10,13 @@ import torch
 
 from pytest_vllm_guard.core.errors import CheckFailed
 from pytest_vllm_guard.kernels.attention.case import AttentionCase
+from pytest_vllm_guard.kernels.comparison import RELATIVE, largest_share, row_errors
 
 _ALL_ROWS_UP_TO = 256
 _SAMPLED_ROWS = 32
 _TILE_EDGES = (16, 64, 128, 192)
 # fp32 knows a logit only to a share of its size, and a weight is off by as much as its logit.
 _LOGIT_ERROR = 4 * torch.finfo(torch.float32).eps
-_RELATIVE = " of the row's largest value"
-
-
-def tolerance(output_dtype: torch.dtype, multiplies_in_fp8: bool) -> float:
-    """The error allowed, as a share of the largest element in the same row of the reference.
-
-    A kernel rounds three times: the weights, each chunk's result, and the output. In fp8 the
-    weights' rounding swamps the rest. A log-sum-exp may be off by as much, as it is a logarithm.
-    """
-    if multiplies_in_fp8:
-        return float(torch.finfo(torch.float8_e4m3fn).eps)
-    return 3 * float(torch.finfo(output_dtype).eps)
 
 
 def rows_to_check(queries: int) -> list[int]:
@@ -100,31 +90,16 @@ def compare(
         is_masked = expected_sums.isinf()
         limits = allowed + _LOGIT_ERROR * expected_sums.abs().masked_fill(is_masked, 0)
         got = own_output[rows].float()
-        scales = expected.abs().amax(-1).masked_fill(is_masked, 1)
-        errors = (got - expected).abs().amax(-1) / scales
-        what = "" if got.any() else " (the request's output is all zeros)"
-        worst = max(worst, _judge("output", index, rows, errors, limits, _RELATIVE + what))
-        if sums is not None:
+        name_place = functools.partial(_name_place, index, rows)
+        unit = RELATIVE + ("" if got.any() else " (the request's output is all zeros)")
+        share = largest_share("output", row_errors(got, expected), limits, name_place, unit)
+        worst = max(worst, share)
+        if sums is not None:  # a logarithm, so its absolute error is a relative one
             got = sums[tokens[rows]]
             errors = (got - expected_sums).abs().masked_fill(got == expected_sums, 0)
-            worst = max(worst, _judge("log-sum-exp", index, rows, errors, limits, ""))
+            worst = max(worst, largest_share("log-sum-exp", errors, limits, name_place, ""))
     return worst
 
 
-def _judge(
-    check: str,
-    request: int,
-    rows: torch.Tensor,
-    errors: torch.Tensor,
-    limits: torch.Tensor,
-    unit: str,
-) -> float:
-    shares = (errors / limits).nan_to_num(torch.inf, torch.inf)
-    row, head = divmod(int(shares.argmax()), errors.shape[1])
-    if (share := float(shares[row, head])) > 1:
-        raise CheckFailed(
-            check,
-            f"request {request}, query {int(rows[row])}, head {head} is off by "
-            f"{errors[row, head]:.4f}{unit}; {limits[row, head]:.4f} is allowed",
-        )
-    return share
+def _name_place(request: int, rows: torch.Tensor, row: int, head: int) -> str:
+    return f"request {request}, query {int(rows[row])}, head {head}"

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,15 +13,14 @@ from vllm.forward_context import set_forward_context
 from pytest_vllm_guard.core.errors import NotChecked
 from pytest_vllm_guard.core.probing import accepts, call_with_known, find, require
 from pytest_vllm_guard.kernels.attention import flashinfer_calls
+from pytest_vllm_guard.kernels.attention.call import Attended, PlannedCall
 from pytest_vllm_guard.kernels.attention.case import AttentionCase
 from pytest_vllm_guard.kernels.attention.flashinfer_plans import read_plan
 from pytest_vllm_guard.kernels.attention.flashinfer_support import TRTLLM_KERNEL
 from pytest_vllm_guard.kernels.attention.inputs import (
     FP8,
-    Attended,
     Inputs,
     PageTable,
-    PlannedCall,
     int32,
     offsets,
 )
@@ -36,8 +34,6 @@ from pytest_vllm_guard.kernels.attention.vllm_layer import (
     layer_for,
 )
 from pytest_vllm_guard.kernels.gpu import Gpu
-from pytest_vllm_guard.simulator.cuda import runtime
-from pytest_vllm_guard.simulator.ops.cache_write import CacheWrites
 
 _USUAL_CONTEXT = 1 << 17
 _USUAL_REQUESTS = 32
@@ -56,14 +52,12 @@ _ONE_KERNEL = {
 _INTERPRETER_SLOWNESS = 20
 
 
-def plan(case: AttentionCase, gpu: Gpu) -> PlannedCall:
+def prepare(case: AttentionCase, gpu: Gpu) -> PlannedCall:
     if case.backend == "flash_attn" and gpu.simulated:
         raise NotChecked("FlashAttention is machine code only, and needs a real GPU")
     case = _decodes_first(case)
     inputs = Inputs(case, gpu)
     layer = layer_for(_settings(inputs), gpu.device)
-    if gpu.simulated:  # an fp8 layer starts DeepGEMM, which attention does not use
-        runtime.forget_probes()
     table = PageTable(case, layer.spec.block_size)
     with layer.current():
         builder = layer.new_builder(gpu.device)
@@ -105,8 +99,6 @@ def _decodes_first(case: AttentionCase) -> AttentionCase:
 
 def _settings(inputs: Inputs) -> LayerSettings:
     case = inputs.case
-    if case.backend not in _BACKENDS:
-        raise ValueError(f"through vLLM, the backend must be one of {', '.join(_BACKENDS)}")
     return LayerSettings(
         _BACKENDS[case.backend],
         case.query_heads,
@@ -242,7 +234,7 @@ def _forward(
     computed = _computed(case)
     if inputs.gpu.runs_kernels:
         inputs.poison_cache(cache, table, poison)
-    with layer.current(), _simulating(inputs):
+    with layer.current():
         if any(computed):
             starts = [0] * len(computed)
             keys, values = _scaled_rows(inputs, starts, computed)
@@ -265,19 +257,6 @@ def _forward(
 def _scaled_rows(inputs: Inputs, starts: Sequence[int], ends: Sequence[int]) -> list[torch.Tensor]:
     keys, values = inputs.context_rows(starts, ends)
     return [keys * KEY_FACTOR, values * VALUE_FACTOR] if inputs.gpu.runs_kernels else [keys, values]
-
-
-@contextlib.contextmanager
-def _simulating(inputs: Inputs) -> Iterator[None]:
-    gpu = inputs.gpu
-    with contextlib.ExitStack() as stack:
-        if gpu.simulated and gpu.runs_kernels:
-            stack.enter_context(CacheWrites())
-        if gpu.simulated and inputs.case.backend == "triton":
-            from pytest_vllm_guard.simulator.triton.launches import simulating
-
-            stack.enter_context(simulating(gpu.target.capability, interprets=gpu.runs_kernels))
-        yield
 
 
 def _write_cache(

@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import functools
 import json
-import os
 import re
 import sys
 import tempfile
@@ -21,6 +20,7 @@ from vllm.engine.arg_utils import EngineArgs
 
 from pytest_vllm_guard.core.errors import NotChecked
 from pytest_vllm_guard.core.probing import call_with_known, find, require
+from pytest_vllm_guard.core.variables import changed_variables
 
 LAYER_NAME = "model.layers.0.self_attn.attn"
 # The layer is given keys and values that are larger by these, and scales that undo it exactly.
@@ -54,6 +54,8 @@ class LayerSettings:
 @dataclass(frozen=True)
 class Layer:
     settings: LayerSettings
+    variables: dict[str, str | None]
+    """Older releases take the choice of backend from these. None means unset."""
     config: Any
     module: Any
     spec: Any
@@ -68,7 +70,7 @@ class Layer:
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        with set_current_vllm_config(self.config):
+        with changed_variables(self.variables), set_current_vllm_config(self.config):
             yield
 
     def new_builder(self, device: torch.device) -> Any:
@@ -105,7 +107,14 @@ class Layer:
 
 @functools.lru_cache(maxsize=1)
 def layer_for(settings: LayerSettings, device: torch.device) -> Layer:
-    config = configure(settings)
+    options, variables = _choose_backend(settings.backend, settings.allow_trtllm)
+    with changed_variables(variables):
+        return _build_layer(settings, variables, _configure(settings, options), device)
+
+
+def _build_layer(
+    settings: LayerSettings, variables: dict[str, str | None], config: Any, device: torch.device
+) -> Layer:
     attention = require("Attention", "vllm.model_executor.layers.attention", "vllm.attention.layer")
     window = settings.window
     with set_current_vllm_config(config):
@@ -131,9 +140,7 @@ def layer_for(settings: LayerSettings, device: torch.device) -> Layer:
         if settings.fp8_cache:
             for side, factor in (("k", KEY_FACTOR), ("v", VALUE_FACTOR)):
                 _set_scale(module, f"_{side}_scale", factor)
-        # vLLM's own route where attention is no custom op: the simulator cannot see inside one.
-        module.use_direct_call = True
-        return Layer(settings, config, module, *_cache_format(module, config))
+        return Layer(settings, variables, config, module, *_cache_format(module, config))
 
 
 def _set_scale(module: Any, name: str, factor: float) -> None:
@@ -144,7 +151,7 @@ def _set_scale(module: Any, name: str, factor: float) -> None:
     setattr(module, f"{name}_float", factor)
 
 
-def configure(settings: LayerSettings) -> Any:
+def _configure(settings: LayerSettings, backend_options: dict[str, Any]) -> Any:
     options = {
         "skip_tokenizer_init": True,
         "dtype": _name_of(settings.dtype),
@@ -156,7 +163,7 @@ def configure(settings: LayerSettings) -> Any:
         "swap_space": 0,
         "disable_cascade_attn": False,
         "enforce_eager": not settings.cuda_graph,
-        **_choose_backend(settings.backend, settings.allow_trtllm),
+        **backend_options,
     }
     compilation = require("CompilationConfig", "vllm.config")
     if settings.backend == "TRITON_ATTN":
@@ -198,7 +205,10 @@ def _register_model() -> None:
     ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)
 
 
-def _choose_backend(backend: str, allow_trtllm: bool) -> dict[str, Any]:
+def _choose_backend(
+    backend: str, allow_trtllm: bool
+) -> tuple[dict[str, Any], dict[str, str | None]]:
+    """Returns the engine's options and the variables. A release takes one or the other."""
     # vLLM remembers these choices for the life of a process, as a server has one deployment.
     for name in ("vllm.utils.flashinfer", "vllm.attention.selector", "vllm.v1.attention.selector"):
         for value in vars(sys.modules[name]).values() if name in sys.modules else ():
@@ -207,16 +217,14 @@ def _choose_backend(backend: str, allow_trtllm: bool) -> dict[str, Any]:
     if "attention_config" in {field.name for field in dataclasses.fields(EngineArgs)}:
         config = require("AttentionConfig", "vllm.config")
         trtllm = None if allow_trtllm else False
-        return {"attention_config": config(backend=backend, use_trtllm_attention=trtllm)}
+        return {"attention_config": config(backend=backend, use_trtllm_attention=trtllm)}, {}
     names = getattr(find("_Backend", "vllm.platforms.interface"), "__members__", ())
     # While there were two engines, some backends had a name for each.
     is_suffixed = backend not in names and f"{backend}_VLLM_V1" in names
-    os.environ["VLLM_ATTENTION_BACKEND"] = f"{backend}_VLLM_V1" if is_suffixed else backend
-    if allow_trtllm:
-        os.environ.pop("VLLM_USE_TRTLLM_ATTENTION", None)
-    else:
-        os.environ["VLLM_USE_TRTLLM_ATTENTION"] = "0"
-    return {}
+    return {}, {
+        "VLLM_ATTENTION_BACKEND": f"{backend}_VLLM_V1" if is_suffixed else backend,
+        "VLLM_USE_TRTLLM_ATTENTION": None if allow_trtllm else "0",
+    }
 
 
 def _cache_format(module: Any, config: Any) -> tuple[Any, Any]:

@@ -8,21 +8,27 @@ from pathlib import Path
 from pytest_vllm_guard.core.cache import build_once, contents_of, fingerprint, run_compiler
 from pytest_vllm_guard.core.errors import HARNESS_EXIT_STATUS
 from pytest_vllm_guard.hardware.toolkit import Toolkit, wheel_folders
+from pytest_vllm_guard.simulator.build import stubs
 
 NATIVE = Path(__file__).parents[1] / "cuda" / "native"
 CXX_FLAGS = ("-std=c++17", "-O2", "-fPIC", f"-DGUARD_COMPILE_FAILED_STATUS={HARNESS_EXIT_STATUS}")
 
-_LEFT_TO_THE_REAL_RUNTIME = {"cudaRuntimeGetVersion"}
+_PRELOADED = ("runtime", "driver", "cublas", "nccl")
 
 
 def build_libraries(toolkit: Toolkit) -> Path:
     """Returns a folder with our `libcuda.so.1` and `libnvidia-ml.so.1`."""
     own_headers = toolkit.home / "include"
-    releases = _headers_by_release([own_headers, *wheel_folders("*/include")])
+    declaring = [own_headers, *wheel_folders("*/include")]
+    releases = _headers_by_release(declaring)
 
     def build(folder: Path) -> None:
-        stubs = folder / "unmodelled.cpp"
-        stubs.write_text(_unmodelled_stubs(list(releases.values())))
+        def stubs_of(name: str, libraries: tuple[str, ...], declared: set[str]) -> Path:
+            path = folder / f"{name}.cpp"
+            path.write_text(stubs.source(stubs.generated_calls(libraries), declared))
+            run_compiler("CXX", "-fPIC", "-c", path, "-o", path.with_suffix(".o"))
+            return path.with_suffix(".o")
+
         objects = [folder / f"properties{release}.o" for release in releases]
         for headers, output in zip(releases.values(), objects, strict=True):
             includes = ("-isystem", str(headers), "-isystem", str(own_headers))
@@ -31,15 +37,17 @@ def build_libraries(toolkit: Toolkit) -> Path:
             )
         separate = ("properties.cpp", "nvml.cpp")
         sources = [path for path in sorted(NATIVE.glob("*.cpp")) if path.name not in separate]
+        cuda = stubs_of("cuda", _PRELOADED, stubs.declared_calls(declaring))
         for name, inputs in {
-            "libcuda.so.1": [*sources, stubs, *objects],
-            "libnvidia-ml.so.1": [NATIVE / "nvml.cpp"],
+            "libcuda.so.1": [*sources, cuda, *objects],
+            "libnvidia-ml.so.1": [NATIVE / "nvml.cpp", stubs_of("nvml", ("nvml",), set())],
         }.items():
             flags = (*CXX_FLAGS, "-isystem", str(own_headers), "-shared", f"-Wl,-soname,{name}")
             run_compiler("CXX", *flags, *inputs, "-ldl", "-o", folder / name)
 
-    contract = (NATIVE.parents[1] / "ptx" / "executor.h").read_bytes()
-    inputs = (contents_of(NATIVE), contract, Path(__file__).read_bytes(), toolkit, releases)
+    others = (NATIVE.parents[1] / "ptx" / "executor.h", stubs.TABLE, __file__, stubs.__file__)
+    texts = [*contents_of(NATIVE), *(Path(each).read_bytes() for each in others)]
+    inputs = (texts, toolkit, declaring)
     return build_once(f"simulator/{fingerprint(*inputs)}", build)
 
 
@@ -53,18 +61,3 @@ def _headers_by_release(folders: list[Path]) -> dict[int, Path]:
             if version := re.search(r"define\s+CUDART_VERSION\s+(\d+)", text):
                 found.setdefault(int(version[1]) // 1000, folder)
     return found
-
-
-def _unmodelled_stubs(folders: list[Path]) -> str:
-    """A weak definition of every CUDA function, which logs its name and fails."""
-    names: set[str] = set()
-    for folder in folders:
-        for header in ("cuda.h", "cuda_runtime_api.h"):
-            text = (folder / header).read_text(errors="replace")
-            names.update(re.findall(r"\b(?:CUDAAPI|CUDARTAPI)\s+(cu\w+)\s*\(", text))
-            names.update(re.findall(r"\b(cu(?:da)?[A-Z]\w+_v\d)\b", text))
-    stubs = (
-        f'__attribute__((weak)) int {name}() {{ return guard_unmodelled("{name}"); }}\n'
-        for name in sorted(names - _LEFT_TO_THE_REAL_RUNTIME)
-    )
-    return f'extern "C" {{\nint guard_unmodelled(const char*);\n{"".join(stubs)}}}\n'

@@ -14,12 +14,12 @@ from vllm.v1.attention.backends import triton_attn
 from vllm.v1.worker import gpu_worker, utils
 
 from pytest_vllm_guard.simulator.cpu_platform import attention, streams
-from pytest_vllm_guard.simulator.triton import interpreter as triton_interpreter
+from pytest_vllm_guard.simulator.triton import interpreter
 
 _DEFAULT_KV_BYTES = 32 << 20
 
 streams.install()
-triton_interpreter.install()
+interpreter.prepare_for_cpu_tensors()
 triton_attn.unified_attention = attention.attend
 triton_attn.triton_reshape_and_cache_flash = attention.write_cache
 _apply_bitmask = xgrammar.apply_token_bitmask_inplace

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import ctypes
 import functools
 import os
@@ -12,12 +13,16 @@ from pathlib import Path
 
 from pytest_vllm_guard.core.demangling import readable_names
 from pytest_vllm_guard.core.errors import HarnessError, SetupError
-from pytest_vllm_guard.simulator.build.executor import build_executor
+from pytest_vllm_guard.core.variables import changed_variables
+from pytest_vllm_guard.simulator.cuda import log
 from pytest_vllm_guard.simulator.cuda.runtime import library
 
 _MOST_THREADS = 8
 _MOST_STEPS = 1 << 28
 """In one block: some seconds' worth."""
+_EXECUTOR_VARIABLE = "GUARD_SIMULATED_EXECUTOR"
+
+_skipping = contextvars.ContextVar("skipping", default=False)
 
 
 @dataclass(frozen=True)
@@ -30,23 +35,60 @@ class Ending:
 
 @contextlib.contextmanager
 def executing(threads: int | None = None, executor: Path | None = None) -> Iterator[None]:
-    """After a kernel that does not finish, the others are only logged."""
-    library().guard_limit_executor(threads or _share_of_cores(), ctypes.c_uint64(_MOST_STEPS))
-    with _using(_load(executor).guard_execute):
+    """Within this, kernels are executed from their PTX, in processes that start meanwhile too.
+
+    After a kernel that does not finish, the others are only logged.
+    """
+    path = str(executor or _default_executor())
+    earlier = _use(path, threads)
+    try:
+        with changed_variables({_EXECUTOR_VARIABLE: path}):
+            yield
+    finally:
+        library().guard_swap_executor(ctypes.c_void_p(earlier))
+
+
+def is_executing() -> bool:
+    return bool(os.environ.get(_EXECUTOR_VARIABLE))
+
+
+def follow_the_parent() -> None:
+    """A new process executes kernels if it was started within `executing`."""
+    library()
+    if is_executing():
+        _use(os.environ[_EXECUTOR_VARIABLE], None)
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """Within this, the PTX executor passes over this thread's launches."""
+    earlier = library().guard_pause(True)
+    try:
         yield
+    finally:
+        library().guard_pause(earlier)
 
 
-def paused() -> contextlib.AbstractContextManager[None]:
-    return _using(None)
+@contextlib.contextmanager
+def skipping() -> Iterator[None]:
+    """Within this, not even Triton's kernels run. Everywhere else they are interpreted."""
+    token = _skipping.set(True)
+    try:
+        yield
+    finally:
+        _skipping.reset(token)
+
+
+def is_skipping() -> bool:
+    return _skipping.get()
 
 
 def take_ending() -> Ending | None:
-    """Of a kernel that ended early since the last call."""
-    text = library().guard_take_ending().decode(errors="replace")
-    if not text:
-        return None
-    kind, kernel, why = text.split("\t", 2)
-    return Ending(kind, short_name(kernel), why)
+    """The first kernel that ended early since the last call."""
+    for line in log.take_endings():
+        kind, kernel, why = line.split("\t", 2)
+        return Ending(kind, short_name(kernel), why)
+    return None
 
 
 def short_name(mangled: str) -> str:
@@ -55,19 +97,22 @@ def short_name(mangled: str) -> str:
     return name.rpartition("::")[2]
 
 
-@contextlib.contextmanager
-def _using(executor: object) -> Iterator[None]:
-    earlier = library().guard_swap_executor(executor)
-    try:
-        yield
-    finally:
-        library().guard_swap_executor(ctypes.c_void_p(earlier))
+def _use(executor: str, threads: int | None) -> int | None:
+    """Returns the one that was in use."""
+    library().guard_limit_executor(threads or _share_of_cores(), ctypes.c_uint64(_MOST_STEPS))
+    earlier: int | None = library().guard_swap_executor(_load(executor).guard_execute)
+    return earlier
+
+
+_load = functools.cache(ctypes.CDLL)
 
 
 @functools.cache
-def _load(path: Path | None) -> ctypes.CDLL:
+def _default_executor() -> Path:
+    from pytest_vllm_guard.simulator.build.executor import build_executor
+
     try:
-        return ctypes.CDLL(str(path or build_executor()))
+        return build_executor()
     except SetupError as error:
         raise HarnessError(str(error)) from error
 

@@ -1,8 +1,17 @@
-"""What the simulated GPU was asked to do."""
+"""What the simulated GPU was asked to do, by this process and by those that it started."""
 
 from __future__ import annotations
 
+import os
+from collections import defaultdict
 from dataclasses import dataclass
+
+from pytest_vllm_guard.simulator.cuda.runtime import library
+
+_CHILDREN_VARIABLE = "GUARD_SIMULATED_LOG"  # as in native/log.cpp
+
+_unread: dict[str, list[str]] = defaultdict(list)
+_from_children: int | None = None
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,55 @@ class DeviceLog:
     refusals: tuple[str, ...] = ()
     """Calls that a real GPU of this class would have failed."""
     unmodelled: tuple[str, ...] = ()
+    escapes: tuple[str, ...] = ()
+    """torch's own kernels, which should have run on the CPU and so computed nothing."""
     estimated_occupancy: tuple[str, ...] = ()
     """Kernels whose occupancy was asked for while their register count was unknown."""
     asked_about_clusters: bool = False
+
+
+def start_afresh() -> None:
+    """Drops what is logged so far. From now on, the log has descendants' problems too."""
+    global _from_children
+    _from_children = os.memfd_create("simulated GPU's log")
+    os.environ[_CHILDREN_VARIABLE] = f"{os.getpid()}:/proc/{os.getpid()}/fd/{_from_children}"
+    take_log()
+    library().cudaGetLastError()
+
+
+def take_log() -> DeviceLog:
+    _read()
+    return DeviceLog(
+        launches=tuple(map(_parse_launch, _unread.pop("launch", ()))),
+        refusals=tuple(_unread.pop("refused", ())),
+        unmodelled=tuple(_unread.pop("unmodelled", ())),
+        escapes=tuple(_unread.pop("escaped", ())),
+        estimated_occupancy=tuple(_unread.pop("estimated", ())),
+        asked_about_clusters=bool(_unread.pop("clusters", ())),
+    )
+
+
+def take_endings() -> list[str]:
+    """One line for each kernel that the PTX executor could not finish."""
+    _read()
+    return _unread.pop("ending", [])
+
+
+def _read() -> None:
+    text = library().guard_take_log()
+    is_ours = os.environ.get(_CHILDREN_VARIABLE, "").startswith(f"{os.getpid()}:")
+    while is_ours and _from_children is not None and (more := os.read(_from_children, 1 << 16)):
+        text += more
+    for line in text.decode(errors="replace").splitlines():
+        kind, _, rest = line.partition("\t")
+        _unread[kind].append(rest)
+
+
+def _parse_launch(text: str) -> Launch:
+    kernel, origin, grid, block, shared_memory = text.split("\t")
+    return Launch(kernel, origin, _parse_size(grid), _parse_size(block), int(shared_memory))
+
+
+def _parse_size(text: str) -> tuple[int, int, int]:
+    x, y, z = map(int, text.split("x"))
+    return x, y, z

@@ -1,7 +1,11 @@
-"""Stands in for the kernel behind vLLM's cache write, which its wheel has as machine code only."""
+"""Stands in for the kernel behind vLLM's cache write, which its wheel has as machine code only.
+
+vLLM's own launcher runs. Then torch moves the rows, with the arguments that the launcher got.
+"""
 
 from __future__ import annotations
 
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -9,31 +13,34 @@ import torch
 from pytest_vllm_guard.core.errors import HarnessError
 from pytest_vllm_guard.core.paging import write_rows
 from pytest_vllm_guard.simulator.cuda import execution
-from pytest_vllm_guard.simulator.ops.shadows import EagerMode, shadows
+from pytest_vllm_guard.simulator.ops.shadows import shadow
 
-_OPERATION = "_C_cache_ops::reshape_and_cache_flash"
+_CACHE_TYPES = ("auto", "bfloat16", "float16", "fp8")
+# Every call passes this key last, in any mode, before it reaches the operation's CUDA kernel.
+_KEY = torch._C.DispatchKey.BackendSelect
+
+_library: Any = None
 
 
-class CacheWrites(EagerMode):
-    """vLLM's launcher runs, and then torch moves the rows, with the very arguments that it got."""
+def install(_torch: ModuleType) -> None:
+    """The dispatcher keeps the registration until vLLM defines the operation."""
+    global _library
+    _library = torch.library.Library("_C_cache_ops", "IMPL")
+    _library.impl("reshape_and_cache_flash", _write_cache, _KEY.name, with_keyset=True)
 
-    def __torch_dispatch__(
-        self, operation: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        if operation.name() != _OPERATION:
-            return operation(*args, **(kwargs or {}))
-        if len(args) != 8 or kwargs or args[5] not in ("auto", "bfloat16", "float16", "fp8"):
-            raise HarnessError(f"we do not recognise the arguments of {operation._schema}")
-        with execution.paused():
-            operation(*args)
-        with shadows([*args[:5], *args[6:]]) as tensors:
-            keys, values, key_cache, value_cache, slots, key_scale, value_scale = tensors
-            for rows, cache, scale in (
-                (keys, key_cache, key_scale),
-                (values, value_cache, value_scale),
-            ):
-                stored = (
-                    (rows.float() / scale).to(torch.float8_e4m3fn) if args[5] == "fp8" else rows
-                )
-                write_rows(cache, slots, stored)
-        return None
+
+def _write_cache(dispatch_keys: Any, *args: Any) -> None:
+    operation = torch.ops._C_cache_ops.reshape_and_cache_flash.default
+    below = dispatch_keys.remove(_KEY)
+    if not (execution.is_executing() and args[0].is_cuda):
+        operation.redispatch(below, *args)
+        return
+    if len(args) != 8 or args[5] not in _CACHE_TYPES:
+        raise HarnessError(f"we do not recognise the arguments of {operation._schema}")
+    with execution.paused():
+        operation.redispatch(below, *args)
+    keys, values, key_cache, value_cache, slots = map(shadow, args[:5])
+    key_scale, value_scale = map(shadow, args[6:])
+    for rows, cache, scale in ((keys, key_cache, key_scale), (values, value_cache, value_scale)):
+        stored = (rows.float() / scale).to(torch.float8_e4m3fn) if args[5] == "fp8" else rows
+        write_rows(cache, slots, stored)

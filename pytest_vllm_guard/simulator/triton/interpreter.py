@@ -1,4 +1,4 @@
-"""Readies Triton's interpreter, which runs vLLM's own kernels."""
+"""Runs a Triton kernel in Triton's interpreter, and mends what that gets wrong."""
 
 from __future__ import annotations
 
@@ -10,15 +10,114 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 from triton.language.extra import libdevice
-from triton.runtime import interpreter
+from triton.runtime import JITFunction, interpreter
+
+from pytest_vllm_guard.core.errors import HarnessError
+from pytest_vllm_guard.simulator.cuda.runtime import host_address
+from pytest_vllm_guard.simulator.triton import floats
+
+_ABSENT = object()
+_Change = tuple[Any, str, Any]
+
+
+def interpret(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
+    """The kernel works in place, on the simulated GPU's memory."""
+    __tracebackhide__ = True
+    floats.install()
+    for_interpreter, for_compiler = _languages()
+    _apply(for_interpreter)
+    try:
+        _InPlace(_interpreted(kernel.fn).rewrite(), kernel.arg_names, grid)(**arguments)
+    except interpreter.InterpreterError as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        if isinstance(cause, AssertionError):  # the kernel's own
+            raise
+        # The kernel has compiled, so it is the interpreter that lacks something.
+        name = kernel.fn.__name__
+        raise HarnessError(f"Triton's interpreter cannot run {name}: {cause!r}") from error
+    finally:
+        _apply(for_compiler)
+
+
+def prepare_for_cpu_tensors() -> None:
+    """For a process under TRITON_INTERPRET=1, which has no GPU and compiles nothing."""
+    _apply(_languages()[0])
+
+
+class _InPlace(interpreter.GridExecutor):  # type: ignore[misc]
+    """Copying each tensor to the CPU and back would touch every page of a KV cache."""
+
+    def __call__(self, **arguments: Any) -> None:
+        convert = interpreter._implicit_cvt
+
+        def converting(argument: Any) -> Any:
+            converted = convert(argument)
+            if hasattr(argument, "data_ptr") and argument.data_ptr():
+                converted.handle.data[:] = host_address(argument.data_ptr())
+            return converted
+
+        interpreter._implicit_cvt = converting
+        try:
+            super().__call__(**arguments)
+        finally:
+            interpreter._implicit_cvt = convert
+
+    def _init_args_hst(self, positional: Any, named: Any) -> tuple[Any, Any]:
+        return positional, named
+
+    def _restore_args_dev(self, *_: Any) -> None:
+        pass
 
 
 @functools.cache
-def install() -> None:
-    _accept_bools()
-    libdevice.log1p = lambda x: tl.log(x.to(tl.float64) + 1).to(x.dtype)  # it has no libdevice
-    _patch_the_language_once()
+def _interpreted(function: Any) -> Any:
+    return interpreter.InterpretedFunction(function)
+
+
+@functools.cache
+def _languages() -> tuple[list[_Change], list[_Change]]:
+    """The changes that fit Triton's language to the interpreter, and those that undo them.
+
+    Triton would work them out again at each call of a function, and older releases never undo them.
+    """
+    owners = [tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.core.tensor_descriptor_base]
+    owners += [libdevice, JITFunction]
+    before = [dict(vars(owner)) for owner in owners]
+    interpreter._patch_lang(SimpleNamespace(__globals__={"language": tl, "core": tl.core}))
+    _mend_the_language()
+    changed = [
+        (owner, name, value, earlier.get(name, _ABSENT))
+        for owner, earlier in zip(owners, before, strict=True)
+        for name, value in vars(owner).items()
+        if value is not earlier.get(name, _ABSENT)
+    ]
+    interpreter._patch_lang = lambda _function: SimpleNamespace(restore=lambda: None)
     object.__setattr__(interpreter.interpreter_builder.options, "sanitize_overflow", False)
+    _accept_bools()
+    return (
+        [(owner, name, value) for owner, name, value, _ in changed],
+        [(owner, name, earlier) for owner, name, _, earlier in changed],
+    )
+
+
+def _apply(changes: list[_Change]) -> None:
+    for owner, name, value in changes:
+        if value is _ABSENT:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, value)
+
+
+def _mend_the_language() -> None:
+    tl.range = _loop
+    libdevice.log1p = lambda x: tl.log(x.to(tl.float64) + 1).to(x.dtype)  # it has no libdevice
+    # A kernel calls other jitted functions, and some of those as methods of a tensor.
+    JITFunction.__call__ = lambda self, *args, **kwargs: _interpreted(self.fn)(*args, **kwargs)
+    JITFunction.__get__ = lambda self, tensor, _owner=None: (
+        self if tensor is None else functools.partial(self, tensor)
+    )
 
 
 def _accept_bools() -> None:
@@ -42,18 +141,3 @@ class _Index(int):
 
 def _loop(*bounds: Any, **_hints: Any) -> Iterator[_Index]:
     return map(_Index, range(*bounds))
-
-
-def _patch_the_language_once() -> None:
-    """Doing and undoing it at each launch is half of a step's time."""
-    patch, patched = interpreter._patch_lang, set()
-    scope = SimpleNamespace(restore=lambda: None)
-
-    def patching(function: Any) -> Any:
-        if id(function.__globals__) not in patched:
-            patched.add(id(function.__globals__))
-            patch(function)
-            tl.range = _loop
-        return scope
-
-    interpreter._patch_lang = patching

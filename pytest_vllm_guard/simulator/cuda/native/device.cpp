@@ -70,7 +70,6 @@ cudaError_t cudaSetDevice(int device) {
   return is_device(device) ? cudaSuccess : fail(cudaErrorInvalidDevice);
 }
 cudaError_t cudaDriverGetVersion(int* version) { return answer(version, kDriverVersion); }
-cudaError_t cudaDeviceSynchronize() { return cudaSuccess; }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) {
   if (auto known = attribute(which)) return answer(value, *known);
@@ -84,22 +83,12 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
 
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* s, unsigned, int) { return new_handle(s); }
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* s, unsigned) { return new_handle(s); }
-cudaError_t cudaStreamDestroy(cudaStream_t) { return cudaSuccess; }
-cudaError_t cudaStreamSynchronize(cudaStream_t) { return cudaSuccess; }
-cudaError_t cudaStreamQuery(cudaStream_t) { return cudaSuccess; }
-cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t, unsigned) { return cudaSuccess; }
-cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) { return cudaSuccess; }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
   return answer(status, cudaStreamCaptureStatusNone);
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { return new_handle(event); }
-cudaError_t cudaEventRecord(cudaEvent_t, cudaStream_t) { return cudaSuccess; }
-cudaError_t cudaEventRecordWithFlags(cudaEvent_t, cudaStream_t, unsigned) { return cudaSuccess; }
-cudaError_t cudaEventQuery(cudaEvent_t) { return cudaSuccess; }
-cudaError_t cudaEventSynchronize(cudaEvent_t) { return cudaSuccess; }
-cudaError_t cudaEventDestroy(cudaEvent_t) { return cudaSuccess; }
 
 // These are named by label, as their declarations differ between CUDA releases.
 cudaError_t capture_info(cudaStream_t, cudaStreamCaptureStatus*) asm("cudaStreamGetCaptureInfo");
@@ -127,6 +116,18 @@ cudaError_t entry_point(const char* name, void** function, unsigned long long, i
 cudaError_t entry_point_by_version(const char* name, void** function, unsigned,
                                    unsigned long long flags, int* result) {
   return entry_point(name, function, flags, result);
+}
+
+// NVIDIA's Python bindings look up every call in this way, and most are then stubs.
+CUresult cuGetProcAddress(const char* name, void** function, int, cuuint64_t,
+                          CUdriverProcAddressQueryResult* result) {
+  return as_driver(entry_point(name, function, 0, reinterpret_cast<int*>(result)));
+}
+
+CUresult cuDeviceGetCount(int* count) { return as_driver(cudaGetDeviceCount(count)); }
+
+CUresult cuDeviceGet(CUdevice* device, int index) {
+  return is_device(index) ? as_driver(answer(device, index)) : CUDA_ERROR_INVALID_DEVICE;
 }
 
 CUresult cuDriverGetVersion(int* version) { return as_driver(cudaDriverGetVersion(version)); }

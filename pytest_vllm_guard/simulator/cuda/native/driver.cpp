@@ -68,6 +68,20 @@ Module functions_in(const char* image) {
   return functions;
 }
 
+bool is_ptx(const char* image) {
+  image += std::strspn(image, " \n");
+  return !std::strncmp(image, "//", 2) || !std::strncmp(image, ".version", 8);
+}
+
+Module entries_in(const char* ptx) {
+  Module functions;
+  for (const char* at = ptx; (at = std::strstr(at, ".entry "));) {
+    at += std::strlen(".entry ");
+    functions.emplace(at, std::strcspn(at, "( \n"));
+  }
+  return functions;
+}
+
 }  // namespace
 
 extern "C" {
@@ -75,10 +89,15 @@ extern "C" {
 void guard_set_scarce_clusters(bool scarce) { clusters_are_scarce = scarce; }
 
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+  // Libraries load a few lines of PTX to find out what the GPU can do.
+  if (const auto* text = static_cast<const char*>(image); text && is_ptx(text)) {
+    *module = reinterpret_cast<CUmodule>(new Module(entries_in(text)));
+    return CUDA_SUCCESS;
+  }
   const auto* header = static_cast<const Elf64_Ehdr*>(image);
   if (!image || std::strncmp(static_cast<const char*>(image), ELFMAG, SELFMAG) ||
       header->e_machine != EM_CUDA) {
-    return static_cast<CUresult>(guard_unmodelled("cuModuleLoadData of what is not a cubin"));
+    return static_cast<CUresult>(guard_unmodelled("cuModuleLoadData of neither PTX nor a cubin"));
   }
   *module = reinterpret_cast<CUmodule>(new Module(functions_in(static_cast<const char*>(image))));
   return CUDA_SUCCESS;

@@ -12,11 +12,7 @@ ptx::Execute executor = nullptr;
 unsigned host_threads;
 uint64_t most_steps;
 uint64_t launches = 0;
-
-std::string& ending() {
-  static auto* text = new std::string;
-  return *text;
-}
+thread_local bool paused = false;
 
 // How nvcc embeds device code: a wrapper points to a header, which its entries follow.
 struct Wrapper {
@@ -56,14 +52,15 @@ const char* find_ptx(const void* fat_binary) {
 // Later kernels would read what this one did not write.
 void stop(const char* kind, const Kernel& kernel, const char* why) {
   executor = nullptr;
-  ending() = join("\t", kind, kernel.name, why);
+  report_problem(join("\t", "ending", kind, kernel.name, why));
 }
 
 }  // namespace
 
 void execute(const Kernel& kernel, const LaunchShape& shape, void** arguments) {
+  auto held = lock();  // No other thread may free what the kernel uses.
   ++launches;
-  if (!executor) return;
+  if (!executor || paused) return;
   const char* text = find_ptx(kernel.fat_binary);
   if (!text) return stop("binary", kernel, "");
   const auto& [grid, block, shared_memory, cluster] = shape;
@@ -89,12 +86,8 @@ ptx::Execute guard_swap_executor(ptx::Execute function) {
   return std::exchange(guard::executor, function);
 }
 
-// Why a kernel ended early since the last call, or nothing if none did.
-const char* guard_take_ending() {
-  thread_local std::string taken;
-  taken = std::exchange(guard::ending(), {});
-  return taken.c_str();
-}
+// Returns what it was before. While a thread is paused, its launches are only logged.
+bool guard_pause(bool pause) { return std::exchange(guard::paused, pause); }
 
 uint64_t guard_count_launches() { return guard::launches; }
 

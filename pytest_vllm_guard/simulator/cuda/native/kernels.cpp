@@ -60,6 +60,10 @@ Kernel& kernel_at(const void* handle) {
 cudaError_t launch(const void* handle, const LaunchShape& shape, void** arguments) {
   const Kernel& kernel = kernel_at(handle);
   const auto& [grid, block, shared_memory, cluster] = shape;
+  if (kernel.library->find("/libtorch_") != std::string::npos) {
+    report_problem(join("\t", "escaped", kernel.name));
+    return cudaSuccess;
+  }
   if (!volume(grid) || grid.x > kMaxGridWidth || std::max(grid.y, grid.z) > kMaxGridHeight) {
     return refuse(cudaErrorInvalidConfiguration, "a grid of ", describe(grid), " blocks");
   }
@@ -119,9 +123,6 @@ extern "C" {
 
 void** __cudaRegisterFatBinary(void* fat_binary) { return static_cast<void**>(fat_binary); }
 
-void __cudaRegisterFatBinaryEnd(void**) {}
-void __cudaUnregisterFatBinary(void**) {}
-void __cudaRegisterVar() {}
 char __cudaInitModule(void**) { return 1; }
 
 void __cudaRegisterFunction(void** fat_binary, const char* host_function, char*, const char* name) {

@@ -19,6 +19,15 @@ constexpr Resources kAssumedResources = {32, 0};
 thread_local LaunchShape pushed_shape;
 thread_local cudaStream_t pushed_stream;
 
+// A handle for a kernel that no library has registered.
+const void* kernel_named(const char* name) {
+  static auto* names = new std::set<std::string>;
+  auto held = lock();
+  const std::string& kept = *names->insert(name).first;
+  kernel_at(&kept).name = kept.c_str();
+  return &kept;
+}
+
 }  // namespace
 
 extern "C" {
@@ -63,15 +72,16 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* fu
 // As Triton launches: the kernel gets the shared memory that it asks for, if there is so much.
 void guard_launch_compiled(const char* name, unsigned x, unsigned y, unsigned z, unsigned threads,
                            int shared) {
-  static auto* names = new std::set<std::string>;
   auto held = lock();
-  const std::string& handle = *names->insert(name).first;
-  kernel_at(&handle).name = handle.c_str();
-  if (!set_kernel_attribute(&handle, cudaFuncAttributeMaxDynamicSharedMemorySize, shared)) {
-    launch(&handle, {{x, y, z}, threads, static_cast<size_t>(shared)}, nullptr);
+  const void* handle = kernel_named(name);
+  if (!set_kernel_attribute(handle, cudaFuncAttributeMaxDynamicSharedMemorySize, shared)) {
+    launch(handle, {{x, y, z}, threads, static_cast<size_t>(shared)}, nullptr);
   }
   cudaGetLastError();  // The log has any refusal.
 }
+
+// For a call of a library whose kernels, and their shapes, are its own secret.
+int guard_launch_machine_code(const char* call) { return launch(kernel_named(call), {}, nullptr); }
 
 cudaError_t cudaFuncSetAttribute(const void* function, cudaFuncAttribute attribute, int value) {
   return set_kernel_attribute(function, attribute, value);

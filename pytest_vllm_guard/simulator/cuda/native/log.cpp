@@ -1,5 +1,9 @@
 #include "log.h"
 
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <cstdlib>
 #include <utility>
 
 namespace guard {
@@ -55,6 +59,17 @@ void append_to_log(const std::string& line) {
   pending().append(line).push_back('\n');
 }
 
+void report_problem(const std::string& line) {
+  append_to_log(line);
+  char* setting = std::getenv("GUARD_SIMULATED_LOG");  // PID:PATH
+  if (!setting || std::strtol(setting, &setting, 10) == getpid() || *setting != ':') return;
+  if (const int file = open(setting + 1, O_WRONLY | O_APPEND | O_CLOEXEC); file >= 0) {
+    const std::string text = line + '\n';
+    [[maybe_unused]] const ssize_t written = write(file, text.data(), text.size());
+    close(file);
+  }
+}
+
 cudaError_t fail(cudaError_t error) { return last_error = error; }
 
 }  // namespace guard
@@ -69,7 +84,7 @@ const char* guard_take_log() {
 }
 
 int guard_unmodelled(const char* call) {
-  guard::append_to_log(guard::join("\t", "unmodelled", call));
+  guard::report_problem(guard::join("\t", "unmodelled", call));
   // The runtime and the driver give "not supported" the same number.
   return guard::fail(cudaErrorNotSupported);
 }

@@ -1,4 +1,4 @@
-// The record of what the simulated GPU was asked to do, which cuda/runtime.py reads.
+// The record of what the simulated GPU was asked to do, which cuda/log.py reads.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -22,13 +22,16 @@ std::string join(const char* separator, const Parts&... parts) {
 
 void append_to_log(const std::string& line);
 
+// Logs a line here, and also tells the test that started this process.
+void report_problem(const std::string& line);
+
 // Sets the error that cudaGetLastError returns, and returns it.
 cudaError_t fail(cudaError_t error);
 
 // Fails a call as a real GPU would. Logged, since some callers ignore the status.
 template <typename... Parts>
 cudaError_t refuse(cudaError_t error, const Parts&... reason) {
-  append_to_log("refused\t" + join("", reason...));
+  report_problem("refused\t" + join("", reason...));
   return fail(error);
 }
 

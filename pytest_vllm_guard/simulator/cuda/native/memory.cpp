@@ -1,5 +1,6 @@
 // Device memory. A device pointer is unreadable, so that a host dereference faults as it does with
 // a real GPU. Its bytes live in a shadow mapping that takes no RAM until it is written.
+#include <dlfcn.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -28,6 +29,15 @@ struct Memory {
 Memory& memory() {
   static auto* state = new Memory;
   return *state;
+}
+
+// It throws torch's OutOfMemoryError. See ops/allocator.py.
+using Raiser = void (*)(size_t size);
+Raiser (*find_raiser)() = nullptr;
+
+bool is_torchs_allocator(const void* caller) {
+  Dl_info found;
+  return dladdr(caller, &found) && found.dli_fname && std::strstr(found.dli_fname, "libc10_cuda");
 }
 
 size_t page_size() { return sysconf(_SC_PAGESIZE); }
@@ -121,8 +131,15 @@ extern "C" {
 
 void* guard_host_address(const void* pointer) { return locate(pointer).bytes; }
 
+void guard_on_out_of_memory(Raiser (*find)()) { find_raiser = find; }
+
 cudaError_t cudaMalloc(void** pointer, size_t size) {
-  return allocate(pointer, size, cudaMemoryTypeDevice);
+  const cudaError_t error = allocate(pointer, size, cudaMemoryTypeDevice);
+  if (error && find_raiser && is_torchs_allocator(__builtin_return_address(0))) {
+    cudaGetLastError();  // torch's allocator checks that none is pending.
+    if (const Raiser raise = find_raiser()) raise(size);
+  }
+  return error ? fail(error) : error;
 }
 
 cudaError_t cudaHostAlloc(void** pointer, size_t size, unsigned) {

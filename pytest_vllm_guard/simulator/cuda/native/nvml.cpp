@@ -6,7 +6,7 @@
 
 namespace {
 
-enum Status { kSuccess = 0, kInvalidArgument = 2 };
+enum Status { kSuccess = 0, kInvalidArgument = 2, kNotSupported = 3 };
 
 struct MemoryInfo {
   unsigned long long total, free, used;
@@ -16,10 +16,6 @@ struct MemoryInfo {
 
 extern "C" {
 
-Status nvmlInit() { return kSuccess; }
-Status nvmlInit_v2() { return kSuccess; }
-Status nvmlInitWithFlags(unsigned) { return kSuccess; }
-Status nvmlShutdown() { return kSuccess; }
 const char* nvmlErrorString(Status) { return "an error from the simulated GPU"; }
 
 Status nvmlDeviceGetCount_v2(unsigned* count) {
@@ -57,4 +53,22 @@ Status nvmlSystemGetConfComputeState(unsigned state[3]) {
   state[0] = state[1] = state[2] = 0;
   return kSuccess;
 }
+
+// torch looks up all that follow before it can say that memory has run out.
+Status nvmlDeviceGetHandleByPciBusId_v2(const char*, const void** device) {
+  return nvmlDeviceGetHandleByIndex_v2(0, device);
+}
+
+Status nvmlDeviceGetComputeRunningProcesses(const void*, unsigned* count) {
+  *count = 0;
+  return kSuccess;
+}
+
+Status nvmlSystemGetCudaDriverVersion_v2(int* version) {
+  *version = guard::kDriverVersion;
+  return kSuccess;
+}
+
+Status nvmlDeviceGetNvLinkRemoteDeviceType() { return kNotSupported; }
+Status nvmlDeviceGetNvLinkRemotePciInfo_v2() { return kNotSupported; }
 }

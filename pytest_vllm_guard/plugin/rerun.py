@@ -2,17 +2,10 @@
 
 from __future__ import annotations
 
-import os
-import shlex
-import sys
-from typing import TYPE_CHECKING
+import pytest
 
-from pytest_vllm_guard.core.secrets import hide_secrets
-from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM
-from pytest_vllm_guard.report.record import Gpu
-
-if TYPE_CHECKING:
-    import pytest
+from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM, GpuTarget
+from pytest_vllm_guard.report.commands import in_this_python
 
 _DEFAULTS = {
     "tier": "quick",
@@ -24,26 +17,19 @@ _DEFAULTS = {
 }
 
 
-def rerun_command(config: pytest.Config, test: str, gpu: Gpu | None) -> str:
+def rerun_command(config: pytest.Config, test: str, gpu: GpuTarget | None) -> str:
     file, separator, name = test.partition("::")
     path, here = config.rootpath / file, config.invocation_params.dir
     path = path.relative_to(here) if path.is_relative_to(here) else path
     words = ["pytest", f"{path}{separator}{name}"]
-    if gpu and gpu["simulated"]:
+    if gpu and gpu.simulated:
         words += ["--guard-gpu=sim"]
-        is_engine = gpu["gpu_class"] == CPU_PLATFORM.gpu_class
+        is_engine = gpu == CPU_PLATFORM
         if not is_engine:
-            words += ["-m", gpu["gpu_class"]]
+            words += ["-m", gpu.gpu_class]
         elif config.getoption("guard_deployment") and config.getoption("markexpr"):
             words += ["-m", config.getoption("markexpr")]
     for option, default in _DEFAULTS.items():
         if (value := config.getoption(f"guard_{option}")) != default:
             words.append(f"--guard-{option}={value}")
     return in_this_python(words)
-
-
-def in_this_python(words: list[str]) -> str:
-    """A module and its arguments, as a shell command."""
-    search_path = os.environ.get("PYTHONPATH")
-    prefix = f"PYTHONPATH={shlex.quote(search_path)} " if search_path else ""
-    return prefix + shlex.join([sys.executable, "-m", *hide_secrets(words)])

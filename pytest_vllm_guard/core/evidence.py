@@ -1,0 +1,86 @@
+"""What a result can claim: where its test ran, which checks it made, and what that is worth.
+
+A record may hold names that a later release added. Readers keep them, and never rank them.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+Place = Literal["gpu", "simulated-gpu", "cpu-platform"]
+Outputs = Literal["compared", "not compared", "not computed"]
+Check = Literal[
+    "configuration",
+    "plan",
+    "launches",
+    "refusals",
+    "kernel-faults",
+    "numbers",
+    "start",
+    "progress",
+    "invariants",
+    "tokens",
+]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """A kind of evidence, which sums up a result's place and checks in one word."""
+
+    name: str
+    strength: int
+    """A pass with less of it does not show that an earlier failure is fixed."""
+    place: Place | None
+    outputs: Outputs | None
+    passed: str
+    """How a report describes a pass."""
+    caveat: str = ""
+    """What the summary adds when a run on a GPU has this kind."""
+
+    @property
+    def has_numbers(self) -> bool:
+        return self.outputs == "compared"
+
+
+HOST_ONLY = Evidence(
+    "host-only",
+    1,
+    None,
+    None,
+    "passed, host-only: no numbers checked",
+    "In a host-only case no kernel ran: its plan and launches were audited, and no numbers were.",
+)
+KINDS = {
+    kind.name: kind
+    for kind in (
+        Evidence("hardware", 3, "gpu", "compared", "passed on hardware"),
+        Evidence("emulated", 2, "simulated-gpu", "compared", "passed, emulated"),
+        Evidence("cpu-engine", 2, "cpu-platform", "compared", "passed on the CPU platform"),
+        Evidence(
+            "served",
+            2,
+            "gpu",
+            "not compared",
+            "passed on hardware: no numbers checked",
+            "In a served case a real server ran on the GPU, and its tokens were not compared.",
+        ),
+        HOST_ONLY,
+    )
+}
+
+
+def evidence_for(place: Place, outputs: Outputs) -> Evidence:
+    matches = (kind for kind in KINDS.values() if (kind.place, kind.outputs) == (place, outputs))
+    return next(matches, HOST_ONLY)
+
+
+def falls_short(new: str | None, old: str | None, was_failing: bool) -> bool:
+    """Whether a pass with the new evidence leaves open what the old result had settled."""
+    if new == old or old is None:
+        return False
+    if new is None:
+        return was_failing
+    if new not in KINDS or old not in KINDS:
+        return True
+    return KINDS[new].strength < KINDS[old].strength and (was_failing or new == HOST_ONLY.name)

@@ -1,0 +1,47 @@
+"""The rule by which every kernel family compares an output with its fp32 reference."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+from pytest_vllm_guard.core.errors import CheckFailed
+
+RELATIVE = " of the row's largest value"
+
+
+def tolerance(output_dtype: torch.dtype, multiplies_in_fp8: bool = False) -> float:
+    """The error allowed, as a share of the largest element in the same row of the reference.
+
+    A kernel may round three times: its factors, its partial results and its output. In fp8 the
+    factors' rounding swamps the rest.
+    """
+    if multiplies_in_fp8:
+        return float(torch.finfo(torch.float8_e4m3fn).eps)
+    return 3 * float(torch.finfo(output_dtype).eps)
+
+
+def row_errors(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Each row's largest error, as a share of its largest value, or of 1 if it should be zeros."""
+    scales = expected.abs().amax(-1)
+    return (got.float() - expected).abs().amax(-1) / scales.masked_fill(scales == 0, 1)
+
+
+def largest_share(
+    check: str,
+    errors: torch.Tensor,
+    limits: torch.Tensor,
+    name_place: Callable[..., str],
+    unit: str = RELATIVE,
+) -> float:
+    """Fails if an error is over its limit. `name_place` is given the worst error's indices."""
+    shares = (errors / limits).nan_to_num(torch.inf, torch.inf)
+    if (share := float(shares.max())) > 1:
+        place = tuple((shares == share).nonzero()[0].tolist())
+        raise CheckFailed(
+            check,
+            f"{name_place(*place)} is off by {errors[place]:.4f}{unit}; "
+            f"{limits[place]:.4f} is allowed",
+        )
+    return share

@@ -1,0 +1,106 @@
+"""Runs beside each GPU test, in its own process, and reports what it checked and why it ended."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+import pytest
+
+from pytest_vllm_guard.core.errors import CheckFailed, HarnessError, NotChecked
+from pytest_vllm_guard.core.evidence import Check
+from pytest_vllm_guard.core.findings import Finding, FindingKind, origin_of, shorten_paths
+from pytest_vllm_guard.isolation import pytest_internals
+from pytest_vllm_guard.isolation.attachments import FINDING, Attachment
+from pytest_vllm_guard.plugin.causes import LoggedCause, cause_in_log
+from pytest_vllm_guard.plugin.engine_fixtures import METRICS, SCENARIO, SERVER, SETUP
+from pytest_vllm_guard.plugin.fixtures import GPU, TARGET, gpu_of
+
+_SUMMARY_LENGTH = 400
+_CHECKS_IN_ORDER = get_args(Check)
+
+
+@dataclass
+class Observation:
+    checks: list[Check] = field(default_factory=list)
+    is_emulated: bool = False
+    facts: dict[str, Any] | None = None
+    """A scenario's facts, which are known only once it has run."""
+    logged_cause: LoggedCause | None = None
+    metrics: list[str] = field(default_factory=list)
+
+
+OBSERVATION = Attachment("guard_observation", Observation)
+
+
+class Observer:
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
+        __tracebackhide__ = True
+        if TARGET not in item.stash:
+            return (yield)
+        with _skipping_the_unchecked():
+            if SCENARIO in item.stash:
+                try:
+                    yield
+                except Exception:
+                    item.stash[SCENARIO].raise_if_broken()  # the likely cause of the test's error
+                    raise
+                item.stash[SCENARIO].finish()
+                return None
+            if SETUP in item.stash:
+                return (yield)
+            with gpu_of(item).watching():
+                return (yield)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_setup(self) -> Generator[None]:
+        __tracebackhide__ = True
+        with _skipping_the_unchecked():
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if TARGET in item.stash and (report.when == "call" or not report.passed):
+            error = call.excinfo.value if report.failed and call.excinfo else None
+            if error is not None:
+                FINDING.put(report, _finding(error))
+            OBSERVATION.put(report, _observe(item, has_failed=error is not None))
+        return report
+
+
+def _observe(item: pytest.Item, has_failed: bool) -> Observation:
+    gpu, scenario = item.stash.get(GPU, None), item.stash.get(SCENARIO, None)
+    server = item.stash.get(SERVER, None)
+    made = {check for each in (gpu, scenario, server) if each for check in each.checks}
+    return Observation(
+        checks=[check for check in _CHECKS_IN_ORDER if check in made],
+        is_emulated=gpu is not None and set(gpu.emulations) == {True},
+        facts=scenario.facts() if scenario else None,
+        logged_cause=cause_in_log(server.log()) if server and has_failed else None,
+        metrics=item.stash.get(METRICS, []),
+    )
+
+
+@contextlib.contextmanager
+def _skipping_the_unchecked() -> Iterator[None]:
+    __tracebackhide__ = True
+    try:
+        yield
+    except NotChecked as reason:
+        raise pytest_internals.skip_at_the_test(str(reason)) from None
+
+
+def _finding(error: BaseException) -> Finding:
+    if isinstance(error, CheckFailed):
+        return Finding.of_check(error)
+    kind: FindingKind = "harness" if isinstance(error, HarnessError) else "exception"
+    name = "Harness error" if kind == "harness" else type(error).__name__
+    text = shorten_paths(f"{name}: {error}").partition("\n\nTraceback")[0]
+    summary = " ".join(text.split())[:_SUMMARY_LENGTH]
+    return Finding(kind, summary, "" if kind == "harness" else origin_of(error))

@@ -1,0 +1,60 @@
+"""Puts a process on the simulated GPU. Each Python below it runs this too, so it is small."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import sys
+
+from pytest_vllm_guard.core.errors import SetupError
+from pytest_vllm_guard.hardware.gpus import SIMULATED_CLASS_VARIABLE
+
+# Each part of the simulator is installed when the library that it concerns has been imported.
+_PARTS = {
+    "torch": ("ops.allocator", "ops.aten", "ops.cache_write"),
+    "cutlass.cute": ("cute_dsl",),
+    "triton": ("triton.launches",),
+}
+
+
+def activate(gpu_class: str) -> None:
+    """From now on, this process and all that it starts see one simulated GPU of this class.
+
+    Call it before torch is imported. It builds the simulator if that has not been done.
+    """
+    active = os.environ.get(SIMULATED_CLASS_VARIABLE)
+    if not active:
+        _load_the_stand_in(gpu_class)
+    elif active != gpu_class:
+        raise SetupError(
+            f"this process is already on a simulated {active}; use another one for {gpu_class}"
+        )
+    _install_parts()
+
+
+def _load_the_stand_in(gpu_class: str) -> None:
+    from pytest_vllm_guard.hardware.profiles import PROFILES
+    from pytest_vllm_guard.simulator.environment import simulated_variables
+
+    if gpu_class not in PROFILES:
+        raise SetupError(f"{gpu_class!r} is no GPU class; use one of {', '.join(PROFILES)}")
+    if "torch" in sys.modules:
+        raise SetupError("torch has already loaded CUDA's libraries; call activate() before that")
+    os.environ.update(simulated_variables(PROFILES[gpu_class].simulated()))
+    # A library that is loaded later finds these symbols first, as it would under LD_PRELOAD.
+    folder = os.environ["LD_LIBRARY_PATH"].partition(os.pathsep)[0]
+    ctypes.CDLL(f"{folder}/libcuda.so.1", os.RTLD_GLOBAL)
+    ctypes.CDLL(f"{folder}/libnvidia-ml.so.1")
+
+
+@functools.cache
+def _install_parts() -> None:
+    import wrapt
+
+    from pytest_vllm_guard.simulator.cuda import execution
+
+    execution.follow_the_parent()
+    for library, parts in _PARTS.items():
+        for part in parts:
+            wrapt.register_post_import_hook(f"{__package__}.{part}:install", library)

@@ -1,0 +1,52 @@
+"""Gives each tensor an allocation of its own, so that a kernel's overrun is seen."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import sys
+from pathlib import Path
+from types import ModuleType
+
+import torch
+
+from pytest_vllm_guard.core.cache import build_once, fingerprint, run_compiler
+from pytest_vllm_guard.core.errors import SetupError
+from pytest_vllm_guard.simulator.cuda import runtime
+
+SOURCE = Path(__file__).with_name("out_of_memory.cpp")
+
+
+def install(_torch: ModuleType) -> None:
+    if torch.version.cuda:
+        torch._C._cuda_cudaCachingAllocator_enable(False)
+        runtime.library().guard_on_out_of_memory(_find_raiser)
+
+
+@functools.cache
+def _build_raiser() -> int | None:
+    """With its cache off, torch would pass on CUDA's error, and not raise OutOfMemoryError."""
+    home = Path(torch.__file__).parent
+
+    def build(folder: Path) -> None:
+        run_compiler(
+            "CXX",
+            *("-std=c++20", "-shared", "-fPIC", SOURCE, "-o", folder / "out_of_memory.so"),
+            f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+            *(f"-isystem{each}/include" for each in (home, os.environ["CUDA_HOME"])),
+            *(f"-L{home}/lib", "-lc10_cuda", "-lc10"),
+        )
+
+    try:
+        folder = build_once(
+            f"simulator/{fingerprint(SOURCE.read_text(), torch.__version__)}", build
+        )
+    except SetupError as error:
+        print(f"vllm-guard: {error}", file=sys.stderr)
+        return None
+    function = ctypes.CDLL(str(folder / "out_of_memory.so")).guard_raise_out_of_memory
+    return ctypes.cast(function, ctypes.c_void_p).value
+
+
+_find_raiser = ctypes.CFUNCTYPE(ctypes.c_void_p)(_build_raiser)

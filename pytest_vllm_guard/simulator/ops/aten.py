@@ -1,0 +1,183 @@
+"""Replaces each CUDA kernel of torch with its CPU kernel, run on the tensors' shadows.
+
+The replacements are registered in the dispatcher, below autograd and every mode. So they hold in
+all threads, under `inference_mode`, and inside custom operations, and fake tensors never meet them.
+"""
+
+from __future__ import annotations
+
+import re
+import warnings
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from pytest_vllm_guard.core.errors import HarnessError
+from pytest_vllm_guard.simulator.cuda.runtime import clear
+from pytest_vllm_guard.simulator.ops import generators
+from pytest_vllm_guard.simulator.ops.shadows import CPU, shadow
+
+# These allocate or describe memory through the CUDA runtime, and launch no kernel.
+_NEED_NO_KERNEL = {
+    "_efficientzerotensor",
+    "_fused_sdp_choice",
+    "_pin_memory",
+    "empty",
+    "empty_strided",
+    "is_pinned",
+    "is_set_to",
+    "record_stream",
+    "resize_",
+    "set_",
+}
+# These have one implementation for all devices, which reaches CUDA's kernels or cuDNN directly.
+_CHOOSE_THEIR_OWN_KERNEL = (
+    "aten::convolution",
+    "aten::convolution_backward",
+    "aten::copy_",
+    "aten::scaled_dot_product_attention",
+)
+_ZEROS = ("0", "0.0", "False")  # and not -0.0
+_CPU_LACKS_IT = re.compile(r"from the 'CPU' backend|\" not implemented for '")
+
+_library: Any = None
+
+
+def install(_torch: ModuleType) -> None:
+    global _library  # its registrations end with it
+    _library = torch.library.Library("aten", "IMPL")
+    registered = torch._C._dispatch_get_registrations_for_dispatch_key("CUDA")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that a kernel is being replaced
+        for name in {*registered, *_CHOOSE_THEIR_OWN_KERNEL}:
+            if operation := _operation_with_a_kernel(name):
+                kernel = _SPECIAL.get(name.partition(".")[0], _CpuKernel)(operation)
+                # Library.impl would stop vLLM from replacing one in turn, as it may on a GPU.
+                _library.m.impl(name, "CUDA", kernel, False)
+
+
+def _operation_with_a_kernel(name: str) -> Any:
+    namespace, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    if namespace != "aten" or packet in _NEED_NO_KERNEL:
+        return None
+    operation = getattr(getattr(torch.ops.aten, packet), overload or "default")
+    return None if operation.is_view or torch.Tag.inplace_view in operation.tags else operation
+
+
+class _CpuKernel:
+    def __init__(self, operation: Any) -> None:
+        self._operation = operation
+        arguments = operation._schema.arguments
+        self._tensor_places = [i for i, each in enumerate(arguments) if str(each.type) == "Tensor"]
+        self._is_random = torch.Tag.nondeterministic_seeded in operation.tags
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction():  # as under `torch.set_default_device`
+            return self._run(args, kwargs)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call = _Call()
+        cpu_args = call.to_cpu(args)
+        cpu_kwargs = {name: call.to_cpu(value) for name, value in kwargs.items()}
+        try:
+            if self._is_random:
+                with generators.drawing_from([*args, *kwargs.values()]):
+                    result = self._compute(cpu_args, cpu_kwargs)
+            else:
+                result = self._compute(cpu_args, cpu_kwargs)
+        except RuntimeError as error:
+            if "not resizable" in str(error) and call.make_room_in(kwargs):
+                return self._run(args, kwargs)
+            if _CPU_LACKS_IT.search(str(error)):
+                reason = str(error).partition(". ")[0]
+                raise HarnessError(
+                    f"the simulated GPU cannot run torch's {self._operation.name()}: {reason}"
+                ) from error
+            raise
+        return call.to_gpu(result)
+
+    def _compute(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        # The dispatcher hands Python the 2 of `x % 2` as a number, which needs another overload.
+        for place in self._tensor_places:
+            if place < len(args) and not isinstance(args[place], torch.Tensor | None):
+                return self._operation.overloadpacket(*args, **kwargs)
+        return self._operation(*args, **kwargs)
+
+
+class _Call:
+    """Moves the arguments of one call to the CPU, and its results back."""
+
+    def __init__(self) -> None:
+        self._originals: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._device: torch.device | None = None
+
+    def to_cpu(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            alias = shadow(value)
+            self._originals[id(alias)] = alias, value
+            if self._device is None and alias is not value:
+                self._device = value.device
+            return alias
+        if isinstance(value, list | tuple):
+            return [self.to_cpu(each) for each in value]
+        if isinstance(value, torch.device):
+            return CPU
+        return None if generators.is_on_gpu(value) else value
+
+    def to_gpu(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return tuple(map(self.to_gpu, value))
+        if not isinstance(value, torch.Tensor):
+            return value
+        if value.layout != torch.strided or value.is_quantized:
+            raise HarnessError("the simulated GPU has no sparse or quantised tensors of torch")
+        if id(value) not in self._originals:
+            result = torch.empty_like(value, device=self._device or "cuda")
+        elif (result := self._originals[id(value)][1]).shape == value.shape:
+            return result
+        else:  # the kernel has resized its `out`
+            value = value.clone()
+            result.resize_(value.shape)
+        shadow(result).copy_(value)
+        return result
+
+    @staticmethod
+    def make_room_in(outputs: dict[str, Any]) -> bool:
+        """A shadow cannot grow, so an `out` that is too small gives up its memory."""
+        held = [
+            each for each in outputs.values() if isinstance(each, torch.Tensor) and each.is_cuda
+        ]
+        held = [each for each in held if each.untyped_storage().nbytes()]
+        for each in held:
+            each.set_()
+        return bool(held)
+
+
+class _Fill(_CpuKernel):
+    """Zeroing through the runtime takes no time and no RAM, however large the workspace is."""
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tensor, *value = args
+        is_zero = not value or (not torch.is_tensor(value[0]) and repr(value[0]) in _ZEROS)
+        if not (is_zero and tensor.is_cuda and tensor.is_contiguous()):
+            return super()._run(args, kwargs)
+        clear(tensor.data_ptr(), tensor.nbytes)
+        return tensor
+
+
+class _Softmax(_CpuKernel):
+    """Only the CUDA kernel can widen its input."""
+
+    def _compute(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        tensor, axis, widens = args
+        return self._operation(tensor.float() if widens else tensor, axis, False, **kwargs)
+
+
+_SPECIAL = {
+    "aten::_log_softmax": _Softmax,
+    "aten::_softmax": _Softmax,
+    "aten::fill_": _Fill,
+    "aten::zero_": _Fill,
+}

@@ -1,0 +1,230 @@
+"""However a process reaches torch or Triton, it meets the same simulated GPU."""
+
+import subprocess
+import sys
+
+import pytest
+
+TORCH = """
+    import ctypes, threading, pytest, torch, torch.distributed as dist
+    import torch.nn.functional as F
+    pytestmark = pytest.mark.h100
+    def work(): return (torch.arange(4, device="cuda").to(torch.float16) * 2).contiguous().tolist()
+    RIGHT = [0, 2, 4, 6]
+
+    def test_a_thread():
+        found = []
+        thread = threading.Thread(target=lambda: found.append(work()))
+        thread.start(), thread.join()
+        assert found == [RIGHT]
+    def test_inference_mode():
+        with torch.inference_mode(): assert work() == RIGHT
+    def test_a_default_device():
+        with torch.device("cuda"): assert torch.ones(3).cumsum(0).tolist() == [1, 2, 3]
+
+    @torch.library.custom_op("ours::shifted", mutates_args=())
+    def shifted(x: torch.Tensor) -> torch.Tensor: return x.flip(0) + 1
+    shifted.register_fake(torch.empty_like)
+    def test_a_custom_operation():
+        assert shifted(torch.arange(3.0, device="cuda")).tolist() == [3, 2, 1]
+    def test_opcheck():
+        assert set(torch.library.opcheck(shifted, (torch.ones(3).cuda(),)).values()) == {"SUCCESS"}
+    def test_autograd():
+        x = torch.tensor([1.0, 2.0], device="cuda", requires_grad=True)
+        (x * x).sum().backward()
+        assert x.grad.tolist() == [2, 4]
+
+    def test_generators():
+        def draw(generator=None): return torch.rand(4, device="cuda", generator=generator).tolist()
+        own, cpu_state = torch.Generator("cuda").manual_seed(1), torch.get_rng_state()
+        first, state, second = draw(own), own.get_state(), draw(own)
+        assert first != second == draw(own.set_state(state))
+        assert first == draw(own.manual_seed(1)) != draw(own.manual_seed(2))
+        torch.cuda.manual_seed(1)
+        assert [draw(), draw()] == [first, second]
+        assert torch.get_rng_state().equal(cpu_state)
+
+    def test_numbers_as_operands():
+        x = torch.arange(3, device="cuda", dtype=torch.int8)
+        assert ((x % 2).tolist(), (2**x).tolist(), (x & 1).dtype) == ([0, 1, 0], [1, 2, 4], x.dtype)
+    @pytest.mark.filterwarnings("ignore:An output")
+    @pytest.mark.parametrize("size", [0, 1, 3, 5])
+    def test_an_output_is_resized(size):
+        out = torch.empty(size, device="cuda")
+        assert torch.add(torch.ones(3, device="cuda"), 1, out=out) is out
+        assert out.tolist() == [2, 2, 2]
+    def test_what_cuda_does_in_its_own_way():
+        x = torch.randn(1, 2, 8, 64).half()
+        for call in (lambda t: F.scaled_dot_product_attention(t, t, t),
+                     lambda t: t.softmax(-1, torch.float32), lambda t: F.conv1d(t[0], t[0, :, :, :3])):
+            torch.testing.assert_close(call(x.cuda()).cpu(), call(x))
+    def test_a_negative_zero_keeps_its_sign():
+        assert torch.full((2,), -0.0, device="cuda").signbit().all()
+
+    def test_out_of_memory_can_be_caught():
+        with pytest.raises(torch.OutOfMemoryError, match="Tried to allocate 90.00 GiB"):
+            torch.zeros(90 << 30, dtype=torch.uint8, device="cuda")
+        assert work() == RIGHT
+        assert ctypes.CDLL(None).cudaMalloc(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(1 << 40))
+        ctypes.CDLL(None).cudaGetLastError()
+    def test_nccl_with_one_rank():
+        dist.init_process_group("nccl", rank=0, world_size=1, store=dist.HashStore())
+        ours, gathered = torch.arange(4.0, device="cuda"), torch.zeros(4, device="cuda")
+        dist.all_reduce(ours), dist.all_gather([gathered], ours)
+        dist.destroy_process_group()
+        assert gathered.tolist() == [0, 1, 2, 3]
+
+    def test_bad_out_of_memory(): torch.empty(90 << 30, dtype=torch.uint8, device="cuda")
+    def test_bad_escape(): torch.cuda._sleep(1)
+    def test_bad_escape_while_emulating(gpu):
+        with gpu.emulating(): torch.cuda._sleep(1)
+    def test_bad_operation():
+        x = torch.ones(1, 1, 8, 64, device="cuda").half()
+        torch.ops.aten._scaled_dot_product_flash_attention(x, x, x)
+    def test_bad_product(gpu):
+        with gpu.emulating(): ctypes.CDLL(None).cublasGemmEx()
+    def test_bad_cublas_call(): ctypes.CDLL(None).cublasSaxpy_v2()
+    def test_bad_ranks():
+        ctypes.CDLL(None).ncclCommInitRank(ctypes.byref(ctypes.c_void_p()), 2)
+"""
+
+TRITON = """
+    import threading, pytest, torch, triton, triton.language as tl
+    @triton.jit
+    def total(values, out, SIZE: tl.constexpr):
+        tl.store(out, tl.load(values + tl.arange(0, SIZE)).to(tl.float32).sum())
+    def summed(size):
+        out = torch.zeros(1, device="cuda")
+        total[(1,)](torch.full((size,), 1.5, device="cuda", dtype=torch.bfloat16), out, size)
+        return out.item()
+    def test_emulated(gpu):
+        with gpu.emulating(), torch.inference_mode():
+            assert [summed(8), summed(16)] == [12, 24]  # it compiles again after it has interpreted
+    def test_a_thread(gpu):
+        found = []
+        thread = threading.Thread(target=lambda: found.append(summed(8)))
+        thread.start(), thread.join()
+        assert found == [12]
+        assert [launch.kernel for launch in gpu.take_log().launches] == ["total"]
+
+    @triton.jit
+    def square(values, out, SIZE: tl.constexpr, DEPTH: tl.constexpr):
+        rows, depths = tl.arange(0, SIZE), tl.arange(0, DEPTH)
+        tile = tl.load(values + rows[:, None] * DEPTH + depths[None, :])
+        tl.store(out + rows[:, None] * SIZE + rows[None, :], tl.dot(tile, tl.trans(tile)))
+    def operands(): return torch.ones(16, 4096).half().cuda(), torch.zeros(16, 16).cuda()
+    def test_an_autotuner_takes_what_fits(gpu):
+        configs = [triton.Config({"DEPTH": depth}) for depth in (4096, 32, 16)]
+        values, out = operands()
+        triton.autotune(configs, key=[])(square)[(1,)](values, out, SIZE=16)
+        assert out.unique().tolist() == [32]
+    def test_bad_shared_memory(gpu): square[(1,)](*operands(), 16, 4096)
+    def test_bad_kernel(gpu): summed(7)
+    def test_bad_assembly(gpu):
+        @triton.jit
+        def local(out):
+            one = tl.full((1,), 1, tl.int32)
+            moved = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [one], tl.int32, True, 1)
+            tl.store(out + tl.arange(0, 1), moved)
+        local[(1,)](torch.zeros(1, dtype=torch.int32, device="cuda"))
+"""
+
+
+def bad_results(run):
+    """The outcome and cause of the tests that should go wrong. All others must have passed."""
+    results = {name.partition("[")[0]: result for name, result in run.results.items()}
+    assert {r["outcome"] for name, r in run.results.items() if "bad" not in name} == {"passed"}
+    return {
+        name.removeprefix("test_bad_"): f"{r['outcome']}: {r['reason'] or r['finding']['summary']}"
+        for name, r in results.items()
+        if "bad" in name
+    }
+
+
+@pytest.fixture
+def python():
+    """tests/releases runs the next two tests on older releases of torch and Triton too."""
+    return sys.executable
+
+
+def test_every_way_to_torch(run_pytest, write, python):
+    write(TORCH)
+    bad = bad_results(run_pytest("--guard-gpu=sim", "--guard-mode=reuse", python=python))
+    assert bad["out_of_memory"].startswith("failed: OutOfMemoryError: CUDA out of memory.")
+    for name in ("escape", "escape_while_emulating"):
+        assert bad[name].startswith("error: Harness error: torch launched its own spin_kernel")
+    assert bad["operation"].startswith("error: Harness error: the simulated GPU cannot run torch's")
+    assert bad["product"] == "not_checked: the kernel cublasGemmEx is machine code only"
+    assert bad["cublas_call"].endswith("the simulated GPU does not model cublasSaxpy_v2")
+    assert bad["ranks"].endswith("does not model an NCCL communicator of several ranks")
+
+
+def test_a_users_own_triton_kernels(run_pytest, write, python):
+    write(TRITON)
+    run = run_pytest("--guard-gpu=sim", "-m", "l4", "--guard-mode=reuse", python=python)
+    bad = bad_results(run)
+    assert run.results["test_emulated[l4]"]["evidence"] == "emulated"
+    assert bad["shared_memory"].startswith("failed: launch audit: the GPU would refuse a kernel")
+    assert bad["kernel"].startswith("failed: CompilationError")
+    assert bad["assembly"].startswith("error: Harness error: Triton's interpreter cannot run local")
+
+
+AT_IMPORT = """
+    import pytest, torch
+    ONES = torch.ones(2, device="cuda") if torch.cuda.is_available() else None
+    @pytest.mark.parametrize("name", [torch.cuda.get_device_name().split()[-1]] if ONES is not None else [])
+    def test_gpu(gpu, name): assert (ONES + 1).tolist() == [2, 2]
+"""
+
+
+@pytest.mark.parametrize("options", [("--guard-gpu=sim", "-n1"), ("--guard", "--guard-gpu=sim")])
+def test_collection_sees_the_gpu_and_plain_tests_do_not(run_pytest, write, options):
+    write("import torch", "conftest.py")
+    write(AT_IMPORT)
+    write(
+        "import os\ndef test_plain(): assert 'GUARD_SIMULATED_GPU' not in os.environ", "test_z.py"
+    )
+    run = run_pytest(*options)
+    assert run.outcomes == {"test_gpu[b200-B200]": "passed", "test_plain": "passed"}
+    assert "afresh" not in run.output
+
+
+def test_a_conftest_may_activate_and_is_never_taken_for_hardware(run_pytest, write):
+    write("from pytest_vllm_guard.simulator import activate\nactivate('l4')", "conftest.py")
+    write(AT_IMPORT + "    def test_plain(): assert (ONES * 3).tolist() == [3, 3]")
+    run = run_pytest()
+    assert run.outcomes == {"test_gpu[l4-L4]": "passed", "test_plain": "passed"}
+    assert run.results["test_gpu[l4-L4]"]["ran_on"] == "simulated-gpu"
+    assert "this process is on a simulated GPU" in run_pytest("--guard-gpu=real").output
+
+
+def test_one_call_reaches_spawned_children_and_keeps_a_sitecustomize(write, tmp_path, monkeypatch):
+    write("import builtins; builtins.theirs = 'kept'", "site/sitecustomize.py")
+    script = write("""
+        import multiprocessing
+        def look():
+            import torch
+            return torch.cuda.get_device_name(), torch.ones(2, device="cuda").sum().item(), theirs
+        if __name__ == "__main__":
+            from pytest_vllm_guard.simulator import activate
+            activate("t4")
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                print(*pool.apply(look), *look())
+    """)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    printed = subprocess.check_output([sys.executable, script], text=True)
+    assert printed.split() == ["Tesla", "T4", "2.0", "kept"] * 2
+
+
+@pytest.mark.parametrize(
+    ("code", "complaint"),
+    [
+        ("activate('h1000')", "'h1000' is no GPU class; use one of b200"),
+        ("import torch; activate('h100')", "call activate() before that"),
+        ("activate('h100'); activate('h100'); activate('t4')", "already on a simulated h100"),
+    ],
+)
+def test_a_call_that_cannot_work_says_why(code, complaint):
+    script = f"from pytest_vllm_guard.simulator import activate; {code}"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert complaint in done.stderr.splitlines()[-1]
