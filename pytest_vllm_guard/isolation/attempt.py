@@ -1,4 +1,4 @@
-"""Follows one executor through one test: hears its messages, and enforces the limits."""
+"""Follows one test process through one test: hears its messages, and enforces the limits."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from pytest_vllm_guard.isolation import reports
 from pytest_vllm_guard.isolation.clock import Clock
 from pytest_vllm_guard.isolation.compilers import compiling
 from pytest_vllm_guard.isolation.deaths import Explanation
-from pytest_vllm_guard.isolation.executor_handle import ExecutorHandle
 from pytest_vllm_guard.isolation.identity import key_of
+from pytest_vllm_guard.isolation.isolated_process_handle import IsolatedProcessHandle
 from pytest_vllm_guard.isolation.progress import Progress
 from pytest_vllm_guard.isolation.replay import RunningTest
 from pytest_vllm_guard.isolation.wire import Message
@@ -30,22 +30,22 @@ class Attempt:
     def __init__(
         self,
         test: RunningTest,
-        executor: ExecutorHandle,
+        test_process: IsolatedProcessHandle,
         clock: Clock,
         progress: Progress,
         compile_cache: Path | None,
     ) -> None:
         self._test = test
-        self._executor = executor
+        self._test_process = test_process
         self._clock = clock
         self._progress = progress
         self._compile_cache = compile_cache
-        self._host = executor.host
-        self._executor_stays: bool | None = None
+        self._fork_server = test_process.fork_server
+        self._process_stays: bool | None = None
 
     def run(self, following: pytest.Item | None) -> bool:
-        """Returns whether the executor lives on, for the following test."""
-        test, wire = self._test, self._executor.wire
+        """Returns whether the test process lives on, for the following test."""
+        test, wire = self._test, self._test_process.wire
         started = time.monotonic_ns()
         wire.send(
             "run",
@@ -54,19 +54,19 @@ class Attempt:
             failures=test.item.session.testsfailed,
             **test.earlier_deaths(),
         )
-        self._host.diagnosis.start_test(started)
+        self._fork_server.diagnosis.start_test(started)
         if following:
             _ = following.location  # pytest works it out once: better now, while we wait
-        while self._executor_stays is None:
+        while self._process_stays is None:
             if message := wire.receive(_TICK_SECONDS):
                 self._hear(message)
             due = message is None or self._clock.since_charged() > _TICK_SECONDS
-            if due and self._executor_stays is None and (why := self._check()):
-                test.fail(why, self._host.output.take())
+            if due and self._process_stays is None and (why := self._check()):
+                test.fail(why, self._fork_server.output.take())
                 return False
-        if not self._executor_stays:
+        if not self._process_stays:
             self._see_it_out()
-        return self._executor_stays
+        return self._process_stays
 
     def _hear(self, message: Message) -> None:
         test, kind = self._test, message["kind"]
@@ -79,7 +79,7 @@ class Attempt:
                 self._look_below(report)
             test.log(report)
         elif kind == "done":
-            test.is_over, self._executor_stays = True, message["stays"]
+            test.is_over, self._process_stays = True, message["stays"]
             session = test.item.session
             session.shouldstop = session.shouldstop or message["stop"]
             # --maxfail goes by our own count, as a known bug's failure becomes an xfail only here.
@@ -95,47 +95,49 @@ class Attempt:
             test.decide_rerun(message["granted"])
         elif kind == "missing":
             test.fail(Explanation.of_harness_error(_MISSING), {})
-            self._executor_stays = False
+            self._process_stays = False
         elif kind == "unusable":
             raise SetupError(message["reason"])
         elif kind == "exit":
-            self._executor.has_ended(_EXIT_SECONDS)
+            self._test_process.has_ended(_EXIT_SECONDS)
             pytest.exit(message["reason"], message["status"])
         elif kind == "interrupt":
-            self._executor.has_ended(_EXIT_SECONDS)
+            self._test_process.has_ended(_EXIT_SECONDS)
             raise KeyboardInterrupt
 
     def _look_below(self, report: pytest.TestReport) -> None:
-        executor = self._executor
-        if why := self._host.diagnosis.explain_failure(executor.pid, executor.descendants()):
+        test_process = self._test_process
+        if why := self._fork_server.diagnosis.explain_failure(
+            test_process.pid, test_process.descendants()
+        ):
             reports.add_to_failure(report, why)
         self._clock.skip()
-        executor.wire.send("resume")
+        test_process.wire.send("resume")
 
     def _check(self) -> Explanation | None:
-        executor = self._executor
-        if executor.wire.closed or executor.has_ended():
-            while self._executor_stays is None and (message := executor.wire.receive(0)):
+        test_process = self._test_process
+        if test_process.wire.closed or test_process.has_ended():
+            while self._process_stays is None and (message := test_process.wire.receive(0)):
                 self._hear(message)
-            return executor.death() if self._executor_stays is None else None
-        below = executor.descendants()
-        self._host.diagnosis.note(below)
-        self._host.output.drop_middles()
-        source = compiling(executor.pid, below, self._compile_cache)
+            return test_process.death() if self._process_stays is None else None
+        below = test_process.descendants()
+        self._fork_server.diagnosis.note(below)
+        self._fork_server.output.drop_middles()
+        source = compiling(test_process.pid, below, self._compile_cache)
         self._clock.charge(compiling=source is not None)
         if source:
             self._progress.compiling(source, self._clock.compile_time)
         overrun = self._clock.overrun()
-        return executor.stop("hang", overrun) if overrun else None
+        return test_process.stop("hang", overrun) if overrun else None
 
     def _see_it_out(self) -> None:
         """Its last fixtures and exit handlers may yet crash or hang."""
-        executor, limit = self._executor, max(self._clock.limit or 0, _EXIT_SECONDS)
+        test_process, limit = self._test_process, max(self._clock.limit or 0, _EXIT_SECONDS)
         why = None
-        if not executor.has_ended(limit):
-            why = executor.stop("hang", f"Timeout: the process did not exit within {limit:g} s")
-        elif executor.status:
-            why = executor.death()
-        output = self._host.output.take()
+        if not test_process.has_ended(limit):
+            why = test_process.stop("hang", f"Timeout: the process did not exit within {limit:g} s")
+        elif test_process.status:
+            why = test_process.death()
+        output = self._fork_server.output.take()
         if why:
             self._test.fail(why, output, may_rerun=False)

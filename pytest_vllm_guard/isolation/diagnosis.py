@@ -46,7 +46,7 @@ class Diagnosis:
         self._commands.update({p.pid: name for p in processes if (name := command_of(p))})
 
     def forget(self) -> None:
-        """All processes below the host have ended."""
+        """All processes below the fork server have ended."""
         self._commands.clear()
         for record in read_records(self._records):
             if record.kind != "python" or not psutil.pid_exists(record.pid):

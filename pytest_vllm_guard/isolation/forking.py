@@ -1,4 +1,4 @@
-"""Readies a host to be forked many times, or finds why it cannot be."""
+"""Readies a fork server to be forked many times, or finds why it cannot be."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""In the executor: tells the supervisor what pytest says about each test."""
+"""In the test process: tells the supervisor what pytest says about each test."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Names each test so that the supervisor and its host mean the same one."""
+"""Names each test so that the supervisor and its fork server mean the same one."""
 
 from __future__ import annotations
 

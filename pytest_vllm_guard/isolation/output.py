@@ -76,7 +76,7 @@ def _join(head: str, left_out: str, tail: str) -> str:
 
 
 class Redirection:
-    """The executor's side: pytest captures into those files, and prints on the real terminal."""
+    """In the test process: makes pytest capture into those files, and print on the terminal."""
 
     def __init__(self, config: pytest.Config, files: list[int], terminal: list[int]) -> None:
         *captured, self._log = files

@@ -22,7 +22,7 @@ class Progress:
             self.say(f"compiling {source} ({seconds:.0f} s so far for this test)")
 
     def pass_on(self, text: str) -> None:
-        """What a plugin in the executor wrote to the terminal."""
+        """What a plugin in the test process wrote to the terminal."""
         if reporter := self._config.pluginmanager.get_plugin("terminalreporter"):
             reporter.write(text, flush=True)
 

@@ -1,4 +1,7 @@
-"""The parent of a host. It runs no test's code, so it is always there to end what they started."""
+"""The reaper, which is the parent of a fork server.
+
+It runs no test code, so it always survives to end the processes that tests started.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +32,7 @@ def command(function: str) -> list[str]:
     return [sys.executable, *flags, "-c", start]
 
 
-def keep(role: dict[str, Any]) -> NoReturn:
+def reap(role: dict[str, Any]) -> NoReturn:
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
     processes.on_parents_death(signal.SIGTERM)
     processes.adopt_orphans()
@@ -37,19 +40,19 @@ def keep(role: dict[str, Any]) -> NoReturn:
     resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
     if os.getppid() != role["supervisor"]:
         os._exit(0)
-    if (host := os.fork()) == 0:
+    if (fork_server := os.fork()) == 0:
         processes.on_parents_death(signal.SIGKILL)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         wire = Wire.inherited(os.dup(role["wire"]))
         wire.send("born", pid=os.getpid())
         wire.close()
         run_pytest(role)
-    status = _wait(host)
+    status = _wait(fork_server)
     processes.end_descendants()
     if status is None:
         shutil.rmtree(role["records"], ignore_errors=True)
     else:
-        Wire.inherited(role["wire"]).send("host_ended", status=status)
+        Wire.inherited(role["wire"]).send("fork_server_ended", status=status)
     os._exit(0)
 
 
@@ -71,10 +74,10 @@ def take_role() -> dict[str, Any] | None:
     return role
 
 
-def _wait(host: int) -> int | None:
-    """The host's status, or None once the supervisor has gone or has no more use for it."""
+def _wait(fork_server: int) -> int | None:
+    """The fork server's status, or None once the supervisor has gone or has no more use for it."""
     while signal.sigwait(_AWAITED) == signal.SIGCHLD:
-        pid, status = os.waitpid(host, os.WNOHANG)
+        pid, status = os.waitpid(fork_server, os.WNOHANG)
         if pid:
             return os.waitstatus_to_exitcode(status)
     return None

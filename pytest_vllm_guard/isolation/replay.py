@@ -1,4 +1,4 @@
-"""Repeats in the supervisor what executors say about one test."""
+"""Repeats in the supervisor what test processes say about one test."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class RunningTest:
         """A death that pytest-rerunfailures has yet to hear of."""
 
     def earlier_deaths(self) -> dict[str, Any]:
-        """For the order to the next executor."""
+        """For the order to the next test process."""
         death = self._undecided
         if death is None:
             return {"attempts": 0, "death": ""}

@@ -1,4 +1,4 @@
-"""Gives each isolated test a host and an executor, and replaces those that die."""
+"""Gives each isolated test a fork server and a test process, and replaces those that die."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ from pytest_vllm_guard.isolation.clock import Clock
 from pytest_vllm_guard.isolation.contract import Environments, Placement
 from pytest_vllm_guard.isolation.crash_recorder import CrashRecorder
 from pytest_vllm_guard.isolation.deaths import Explanation
-from pytest_vllm_guard.isolation.executor_handle import ExecutorHandle
-from pytest_vllm_guard.isolation.host_handle import HostHandle
+from pytest_vllm_guard.isolation.fork_server_handle import ForkServerHandle
 from pytest_vllm_guard.isolation.identity import key_of
+from pytest_vllm_guard.isolation.isolated_process_handle import IsolatedProcessHandle
 from pytest_vllm_guard.isolation.progress import Progress
 from pytest_vllm_guard.isolation.replay import RunningTest
 
@@ -33,13 +33,13 @@ _INTERRUPT_SECONDS = 10.0
 class Supervisor:
     def __init__(self, config: pytest.Config, environments: Environments) -> None:
         self.shared: Any = None
-        """A JSON value that each host with an environment of its own finds in its role."""
+        """A JSON value that each fork server with an environment of its own finds in its role."""
         self._config = config
         self._environments = environments
         self._compile_limit: float = config.getoption("guard_compile_timeout")
         self._progress = Progress(config)
-        self._host: HostHandle | None = None
-        self._executor: ExecutorHandle | None = None
+        self._fork_server: ForkServerHandle | None = None
+        self._test_process: IsolatedProcessHandle | None = None
         self._occupation = contextlib.ExitStack()
         self._uncollectable: dict[Hashable, dict[Path, Explanation]] = defaultdict(dict)
         self._unbranchable: dict[Hashable, Explanation] = {}
@@ -49,8 +49,8 @@ class Supervisor:
         return CrashRecorder.build(wanted=not self._config.getoption("guard_no_preload"))
 
     def start_early(self) -> None:
-        """Starts the host of tests that need no environment, to collect while we do."""
-        self._start_host(None, self._environments.variables(None))
+        """Starts the fork server of tests that need no environment, to collect while we do."""
+        self._start_fork_server(None, self._environments.variables(None))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(
@@ -68,7 +68,7 @@ class Supervisor:
         except SetupError as error:
             test.fail(Explanation.of_harness_error(str(error)), {}, may_rerun=False)
             item.session.shouldfail = str(error).partition("\n")[0]
-            self._close_host()
+            self._close_fork_server()
         test.finish(leaks)
         self._tear_down_plain_fixtures(item, nextitem)
         test.hooks.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
@@ -84,7 +84,7 @@ class Supervisor:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:
-        self._close_host()
+        self._close_fork_server()
 
     def _may_share_a_process(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
         ours, theirs = item.stash[PLACEMENT], nextitem and nextitem.stash.get(PLACEMENT, None)
@@ -97,22 +97,22 @@ class Supervisor:
     ) -> list[Leak]:
         """Returns the processes that were left behind."""
         item = test.item
-        host = self._host_for(item, placement)
-        if isinstance(host, Explanation):
-            test.fail(host, {})
+        fork_server = self._fork_server_for(item, placement)
+        if isinstance(fork_server, Explanation):
+            test.fail(fork_server, {})
             return []
         if following and self._why_uncollectable(following):
             following = None
-        if self._executor is None:
+        if self._test_process is None:
             self._occupation.enter_context(self._environments.occupy(item, self._progress.say))
-            self._executor = ExecutorHandle(host)
-        executor = self._executor
+            self._test_process = IsolatedProcessHandle(fork_server)
+        test_process = self._test_process
         clock = Clock(placement.default_timeout, self._compile_limit)
         cache = self._environments.compile_cache(item)
-        if not Attempt(test, executor, clock, self._progress, cache).run(following):
-            host.diagnosis.forget()
-            self._drop_executor()
-        return executor.leaks
+        if not Attempt(test, test_process, clock, self._progress, cache).run(following):
+            fork_server.diagnosis.forget()
+            self._drop_test_process()
+        return test_process.leaks
 
     def _why_uncollectable(self, item: pytest.Item) -> Explanation | None:
         placement = item.stash[PLACEMENT]
@@ -121,60 +121,73 @@ class Supervisor:
         known = self._uncollectable[placement.environment]
         return next((why for path, why in known.items() if item.path.is_relative_to(path)), None)
 
-    def _host_for(self, item: pytest.Item, placement: Placement) -> HostHandle | Explanation:
-        """A host that dies while it collects a file is started again without that file."""
+    def _fork_server_for(
+        self, item: pytest.Item, placement: Placement
+    ) -> ForkServerHandle | Explanation:
+        """A fork server that dies while it collects a file is started again without that file."""
         known = self._uncollectable[placement.environment]
         while not (why := self._why_uncollectable(item)):
-            host = self._host
-            if not host or host.environment != placement.environment or host.status is not None:
-                host = self._start_host(placement.environment, self._environments.variables(item))
-            if host.ready and host.branch == placement.branch:
-                return host
+            fork_server = self._fork_server
+            if (
+                not fork_server
+                or fork_server.environment != placement.environment
+                or fork_server.status is not None
+            ):
+                fork_server = self._start_fork_server(
+                    placement.environment, self._environments.variables(item)
+                )
+            if fork_server.ready and fork_server.branch == placement.branch:
+                return fork_server
             # Importing a stack may itself compile, so the start has the compiler's limit.
-            why = host.await_start(key_of(item), placement.branch, self._compile_limit)
-            known.update(host.uncollected)
+            why = fork_server.await_start(key_of(item), placement.branch, self._compile_limit)
+            known.update(fork_server.uncollected)
             if why is None:
-                if hazard := host.ready and host.ready["fork_hazard"]:
+                if hazard := fork_server.ready and fork_server.ready["fork_hazard"]:
                     self._progress.say(f"{hazard}, so each new process must start afresh")
-            elif host.has_branched:
+            elif fork_server.has_branched:
                 text = f"Harness error while preparing for this test. {why.text}"
                 self._unbranchable[placement.branch] = Explanation.of_harness_error(text)
-                self._close_host()
-            elif host.uncollected:  # pytest gives up if an argument names a test of such a file
-                self._close_host()
-            elif host.collecting is None or host.collecting in known:
-                raise SetupError(f"the host of isolated tests did not start. {why.text}")
+                self._close_fork_server()
+            elif fork_server.uncollected:
+                # pytest gives up if an argument names a test of such a file.
+                self._close_fork_server()
+            elif fork_server.collecting is None or fork_server.collecting in known:
+                raise SetupError(f"the fork server for isolated tests did not start. {why.text}")
             else:
-                known[host.collecting] = why
-                self._close_host()
+                known[fork_server.collecting] = why
+                self._close_fork_server()
         return why
 
-    def _start_host(self, environment: Hashable, variables: dict[str, str]) -> HostHandle:
-        self._close_host()
+    def _start_fork_server(
+        self, environment: Hashable, variables: dict[str, str]
+    ) -> ForkServerHandle:
+        self._close_fork_server()
         role = {
             "basetemp": pytest_internals.base_temp(self._config),
             "left_out": list(self._uncollectable[environment]),
             "shared": self.shared,
         }
-        self._host = HostHandle(self._config, environment, variables, self._crash_recorder, role)
-        return self._host
+        self._fork_server = ForkServerHandle(
+            self._config, environment, variables, self._crash_recorder, role
+        )
+        return self._fork_server
 
-    def _drop_executor(self) -> None:
-        executor, self._executor = self._executor, None
-        if executor:
-            executor.wire.close()
+    def _drop_test_process(self) -> None:
+        test_process, self._test_process = self._test_process, None
+        if test_process:
+            test_process.wire.close()
         self._occupation.close()
 
-    def _close_host(self) -> None:
-        host, self._host = self._host, None
+    def _close_fork_server(self) -> None:
+        fork_server, self._fork_server = self._fork_server, None
         is_idle = False
         try:
-            if host and host.ready and host.status is None:
-                is_idle = not self._executor or self._executor.interrupt(_INTERRUPT_SECONDS)
+            if fork_server and fork_server.ready and fork_server.status is None:
+                is_idle = not self._test_process or self._test_process.interrupt(_INTERRUPT_SECONDS)
         finally:
-            if host:
-                host.close(is_idle)
-            self._drop_executor()
+            if fork_server:
+                fork_server.close(is_idle)
+            self._drop_test_process()
 
     def _tear_down_plain_fixtures(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
         """A plain test before this one kept the fixtures that it expected us to share."""

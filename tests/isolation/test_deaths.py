@@ -43,7 +43,7 @@ DEATHS_WITH_NO_STACK = {
     "os.closerange(3, 4096)": "the test closed descriptors",
     "os.closerange(3, 4096); time.sleep(600)": "the test closed descriptors",
     "os.closerange(3, 4096); [os.open('x', os.O_CREAT) for _ in range(99)]": "closed descriptors",
-    "os.kill(os.getppid(), 9); time.sleep(600)": "That was the host",
+    "os.kill(os.getppid(), 9); time.sleep(600)": "That was the fork server",
 }
 
 
@@ -151,7 +151,7 @@ def test_a_flood_keeps_its_head_and_tail(run_pytest, write, ending):
 @pytest.mark.parametrize(
     ("fault", "text"), [("native.site_divide()", "SIGFPE"), ("1 / 0", "ZeroDivisionError")]
 )
-def test_a_file_that_only_the_host_cannot_collect_fails_alone(
+def test_a_file_that_only_the_fork_server_cannot_collect_fails_alone(
     run_pytest, write, arguments, fault, text
 ):
     source = f"import sys\nfrom faults import native\nif '-c' in sys.orig_argv: {fault}\n"
@@ -164,7 +164,7 @@ def test_a_file_that_only_the_host_cannot_collect_fails_alone(
     assert "test_c.py" in run.detail("test_c")
 
 
-def test_a_host_that_cannot_start_stops_the_run_and_says_why(run_pytest, write):
+def test_a_fork_server_that_cannot_start_stops_the_run_and_says_why(run_pytest, write):
     write("import sys, faults\nif '-c' in sys.orig_argv: faults.native.site_null()", "conftest.py")
     write("def test_one(): pass\ndef test_two(): pass")
     run = run_pytest("--guard")

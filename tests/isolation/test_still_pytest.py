@@ -211,7 +211,7 @@ COVERING = """
 
 
 @pytest.mark.parametrize("extra", ["--guard-mode=fresh", "--guard-mode=reuse", "-n2"])
-def test_pytest_cov_sees_the_executors(run_pytest, write, tmp_path, extra):
+def test_pytest_cov_sees_the_test_processes(run_pytest, write, tmp_path, extra):
     write(COVERED, "covered.py")
     write(COVERING)
     run_pytest("--guard", extra, "--cov=covered", "--cov-report=json", plugins=["pytest_cov"])
@@ -219,7 +219,7 @@ def test_pytest_cov_sees_the_executors(run_pytest, write, tmp_path, extra):
     assert report["files"]["covered.py"]["missing_lines"] == [7]
 
 
-def test_coverage_run_sees_the_executors(write, tmp_path):
+def test_coverage_run_sees_the_test_processes(write, tmp_path):
     write(COVERED, "covered.py")
     write(COVERING)
     write("[run]\npatch = subprocess\nsource = covered", ".coveragerc")
@@ -298,7 +298,7 @@ def test_a_fork_works_after_a_parallel_torch_operation(run_pytest, write):
     assert run_pytest("--guard", "--timeout=30").status == 0
 
 
-def test_a_thread_from_collection_makes_executors_start_afresh(run_pytest, write):
+def test_a_thread_from_collection_makes_test_processes_start_afresh(run_pytest, write):
     write("""
         import concurrent.futures, os
         pool = concurrent.futures.ThreadPoolExecutor(1)
@@ -358,7 +358,7 @@ def test_uncaptured_output_is_shown_once(run_pytest, write):
     assert output.count("test session starts") == 1
 
 
-def test_a_host_that_cannot_fork_starts_executors_afresh(run_pytest, write):
+def test_a_fork_server_that_cannot_fork_starts_test_processes_afresh(run_pytest, write):
     write("""
         import os, sys, types
         collected_in = os.getpid()

@@ -1,4 +1,4 @@
-// Notes where an executor was when a test made it exit, as a library's exit(1) or os._exit(0) does.
+// Notes where a test process was when it exited early, as by exit(1) or os._exit(0).
 #include <dlfcn.h>
 #include <stdlib.h>
 #include <sys/syscall.h>

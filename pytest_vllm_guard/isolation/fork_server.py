@@ -1,4 +1,4 @@
-"""The second pytest, which collects once and then makes an executor whenever it is asked."""
+"""The second pytest, which collects once and then makes a test process whenever it is asked."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from pytest_vllm_guard.isolation import (
     reaper,
 )
 from pytest_vllm_guard.isolation.contract import Environments
-from pytest_vllm_guard.isolation.executor import Executor
+from pytest_vllm_guard.isolation.isolated_process import IsolatedProcess
 from pytest_vllm_guard.isolation.stacks import one_line
 from pytest_vllm_guard.isolation.wire import Wire
 
@@ -63,12 +63,12 @@ def adjust_options(config: pytest.Config, role: dict[str, Any]) -> None:
         vars(config).update(workerinput=role["workerinput"], workeroutput={})
 
 
-class Host:
+class ForkServer:
     def __init__(self, role: dict[str, Any], environments: Environments) -> None:
         self._role = role
         self._environments = environments
-        # A pytest that was started to be one executor has no host's wire.
-        self._wire = None if "executor" in role else Wire.inherited(role["wire"])
+        # A pytest that was started to be one test process has no fork server's wire.
+        self._wire = None if "test_process" in role else Wire.inherited(role["wire"])
         self._threads: list[threading.Thread] = []
         self._variables = dict(os.environ)
 
@@ -90,7 +90,7 @@ class Host:
         self._threads = threading.enumerate()
 
     def _is_left_out(self, path: Path) -> bool:
-        """An earlier host died while it collected these."""
+        """An earlier fork server died while it collected these."""
         return any(Path(os.path.normpath(path)).is_relative_to(p) for p in self._role["left_out"])
 
     @pytest.hookimpl(tryfirst=True)
@@ -113,19 +113,19 @@ class Host:
         tests = identity.tests_by_key(session)
         session.testsfailed, session.shouldfail = 0, False
         output.stop_buffering()
-        executor = Executor(session, tests, self._environments, self._role)
+        test_process = IsolatedProcess(session, tests, self._environments, self._role)
         if self._wire is None:
-            executor.serve(self._role["executor"])
+            test_process.serve(self._role["test_process"])
         self._tell("collecting", path=None)
         if order := self._wire.receive():
             hazard = forking.thread_hazard(self._threads)  # our own imports are known to be safe
             if first := tests.get(order["test"]):
                 self._environments.prepare_fork_server(first)
             while order and order["branch"]:
-                self._branch(session.config, tests.get(order["test"]), executor, hazard)
+                self._branch(session.config, tests.get(order["test"]), test_process, hazard)
                 order = self._wire.receive()
             if order:
-                self._serve(session.config, self._wire, executor, hazard)
+                self._serve(session.config, self._wire, test_process, hazard)
         pytest_internals.unconfigure(session.config)
         atexit._run_exitfuncs()
         os._exit(0)
@@ -134,7 +134,7 @@ class Host:
         self,
         config: pytest.Config,
         first: pytest.Item | None,
-        executor: Executor,
+        test_process: IsolatedProcess,
         hazard: str | None,
     ) -> None:
         """A fork takes our place on the wire until it is told to leave."""
@@ -149,7 +149,7 @@ class Host:
                 self._wire.send("born", pid=os.getpid())
                 if first and not hazard:
                     self._environments.prepare_branch(first)
-                self._serve(config, self._wire, executor, hazard)
+                self._serve(config, self._wire, test_process, hazard)
                 processes.end_descendants()
                 status = 0
             except BaseException:
@@ -157,10 +157,10 @@ class Host:
             finally:
                 os._exit(status)
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-        self._wire.send("host_ended" if status else "branch_ended", status=status)
+        self._wire.send("fork_server_ended" if status else "branch_ended", status=status)
 
     def _serve(
-        self, config: pytest.Config, wire: Wire, executor: Executor, hazard: str | None
+        self, config: pytest.Config, wire: Wire, test_process: IsolatedProcess, hazard: str | None
     ) -> None:
         forking.prepare()
         processes.adopt_orphans()
@@ -170,14 +170,14 @@ class Host:
         wire.send("ready", fork_hazard=hazard)
 
         def fork() -> tuple[int, socket.socket]:
-            supervisors_end, executors_end = socket.socketpair()
+            supervisors_end, process_end = socket.socketpair()
             if (pid := forking.fork()) == 0:
                 wire.close()
                 supervisors_end.close()
                 if hazard:
-                    self._become_new_pytest(config, executors_end.detach())
-                executor.serve(executors_end.detach())
-            executors_end.close()
+                    self._become_new_pytest(config, process_end.detach())
+                test_process.serve(process_end.detach())
+            process_end.close()
             return pid, supervisors_end
 
         waiting = None
@@ -186,7 +186,7 @@ class Host:
             earlier = set(psutil.pids())
             with connection:
                 wire.send("forked", [connection.fileno()], pid=pid)
-            # Forking is half the cost of a short test, so the next executor is made meanwhile.
+            # Forking is half the cost of a short test, so the next test process is made meanwhile.
             waiting = None if hazard else fork()
             idle = [*spared, waiting[0]] if waiting else spared
             wire.send("idle", pids=idle)
@@ -195,15 +195,18 @@ class Host:
     def _become_new_pytest(self, config: pytest.Config, connection: int) -> NoReturn:
         for descriptor in (connection, *self._role["output"], *self._role["terminal"]):
             os.set_inheritable(descriptor, True)
-        role = json.dumps({**self._role, "wire": None, "executor": connection})
+        role = json.dumps({**self._role, "wire": None, "test_process": connection})
         os.chdir(config.invocation_params.dir)
         variables = {**self._variables, reaper.ROLE_VARIABLE: role}
         os.execve(sys.executable, reaper.command("run_pytest"), variables)
 
 
-def _see_out(executor: int, spared: list[int], earlier: set[int]) -> dict[str, Any]:
-    """Waits for an executor, and ends what it leaves. `earlier` are the processes before it ran."""
-    while (ended := os.wait())[0] != executor:  # orphans too, or they would seem to live on
+def _see_out(test_process: int, spared: list[int], earlier: set[int]) -> dict[str, Any]:
+    """Waits for a test process, and ends the processes that it leaves behind.
+
+    `earlier` holds the pids that existed before it ran.
+    """
+    while (ended := os.wait())[0] != test_process:  # orphans too, or they would seem to live on
         pass
     status, leaks = os.waitstatus_to_exitcode(ended[1]), []
     if set(psutil.pids()) - earlier - set(spared):  # far cheaper than reading the tree

@@ -1,4 +1,4 @@
-"""The supervisor's hold on a host."""
+"""The supervisor's hold on a fork server."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from pytest_vllm_guard.isolation.wire import Message, Wire
 _UNCONFIGURE_SECONDS = 10.0
 
 
-class HostHandle:
+class ForkServerHandle:
     def __init__(
         self,
         config: pytest.Config,
@@ -70,7 +70,7 @@ class HostHandle:
         }
         with theirs:
             self._reaper = subprocess.Popen(
-                reaper.command("keep"),
+                reaper.command("reap"),
                 cwd=config.invocation_params.dir,
                 env={**environ, reaper.ROLE_VARIABLE: json.dumps(role, default=str)},
                 stdin=subprocess.DEVNULL,
@@ -85,7 +85,7 @@ class HostHandle:
 
     def receive(self, timeout: float | None) -> Message | None:
         message = self.wire.receive(timeout)
-        if message and message["kind"] == "host_ended":
+        if message and message["kind"] == "fork_server_ended":
             self.status = message["status"]
         elif self.wire.closed and self.status is None:
             self.status = self._reaper.wait()
@@ -102,7 +102,7 @@ class HostHandle:
         while message := self.receive(max(deadline - time.monotonic(), 0) if limit else None):
             if message["kind"] == "born":
                 self.has_branched, self.pid = self.pid != self._reaper.pid, message["pid"]
-            elif message["kind"] == "host_ended":
+            elif message["kind"] == "fork_server_ended":
                 break
             elif message["kind"] == "collecting":
                 self.collecting = message["path"] and Path(message["path"])
@@ -121,10 +121,12 @@ class HostHandle:
             why = self.diagnosis.explain_hang(process, descendants(self.pid), "hang", summary)
         doing = f"collected {self.collecting}" if self.collecting else "started"
         log = take_text(self._log.fileno())
-        return Explanation(why.finding, f"{why.text}\n\nThis was as the host {doing}.\n\n{log}")
+        return Explanation(
+            why.finding, f"{why.text}\n\nThis happened as the fork server {doing}.\n\n{log}"
+        )
 
     def close(self, is_idle: bool = False) -> None:
-        """An idle host is given time to run its pytest_unconfigure hooks."""
+        """An idle fork server is given time to run its pytest_unconfigure hooks."""
         self.wire.close()
         try:
             with contextlib.suppress(subprocess.TimeoutExpired):

@@ -24,8 +24,8 @@ from pytest_vllm_guard.isolation.wire import WIRE_LOST_STATUS, Message, Wire
 _COVERAGE_SECONDS = 1.0
 
 
-class Executor:
-    """Made in the host, so that each fork has less to do."""
+class IsolatedProcess:
+    """Made in the fork server, so that each fork has less to do."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class Executor:
         try:
             os.setsid()
             on_parents_death(signal.SIGKILL)
-            atexit._clear()  # those are the host's
+            atexit._clear()  # those are the fork server's
             role = self._role
             if not role["preloaded"]:
                 crash_recorder.watch_this_process(False, role["records"])

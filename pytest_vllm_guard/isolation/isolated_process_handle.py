@@ -1,4 +1,4 @@
-"""The supervisor's hold on an executor."""
+"""The supervisor's hold on a test process."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import psutil
 
 from pytest_vllm_guard.core.findings import FindingKind, Leak
 from pytest_vllm_guard.isolation.deaths import CLOSED_OUR_DESCRIPTORS, Explanation
-from pytest_vllm_guard.isolation.host_handle import HostHandle
+from pytest_vllm_guard.isolation.fork_server_handle import ForkServerHandle
 from pytest_vllm_guard.isolation.processes import GRACE_SECONDS, descendants
 from pytest_vllm_guard.isolation.wire import Wire
 
@@ -24,40 +24,44 @@ def _dead_end() -> int:
     return ours.detach()
 
 
-class ExecutorHandle:
-    def __init__(self, host: HostHandle) -> None:
-        self.host = host
+class IsolatedProcessHandle:
+    def __init__(self, fork_server: ForkServerHandle) -> None:
+        self.fork_server = fork_server
         self.leaks: list[Leak] = []
         self.status: int | None = None
         self._idle: list[int] | None = None
-        host.wire.send("start")
-        forked = host.receive(None) or {}
-        self.pid: int = forked.get("pid", host.pid)
-        # A host that has died gives none, and a dead end then reads as the executor's death.
-        (descriptor,) = host.wire.take_descriptors() or [_dead_end()]
+        fork_server.wire.send("start")
+        forked = fork_server.receive(None) or {}
+        self.pid: int = forked.get("pid", fork_server.pid)
+        # A dead fork server sends no descriptor, so a closed socket reports the death.
+        (descriptor,) = fork_server.wire.take_descriptors() or [_dead_end()]
         self.wire = Wire.inherited(descriptor)
 
     def _not_the_tests(self) -> list[int]:
-        """The processes below the host that no test started. It says so after each fork."""
+        """The processes below the fork server that no test started. It says so after each fork."""
         if self._idle is None:
-            message = self.host.receive(_SWEEP_SECONDS) if self.host.status is None else None
+            message = (
+                self.fork_server.receive(_SWEEP_SECONDS)
+                if self.fork_server.status is None
+                else None
+            )
             self._idle = message.get("pids", []) if message else []
         return self._idle
 
     def has_ended(self, timeout: float = 0) -> bool:
-        """True once the host has also ended all that it left behind."""
+        """True once the fork server has also ended all that it left behind."""
         self._not_the_tests()
         if self.status is None:
-            message = self.host.receive(timeout) if self.host.status is None else None
+            message = self.fork_server.receive(timeout) if self.fork_server.status is None else None
             if message and message["kind"] == "ended":
                 self.status, self.leaks = message["status"], message["leaks"]
             else:
-                self.status = self.host.status
+                self.status = self.fork_server.status
         return self.status is not None
 
     def descendants(self) -> list[psutil.Process]:
         """All that it has started, daemons included."""
-        below = descendants(self.host.pid, self._not_the_tests())
+        below = descendants(self.fork_server.pid, self._not_the_tests())
         return [process for process in below if process.pid != self.pid]
 
     def death(self) -> Explanation:
@@ -66,17 +70,19 @@ class ExecutorHandle:
             return self.stop("crash", CLOSED_OUR_DESCRIPTORS)
         self._await_end()
         assert self.status is not None
-        if self.host.status is None:
-            return self.host.diagnosis.explain_end(self.pid, self.status)
-        why = self.host.diagnosis.explain_end(self.host.pid, self.status)
-        return Explanation(why.finding, f"{why.text}\n\nThat was the host, the test's parent.")
+        if self.fork_server.status is None:
+            return self.fork_server.diagnosis.explain_end(self.pid, self.status)
+        why = self.fork_server.diagnosis.explain_end(self.fork_server.pid, self.status)
+        return Explanation(
+            why.finding, f"{why.text}\n\nThat was the fork server, the test's parent."
+        )
 
     def stop(self, kind: FindingKind, summary: str) -> Explanation:
-        """Takes the stacks, then asks it to end, then makes it. The host ends the others."""
+        """Takes the stacks, then asks it to end, then makes it. The fork server ends the others."""
         process = self._process()
         if process is None:
             return self.death()
-        why = self.host.diagnosis.explain_hang(process, self.descendants(), kind, summary)
+        why = self.fork_server.diagnosis.explain_hang(process, self.descendants(), kind, summary)
         self._signal(signal.SIGTERM, signal.SIGCONT)
         if not self.has_ended(GRACE_SECONDS):
             self._signal(signal.SIGKILL)
@@ -93,8 +99,8 @@ class ExecutorHandle:
 
     def _await_end(self) -> None:
         if not self.has_ended(_SWEEP_SECONDS):
-            # Stuck in the kernel, as after a driver fault. Its host would wait for ever.
-            self.status = self.host.status = -signal.SIGKILL
+            # Stuck in the kernel, as after a driver fault. Its fork server would wait for ever.
+            self.status = self.fork_server.status = -signal.SIGKILL
 
     def _process(self) -> psutil.Process | None:
         with contextlib.suppress(psutil.Error):
