@@ -12,7 +12,7 @@ import pytest
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.hardware.gpus import SIMULATED_CLASS_VARIABLE
 from pytest_vllm_guard.hardware.profiles import FAMILIES, PROFILES
-from pytest_vllm_guard.isolation import host, identity, reaper
+from pytest_vllm_guard.isolation import fork_server, identity, reaper
 from pytest_vllm_guard.isolation.contract import Placement
 from pytest_vllm_guard.isolation.supervisor import PLACEMENT, Supervisor
 from pytest_vllm_guard.plugin import engine_fixtures, fixtures
@@ -64,7 +64,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None]:
     if role := reaper.take_role():
         early_config.stash[_ROLE] = role
-        host.adjust_early_options(early_config.known_args_namespace)
+        fork_server.adjust_early_options(early_config.known_args_namespace)
         if SIMULATED_CLASS_VARIABLE in os.environ:  # a conftest may start CUDA
             runtime.allow_forks(True)
     else:
@@ -79,7 +79,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
     if role := config.stash.get(_ROLE, None):
-        host.adjust_options(config, role)
+        fork_server.adjust_options(config, role)
     return (yield)
 
 
@@ -91,7 +91,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.stash[_SELECTION] = Selection(config, role["shared"] if role else None)
     config.stash[_ENVIRONMENTS] = GpuEnvironments()
     if role:
-        config.pluginmanager.register(host.Host(role, config.stash[_ENVIRONMENTS]))
+        config.pluginmanager.register(fork_server.ForkServer(role, config.stash[_ENVIRONMENTS]))
     elif not hasattr(config, "workerinput"):
         try:
             config.pluginmanager.register(Recorder(config))
