@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import json
 import os
 from pathlib import Path
 
 from pytest_vllm_guard.core.errors import SetupError
 
 
-def encoding_of(start: bytes) -> str:
-    """UTF-8, 16 or 32, by a byte order mark or by where the zeros are."""
-    return json.detect_encoding(start)
-
-
 def read_text(path: Path) -> str:
+    """Reads UTF-8, or UTF-16 that starts with a byte order mark."""
+    import webencodings  # here, so that a run which does not use this plugin never waits for it
+
     try:
         content = path.read_bytes()
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}; check the path") from error
-    return content.decode(encoding_of(content), errors="replace").replace("\r\n", "\n")
+    text: str = webencodings.decode(content, webencodings.UTF8)[0]
+    return text.replace("\r\n", "\n")
 
 
 def writable(path: Path) -> Path:

@@ -50,6 +50,11 @@ class _Reader:
         self._names: list[str] = []
 
     def read(self, text: str, name: str) -> Iterator[tuple[str, ServeCommand]]:
+        if "\0" in text:
+            raise SetupError(
+                f"{name} has NUL bytes, so it is binary, UTF-32, or UTF-16 with no byte order "
+                "mark; save it as UTF-8"
+            )
         self._names.append(name)
         root = Parser(Language(tree_sitter_bash.language())).parse(text.encode()).root_node
         if root.has_error:

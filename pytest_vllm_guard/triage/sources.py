@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import bz2
-import codecs
 import contextlib
 import gzip
 import io
-import itertools
 import lzma
 import re
 import sys
@@ -16,8 +14,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import webencodings
+
 from pytest_vllm_guard.core.errors import SetupError
-from pytest_vllm_guard.core.files import encoding_of
 
 STANDARD_INPUT = "-"
 
@@ -73,14 +72,10 @@ def _read(stream: io.BufferedIOBase) -> Iterator[bytes]:
 
 
 def _as_text(blocks: Iterator[bytes], name: str) -> Iterator[bytes]:
-    first = next(blocks)
-    # A log that was rotated in place starts with zeros.
-    encoding = encoding_of(first) if first[:4].strip(b"\0") else "utf-8"
-    blocks = itertools.chain([first], blocks)
-    if encoding != "utf-8":
-        blocks = map(str.encode, codecs.iterdecode(blocks, encoding, errors="replace"))
+    texts, _ = webencodings.iter_decode(blocks, webencodings.UTF8)
     line_end = None
-    for block in blocks:
+    for block in map(str.encode, texts):
+        # A log that was rotated in place has NUL bytes, and so has UTF-16 with no byte order mark.
         if b"\0" in block:
             block = block.replace(b"\0", b"")
         if line_end is None and block.strip():

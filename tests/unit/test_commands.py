@@ -87,6 +87,14 @@ def test_a_script_from_windows(tmp_path, encoding):
     assert str(from_file(script)) == "VLLM_A=1 vllm serve m -tp 2"
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32"])
+def test_a_script_in_another_encoding_is_refused_with_a_remedy(tmp_path, encoding):
+    script = tmp_path / "serve.sh"
+    script.write_bytes("vllm serve m\n".encode(encoding))
+    with pytest.raises(SetupError, match=r"serve\.sh .* no byte order mark; save it as UTF-8"):
+        from_file(script)
+
+
 def test_a_script_is_never_executed(write, tmp_path):
     trace = tmp_path / "ran"
     source = f"touch {trace}\nNOW=$(touch {trace})\nexport VLLM_X=`touch {trace}`\nvllm serve m"
