@@ -1,4 +1,4 @@
-"""Follows one test process through one test: hears its messages, and enforces the limits."""
+"""Follows one test process through one test: handles its messages and enforces the limits."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Attempt:
         self._process_stays: bool | None = None
 
     def run(self, following: pytest.Item | None) -> bool:
-        """Returns whether the test process lives on, for the following test."""
+        """Returns whether the test process stays alive for the following test."""
         test, wire = self._test, self._test_process.wire
         started = time.monotonic_ns()
         wire.send(
@@ -56,7 +56,7 @@ class Attempt:
         )
         self._fork_server.diagnosis.start_test(started)
         if following:
-            _ = following.location  # pytest works it out once: better now, while we wait
+            _ = following.location  # pytest caches this, so compute it while we wait
         while self._process_stays is None:
             if message := wire.receive(_TICK_SECONDS):
                 self._hear(message)
@@ -131,7 +131,7 @@ class Attempt:
         return test_process.stop("hang", overrun) if overrun else None
 
     def _see_it_out(self) -> None:
-        """Its last fixtures and exit handlers may yet crash or hang."""
+        """Waits for the process to exit: its last fixtures and exit handlers may crash or hang."""
         test_process, limit = self._test_process, max(self._clock.limit or 0, _EXIT_SECONDS)
         why = None
         if not test_process.has_ended(limit):

@@ -1,4 +1,4 @@
-"""A test's time limit, with compilation kept on an account of its own."""
+"""Tracks a test's time limit. Time spent compiling counts against a separate limit."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ _START_SECONDS = 600.0
 class Clock:
     def __init__(self, default_limit: float | None, compile_limit: float) -> None:
         self.limit = default_limit
-        """Outside the call phase too."""
+        """This limit also covers setup and teardown."""
         self.compile_time = 0.0
         self._compile_limit = compile_limit
         self._restart(_START_SECONDS)  # a new process's start is not the test's own time
@@ -33,14 +33,14 @@ class Clock:
         self.skip()
 
     def skip(self) -> None:
-        """The time since the last charge was ours."""
+        """Charges nobody for the time since the last charge, because the supervisor used it."""
         self._last = time.monotonic()
 
     def since_charged(self) -> float:
         return time.monotonic() - self._last
 
     def charge(self, compiling: bool) -> None:
-        """Books the time since the last call."""
+        """Adds the time since the last charge to the compile time or to the test's time."""
         if compiling:
             self.compile_time += self.since_charged()
         else:

@@ -11,7 +11,7 @@ _COMPILERS = {"cc1", "cc1plus", "cicc", "ninja", "nvcc", "ptxas"}
 
 
 def compiling(pid: int, descendants: list[psutil.Process], shared_cache: Path | None) -> str | None:
-    """What is being compiled for this process, if anything."""
+    """Names the file that is being compiled for this process, if there is one."""
     if own := _compilers(descendants):
         return _describe(own)
     # Under xdist, it may be asleep on the lock of a module that another worker is building.

@@ -1,4 +1,4 @@
-"""What isolation needs to be told. It knows nothing about GPUs itself."""
+"""The interface through which the plugin configures isolation, which knows nothing of GPUs."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Placement:
     environment: Hashable = None
     """Tests with equal values share a fork server."""
     default_timeout: float | None = None
-    """The limit when pytest-timeout has none."""
+    """This limit applies when pytest-timeout has none."""
     branch: Hashable = None
     """Tests with equal values are forked from one branch of their fork server.
 
@@ -31,25 +31,28 @@ class Environments(Protocol):
     """Prepares the processes that a test runs in."""
 
     def variables(self, item: pytest.Item | None) -> dict[str, str]:
-        """In the supervisor: all variables of the fork server of this test, or of plain tests."""
+        """In the supervisor: returns all environment variables for this test's fork server.
+
+        With no item, it returns those for tests that need no environment of their own.
+        """
 
     def compile_cache(self, item: pytest.Item) -> Path | None:
-        """In the supervisor: where another process may compile what this test waits for."""
+        """In the supervisor: returns the folder where another worker may compile for this test."""
 
     def occupy(self, item: pytest.Item, say: Callable[[str], None]) -> AbstractContextManager[None]:
         """In the supervisor: reserves what the test's process needs, for as long as it lives."""
 
     def is_awaited(self, item: pytest.Item) -> bool:
-        """In the supervisor: whether another worker waits for what is held."""
+        """In the supervisor: says whether another worker waits for what `occupy` reserved."""
 
     def prepare_fork_server(self, item: pytest.Item) -> None:
-        """In the fork server, once: do the slow imports that every test process would repeat."""
+        """In the fork server, once: does the slow imports that test processes would repeat."""
 
     def prepare_branch(self, item: pytest.Item) -> None:
         """In a branch of the fork server: builds what each of its test processes will inherit."""
 
     def fork_hazard(self) -> str | None:
-        """In a fork of the fork server: why such a process cannot run tests, if it cannot."""
+        """In a trial fork of the fork server: says why a fork cannot run tests, if it cannot."""
 
     def prepare_process(self, item: pytest.Item) -> None:
-        """In a test process, before its first test. A SetupError stops the run."""
+        """In a test process: prepares it for its first test. A SetupError stops the run."""

@@ -1,4 +1,4 @@
-"""Builds the library in native/, and has every isolated process load it."""
+"""Builds the crash recorder from native/, and preloads it into every isolated process."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from pytest_vllm_guard.isolation.processes import libc
 NATIVE = Path(__file__).with_name("native")
 C_FLAGS = ("-std=gnu11", "-D_GNU_SOURCE", "-O2", "-fPIC", "-fvisibility=hidden", "-pthread")
 
-# As in native/crash_recorder.h.
+# These must match native/crash_recorder.h.
 STACKS_SIGNAL = signal.SIGRTMIN + 7
 _PYTHON_STACKS_SIGNAL = signal.SIGRTMIN + 8
 _VARIABLE = "PYTEST_GUARD_CRASH_RECORDER"
@@ -29,7 +29,7 @@ _VARIABLE = "PYTEST_GUARD_CRASH_RECORDER"
 class CrashRecorder:
     library: Path | None
     lack: str | None = None
-    """Why there is no library."""
+    """This says why there is no library."""
 
     @classmethod
     def build(cls, wanted: bool) -> CrashRecorder:
@@ -39,7 +39,7 @@ class CrashRecorder:
         inputs = ([path.read_bytes() for path in sources], C_FLAGS, platform.platform())
 
         def compile_into(folder: Path) -> None:
-            # Its own unwinder, so that it loads no libgcc_s ahead of the one a program ships.
+            # A static unwinder keeps us from loading a libgcc_s ahead of the program's own.
             linking = ("-shared", "-static-libgcc", "-Wl,-z,now,--exclude-libs,ALL", "-ldl")
             files = (path for path in sources if path.suffix == ".c")
             run_compiler("CC", *C_FLAGS, *files, *linking, "-o", folder / "libcrash_recorder.so")
@@ -78,12 +78,12 @@ def recording_an_exit() -> Iterator[None]:
 
 
 def records_of_this_process() -> Path:
-    """Without the library, a folder that does not exist."""
+    """Returns the folder of records. Without the crash recorder, that path is no folder."""
     return Path(os.environ.get(_VARIABLE, "").partition(":")[2] or os.devnull)
 
 
 def watch_this_process(preloaded: bool, records: str) -> None:
-    """Without the library, faulthandler still gives this process's own Python stack."""
+    """Sets up Python stack traces. Without the crash recorder, faulthandler writes them."""
     if preloaded:
         faulthandler.disable()  # pytest's would get the signal first, and hide its cause
         faulthandler.register(_PYTHON_STACKS_SIGNAL, 2)

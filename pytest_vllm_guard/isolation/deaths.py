@@ -28,7 +28,7 @@ CLOSED_OUR_DESCRIPTORS = "Crashed: the test closed descriptors that pytest and i
 @dataclass(frozen=True)
 class Explanation:
     finding: Finding | None
-    """None if nothing here is the cause of a failure."""
+    """This is None if the text names no cause of a failure."""
     text: str
 
     @classmethod
@@ -37,7 +37,7 @@ class Explanation:
 
 
 def count_oom_kills() -> int | None:
-    """On the whole machine, those within a container's limit included."""
+    """Counts the OOM kills on the whole machine, including those at a container's limit."""
     try:
         count = re.search(rb"\noom_kill (\d+)", KERNEL_COUNTERS.read_bytes())
     except OSError:

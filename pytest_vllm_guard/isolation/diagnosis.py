@@ -1,4 +1,4 @@
-"""Explains a test's failure from what became of its processes, the living and the dead."""
+"""Explains a test's failure from the state of its processes, both living and dead."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Diagnosis:
 
     @classmethod
     def within_a_test(cls) -> Diagnosis:
-        """For a test that wants to know, from now on, what becomes of its own descendants."""
+        """Lets a test follow what happens to its own descendants from now on."""
         return cls(crash_recorder.records_of_this_process(), CrashRecorder(None))
 
     def start_test(self, nanoseconds: int) -> None:
@@ -42,11 +42,11 @@ class Diagnosis:
         self._oom_kills = deaths.count_oom_kills()
 
     def note(self, processes: list[psutil.Process]) -> None:
-        """Nothing says what a process was once SIGKILL has ended it."""
+        """Remembers each process's command line, which cannot be read after a SIGKILL."""
         self._commands.update({p.pid: name for p in processes if (name := command_of(p))})
 
     def forget(self) -> None:
-        """All processes below the fork server have ended."""
+        """Deletes the records, once all processes below the fork server have ended."""
         self._commands.clear()
         for record in read_records(self._records):
             if record.kind != "python" or not psutil.pid_exists(record.pid):
@@ -59,7 +59,7 @@ class Diagnosis:
             exits = (record.stacks() for record in records if record.kind == "exited")
             stacks = next(exits, ProcessStacks(pid, missing=["its stacks, which it did not write"]))
             kind, summary = deaths.explain_exit(status)
-            if status == WIRE_LOST_STATUS:  # we noticed only later
+            if status == WIRE_LOST_STATUS:  # the stack trace would show only where we noticed
                 stacks = ProcessStacks(pid)
         else:
             kind = "crash"
@@ -75,7 +75,7 @@ class Diagnosis:
         return self._with_descendants(stacks, kind, summary, living)
 
     def explain_failure(self, pid: int, others: list[psutil.Process]) -> Explanation | None:
-        """For a test that failed in the ordinary way, perhaps because of a descendant."""
+        """Looks for a descendant that may explain an ordinary test failure."""
         cause, blocks = self._descendants(pid, look_at(_worth_a_look(others), self._records))
         return Explanation(cause, "\n\n".join(blocks)) if blocks else None
 
@@ -84,7 +84,7 @@ class Diagnosis:
     ) -> Explanation:
         finding = stacks.finding(kind, summary)
         cause, blocks = self._descendants(stacks.pid, living)
-        if cause and kind == "hang":  # it waits for one that died
+        if cause and kind == "hang":  # it is waiting for a process that died
             finding = dataclasses.replace(cause, kind=kind, summary=f"{summary}. {cause.summary}")
         if self._crash_recorder.lack:
             lack = "a crash's native stack, and word of descendants that died"
@@ -95,7 +95,7 @@ class Diagnosis:
     def _descendants(
         self, pid: int, living: list[ProcessStacks]
     ) -> tuple[Finding | None, list[str]]:
-        """The first crash during this test, and a text for each descendant."""
+        """Returns the first crash during this test, and a description of each descendant."""
         cause, blocks = None, []
         for record, delivery, records in self._deaths_below(pid):
             stacks, summary = self._examine(record.pid, delivery, records)
@@ -111,7 +111,7 @@ class Diagnosis:
         return cause, blocks
 
     def _deaths_below(self, pid: int) -> Iterator[tuple[Record, Delivery, list[Record]]]:
-        """Those of this test first, and faults before processes that were told to end."""
+        """Yields deaths during this test first, and crashes before requested terminations."""
         by_process: dict[int, list[Record]] = {}
         for record in read_records(self._records):
             if record.pid != pid and record.kind in ("died", "reaped"):

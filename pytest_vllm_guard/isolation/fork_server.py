@@ -1,4 +1,4 @@
-"""The second pytest, which collects once and then makes a test process whenever it is asked."""
+"""The fork server: a second pytest that collects once, then forks test processes on request."""
 
 from __future__ import annotations
 
@@ -38,14 +38,14 @@ _LEAK_SECONDS = 0.5
 
 
 def adjust_early_options(options: Any) -> None:
-    """For the plugins that act before pytest is configured."""
+    """Adjusts the options that plugins read before pytest is configured."""
     if getattr(options, "capture", None) == "sys":
         options.capture = "fd"  # what is captured in memory would be lost in a crash
     options.cov_append = True  # the supervisor has erased the old coverage
 
 
 def adjust_options(config: pytest.Config, role: dict[str, Any]) -> None:
-    """Drops what belongs to the supervisor alone: more workers, and the run's files."""
+    """Drops the options that are the supervisor's alone: xdist workers and report files."""
     adjust_early_options(config.option)
     vars(config.option).update(
         numprocesses=0,
@@ -67,7 +67,7 @@ class ForkServer:
     def __init__(self, role: dict[str, Any], environments: Environments) -> None:
         self._role = role
         self._environments = environments
-        # A pytest that was started to be one test process has no fork server's wire.
+        # A pytest that was started afresh as one test process has no fork server's wire.
         self._wire = None if "test_process" in role else Wire.inherited(role["wire"])
         self._threads: list[threading.Thread] = []
         self._variables = dict(os.environ)
@@ -90,7 +90,7 @@ class ForkServer:
         self._threads = threading.enumerate()
 
     def _is_left_out(self, path: Path) -> bool:
-        """An earlier fork server died while it collected these."""
+        """Says whether an earlier fork server died while it collected this path."""
         return any(Path(os.path.normpath(path)).is_relative_to(p) for p in self._role["left_out"])
 
     @pytest.hookimpl(tryfirst=True)
@@ -137,7 +137,7 @@ class ForkServer:
         test_process: IsolatedProcess,
         hazard: str | None,
     ) -> None:
-        """A fork takes our place on the wire until it is told to leave."""
+        """Forks a branch, which takes our place on the wire until it is told to leave."""
         assert self._wire
         forking.prepare()
         if (pid := forking.fork()) == 0:
@@ -165,7 +165,7 @@ class ForkServer:
         forking.prepare()
         processes.adopt_orphans()
         hazard = hazard or processes.ask_a_fork(self._environments.fork_hazard)
-        # What a conftest has started serves every test.
+        # Processes that a conftest started serve every test, so they are not leaks.
         spared = [process.pid for process in processes.descendants(os.getpid())]
         wire.send("ready", fork_hazard=hazard)
 
@@ -206,7 +206,7 @@ def _see_out(test_process: int, spared: list[int], earlier: set[int]) -> dict[st
 
     `earlier` holds the pids that existed before it ran.
     """
-    while (ended := os.wait())[0] != test_process:  # orphans too, or they would seem to live on
+    while (ended := os.wait())[0] != test_process:  # reap orphans too, or they would seem alive
         pass
     status, leaks = os.waitstatus_to_exitcode(ended[1]), []
     if set(psutil.pids()) - earlier - set(spared):  # far cheaper than reading the tree

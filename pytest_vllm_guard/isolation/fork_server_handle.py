@@ -1,4 +1,4 @@
-"""The supervisor's hold on a fork server."""
+"""The supervisor's handle on a fork server."""
 
 from __future__ import annotations
 
@@ -92,7 +92,7 @@ class ForkServerHandle:
         return message
 
     def await_start(self, first_test: str, branch: Hashable, limit: float) -> Explanation | None:
-        """Why it did not start, with `collecting` set if one file or folder is to blame."""
+        """Returns why it did not start, if so. `collecting` then names any path to blame."""
         if self.ready:
             self.wire.send("leave")
             self.receive(limit or None)

@@ -1,4 +1,4 @@
-"""Readies a fork server to be forked many times, or finds why it cannot be."""
+"""Prepares a fork server to be forked many times, or finds why it cannot be."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _OMP_PAUSE_HARD = 2
 
 
 def thread_hazard(before_collection: Collection[threading.Thread]) -> str | None:
-    """A fork has none of its parent's threads. tqdm's only redraws bars."""
+    """Names a thread that a fork would lose. tqdm's is ignored, as it only redraws bars."""
     for thread in threading.enumerate():
         if thread not in before_collection and not type(thread).__module__.startswith("tqdm"):
             return f"an import started the thread {thread.name!r}"
@@ -24,16 +24,16 @@ def thread_hazard(before_collection: Collection[threading.Thread]) -> str | None
 
 
 def prepare() -> None:
-    # After one parallel operation, as of torch's, GNU OpenMP hangs in a fork unless it is paused.
+    # After any parallel operation, such as torch's, GNU OpenMP hangs in a fork unless paused.
     maps = Path("/proc/self/maps").read_text(errors="replace")
     for path in set(re.findall(r"/.*/libgomp[^/]*\.so[.\d]*$", maps, re.MULTILINE)):
         if pause := getattr(ctypes.CDLL(path, mode=os.RTLD_NOLOAD), "omp_pause_resource_all", None):
             pause(_OMP_PAUSE_HARD)
-    gc.freeze()  # or each fork's first collection would copy every page
+    gc.freeze()  # or each fork's first garbage collection would copy every page
 
 
 def fork() -> int:
-    """Python reseeds `random` in a fork, which would undo a conftest's seed."""
+    """Forks and restores the state of `random`, as Python's reseeding would undo a test's seed."""
     restore = functools.partial(random.setstate, random.getstate())
     if (pid := os.fork()) == 0:
         restore()

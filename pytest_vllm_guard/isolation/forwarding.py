@@ -1,4 +1,4 @@
-"""In the test process: tells the supervisor what pytest says about each test."""
+"""Sends pytest's reports and events from the test process to the supervisor."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class Forwarder:
 
     @pytest.hookimpl(specname="pytest_runtest_teardown", trylast=True)
     def pytest_runtest_teardown_all_if_leaving(self) -> None:
-        """Here an error in a wider fixture's teardown is still reported as pytest would."""
+        """Tears down wider fixtures here, where pytest still reports their errors as usual."""
         if not self.is_clean:
             pytest_internals.tear_down_fixtures(self._session, None)
 
@@ -93,7 +93,7 @@ class Forwarder:
         data["user_properties"] = [(name, _plain(value)) for name, value in report.user_properties]
         # The supervisor looks at a failed test's processes before its fixtures end them.
         waits = report.failed and type(report) is pytest.TestReport
-        # A phase's start, or the test's end, follows at once.
+        # A routine report can wait, because another message follows at once.
         is_routine = report.passed and type(report) is pytest.TestReport
         (self._wire.send_later if is_routine else self._wire.send)(
             "report", report=data, waits=waits
@@ -102,7 +102,7 @@ class Forwarder:
             self._wire.receive()
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
-        if when == "runtest":  # the supervisor has had the others itself
+        if when == "runtest":  # the supervisor sees the other warnings itself
             self._wire.send(
                 "warning",
                 text=str(warning_message.message),
@@ -122,7 +122,7 @@ class Forwarder:
 
 
 class _EarlierDeaths:
-    """Shows pytest-rerunfailures the attempts that died with it, so that it decides on another."""
+    """Replays attempts that crashed, so that pytest-rerunfailures can decide on another one."""
 
     attempts = 0
     summary = ""
@@ -137,7 +137,7 @@ class _EarlierDeaths:
 
 
 class _Terminal(io.StringIO):
-    """Passes on live logs and --setup-show. All else the supervisor prints for itself."""
+    """Forwards live logs and --setup-show. The supervisor prints everything else itself."""
 
     _wire: Wire | None = None
 
@@ -156,14 +156,14 @@ class _Terminal(io.StringIO):
 
 
 def _xfail_reason(item: pytest.Item) -> str | None:
-    """Of the xfail that would cover a death. One that names exceptions does not."""
+    """Returns the reason of an xfail that covers a crash. One with `raises` does not."""
     if not item.get_closest_marker("xfail") or item.config.getoption("runxfail"):
         return None
     return pytest_internals.unconditional_xfail(item)
 
 
 def _plain(value: Any) -> Any:
-    """A property that JSON would change goes as the text that JUnit would have of it."""
+    """Keeps a value that survives JSON, and turns any other into the text that JUnit shows."""
     kind = type(value)
     if kind is list and all(_plain(each) is each for each in value):
         return value

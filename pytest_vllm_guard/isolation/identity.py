@@ -9,7 +9,7 @@ _COLLECTED = pytest.StashKey[dict[str, pytest.Item]]()
 
 
 def remember(item: pytest.Item) -> None:
-    """As it is collected: later, plugins such as xdist change ids in one process only."""
+    """Names a test at collection, before plugins such as xdist change its id in one process."""
     collected = item.config.stash.setdefault(_COLLECTED, {})
     key = item.nodeid
     while key in collected:
@@ -22,6 +22,6 @@ def key_of(item: pytest.Item) -> str:
 
 
 def tests_by_key(session: pytest.Session) -> dict[str, pytest.Item]:
-    """With those that were deselected, as a plugin may choose otherwise in each process."""
+    """Includes deselected tests, because a plugin may select differently in each process."""
     collected = session.config.stash.get(_COLLECTED, {})
     return collected | {key_of(item): item for item in session.items}

@@ -1,4 +1,4 @@
-"""Takes the stacks of live processes: with pystack if it may, else by asking them."""
+"""Takes stack traces of live processes, with pystack if permitted and otherwise by a signal."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _AT_ONCE = 4
 
 
 def look_at(processes: list[psutil.Process], records: Path) -> list[ProcessStacks]:
-    """Every process is read before any is signalled, which may wake it and so move the others."""
+    """Reads every process before it signals any, since waking one may disturb the others."""
     all_stacks = read_stacks(processes)
     for process, stacks in zip(processes, all_stacks, strict=True):
         if not stacks.threads:
@@ -36,7 +36,7 @@ def look_at(processes: list[psutil.Process], records: Path) -> list[ProcessStack
 
 
 def read_stacks(processes: list[psutil.Process]) -> list[ProcessStacks]:
-    """Signals none of them, so they may be anybody's."""
+    """Reads stack traces without sending a signal, so the processes need not be ours."""
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         return list(pool.map(_read_with_pystack, processes))
 
@@ -89,7 +89,7 @@ def _why_pystack_failed(errors: str) -> str:
 def _ask(process: psutil.Process, stacks: ProcessStacks, records: Path) -> None:
     asked = time.monotonic_ns()
     with contextlib.suppress(psutil.Error, OSError):
-        if _catches(process.pid, STACKS_SIGNAL):  # it would kill any other
+        if _catches(process.pid, STACKS_SIGNAL):  # the signal would kill any other process
             stopped = is_stopped(process)
             process.send_signal(STACKS_SIGNAL)
             if stopped:

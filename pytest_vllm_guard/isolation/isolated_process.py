@@ -1,4 +1,4 @@
-"""The process that runs tests."""
+"""The test process, which runs the tests that the supervisor names."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _COVERAGE_SECONDS = 1.0
 
 
 class IsolatedProcess:
-    """Made in the fork server, so that each fork has less to do."""
+    """The fork server builds this once, so that each fork has less to do."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class IsolatedProcess:
         try:
             os.setsid()
             on_parents_death(signal.SIGKILL)
-            atexit._clear()  # those are the fork server's
+            atexit._clear()  # those handlers are the fork server's
             role = self._role
             if not role["preloaded"]:
                 crash_recorder.watch_this_process(False, role["records"])
@@ -58,7 +58,7 @@ class IsolatedProcess:
             with crash_recorder.recording_an_exit():
                 while (order := wire.receive()) and self._obey(wire, order):
                     pass
-                if self._prepared:  # or it was forked ahead for nothing
+                if self._prepared:  # a spare fork that ran no test has nothing to clean up
                     self._clean_up()
             status = 0
         except BaseException:
@@ -70,7 +70,7 @@ class IsolatedProcess:
             os._exit(status)
 
     def _obey(self, wire: Wire, order: Message) -> bool:
-        """Whether this process may run another test."""
+        """Runs one test, and returns whether this process may run another."""
         session, item = self._session, self._tests.get(order["test"])
         if item is None:
             wire.send("missing")
@@ -97,12 +97,12 @@ class IsolatedProcess:
                 self._save_coverage()
             wire.send("done", stays=stays, stop=session.shouldstop, fail=session.shouldfail)
             if stays and (following := self._tests.get(order["next"])):
-                _ = following.location  # pytest works it out once: better now, while we wait
+                _ = following.location  # pytest caches this, so compute it while we wait
             return stays
         return False
 
     def _clean_up(self) -> None:
-        """What pytest and Python would do on their way out."""
+        """Does what pytest and Python would do at exit."""
         if capture := self._session.config.pluginmanager.get_plugin("capturemanager"):
             capture.resume_global_capture()
         pytest_internals.tear_down_fixtures(self._session, None)
@@ -117,6 +117,6 @@ class IsolatedProcess:
 
     def _save_coverage(self) -> None:
         with contextlib.suppress(AttributeError, KeyError), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that this one process imported little
+            warnings.simplefilter("ignore")  # coverage warns that this process imported little
             sys.modules["coverage"].Coverage.current().save()
         self._coverage_saved = time.monotonic()

@@ -1,4 +1,4 @@
-"""The supervisor's hold on a test process."""
+"""The supervisor's handle on a test process."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class IsolatedProcessHandle:
         self.wire = Wire.inherited(descriptor)
 
     def _not_the_tests(self) -> list[int]:
-        """The processes below the fork server that no test started. It says so after each fork."""
+        """Returns the pids that no test started, which the fork server sends after each fork."""
         if self._idle is None:
             message = (
                 self.fork_server.receive(_SWEEP_SECONDS)
@@ -49,7 +49,7 @@ class IsolatedProcessHandle:
         return self._idle
 
     def has_ended(self, timeout: float = 0) -> bool:
-        """True once the fork server has also ended all that it left behind."""
+        """Is true only once the fork server has also ended the processes that it left behind."""
         self._not_the_tests()
         if self.status is None:
             message = self.fork_server.receive(timeout) if self.fork_server.status is None else None
@@ -60,12 +60,12 @@ class IsolatedProcessHandle:
         return self.status is not None
 
     def descendants(self) -> list[psutil.Process]:
-        """All that it has started, daemons included."""
+        """Returns every process that the test process started, including daemons."""
         below = descendants(self.fork_server.pid, self._not_the_tests())
         return [process for process in below if process.pid != self.pid]
 
     def death(self) -> Explanation:
-        """Why it stopped talking."""
+        """Explains why the test process stopped answering."""
         if not self.has_ended(GRACE_SECONDS) and self._process():
             return self.stop("crash", CLOSED_OUR_DESCRIPTORS)
         self._await_end()
@@ -78,7 +78,7 @@ class IsolatedProcessHandle:
         )
 
     def stop(self, kind: FindingKind, summary: str) -> Explanation:
-        """Takes the stacks, then asks it to end, then makes it. The fork server ends the others."""
+        """Takes stack traces, then sends SIGTERM and SIGKILL. The fork server ends descendants."""
         process = self._process()
         if process is None:
             return self.death()
@@ -90,7 +90,7 @@ class IsolatedProcessHandle:
         return why
 
     def interrupt(self, seconds: float) -> bool:
-        """As Ctrl-C does to a plain run, which then tears its fixtures down."""
+        """Sends SIGINT, so that fixtures are torn down as after Ctrl-C in a plain run."""
         self._signal(signal.SIGINT)
         self.wire.stop_sending()
         while self.wire.receive(seconds):
@@ -99,7 +99,7 @@ class IsolatedProcessHandle:
 
     def _await_end(self) -> None:
         if not self.has_ended(_SWEEP_SECONDS):
-            # Stuck in the kernel, as after a driver fault. Its fork server would wait for ever.
+            # It is stuck in Linux, as after a driver fault, so its fork server would wait for ever.
             self.status = self.fork_server.status = -signal.SIGKILL
 
     def _process(self) -> psutil.Process | None:

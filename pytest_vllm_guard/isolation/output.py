@@ -1,4 +1,4 @@
-"""Keeps a test's output in files of the supervisor's, where it outlives a crash."""
+"""Keeps a test's output in files that the supervisor owns, so that it survives a crash."""
 
 from __future__ import annotations
 
@@ -24,19 +24,19 @@ _LINE_BUFFERED = 1
 
 
 class OutputFiles:
-    """The supervisor's side."""
+    """The supervisor holds these files open and reads them."""
 
     def __init__(self) -> None:
         self._files = [tempfile.TemporaryFile() for _ in _STREAMS]  # noqa: SIM115
         self.descriptors = [file.fileno() for file in self._files]
-        for descriptor in self.descriptors:  # so that a write after emptying starts at the start
+        for descriptor in self.descriptors:  # so that writes start at 0 again after a truncation
             fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)
 
     def take(self) -> dict[str, str]:
         return dict(zip(_STREAMS, map(take_text, self.descriptors), strict=True))
 
     def drop_middles(self) -> None:
-        """So that a test which prints for ever cannot fill the disk."""
+        """Frees the middle of each file, so that endless output cannot fill the disk."""
         for descriptor in self.descriptors:
             if (middle := os.fstat(descriptor).st_size - 3 * _KEPT_AT_EACH_END) > 0:
                 span = map(ctypes.c_int64, (_KEPT_AT_EACH_END, middle))
@@ -93,7 +93,7 @@ class Redirection:
             self._copy_records_of(plugin.report_handler)
 
     def start_phase(self) -> None:
-        """The report of the phase before has its log."""
+        """Empties the log file, because the previous phase's report already has its text."""
         if self._has_logged:
             self._has_logged = False
             os.ftruncate(self._log, 0)
@@ -113,7 +113,7 @@ class Redirection:
 
 
 def stop_buffering() -> None:
-    """What was printed before a crash must not die in a buffer: Python's, or C's."""
+    """Line-buffers Python's and C's output, so that a crash loses no line that was printed."""
     flush()
     for stream in (sys.__stdout__, sys.__stderr__):
         if stream:

@@ -1,4 +1,4 @@
-"""Finding and ending process trees."""
+"""Finds and ends process trees."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def on_parents_death(number: int) -> None:
 
 
 def ask_a_fork(question: Callable[[], str | None]) -> str | None:
-    """The answer of a throwaway copy of this process."""
+    """Calls `question` in a throwaway fork of this process, and returns its answer."""
     reader, writer = os.pipe()
     if (pid := os.fork()) == 0:
         try:
@@ -45,7 +45,7 @@ def ask_a_fork(question: Callable[[], str | None]) -> str | None:
 
 
 def descendants(pid: int, spared: Collection[int] = ()) -> list[psutil.Process]:
-    """The live ones, oldest first, without the `spared` and those below them."""
+    """Returns live descendants in order of pid, without the `spared` and those below them."""
     found = set(_below(pid))
     for root in [process for process in found if process.pid in spared]:
         found -= {root, *_below(root.pid)}
@@ -61,14 +61,14 @@ def _below(pid: int) -> list[psutil.Process]:
 
 def _is_alive(process: psutil.Process) -> bool:
     try:
-        # One whose main thread has left looks like a zombie while its others run.
+        # A process whose main thread has exited looks like a zombie while other threads run.
         return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
     except psutil.Error:
         return False
 
 
 def is_child(pid: int) -> bool:
-    """Whether it is a live child of this process."""
+    """Says whether `pid` is a live child of this process."""
     try:
         return os.waitpid(pid, os.WNOHANG)[0] == 0
     except ChildProcessError:
@@ -101,7 +101,7 @@ def await_descendants(seconds: float, spared: Collection[int] = ()) -> list[psut
 
 
 def end_descendants(spared: Collection[int] = ()) -> None:
-    """TERM, wait, KILL."""
+    """Sends SIGTERM to every descendant, waits, and then sends SIGKILL."""
     if left := await_descendants(0, spared):
         send_signal(left, signal.SIGTERM)
         send_signal(left, signal.SIGCONT)
@@ -113,7 +113,7 @@ def end_descendants(spared: Collection[int] = ()) -> None:
 
 
 def _reap() -> bool:
-    """Whether any child is left."""
+    """Reaps the children that have ended, and returns whether any is left."""
     try:
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass

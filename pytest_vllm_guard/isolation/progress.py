@@ -1,4 +1,4 @@
-"""Lines that tell the user why nothing seems to be happening."""
+"""Prints progress lines, so that the user knows why nothing seems to be happening."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Progress:
             self.say(f"compiling {source} ({seconds:.0f} s so far for this test)")
 
     def pass_on(self, text: str) -> None:
-        """What a plugin in the test process wrote to the terminal."""
+        """Prints what a plugin in the test process wrote to the terminal."""
         if reporter := self._config.pluginmanager.get_plugin("terminalreporter"):
             reporter.write(text, flush=True)
 

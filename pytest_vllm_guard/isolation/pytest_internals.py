@@ -12,7 +12,7 @@ from _pytest.skipping import evaluate_xfail_marks
 
 
 def fixture_module(node: pytest.Item, name: str) -> str | None:
-    """The module that defines this test's fixture of that name, if the test uses one."""
+    """Names the module that defines this test's fixture `name`, if the test uses one."""
     info = getattr(node, "_fixtureinfo", None)
     definitions = info.name2fixturedefs.get(name) if info else None
     return definitions[-1].func.__module__ if definitions else None
@@ -23,7 +23,7 @@ def has_live_fixtures(session: pytest.Session) -> bool:
 
 
 def tear_down_fixtures(session: pytest.Session, next_test: pytest.Item | None) -> None:
-    """Keeps those that the next test shares."""
+    """Tears down all fixtures but those that the next test shares."""
     session._setupstate.teardown_exact(next_test)
 
 
@@ -37,7 +37,7 @@ def base_temp(config: pytest.Config) -> Path | None:
 
 
 def share_base_temp(config: pytest.Config, folder: str) -> None:
-    """The --basetemp option would empty the folder first."""
+    """Sets the folder directly, because the --basetemp option would empty it first."""
     if factory := getattr(config, "_tmp_path_factory", None):
         factory._basetemp = Path(folder)
 
@@ -48,12 +48,12 @@ def redirect_terminal(config: pytest.Config, file: TextIO) -> None:
 
 
 class DescriptorCapture:
-    """pytest's capture of standard output or standard error."""
+    """Wraps pytest's capture of standard output or standard error."""
 
     def __init__(self, capture: Any) -> None:
         self._capture = capture
         self.terminal: int = capture.targetfd_save
-        """The descriptor that pytest restores whenever it stops capturing."""
+        """pytest restores this descriptor whenever it stops capturing."""
         self.file: int = capture.tmpfile.fileno()
 
     @classmethod
@@ -68,7 +68,7 @@ class DescriptorCapture:
 
 
 def unconditional_xfail(item: pytest.Item) -> str | None:
-    """The reason of an xfail marker that applies to this test and names no exception."""
+    """Returns the reason of an xfail marker that applies to this test and has no `raises`."""
     try:
         xfail = evaluate_xfail_marks(item)
     except pytest.fail.Exception:  # a bad condition, which pytest is about to report
@@ -77,12 +77,12 @@ def unconditional_xfail(item: pytest.Item) -> str | None:
 
 
 def skip_at_the_test(reason: str) -> BaseException:
-    """A skip that pytest locates at the test, and not at the line that raises it."""
+    """Makes a skip that pytest locates at the test, and not at the line that raises it."""
     return pytest.skip.Exception(reason, _use_item_location=True)
 
 
 def failure_text(item: pytest.Item, lines: list[str], summary: str) -> Any:
-    """A report's `longrepr`. The summary goes into the short summary and JUnit's message."""
+    """Builds a `longrepr`. `summary` goes into pytest's short summary and JUnit's message."""
     path, line, _ = item.location
     return code.ReprExceptionInfo(
         reprtraceback=code.ReprTraceback([code.ReprEntryNative(lines)], None, "native"),

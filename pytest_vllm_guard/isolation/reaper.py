@@ -23,7 +23,7 @@ _AWAITED = {signal.SIGCHLD, signal.SIGTERM}
 
 
 def command(function: str) -> list[str]:
-    """Runs a function of this module, with the supervisor's import path."""
+    """Returns a command that runs a function of this module on the supervisor's import path."""
     start = (
         f"import json, os, sys; role = json.loads(os.environ[{ROLE_VARIABLE!r}]); "
         f"sys.path[:] = role['path']; import {__name__} as reaper; reaper.{function}(role)"
@@ -68,14 +68,14 @@ def run_pytest(role: dict[str, Any]) -> NoReturn:
 
 
 def take_role() -> dict[str, Any] | None:
-    """What the supervisor told this process, kept from any pytest that a test may start."""
+    """Takes this process's role out of the environment, so that no nested pytest inherits it."""
     text = os.environ.pop(ROLE_VARIABLE, None)
     role: dict[str, Any] | None = json.loads(text) if text else None
     return role
 
 
 def _wait(fork_server: int) -> int | None:
-    """The fork server's status, or None once the supervisor has gone or has no more use for it."""
+    """Returns the fork server's status, or None if the supervisor ends or dismisses us first."""
     while signal.sigwait(_AWAITED) == signal.SIGCHLD:
         pid, status = os.waitpid(fork_server, os.WNOHANG)
         if pid:

@@ -19,7 +19,7 @@ _NEAR_THE_STACK_BYTES = 1 << 16
 
 @dataclass(frozen=True)
 class Delivery:
-    """How a signal reached its process."""
+    """Describes how a signal reached its process."""
 
     number: int
     sender: int | None = None
@@ -33,7 +33,7 @@ class Record:
     nanoseconds: int
     pid: int
     kind: str
-    """`died`, `exited`, `stacks` if asked, `reaped` by its parent, or faulthandler's `python`."""
+    """This is `died`, `exited`, `stacks` (on request), `reaped` or faulthandler's `python`."""
     path: Path
 
     @functools.cached_property
@@ -49,12 +49,12 @@ class Record:
 
     @functools.cached_property
     def _frames(self) -> list[list[int]]:
-        """(address, stack pointer, whether a signal interrupted it), from our handler outwards."""
+        """Lists (address, stack pointer, was interrupted) from our signal handler outwards."""
         rows = re.findall(r"^(\w+) (\w+) ([01])$", self._parts.get("native", ""), re.MULTILINE)
         return [[int(word, 16) for word in row] for row in rows]
 
     def delivery(self) -> Delivery | None:
-        """None if the process was cut off as it began to write."""
+        """Returns None if the process ended before it had written the signal down."""
         if reaped := self._parts.get("reaped"):
             return Delivery(int(reaped))
         if not self._parts.get("signal"):
@@ -94,7 +94,7 @@ class Record:
 
 
 def read_records(folder: Path) -> list[Record]:
-    """Oldest first."""
+    """Returns the records in a folder, oldest first."""
     found = [
         Record(int(name[1]), int(name[2]), name[3], path)
         for path in folder.glob("*")

@@ -1,6 +1,6 @@
-"""Prints the stacks of a live Python process as JSON. Its argument is the process id.
+"""Prints the stack traces of a live Python process as JSON. Its argument is the pid.
 
-A program of its own, so that the supervisor outlives whatever happens to pystack.
+This is a separate program, so that the supervisor survives a crash or hang in pystack.
 """
 
 import json

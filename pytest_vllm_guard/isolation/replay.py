@@ -1,4 +1,4 @@
-"""Repeats in the supervisor what test processes say about one test."""
+"""Replays in the supervisor the reports that test processes send about one test."""
 
 from __future__ import annotations
 
@@ -20,18 +20,18 @@ from pytest_vllm_guard.isolation.wire import Message
 class RunningTest:
     def __init__(self, item: pytest.Item) -> None:
         self.item = item
-        self.hooks = item.ihook  # which is worked out anew at each use
+        self.hooks = item.ihook  # pytest would compute it again at each use
         self.is_over = False
         self._phase: Message = {"when": "setup", "attempt": None, "xfail": None}
         self._phase_start = time.monotonic()
         self._last: pytest.TestReport | None = None
         self._teardown: pytest.TestReport | None = None
-        """Held back until its process has gone, which may yet crash or leak."""
+        """This report waits for the test process to exit, since it may still crash or leak."""
         self._undecided: pytest.TestReport | None = None
-        """A death that pytest-rerunfailures has yet to hear of."""
+        """This is a crash that pytest-rerunfailures has not yet decided whether to rerun."""
 
     def earlier_deaths(self) -> dict[str, Any]:
-        """For the order to the next test process."""
+        """Returns the fields that tell the next test process about attempts that crashed."""
         death = self._undecided
         if death is None:
             return {"attempts": 0, "death": ""}

@@ -16,7 +16,7 @@ Phase = Literal["setup", "call", "teardown"]
 
 
 def passed(item: pytest.Item, phase: Phase) -> pytest.TestReport:
-    """For a phase whose own report died with its process."""
+    """Makes a passing report for a phase whose own report was lost in a crash."""
     return pytest.TestReport.from_item_and_call(item, pytest.CallInfo.from_call(_nothing, phase))
 
 
@@ -50,5 +50,5 @@ def add_to_failure(report: pytest.TestReport, why: Explanation) -> None:
 
 
 def _as_text(sections: Iterable[tuple[str, str]]) -> str:
-    """Within the failure's text, since JUnit leaves a report's sections out by default."""
+    """Formats sections for the failure's own text, since JUnit omits sections by default."""
     return "".join(f"\n\n----- {title} -----\n{text.rstrip()}" for title, text in sections if text)

@@ -1,4 +1,4 @@
-"""What a process was doing when it died or was looked at, and how that reads."""
+"""Holds and formats the stack traces of a process that died or was inspected."""
 
 from __future__ import annotations
 
@@ -44,14 +44,14 @@ class PythonFrame(NamedTuple):
 
 @dataclass(frozen=True)
 class Thread:
-    """Frames are innermost first."""
+    """Holds one thread's frames, innermost first."""
 
     native: tuple[NativeFrame, ...] = ()
     python: tuple[PythonFrame, ...] = ()
 
     @property
     def culprit(self) -> NativeFrame | None:
-        """The frame that called abort() or waits for a lock says more than the C library's."""
+        """Skips the C library's frames, since its caller says more about an abort or a lock."""
         return next((frame for frame in self.native if not frame.is_in(_RUNTIME)), None)
 
     def lines(self) -> Iterator[str]:
@@ -66,7 +66,7 @@ class Thread:
                 yield f"  {frame}" + (f", {count} times" if count > 1 else "")
 
     def _telling_native_frames(self) -> tuple[NativeFrame, ...]:
-        """Below its call into a library, the interpreter's frames repeat the Python stack."""
+        """Drops the interpreter's outer frames, which only repeat the Python stack trace."""
         frames = tuple(frame for frame in self.native if "libcrash_recorder" not in frame.library)
         left_the_interpreter = False
         for index, frame in enumerate(frames):
@@ -82,9 +82,9 @@ class ProcessStacks:
     pid: int
     command: str = ""
     threads: list[Thread] = field(default_factory=list)
-    """The one that faulted, or else the main one, is first."""
+    """The thread that faulted comes first, or else the main thread."""
     missing: list[str] = field(default_factory=list)
-    """What could not be had, and why."""
+    """Each entry says what could not be read, and why."""
     state: str = "still running"
 
     @property

@@ -33,7 +33,7 @@ _INTERRUPT_SECONDS = 10.0
 class Supervisor:
     def __init__(self, config: pytest.Config, environments: Environments) -> None:
         self.shared: Any = None
-        """A JSON value that each fork server with an environment of its own finds in its role."""
+        """Each fork server with an environment of its own finds this JSON value in its role."""
         self._config = config
         self._environments = environments
         self._compile_limit: float = config.getoption("guard_compile_timeout")
@@ -49,7 +49,7 @@ class Supervisor:
         return CrashRecorder.build(wanted=not self._config.getoption("guard_no_preload"))
 
     def start_early(self) -> None:
-        """Starts the fork server of tests that need no environment, to collect while we do."""
+        """Starts the fork server for plain tests, so that it collects while the supervisor does."""
         self._start_fork_server(None, self._environments.variables(None))
 
     @pytest.hookimpl(tryfirst=True)
@@ -138,7 +138,7 @@ class Supervisor:
                 )
             if fork_server.ready and fork_server.branch == placement.branch:
                 return fork_server
-            # Importing a stack may itself compile, so the start has the compiler's limit.
+            # Importing vLLM or FlashInfer may compile, so the start gets the compile limit.
             why = fork_server.await_start(key_of(item), placement.branch, self._compile_limit)
             known.update(fork_server.uncollected)
             if why is None:
@@ -190,7 +190,7 @@ class Supervisor:
             self._drop_test_process()
 
     def _tear_down_plain_fixtures(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
-        """A plain test before this one kept the fixtures that it expected us to share."""
+        """Tears down fixtures that an earlier, unisolated test kept for this one to share."""
         if pytest_internals.has_live_fixtures(item.session):
             call = pytest.CallInfo.from_call(
                 lambda: pytest_internals.tear_down_fixtures(item.session, nextitem), "teardown"

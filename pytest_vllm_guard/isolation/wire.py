@@ -1,4 +1,4 @@
-"""Messages between the processes: JSON lines on a Unix socket, with file descriptors alongside."""
+"""Carries messages between processes as JSON lines on a Unix socket, with file descriptors."""
 
 from __future__ import annotations
 
@@ -43,18 +43,18 @@ class Wire:
         return getpid(), fstat(self._connection.fileno()).st_ino
 
     def adopt(self) -> None:
-        """In a fork that takes over from its parent."""
+        """Lets a fork take the wire over from its parent."""
         self._identity = self._identify()
 
     def is_ours(self) -> bool:
-        """False in a fork that a test made, and once a test has closed the descriptor."""
+        """Is false in a fork that a test made, and once a test has closed the descriptor."""
         try:
             return self._identify() == self._identity
         except OSError:
             return False
 
     def send(self, kind: str, descriptors: Sequence[int] = (), **fields: Any) -> None:
-        """A peer that has gone is noticed by the next read, not here."""
+        """Sends a message. If the peer has gone, the next read notices it."""
         if not self.closed and not self.is_ours():
             _exit(WIRE_LOST_STATUS)
         self.send_later(kind, **fields)
@@ -64,7 +64,7 @@ class Wire:
             self._connection.sendall(line[sent:], socket.MSG_NOSIGNAL)
 
     def send_later(self, kind: str, **fields: Any) -> None:
-        """With the next message. Waking the peer costs more than a short test's phase."""
+        """Queues a message, since waking the peer costs more than a short test's phase."""
         line = _encode({"kind": kind, **fields}).encode() + b"\n"
         with self._sending:
             self._unsent += line
@@ -74,7 +74,7 @@ class Wire:
             self._connection.shutdown(socket.SHUT_WR)
 
     def receive(self, timeout: float | None = None) -> Message | None:
-        """The next message; None after `timeout` seconds of silence, or once `closed` is set."""
+        """Returns the next message, or None after `timeout` seconds or once the peer has closed."""
         while (end := self._buffer.find(b"\n")) < 0:
             if self.closed or not self._poller.poll(None if timeout is None else timeout * 1000):
                 return None

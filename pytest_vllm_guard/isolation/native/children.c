@@ -1,4 +1,4 @@
-// Notes a child's fatal signal as its parent reaps it: the only word we get of a SIGKILL.
+// Records a child's fatal signal when its parent reaps it. Nothing else tells us of a SIGKILL.
 #include <dlfcn.h>
 #include <stddef.h>
 #include <sys/resource.h>

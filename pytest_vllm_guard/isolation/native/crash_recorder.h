@@ -5,13 +5,13 @@
 #include <signal.h>
 #include <sys/types.h>
 
-// Real-time signals, since programs under test use SIGUSR1 and SIGUSR2.
+// We use real-time signals, since programs under test use SIGUSR1 and SIGUSR2.
 #define STACKS_SIGNAL (SIGRTMIN + 7)
 #define PYTHON_STACKS_SIGNAL (SIGRTMIN + 8)
 
 #define EXPORTED __attribute__((visibility("default")))
 
-// The definition that ours stands in front of. Another library may call before our constructor.
+// Finds the function that ours replaces. Another library may call it before our constructor runs.
 #define NEXT(name)                                                \
   ({                                                              \
     static __typeof__(&name) next;                                \

@@ -8,7 +8,7 @@
 
 static pid_t must_not_exit;
 
-// With 0, any process may exit again.
+// Passing 0 turns the recording of exits off.
 EXPORTED void guard_record_exit_of(pid_t process) { must_not_exit = process; }
 
 static void record_exit(void) {
@@ -24,7 +24,7 @@ EXPORTED void exit(int status) {
   __builtin_unreachable();
 }
 
-// Called after vfork and in signal handlers, where the real one cannot be looked up.
+// This runs after vfork and in signal handlers, where the real function cannot be looked up.
 EXPORTED void _exit(int status) {
   record_exit();
   for (;;) syscall(SYS_exit_group, status);

@@ -1,4 +1,4 @@
-// Stands in for the default action of fatal signals. A program that asks is told SIG_DFL, and one
+// Replaces the default action of fatal signals. A program that asks is told SIG_DFL, and one
 // that sets SIG_DFL gets us back, so its own handlers work as before and may chain to us.
 #include <dlfcn.h>
 #include <stdatomic.h>

@@ -1,6 +1,6 @@
-"""Runs as each Python below an isolated test starts, so that its stack can be had when it dies.
+"""Runs at the start of each Python below an isolated test, so that a crash has a stack trace.
 
-That Python may be of any version, with none of our packages.
+That Python may be of any version, and may have none of our packages.
 """
 
 import _signal  # type: ignore[import-not-found]  # `signal` would import a dozen modules
@@ -13,7 +13,7 @@ _PYTHON_STACKS_SIGNAL = _signal.SIGRTMIN + 8
 
 def _prepare() -> None:
     faulthandler.register(_PYTHON_STACKS_SIGNAL, 2)
-    # Output bound for the test's report must not die in a buffer.
+    # Output for the test's report must not be lost in a buffer when the process crashes.
     if os.fstat(1).st_nlink == 0:
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
 
