@@ -4,6 +4,6 @@ import pytest
 
 SUITE_MARKS = [
     pytest.mark.guard(mode="reuse", default_timeout=600),
-    # What upstream's own dependencies deprecate is no finding of this suite.
+    # Deprecations in upstream's own dependencies are not findings of this suite.
     pytest.mark.filterwarnings("ignore::DeprecationWarning"),
 ]

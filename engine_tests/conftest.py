@@ -1,4 +1,4 @@
-# Here these names are ours, whatever another plugin means by them.
+# Importing these fixtures here overrides any that another plugin has under the same names.
 from pytest_vllm_guard.plugin.engine_fixtures import engine, server
 from pytest_vllm_guard.plugin.suite_hooks import pytest_ignore_collect
 

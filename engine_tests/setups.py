@@ -1,4 +1,4 @@
-"""The engines of each tier. A start takes seconds, so the quick tier's tests share a few."""
+"""Lists each tier's set-ups. An engine takes seconds to start, so the quick tier shares a few."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM, GpuTarget
 Setups = Callable[[GpuTarget, str], list[EngineSetup]]
 
 FEW_BLOCKS = 10
-"""Room for one request of the longest length, and little more."""
+"""This leaves room for one request of the longest length, and little more."""
 
 PLAIN = EngineSetup(prefix_caching=True, kv_blocks=FEW_BLOCKS, random_ids=False)
 SYNC = EngineSetup(scheduling="sync", prefix_caching=True, kv_blocks=FEW_BLOCKS)
@@ -58,12 +58,12 @@ CORE = those(quick=(PLAIN, SYNC, MIXED))
 
 
 def both_ways(setup: EngineSetup) -> list[EngineSetup]:
-    """Stepped, to show why, and on an untouched AsyncLLM, to show that users can meet it."""
+    """A stepped engine shows the cause. An unmodified AsyncLLM shows that users can meet it."""
     return [setup, replace(setup, driver="async_llm")]
 
 
 def servers(gpu: GpuTarget, tier: str) -> list[EngineSetup]:
-    """Two ranks where there can be. The first is the one that faults are injected into."""
+    """Lists server set-ups, with two ranks where possible. Faults are injected into the first."""
     ranks = 2 if gpu == CPU_PLATFORM or gpu.count > 1 else 1
     base = EngineSetup(
         speculation="eagle",
@@ -85,7 +85,7 @@ _DRAFTERS = {None: None, "ngram": "ngram", "draft_model": "mixed", "eagle": "eag
 def of_deployment(
     gpu: GpuTarget, tier: str, deployment: Deployment
 ) -> dict[str, EngineSetup | NotChecked]:
-    """Its limits shrink with the model: what matters is whether a prompt can span steps."""
+    """Scales a deployment down to the tiny model, and keeps whether a prompt can span steps."""
     settings = deployment.settings
     if "async_scheduling" not in settings:
         return {"deployment": NotChecked("the deployment's scheduling was not resolved")}

@@ -1,4 +1,4 @@
-"""The tiny model, scheduled as the command line of --guard-deployment would schedule its own."""
+"""Runs the tiny model with the scheduling of the command line in --guard-deployment."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""The smallest trigger of each public bug."""
+"""Each test is the smallest trigger of one known bug."""
 
 import pytest
 
@@ -133,7 +133,7 @@ def test_vllm_52765_turns_with_a_step_in_flight(engine):
 @pytest.mark.parametrize("options", [{}, {"regex": "(t1[0-9]*)+"}], ids=["free", "structured"])
 @pytest.mark.guard_engine(setups=setups.those(lambda setup: setup.kv_blocks))
 def test_vllm_48245_vllm_28558_vllm_30916_preemption_with_work_in_flight(engine, options):
-    """The two outgrow the cache, one just as it has a step or drafts under way."""
+    """The two requests outgrow the cache while one has a step or drafts in flight."""
     engine.add("a", 46, max_tokens=30, **options)
     engine.add("b", 78, max_tokens=8, **options)
     engine.wait()

@@ -1,4 +1,4 @@
-"""Ordinary use of the engine. Each step is checked, so a test asserts only that it got its case."""
+"""Tests ordinary use. Each step is checked, so tests assert only that they reached their case."""
 
 import pytest
 
@@ -21,7 +21,7 @@ def test_requests_come_and_go(engine):
 
 @pytest.mark.guard_engine(setups=setups.ALL)
 def test_a_conversation(engine):
-    """A client that waits for each answer."""
+    """The client waits for each answer before it sends the next chunk."""
     for length in (7, 20):
         engine.update("talk", length, max_tokens=3)
         engine.wait()
@@ -56,7 +56,7 @@ def test_drafts_are_kept_as_far_as_they_are_right(engine):
 
 @pytest.mark.guard_engine(setups=setups.those(quick=(setups.PLAIN, setups.SYNC, setups.ACCEPTED)))
 def test_a_stop_token_ends_an_answer(engine):
-    """With drafts, it comes among others that were accepted."""
+    """With speculation, the stop token arrives among other accepted drafts."""
     prompt = engine.prompt("stops", 6)
     answer = engine.greedy(prompt, 3)
     engine.add("a", prompt, max_tokens=9, stop_token_ids=answer[-1:])
@@ -98,7 +98,7 @@ def test_the_same_block_after_another_prefix_is_not_shared(engine):
 
 @pytest.mark.guard_engine(setups=setups.those(quick=(setups.PLAIN, setups.SYNC)))
 def test_a_shared_block_outlives_its_first_reader(engine):
-    """The third request wants nearly every block, just as the first has gone."""
+    """The third request needs nearly every block, just after the first is aborted."""
     engine.add("first", 2, shared=32, max_tokens=60)
     engine.step(5)
     engine.add("second", 2, shared=32, max_tokens=14)
@@ -132,7 +132,7 @@ def test_streams_are_aborted_at_work_and_at_rest(engine):
 
 @pytest.mark.guard_engine(setups=setups.those(quick=(setups.PLAIN, setups.SYNC)))
 def test_penalties_count_what_came_before(engine):
-    """Among so few tokens, they decide."""
+    """With so few tokens allowed, the penalties decide which one wins."""
     few = {"max_tokens": 8, "allowed_token_ids": [5, 6, 7, 8]}
     for name in ("frequency_penalty", "presence_penalty", "repetition_penalty"):
         engine.add(name, [5, 9, 6], **few, **{name: 2.0})

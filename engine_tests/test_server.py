@@ -1,4 +1,4 @@
-"""A real `vllm serve`: under load, with faults injected, and with settings that cannot work."""
+"""Tests a real `vllm serve` under load, with injected faults, and with impossible settings."""
 
 import json
 import signal
@@ -18,7 +18,7 @@ IDLE_SECONDS = 3
 
 @pytest.mark.guard_engine(setups=setups.servers)
 def test_vllm_37729_vllm_41530_ramp_spike_and_idle(server, server_load, pytestconfig):
-    """Upstream, these stalled for ever with /health at 200: one under load, one near idle."""
+    """In these reports the server stalled with /health at 200: one under load, one near idle."""
     deadline = time.monotonic() + pytestconfig.getoption("guard_soak")
     while not server_load.answered or time.monotonic() < deadline:
         for requests in (8, 16, 32, 8, 64):

@@ -1,4 +1,4 @@
-"""A resolved deployment as cases.
+"""Turns a resolved deployment into cases.
 
 They are named by their role, so that they pair up across releases whose defaults differ.
 """
@@ -50,7 +50,7 @@ def _through_vllm(gpu: GpuTarget, deployment: Deployment) -> Cases:
 
 
 def _on_flashinfer(deployment: Deployment) -> Cases:
-    """FA2 can be emulated, where trtllm-gen cannot, and is what vLLM falls back on."""
+    """Adds cases on FA2, which vLLM falls back on and which, unlike trtllm-gen, can be emulated."""
     settings = deployment.settings
     workspace = deployment.variables.get("VLLM_FLASHINFER_WORKSPACE_BUFFER_SIZE")
     cases: Cases = {}
@@ -98,7 +98,7 @@ def _fields(kind: LayerKind, settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _steps(settings: dict[str, Any]) -> Iterator[tuple[str, Batch, dict[str, Any]]]:
-    """Those that fit in the deployment's limits."""
+    """Yields the steps that fit within the deployment's limits."""
     for role, batch, options in _all_steps(settings):
         queries, keys = batch
         if (

@@ -1,4 +1,4 @@
-"""Geometries drawn at random, for what no grid has thought of."""
+"""Draws random geometries, to reach shapes that the fixed sweeps miss."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _PAGE_SIZES = (1, 2, 5, 8, 16, 17, 32, 48, 64, 128, 256)
 def geometries(
     gpu: GpuTarget, tier: str, seed: int, examples: int | None
 ) -> Iterator[AttentionCase]:
-    """They use the modules that the other sweeps compile."""
+    """Draws cases that use only the modules which the other sweeps compile."""
     calls: list[tuple[Api, str]] = [
         *(("paged_prefill", backend) for backend in prefill_backends(gpu) * 2),
         *(("ragged_prefill", backend) for backend in prefill_backends(gpu)),
@@ -47,7 +47,7 @@ def _draw(
     prefix = page_size * chance.randint(1, 3) if api == "cascade" else 0
     keys = tuple(prefix + count + int(2 ** chance.uniform(0, 11)) - 1 for count in queries)
     kv_heads = chance.choice((1, 1, 2, 3))
-    # CUDA-core decode is built for few sizes of group.
+    # CUDA-core decode is built for only a few group sizes.
     group = chance.choice((1, 2, 4, 8) if backend == "cuda-core" else _GROUP_SIZES)
     return make(
         api,

@@ -1,4 +1,4 @@
-"""The values that the sweeps combine."""
+"""Lists the values that the sweeps combine."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 
 Batch = tuple[tuple[int, ...], tuple[int, ...]]
-"""Each request's number of queries, and of keys."""
+"""A batch gives each request's number of queries, and then each request's number of keys."""
 
 PAGE_SIZES = (1, 16, 32, 64, 128, 256)
 HEADS = ((12, 1), (7, 1), (32, 8), (32, 32), (64, 8))
@@ -16,7 +16,7 @@ PAGE_ORDERS = ("ordered", "shuffled", "high")
 LENGTHS = (1, 17, 1000, 4096, 65536, 131072)
 LONGEST = 800_000
 TILES = (16, 32, 64, 96, 128, 192)
-"""The numbers of queries or keys that FA2 and FA3 take at a time."""
+"""FA2 and FA3 take this many queries or keys at a time."""
 WINDOW = 127
 SOFT_CAP = 30.0
 
@@ -67,9 +67,9 @@ def usual_module(gpu: GpuTarget) -> dict[str, Any]:
 
 
 def modules(gpu: GpuTarget, tier: str) -> list[dict[str, Any]]:
-    """FlashInfer compiles a module for each of these.
+    """Lists the settings for which FlashInfer compiles a separate module.
 
-    The quick tier's have every value, and the full tier's every pair of values.
+    The quick tier's modules cover every value, and the full tier's cover every pair of values.
     """
     rows = [
         (usual_module(gpu)["dtype"], 128, None, None),

@@ -13,9 +13,9 @@ _TRIES = 8
 def cover_pairs(
     axes: Mapping[str, Sequence[Any]], allowed: Callable[[dict[str, Any]], bool] = lambda _: True
 ) -> Iterator[dict[str, Any]]:
-    """Greedy, and the same on every run. A pair that no allowed combination has is left out.
+    """Picks rows greedily, the same on every run. It skips a pair that no allowed row has.
 
-    Only `random.random` is used, as Python keeps its sequence from release to release.
+    It uses only `random.random`, whose sequence Python keeps from release to release.
     """
     names = list(axes)
     sizes = [len(axes[name]) for name in names]

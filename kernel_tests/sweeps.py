@@ -1,4 +1,4 @@
-"""The cases of each sweep, for a GPU and a tier."""
+"""Builds the cases of each sweep, for a GPU and a tier."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ Sweep = Callable[..., Iterable[AttentionCase]]
 
 
 def sweep(generate: Sweep) -> Sweep:
-    """Drops repeats, and what the backend does not support."""
+    """Makes a sweep drop repeated cases, and those that the backend does not support."""
 
     @functools.wraps(generate)
     def cases(gpu: GpuTarget, tier: str, **options: Any) -> list[AttentionCase]:
@@ -37,7 +37,7 @@ def sweep(generate: Sweep) -> Sweep:
 def make(
     api: Api, backend: str, batch: Batch, heads: tuple[int, int], shared: bool = False, **rest: Any
 ) -> AttentionCase:
-    """With `shared`, the requests have in common all that every one of them has computed."""
+    """Builds a case. With `shared`, requests share the longest prefix that all have computed."""
     computed = min(keys - queries for queries, keys in zip(*batch, strict=True))
     if shared and len(batch[0]) > 1:
         rest["shared_prefix"] = max(computed, 0)
@@ -47,7 +47,7 @@ def make(
 def combine(
     api: Api, backends: Iterable[str], gpu: GpuTarget, tier: str, **axes: Any
 ) -> Iterator[AttentionCase]:
-    """Every pair of the axes' values: for each module in the full tier, else for each backend."""
+    """Covers every pair of the axes' values for each backend, or each module in the full tier."""
     axes = {"heads": HEADS, "layout": LAYOUTS, **axes}
     if api not in UNPAGED_APIS:
         axes = {"page_size": PAGE_SIZES, "page_order": PAGE_ORDERS, "shared": (False, True), **axes}
@@ -70,7 +70,7 @@ def combine(
 
 
 def modules_for(api: Api, backend: str, gpu: GpuTarget, tier: str) -> list[dict[str, Any]]:
-    """Where a backend lacks a window or a soft cap, it gets the same module without."""
+    """Lists a backend's modules. If it lacks a window or a soft cap, that setting is dropped."""
     modules = []
     for module in geometry.modules(gpu, tier):
         plain = make(api, backend, ((1,), (1,)), HEADS[0], **module)

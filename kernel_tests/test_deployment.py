@@ -1,4 +1,4 @@
-"""The attention that the command line of --guard-deployment would run."""
+"""Tests the attention that the command line in --guard-deployment would run."""
 
 import pytest
 
@@ -10,7 +10,7 @@ pytestmark = SUITE_MARKS
 
 
 def test_the_command_line_starts(guard_deployment):
-    """As far as `vllm-guard check` can tell."""
+    """The command line starts, as far as `vllm-guard check` can tell."""
 
     def listed(outcome):
         return "; ".join(f"{each.subject}: {each.text}" for each in guard_deployment.those(outcome))
@@ -23,5 +23,5 @@ def test_the_command_line_starts(guard_deployment):
 
 @pytest.mark.guard_cases(cases=deployment_sweeps.steps)
 def test_its_attention(case, check_attention):
-    """Steps up to its limits, through vLLM's backend and on FlashInfer's open kernels."""
+    """Runs steps up to the deployment's limits, through vLLM and on FlashInfer's FA2 kernels."""
     check_attention(case)

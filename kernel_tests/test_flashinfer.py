@@ -1,4 +1,4 @@
-"""FlashInfer's public attention API."""
+"""Tests FlashInfer's public attention API."""
 
 import pytest
 
@@ -9,43 +9,43 @@ pytestmark = SUITE_MARKS
 
 @pytest.mark.guard_cases(cases=sweeps.lengths)
 def test_prefill_lengths(case, check_attention):
-    """One request of 1 to 128K tokens, for every page size and head count."""
+    """Runs one request of 1 to 128K tokens, for every page size and head count."""
     check_attention(case)
 
 
 @pytest.mark.guard_cases(cases=sweeps.edges)
 def test_prefill_edges(case, check_attention):
-    """One token either side of each page and tile edge."""
+    """Runs lengths at each page and tile boundary, and one token to either side."""
     check_attention(case)
 
 
 @pytest.mark.guard_cases(cases=sweeps.paged_prefill)
 def test_paged_prefill(case, check_attention):
-    """Ragged, mixed and padded batches, in every layout, page order and data type."""
+    """Runs ragged, mixed and padded batches, in every layout, page order and data type."""
     check_attention(case)
 
 
 @pytest.mark.guard_cases(cases=sweeps.ragged_prefill)
 def test_ragged_prefill(case, check_attention):
-    """The same batches with their keys end to end, in no pages."""
+    """Runs the same batches with contiguous keys instead of pages."""
     check_attention(case)
 
 
 @pytest.mark.guard_cases(cases=sweeps.small_prefills)
 def test_small_prefill(case, check_attention):
-    """So that every module, layout and page order has its numbers checked with no GPU too."""
+    """Covers every module, layout and page order in cases that are small enough to emulate."""
     check_attention(case)
 
 
 @pytest.mark.guard_cases(cases=sweeps.small_decodes)
 def test_small_decode(case, check_attention):
-    """The same for the decode kernels."""
+    """Covers the decode kernels in cases that are small enough to emulate."""
     check_attention(case)
 
 
 @pytest.mark.guard_cases(cases=sweeps.hard_softmax)
 def test_hard_softmax(case, check_attention):
-    """Huge logits, very negative ones, and one key at a page's edge that outweighs the rest."""
+    """Runs huge logits, very negative logits, and one dominant key at a page boundary."""
     check_attention(case)
 
 
@@ -57,29 +57,29 @@ def test_fully_masked_rows(case, check_attention):
 
 @pytest.mark.guard_cases(cases=sweeps.cascade)
 def test_cascade_prefill(case, check_attention):
-    """A shared prefix and each request's own keys, attended apart and merged."""
+    """Attends to a shared prefix and to each request's own keys separately, then merges them."""
     check_attention(case)
 
 
 @pytest.mark.guard_cases(cases=sweeps.batch_decode)
 def test_batch_decode(case, check_attention):
-    """One query a request, for 1 to 200 requests."""
+    """Runs one query for each of 1 to 200 requests."""
     check_attention(case)
 
 
 @pytest.mark.guard_cases(cases=sweeps.speculative_decode)
 def test_speculative_decode(case, check_attention):
-    """Several queries a request, as when drafts are verified."""
+    """Runs several queries for each request, as when draft tokens are verified."""
     check_attention(case)
 
 
 @pytest.mark.guard_cases(cases=generated.geometries)
 def test_generated_geometry(case, check_attention):
-    """Odd page sizes, groups and lengths, drawn from --guard-seed."""
+    """Runs unusual page sizes, group sizes and lengths, drawn from --guard-seed."""
     check_attention(case)
 
 
 @pytest.mark.guard_cases(cases=sweeps.single_decode)
 def test_single_decode(case, check_attention):
-    """One query, with no plan and no pages."""
+    """Runs one query, with no plan and no pages."""
     check_attention(case)

@@ -1,4 +1,4 @@
-"""The smallest trigger of each known bug."""
+"""Each test is the smallest trigger of one known bug."""
 
 import pytest
 
@@ -21,7 +21,7 @@ def eight_requests_sharing_256_tokens(gpu, tier):
 @pytest.mark.known_bug("vllm_27194")
 @pytest.mark.guard_cases(cases=eight_requests_sharing_256_tokens)
 def test_vllm_27194_flashinfer_1888_cascade_on_an_hnd_cache(case, check_attention):
-    """12/1 heads die of SIGFPE. 16/8 heads launch with 16 KV heads and say nothing."""
+    """With 12/1 heads it dies of SIGFPE. With 16/8 it silently launches with 16 KV heads."""
     check_attention(case)
 
 
@@ -34,7 +34,7 @@ def one_query_with_32_kv_heads(gpu, tier):
 @pytest.mark.known_bug("flashinfer_1027")
 @pytest.mark.guard_cases(cases=one_query_with_32_kv_heads)
 def test_flashinfer_1027_single_decode_on_a_small_gpu(case, check_attention):
-    """From 257 keys the work is split, into no chunks at all on 28 multiprocessors."""
+    """From 257 keys the work is split, and on 28 multiprocessors it is split into zero chunks."""
     check_attention(case)
 
 
@@ -82,7 +82,7 @@ def ragged_keys_by_head(gpu, tier):
 @pytest.mark.known_bug("flashinfer_fa3_ragged_hnd")
 @pytest.mark.guard_cases(cases=ragged_keys_by_head)
 def test_flashinfer_fa3_ragged_hnd(case, check_attention):
-    """32 query heads over what it takes for 33 KV heads is a group of none: SIGFPE."""
+    """FA3 mistakes the 33 keys for KV heads. 32 // 33 gives a group size of 0, and so SIGFPE."""
     check_attention(case)
 
 
@@ -94,7 +94,7 @@ def cascade_with_72_heads(gpu, tier):
 @pytest.mark.known_bug("flashinfer_merge_state_block")
 @pytest.mark.guard_cases(cases=cascade_with_72_heads)
 def test_flashinfer_merge_state_block(case, check_attention):
-    """16 threads a head, so more than 64 heads do not fit a block."""
+    """The merge uses 16 threads for each head, so more than 64 heads do not fit in a block."""
     check_attention(case)
 
 
@@ -108,7 +108,7 @@ def fp8_cache_without_trtllm(gpu, tier):
 @pytest.mark.known_bug("vllm_fp8_query_without_trtllm")
 @pytest.mark.guard_cases(cases=fp8_cache_without_trtllm)
 def test_vllm_fp8_query_without_trtllm(case, check_attention):
-    """--kv-cache-dtype fp8 with --attention-config.use_trtllm_attention=0."""
+    """This is --kv-cache-dtype fp8 with --attention-config.use_trtllm_attention=0."""
     check_attention(case)
 
 
@@ -120,7 +120,7 @@ def every_logit_below_minus_50_000(gpu, tier):
 @pytest.mark.known_bug("flashinfer_4267")
 @pytest.mark.guard_cases(cases=every_logit_below_minus_50_000)
 def test_flashinfer_4267_very_negative_logits(case, check_attention):
-    """-5e4 stands for minus infinity, so every key counts as masked."""
+    """The kernel uses -5e4 for minus infinity, so every key counts as masked."""
     check_attention(case)
 
 
@@ -144,7 +144,7 @@ def four_queries_a_request(gpu, tier):
 @pytest.mark.known_bug("flashinfer_3871")
 @pytest.mark.guard_cases(cases=four_queries_a_request)
 def test_flashinfer_3871_decode_with_drafts(case, check_attention):
-    """The plan has one row a request, whatever run() is told."""
+    """The plan has one row for each request, however many queries run() is given."""
     check_attention(case)
 
 
@@ -155,7 +155,7 @@ def more_queries_than_keys(gpu, tier):
 @pytest.mark.known_bug("flashinfer_4452")
 @pytest.mark.guard_cases(cases=more_queries_than_keys)
 def test_flashinfer_4452_a_row_with_no_key(case, check_attention):
-    """Its log-sum-exp would give it weight in a merge with very negative logits."""
+    """The row's finite log-sum-exp would give it weight in a merge with very negative logits."""
     check_attention(case)
 
 
@@ -215,5 +215,5 @@ def an_empty_request_before_a_long_one(gpu, tier):
 @pytest.mark.known_bug("flashinfer_decode_graph_padding")
 @pytest.mark.guard_cases(cases=an_empty_request_before_a_long_one)
 def test_flashinfer_decode_graph_padding(case, check_attention):
-    """The long one is split over every block that there is, and the empty one takes one too."""
+    """The long request is split over every block, but the empty one takes a block too."""
     check_attention(case)

@@ -1,4 +1,4 @@
-"""The cases that go through vLLM, which chooses the cache's layout and the kernels itself."""
+"""Builds the cases that go through vLLM, which chooses the KV layout and the kernels itself."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def backends(gpu: GpuTarget) -> tuple[str, ...]:
 
 
 def other_backends(gpu: GpuTarget) -> tuple[str, ...]:
-    """FlashAttention comes as machine code, so it takes a real GPU."""
+    """We do not emulate FlashAttention, so its cases need a real GPU."""
     return ("triton", "flash_attn") if gpu.has_bf16 and not gpu.simulated else ("triton",)
 
 
@@ -43,7 +43,7 @@ def _is_one_step(batch: Batch) -> bool:
 
 
 def _deployments(chosen: Sequence[str], gpu: GpuTarget, tier: str) -> Iterator[dict[str, Any]]:
-    """Each takes a moment to configure, so the quick tier has every value and not every pair."""
+    """Each configuration is slow to build, so the quick tier covers values and not pairs."""
     modules = geometry.modules(gpu, tier)
     if tier == "full":
         rows = list(cover_pairs({"module": modules, "heads": HEADS, "page_size": _BLOCK_SIZES}))
@@ -85,7 +85,7 @@ def hard_softmax(gpu: GpuTarget, tier: str) -> Iterator[AttentionCase]:
 
 @sweep
 def graph_decodes(gpu: GpuTarget, tier: str) -> Iterator[AttentionCase]:
-    """In the batch sizes that vLLM captures, which the runner pads all others to."""
+    """Uses batch sizes that vLLM captures, since the model runner pads all others up to those."""
     for deployment in _deployments(backends(gpu), gpu, tier):
         for requests, keys in ((1, 65536), (4, 257), (16, 1000)):
             batch = ((1,) * requests, tuple(keys + 7 * index for index in range(requests)))

@@ -1,4 +1,4 @@
-"""Copies of vLLM and FlashInfer with one line changed. The installed ones are never touched."""
+"""Copies vLLM or FlashInfer with one line changed. The installed package is never touched."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def _link(source: str, destination: str) -> None:
-    # FlashInfer finds its headers by the real path of this one.
+    # FlashInfer finds its headers from this file's real path, so a link would not do.
     if source.endswith("jit/env.py"):
         shutil.copy(source, destination)
     else:

@@ -27,7 +27,7 @@ def read_results(path: str) -> dict[str, Result]:
 
 
 def compare_verdicts(real: Result, simulated: Result) -> tuple[str, bool]:
-    """A description of the pair, and whether the simulator got it wrong."""
+    """Describes the pair of verdicts, and says whether the simulator's is wrong."""
     if (real.outcome, real.known_bug) == (simulated.outcome, simulated.known_bug):
         return f"same verdict: {real.outcome}", False
     has_wrong_numbers = str(real.finding).startswith(("output:", "log-sum-exp:"))

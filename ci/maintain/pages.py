@@ -1,4 +1,4 @@
-"""The parts of the manual that are generated. Run this to bring the table of bugs up to date."""
+"""Writes the generated parts of the manual. Run it to update the tables of known bugs."""
 
 from __future__ import annotations
 

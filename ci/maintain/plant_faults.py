@@ -16,7 +16,7 @@ from pytest_vllm_guard.report.record import RunRecord
 STACK = "vllm"
 ENGINE = ("vllm", "engine_tests", "--ignore=engine_tests/test_server.py")
 BACKEND = ("vllm", "kernel_tests/test_vllm_backend.py")
-# For each part, its package and the quick tier's tests of it. No fault chooses its own.
+# Each part has a package and quick-tier tests. A fault cannot choose the tests that catch it.
 PARTS = {
     "scheduler": ENGINE,
     "model runner": ENGINE,

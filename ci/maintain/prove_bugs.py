@@ -37,7 +37,7 @@ RED, GREEN, OTHER, UNCHECKED = "red", "green", "fails otherwise", "not checked"
 def stack_of(package: str, release: str) -> str:
     if package == "vllm":
         return f"vllm-{release}"
-    # It is built against torch, and needs one of its own time.
+    # This FlashInfer is built against torch, and needs a torch of the same age.
     return "vllm-0.10.2" if release == "0.3.1" else f"flashinfer-{release}"
 
 
@@ -58,7 +58,7 @@ def state_of(bug: KnownBug, results: Sequence[Result]) -> str:
 
 
 class Observations:
-    """What each bug's test did on each release, kept in a folder so that a run can go on."""
+    """Keeps what each bug's test did on each release in a folder, so that a run can resume."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -71,7 +71,7 @@ class Observations:
         return self._folder / bug.id / f"{release}.json"
 
     def make(self, bugs: Sequence[KnownBug], release: str) -> None:
-        """The bugs are of one package."""
+        """Runs the tests of these bugs on a release. They must all be bugs of one package."""
         stack, groups = stack_of(bugs[0].package, release), defaultdict(list)
         for bug in bugs:
             if self.get(bug, release) is None:
@@ -79,7 +79,7 @@ class Observations:
         with borrowed(stack):
             for (suite, gpu, in_kernel), group in groups.items():
                 chosen = " or ".join(f"test_{bug.id}" for bug in group)
-                # Where the kernels need not run, another bug in them must not spoil the green.
+                # Skip emulation unless the bug needs it, or another kernel bug could fail the test.
                 options = ["-m", gpu, "-k", chosen, *([] if in_kernel else ["--guard-emulate=0"])]
                 record = self._folder / f"{stack}-{gpu}-{Path(suite).parent}-{in_kernel:d}.json"
                 try:
@@ -103,7 +103,7 @@ def releases_of(package: str) -> list[str]:
 
 
 def undecided(bug: KnownBug, seen: Observations) -> tuple[list[str], str]:
-    """The releases that may still be the first with the fix, and the earliest known to have it."""
+    """Returns the releases that may still have the first fix, and the earliest known fix."""
     assert bug.fixed_in
     span = [
         each
@@ -119,7 +119,7 @@ def undecided(bug: KnownBug, seen: Observations) -> tuple[list[str], str]:
 
 
 def bisect(bugs: Sequence[KnownBug], seen: Observations) -> list[KnownBug]:
-    """Each release that is installed for one bug is tried for all that it can tell about."""
+    """Finds each first fix. A release installed for one bug is tried for the others too."""
     for bug in bugs:
         while left := undecided(bug, seen)[0]:
             at_hand = [each for each in left if is_installed(stack_of(bug.package, each))] or left

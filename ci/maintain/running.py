@@ -43,7 +43,7 @@ def borrowed(stack: str) -> Iterator[None]:
 def run_suite(
     stack: str, record: Path, *arguments: str, variables: Mapping[str, str] | None = None
 ) -> RunRecord:
-    """Results that `record` already has are kept. Its log is beside it."""
+    """Runs pytest, and keeps the results that `record` already has. The log goes beside it."""
     record.parent.mkdir(parents=True, exist_ok=True)
     command = [python_of(stack), "-m", "pytest", "-q", "-pno:cacheprovider", "--guard-gpu=sim"]
     command += [f"--guard-json={record.absolute()}", "--guard-resume", *arguments]
@@ -65,7 +65,7 @@ def suite_of(bug: KnownBug) -> str:
 
 @contextlib.contextmanager
 def options_with_results(parser: argparse.ArgumentParser) -> Iterator[argparse.Namespace]:
-    """Their `out` is a folder for results, which goes away unless it was named."""
+    """Parses options, and adds `out`: a folder for results that is temporary unless named."""
     with tempfile.TemporaryDirectory() as scratch:
         purpose = "keep results here, and go on from them"
         parser.add_argument("--out", type=Path, default=Path(scratch), help=purpose)

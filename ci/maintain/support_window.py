@@ -20,7 +20,7 @@ RELEASES = ("0.10.2", "0.17.1", "0.20.2", "0.23.0", "0.26.0", "0.31.0")
 NO_ENGINE_SUITE = ("0.10.2",)
 NEWEST = "vllm"
 Run = tuple[str, str, str]
-"""A stack, a suite and a class."""
+"""A run is a stack, a suite and a GPU class."""
 
 PARTS: dict[str, list[Run]] = {
     "releases": [

@@ -49,7 +49,7 @@ def add_deployment_options(parser: argparse.ArgumentParser) -> None:
 def parse_with_command(
     parser: argparse.ArgumentParser, arguments: list[str]
 ) -> tuple[argparse.Namespace, ServeCommand | None]:
-    """All that follows `--` is the server's."""
+    """Parses our options, and reads everything after `--` as the server's command line."""
     split = arguments.index("--") if "--" in arguments else len(arguments)
     options, extra = parser.parse_known_args(arguments[:split])
     words = options.served = arguments[split + 1 :]
@@ -77,7 +77,7 @@ def parse_with_command(
 
 
 def deployment_words(options: argparse.Namespace) -> list[str]:
-    """Those of the arguments that gave the command line, for `check` on another stack."""
+    """Returns the arguments that gave the deployment, to pass to `check` on another stack."""
     named = [
         f"--{name}={value}" for name in ("config", "model") if (value := getattr(options, name))
     ]

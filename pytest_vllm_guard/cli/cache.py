@@ -37,7 +37,7 @@ def main(words: list[str]) -> int:
 
 
 def _megabytes(folder: Path) -> float:
-    """Stacks share their files through hard links, which count once."""
+    """Measures a folder. Stacks share files through hard links, which count once."""
     blocks = {}
     for parent, _, names in os.walk(folder):
         for name in names:

@@ -61,7 +61,7 @@ def main(words: list[str]) -> int:
 def _sweep(checked: RunRecord, gpu: GpuTarget) -> RunRecord:
     from pytest_vllm_guard.cli import run
 
-    # In the cache, since each failure's rerun command names it.
+    # This file goes in the cache, because each failure's rerun command names it.
     source = (
         cache_root() / "deployments" / f"{fingerprint(checked.stack, checked.deployments)}.json"
     )

@@ -1,4 +1,4 @@
-"""What regressed, was fixed, fails on both or is newly not checked, between two run records."""
+"""Compares two run records: what regressed, was fixed, fails on both or is newly not checked."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def main(words: list[str]) -> int:
     parser.add_argument("new", type=Path, metavar="NEW.json")
     arguments.add_report_options(parser)
     options = parser.parse_args(words)
-    gc.disable()  # a record has no cycles, and looking for them grows faster than it does
+    gc.disable()  # a record has no reference cycles, and searching a large one is slow
     files = arguments.report_files(options, options.old, options.new)
     verdict = compare(RunRecord.read(options.old), RunRecord.read(options.new))
     files.write(verdict)

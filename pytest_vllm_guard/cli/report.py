@@ -17,7 +17,7 @@ def main(words: list[str]) -> int:
     parser.add_argument("record", type=Path, metavar="RECORD.json")
     arguments.add_report_options(parser)
     options = parser.parse_args(words)
-    gc.disable()  # a record has no cycles, and looking for them grows faster than it does
+    gc.disable()  # a record has no reference cycles, and searching a large one is slow
     files = arguments.report_files(options, options.record)
     verdict = judge_run(RunRecord.read(options.record))
     files.write(verdict)

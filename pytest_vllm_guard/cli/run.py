@@ -1,4 +1,4 @@
-"""The shipped suites, from any folder: run [kernel|engine] [pytest arguments]."""
+"""Runs the shipped suites from any folder: run [kernel|engine] [pytest arguments]."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def main(arguments: list[str]) -> int:
     if arguments and arguments[0] in SUITES:
         suites, arguments = arguments[:1], arguments[1:]
     root = suites_root()
-    # Neither the settings of the current folder's project nor a cache in a read-only place.
+    # Ignore the current project's settings, and keep the cache out of a read-only install.
     settings = ["-c", os.devnull, f"--rootdir={root}", f"--confcutdir={root}"]
     settings += ["-o", f"cache_dir={Path.cwd() / '.pytest_cache'}"]
     return int(pytest.main([*settings, *(str(root / SUITES[name]) for name in suites), *arguments]))

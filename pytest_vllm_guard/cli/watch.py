@@ -1,4 +1,4 @@
-"""Is a live server still producing tokens? Fit for a liveness probe, which /health is not."""
+"""Is a live server still producing tokens? Unlike /health, this suits a liveness probe."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ def main(words: list[str]) -> int:
 
 
 def _base_of(url: str) -> str:
-    """People give the address that their clients or their probes use."""
+    """Finds the server's root, since people give the URL that their clients or probes use."""
     with contextlib.suppress(ValueError):
         parts = urllib.parse.urlsplit(url if "://" in url else f"http://{url}")
         is_plain = re.fullmatch(r"[!-~]+", url) and "@" not in parts.netloc

@@ -1,1 +1,1 @@
-"""What every subject shares: errors, evidence, the cache, files and probing."""
+"""Holds what every subject shares: errors, evidence, the cache, files and probing."""

@@ -8,12 +8,12 @@ import subprocess
 
 
 def readable_names(symbols: list[str]) -> list[str]:
-    """Without c++filt, which comes with the compiler, the symbols stay mangled."""
+    """Demangles and shortens symbols. Without c++filt, they stay mangled."""
     return [shorten(name) for name in _demangle(symbols)]
 
 
 def shorten(function: str) -> str:
-    """Without template arguments, parameters, return type or the compiler's suffixes."""
+    """Drops template arguments, parameters, the return type and the compiler's suffixes."""
     text, count = function.replace("(anonymous namespace)::", ""), 1
     while count:
         text, count = re.subn(r"(?<!operator)(<[^<>]*>|\([^()]*\))|\[[^\[\]]*\]", "", text)

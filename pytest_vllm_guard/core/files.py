@@ -1,4 +1,4 @@
-"""Reading and writing the user's files."""
+"""Reads and writes the user's files."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def read_text(path: Path) -> str:
 
 
 def writable(path: Path) -> Path:
-    """Found out before the work, rather than after it."""
+    """Checks that a file can be written, so that a bad path fails before the work and not after."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:

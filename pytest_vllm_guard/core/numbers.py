@@ -1,4 +1,4 @@
-"""Numbers on a command line, as argparse's types."""
+"""Provides argparse types for numbers."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Finding out what a release offers, and saying so when we cannot tell."""
+"""Finds out what a release offers, and raises a harness error when we cannot tell."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def unrecognised(what: str) -> HarnessError:
 
 @contextlib.contextmanager
 def recognising() -> Iterator[None]:
-    """A name or a signature that fails in a frame of this package is our gap, not a regression."""
+    """Turns a bad name or signature in our own code into a harness error, not a regression."""
     try:
         yield
     except (AttributeError, ImportError, TypeError) as error:
@@ -39,13 +39,13 @@ def accepts(function: Callable[..., Any], parameter: str) -> bool:
 
 
 def call_with_known(function: Callable[..., Any], **offered: Any) -> Any:
-    """Passes those of the arguments that this release's function takes."""
+    """Calls a function with only those arguments that it takes in this release."""
     parameters = inspect.signature(function).parameters
     return function(**{name: value for name, value in offered.items() if name in parameters})
 
 
 def find(name: str, *modules: str) -> Any:
-    """`name` from the first of the modules that has it, or None."""
+    """Returns `name` from the first of the modules that has it, or None."""
     for module in modules:
         try:
             imported = importlib.import_module(module)

@@ -11,12 +11,12 @@ _SECRET_IN_TEXT = re.compile(r"(?i)((?:key|token|secret|password)(?:=|\s+(?!-)))
 
 
 def is_secret(name: str) -> bool:
-    """Of a flag or a variable."""
+    """Says whether a flag or a variable with this name holds a secret."""
     return bool(_SECRET_NAME.search(name))
 
 
 def hide_secrets(words: list[str]) -> list[str]:
-    """For records and reports, which get passed around."""
+    """Hides the secrets in a command line, because records and reports get passed around."""
     shown, is_value = [], False
     for word in words:
         name, equals, _ = word.partition("=")

@@ -1,4 +1,4 @@
-"""Where the shipped suites are, and how our commands run them."""
+"""Says where the shipped suites are, and how our commands run them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from pathlib import Path
 PACKAGE = Path(__file__).parents[1]
 SUITES = {"kernel": "kernel_tests", "engine": "engine_tests"}
 WITHOUT_THE_CHECK = "not test_the_command_line_starts"
-"""For -k, where `check` has given its own, finer results."""
+"""This -k expression skips the test that repeats `check`, whose own results are finer."""
 
 
 def suites_root() -> Path:

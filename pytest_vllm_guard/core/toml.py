@@ -1,4 +1,4 @@
-"""Reading our data files on every supported Python."""
+"""Reads our TOML files on every supported Python."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""From a `vllm serve` command line to what the installed vLLM would start with."""
+"""Works out what the installed vLLM would start with, given a `vllm serve` command line."""

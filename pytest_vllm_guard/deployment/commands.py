@@ -22,7 +22,7 @@ FORMS = "give `vllm serve MODEL ...`, a shell script that runs it, or a YAML fil
 
 
 def from_words(words: Sequence[str]) -> ServeCommand:
-    """What follows `--`, which a shell has already expanded."""
+    """Reads the words after `--`, which a shell has already expanded."""
     if len(words) == 1:
         return from_text(words[0])
     if len(words) == 2 and Path(words[0]).name in ("bash", "sh"):
@@ -34,7 +34,7 @@ def from_words(words: Sequence[str]) -> ServeCommand:
 
 
 def from_text(text: str) -> ServeCommand:
-    """A path, or a whole command line in one string."""
+    """Reads a path, or a whole command line in one string."""
     from pytest_vllm_guard.deployment.scripts import read_script
 
     if os.path.exists(text) or not re.search(r"\s", text):  # noqa: PTH110  # Path minds a long one

@@ -1,4 +1,4 @@
-"""A `vllm serve` command line, and what the installed vLLM makes of it."""
+"""Describes a `vllm serve` command line, and what the installed vLLM makes of it."""
 
 from __future__ import annotations
 
@@ -14,16 +14,16 @@ GIB = 1 << 30
 @dataclass
 class ServeCommand:
     arguments: list[str]
-    """What follows `vllm serve`."""
+    """These follow `vllm serve`."""
     folder: str
-    """Where it is run, for relative paths."""
+    """The command runs in this folder, which relative paths depend on."""
     variables: dict[str, str] = field(default_factory=dict)
     own_variables: list[str] = field(default_factory=list)
-    """Those that the script reads itself, and so need not be vLLM's."""
+    """The script reads these variables itself, so vLLM need not know them."""
     assumptions: list[str] = field(default_factory=list)
-    """What had to be assumed in reading the script."""
+    """These notes say what had to be assumed in reading the script."""
     model: str | None = None
-    """A folder to use in place of the model that the arguments name."""
+    """This folder replaces the model that the arguments name."""
 
     def __str__(self) -> str:
         ours = [f"{name}={value}" for name, value in self.variables.items() if name[:5] == "VLLM_"]
@@ -32,7 +32,7 @@ class ServeCommand:
 
 @dataclass(frozen=True)
 class Judgement:
-    """Of one flag, variable or stage of a start."""
+    """Holds the result of checking one flag, one variable or one stage of a start."""
 
     subject: str
     outcome: Literal["passed", "failed", "not_checked"]
@@ -41,30 +41,30 @@ class Judgement:
 
 @dataclass(frozen=True)
 class LayerKind:
-    """Layers whose attention is alike. The heads are one rank's."""
+    """Describes layers whose attention is alike. The head counts are for one rank."""
 
     name: str
     backend: str
     is_plain: bool = False
-    """Causal attention over keys and values, with at most a window and a soft cap."""
+    """Plain attention is causal, over keys and values, with at most a window and a soft cap."""
     query_heads: int = 0
     kv_heads: int = 0
     head_size: int = 0
     window: int | None = None
-    """How many keys before its own a query sees."""
+    """A query sees this many keys before its own."""
     soft_cap: float | None = None
 
 
 @dataclass(frozen=True)
 class MemoryEstimate:
-    """In GiB, for the fullest GPU."""
+    """Sizes are in GiB, for the fullest GPU."""
 
     usable: float
     weights: float
     overhead: float
     kv_available: float
     kv_needed: float
-    """For one request of `max_model_len`."""
+    """One request of `max_model_len` tokens needs this much."""
     longest_length: int
 
 

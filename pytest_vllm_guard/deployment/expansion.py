@@ -14,7 +14,7 @@ _BARE_ESCAPE = re.compile(r"\\\n|\\(.)")
 _EXPANSIONS = ("simple_expansion", "expansion")
 _LITERALS = ("word", "number", "variable_name", "$", "==", "=~")
 _LONGEST_VALUE = 1 << 20
-# Never in a real word, so it can stand where only running the script would give the text.
+# No real word has a NUL, so these can mark a word break and text that cannot be known.
 _BREAK, _UNKNOWN = "\0 ", "\0?"
 
 
@@ -22,7 +22,7 @@ _BREAK, _UNKNOWN = "\0 ", "\0?"
 class Expanded:
     words: list[str]
     unknown: str | None = None
-    """Why some part of them is not known."""
+    """This says why some part of the words is not known."""
 
 
 def text_of(node: Node) -> str:
@@ -34,7 +34,7 @@ def is_known(word: str) -> bool:
 
 
 class Scope:
-    """The script's variables. One that it does not set comes from our own environment."""
+    """Holds the script's variables. One that it does not set comes from our own environment."""
 
     def __init__(self) -> None:
         self.values: dict[str, Expanded | None] = {}
@@ -51,7 +51,7 @@ class Scope:
         return Expanded([piece.replace("\0q", "") for piece in pieces if piece], self._unknown)
 
     def value(self, node: Node | None) -> Expanded:
-        """The right side of an assignment, which is not split into words."""
+        """Expands the right side of an assignment, which is not split into words."""
         if node is not None and node.type == "array":
             return self.words(each for each in node.named_children if each.type != "comment")
         self._unknown = None
@@ -59,7 +59,7 @@ class Scope:
         return Expanded([text.replace("\0q", "").replace(_BREAK, " ")], self._unknown)
 
     def _expand(self, node: Node, quoted: bool = False) -> str:
-        """With `\\0q` where quotes were, so that an empty string stays a word."""
+        """Expands a node, and marks quotes with `\\0q` so that an empty string stays a word."""
         text = text_of(node)
         if node.type in _LITERALS:
             return _BARE_ESCAPE.sub(lambda match: match[1] or "", os.path.expanduser(text))  # noqa: PTH111
@@ -123,7 +123,7 @@ class Scope:
         return re.sub(r"\s+", _BREAK, " ".join(words))
 
     def _operand(self, nodes: list[Node], quoted: bool) -> str:
-        """What follows `:-` and its like, where a word may have spaces in it."""
+        """Expands what follows an operator such as `:-`, where a word may contain spaces."""
         parts = []
         for node in nodes:
             if node.type == "concatenation":

@@ -20,17 +20,17 @@ _SAMPLER_BYTES_A_LOGIT = 12
 
 @dataclass(frozen=True)
 class Share:
-    """What one GPU holds."""
+    """Describes the part of the model that one GPU holds."""
 
     weight_bytes: int
     kv_bytes: Callable[[int], int]
-    """For one request of a length."""
+    """This gives the KV cache that one request of a given length needs."""
 
 
 def judge_memory(
     gpu_bytes: int, shares: list[Share], settings: dict[str, Any]
 ) -> tuple[MemoryEstimate, Judgement]:
-    """It fails only if it would with no overhead, and passes only if it would with twice ours."""
+    """Fails only if the model cannot fit with no overhead. Passes only if it fits with double."""
     overhead = _overhead(settings)
     hopeful, likely, wary = (
         min(

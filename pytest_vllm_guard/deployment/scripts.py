@@ -125,7 +125,7 @@ class _Reader:
         self._scope.read = read_before | used
         words, place = expanded.words, self._place(node)
         if words[:1] == ["cd"] and len(words) == 2:
-            # `cd "$(dirname "$0")"` is by far the commonest one that cannot be read.
+            # An unknown folder is nearly always `"$(dirname "$0")"`, so assume that.
             self._folder = self._folder / words[1] if is_known(words[1]) else self._script.parent
         elif words[:1] == ["set"]:
             self._exports_all = ("-a" in words or self._exports_all) and "+a" not in words

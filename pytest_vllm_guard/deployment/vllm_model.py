@@ -26,7 +26,7 @@ from pytest_vllm_guard.kernels.attention.vllm_layer import (
 
 @dataclass(frozen=True)
 class Stage:
-    """Of the pipeline, on one GPU."""
+    """Describes one pipeline stage on one GPU."""
 
     weight_bytes: int
     layers: list[Any]
@@ -47,7 +47,7 @@ def build_stages(config: Any) -> list[Stage]:
 
 
 def _join_absent_ranks(parallel: Any) -> None:
-    """vLLM lays out its own groups, over a torch backend that talks to nobody."""
+    """Lets vLLM lay out its own process groups, over a fake torch backend with no peers."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     if getattr(parallel, "enable_elastic_ep", False):
@@ -87,14 +87,14 @@ def _weight_bytes(model: Any, config: Any) -> int:
 
 
 def attention_layers(config: Any) -> list[Any]:
-    """With those that keep a state in its place, such as Mamba's."""
+    """Lists the attention layers, including those that keep a state instead, such as Mamba's."""
     base = require("AttentionLayerBase", "vllm.model_executor.layers.attention_layer_base")
     built = config.compilation_config.static_forward_context.values()
     return [layer for layer in built if isinstance(layer, base)]
 
 
 def cache_settings(config: Any) -> dict[str, Any]:
-    """What is settled only once the layers have chosen their backends."""
+    """Returns the settings that are fixed only once the layers have chosen their backends."""
     layers = attention_layers(config)
     with set_current_vllm_config(config):
         if hasattr(type(current_platform), "update_block_size_for_backend"):
@@ -165,7 +165,7 @@ def _cache_descriptions(config: Any, layers: list[Any]) -> list[Any]:
 
 
 def kv_bytes(config: Any, stage: Stage, length: int) -> int:
-    """What vLLM's own specifications say that one request of this length needs."""
+    """Returns the KV cache that one request of this length needs, by vLLM's own cache specs."""
     with _longest_length(config.model_config, length), set_current_vllm_config(config):
         described = _cache_descriptions(config, stage.layers)
         return sum(each.max_memory_usage_bytes(config) for each in described)

@@ -1,4 +1,4 @@
-"""`vllm serve`'s own parser and configuration, without the server."""
+"""Runs `vllm serve`'s own parser and configuration, without the server."""
 
 from __future__ import annotations
 
@@ -29,12 +29,12 @@ _PARALLEL_FLAGS = (
 
 
 class Rejected(Exception):
-    """The parser's word on the command line as a whole."""
+    """The parser rejected the command line."""
 
 
 class _Parser(_Flexible):  # type: ignore[misc, valid-type]
     words: list[str] | None = None
-    """What argparse was given, once vLLM had merged its YAML and its dotted flags."""
+    """argparse was given these words, after vLLM had merged its YAML and its dotted flags."""
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         self.words = list(args)
@@ -113,7 +113,7 @@ def _flags_in(words: list[str] | None) -> Iterator[tuple[int, str]]:
 
 
 def nearest(name: str, valid: list[str]) -> str:
-    """Without prefixes, so that a variable finds the flag that replaced it."""
+    """Suggests a valid name. It ignores prefixes, so a variable finds the flag replacing it."""
 
     def stem(each: str) -> str:
         return each.removeprefix("VLLM_").lstrip("-").lower().replace("_", "-")
@@ -147,7 +147,7 @@ def variable_problem(name: str, flags: list[str]) -> str | None:
 
 
 def gpus_wanted(options: argparse.Namespace) -> tuple[int, int | None]:
-    """In all, and on this node: None where Ray places them."""
+    """Counts the GPUs needed in all, and on this machine. The second is None under Ray."""
     total = 1
     for name in _PARALLEL_FLAGS:
         total *= max(getattr(options, name, None) or 1, 1)
@@ -198,7 +198,7 @@ def settings_of(config: Any) -> dict[str, Any]:
 
 
 def metric_names(config: Any) -> list[str]:
-    """Those that the engine's logger registers for this configuration."""
+    """Lists the metrics that the engine's logger registers for this configuration."""
     from prometheus_client import REGISTRY
 
     logger = require("PrometheusStatLogger", "vllm.v1.metrics.loggers")

@@ -1,4 +1,4 @@
-"""Two ways to move an AsyncLLM: a step at a time, or freely with its core in another process."""
+"""Drives an AsyncLLM, either one step at a time or freely with its core in another process."""
 
 from __future__ import annotations
 
@@ -28,28 +28,28 @@ class Driver(Protocol):
     llm: Any
     loop: asyncio.AbstractEventLoop
     error: BaseException | None
-    """What the core raised, if it ran in this process."""
+    """This is what the core raised, if it ran in this process."""
 
     def begin(self) -> None:
-        """Before each scenario."""
+        """Prepares for a scenario."""
 
     def end(self) -> None:
-        """After each scenario, whatever came of it."""
+        """Cleans up after a scenario, whether it passed or failed."""
 
     def settle(self) -> None:
         """Lets the front end do all that it can without the core."""
 
     def advance(self, is_awaited: bool, has_news: Callable[[], bool]) -> bool:
-        """Lets the core work. False if it does not."""
+        """Lets the core work, and returns whether it did anything."""
 
     def take_report(self) -> StepReport | None:
-        """None where the core cannot be seen."""
+        """Reports the latest step, or returns None if the core is in another process."""
 
     def holdings(self) -> Holdings | None:
-        """None where the core cannot be seen."""
+        """Lists what the engine holds, or returns None if the core is in another process."""
 
     def death(self) -> str | None:
-        """What killed the core, if it is dead."""
+        """Says what killed the core, if it is dead."""
 
 
 class _ThreadlessLoop(asyncio.SelectorEventLoop):
@@ -76,7 +76,7 @@ class SteppedDriver:
         self._recorder = StepRecorder(self.llm)
 
     def begin(self) -> None:
-        """A loop of its own, since a fork cannot share its parent's."""
+        """Makes a new event loop, since a fork cannot share its parent's."""
         self.loop = _ThreadlessLoop()
         self.llm.engine_core.use_a_new_loop()
         self._recorder.forget_names()
@@ -118,7 +118,7 @@ class SteppedDriver:
 
 
 class FreeDriver:
-    """Nothing of vLLM's is replaced or watched."""
+    """Runs an unmodified AsyncLLM. Nothing inside vLLM is replaced or watched."""
 
     error: BaseException | None = None
 
@@ -173,7 +173,10 @@ def locate(error: BaseException) -> str:
 
 @contextlib.contextmanager
 def _output_to(log: IO[bytes]) -> Iterator[None]:
-    """For the processes that are started meanwhile. In a fork, sys.stdout is still pytest's."""
+    """Sends the output of processes started in this context to `log`.
+
+    It also redirects the descriptors of sys.stdout and sys.stderr, which a fork would keep using.
+    """
     descriptors = {1, 2}
     for stream in (sys.stdout, sys.stderr):
         stream.flush()

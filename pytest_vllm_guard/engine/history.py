@@ -1,4 +1,4 @@
-"""What a scenario did and what the engine made of it, for a failure's report."""
+"""Records a scenario's actions and the engine's steps, for the report of a failure."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Puts a fault into a busy server, and finds out from the outside what happened."""
+"""Injects a fault into a busy server, and finds out from the outside what happened."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Detection:
     symptom: CheckFailed
     seconds: float
     diagnosis: str
-    """Of each process that died or is stopped, with its stacks. It is not told of the victim."""
+    """This describes each dead or stopped process. It is made without knowing the victim."""
 
     def __str__(self) -> str:
         return f"{self.fault} to {self.victim}: after {self.seconds:.1f} s, {self.symptom}"
@@ -34,7 +34,7 @@ class Detection:
 
 @contextlib.contextmanager
 def inject(server: Server, load: Load, title: str, fault: signal.Signals) -> Iterator[Detection]:
-    """A process that was stopped goes on afterwards."""
+    """Signals the process with this title. A stopped process is resumed afterwards."""
     __tracebackhide__ = True
     victim, diagnosis, before = server.find(title), Diagnosis.within_a_test(), server.metrics()
     name = f"{command_of(victim).strip()} (process {victim.pid})"

@@ -1,4 +1,4 @@
-"""Requests to a server, under a watchdog that reads /metrics and does not trust /health."""
+"""Sends requests to a server, under a watchdog that reads /metrics and not /health."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _LONGEST_REPLY_SECONDS = 3600
 
 
 class Load:
-    """Its prompts share prefixes. A server with the tiny model must give the reference's tokens."""
+    """Sends prompts that share prefixes, and checks the tokens if the server is exact."""
 
     def __init__(self, server: Server, stall_seconds: float) -> None:
         self.answered = 0
@@ -39,7 +39,7 @@ class Load:
             prompt += seeded_tokens(name, 1 + number % 7)
             reply = Future[list[int]]()
             self._pending[reply] = name, prompt, max_tokens
-            # A daemon, so that one which a hung server never answers does not keep us.
+            # A daemon thread lets us exit even if a hung server never answers.
             threading.Thread(
                 target=self._ask, args=(reply, prompt, max_tokens), daemon=True
             ).start()
@@ -51,7 +51,7 @@ class Load:
             reply.set_exception(error)
 
     def watch(self, until: Callable[[], bool] = lambda: False) -> None:
-        """Until every request has been answered, or `until` holds."""
+        """Waits until every request has been answered, or until `until` returns true."""
         __tracebackhide__ = True
         self._server.checks.add("progress")
         watchdog = Watchdog(time.monotonic())

@@ -1,4 +1,4 @@
-"""One request of a scenario: what it sent, and whether what comes back is right."""
+"""Tracks what one request of a scenario sent, and checks what comes back."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Request:
         self.is_open = is_stream
         self.is_aborted = False
         self.chunks: list[Mapping[str, Any]] = []
-        """The sampling options of each."""
+        """This holds the sampling options of each chunk."""
         self.transcript = Transcript(name, max_model_len)
         self._judged = 0
         self._end_was_judged = False
@@ -30,7 +30,7 @@ class Request:
 
     @property
     def is_awaited(self) -> bool:
-        """Whether its client waits for a token, or for its end."""
+        """Says whether its client waits for a token, or for the request to end."""
         return self.is_live and (self.transcript.is_owed or not self.is_open)
 
     @property
@@ -52,7 +52,7 @@ class Request:
         self.call.abort()
 
     def take_news(self) -> tuple[list[tuple[int, float | None]], bool]:
-        """The tokens that have come since the last time, and whether its end has."""
+        """Returns the tokens received since the last call, and whether the request has ended."""
         news, self._judged = self.call.received[self._judged :], len(self.call.received)
         self._end_was_judged = self.call.has_ended
         return news, self._end_was_judged

@@ -18,7 +18,7 @@ from pytest_vllm_guard.engine.setups import BLOCK_SIZE, Action
 from pytest_vllm_guard.isolation.processes import ask_a_fork
 
 Excuse = Callable[[dict[str, Any], CheckFailed], str | None]
-"""Given a scenario's facts and its failure, the known bug for which the search passes it over."""
+"""Given a scenario's facts and failure, it names a known bug that excuses the failure, if any."""
 
 _PASSED = "passed"
 _EXCUSED = "excused "
@@ -97,7 +97,7 @@ class Search:
         self._tried: dict[str, str] = {}
 
     def run(self, examples: int, seed: int, shrink_seconds: float) -> None:
-        """Plays the smallest failing scenario in this process, to make its failure ours."""
+        """Searches, then replays the smallest failing scenario here so that the test fails."""
         __tracebackhide__ = True
         if not self._can_fork:
             return self._run_on_one_engine(examples, seed)
@@ -117,7 +117,7 @@ class Search:
             return outcome == first[0][0]
 
         if (smallest := _find(fails, examples, seed)) is not None:
-            for index in reversed(range(len(smallest))):  # in case its time ran out
+            for index in reversed(range(len(smallest))):  # in case shrinking ran out of time
                 shorter = _without_misuse(smallest[:index] + smallest[index + 1 :])
                 smallest = shorter if fails(shorter, is_timed=False) else smallest
             self._scenario.play(smallest)

@@ -1,4 +1,4 @@
-"""A real `vllm serve` on loopback."""
+"""Starts and stops a real `vllm serve` on loopback."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Server(ServerClient):
             port = probe.getsockname()[1]
         super().__init__(f"http://127.0.0.1:{port}")
         self.is_exact = is_exact
-        """Whether its tokens are the reference's."""
+        """This is true if its tokens must match the reference's."""
         self.is_spoiled = False
         self.checks: set[Check] = set()
         self._started = time.monotonic()
@@ -46,7 +46,7 @@ class Server(ServerClient):
         )
 
     def await_ready(self) -> None:
-        """The test's own limit bounds this, since time spent compiling must not count."""
+        """Waits for /health. Only the test's limit bounds this, as it excludes compile time."""
         __tracebackhide__ = True
         self.checks.add("start")
         while self.health() != 200:
@@ -68,12 +68,12 @@ class Server(ServerClient):
         return new
 
     def processes(self) -> list[psutil.Process]:
-        """Those below the API server, with any that it has orphaned."""
+        """Returns the processes below the API server, including any that it has orphaned."""
         self._below.update(descendants(self.process.pid))
         return sorted(filter(command_of, self._below), key=lambda process: process.pid)
 
     def find(self, title: str) -> psutil.Process:
-        """The last process with this in its title, as `Worker` or `EngineCore`."""
+        """Finds the last process with this text in its title, such as `Worker` or `EngineCore`."""
         named = {command_of(process).strip(): process for process in self.processes()}
         for name in reversed(named):
             if title in name:

@@ -1,4 +1,4 @@
-"""How an engine is set up, and what a scenario does to it."""
+"""Describes an engine's set-up, and the actions of a scenario."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class EngineSetup:
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> EngineSetup:
-        """From a marker's arguments."""
+        """Builds a set-up from a marker's arguments."""
         if unknown := fields.keys() - _FIELDS.keys():
             raise SetupError(f"{min(unknown)!r} is no setting; use {', '.join(_FIELDS)}")
         return cls(**fields)
@@ -79,7 +79,7 @@ class EngineSetup:
         return "-".join(part for part in parts if part)
 
     def is_forked_on(self, target: GpuTarget) -> bool:
-        """Whether a started engine can be copied. CUDA and other processes do not survive that."""
+        """Says whether tests fork a started engine. CUDA and subprocesses do not survive that."""
         return self.driver == "stepped" and target == CPU_PLATFORM
 
     def facts(self) -> dict[str, Any]:
@@ -95,7 +95,7 @@ _FIELDS = get_type_hints(EngineSetup)
 
 @dataclass(frozen=True)
 class Action:
-    """One line of a scenario: a method of the `engine` fixture, and its arguments."""
+    """Holds one line of a scenario: a method of the `engine` fixture, and its arguments."""
 
     verb: str
     arguments: tuple[Any, ...] = ()

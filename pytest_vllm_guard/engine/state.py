@@ -1,4 +1,4 @@
-"""What is seen of an engine, in terms that are the same for every release."""
+"""Describes an engine's state in terms that are the same for every release."""
 
 from __future__ import annotations
 
@@ -7,19 +7,19 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Order:
-    """What the scheduler meant one request to compute in a step."""
+    """Holds what the scheduler told the worker to compute for one request in one step."""
 
     start: int
     count: int
     drafts: int
     tokens: list[int]
-    """All of the request's that the scheduler knew."""
+    """These are all of the request's tokens that the scheduler knew."""
     blocks: list[int]
 
 
 @dataclass(frozen=True)
 class Row:
-    """What the worker gave the model in one row of its batch."""
+    """Holds what the worker gave the model in one row of its batch."""
 
     positions: list[int]
     tokens: list[int]
@@ -32,7 +32,7 @@ class Batch:
     preempted: list[str]
     rows: list[Row] = field(default_factory=list)
     row_owners: list[str] = field(default_factory=list)
-    """Whose row the worker says each one is."""
+    """This names the request that the worker says each row belongs to."""
     sampled: dict[str, list[int]] = field(default_factory=dict)
 
 
@@ -48,18 +48,18 @@ class RequestState:
 class StepReport:
     started: list[Batch]
     completed: list[Batch]
-    """With async scheduling, those that earlier steps started."""
+    """With async scheduling, earlier steps started these batches."""
     foreign_tokens: list[int]
-    """Ids outside the vocabulary that a model was given."""
+    """A model was given these ids, which are outside the vocabulary."""
     requests: dict[str, RequestState]
     counters: dict[str, int]
-    """The scheduler's own."""
+    """These are the scheduler's own counters."""
 
 
 @dataclass(frozen=True)
 class Holdings:
-    """What an idle engine still keeps."""
+    """Lists what an idle engine still holds."""
 
     requests: dict[str, list[str]]
-    """By who keeps them."""
+    """This maps each part of the engine to the requests that it holds."""
     blocks: int

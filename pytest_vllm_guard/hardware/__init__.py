@@ -1,1 +1,1 @@
-"""The GPU classes, and what this machine has."""
+"""Describes the GPU classes, and finds out which GPUs this machine has."""

@@ -1,4 +1,4 @@
-"""Whether this machine's driver can run what the wheels were built for."""
+"""Checks whether this machine's driver can run what the wheels were built for."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What is known about a GPU, real or simulated."""
+"""Describes a GPU, real or simulated."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ SIMULATED_CLASS_VARIABLE = "GUARD_SIMULATED_CLASS"
 
 @dataclass(frozen=True)
 class GpuTarget:
-    """The GPU that a test runs on."""
+    """Describes the GPU that a test runs on."""
 
     gpu_class: str
-    """A marker's name, such as `b200`, or a name derived from an unlisted device's."""
+    """This is a marker's name, such as `b200`. For an unlisted GPU it comes from the GPU's name."""
     name: str
     capability: tuple[int, int]
     memory_mib: int

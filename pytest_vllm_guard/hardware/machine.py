@@ -21,13 +21,13 @@ class Machine:
     """With no field set, the machine has no NVIDIA device at all."""
 
     gpu: GpuTarget | None = None
-    """The first visible GPU, with the count of those like it."""
+    """This is the first visible GPU. Its `count` includes the others of the same name."""
     problem: str | None = None
-    """Why a device that is present cannot be used."""
+    """This says why a device that is present cannot be used."""
     uuids: tuple[str, ...] = ()
-    """Of that GPU and those like it."""
+    """These identify that GPU and the others of the same name."""
     simulated_class: str | None = None
-    """The simulated GPU that this process is on, which hides the machine's own."""
+    """This process is on a simulated GPU of this class, which hides the machine's own."""
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Machine:
@@ -87,7 +87,7 @@ def _list_devices() -> dict[str, GpuTarget]:
 
 
 def _visible(devices: dict[str, GpuTarget]) -> list[str]:
-    """Like CUDA, takes indices and prefixes of UUIDs, and stops at the first that is neither."""
+    """Reads CUDA_VISIBLE_DEVICES as CUDA does: indices and UUID prefixes, up to a bad entry."""
     setting = os.environ.get("CUDA_VISIBLE_DEVICES")
     if setting is None:
         return list(devices)
@@ -105,7 +105,7 @@ def _visible(devices: dict[str, GpuTarget]) -> list[str]:
 
 
 def _kernel_sees_a_device(root: Path) -> bool:
-    """A node whose driver is broken must not be taken for one that has no GPU."""
+    """A machine whose driver is broken must not be taken for one that has no GPU."""
     return any(root.glob("dev/nvidia[0-9]*")) or any(
         (device / "vendor").read_text().strip() == _NVIDIA_PCI_VENDOR
         and (device / "class").read_text().startswith(_DISPLAY_PCI_CLASS)

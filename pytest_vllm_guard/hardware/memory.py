@@ -12,7 +12,7 @@ _PATIENCE_SECONDS = 15.0
 
 @contextlib.contextmanager
 def giving_back(uuids: Sequence[str], say: Callable[[str], None]) -> Iterator[None]:
-    """Ends when these GPUs hold no more than they did at its start."""
+    """On exit, waits until these GPUs use no more memory than they did on entry."""
     before = used_mib(uuids)
     yield
     deadline = time.monotonic() + _PATIENCE_SECONDS
@@ -24,7 +24,7 @@ def giving_back(uuids: Sequence[str], say: Callable[[str], None]) -> Iterator[No
 
 
 def used_mib(uuids: Sequence[str]) -> int:
-    """0 where NVML cannot tell. It goes by memory, as its process ids are not a container's."""
+    """Returns 0 if NVML cannot tell. We watch memory, as NVML's pids are wrong in containers."""
     import pynvml
 
     try:

@@ -1,4 +1,4 @@
-"""The GPU classes that have a marker and can be simulated."""
+"""Loads the GPU classes that have a marker and can be simulated."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ HARDWARE_MARKERS = frozenset((*PROFILES, *FAMILIES))
 
 
 def classify(device_name: str) -> str:
-    """The class of a device, by its whole name: B200 is not GB200, nor L4 an L40S."""
+    """Finds a device's GPU class by its whole name, so a GB200 is no B200 and an L40S no L4."""
     for profile in PROFILES.values():
         if device_name in profile.names:
             return profile.gpu_class

@@ -12,13 +12,13 @@ from pytest_vllm_guard.core.cache import build_once, fingerprint
 
 
 class GpuShare:
-    """One worker's part. Workers agree through locks on files, which end with their holder."""
+    """Holds one worker's share. Workers agree through file locks, which end with their holder."""
 
     def __init__(self, uuids: Sequence[str]) -> None:
         self._uuids = uuids
         self._folder = build_once(f"gpu-locks/{fingerprint(sorted(uuids))}", lambda _: None)
         self._held = contextlib.ExitStack()
-        # Not by the worker's number, which counts those on other machines too.
+        # xdist's worker number would not do, as it counts workers on other machines too.
         self._seat = next(n for n in itertools.count() if self._try(self._held, f"seat{n}"))
 
     def gpus(self, count: int) -> list[str]:
@@ -42,7 +42,7 @@ class GpuShare:
             return not self._try(probe, "queue", fcntl.LOCK_SH)
 
     def has_company(self) -> bool:
-        """Whether there are more workers than GPUs, and another has this one's."""
+        """Says whether another worker has the same GPU, because workers outnumber GPUs."""
         seats = (int(path.name.removeprefix("seat")) for path in self._folder.glob("seat*"))
         others = [n for n in seats if n != self._seat and (n - self._seat) % len(self._uuids) == 0]
         with contextlib.ExitStack() as probe:

@@ -16,20 +16,20 @@ GPU_OPTION: dict[str, Any] = {
     "default": "auto",
     "help": "auto (default) simulates only on a machine with no NVIDIA device",
 }
-"""--guard-gpu, for pytest and for our commands."""
+"""This defines --guard-gpu, for pytest and for our commands."""
 SIMULATE_INSTEAD = "pass --guard-gpu=sim to use a simulated GPU"
 
 
 @dataclass(frozen=True)
 class Targets:
     asked: Set[str]
-    """The classes and families that -m names."""
+    """These are the GPU classes and generations that -m names."""
     real: GpuTarget | None
-    """The GPU to use, or None to simulate."""
+    """This is the GPU to use, or None to simulate one."""
     default_class: str = "b200"
 
     def for_test(self, marked: Set[str]) -> list[GpuTarget]:
-        """The GPUs for a test with these hardware markers. None of them means any GPU."""
+        """Returns the GPUs for a test with these hardware markers. With none, any GPU will do."""
         if self.real:
             return [self.real]
         everything = [profile.simulated() for profile in PROFILES.values()]
@@ -71,7 +71,7 @@ def choose_targets(mode: str, asked: Set[str], machine: Machine, option: str = "
 
 
 def choose_gpu(mode: str, gpu_class: str | None) -> GpuTarget:
-    """For a command's --gpu."""
+    """Chooses the GPU for a command, from its --guard-gpu and --gpu."""
     targets = choose_targets(mode, {gpu_class} if gpu_class else set(), inspect_machine(), "--gpu")
     return targets.for_test(set())[0]
 

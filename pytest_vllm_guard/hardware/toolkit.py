@@ -1,4 +1,4 @@
-"""Finds a CUDA compiler: the machine's toolkit if it can serve, else NVIDIA's wheels."""
+"""Finds a CUDA compiler: the machine's toolkit if it is suitable, or else NVIDIA's wheels."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def find_toolkit(capability: tuple[int, int]) -> Toolkit:
 
 
 def wheel_folders(pattern: str) -> list[Path]:
-    """Paths under the `nvidia` package, where NVIDIA's wheels put their files."""
+    """Finds paths under the `nvidia` package, where NVIDIA's wheels put their files."""
     found = (path for entry in sys.path for path in sorted(Path(entry, "nvidia").glob(pattern)))
     return list(dict.fromkeys(path.resolve() for path in found))
 

@@ -64,7 +64,7 @@ class ServerClient:
         self._headers |= {"Authorization": f"Bearer {api_key}"} if api_key else {}
 
     def health(self) -> int | None:
-        """The status of /health, which says only that no error has been recorded."""
+        """Returns the HTTP status of /health. A 200 means only that no error has been recorded."""
         try:
             self._fetch("/health", None, self._probe_seconds)
         except RequestFailed as error:
@@ -72,14 +72,14 @@ class ServerClient:
         return 200
 
     def metrics(self) -> Metrics | None:
-        """Of all engines together."""
+        """Returns the sums over all engines, or None if /metrics cannot be read."""
         try:
             return _metrics_of(self._samples())
         except RequestFailed:
             return None
 
     def engines(self) -> dict[str, Metrics]:
-        """By their label. Empty if the server has none of vLLM's metrics."""
+        """Returns each engine's metrics by its label, or nothing if there are none of vLLM's."""
         by_engine = defaultdict(list)
         for sample in self._samples():
             by_engine[sample.labels.get("engine", "0")].append(sample)
@@ -107,7 +107,7 @@ class ServerClient:
             raise RequestFailed(f"metrics that cannot be read ({error})") from error
 
     def complete(self, prompt: list[int], max_tokens: int, timeout: float = 600) -> list[int]:
-        """Greedy tokens."""
+        """Returns the token ids of a greedy completion."""
         body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
         body |= {"ignore_eos": True, "return_token_ids": True}
         reply = self._fetch("/v1/completions", json.dumps(body).encode(), timeout)
@@ -128,7 +128,7 @@ class ServerClient:
             raise RequestFailed(f"HTTP {error.code}: {text!r}", error.code) from error
         except (OSError, http.client.HTTPException) as error:
             reason = getattr(error, "reason", error)
-            # Only once it has taken the connection is a silent address known to be a server.
+            # Only a timeout after the connection was accepted shows that a server is there.
             raise RequestFailed(
                 f"no reply ({reason})", timed_out=isinstance(error, TimeoutError)
             ) from error

@@ -1,4 +1,4 @@
-"""The figures of a server's /metrics that tell whether it makes progress."""
+"""Holds the figures from a server's /metrics that show whether it makes progress."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Metrics:
-    """From a server's /metrics."""
+    """Holds one reading of /metrics."""
 
     tokens: float
-    """Prompt and generated, so far."""
+    """This counts the prompt tokens and generated tokens so far."""
     running: float
     waiting: float
     drafts: float

@@ -11,12 +11,12 @@ class Watchdog:
         self._since = now
         self._last: Metrics | None = None
         self._fullest = 0.0
-        """Of the KV cache, since the last token."""
+        """This is the highest use of the KV cache since the last token."""
         self._preemptions = 0.0
-        """At the last token."""
+        """This is the count of preemptions at the last token."""
 
     def stalled_for(self, now: float, metrics: Metrics | None, has_work: bool) -> float:
-        """Seconds with work and no progress. `metrics` is None if unreadable."""
+        """Returns the seconds with work but no progress. `metrics` is None if unreadable."""
         is_first = self._last is None and metrics is not None
         advanced = metrics is not None and self._advanced(metrics)
         self.has_seen_progress |= advanced or not has_work
@@ -26,11 +26,11 @@ class Watchdog:
 
     def _advanced(self, metrics: Metrics) -> bool:
         last, self._last = self._last, metrics
-        if last is None or metrics.tokens != last.tokens:  # lower, too: a restart resets them
+        if last is None or metrics.tokens != last.tokens:  # a restart lowers the count
             self._fullest, self._preemptions = metrics.kv_usage, metrics.preemptions
             return last is not None
         # A prompt's tokens are counted only when its prefill ends, but each chunk takes blocks.
-        # So does a request that is preempted and started over for ever, though never more.
+        # A request that is preempted again and again takes blocks too, but never a new peak.
         to_beat = last.kv_usage if metrics.preemptions == self._preemptions else self._fullest
         self._fullest = max(self._fullest, metrics.kv_usage)
         return metrics.kv_usage > to_beat

@@ -1,4 +1,4 @@
-"""Watches a server that is not ours, by the same watchdog as the load tests."""
+"""Watches the user's server with the same watchdog that the load tests use."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ class Watch:
                 f"is under KV pressure: its cache is {metrics.kv_usage:.0%} full and preemptions "
                 f"are rising, to {metrics.preemptions:.0f}; lower --max-num-seqs, or add capacity",
             )
-        # No stall, as requests also wait for a stream's next chunk or for a remote prefill.
+        # A queue is no stall: requests also wait for a stream's next chunk or a remote prefill.
         is_queued = metrics.waiting > 0 and not metrics.running
         if (
             self._queues.setdefault(name, Watchdog(now)).stalled_for(now, metrics, is_queued)

@@ -1,1 +1,1 @@
-"""From a log to its cause."""
+"""Finds the cause of a crash in its logs."""

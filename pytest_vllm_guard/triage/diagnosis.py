@@ -1,4 +1,4 @@
-"""Joins the kernel's lines to the servers' lives, and names the cause of each crash."""
+"""Matches the Linux kernel's log to each server run, and names the cause of each crash."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Diagnosis:
     family: str
     status: Status
     fault: Fault | None
-    """With the deciding line."""
+    """The fault holds the line that decided the diagnosis."""
     version: str | None
     crashes: list[Crash]
     notes: list[str]
@@ -53,13 +53,13 @@ class Diagnosis:
 
     @property
     def same_rank(self) -> bool | None:
-        """None unless the rank is known for at least two crashes."""
+        """Says whether one rank died each time. It is None unless two crashes name a rank."""
         ranks = [each.fault.rank for each in self.crashes if each.fault.rank is not None]
         return len(set(ranks)) == 1 if len(ranks) > 1 else None
 
 
 def diagnose(logs: Mapping[str, Iterable[bytes]], version: str | None = None) -> Diagnosis:
-    """`logs` has each file's blocks of UTF-8, by its name."""
+    """`logs` maps each file's name to its blocks of UTF-8."""
     kernel, lives = KernelLog(), list[Life]()
     for name, blocks in logs.items():
         server = ServerLog(kernel)
@@ -98,7 +98,7 @@ def _crashes(lives: list[Life], bursts: list[Burst]) -> tuple[list[Crash], list[
     left = list(bursts)
     joined = [[each for each in bursts if life.processes.keys() & each.pids] for life in lives]
     crashes: list[Crash] = []
-    # The kernel's log ends with the latest crash, wherever it begins. Containers reuse pids.
+    # Match from the end, since the Linux log may lack early crashes and containers reuse pids.
     for life, by_pid in reversed(list(zip(lives, joined, strict=True))):
         own = life.decisive()
         mine = [each for each in by_pid if each in left] if own or life is lives[-1] else []
@@ -113,7 +113,7 @@ def _crashes(lives: list[Life], bursts: list[Burst]) -> tuple[list[Crash], list[
             crashes.insert(0, _joined(life, burst))
         elif own:
             crashes.insert(0, Crash(_with_rank(own, life), life.version))
-    # Each process of one crash may have a file of its own, with nothing but wrappers in most.
+    # Each process may log to a file of its own, and most of those hold only wrapper errors.
     if files := {each.fault.line.file for each in crashes if each.fault.weight != Weight.WRAPPER}:
         crashes = [
             c for c in crashes if c.fault.weight != Weight.WRAPPER or c.fault.line.file in files

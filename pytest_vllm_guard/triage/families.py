@@ -1,4 +1,4 @@
-"""The families of faults, from families.toml."""
+"""Loads the failure families from families.toml."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Family:
     is_symptom: bool = False
 
     def advice(self, version: str | None) -> list[str]:
-        """For that release of vLLM, or else for the newest."""
+        """Returns the next steps for that release of vLLM, or for the newest if it is None."""
         release = Version(version or "9999")
         tables = (
             {"text": each} if isinstance(each, str) else each
@@ -61,11 +61,11 @@ def _compiled(kind: str) -> list[tuple[Family, re.Pattern[str]]]:
 
 
 def family_by(kind: str, text: str) -> Family | None:
-    """`kind` is a field that holds patterns."""
+    """Finds the failure family whose patterns in the field `kind` match the text."""
     return next((family for family, pattern in _compiled(kind) if pattern.search(text)), None)
 
 
 def family_of_failure(text: str) -> Family | None:
-    """For a test's finding, which words an exception as a log's reader does."""
+    """Classifies a test's finding, which words an exception as triage does."""
     exception = re.sub(r"^engine died: ", "", text)
     return family_by("messages", text) or family_by("exceptions", exception)

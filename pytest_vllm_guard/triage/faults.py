@@ -1,4 +1,4 @@
-"""A sign of a fault in a log, and how much it says."""
+"""Describes a sign of a fault in a log, and how much weight it has."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from pytest_vllm_guard.triage.lines import Line
 
 
 class Weight(enum.IntEnum):
-    """The lowest decides, and of equals the first."""
+    """The lowest weight decides a diagnosis. Between equal weights, the earlier fault does."""
 
     CAUSE = enum.auto()
     HINT = enum.auto()
     UNEXPLAINED = enum.auto()
-    """An exception with no family, a silent death or a timeout: any can bring on the others."""
+    """This is an unknown exception, a silent death or a timeout. Any can cause the others."""
     ABORT = enum.auto()
-    """A watchdog's way to end a process, which may be logged before its reason."""
+    """A watchdog ends a process with an abort, which may be logged before its reason."""
     STALL = enum.auto()
     WRAPPER = enum.auto()
 
@@ -27,7 +27,7 @@ class Fault:
     weight: Weight
     line: Line
     kind: str = ""
-    """`death` or `exception`, where the family is unknown."""
+    """This is `death` or `exception` when the failure family is unknown."""
     process: str | None = None
     pid: int | None = None
     rank: int | None = None

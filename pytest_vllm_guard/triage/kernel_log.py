@@ -1,4 +1,4 @@
-"""The kernel's lines, from dmesg or the journal."""
+"""Reads the Linux kernel's lines, from dmesg or the journal."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _MOST_PIDS = 64
 
 @dataclass
 class Burst:
-    """Lines of one family, close in time: ranks mostly die together."""
+    """Groups lines of one failure family that are close in time, as ranks often die together."""
 
     first: Fault
     last_seen: float
@@ -44,7 +44,7 @@ class KernelLog:
         self.bursts: list[Burst] = []
 
     def take(self, line: Line) -> bool:
-        """False if it is not the kernel's."""
+        """Records a line of the Linux kernel, or returns False if it is not one."""
         cause = family_by("kernel", line.message)
         family = cause or family_by("kernel_hints", line.message)
         if family is None:

@@ -1,4 +1,4 @@
-"""One line of a log, without what Docker, Kubernetes, journald or Ray put around it."""
+"""Parses one line of a log, and removes what Docker, Kubernetes, journald or Ray added."""
 
 from __future__ import annotations
 
@@ -35,16 +35,16 @@ class Line:
     file: str
     number: int
     text: str
-    """As it is quoted."""
+    """Reports quote this form of the line."""
     message: str
-    """Without any prefix."""
+    """This is the line without any prefix."""
     process: str | None = None
     pid: int | None = None
     level: str | None = None
 
     @property
     def is_routine(self) -> bool:
-        """Such a line may hold a user's prompt, or an error that was handled."""
+        """A routine line is no error, though it may quote a prompt or an error that was handled."""
         return self.level in ("DEBUG", "INFO", "WARNING")
 
 
@@ -54,7 +54,7 @@ def rank_in(text: str | None) -> int | None:
 
 
 def parse(text: str, file: str, number: int) -> Iterator[Line]:
-    """A JSON record may hold several lines."""
+    """Yields the lines in `text`, of which a JSON record may hold several."""
     fields = _json_in(text)
     message = next(
         (fields[each] for each in _TEXT_FIELDS if isinstance(fields.get(each), str)), None

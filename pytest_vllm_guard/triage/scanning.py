@@ -13,19 +13,19 @@ from pytest_vllm_guard.triage.lines import COLOUR, Line, parse
 
 _COLOUR = re.compile(COLOUR.encode())
 _PROCESS = re.compile(rb"\(((?:Worker|VllmWorker|EngineCore|RayWorker)[\w =]{0,40}?) pid=(\d{1,9})")
-# Of a longer line, only its start and the part around a match are kept.
+# A longer line keeps only its start and the part around a match.
 _LONGEST_LINE = 1 << 16
 _KEPT = 1 << 11
 
 
 class Listener(Protocol):
     def wanted(self) -> tuple[str, ...] | None:
-        """Patterns for the next line that it wants. None asks for the very next one."""
+        """Returns patterns for the next line that it wants, or None to get the very next line."""
 
     def hear(self, line: Line) -> None: ...
 
     def meet(self, name: str, pid: int) -> None:
-        """A process wrote a line, wanted or not."""
+        """Notes that a process wrote a line, even one that was not wanted."""
 
 
 @functools.cache
@@ -63,7 +63,7 @@ def scan(blocks: Iterable[bytes], file: str, listener: Listener) -> None:
 
 
 def _line_around(block: bytes, lowest: int, hit: int) -> tuple[int, int]:
-    """A progress bar's carriage return also ends a line, though it is not counted as one."""
+    """Finds a line's bounds. A carriage return ends a line, but does not count in its number."""
     if hit == len(block):
         return hit, hit
     start = max(lowest, block.rfind(b"\n", lowest, hit) + 1)
@@ -88,7 +88,7 @@ def _whole_lines(blocks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def _undecorated(block: bytes) -> bytes:
-    """A log that was pasted from a web page also has no-break spaces."""
+    """Removes colour codes, and the no-break spaces of a log that was pasted from a web page."""
     if b"\xa0" in block:
         block = block.replace("\N{NO-BREAK SPACE}".encode(), b" ")
     return _COLOUR.sub(b"", block) if b"\x1b" in block else block

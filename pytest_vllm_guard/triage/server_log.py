@@ -1,4 +1,4 @@
-"""Follows one log through the lives of the servers that wrote it."""
+"""Follows one log through each start and end of the servers that wrote it."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _WRAPPER = (
     r"|WorkerProc initialization failed"
 )
 _END = r"INFO: +Shutting down"
-# What the other processes raise once one has gone.
+# The other processes raise these errors once one of them has died.
 _ECHO = re.compile(
     f"{_WRAPPER}|^(?:TimeoutError$|KeyboardInterrupt|SystemExit|CancelledError|EOFError"
     r"|BrokenPipeError|ZMQError)|: cancelled$|Executor failed|Connection (?:closed|reset) by peer"
@@ -47,15 +47,15 @@ _MOST_LIVES = 1000
 
 @dataclass
 class Life:
-    """From one start of a server to the next."""
+    """Holds what a log says between one start of a server and the next."""
 
     version: str | None = None
     ready: Line | None = None
-    """The best sign that it served."""
+    """This line is the best sign that the server came up."""
     faults: dict[tuple[str, str, Weight], Fault] = field(default_factory=dict)
-    """The first of each sort, in the order of the log."""
+    """This keeps the first fault of each sort, in the order of the log."""
     stalls: dict[str, Fault] = field(default_factory=dict)
-    """By engine, those that have not ended."""
+    """This maps each engine to its stall, until that stall ends."""
     processes: dict[int, str] = field(default_factory=dict)
     is_dead: bool = False
     has_ended: bool = False
@@ -122,7 +122,7 @@ class ServerLog:
         if is_death or re.search(_FATAL, text):
             life = self.lives[-1]
             if life.has_ended and (not is_death or life.of_kind("death")):
-                self._begin()  # the next crash, in a log that lacks the start between them
+                self._begin()  # this is the next crash, and the log lacks the start before it
             self.lives[-1].is_dead = True
         life = self.lives[-1]
         if family := family_by("messages", text):
@@ -159,7 +159,7 @@ class ServerLog:
         elif _ECHO.search(raised.message):
             self._on_message(line)
         elif life.is_dead or not life.ready or _ENGINE_PROCESS.match(line.process or ""):
-            # A running API server logs one for many a bad request, and goes on.
+            # A running API server logs tracebacks for bad requests, and carries on.
             fault = _fault("unknown", Weight.UNEXPLAINED, line, "exception")
             fault.where = raised.where
             life.add(fault)
@@ -180,12 +180,12 @@ class ServerLog:
             if life.has_ended:
                 self._begin()
             elif not life.is_dead:
-                life.faults.clear()  # it got over them
+                life.faults.clear()  # the server recovered from them
             self.lives[-1].ready = line
         elif re.search(_END, text):
             life.has_ended = life.is_dead
         elif _WAITS_FOR_WORKERS in text:
-            if life.ready:  # before that, they load and compile
+            if life.ready:  # during start-up, workers are silent while they load and compile
                 life.stalls.setdefault("", _fault("silent_stall", Weight.STALL, line))
         elif _STATISTICS in text:
             self._on_statistics(line)
@@ -210,7 +210,7 @@ class ServerLog:
         life.stalls.pop(engine, None)
         life.stalls.pop("", None)
         life.reports_since_fault += 1
-        if life.reports_since_fault > 2 and not life.is_dead:  # two can still count older tokens
+        if life.reports_since_fault > 2 and not life.is_dead:  # two reports may count older tokens
             life.faults.clear()
 
     def _begin(self) -> None:
@@ -220,7 +220,7 @@ class ServerLog:
 
 
 def _fault(family: str, weight: Weight, line: Line, kind: str = "") -> Fault:
-    """A line that tells of a death is written by another process than the dead one."""
+    """Builds a fault. A line that reports a death names the dead process, and not its writer."""
     if dead := re.search(
         r"(?:proc|process|Process|Worker) (\S+)(?: \(PID: | pid )?(\d+)?\)? died", line.message
     ):

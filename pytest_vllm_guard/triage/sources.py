@@ -1,4 +1,4 @@
-"""A log, however it was stored, as blocks of UTF-8."""
+"""Reads a log, however it is compressed or encoded, as blocks of UTF-8."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def blocks_of(path: str) -> Iterator[bytes]:
 
 
 def _read(stream: io.BufferedIOBase) -> Iterator[bytes]:
-    """An archive that was cut off gives what it has."""
+    """Yields large blocks. A truncated archive yields as much as can be read."""
     pieces, size = [], 0
     with contextlib.suppress(EOFError):
         while piece := stream.read1(_BLOCK_BYTES):

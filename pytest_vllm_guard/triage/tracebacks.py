@@ -22,7 +22,7 @@ _PATIENCE_LINES = 200
 class Raised:
     line: Line
     message: str
-    """As `Type: text`."""
+    """The message has the form `Type: text`."""
     where: str
 
     def __str__(self) -> str:
@@ -34,7 +34,7 @@ class _Open:
     frames: list[tuple[str, str]] = field(default_factory=list)
     silence: int = 0
     heading: str | None = None
-    """Of pydantic's error, which says why on the next line."""
+    """This is the first line of a pydantic error, whose reason is on the next line."""
 
 
 def frame_in(message: str) -> tuple[str, str] | None:
@@ -50,7 +50,7 @@ class Tracebacks:
         return bool(self._open)
 
     def has(self, line: Line) -> bool:
-        """Whether it is a frame or a line of source, which may quote any message."""
+        """Says whether the line is inside a traceback, where source code may quote any message."""
         return (line.pid, line.level) in self._open
 
     def feed(self, line: Line) -> Raised | None:
@@ -78,7 +78,10 @@ class Tracebacks:
 
 
 def first_exception(log: str) -> str | None:
-    """As `Type: message (at file in function)`. Those after it mostly only pass it on."""
+    """Returns the first exception as `Type: message (at file in function)`.
+
+    Later exceptions mostly just pass the first one on.
+    """
     tracebacks = Tracebacks()
     for number, text in enumerate(re.sub(COLOUR, "", log).splitlines(), 1):
         for line in parse(text, "", number):

@@ -1,4 +1,4 @@
-"""A diagnosis as text, and as JSON."""
+"""Formats a diagnosis as text or as JSON."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What an upgrade runs, where it keeps the results, and their verdict."""
+"""Decides which steps an upgrade runs, keeps their results, and gives the verdict."""
 
 from __future__ import annotations
 
@@ -26,12 +26,12 @@ _TYPICAL_MODEL = Path(__file__).with_name("typical_model")
 @dataclass(frozen=True)
 class Plan:
     stacks: dict[str, Stack]
-    """`old` and `new`."""
+    """The keys are `old` and `new`."""
     gpu: GpuTarget
     tier: str
     keywords: str | None
     deployment: list[str]
-    """The arguments that give `check` the command line, if there is one."""
+    """These arguments give `check` the command line, if there is one."""
     folder: Path
 
     def steps(self, side: str) -> list[Step]:
@@ -55,7 +55,7 @@ class Plan:
 
     @contextlib.contextmanager
     def underway(self, key: str, restart: bool) -> Iterator[None]:
-        """Keeps the results of an unfinished run with the same key, and of no other."""
+        """Locks the folder, and discards its results unless an unfinished run has the same key."""
         mark = writable(self.folder / "unfinished")
         steps = [step for side in self.stacks for step in self.steps(side)]
         try:

@@ -1,10 +1,10 @@
-"""What to install for a release of vLLM. ci/stack runs this file, so it imports nothing of ours."""
+"""Lists what to install for a vLLM release. ci/stack runs it, so it imports nothing of ours."""
 
 from __future__ import annotations
 
 import sys
 
-# These leave FlashInfer optional, and break on a transformers newer than they knew.
+# These releases leave FlashInfer optional, and break on a newer transformers.
 _OLDEST = ["flashinfer-python==0.3.1", "transformers<4.57"]
 _BESIDE = {
     "0.10.2": _OLDEST,

@@ -1,4 +1,4 @@
-"""Finds or installs a stack, and lends it this package without changing it."""
+"""Finds or installs a stack, and lets it import this package without being changed."""
 
 from __future__ import annotations
 
@@ -38,13 +38,13 @@ print(json.dumps([platform.python_version(), found]))
 class Stack:
     python: Path
     version: str
-    """vLLM's."""
+    """This is vLLM's version."""
     overlay: Path
-    """A copy of this package, and of those that it needs and the stack lacks."""
+    """This folder has a copy of this package, and the dependencies that the stack lacks."""
 
     @property
     def command(self) -> list[str]:
-        """Not with -m, which would import a `vllm` from the current folder."""
+        """Runs a script, because -m would import a `vllm` from the current folder."""
         return [str(self.python), str(self.overlay / "vllm_guard.py")]
 
     @property
@@ -53,7 +53,7 @@ class Stack:
 
 
 def parse(option: str, text: str) -> str | Path:
-    """A version, or an interpreter."""
+    """Reads an option's value as a vLLM version or as the path of a Python."""
     if version := _VERSION.fullmatch(text):
         return version[1]
     path = Path(text, "bin", "python") if Path(text).is_dir() else Path(shutil.which(text) or text)
@@ -88,7 +88,7 @@ def _install(version: str, gpu: GpuTarget, say: Callable[[str], None]) -> Path:
             say(f"installing vLLM {version}, about 10 GB, into {folder}")
             _uv("venv", "--clear", "--python", os.environ.get("UV_PYTHON", sys.executable), folder)
         try:
-            _uv("pip", "install", "--python", python, *packages)  # at once, if it is all there
+            _uv("pip", "install", "--python", python, *packages)  # quick if all is installed
         except SetupError as error:
             if is_new:
                 shutil.rmtree(folder)
@@ -102,7 +102,7 @@ def _uv(*arguments: str | Path) -> None:
     import uv
 
     command = [uv.find_uv_bin(), "--quiet", *arguments]
-    # Outside any project, whose overrides and sources are not meant for this.
+    # Run outside any project, whose uv overrides and sources are not meant for this.
     done = subprocess.run(command, cwd=cache_root(), capture_output=True, text=True, check=False)
     if done.returncode:
         raise SetupError(f"uv says: {' '.join(done.stderr.split())[-600:]}")
@@ -142,7 +142,7 @@ def _overlay(python: Path, python_version: str, installed: dict[str, str]) -> Pa
         for file in ("METADATA", "entry_points.txt"):
             (metadata / file).write_text(ours.read_text(file) or "", encoding="utf-8")
         if missing:
-            # What these bring along comes first on the path, so it must be the stack's own version.
+            # The overlay comes first on the path, so what it adds must match the stack's versions.
             replaced = {canonicalize_name(each.name) for each in missing}
             pins = folder / "pins.txt"
             pins.write_text(
@@ -183,7 +183,7 @@ def _missing(
 
 
 def _files_of_the_package() -> dict[Path, Path]:
-    """By their places in a wheel."""
+    """Maps each file's path in a wheel to its path here."""
     folders = {Path(): PACKAGE} | {Path(name): suites_root() / name for name in SUITES.values()}
     return {
         PACKAGE.name / place / source.relative_to(folder): source

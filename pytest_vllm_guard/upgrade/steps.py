@@ -1,4 +1,4 @@
-"""The steps on each stack, with their progress. Each leaves a run record, from which it resumes."""
+"""Runs the steps on each stack and shows progress. Each step resumes from its run record."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Step:
     stack: Stack
     arguments: list[str]
     path: Path
-    """Of its record."""
+    """The step writes its run record here."""
 
     @property
     def log(self) -> Path:
@@ -49,7 +49,7 @@ class Step:
 
 
 def say(text: str, is_passing: bool = False) -> None:
-    """On a terminal, the next line replaces a passing one."""
+    """Prints a line. On a terminal, the next line overwrites one that `is_passing`."""
     if sys.stderr.isatty():
         print(f"\x1b[K{text}", end="\r" if is_passing else "\n", file=sys.stderr, flush=True)
     else:
@@ -92,7 +92,7 @@ def _heed_interrupts() -> None:
 
 
 def run_lanes(lanes: Sequence[Sequence[Step]]) -> None:
-    """The lanes side by side, and each one's steps in order."""
+    """Runs the lanes in parallel, and the steps of each lane in order."""
     waiting = [list(lane) for lane in lanes]
     running: dict[int, _Running] = {}
     shown = time.monotonic()
@@ -116,7 +116,7 @@ def run_lanes(lanes: Sequence[Sequence[Step]]) -> None:
 
 
 def _interrupt(processes: list[subprocess.Popen[bytes]]) -> None:
-    """As Ctrl-C would, so that each writes its record and ends what it started."""
+    """Sends SIGINT, so that each process writes its run record and ends what it started."""
     for process in processes:
         process.send_signal(signal.SIGINT)
     for process in processes:

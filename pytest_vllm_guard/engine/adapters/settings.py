@@ -1,4 +1,4 @@
-"""An EngineSetup in vLLM's terms. Imports none of vLLM."""
+"""Translates an EngineSetup into vLLM's arguments and variables, without importing vLLM."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _GPU_SHARE = 0.1
 
 
 def is_exact(setup: EngineSetup, target: GpuTarget) -> bool:
-    """Whether it runs in float32, and so gives the reference's tokens.
+    """Says whether the engine runs in float32, and so must give the reference's tokens.
 
     A server on a GPU runs the default backend and data type instead, as in production.
     """
@@ -69,7 +69,7 @@ def _speculation(setup: EngineSetup) -> dict[str, Any] | None:
 
 
 def serve_arguments(setup: EngineSetup, target: GpuTarget) -> list[str]:
-    """What follows `vllm serve`."""
+    """Returns the arguments that follow `vllm serve`."""
     arguments = engine_arguments(setup, target)
     words = [arguments.pop("model")]
     for name, value in arguments.items():

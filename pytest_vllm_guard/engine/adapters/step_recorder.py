@@ -61,7 +61,7 @@ class StepRecorder:
         self._names.clear()
 
     def _name(self, request_id: str) -> str:
-        """The scenario's name for it, with a mark for each earlier request of that name."""
+        """Returns the scenario's name for a request, with a `+` for each earlier use of it."""
         if request_id not in self._names:
             name = _RANDOM_SUFFIX.sub("", request_id)
             while name in self._names.values():
@@ -109,7 +109,7 @@ class StepRecorder:
         return list(self._scheduler.kv_cache_manager.get_block_ids(key)[0])
 
     def take_report(self) -> StepReport:
-        """Of what has happened since the last one."""
+        """Reports what has happened since the previous report."""
         requests = {
             self._name(key): RequestState(
                 _counters(each),

@@ -1,6 +1,6 @@
-"""vLLM's engine core in this process, behind its real AsyncLLM. It moves only when it is told to.
+"""Runs vLLM's engine core in this process, behind its real AsyncLLM, one step at a time.
 
-This stands in for the sockets and the busy loop between the two, and for nothing else.
+It replaces only the sockets and the busy loop between the two.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from pytest_vllm_guard.engine.adapters import front_end
 
 
 def start(config: Any) -> Any:
-    """An AsyncLLM whose `engine_core` is a SteppedCore."""
+    """Starts an AsyncLLM whose `engine_core` is a SteppedCore."""
     with mock.patch.object(EngineCoreClient, "make_async_mp_client", SteppedCore):
         return front_end.start(config)
 
@@ -44,7 +44,7 @@ class SteppedCore:
         self._outbox = asyncio.Queue()
 
     def step(self) -> bool:
-        """Takes in what has been sent, and makes one step. False if there is nothing to do."""
+        """Handles the queued messages and runs one step. Returns False if the core is idle."""
         while self._inbox:
             self._inbox.popleft()()
         if not (self.core.scheduler.has_requests() or self.core.batch_queue):
@@ -53,7 +53,7 @@ class SteppedCore:
         return True
 
     async def add_request_async(self, request: Any) -> None:
-        # A copy, as over the socket: both sides extend a stream's list of tokens.
+        # Copy it as the socket would, because both sides extend a stream's list of tokens.
         self._inbox.append(functools.partial(self._client.add_request, copy.deepcopy(request)))
 
     async def abort_requests_async(self, request_ids: list[str]) -> None:
@@ -61,7 +61,7 @@ class SteppedCore:
 
     async def reset_prefix_cache_async(self, *arguments: Any, **options: Any) -> bool:
         def reset() -> None:
-            # Refused while a resting stream holds blocks. The core would only tell the caller.
+            # vLLM refuses while an idle stream holds blocks, and only the caller would hear of it.
             with contextlib.suppress(RuntimeError):
                 self._client.reset_prefix_cache(*arguments, **options)
 

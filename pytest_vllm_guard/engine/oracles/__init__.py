@@ -1,1 +1,1 @@
-"""What an engine must do, stated without reference to any release of vLLM."""
+"""States what an engine must do, without reference to any release of vLLM."""

@@ -1,4 +1,4 @@
-"""What must hold inside an engine after every step."""
+"""Checks what must hold inside an engine after every step."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pytest_vllm_guard.engine.state import Batch, Holdings, Order, Row, StepRepo
 
 class Invariants:
     def __init__(self, setup: EngineSetup) -> None:
-        # The scheduler then counts on drafts that the worker may since have rejected.
+        # An async scheduler counts on drafts that the worker may since have rejected.
         self._optimism = setup.drafts if setup.speculation and setup.scheduling == "async" else 0
         self._max_model_len = setup.max_model_len
         self._hashed: dict[bytes, list[int]] = {}
@@ -62,7 +62,7 @@ class Invariants:
 
 
 def check_nothing_is_held(holdings: Holdings) -> None:
-    """Once every request has ended, and the engine is idle."""
+    """Checks for leaks, once every request has ended and the engine is idle."""
     for holder, names in holdings.requests.items():
         if names:
             raise CheckFailed("leak", f"{holder} still holds {names[0]!r}, which has ended")

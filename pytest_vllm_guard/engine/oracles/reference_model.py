@@ -1,4 +1,4 @@
-"""The tiny model's forward pass in NumPy. It shares no code with vLLM or torch."""
+"""Implements the tiny model's forward pass in NumPy. It shares no code with vLLM or torch."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _FREQUENCIES = tiny_models.ROPE_BASE ** -(np.arange(_HALF) / _HALF)
 
 
 class Context:
-    """A growing sequence of tokens, and the logits of the one that comes next."""
+    """Holds a growing sequence of tokens, and computes the logits of the next one."""
 
     def __init__(self) -> None:
         self.length = 0
@@ -69,7 +69,7 @@ def log_softmax(logits: Array) -> Array:
 
 
 def _normalise(rows: Array) -> Array:
-    """Every norm's weight is one."""
+    """Applies RMSNorm. Every norm weight in the tiny model is one."""
     mean_square = (rows * rows).sum(-1, keepdims=True) / rows.shape[-1]
     result: Array = rows / np.sqrt(mean_square + tiny_models.NORM_EPSILON)
     return result

@@ -1,4 +1,4 @@
-"""A seeded two-layer Llama, and the drafters that go with it."""
+"""Generates a seeded two-layer Llama, and the draft models that go with it."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ END_OF_TEXT = 2
 LAYERS = 2
 HEADS = 2
 HEAD_SIZE = 64
-"""The smallest that every GPU backend takes. There is one KV head."""
+"""This is the smallest size that every GPU backend takes. There is one KV head."""
 HIDDEN = HEADS * HEAD_SIZE
 ROPE_BASE = 10000.0
 NORM_EPSILON = 1e-6
@@ -57,13 +57,13 @@ def seeded_tokens(seed: str, count: int) -> list[int]:
 
 class _Draw:
     def __init__(self, seed: int) -> None:
-        self._random = np.random.RandomState(seed)  # the one whose stream NumPy never changes
+        self._random = np.random.RandomState(seed)  # NumPy never changes this generator's output
 
     def matrix(self, rows: int, columns: int = HIDDEN, gain: float = 1) -> NDArray[np.float32]:
         return np.asarray(self._random.randn(rows, columns) * gain / columns**0.5, np.float32)
 
     def layer(self, prefix: str) -> Weights:
-        """Attention is sharp and weighs much, so that one wrong key changes the next tokens."""
+        """Draws a layer with sharp, strong attention, so that one wrong key changes the tokens."""
         parts = {
             "input_layernorm": _ones(),
             "self_attn.q_proj": self.matrix(HIDDEN, gain=2.25),
@@ -95,7 +95,7 @@ def target_weights() -> Weights:
 
 
 def folder_of(name: str) -> Path:
-    """`target`, or a kind of speculation."""
+    """Returns a model's folder. `name` is `target` or a kind of speculation."""
     return build_once(f"models/{fingerprint(Path(__file__).read_text())}", _write_all) / name
 
 

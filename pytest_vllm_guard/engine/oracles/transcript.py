@@ -1,4 +1,4 @@
-"""Which tokens one request is owed.
+"""Works out which tokens one request must receive.
 
 A stream's chunks are answered in turn. Each turn's context is all that came before, less the last
 token of each earlier answer. An ordinary request is a stream of one chunk.
@@ -39,7 +39,7 @@ _PENALTIES = {"frequency_penalty", "presence_penalty", "repetition_penalty"}
 class Transcript:
     def __init__(self, name: str, max_model_len: int) -> None:
         self.overflowed = False
-        """A chunk did not fit. Any refusal is right, so nothing after it is owed or checked."""
+        """A chunk did not fit. vLLM may refuse it in any way, so nothing after it is checked."""
         self._name = name
         self._max_model_len = max_model_len
         self._context = Context()
@@ -70,7 +70,7 @@ class Transcript:
             raise CheckFailed("tokens", f"{self._name!r} got {token} after its answer had ended")
         try:
             self._judge(token, logprob, options)
-        finally:  # what follows a wrong token is judged in its light
+        finally:  # later tokens are judged as continuations of a wrong one
             self._follow(token % VOCABULARY, options)
 
     def _follow(self, token: int, options: Mapping[str, Any]) -> None:
