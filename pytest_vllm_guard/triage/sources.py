@@ -21,6 +21,8 @@ from pytest_vllm_guard.core.errors import SetupError
 STANDARD_INPUT = "-"
 
 _BLOCK_BYTES = 1 << 20
+# One character outside ASCII slows the decoding of its whole piece, so pieces are small.
+_PIECE_BYTES = 1 << 15
 _SAMPLE_BYTES = 1 << 14
 _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -60,21 +62,26 @@ def blocks_of(path: str) -> Iterator[bytes]:
 
 
 def _read(stream: io.BufferedIOBase) -> Iterator[bytes]:
-    """Yields large blocks. A truncated archive yields as much as can be read."""
-    pieces, size = [], 0
+    """A truncated archive yields as much as can be read."""
     with contextlib.suppress(EOFError):
-        while piece := stream.read1(_BLOCK_BYTES):
-            pieces.append(piece)
-            if (size := size + len(piece)) >= _BLOCK_BYTES:
-                yield b"".join(pieces)
-                pieces, size = [], 0
-    yield b"".join(pieces)
+        while piece := stream.read1(_PIECE_BYTES):
+            yield piece
 
 
-def _as_text(blocks: Iterator[bytes], name: str) -> Iterator[bytes]:
-    texts, _ = webencodings.iter_decode(blocks, webencodings.UTF8)
+def _in_blocks(pieces: Iterator[bytes]) -> Iterator[bytes]:
+    block, size = [], 0
+    for piece in pieces:
+        block.append(piece)
+        if (size := size + len(piece)) >= _BLOCK_BYTES:
+            yield b"".join(block)
+            block, size = [], 0
+    yield b"".join(block)
+
+
+def _as_text(pieces: Iterator[bytes], name: str) -> Iterator[bytes]:
+    texts, _ = webencodings.iter_decode(pieces, webencodings.UTF8)
     line_end = None
-    for block in map(str.encode, texts):
+    for block in _in_blocks(map(str.encode, texts)):
         # A log that was rotated in place has NUL bytes, and so has UTF-16 with no byte order mark.
         if b"\0" in block:
             block = block.replace(b"\0", b"")
