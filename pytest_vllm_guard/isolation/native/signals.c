@@ -56,7 +56,7 @@ static void on_stacks_signal(int number, siginfo_t* info, void* context) {
 }
 
 static const struct sigaction kRecorder = {.sa_sigaction = on_fatal_signal,
-                                          .sa_flags = SA_SIGINFO | SA_ONSTACK | SA_NODEFER};
+                                           .sa_flags = SA_SIGINFO | SA_ONSTACK | SA_NODEFER};
 
 EXPORTED int sigaction(int number, const struct sigaction* wanted, struct sigaction* previous) {
   const bool ours = wanted && wanted->sa_handler == SIG_DFL && is_fatal(number);
