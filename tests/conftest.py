@@ -9,11 +9,21 @@ import pytest
 
 from ci.maintain.altering import alter
 from ci.maintain.running import CHECKOUT, python_of
+from pytest_vllm_guard.core.variables import changed_variables
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.hardware.toolkit import find_toolkit
+from pytest_vllm_guard.hardware.variables import QUIET_VARIABLES
 from pytest_vllm_guard.simulator.build.stand_in import build_libraries
 from pytest_vllm_guard.simulator.environment import stand_in_variables
 from tests.support.helpers import NEWEST, OTHER_PLUGINS, Run
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_traffic():
+    """vLLM and FlashInfer reach out by default."""
+    offline = {"FLASHINFER_NO_DOWNLOAD": "1", "VLLM_HAS_FLASHINFER_CUBIN": "1"}
+    with changed_variables(QUIET_VARIABLES | offline):
+        yield
 
 
 @pytest.fixture

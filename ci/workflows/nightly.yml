@@ -34,7 +34,8 @@ jobs:
           path: ~/.cache/pytest-vllm-guard
           key: vllm-guard-nightly-${{ matrix.gpu }}-${{ github.run_id }}
           restore-keys: vllm-guard-nightly-${{ matrix.gpu }}-
-      - run: uv pip install vllm flashinfer-python "cuda-toolkit[cccl,crt,cudart,curand,nvcc,nvvm]>=13"
+      # vLLM brings the FlashInfer that it pins.
+      - run: uv pip install --upgrade vllm "cuda-toolkit[cccl,crt,cudart,curand,nvcc,nvvm]>=13"
       - run: .vllm-guard/ci/guard --guard-gpu=sim -m ${{ matrix.gpu }} -n 2 --dist worksteal
       - uses: actions/cache/save@v4
         if: ${{ !cancelled() }}

@@ -23,7 +23,7 @@ class GpuTarget:
     count: int = 1
 
     @property
-    def family(self) -> str | None:
+    def generation(self) -> str | None:
         major, minor = self.capability
         if major == 8:
             return "ada" if minor == 9 else "ampere"
@@ -31,7 +31,7 @@ class GpuTarget:
 
     @property
     def markers(self) -> frozenset[str]:
-        return frozenset(name for name in (self.gpu_class, self.family) if name)
+        return frozenset(name for name in (self.gpu_class, self.generation) if name)
 
     @property
     def place(self) -> Place:

@@ -9,7 +9,7 @@ from pathlib import Path
 from pytest_vllm_guard.core.toml import read_toml
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 
-FAMILIES = ("ampere", "ada", "hopper", "blackwell")
+GENERATIONS = ("ampere", "ada", "hopper", "blackwell")
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ PROFILES = {
     gpu_class: Profile(gpu_class, **fields)
     for gpu_class, fields in read_toml(Path(__file__).with_name("profiles.toml")).items()
 }
-HARDWARE_MARKERS = frozenset((*PROFILES, *FAMILIES))
+HARDWARE_MARKERS = frozenset((*PROFILES, *GENERATIONS))
 
 
 def classify(device_name: str) -> str:

@@ -9,6 +9,14 @@ from pathlib import Path
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.hardware.toolkit import Toolkit
 
+QUIET_VARIABLES = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+"""With these, vLLM sends no usage statistics and listens on loopback alone."""
+
 
 def prepend(variable: str, path: str | Path) -> str:
     return os.pathsep.join(filter(None, (str(path), os.environ.get(variable))))
@@ -16,11 +24,8 @@ def prepend(variable: str, path: str | Path) -> str:
 
 def common_variables() -> dict[str, str]:
     return {
-        "VLLM_NO_USAGE_STATS": "1",
-        "DO_NOT_TRACK": "1",
-        "VLLM_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        # So that importing torch and vLLM leaves CUDA alone, and the host can fork.
+        **QUIET_VARIABLES,
+        # So that importing torch and vLLM leaves CUDA alone, and the fork server can fork.
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
         # FlashInfer runs ninja by name, and the environment may not have been activated.
         "PATH": prepend("PATH", sysconfig.get_path("scripts")),

@@ -33,7 +33,7 @@ class KnownBug:
     """Only this family's cases can show it. A bug of the engine has none."""
     links: list[str] = field(default_factory=list)
     hardware: list[str] = field(default_factory=list)
-    """Classes or families. None means all."""
+    """These are GPU classes or generations. An empty list means all."""
     fixed_in: str | None = None
     unproven: str | None = None
     """Why no run has shown that `fixed_in` is right, if none has."""

@@ -11,7 +11,7 @@ import pytest
 
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.hardware.gpus import SIMULATED_CLASS_VARIABLE
-from pytest_vllm_guard.hardware.profiles import FAMILIES, PROFILES
+from pytest_vllm_guard.hardware.profiles import GENERATIONS, PROFILES
 from pytest_vllm_guard.isolation import fork_server, identity, reaper
 from pytest_vllm_guard.isolation.contract import Placement
 from pytest_vllm_guard.isolation.supervisor import PLACEMENT, Supervisor
@@ -52,7 +52,7 @@ _MARKERS = {
     "known_bug(id)": "reproduces this known bug, which counts as fixed if the test passes",
     "multi_gpu(count=2)": "needs this many real GPUs",
     **{name: f"runs on an {profile.names[0]}" for name, profile in PROFILES.items()},
-    **{name: f"runs on a GPU of the {name.title()} family" for name in FAMILIES},
+    **{name: f"runs on a GPU of the {name.title()} generation" for name in GENERATIONS},
 }
 
 
@@ -189,7 +189,7 @@ def _prepare(config: pytest.Config, items: list[pytest.Item]) -> None:
         return
     for item, placement in placements.items():
         item.stash[PLACEMENT] = placement
-    _supervisor(config).shared = selection.for_hosts()
+    _supervisor(config).shared = selection.for_fork_servers()
 
 
 def _deselect_recorded(config: pytest.Config, items: list[pytest.Item]) -> None:
@@ -200,7 +200,7 @@ def _deselect_recorded(config: pytest.Config, items: list[pytest.Item]) -> None:
 
 
 def _put_alike_together(items: list[pytest.Item]) -> None:
-    """Each GPU needs a host of its own, and each set-up an engine."""
+    """Each GPU needs a fork server of its own, and each set-up an engine."""
 
     def kind(item: pytest.Item) -> tuple[Any, Any]:
         return item.stash.get(TARGET, None), item.stash.get(SETUP, None)

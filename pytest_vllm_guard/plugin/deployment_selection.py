@@ -15,7 +15,7 @@ from pytest_vllm_guard.hardware.gpus import GpuTarget
 
 class Deployments:
     def __init__(self, config: pytest.Config, shared: dict[str, Any]) -> None:
-        """`shared` is what the supervisor has resolved, so that no host waits for it again."""
+        """`shared` is what the supervisor has resolved, so that no fork server does it again."""
         self._config = config
         self._resolved: dict[str, Deployment | SetupError] = {}
         if shared:
@@ -45,7 +45,7 @@ class Deployments:
             return check_records.recorded_deployment(Path(source), gpu)
         return resolving.resolve(commands.from_text(source), gpu)
 
-    def for_hosts(self) -> dict[str, Any]:
+    def for_fork_servers(self) -> dict[str, Any]:
         """Without the long lists, as it travels in a variable."""
         return {
             name: dataclasses.asdict(found)

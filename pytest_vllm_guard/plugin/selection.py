@@ -16,7 +16,7 @@ from pytest_vllm_guard.deployment.description import Deployment
 from pytest_vllm_guard.engine.setups import EngineSetup
 from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM, GpuTarget
 from pytest_vllm_guard.hardware.machine import Machine, inspect_machine
-from pytest_vllm_guard.hardware.profiles import FAMILIES, HARDWARE_MARKERS, PROFILES
+from pytest_vllm_guard.hardware.profiles import GENERATIONS, HARDWARE_MARKERS, PROFILES
 from pytest_vllm_guard.hardware.targets import Targets, choose_targets
 from pytest_vllm_guard.kernels.protocol import KernelCase
 from pytest_vllm_guard.known_bugs import catalogue
@@ -39,7 +39,7 @@ _GPU_MARKERS = HARDWARE_MARKERS | {"guard_cases", "multi_gpu"}
 
 class Selection:
     def __init__(self, config: pytest.Config, shared: dict[str, Any] | None) -> None:
-        """`shared` has the supervisor's findings: a host may see the simulator's NVML."""
+        """`shared` has the supervisor's findings, as a fork server may be simulated."""
         self._config = config
         self._machine = Machine.from_json(shared["machine"]) if shared else None
         self.deployments = Deployments(config, shared["deployments"] if shared else {})
@@ -54,12 +54,12 @@ class Selection:
         """None until a GPU test has been collected."""
         return self._machine
 
-    def for_hosts(self) -> dict[str, Any] | None:
+    def for_fork_servers(self) -> dict[str, Any] | None:
         if self._machine is None:
             return None
         return {
             "machine": dataclasses.asdict(self._machine),
-            "deployments": self.deployments.for_hosts(),
+            "deployments": self.deployments.for_fork_servers(),
         }
 
     @functools.cached_property
@@ -188,7 +188,7 @@ class Selection:
         for name in self._named.keys() - registered - self._applied:
             raise SetupError(
                 f"-m names {name!r}, which is no GPU class or marker; the classes are "
-                f"{', '.join(PROFILES)}, and the families {', '.join(FAMILIES)}"
+                f"{', '.join(PROFILES)}, and the generations {', '.join(GENERATIONS)}"
             )
         if self._problem and any(TARGET in item.stash for item in selected):
             raise self._problem

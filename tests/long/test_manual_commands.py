@@ -19,8 +19,8 @@ COMMANDS = [
     for line in block.replace("\\\n", " ").splitlines()
 ]
 RUN_ELSEWHERE = {
-    r"tests/$": ".ci/run",
-    r"ci/(prove_bugs|plant_faults)": "ci/matrix",
+    r"tests/(unit)?$": ".ci/run",
+    r"ci.maintain.(prove_bugs|plant_faults)": "ci/matrix",
     r"pip install|ci/guard": "test_adoption.py",
     r"--guard-soak": "test_engine_matrix.py",
     r"vllm-guard watch": "test_server_faults.py",

@@ -31,7 +31,7 @@ def test_classes_match_whole_names(name, gpu_class):
 
 
 def test_families():
-    families = {name: profile.simulated().family for name, profile in PROFILES.items()}
+    families = {name: profile.simulated().generation for name, profile in PROFILES.items()}
     assert [name for name in families if families[name] == "ada"] == ["l4", "l40s", "rtx4090"]
     assert (families["rtx5090"], families["a100"], families["t4"]) == ("blackwell", "ampere", None)
 

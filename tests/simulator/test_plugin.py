@@ -1,7 +1,9 @@
 """Options and markers, up to the point where a GPU is needed."""
 
+import re
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import pytest
 
@@ -175,3 +177,27 @@ def test_a_bad_option_is_named(run_pytest, write, option, complaint):
 def test_a_bad_marker_is_named(run_pytest, write, marker, complaint):
     write(f"import pytest\n@pytest.mark.{marker}\ndef test_it(gpu): pass")
     assert complaint in the_one_error(run_pytest("--guard-gpu=sim"))
+
+
+def test_a_different_symptom_fails_and_one_cause_is_shown_once(run_pytest, write, tmp_path):
+    write("""
+        import pytest
+        from pytest_vllm_guard.kernels.attention.case import AttentionCase
+        CASES = [AttentionCase("single_decode", "cuda-core", (1,), (keys,), kv_heads=32)
+                 for keys in (4096, 300, 1000)]
+        @pytest.mark.known_bug("flashinfer_1027")
+        @pytest.mark.guard_cases(cases=CASES)
+        def test_it(case): raise RuntimeError(f"<b>no room</b> for {case.kv_lens[0]} keys")
+    """)
+    run = run_pytest("--guard-gpu=sim", "-m", "rtx3060", "--junitxml=junit.xml")
+    assert list(run.outcomes.values()) == ["failed"] * 3
+    assert run.record["known_bugs"] == {}
+    assert run.output.count("def test_it(case)") == 1
+    assert "3 cases: RuntimeError: <b>no room</b> for 300 keys" in run.output
+    assert "3 failed" in run.output.splitlines()[-1]
+    assert len(ElementTree.parse(tmp_path / "junit.xml").findall(".//failure")) == 3
+
+    command = re.search(r"smallest: (.*)", run.output)[1]
+    again = subprocess.run(command, shell=True, cwd=tmp_path, capture_output=True, text=True)
+    assert "for 300 keys" in again.stdout
+    assert "1 failed" in again.stdout

@@ -13,6 +13,7 @@ from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.kernels.attention import reference
 from pytest_vllm_guard.kernels.attention.case import AttentionCase
 from pytest_vllm_guard.kernels.attention.inputs import Inputs, PageTable
+from pytest_vllm_guard.kernels.comparison import tolerance
 
 CPU = SimpleNamespace(
     device="cpu",
@@ -47,7 +48,7 @@ def torch_attention(case, inputs, mask_shift=0, keys=None, dropped=0):
 
 
 def compare(case, inputs, output, sums=None):
-    allowed = reference.tolerance(inputs.output_dtype, multiplies_in_fp8=False)
+    allowed = tolerance(inputs.output_dtype, multiplies_in_fp8=False)
     tensors = (inputs.query, inputs.keys, inputs.values, output)
     return reference.compare(case, *tensors, allowed, sums)
 

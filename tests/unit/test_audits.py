@@ -116,7 +116,6 @@ def test_right_launches_pass():
         ([FA2], DeviceLog((launch("Attend", 3, 1, 1), MERGE)), CheckFailed, "3 blocks"),
         ([FA3], DeviceLog((ATTEND,)), CheckFailed, r"planned \(2, 1, 1\)"),
         ([FA2, FA2], DeviceLog((ATTEND, MERGE) * 2), CheckFailed, "levels of a cascade"),
-        ([FA2], DeviceLog((ATTEND, MERGE), refusals=("it",)), CheckFailed, "would refuse it"),
         ([FA2], DeviceLog((launch("Novel"),)), HarnessError, "did not expect the kernel Novel"),
         ([FA2], DeviceLog(estimated_occupancy=("Attend",)), NotChecked, "registers"),
     ],

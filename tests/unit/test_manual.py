@@ -1,17 +1,21 @@
 """The manual says what the product does. tests/long runs its commands."""
 
 import re
+from typing import get_args
 
 import pytest
+from packaging.version import Version
 
 from ci.maintain import pages
 from ci.maintain.running import CHECKOUT
 from pytest_vllm_guard.core.cache import PARTS
+from pytest_vllm_guard.core.evidence import KINDS, Check, Place
 from pytest_vllm_guard.core.toml import read_toml
 from pytest_vllm_guard.known_bugs import KnownBug
 from pytest_vllm_guard.triage.families import FAMILIES
 
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+NIGHTLY = "ci/workflows/nightly.yml"
 
 
 def text_of(name):
@@ -31,6 +35,18 @@ def test_every_option_and_family_is_described():
     options = re.findall(r'"(--guard[\w-]*)"', text_of("pytest_vllm_guard/plugin/options.py"))
     assert [name for name in options if f"`{name}" not in text_of("docs/options.md")] == []
     assert [name for name in FAMILIES if f"`{name}`" not in text_of("docs/triage.md")] == []
+
+
+def test_every_kind_of_evidence_and_every_check_is_described():
+    names = [*KINDS, *get_args(Check), *get_args(Place)]
+    assert [name for name in names if f"`{name}`" not in text_of("docs/how-it-works.md")] == []
+
+
+def test_ci_pins_the_newest_tested_release_and_the_nightly_template_does_not():
+    (pinned,) = re.findall(r"NEWEST_STACK=(\S+)", text_of(".ci/run"))
+    tested = re.findall(r"^\| (\d+\.\d+\.\d+) \|", text_of("docs/support.md"), re.MULTILINE)
+    assert pinned == f"vllm-{max(map(Version, tested))}"
+    assert "pip install --upgrade vllm " in text_of(NIGHTLY)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

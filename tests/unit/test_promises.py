@@ -76,7 +76,7 @@ def test_a_record_opens_whole(path, tmp_path):
         ("compare kernel.record.json kernel.record.json", 0),
         ("compare engine.record.json engine.record.json", 0),
         ("compare check.record.json check.record.json", 1),
-        ("compare kernel.record.json engine.record.json", 3),
+        ("compare kernel.record.json engine.record.json", 1),
         ("report names.json", 2),
         ("triage absent.log", 2),
         ("check", 2),
@@ -87,6 +87,13 @@ def test_a_commands_exit_code_is_kept(words, status, monkeypatch, tmp_path):
     monkeypatch.chdir(RELEASES / "82081ea")
     reports = [f"--html={tmp_path}/r.html", f"--markdown={tmp_path}/r.md"]
     assert main([*words.split(), *reports * (".record" in words)]) == status
+
+
+def test_an_unfinished_run_still_exits_with_3(tmp_path):
+    whole = RELEASES / "82081ea/kernel.record.json"
+    cut_short = tmp_path / "cut.json"
+    cut_short.write_text(json.dumps(json.loads(whole.read_text()) | {"complete": False}))
+    assert main(["report", str(cut_short)]) == main(["compare", str(whole), str(cut_short)]) == 3
 
 
 @pytest.mark.parametrize(

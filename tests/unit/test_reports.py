@@ -8,7 +8,6 @@ import sys
 
 import pytest
 
-from ci.benchmarks.browser import open_page
 from pytest_vllm_guard.core.findings import Finding
 from pytest_vllm_guard.deployment.description import Deployment
 from pytest_vllm_guard.report import comparison
@@ -68,6 +67,12 @@ HARNESS_ERROR = Result("t", "error", finding=Finding("harness", "Harness error: 
         (passed(), HARNESS_ERROR, comparison.NEWLY_UNCHECKED, 3),
         (failed(evidence="hardware"), passed(evidence="emulated"), comparison.NEWLY_UNCHECKED, 3),
         (passed(evidence="emulated"), passed(), comparison.NEWLY_UNCHECKED, 3),
+        (failed(evidence="hardware"), passed(evidence="served"), comparison.NEWLY_UNCHECKED, 3),
+        (passed(evidence="hardware"), passed(evidence="served"), None, 0),
+        (passed(evidence="later"), passed(evidence="later"), None, 0),
+        (passed(evidence="emulated"), passed(evidence="later"), comparison.NEWLY_UNCHECKED, 3),
+        (failed(evidence="later"), passed(evidence="hardware"), comparison.NEWLY_UNCHECKED, 3),
+        (passed(evidence="later"), failed(), comparison.REGRESSED, 1),
         (skipped(), skipped(), comparison.UNCHECKED, 0),
         (skipped(), skipped(of_deployment=True), comparison.UNCHECKED, 3),
     ],
@@ -207,7 +212,7 @@ def test_the_page_has_the_verdict_first_and_keeps_text_as_text(compare, tmp_path
     run = compare(record(passed(MARKUP), passed("c")), new, "--html=r.html", "--markdown=r.md")
     assert "\x1b" not in run.output
 
-    page = Page(open_page(tmp_path / "r.html", "--dump-dom"))
+    page = Page((tmp_path / "r.html").read_text())
     assert not {tag for tag, _ in page.tags} & {"script", "img", "link"}
     assert all(found["href"].startswith("#") for tag, found in page.tags if tag == "a")
     assert page.text.index("2 cases regressed.") < page.text.index("Regressed: 2 cases")
@@ -219,6 +224,17 @@ def test_the_page_has_the_verdict_first_and_keeps_text_as_text(compare, tmp_path
         ("cell host-only", "1 passed, host-only: no numbers checked"),
     ]
     assert "- 1 case: ``` <script>document.title='ran'" in (tmp_path / "r.md").read_text()
+
+
+def test_a_kind_of_evidence_from_a_later_release_is_kept_and_shown(vllm_guard, tmp_path):
+    case = {"head_size": 128, "longest_kv": 9, "page_size": 16}
+    later = record(passed("a", "foreseen", ran_on="a farm", checks=["omens"], case=case))
+    later.write(tmp_path / "later.json")
+    assert RunRecord.read(tmp_path / "later.json") == later
+    run = vllm_guard("report", "later.json", "--html=r.html", "--markdown=r.md")
+    assert (run.status, "1 foreseen" in run.output) == (0, True)
+    titles = [found.get("title") for _, found in Page((tmp_path / "r.html").read_text()).tags]
+    assert "1 passed, with another kind of evidence" in titles
 
 
 def test_pytest_writes_the_reports_itself(run_pytest, write, tmp_path):

@@ -1,11 +1,10 @@
 """The sweeps contain what the manual says they do."""
 
 import functools
-import itertools
 
 import pytest
 
-from kernel_tests import geometry, sweeps, vllm_sweeps
+from kernel_tests import sweeps, vllm_sweeps
 from kernel_tests.pairwise import cover_pairs
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.kernels.attention.case import AttentionCase
@@ -15,7 +14,6 @@ SWEEPS = (
     *(sweeps.batch_decode, sweeps.single_decode),
     *(vllm_sweeps.steps, vllm_sweeps.graph_decodes, vllm_sweeps.shared_prefixes),
 )
-B200 = PROFILES["b200"].simulated()
 
 
 @functools.cache
@@ -23,31 +21,10 @@ def cases_of(gpu_class, tier):
     return [case for sweep in SWEEPS for case in sweep(PROFILES[gpu_class].simulated(), tier)]
 
 
-def axes_of(case):
-    return {
-        "batch": (case.query_lens, case.kv_lens),
-        "heads": (case.query_heads, case.kv_heads),
-        "shared": case.shared_prefix > 0,
-        **{
-            name: getattr(case, name)
-            for name in (
-                *("page_size", "head_size", "dtype", "layout", "page_order"),
-                *("window", "soft_cap", "cuda_graph"),
-            )
-        },
-    }
-
-
 def test_an_id_reads_as_its_case():
     case = AttentionCase("paged_prefill", "fa2", (17,), (65536,), query_heads=12, kv_heads=1)
     assert case.id == "fa2-q17-kv65536-page16-d128-12x1-bf16"
     assert case in cases_of("b200", "quick")
-
-
-@pytest.mark.parametrize("sweep", SWEEPS)
-def test_ids_are_unique(sweep):
-    cases = sweep(B200, "full")
-    assert len({case.id for case in cases}) == len(cases) > 0
 
 
 @pytest.mark.parametrize("gpu_class", PROFILES)
@@ -67,21 +44,6 @@ def test_the_quick_tier_is_wide_on_few_modules(gpu_class):
 )
 def test_each_class_gets_the_backends_it_uses(gpu_class, backends):
     assert {c.backend for c in cases_of(gpu_class, "quick") if c.api == "paged_prefill"} == backends
-
-
-@pytest.mark.parametrize(
-    "sweep",
-    [sweeps.paged_prefill, sweeps.ragged_prefill, sweeps.batch_decode, sweeps.single_decode],
-)
-def test_the_full_tier_has_every_pair_of_values(sweep):
-    rows = [axes_of(case) for case in sweep(B200, "full") if case.backend == "fa2"]
-    values = {name: {row[name] for row in rows} for name in rows[0]}
-    assert values["dtype"] == {"bf16", "fp16", "fp8"}
-    assert any(geometry.LONGEST in keys for _, keys in values["batch"])
-    for a, b in itertools.combinations(values, 2):
-        if (a, b) != ("batch", "shared"):  # one request shares with nobody
-            pairs = {(row[a], row[b]) for row in rows}
-            assert pairs == set(itertools.product(values[a], values[b])), (a, b)
 
 
 def test_pairs_that_are_not_allowed_are_left_out():

@@ -175,7 +175,15 @@ class _Softmax(_CpuKernel):
         return self._operation(tensor.float() if widens else tensor, axis, False, **kwargs)
 
 
+class _SoftmaxBackward(_CpuKernel):
+    def _compute(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        gradient, output, axis, input_dtype = args
+        return self._operation(gradient, output, axis, gradient.dtype, **kwargs).to(input_dtype)
+
+
 _SPECIAL = {
+    "aten::_log_softmax_backward_data": _SoftmaxBackward,
+    "aten::_softmax_backward_data": _SoftmaxBackward,
     "aten::_log_softmax": _Softmax,
     "aten::_softmax": _Softmax,
     "aten::fill_": _Fill,

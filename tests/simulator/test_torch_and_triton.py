@@ -1,9 +1,9 @@
-"""However a process reaches torch or Triton, it meets the same simulated GPU."""
-
-import subprocess
-import sys
+"""However a test reaches torch or Triton, it meets the same simulated GPU."""
 
 import pytest
+
+from ci.maintain.running import python_of
+from tests.support.helpers import NEWEST, OLD
 
 TORCH = """
     import ctypes, threading, pytest, torch, torch.distributed as dist
@@ -56,7 +56,8 @@ TORCH = """
     def test_what_cuda_does_in_its_own_way():
         x = torch.randn(1, 2, 8, 64).half()
         for call in (lambda t: F.scaled_dot_product_attention(t, t, t),
-                     lambda t: t.softmax(-1, torch.float32), lambda t: F.conv1d(t[0], t[0, :, :, :3])):
+                     lambda t: t.softmax(-1, torch.float32),
+                     lambda t: F.conv1d(t[0], t[0, :, :, :3])):
             torch.testing.assert_close(call(x.cuda()).cpu(), call(x))
     def test_a_negative_zero_keeps_its_sign():
         assert torch.full((2,), -0.0, device="cuda").signbit().all()
@@ -65,8 +66,8 @@ TORCH = """
         with pytest.raises(torch.OutOfMemoryError, match="Tried to allocate 90.00 GiB"):
             torch.zeros(90 << 30, dtype=torch.uint8, device="cuda")
         assert work() == RIGHT
-        assert ctypes.CDLL(None).cudaMalloc(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(1 << 40))
-        ctypes.CDLL(None).cudaGetLastError()
+        cuda, address = ctypes.CDLL(None), ctypes.byref(ctypes.c_void_p())
+        assert cuda.cudaMalloc(address, ctypes.c_size_t(1 << 40)) == cuda.cudaGetLastError() == 2
     def test_nccl_with_one_rank():
         dist.init_process_group("nccl", rank=0, world_size=1, store=dist.HashStore())
         ours, gathered = torch.arange(4.0, device="cuda"), torch.zeros(4, device="cuda")
@@ -141,10 +142,10 @@ def bad_results(run):
     }
 
 
-@pytest.fixture
-def python():
-    """tests/releases runs the next two tests on older releases of torch and Triton too."""
-    return sys.executable
+@pytest.fixture(params=[NEWEST, OLD])
+def python(request):
+    """The simulator leans on insides of torch and Triton, so the oldest of each is tried too."""
+    return python_of(request.param)
 
 
 def test_every_way_to_torch(run_pytest, write, python):
@@ -169,62 +170,16 @@ def test_a_users_own_triton_kernels(run_pytest, write, python):
     assert bad["assembly"].startswith("error: Harness error: Triton's interpreter cannot run local")
 
 
-AT_IMPORT = """
-    import pytest, torch
-    ONES = torch.ones(2, device="cuda") if torch.cuda.is_available() else None
-    @pytest.mark.parametrize("name", [torch.cuda.get_device_name().split()[-1]] if ONES is not None else [])
-    def test_gpu(gpu, name): assert (ONES + 1).tolist() == [2, 2]
-"""
-
-
-@pytest.mark.parametrize("options", [("--guard-gpu=sim", "-n1"), ("--guard", "--guard-gpu=sim")])
-def test_collection_sees_the_gpu_and_plain_tests_do_not(run_pytest, write, options):
-    write("import torch", "conftest.py")
-    write(AT_IMPORT)
-    write(
-        "import os\ndef test_plain(): assert 'GUARD_SIMULATED_GPU' not in os.environ", "test_z.py"
-    )
-    run = run_pytest(*options)
-    assert run.outcomes == {"test_gpu[b200-B200]": "passed", "test_plain": "passed"}
-    assert "afresh" not in run.output
-
-
-def test_a_conftest_may_activate_and_is_never_taken_for_hardware(run_pytest, write):
-    write("from pytest_vllm_guard.simulator import activate\nactivate('l4')", "conftest.py")
-    write(AT_IMPORT + "    def test_plain(): assert (ONES * 3).tolist() == [3, 3]")
-    run = run_pytest()
-    assert run.outcomes == {"test_gpu[l4-L4]": "passed", "test_plain": "passed"}
-    assert run.results["test_gpu[l4-L4]"]["ran_on"] == "simulated-gpu"
-    assert "this process is on a simulated GPU" in run_pytest("--guard-gpu=real").output
-
-
-def test_one_call_reaches_spawned_children_and_keeps_a_sitecustomize(write, tmp_path, monkeypatch):
-    write("import builtins; builtins.theirs = 'kept'", "site/sitecustomize.py")
-    script = write("""
-        import multiprocessing
-        def look():
-            import torch
-            return torch.cuda.get_device_name(), torch.ones(2, device="cuda").sum().item(), theirs
-        if __name__ == "__main__":
-            from pytest_vllm_guard.simulator import activate
-            activate("t4")
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                print(*pool.apply(look), *look())
+def test_the_cute_dsl_generates_nothing(run_pytest, write):
+    write("""
+        def test_it(seeded_randn):
+            import cutlass.cute as cute
+            @cute.jit
+            def launcher(): pass
+            launcher()
+        def test_compiled(seeded_randn):
+            import flashinfer
+            flashinfer.rmsnorm(seeded_randn(4, 64), seeded_randn(64))
     """)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
-    printed = subprocess.check_output([sys.executable, script], text=True)
-    assert printed.split() == ["Tesla", "T4", "2.0", "kept"] * 2
-
-
-@pytest.mark.parametrize(
-    ("code", "complaint"),
-    [
-        ("activate('h1000')", "'h1000' is no GPU class; use one of b200"),
-        ("import torch; activate('h100')", "call activate() before that"),
-        ("activate('h100'); activate('h100'); activate('t4')", "already on a simulated h100"),
-    ],
-)
-def test_a_call_that_cannot_work_says_why(code, complaint):
-    script = f"from pytest_vllm_guard.simulator import activate; {code}"
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert complaint in done.stderr.splitlines()[-1]
+    run = run_pytest("--guard-gpu=sim", "--guard-mode=reuse", python=python_of(NEWEST))
+    assert ["CuTe DSL" in result["reason"] for result in run.results.values()] == [True, True]
