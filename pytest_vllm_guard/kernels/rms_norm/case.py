@@ -1,0 +1,46 @@
+"""One call of RMSNorm."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+Backend = Literal["cuda", "triton"]
+DataType = Literal["bf16", "fp16"]
+
+EPSILON = 1e-6
+
+
+@dataclass(frozen=True)
+class RmsNormCase:
+    """Implements KernelCase. docs/writing-tests.md describes the fields."""
+
+    backend: Backend
+    tokens: int
+    hidden_size: int
+    dtype: DataType = "bf16"
+    scale: float = 1.0
+    residual: bool = False
+
+    def __post_init__(self) -> None:
+        for name, kind in (("backend", Backend), ("dtype", DataType)):
+            if getattr(self, name) not in get_args(kind):
+                raise ValueError(f"{name} must be one of {', '.join(get_args(kind))}")
+        if min(self.tokens, self.hidden_size) < 1 or not self.scale > 0:
+            raise ValueError("tokens, hidden_size and scale must be positive")
+        if self.residual and self.backend != "cuda":
+            raise ValueError("only the cuda backend adds a residual")
+
+    @property
+    def id(self) -> str:
+        parts = [self.backend, f"t{self.tokens}", f"h{self.hidden_size}", self.dtype]
+        parts += [f"scale{self.scale:g}"] if self.scale != 1 else []
+        parts += ["residual"] if self.residual else []
+        return "-".join(parts)
+
+    @property
+    def size(self) -> int:
+        return self.tokens * self.hidden_size
+
+    def facts(self) -> dict[str, Any]:
+        return dict(vars(self))
