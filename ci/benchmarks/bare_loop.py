@@ -1,4 +1,4 @@
-"""The calls of the FA2 prefill sweep with no pytest, isolation or audit, for kernels.py.
+"""Makes the calls of the FA2 prefill sweep with no pytest, isolation or audit, for kernels.py.
 
 Reads cases as JSON on standard input, and prints how long the loop over them took.
 """

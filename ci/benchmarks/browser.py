@@ -1,4 +1,4 @@
-"""Opens a page in headless Chromium, with none of its own traffic."""
+"""Opens a page in headless Chromium, with the browser's background traffic turned off."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _QUIET = (
 
 
 def open_page(page: Path, *options: str) -> str:
-    """Returns what it printed, which with `--dump-dom` is the page as it was built."""
+    """Returns Chromium's output. With `--dump-dom`, that is the page as Chromium built it."""
     browser = shutil.which("chromium") or shutil.which("google-chrome") or "chromium"
     as_root = ["--no-sandbox"] if os.geteuid() == 0 else []
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as profile:

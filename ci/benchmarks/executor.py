@@ -47,7 +47,7 @@ def random_case(chance: random.Random) -> AttentionCase:
 def kernel_seconds(
     case: AttentionCase, gpu: Gpu, ways: dict[str, dict[str, Any]]
 ) -> dict[str, float]:
-    """Each way's time, less that of the same call with no kernel run."""
+    """Times the call with each set of options, and subtracts its time with no kernel run."""
     from pytest_vllm_guard.kernels import checking
 
     call = checking.prepare(case, gpu)

@@ -2,7 +2,7 @@
 
     $(ci/stack peers) -m ci.benchmarks.isolation
 
-Leave the machine to it. Exits with 1 if a target is missed.
+Run nothing else on the machine meanwhile. Exits with 1 if a target is missed.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from ci.benchmarks.measuring import report
 
 TESTS = 500
 ROUNDS = 3
-# By label: the distribution whose plugin is loaded, and its options.
+# Each label maps to the distribution whose plugin is loaded, and to that plugin's options.
 RUNNERS = {
     "reuse": ("pytest-vllm-guard", "-p timeout --guard --guard-mode=reuse"),
     "fresh": ("pytest-vllm-guard", "-p timeout --guard"),
@@ -28,11 +28,11 @@ RUNNERS = {
     "pytest-isolate": ("pytest-isolate", "--isolate"),
     "pytest-isolated": ("pytest-isolated", "--isolated"),
 }
-FEWER_TESTS = {"pytest-isolated": 5}  # it imports torch for each
+FEWER_TESTS = {"pytest-isolated": 5}  # it imports torch again for each test
 
 
 def seconds(runner: str | None, count: int) -> float:
-    """Of a whole pytest process. With no runner, of a plain run with no plugin."""
+    """Times a whole pytest process. If `runner` is None, pytest runs with no plugin."""
     options = []
     if runner:
         distribution, words = RUNNERS[runner]

@@ -54,7 +54,7 @@ def build_stock(workspace: Path, tools: Path, folder: Path) -> tuple[int, Cost]:
 
 
 def loop_rates(variables: dict[str, str], record: Path) -> tuple[float, float]:
-    """Cases a second in the suite and in the bare loop, once each has loaded the module."""
+    """Returns the cases a second of the suite and of the bare loop, without the module's load."""
     finished = []
     command = suite(HOST_ONLY, "-k", LOOPED_CASES, f"--guard-json={record}")
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:

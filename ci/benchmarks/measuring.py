@@ -1,4 +1,4 @@
-"""What the benchmarks share."""
+"""Measures the cost of a command, and reports a figure against its target."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Cost:
 
 
 def measure(command: list[Any], expected_status: int = 0, **options: Any) -> Cost:
-    """Memory is the largest sum, over the process tree, of proportional set sizes."""
+    """Runs the command. Its peak memory is the largest total PSS of its process tree."""
     before, started, peak = _children_cpu(), time.perf_counter(), 0
     with psutil.Popen(command, stdout=subprocess.DEVNULL, **options) as process:
         while process.poll() is None:

@@ -24,7 +24,10 @@ BAD_REQUEST = [
 
 
 def write_log(path: Path) -> None:
-    """A busy server, which refuses one request in 500 with a traceback, and in the end crashes."""
+    """Writes the log of a busy server that refuses one request in 500 and finally crashes.
+
+    Each refusal prints a traceback.
+    """
     request = [
         f"{API}INFO 06-22 11:24:44 [logger.py:49] Received request chatcmpl-8f2a: params: "
         "SamplingParams(n=1, temperature=0.7, top_p=1.0, max_tokens=512), lora_request: None.",
@@ -48,7 +51,7 @@ def write_log(path: Path) -> None:
 
 
 def run(command: list[str | Path]) -> tuple[str, float, float]:
-    """Its output, its seconds, and its peak resident megabytes."""
+    """Returns the command's output, its time in seconds, and its peak resident megabytes."""
     started = time.perf_counter()
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, text=True, env={**os.environ, "LC_ALL": "C"}

@@ -21,7 +21,7 @@ from pytest_vllm_guard.simulator.environment import count_variables, simulated_v
 ROUNDS = 5
 GUARD = [sys.executable, "-m", "pytest_vllm_guard"]
 SERVE = [str(Path(__file__).parents[2] / "tests/support/models/moe"), "-tp", "8"]
-# What `vllm serve` does before it starts an engine.
+# This script does what `vllm serve` does before it starts an engine.
 VLLM_ALONE = """
 import sys
 from vllm.engine.arg_utils import AsyncEngineArgs
@@ -53,7 +53,7 @@ def check_is_quick() -> bool:
 
 
 def write_record(path: Path, count: int, failing_every: int) -> None:
-    """Each failure has a cause of its own, which is the worst for a report."""
+    """Gives each failure a cause of its own, which is the worst case for a report."""
     record = RunRecord.begin([], "full")
     record.complete = True
     for index in range(count):
@@ -71,7 +71,7 @@ def write_record(path: Path, count: int, failing_every: int) -> None:
 
 
 def report_seconds(folder: Path, count: int) -> tuple[float, float]:
-    """To compare and write both reports, and to open the page."""
+    """Returns the time to compare and write both reports, and the time to open the page."""
     old, new, page = (folder / name for name in ("old.json", "new.json", "report.html"))
     write_record(old, count, 7)
     write_record(new, count, 10)

@@ -1,4 +1,4 @@
-"""Our cache folder, and building things in it safely."""
+"""Locates our cache folder, and builds things in it safely."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ PARTS = {
     "deployments": "command lines that `check --sweep` resolved",
     "gpu-locks": "how workers share GPUs",
 }
-"""The folders that we make in the cache. Nothing else in it is ever deleted."""
+"""We make these folders in the cache, and never delete anything else in it."""
 
 _REMEDY = "set VLLM_GUARD_CACHE to another folder"
 _COMPILERS = {"CC": ("cc", "C", "gcc"), "CXX": ("c++", "C++", "g++")}
@@ -75,7 +75,7 @@ def build_once(name: str, build: Callable[[Path], None]) -> Path:
 
 
 def run_compiler(variable: str, *arguments: str | Path) -> None:
-    """`variable` is CC or CXX."""
+    """Runs the compiler that `variable` names. `variable` is CC or CXX."""
     default, language, package = _COMPILERS[variable]
     compiler = shutil.which(os.environ.get(variable, default))
     if compiler is None:

@@ -1,4 +1,4 @@
-"""The ways a check can end other than by passing."""
+"""Defines the ways in which a check can end other than by passing."""
 
 import enum
 
@@ -17,11 +17,11 @@ class SetupError(Exception):
 
 
 class HarnessError(Exception):
-    """A gap in this package. It says nothing about vLLM or FlashInfer."""
+    """This package has a gap. The error says nothing about vLLM or FlashInfer."""
 
 
 class NotChecked(Exception):
-    """The case cannot run here. Reported as a skip, listed by this message."""
+    """The case cannot run here. It is reported as a skip, and listed under this message."""
 
 
 class NoPtx(NotChecked):
@@ -51,5 +51,5 @@ class Stalled(CheckFailed):
         )
 
 
-# How native code of ours reports a harness error where it cannot raise one.
+# Our native code exits with this status where it cannot raise a harness error.
 HARNESS_EXIT_STATUS = 86

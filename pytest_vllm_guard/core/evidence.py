@@ -1,4 +1,4 @@
-"""What a result can claim: where its test ran, which checks it made, and what that is worth.
+"""Says what a result can claim, from where its test ran and which checks it made.
 
 A record may hold names that a later release added. Readers keep them, and never rank them.
 """
@@ -30,13 +30,13 @@ class Evidence:
 
     name: str
     strength: int
-    """A pass with less of it does not show that an earlier failure is fixed."""
+    """A pass with weaker evidence than an earlier failure does not show that it is fixed."""
     place: Place | None
     outputs: Outputs | None
     passed: str
-    """How a report describes a pass."""
+    """A report describes a pass in these words."""
     caveat: str = ""
-    """What the summary adds when a run on a GPU has this kind."""
+    """The summary adds this sentence when a test on a GPU has this kind of evidence."""
 
     @property
     def has_numbers(self) -> bool:

@@ -19,10 +19,10 @@ class Finding:
     kind: FindingKind
     summary: str
     where: str = ""
-    """The innermost Python frame, as `file in function`."""
+    """This is the innermost Python frame, written as `file in function`."""
     library: str = ""
     function: str = ""
-    """With `library`, the native frame that crashed or hung."""
+    """This and `library` name the native frame that crashed or hung."""
 
     @classmethod
     def of_check(cls, failure: AssertionError) -> Finding:
@@ -30,7 +30,7 @@ class Finding:
 
     @property
     def cause(self) -> str:
-        """Equal for failures that differ only in their numbers."""
+        """Returns a key that is equal for failures that differ only in their numbers."""
         summary = re.sub(r"0x[0-9a-f]+|-?[0-9]+|(?<=-)[0-9a-f]{8}\b", "N", self.summary)
         return f"{self.kind}: {summary} {self.function} {self.where}"
 
@@ -59,7 +59,10 @@ def shorten_paths(text: str) -> str:
 
 
 def blame(frames: Iterable[tuple[str, str]]) -> str:
-    """Of (path, function) pairs, innermost first, names the first that is no go-between."""
+    """Names the innermost Python frame outside torch's operator dispatch.
+
+    `frames` holds (path, function) pairs, innermost first.
+    """
     for path, function in frames:
         short = shorten_paths(path)
         if short.endswith(".py") and short != "torch/_ops.py":

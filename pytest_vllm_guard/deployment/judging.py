@@ -1,4 +1,4 @@
-"""The process in which vLLM judges a command line, stage by stage, as a start would."""
+"""Runs in a process of its own, where vLLM judges a command line stage by stage, as at a start."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ class _Start:
         self._save()
 
     def _save(self, *pending: Judgement) -> None:
-        """With what is to be said if this process dies now."""
+        """Saves the findings so far. `pending` is reported too if this process dies now."""
         found = msgspec.to_builtins(self._found)
         found["judgements"] += msgspec.to_builtins(list(pending))
         self._output.write_bytes(msgspec.json.encode(found))
@@ -196,7 +196,7 @@ class _Start:
 
 
 def _ignore_this_machines_memory() -> None:
-    # Some releases hold --swap-space against the machine's RAM, and this one is not the server.
+    # Some releases check --swap-space against RAM, and the server will run on another machine.
     plenty = psutil.virtual_memory()._replace(total=GIB << 20, available=GIB << 20)
     psutil.virtual_memory = lambda: plenty
 

@@ -15,7 +15,7 @@ from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.hardware.variables import real_variables
 from pytest_vllm_guard.simulator.environment import simulated_variables, variables_outside
 
-# Others of a script's variables, such as LD_PRELOAD and PYTHONPATH, would run its code.
+# A script's other variables, such as LD_PRELOAD and PYTHONPATH, could run its code.
 _PASSED_ON = ("VLLM_", "HF_", "HUGGING", "TRANSFORMERS_")
 _LIMIT_SECONDS = 900
 # With -c, Python would import from the command's folder, which may be the model's.
@@ -32,7 +32,7 @@ def resolve(command: ServeCommand, gpu: GpuTarget, shows_log: bool = False) -> D
     }
     ours = simulated_variables(gpu) if gpu.simulated else real_variables(gpu, None)
     variables = {**variables_outside(), **given, **ours, "PYTHONSAFEPATH": "1"}
-    if "VLLM_LOGGING_CONFIG_PATH" in given:  # its file, and those that it writes, are the server's
+    if "VLLM_LOGGING_CONFIG_PATH" in given:  # that file and its logs belong to the server
         variables["VLLM_LOGGING_CONFIG_PATH"] = ""
     with (
         tempfile.TemporaryDirectory() as scratch,

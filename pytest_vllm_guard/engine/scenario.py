@@ -1,4 +1,4 @@
-"""What the `engine` fixture gives: a scenario's verbs, with the checks that follow each step."""
+"""Implements the `engine` fixture: a scenario's verbs, and the checks that follow each step."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Scenario:
         self.checks: set[Check] = {"progress", "tokens"}
         if setup.driver == "stepped":
             self.checks.add("invariants")
-        # Enough to compute the longest prompt once for each request, as preemption may need.
+        # Preemption may make each request compute the longest prompt again, so allow for that.
         prompt_steps = math.ceil(setup.max_model_len / setup.token_budget)
         self._step_budget = _SLACK_STEPS + setup.max_requests * prompt_steps
         self._begin()
@@ -52,7 +52,7 @@ class Scenario:
         self.driver.begin()
 
     def start_over(self) -> None:
-        """Another scenario on the same engine, once this one has finished."""
+        """Starts another scenario on the same engine. Call it once this one has finished."""
         self.driver.end()
         self._begin()
 
@@ -87,7 +87,7 @@ class Scenario:
         self._act(Action("wait"), self._await_answers)
 
     def finish(self) -> None:
-        """Follows every test that has not failed."""
+        """Closes open streams and drains the engine. It follows each test that has not failed."""
         __tracebackhide__ = True
         if not self._has_failed:
             for request in self._requests:
@@ -102,7 +102,7 @@ class Scenario:
             pass
         if holdings := self.driver.holdings():
             self._check(check_nothing_is_held, holdings)
-        if self.setup.prefix_caching:  # or it would reach the next scenario on this engine
+        if self.setup.prefix_caching:  # or cached blocks would reach the next scenario
             self._reset_cache()
             self._advance()
 
@@ -125,7 +125,7 @@ class Scenario:
     greedy = staticmethod(reference_model.greedy)
 
     def facts(self) -> dict[str, Any]:
-        """What known bugs are matched on."""
+        """Returns the facts that known bugs are matched on."""
         requests, verbs = self._requests, Counter(action.verb for action in self.history.actions)
         lookahead = 1 + (self.setup.drafts if self.setup.speculation else 0)
         lengths = [r.transcript.length + lookahead for r in requests if r.is_live]
@@ -240,7 +240,10 @@ class Scenario:
                 self._check(request.judge_end)
 
     def _death(self) -> str | None:
-        """Of the core, or of the front end's one task that hands out every request's output."""
+        """Says why the engine died, if it did.
+
+        Either the core can die, or the front end's one task that hands out all requests' outputs.
+        """
         if death := self.driver.death():
             return death
         errors = (request.call.error for request in self._requests)

@@ -67,7 +67,7 @@ def _smoke_check(smoke: Scenario) -> None:
         smoke.add("smoke", 3, max_tokens=3)
         smoke.finish()
     except CheckFailed as failure:
-        # Then the harness works, and each test will report it. Engines with no drafter vouch
-        # for the platform's arithmetic.
+        # A leak, or wrong tokens under speculation, is vLLM's fault, and each test will report it.
+        # Engines with no drafter already check the platform's arithmetic.
         if failure.check != "leak" and not (failure.check == "tokens" and smoke.setup.speculation):
             raise

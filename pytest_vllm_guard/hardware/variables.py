@@ -1,4 +1,4 @@
-"""The variables under which vLLM and FlashInfer run on a GPU."""
+"""Chooses the environment variables under which vLLM and FlashInfer run on a GPU."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def prepend(variable: str, path: str | Path) -> str:
 def common_variables() -> dict[str, str]:
     return {
         **QUIET_VARIABLES,
-        # So that importing torch and vLLM leaves CUDA alone, and the fork server can fork.
+        # With this, importing torch and vLLM leaves CUDA alone, so the fork server can fork.
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
         # FlashInfer runs ninja by name, and the environment may not have been activated.
         "PATH": prepend("PATH", sysconfig.get_path("scripts")),
@@ -35,7 +35,7 @@ def common_variables() -> dict[str, str]:
 def real_variables(target: GpuTarget, toolkit: Toolkit | None) -> dict[str, str]:
     """On hardware FlashInfer compiles, caches and downloads as it would for a server."""
     defaults = {
-        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # NVML's order
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # numbers the GPUs as NVML does
         "FLASHINFER_CUDA_ARCH_LIST": flashinfer_architecture(target),
     }
     variables = {name: os.environ.get(name, value) for name, value in defaults.items()}
@@ -49,6 +49,9 @@ def real_workspace() -> Path:
 
 
 def flashinfer_architecture(target: GpuTarget) -> str:
-    """What FlashInfer would find out by initialising CUDA. For 12.x it picks the suffix itself."""
+    """Returns the architecture that FlashInfer would otherwise initialise CUDA to find.
+
+    For 12.x, FlashInfer picks the suffix itself.
+    """
     major, minor = target.capability
     return f"{major}.{minor}{'a' if 9 <= major <= 11 else ''}"

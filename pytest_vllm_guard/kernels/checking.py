@@ -31,7 +31,7 @@ def check_kernel(case: KernelCase, gpu: Gpu, budget: float) -> float | None:
     __tracebackhide__ = True
     with _naming_causes(gpu), _family_of(case).explaining_refusals(case), recognising():
         call = prepare(case, gpu)
-        if call.has_plan:  # before the run, which a bad plan could take down with it
+        if call.has_plan:  # audit first, because a bad plan could crash the run
             gpu.checks.add("plan")
             call.audit_plan()
         output = _run_simulated(call, gpu, budget) if gpu.simulated else call.run()
@@ -85,7 +85,7 @@ def _run_simulated(call: KernelCall[Any], gpu: Gpu, budget: float) -> Any:
     if budget and call.emulation_cost <= budget:
         with contextlib.suppress(NoPtx), gpu.emulating():
             return run_on_every_chip()
-        gpu.take_log()  # of a run that went on without some kernel's output
+        gpu.take_log()  # drops the log of a run that lacked some kernel's output
     with execution.skipping():
         run_on_every_chip()
     gpu.emulations.append(False)

@@ -1,4 +1,4 @@
-"""The rule by which every kernel family compares an output with its fp32 reference."""
+"""Compares an output with its fp32 reference, by one rule for every kernel family."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ RELATIVE = " of the row's largest value"
 
 
 def tolerance(output_dtype: torch.dtype, multiplies_in_fp8: bool = False) -> float:
-    """The error allowed, as a share of the largest element in the same row of the reference.
+    """Returns the error allowed, as a share of the largest element in the reference's row.
 
     A kernel may round three times: its factors, its partial results and its output. In fp8 the
     factors' rounding swamps the rest.
@@ -23,7 +23,7 @@ def tolerance(output_dtype: torch.dtype, multiplies_in_fp8: bool = False) -> flo
 
 
 def row_errors(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-    """Each row's largest error, as a share of its largest value, or of 1 if it should be zeros."""
+    """Returns each row's largest error over its largest value, or over 1 if it should be zeros."""
     scales = expected.abs().amax(-1)
     return (got.float() - expected).abs().amax(-1) / scales.masked_fill(scales == 0, 1)
 

@@ -1,4 +1,4 @@
-"""The GPU that a test runs on, as torch sees it."""
+"""Gives a test its real or simulated GPU, as torch sees it."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _MOST_CACHED_BYTES = 2 << 30
 
 
 class Gpu:
-    """What the `gpu` fixture gives."""
+    """The `gpu` fixture returns one of these."""
 
     def __init__(self, target: GpuTarget, may_emulate: bool = True) -> None:
         import torch
@@ -31,7 +31,7 @@ class Gpu:
         self.target = target
         self.device = torch.device("cuda", 0)
         self.emulations: list[bool] = []
-        """For each run of kernels on a simulated GPU, whether they were executed."""
+        """Each entry says whether one run of kernels on a simulated GPU was executed."""
         self.checks: set[Check] = set()
         self._may_emulate = may_emulate
         self._is_emulating = False
@@ -62,7 +62,7 @@ class Gpu:
             if runtime.count_launches() > launches:
                 self._note_emulation()
         except Exception as error:
-            if not isinstance(error, CheckFailed):  # or an audit has named the cause
+            if not isinstance(error, CheckFailed):  # a failed audit has already named the cause
                 self._raise_what_kernels_met()
             raise
         finally:
@@ -87,7 +87,7 @@ class Gpu:
 
     @contextlib.contextmanager
     def direct(self, *tensors: torch.Tensor) -> Iterator[list[torch.Tensor]]:
-        """The same bytes where torch is fastest: on a simulated GPU, as CPU tensors."""
+        """Yields the same bytes where torch is fastest. On a simulated GPU these are shadows."""
         if not self.simulated:
             yield list(tensors)
             return
@@ -101,7 +101,7 @@ class Gpu:
         return torch.zeros(mib << 20, dtype=torch.uint8, device=self.device)
 
     def read(self, tensor: torch.Tensor) -> NDArray[Any]:
-        """An integer tensor's contents. On a simulated GPU this is a view, not a copy."""
+        """Returns an integer tensor's contents. On a simulated GPU it is a view, not a copy."""
         if self.simulated and tensor.is_cuda:
             from pytest_vllm_guard.simulator.ops.shadows import as_array
 
@@ -110,7 +110,7 @@ class Gpu:
         return contents
 
     def synchronize(self) -> None:
-        """Raises what a kernel met."""
+        """Waits for the kernels, and raises any error that one of them met."""
         import torch
 
         if self._is_emulating:
@@ -119,14 +119,14 @@ class Gpu:
             torch.cuda.synchronize()
 
     def release_memory(self) -> None:
-        """One long case must not keep gigabytes from other workers on the same GPU."""
+        """Frees torch's cached memory if it is large, since other workers may share the GPU."""
         import torch
 
         if not self.simulated and torch.cuda.memory_reserved() > _MOST_CACHED_BYTES:
             torch.cuda.empty_cache()
 
     def take_log(self) -> DeviceLog:
-        """What a simulated GPU saw since the last call. A real one keeps no log."""
+        """Returns what a simulated GPU saw since the last call. A real one keeps no log."""
         if not self.simulated:
             return DeviceLog()
         taken = log.take_log()
@@ -139,7 +139,7 @@ class Gpu:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Around any GPU test, this pins a late fault on it, and tells our gaps from its faults."""
+        """Wraps a GPU test, so a late fault fails that test and our gaps are harness errors."""
         __tracebackhide__ = True
         self.checks.add("refusals" if self.simulated else "kernel-faults")
         try:
@@ -149,7 +149,7 @@ class Gpu:
         except (CheckFailed, HarnessError, NotChecked):
             try:
                 self.take_log()
-            except Escaped:  # what the test then saw was never computed
+            except Escaped:  # the test failed on values that were never computed
                 raise
             except HarnessError:
                 pass

@@ -1,4 +1,4 @@
-"""What a kernel family provides. kernels/checking.py does the rest, in the same way for all."""
+"""Defines what a kernel family provides. kernels/checking.py does the rest, for all of them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ Output = TypeVar("Output")
 
 @runtime_checkable
 class KernelCase(Protocol):
-    """One call of a kernel, described without reference to any library's API."""
+    """Describes one call of a kernel without reference to any library's API."""
 
     @property
     def id(self) -> str:
@@ -23,10 +23,10 @@ class KernelCase(Protocol):
 
     @property
     def size(self) -> int:
-        """A measure of the work, by which the smallest failing case is chosen."""
+        """Measures the work, so that a report can pick the smallest failing case."""
 
     def facts(self) -> dict[str, Any]:
-        """Flat JSON values, for the run record and for matching known bugs."""
+        """Returns flat JSON values, for the run record and for matching known bugs."""
 
 
 class KernelCall(Protocol[Output]):
@@ -34,7 +34,7 @@ class KernelCall(Protocol[Output]):
 
     @property
     def emulation_cost(self) -> float:
-        """In multiplications on the PTX executor. It is infinite for machine code."""
+        """Counts multiplications on the PTX executor. The cost is infinite for machine code."""
 
     @property
     def has_plan(self) -> bool:
@@ -43,7 +43,7 @@ class KernelCall(Protocol[Output]):
     def audit_plan(self) -> None: ...
 
     def run(self) -> Output:
-        """It may be called again. It fills its inputs only while `gpu.runs_kernels`."""
+        """Runs the kernels, and may be called again. It fills inputs only if `gpu.runs_kernels`."""
 
     def audit_launches(self, log: DeviceLog) -> None:
         """Raises CheckFailed unless a simulated GPU received the launches that the case needs."""
@@ -55,22 +55,22 @@ class KernelCall(Protocol[Output]):
 @dataclass(frozen=True)
 class Adapter:
     module: str
-    """It has `prepare(case, gpu)`, which returns a KernelCall. It may import torch."""
+    """This module has `prepare(case, gpu)`, which returns a KernelCall. It may import torch."""
     library: str
-    """Where this is not installed, the case is not checked."""
+    """If this library is not installed, the case is not checked."""
 
 
 @dataclass(frozen=True)
 class KernelFamily:
-    """The `FAMILY` of a folder in kernels/. Importing that folder must not import torch."""
+    """Each folder in kernels/ defines one as `FAMILY`, and must do so without importing torch."""
 
     name: str
     case_type: type[KernelCase]
     adapter: Callable[[Any], Adapter]
-    """Chooses the one for a case."""
+    """Chooses the adapter for a case."""
     requires: tuple[str, ...] = ()
     """A run that has these cases stops at once if one of these libraries is missing."""
     explaining_refusals: Callable[[Any], contextlib.AbstractContextManager[Any]] = (
         contextlib.nullcontext
     )
-    """Around a case, it turns a library's word that it does not support it into NotChecked."""
+    """Wraps a case, and raises NotChecked if the library says that it does not support it."""

@@ -22,6 +22,6 @@ def family_of(case: object) -> KernelFamily | None:
 
 
 def facts_of(case: KernelCase) -> dict[str, Any]:
-    """With the family's name, so that one family's known bug never explains another's failure."""
+    """Adds the kernel family's name, so its known bugs never explain another family's failures."""
     family = family_of(case)
     return {"kernel_family": family.name if family else type(case).__name__, **case.facts()}

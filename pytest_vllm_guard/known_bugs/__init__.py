@@ -1,4 +1,4 @@
-"""Public bugs as data: one TOML file each, matched on scenario and symptom."""
+"""Reads public bugs from one TOML file each, and matches them on scenario and symptom."""
 
 from __future__ import annotations
 
@@ -24,25 +24,25 @@ class KnownBug:
     trigger: str
     effect: str
     seen_in: str
-    """A release of the package on which its test shows it."""
+    """The bug's test shows it on this release of the package."""
     symptoms: list[dict[str, str]]
-    """Any of these: a finding's `kind`, and a `pattern` for its text."""
+    """One of these must match. Each has a finding's `kind`, and a `pattern` for its text."""
     scenario: dict[str, Any]
-    """All of these: for a fact of the case, a value, a list of values, or `min` and `max`."""
+    """All must match. Each maps a fact of the case to a value, a list, or `min` and `max`."""
     kernel_family: str | None = None
-    """Only this family's cases can show it. A bug of the engine has none."""
+    """Only this kernel family's cases can show the bug. It is None for a bug of the engine."""
     links: list[str] = field(default_factory=list)
     hardware: list[str] = field(default_factory=list)
     """These are GPU classes or generations. An empty list means all."""
     fixed_in: str | None = None
     unproven: str | None = None
-    """Why no run has shown that `fixed_in` is right, if none has."""
+    """If no run has shown that `fixed_in` is right, this says why."""
     in_kernel: bool = False
     """It shows only where kernels run, so a host-only pass says nothing about it."""
     is_vague: bool = False
     """Its symptom could have any cause, so after the fix only its own test names it."""
     log: dict[str, str] = field(default_factory=dict)
-    """How triage knows it: a `family`, and a `pattern` for the deciding line and its frame."""
+    """Triage matches on a failure `family`, and a `pattern` for the deciding line and its frame."""
 
     def can_show(self, facts: Mapping[str, Any], gpu: GpuTarget) -> bool:
         on_this_gpu = not self.hardware or not gpu.markers.isdisjoint(self.hardware)
@@ -87,12 +87,12 @@ def identify(
     versions: Mapping[str, str],
     expected: str | None = None,
 ) -> KnownBug | None:
-    """Of several that match: the `expected` one, else one that is not fixed, else the narrowest."""
+    """Finds the matching bug. It prefers `expected`, then an unfixed bug, then the narrowest."""
 
     def matches(bug: KnownBug) -> bool:
         if bug.is_vague and bug.id != expected and bug.is_fixed_in(versions):
             return False
-        # A crash loses the facts of a scenario, for which its test's marker then vouches.
+        # A crash loses a scenario's facts, so the test's marker is trusted for the missing ones.
         scenario = {k: v for k, v in bug.scenario.items() if k in facts or bug.id != expected}
         return replace(bug, scenario=scenario).can_show(facts, gpu) and bug.has_symptom(finding)
 

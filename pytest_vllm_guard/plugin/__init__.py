@@ -1,4 +1,4 @@
-"""The pytest plugin: markers, fixtures, and which of our hooks each process gets."""
+"""Registers the plugin's markers and fixtures, and decides which hooks each process gets."""
 
 from __future__ import annotations
 
@@ -200,7 +200,7 @@ def _deselect_recorded(config: pytest.Config, items: list[pytest.Item]) -> None:
 
 
 def _put_alike_together(items: list[pytest.Item]) -> None:
-    """Each GPU needs a fork server of its own, and each set-up an engine."""
+    """Groups tests, since each GPU needs its own fork server and each set-up its own engine."""
 
     def kind(item: pytest.Item) -> tuple[Any, Any]:
         return item.stash.get(TARGET, None), item.stash.get(SETUP, None)

@@ -31,7 +31,10 @@ def cause_in_log(log: str) -> LoggedCause | None:
 def lead_with_cause(
     report: pytest.TestReport, finding: Finding, logged: LoggedCause | None, version: str | None
 ) -> str | None:
-    """Returns the family. A signal outranks the server's log, which outranks a mere symptom."""
+    """Puts the cause at the top of the report, and returns the failure family.
+
+    A signal outranks the server's log, which outranks a mere symptom.
+    """
     from pytest_vllm_guard.triage.families import FAMILIES, family_of_failure
 
     family = family_of_failure(str(finding)) if finding.kind != "harness" else None
@@ -42,7 +45,7 @@ def lead_with_cause(
     lines = [f"Cause: {family.name}: {family.title}."]
     lines += [] if report.longreprtext.startswith(finding.summary) else [f"  {finding}"]
     lines += [f"  The server's log has: {logged.line[:600]}"] if logged else []
-    if finding.kind != "crash":  # a crash's first step is to get the stack that follows here
+    if finding.kind != "crash":  # a crash's first step is to get the stack trace, shown below
         lines += [f"  Next: {step}" for step in family.advice(version)[:1]]
     pytest_internals.prepend_to_failure(report, "\n".join(lines) + "\n\n")
     return family.name

@@ -24,12 +24,12 @@ _GPU_LIBRARIES = ("flashinfer", "torch", "triton", "vllm")
 
 
 def is_simulated_only_to_collect() -> bool:
-    """Then tests that asked for no GPU must run elsewhere, where they see the machine as it is."""
+    """If so, tests that asked for no GPU must run in a process that sees the real machine."""
     return _ONLY_TO_COLLECT in os.environ and SIMULATED_CLASS_VARIABLE in os.environ
 
 
 class SimulateOnImport:
-    """Waits for the first import of a GPU library. The shipped suites make none as they collect."""
+    """Waits for the first import of a GPU library. The shipped suites collect without one."""
 
     def __init__(self, mode: str, marker_expression: str) -> None:
         named = names_in(marker_expression)
@@ -55,9 +55,9 @@ class SimulateOnImport:
         return importlib.util.find_spec(name)
 
     def _activate(self) -> None:
-        if SIMULATED_CLASS_VARIABLE in os.environ:  # a conftest has chosen
+        if SIMULATED_CLASS_VARIABLE in os.environ:  # a conftest has already chosen the GPU
             return
-        # A look at the machine would load its own NVML in place of the stand-in's.
+        # Inspecting the machine would load the real NVML in place of the stand-in's.
         machine = Machine() if self._mode == "sim" and self._asked else inspect_machine()
         target = choose_targets(self._mode, self._asked, machine).for_test(set())[0]
         if target.simulated:

@@ -46,7 +46,7 @@ class Deployments:
         return resolving.resolve(commands.from_text(source), gpu)
 
     def for_fork_servers(self) -> dict[str, Any]:
-        """Without the long lists, as it travels in a variable."""
+        """Leaves out the long lists, because the result travels in an environment variable."""
         return {
             name: dataclasses.asdict(found)
             | {"flag_defaults": {}, "known_variables": [], "metrics": []}

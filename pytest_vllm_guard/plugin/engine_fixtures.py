@@ -42,7 +42,7 @@ _SECONDS_AN_EXAMPLE = 5.0
 
 
 def extra_seconds(item: pytest.Item) -> float:
-    """What a soak or a search adds to a test's default limit."""
+    """Returns the seconds that a soak or a search adds to a test's default time limit."""
     option = item.config.getoption
     if uses_fixture_of(__name__, "search_scenarios", item):
         return _examples(item.config) * _SECONDS_AN_EXAMPLE + _SHRINK_SECONDS[option("guard_tier")]

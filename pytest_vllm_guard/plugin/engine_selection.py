@@ -24,7 +24,7 @@ def engine_fixture_of(node: pytest.Item) -> str | None:
 def setups_for(
     node: pytest.Item, draw: Callable[[Any], list[tuple[str | None, Any]]]
 ) -> list[tuple[str, EngineSetup | NotChecked]]:
-    """Each with its id. `draw` lists what the marker's `setups` stands for."""
+    """Returns each set-up with its id. `draw` expands the marker's `setups` into a list."""
     mark = node.get_closest_marker("guard_engine")
     settings = dict(mark.kwargs) if mark else {}
     driver = engine_fixtures.DRIVER_OF_FIXTURE[engine_fixture_of(node) or "engine"]

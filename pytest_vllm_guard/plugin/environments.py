@@ -46,7 +46,7 @@ class GpuEnvironments:
         self._share: GpuShare | None = None
 
     def prepare_run(self, items: Sequence[pytest.Item], uuids: Sequence[str]) -> None:
-        """Finds and builds what the GPU tests need, so that a lack stops the run at its start."""
+        """Finds and builds what GPU tests need, so that anything missing stops the run early."""
         self._uuids = uuids
         if any(map(_uses_real_gpu, items)) and hasattr(items[0].config, "workerinput"):
             self._share = GpuShare(uuids)
@@ -131,7 +131,7 @@ class GpuEnvironments:
         cases = (each.stash[CASE] for each in item.session.items if CASE in each.stash)
         adapters = {family.adapter(case) for case in cases if (family := family_of(case))}
         for module in [f"{kernels.__name__}.checking", *sorted(each.module for each in adapters)]:
-            # Some releases of FlashInfer initialise CUDA on import, which a real driver minds.
+            # Some FlashInfer releases start CUDA on import, and a real driver cannot then fork.
             if not target.simulated and ask_a_fork(functools.partial(_import_hazard, module)):
                 break
             _import_early(module)
@@ -154,7 +154,7 @@ class GpuEnvironments:
 
 
 def kernel_variables(item: pytest.Item) -> dict[str, str]:
-    """A deployment's own, which may choose a layout or the size of a workspace."""
+    """Returns a swept deployment's variables, which may choose a layout or a workspace's size."""
     is_swept = DEPLOYMENT in item.stash and CASE in item.stash
     return item.stash[DEPLOYMENT].variables if is_swept else {}
 
@@ -164,7 +164,10 @@ def _uses_real_gpu(item: pytest.Item) -> bool:
 
 
 def _drop_log_capture_if_unused(item: pytest.Item) -> None:
-    """Among torch's loggers it takes a sixth of a case's time. Their text is captured anyway."""
+    """Drops pytest's log capture, which takes a sixth of a case's time among torch's loggers.
+
+    Their text is captured anyway.
+    """
     config = item.config
     ours = [
         each for each in item.session.items if each.stash.get(TARGET, None) == item.stash[TARGET]
@@ -184,7 +187,7 @@ def _drop_log_capture_if_unused(item: pytest.Item) -> None:
 
 @contextlib.contextmanager
 def _as_a_head_start() -> Iterator[None]:
-    """A test that needs this work will meet any error of it again, and report it."""
+    """Ignores errors in early work. A test that needs the work will meet them again."""
     with contextlib.suppress(Exception), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield

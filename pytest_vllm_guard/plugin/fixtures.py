@@ -31,12 +31,12 @@ _WORK_BUDGETS = {"quick": 1.0, "full": 20.0}
 
 
 def uses_fixture_of(module: str, name: str, node: pytest.Item) -> bool:
-    """Another project's fixture may have the same name."""
+    """Whether the test uses this module's fixture, and not another one of the same name."""
     return pytest_internals.fixture_module(node, name) == module
 
 
 def exclusive_gpus(item: pytest.Item) -> int:
-    """How many GPUs `multi_gpu` asks for, or 0 without that marker."""
+    """Returns how many GPUs `multi_gpu` asks for, or 0 without that marker."""
     mark = item.get_closest_marker("multi_gpu")
     if mark is None:
         return 0

@@ -40,7 +40,7 @@ def start(target: GpuTarget) -> None:
 
 
 def fork_hazard() -> str | None:
-    """CUDA does not survive a fork. This is asked in the forked process."""
+    """Says why CUDA cannot work here, if it was started before the fork. Call it in the child."""
     torch = sys.modules.get("torch")
     spoiled = torch is not None and torch.cuda._is_in_bad_fork()  # noqa: SLF001
     return "an import initialised CUDA" if spoiled or _driver_is_initialised() else None

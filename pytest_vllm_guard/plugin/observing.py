@@ -1,4 +1,4 @@
-"""Runs beside each GPU test, in its own process, and reports what it checked and why it ended."""
+"""Runs in the test process, and reports what each GPU test checked and why it ended."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Observation:
     checks: list[Check] = field(default_factory=list)
     is_emulated: bool = False
     facts: dict[str, Any] | None = None
-    """A scenario's facts, which are known only once it has run."""
+    """These are a scenario's facts, which are known only once it has run."""
     logged_cause: LoggedCause | None = None
     metrics: list[str] = field(default_factory=list)
 

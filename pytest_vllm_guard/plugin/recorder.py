@@ -25,7 +25,7 @@ from pytest_vllm_guard.report.record import BugStatus, Outcome, Result, RunRecor
 from pytest_vllm_guard.report.summary import group_by_cause, summarise
 from pytest_vllm_guard.report.verdict import judge_run
 
-# A killed run leaves its last checkpoint. Those of a large run come less often.
+# A killed run leaves its last checkpoint. A large run writes them less often, to bound the cost.
 _CHECKPOINT_SECONDS = 2.0
 _CHECKPOINT_SHARE = 0.02
 
@@ -97,7 +97,7 @@ class Recorder:
             self._next_checkpoint = started + max(_CHECKPOINT_SECONDS, cost / _CHECKPOINT_SHARE)
 
     def _gather(self) -> RunRecord:
-        """Without a test that has been set up and has no outcome yet."""
+        """Updates the record, leaving out any test that has been set up and has no outcome yet."""
         record = self._record
         record.results = [
             r for r in self._results.values() if r.is_checked or r.finding or r.reason is not None
@@ -140,7 +140,7 @@ class Recorder:
         record.stack = verdict.stack
         record.add_gpu(verdict.gpu)
         result.gpu = verdict.gpu.gpu_class
-        if verdict.evidence:  # a failed teardown has none, and leaves that of the call
+        if verdict.evidence:  # a failed teardown has no evidence, and keeps the call's
             result.evidence, result.ran_on = verdict.evidence, verdict.ran_on
             result.checks = list(verdict.checks)
         result.case, result.size = verdict.case, verdict.size

@@ -1,4 +1,4 @@
-"""The command that runs one test again as it was run."""
+"""Writes the command that runs one test again with the same options."""
 
 from __future__ import annotations
 

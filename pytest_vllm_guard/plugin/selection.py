@@ -39,7 +39,7 @@ _GPU_MARKERS = HARDWARE_MARKERS | {"guard_cases", "multi_gpu"}
 
 class Selection:
     def __init__(self, config: pytest.Config, shared: dict[str, Any] | None) -> None:
-        """`shared` has the supervisor's findings, as a fork server may be simulated."""
+        """`shared` is what the supervisor found, since a fork server may see a simulated GPU."""
         self._config = config
         self._machine = Machine.from_json(shared["machine"]) if shared else None
         self.deployments = Deployments(config, shared["deployments"] if shared else {})
@@ -51,7 +51,7 @@ class Selection:
 
     @property
     def machine(self) -> Machine | None:
-        """None until a GPU test has been collected."""
+        """This is None until a GPU test has been collected."""
         return self._machine
 
     def for_fork_servers(self) -> dict[str, Any] | None:
@@ -102,7 +102,7 @@ class Selection:
         metafunc.parametrize((_TARGET_PARAMETER, "case"), pairs)
 
     def _draw(self, source: Any, target: GpuTarget) -> list[tuple[str | None, Any]]:
-        """A marker's cases or set-ups, each with its name if it was given one."""
+        """Lists a marker's cases or set-ups, each with its name if it was given one."""
         if callable(source):
             option, named = self._config.getoption, inspect.signature(source).parameters
             options = {
@@ -140,7 +140,7 @@ class Selection:
             setup = next(drawn, EngineSetup())
         item.stash[SETUP] = setup
         real = self._targets.real
-        if real is None:  # it stands in for whichever class the run is about
+        if real is None:  # the CPU platform serves whichever GPU class the run asked for
             for name in self._targets.asked:
                 item.add_marker(name)
         elif setup.tensor_parallel > 1:
@@ -148,7 +148,7 @@ class Selection:
         return real or CPU_PLATFORM
 
     def assign(self, item: pytest.Item) -> None:
-        """Before -m is applied, so that it sees the markers of the test's GPU."""
+        """Gives the test its GPU. It runs before -m is applied, so -m sees that GPU's markers."""
         self._applied.update(mark.name for mark in item.iter_markers())
         if not _wants_gpu(item):
             return
@@ -195,7 +195,7 @@ class Selection:
 
 
 def names_in(expression: str) -> dict[str, bool]:
-    """The markers in a -m expression, and whether each is wanted rather than ruled out."""
+    """Maps each marker in a -m expression to whether it is wanted rather than ruled out."""
     names: dict[str, bool] = {}
     groups = [False]  # whether each open bracket is negated
     negated = False

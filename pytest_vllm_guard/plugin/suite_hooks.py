@@ -1,4 +1,4 @@
-"""What the conftest files of the shipped suites share."""
+"""Holds the hooks that the conftest files of the shipped suites share."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import pytest
 
 
 def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
-    """With no deployment, its tests would only be noise among those not checked."""
+    """Ignores test_deployment.py if no deployment is given, as its skips would only be noise."""
     is_idle = collection_path.name == "test_deployment.py" and not config.getoption(
         "guard_deployment"
     )

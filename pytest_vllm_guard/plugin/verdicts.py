@@ -28,7 +28,7 @@ class CaseVerdict:
 
     gpu: GpuTarget
     stack: dict[str, str]
-    """Under xdist this is a worker's, which may be on another machine."""
+    """Under xdist this is the worker's stack, and the worker may be on another machine."""
     ran_on: Place | None
     evidence: str | None
     checks: list[Check]

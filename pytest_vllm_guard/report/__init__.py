@@ -1,1 +1,1 @@
-"""The run record, and what is shown of it."""
+"""Defines the run record, and the reports that are made from it."""

@@ -1,4 +1,4 @@
-"""A checked deployment as a run record, which can be compared and swept."""
+"""Turns a checked deployment into a run record, which can be compared and swept."""
 
 from __future__ import annotations
 

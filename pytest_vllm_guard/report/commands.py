@@ -10,7 +10,7 @@ from pytest_vllm_guard.simulator.environment import variables_outside
 
 
 def in_this_python(words: list[str]) -> str:
-    """A module and its arguments, as a shell command."""
+    """Returns the shell command that runs a module, with its arguments, in this Python."""
     search_path = variables_outside().get("PYTHONPATH")
     prefix = f"PYTHONPATH={shlex.quote(search_path)} " if search_path else ""
     return prefix + shlex.join([sys.executable, "-m", *hide_secrets(words)])

@@ -1,4 +1,4 @@
-"""What differs between two run records."""
+"""Finds what differs between two run records."""
 
 from __future__ import annotations
 
@@ -195,6 +195,6 @@ def _differences(
 
 
 def _gone(title: str, old: list[str], new: list[str]) -> Changes:
-    """An empty list means that the run did not get as far."""
+    """Lists the names that only `old` has. An empty list means that its run stopped too early."""
     names = sorted(set(old) - set(new)) if new else []
     return Changes(title, [(name, "present", ABSENT) for name in names])

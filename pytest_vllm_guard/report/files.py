@@ -1,4 +1,4 @@
-"""The files that a run or a command is asked to write."""
+"""Writes the HTML and Markdown reports that a run or a command is asked for."""
 
 from __future__ import annotations
 

@@ -41,7 +41,7 @@ _MOST_MAPS = 24
 class Cell:
     state: str
     count: int
-    """Of the cases in that state."""
+    """This counts only the cases that are in `state`."""
     title: str
 
 
@@ -86,7 +86,7 @@ def _state(result: Result) -> str:
 
 
 def legend(records: Iterable[RunRecord]) -> dict[str, tuple[str, str]]:
-    """The states that the maps of these runs have."""
+    """Returns the states that occur in the heat maps of these runs."""
     mapped = (result for record in records for result in record.results if _is_mapped(result))
     present = set(map(_state, mapped))
     return {state: look for state, look in STATES.items() if state in present}

@@ -1,4 +1,4 @@
-"""A verdict as one page that needs no network and no script."""
+"""Renders a verdict as one page that needs no network and no script."""
 
 from __future__ import annotations
 

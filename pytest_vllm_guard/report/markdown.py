@@ -1,4 +1,4 @@
-"""A verdict as a comment for a pull request."""
+"""Renders a verdict as a comment for a pull request."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from pytest_vllm_guard.report.verdict import (
     describe_stack,
 )
 
-# So that it stays within the 65,536 characters of a GitHub comment.
+# These limits keep the text within the 65,536 characters of a GitHub comment.
 _MOST_CAUSES = 20
 _MOST_ROWS = 15
 _LONGEST_TEXT = 240
@@ -58,7 +58,7 @@ def _more(count: int) -> list[str]:
 
 
 def _code(text: str, longest: int = _LONGEST_TEXT) -> str:
-    """In a code span, nothing is markup, a mention or a link."""
+    """Puts text in a code span, where nothing becomes markup, a mention or a link."""
     text = " ".join(text.split())
     text = text if len(text) <= longest else f"{text[:longest]}…"
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))

@@ -1,4 +1,4 @@
-"""The run record that --guard-json writes. docs/run-record.md describes its format."""
+"""Defines the run record that --guard-json writes. docs/run-record.md describes its format."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Result:
     of_deployment: bool = False
     ran_on: str | None = None
     checks: list[str] | None = None
-    """None where the record does not say, as in those of the first release."""
+    """This is None if the record does not say, as in records of the first release."""
 
     @property
     def is_harness_error(self) -> bool:
@@ -148,7 +148,7 @@ def _as_json(value: object) -> object:
 
 
 def merge(records: Sequence[RunRecord]) -> RunRecord:
-    """Of the parts of one run on one stack."""
+    """Merges the records of the parts of one run, all made on one stack."""
     merged = replace(records[0], results=[], gpus={}, known_bugs={}, deployments={}, leaks=[])
     merged.complete = all(each.complete for each in records)
     merged.exit_status = max(each.exit_status or 0 for each in records)

@@ -1,4 +1,4 @@
-"""The closing summary of a run."""
+"""Writes the closing summary of a run."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from pytest_vllm_guard.report.verdict import (
 
 
 def group_by_cause(results: Iterable[Result]) -> list[list[Result]]:
-    """The smallest case first in each group. Unlike a verdict, it tells a bug's symptoms apart."""
+    """Groups failures, smallest case first. Unlike a verdict, it splits a bug by symptom."""
     groups = defaultdict(list)
     for result in results:
         if result.finding:

@@ -1,4 +1,4 @@
-"""A verdict, or a deployment, as lines for a terminal."""
+"""Renders a verdict, or a deployment, as lines for a terminal."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def show(lines: Iterable[str]) -> None:
-    """Text from a log or a record must not steer the terminal."""
+    """Blanks control characters, so that text from a log or a record cannot steer the terminal."""
     print(_CONTROL.sub(" ", "\n".join(lines)), flush=True)
 
 

@@ -1,4 +1,4 @@
-"""What a report says, apart from how the terminal, Markdown or HTML shows it."""
+"""Decides what a report says, whether the terminal, Markdown or HTML shows it."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ _TRACKED = re.compile(r"(vllm|flashinfer)_(\d+)")
 class Cause:
     text: str
     results: list[Result]
-    """The smallest case first."""
+    """The smallest case comes first."""
     bug: str | None = None
-    """As people cite it."""
+    """This names the known bug as people cite it, such as `vllm #123`."""
     advice: str | None = None
     links: list[str] = field(default_factory=list)
 
@@ -32,7 +32,7 @@ class Cause:
 class Section:
     title: str
     tone: str
-    """`bad`, `good`, `known` or `unchecked`."""
+    """The tone is `bad`, `good`, `known` or `unchecked`."""
     causes: list[Cause]
 
     @property
@@ -44,7 +44,7 @@ class Section:
 class Changes:
     title: str
     rows: list[tuple[str, str, str]]
-    """A name, and its values before and after."""
+    """Each row has a name, its value before, and its value after."""
 
 
 @dataclass
@@ -52,7 +52,7 @@ class Verdict:
     status: Status
     headline: str
     runs: dict[str, RunRecord]
-    """By what to call them."""
+    """Each key is the run's label in a report: `Run`, `Old` or `New`."""
     caveats: list[str]
     sections: list[Section]
     changes: list[Changes] = field(default_factory=list)
@@ -75,7 +75,7 @@ def what_happened(result: Result) -> str:
 
 
 def cause_of(result: Result) -> str:
-    """Equal for results that are listed together."""
+    """Returns a key that is equal for results that are listed together."""
     if result.id.startswith(CHECK_PREFIX):
         return f"{result.id} {result.outcome}"
     return result.known_bug or (result.finding.cause if result.finding else what_happened(result))

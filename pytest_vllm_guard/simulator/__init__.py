@@ -1,4 +1,4 @@
-"""A simulated GPU, and a CPU platform for vLLM's engine.
+"""Provides a simulated GPU, and a CPU platform for vLLM's engine.
 
 `activate` is the one way onto the GPU. Nothing outside this package hooks torch, Triton or CUDA.
 """

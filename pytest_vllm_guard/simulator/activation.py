@@ -1,4 +1,4 @@
-"""Puts a process on the simulated GPU. Each Python below it runs this too, so it is small."""
+"""Puts a process on the simulated GPU. Each descendant Python imports this too, so it is small."""
 
 from __future__ import annotations
 

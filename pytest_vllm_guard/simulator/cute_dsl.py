@@ -1,4 +1,4 @@
-"""Stops the CuTe DSL before it generates anything, because NVIDIA's terms restrict running that."""
+"""Stops the CuTe DSL before it generates code, because NVIDIA's terms restrict running it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The variables that start a process on the simulated GPU."""
+"""Chooses the environment variables that start a process on the simulated GPU."""
 
 from __future__ import annotations
 
@@ -47,14 +47,14 @@ def stand_in_variables(profile: Profile, libraries: Path) -> dict[str, str]:
         **count_variables(1),
         "PYTORCH_CUDA_ALLOC_CONF": "backend:native",
         "PYTORCH_ALLOC_CONF": "backend:native",
-        "TRITON_INTERPRET": "0",  # the simulator compiles each kernel, and then interprets it,
+        "TRITON_INTERPRET": "0",  # the simulator compiles each kernel before it interprets it
         "TORCHDYNAMO_DISABLE": "1",
         "OMP_NUM_THREADS": "1",
     }
 
 
 def simulated_variables(target: GpuTarget) -> dict[str, str]:
-    """Builds the simulator if need be.
+    """Returns the variables for this simulated GPU, and builds the simulator if need be.
 
     Modules built for it would break a real server, so every cache is our own.
     """
@@ -86,7 +86,7 @@ def simulated_variables(target: GpuTarget) -> dict[str, str]:
 
 
 def variables_outside() -> dict[str, str]:
-    """This process's variables as they would be if it were not on a simulated GPU."""
+    """Returns this process's variables as they would be off the simulated GPU."""
     variables = dict(os.environ)
     replaced = json.loads(variables.pop(_REPLACED, "{}"))
     return {name: value for name, value in (variables | replaced).items() if value is not None}

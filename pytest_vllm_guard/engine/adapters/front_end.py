@@ -1,4 +1,4 @@
-"""vLLM's public AsyncLLM, as a client uses it."""
+"""Uses vLLM's public AsyncLLM as a client does."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def check_features(setup: EngineSetup, target: GpuTarget) -> None:
 
 
 def configure(setup: EngineSetup, target: GpuTarget) -> Any:
-    """vLLM's own configuration, unless this release lacks something that the set-up asks for.
+    """Returns vLLM's configuration, or raises NotChecked if this release lacks a needed feature.
 
     Call it, and use the engine, under the set-up's `engine_variables`.
     """
@@ -80,7 +80,7 @@ def _parameters(options: Mapping[str, Any]) -> Any:
 
 
 class Call:
-    """One call of `generate`, read by a task of the loop."""
+    """Makes one call of `generate`, and reads its outputs in a task on the event loop."""
 
     def __init__(
         self,
@@ -90,9 +90,9 @@ class Call:
         prompt: Sequence[int] | None,
         options: Mapping[str, Any],
     ) -> None:
-        """Without a prompt it is a stream, to be given chunks."""
+        """If `prompt` is None, the call is a stream, and `send` gives it its chunks."""
         self.received: list[tuple[int, float | None]] = []
-        """Tokens, with any log probability."""
+        """Each entry is a token and its log probability, if vLLM gave one."""
         self._chunks: asyncio.Queue[Any] = asyncio.Queue()
         source = self._stream() if prompt is None else {"prompt_token_ids": list(prompt)}
         self._task = loop.create_task(self._read(llm.generate(source, _parameters(options), name)))
@@ -113,7 +113,7 @@ class Call:
         self._chunks.put_nowait(None)
 
     def abort(self) -> None:
-        """As when a client hangs up."""
+        """Cancels the call, as happens when a client hangs up."""
         self._task.cancel()
 
     async def _stream(self) -> AsyncGenerator[Any]:

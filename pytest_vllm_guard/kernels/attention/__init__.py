@@ -1,4 +1,4 @@
-"""Causal attention, through FlashInfer's API and through vLLM's backends."""
+"""Checks causal attention, through FlashInfer's API and through vLLM's backends."""
 
 from pytest_vllm_guard.kernels.attention.case import AttentionCase
 from pytest_vllm_guard.kernels.attention.flashinfer_support import explaining_refusals

@@ -1,4 +1,4 @@
-"""An attention case that a library has planned. Both adapters return one."""
+"""Holds an attention case that a library has planned. Both adapters return a PlannedCall."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from pytest_vllm_guard.simulator.cuda.log import DeviceLog
 class Attended(NamedTuple):
     output: torch.Tensor
     log2_sums: torch.Tensor | None = None
-    """Each row's log-sum-exp in base 2, where the API gives it: [token, head]."""
+    """This is each row's log-sum-exp in base 2, as [token, head], if the API gives it."""
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,11 @@ class PlannedCall:
 
     inputs: Inputs
     plans: Sequence[Plan]
-    """They are in the order in which their kernels are launched."""
+    """The plans are in the order in which their kernels are launched."""
     run: Callable[[], Attended]
     multiplies_in_fp8: bool = False
     slowness: float = 1
-    """How many times longer its kernels take to emulate than the PTX executor would."""
+    """Emulating its kernels takes this many times as long as the PTX executor would take."""
 
     @property
     def emulation_cost(self) -> float:

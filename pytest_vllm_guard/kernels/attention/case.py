@@ -1,4 +1,4 @@
-"""One attention call, described without reference to any library's API."""
+"""Describes one attention call without reference to any library's API."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ Layout = Literal["HND", "NHD"]
 PageOrder = Literal["ordered", "shuffled", "high"]
 Logits = Literal["normal", "huge", "very_negative", "page_edge"]
 
-# vLLM's default, so that an overflow here is one that a server would have.
+# This is vLLM's default, so an overflow here is one that a server would have.
 DEFAULT_WORKSPACE_MIB = 394
 UNPAGED_APIS = ("ragged_prefill", "single_decode")
 
-# Drawing, paging and loading a key costs as much as so many queries attending to it.
+# Drawing, paging and loading a key costs as much as this many queries attending to it.
 _ROWS_TO_FILL_A_KEY = 128
 
 _PREFILL_BACKENDS = ("fa2", "fa3", "trtllm-gen", "auto")
@@ -40,7 +40,7 @@ _CHOICES = {
 
 @dataclass(frozen=True)
 class AttentionCase:
-    """Causal attention for a batch. Each request's queries are the last of its keys."""
+    """Describes causal attention for a batch. A request's queries are its last tokens."""
 
     api: Api
     backend: str
@@ -51,19 +51,19 @@ class AttentionCase:
     query_heads: int = 32
     kv_heads: int = 8
     dtype: DataType = "bf16"
-    """The type of the KV cache. With fp8, the backend decides that of the queries."""
+    """This is the KV cache's type. With fp8, the backend decides the type of the queries."""
     layout: Layout = "HND"
     page_order: PageOrder = "ordered"
     shared_prefix: int = 0
-    """Leading tokens that all requests have in common. Their full pages are shared."""
+    """All requests begin with this many tokens in common, and share their full pages."""
     window: int | None = None
-    """How many keys before its own a query sees."""
+    """A query sees this many keys before its own."""
     soft_cap: float | None = None
     cuda_graph: bool = False
     split_kv: bool = True
     workspace_mib: int = DEFAULT_WORKSPACE_MIB
     logits: Logits = "normal"
-    """The others stress softmax. With `page_edge`, one key beside a page's edge dominates."""
+    """Other values stress softmax. With `page_edge`, one key beside a page's edge dominates."""
 
     def __post_init__(self) -> None:
         for name, allowed in _CHOICES.items():
@@ -82,13 +82,13 @@ class AttentionCase:
 
     @property
     def size(self) -> int:
-        """A measure of the work, by which the smallest failing case is chosen."""
+        """Measures the work, so that a report can pick the smallest failing case."""
         pairs = zip(self.query_lens, self.kv_lens, strict=True)
         return sum((q + 1) * (kv + 1) for q, kv in pairs) * self.query_heads * self.head_size
 
     @property
     def work(self) -> int:
-        """What emulating it costs, in multiplications of attention on padded tiles."""
+        """Estimates the cost of emulating the case, in multiplications on padded tiles."""
         group = self.query_heads // self.kv_heads
         cells = sum(
             (_round_up(queries * group, 16) + _ROWS_TO_FILL_A_KEY) * _round_up(keys, 64)
@@ -119,7 +119,7 @@ class AttentionCase:
         return "-".join(part for part in parts if isinstance(part, str))
 
     def facts(self) -> dict[str, Any]:
-        """The case as flat JSON values, for run records and for matching known bugs."""
+        """Returns the case as flat JSON values, for run records and for matching known bugs."""
         return {
             **vars(self),
             "query_lens": list(self.query_lens),

@@ -104,7 +104,7 @@ def _cascade(case: AttentionCase, inputs: Inputs) -> _Planned:
 
 
 def read_cascade(wrapper: Any, table: PageTable, inputs: Inputs) -> list[Plan]:
-    """The requests' own level runs first."""
+    """Returns the plans in launch order. The level of the requests' own pages runs first."""
     levels = zip(wrapper._batch_prefill_wrappers, table.cascade_levels(), strict=True)
     return [read_plan(level, wanted, inputs, table.page_size) for level, wanted in levels][::-1]
 
@@ -121,7 +121,7 @@ def _batch_decode(case: AttentionCase, inputs: Inputs) -> _Planned:
         backend="fa2",
         **_graph_buffers(inputs, names, metadata),
     )
-    # Where plan() is not told of several queries a request, run() is.
+    # Some releases take the number of queries a request in run(), and not in plan().
     for_plan, for_run = _several_queries(case), {}
     if for_plan and not accepts(getattr(wrapper, "_plan_impl", wrapper.plan), *for_plan):
         for_plan, for_run = {}, _several_queries(case, wrapper.run)
@@ -166,7 +166,7 @@ def _single_decode(case: AttentionCase, inputs: Inputs) -> _Planned:
 
 def _trtllm(case: AttentionCase, inputs: Inputs) -> _Planned:
     require_trtllm_kernels(inputs.gpu)
-    # Asked for a head size that it has no kernel of at all, the launcher crashes.
+    # The launcher crashes if it has no kernel at all for the head size.
     is_unusual = case.head_size > HEAD_SIZE_ALWAYS_SUPPORTED
     if is_unusual and _has_trtllm_kernels() and not _has_trtllm_kernels(f"*H{case.head_size}*"):
         raise NotChecked(f"this FlashInfer has no head size {case.head_size}")
@@ -205,7 +205,7 @@ def _trtllm(case: AttentionCase, inputs: Inputs) -> _Planned:
 
 
 def require_trtllm_kernels(gpu: Gpu) -> None:
-    """Asks before FlashInfer tries, as it retries a download for half a minute."""
+    """Checks for the kernels first, because FlashInfer retries a download for half a minute."""
     may_download = not gpu.simulated and not os.environ.get("FLASHINFER_NO_DOWNLOAD")
     if not may_download and not _has_trtllm_kernels():
         raise NotChecked(NO_TRTLLM_KERNELS)
@@ -264,7 +264,7 @@ def _plan_options(wrapper: Any, inputs: Inputs) -> dict[str, Any]:
 
 
 def _graph_buffers(inputs: Inputs, names: list[str], metadata: Any) -> dict[str, Any]:
-    """A CUDA graph's wrapper copies each plan's metadata into buffers of the caller's."""
+    """Allocates the buffers into which a CUDA graph's wrapper copies each plan's metadata."""
 
     def buffer_for(value: Any) -> Any:
         if isinstance(value, list):

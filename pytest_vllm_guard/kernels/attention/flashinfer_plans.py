@@ -22,7 +22,7 @@ from pytest_vllm_guard.kernels.attention.plans import (
 )
 from pytest_vllm_guard.kernels.gpu import Gpu
 
-# The members of PrefillPlanInfo, PrefillPlanSM90Info and DecodePlanInfo, in scheduler.cuh.
+# These list the members of PrefillPlanInfo, PrefillPlanSM90Info and DecodePlanInfo (scheduler.cuh).
 _FA2_FIELDS = (
     *("blocks", "rows", "rows_offset", "query_tile", "requests", "query_tiles", "chunks"),
     *("merge_indptr", "output_indptr", "chunk_size", "values", "sums", "mask", "graph", "split"),
@@ -58,7 +58,7 @@ def _read_schedule(wrapper: Any, wanted: Requests, inputs: Inputs) -> Schedule:
 
 
 class _Workspace:
-    """A plan's fields, most of which are offsets into the wrapper's integer workspace."""
+    """Reads a plan's fields. Most are offsets into the wrapper's integer workspace."""
 
     def __init__(self, wrapper: Any, gpu: Gpu, names: tuple[str, ...]) -> None:
         values = [int(value) for value in wrapper._plan_info]
@@ -131,7 +131,7 @@ def _read_fa3(wrapper: Any, inputs: Inputs) -> PersistentSchedule:
     count = int(work_indptr[-1])
     return PersistentSchedule(
         kernel="PrefillWithKVCacheKernel",
-        query_tile=192 if inputs.case.head_size == 64 else 128,  # the kernels' own, not planned
+        query_tile=192 if inputs.case.head_size == 64 else 128,  # the kernels fix this size
         same_for_all_heads=bool(plan.fields["same_for_all_heads"]),
         work_indptr=work_indptr,
         tiles=np.stack([plan.integers(n, count) for n in ("requests", "query_tiles", "heads")], 1),

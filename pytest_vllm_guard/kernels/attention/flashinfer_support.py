@@ -1,4 +1,4 @@
-"""Which of FlashInfer's backends a GPU uses, and what each says that it does not support."""
+"""Says which of FlashInfer's backends a GPU uses, and what each declares unsupported."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def takes_fp8_queries(case: AttentionCase) -> bool:
 
 
 def is_supported(case: AttentionCase, gpu: GpuTarget) -> bool:
-    """False for what FlashInfer's API or documentation rules out in every release."""
+    """Returns False for a case that FlashInfer's API or documentation rules out in all releases."""
     if case.dtype == "bf16" and not gpu.has_bf16:
         return False
     if takes_fp8_queries(case) and case.logits in ("huge", "very_negative"):
@@ -58,7 +58,7 @@ def is_supported(case: AttentionCase, gpu: GpuTarget) -> bool:
 
 @contextlib.contextmanager
 def explaining_refusals(case: AttentionCase) -> Iterator[None]:
-    """Turns a backend's word that it cannot run a case into "not checked"."""
+    """Raises NotChecked in place of a backend's error that says it cannot run the case."""
     try:
         yield
     except (AssertionError, RuntimeError, ValueError) as error:

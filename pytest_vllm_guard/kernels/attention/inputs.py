@@ -1,4 +1,4 @@
-"""The tensors of a case: seeded where kernels run, and left untouched where they do not."""
+"""Makes the tensors of a case. They are seeded if kernels run, and uninitialised otherwise."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ from pytest_vllm_guard.kernels.seeds import seed_for
 
 FP8 = torch.float8_e4m3fn
 
-# The first element that a signed 32-bit offset cannot reach.
+# This is the first element that a signed 32-bit offset cannot reach.
 _HIGH_OFFSET = 1 << 31
 _DRAW_ROWS = 1 << 14
 
 
 def int32(values: Sequence[int] | np.ndarray) -> torch.Tensor:
-    """On the CPU."""
+    """Returns a CPU tensor."""
     return torch.from_numpy(np.array(values, dtype=np.int32))
 
 
@@ -47,7 +47,7 @@ class Inputs:
 
     @functools.cached_property
     def keys(self) -> torch.Tensor:
-        """Every request's, end to end: [token, head, element]."""
+        """Holds the keys of all requests end to end, as [token, head, element]."""
         return self._draw("keys", sum(self.case.kv_lens), self.case.kv_heads, self.kv_dtype)
 
     @functools.cached_property
@@ -55,7 +55,7 @@ class Inputs:
         return self._draw("values", sum(self.case.kv_lens), self.case.kv_heads, self.kv_dtype)
 
     def context_rows(self, starts: Sequence[int], ends: Sequence[int]) -> list[torch.Tensor]:
-        """Each request's keys and values from its start to its end, as a model produces them."""
+        """Returns each request's keys and values in its range, as a model would produce them."""
         case = self.case
         if not self.gpu.runs_kernels:
             shape = (sum(ends) - sum(starts), case.kv_heads, case.head_size)
@@ -78,7 +78,7 @@ class Inputs:
         return self.poisoned(shape, self.output_dtype, float("nan"))
 
     def poisoned(self, shape: Sequence[int], dtype: torch.dtype, poison: float) -> torch.Tensor:
-        """Memory that spoils the result if a kernel reads it, or fails to write it."""
+        """Returns memory that spoils the result if a kernel reads it, or fails to write it."""
         tensor = torch.empty(shape, dtype=dtype, device=self.gpu.device)
         if self.gpu.runs_kernels:
             with self.gpu.direct(tensor) as (own,):
@@ -86,14 +86,18 @@ class Inputs:
         return tensor
 
     def poison_cache(self, cache: torch.Tensor, table: PageTable, poison: float) -> None:
-        """On a simulated GPU, all that lies below high pages would take gigabytes of RAM."""
+        """Fills the cache with poison.
+
+        A simulated GPU skips most pages below the first one in use. With `high` pages, filling them
+        would take gigabytes of RAM.
+        """
         with self.gpu.direct(cache) as (own,):
             pages = table.by_page(own).view(self.kv_dtype)
             for part in (pages[:1], pages[table.first_page - 1 if self.gpu.simulated else 1 :]):
                 part.fill_(poison)
 
     def _draw(self, side: Side, tokens: int, heads: int, dtype: torch.dtype) -> torch.Tensor:
-        """Values that the cache's type holds exactly, so that quantising a query loses nothing."""
+        """Draws values that the cache's type holds exactly, so quantising a query loses nothing."""
         case = self.case
         tensor = torch.empty(tokens, heads, case.head_size, dtype=dtype, device=self.gpu.device)
         if not self.gpu.runs_kernels:
@@ -111,7 +115,7 @@ class Inputs:
 
 
 class PageTable:
-    """Where each request's tokens lie in a paged cache. Page 0 is left unused, as in vLLM."""
+    """Places each request's tokens in a paged cache. Page 0 is left unused, as in vLLM."""
 
     def __init__(self, case: AttentionCase, page_size: int) -> None:
         self.case = case
@@ -134,7 +138,7 @@ class PageTable:
         return Requests(self.case.query_lens[chosen], self.case.kv_lens[chosen], self.pages[chosen])
 
     def cascade_levels(self) -> tuple[Requests, Requests]:
-        """All queries against the shared pages, then each request against its own."""
+        """In the first level all queries see the shared pages. In the second, each sees its own."""
         case, shared = self.case, self.shared_pages
         prefix = shared * self.page_size
         return (
@@ -147,7 +151,7 @@ class PageTable:
         )
 
     def by_page(self, cache: torch.Tensor) -> torch.Tensor:
-        """With a row for each page. Some backends have keys and values on the first axis."""
+        """Views the cache with pages on the first axis, where some backends have K and V."""
         return cache if len(cache) == self.pool_size else cache.transpose(0, 1)
 
     def block_table(self) -> torch.Tensor:
@@ -157,7 +161,7 @@ class PageTable:
         return torch.from_numpy(table)
 
     def slots(self, starts: Sequence[int], ends: Sequence[int]) -> torch.Tensor:
-        """The cache rows of each request's tokens from its start to its end."""
+        """Returns the cache rows of each request's tokens, from its start to its end."""
         rows = []
         for pages, start, end in zip(self.pages, starts, ends, strict=True):
             page, within = np.divmod(np.arange(start, end), self.page_size)

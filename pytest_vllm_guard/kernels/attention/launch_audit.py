@@ -16,7 +16,7 @@ from pytest_vllm_guard.kernels.attention.plans import (
 from pytest_vllm_guard.simulator.cuda.log import DeviceLog, Launch
 
 _MERGE = re.compile("MergeStates")
-# Kernels around attention that have no plan: merges, the cache write, quantisation.
+# These kernels run around attention and have no plan: merges, the cache write, quantisation.
 _HELPER = re.compile("Merge|reshape_and_cache|quant|[rR]eduction|reduce_segments")
 
 

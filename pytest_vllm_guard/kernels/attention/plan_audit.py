@@ -92,7 +92,11 @@ def _chunks_for(
 
 
 def _audit_coverage(tiles: Integers, across: Integers, down: Integers, third: str) -> None:
-    """Request r needs each of `across[r]` query tiles with each of `down[r]` of something else."""
+    """Checks that each tile of the work runs exactly once.
+
+    Request r needs `across[r]` query tiles times `down[r]` KV chunks or heads. `third` says which
+    of the two.
+    """
     needed = across * down
     if len(tiles) != needed.sum():
         raise _fault(f"{len(tiles)} blocks will run, for {needed.sum()} tiles of work")

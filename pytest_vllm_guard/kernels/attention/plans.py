@@ -1,4 +1,4 @@
-"""A planner's decisions, read out of the library's private buffers by an adapter."""
+"""Describes a planner's decisions, which an adapter reads out of the library's private buffers."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ class Requests:
     query_lens: tuple[int, ...]
     kv_lens: tuple[int, ...]
     pages: tuple[Integers, ...] | None = None
-    """Each request's page numbers, for a paged cache."""
+    """With a paged cache, this holds each request's page numbers."""
 
 
 @dataclass(frozen=True)
 class Scratch:
-    """Where a plan that splits keys into chunks keeps its partial results."""
+    """Says where a plan that splits keys into chunks keeps its partial results."""
 
     chunk_size: int
     output_indptr: Integers
@@ -36,22 +36,25 @@ class Scratch:
 
 @dataclass(frozen=True)
 class TiledSchedule:
-    """FA2 and CUDA-core decode: a block for each (request, query tile, KV chunk)."""
+    """FA2 and CUDA-core decode run one block for each (request, query tile, KV chunk)."""
 
     kernel: str
     heads_axis: int
-    """The axis of the grid that counts KV heads."""
+    """This axis of the grid counts KV heads."""
     blocks: int
     query_tile: int | None
-    """Rows a tile, counting each query head of a group. None: a request is one tile."""
+    """A tile has this many rows, counting each query head of a group.
+
+    If it is None, each request is one tile.
+    """
     tiles: Integers
-    """A row of (request, query tile, KV chunk) for each block that is not masked off."""
+    """Each block that is not masked off has a row of (request, query tile, KV chunk)."""
     scratch: Scratch | None
 
 
 @dataclass(frozen=True)
 class PersistentSchedule:
-    """FA3: a list of (request, query tile, head) for each multiprocessor."""
+    """FA3 gives each multiprocessor a list of (request, query tile, head)."""
 
     kernel: str
     query_tile: int
@@ -64,7 +67,7 @@ class PersistentSchedule:
 
 @dataclass(frozen=True)
 class NoSchedule:
-    """A backend whose launcher divides the work by itself."""
+    """The backend's launcher divides the work by itself."""
 
     kernel: str
     heads_axis: int | None = None
@@ -77,12 +80,12 @@ Schedule = TiledSchedule | PersistentSchedule | NoSchedule
 
 @dataclass(frozen=True)
 class Plan:
-    """One attention kernel's share of a case. A schedule's `kernel` is a pattern for its name."""
+    """Holds one kernel's share of a case. A schedule's `kernel` is a pattern for its name."""
 
     wanted: Requests
     schedule: Schedule
     given: Requests | None = None
-    """The lengths and pages that the kernel will be handed, where the library derives them."""
+    """The kernel will get these lengths and pages. It is set if the library derives them."""
 
     @property
     def is_prebuilt(self) -> bool:

@@ -1,4 +1,4 @@
-"""Attention in plain fp32 torch, and the comparison of a kernel's output with it."""
+"""Computes attention in plain fp32 torch, and compares a kernel's output with it."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from pytest_vllm_guard.kernels.comparison import RELATIVE, largest_share, row_er
 _ALL_ROWS_UP_TO = 256
 _SAMPLED_ROWS = 32
 _TILE_EDGES = (16, 64, 128, 192)
-# fp32 knows a logit only to a share of its size, and a weight is off by as much as its logit.
+# A logit's fp32 error grows with its size, and becomes the relative error of its weight.
 _LOGIT_ERROR = 4 * torch.finfo(torch.float32).eps
 
 
 def rows_to_check(queries: int) -> list[int]:
-    """Every row of a short request; of a long one its ends, tile edges and a fixed sample."""
+    """Picks all rows of a short request, or a long one's ends, tile edges and a fixed sample."""
     if queries <= _ALL_ROWS_UP_TO:
         return list(range(queries))
     edges = {row for edge in _TILE_EDGES for row in (edge - 1, edge)}
@@ -36,7 +36,7 @@ def attend(
     keys: torch.Tensor,
     values: torch.Tensor,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The output and log-sum-exp of queries at `positions` of one request.
+    """Returns the output and log-sum-exp of the queries at `positions` of one request.
 
     Tensors are [token, head, element]. A row that sees no key has zeros, and minus infinity.
     """

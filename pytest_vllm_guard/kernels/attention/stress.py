@@ -1,4 +1,4 @@
-"""Bends normally distributed inputs so that softmax meets its hard cases."""
+"""Alters normally distributed inputs so that softmax meets its hard cases."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from pytest_vllm_guard.kernels.attention.case import AttentionCase
 Side = Literal["query", "keys", "values"]
 
 _HUGE_FACTOR = 16
-# With half of 64 elements, every product is below -70,000, and fp16 holds each factor.
+# Even at head size 64, every query-key product is below -70,000, yet fp16 holds each factor.
 _OPPOSED = 48
 _DOMINANT_QUERY, _DOMINANT_KEY = 8, 24
 
 
 def stress(case: AttentionCase, side: Side, drawn: torch.Tensor, start: int) -> torch.Tensor:
-    """`drawn` is [token, head, element], from token `start` of the batch on. It is changed."""
+    """Changes `drawn` in place. It is [token, head, element], from the batch's token `start`."""
     if side == "values" or case.logits == "normal":
         return drawn
     if case.logits == "huge":
@@ -37,7 +37,7 @@ def stress(case: AttentionCase, side: Side, drawn: torch.Tensor, start: int) -> 
 
 
 def dominant_keys(case: AttentionCase) -> list[int]:
-    """By turns, the first key of a request's last page and the key before that."""
+    """Picks the first key of a request's last page or, in every other request, the key before."""
     starts = itertools.accumulate(case.kv_lens, initial=0)
     return [
         start + max(0, (length - 1) // case.page_size * case.page_size - index % 2)

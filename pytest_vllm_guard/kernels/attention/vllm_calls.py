@@ -85,13 +85,16 @@ def prepare(case: AttentionCase, gpu: Gpu) -> PlannedCall:
 
 
 def _tritons_tiles_are_pages() -> bool:
-    """Until it had tiles of its own, the kernel read all of a page, as vLLM zeroes its cache."""
+    """Whether the kernel reads whole pages, as it did before it had tiles of its own.
+
+    That was safe because vLLM zeroes its cache.
+    """
     kernel = find("kernel_unified_attention_2d", "vllm.attention.ops.triton_unified_attention")
     return kernel is not None and "TILE_SIZE" not in kernel.arg_names
 
 
 def _decodes_first(case: AttentionCase) -> AttentionCase:
-    """The order in which the model runner hands a batch to this backend."""
+    """Orders the batch as the model runner does for this backend."""
     requests = sorted(zip(case.query_lens, case.kv_lens, strict=True), key=lambda r: r[0] > 1)
     query_lens, kv_lens = zip(*requests, strict=True)
     return dataclasses.replace(case, query_lens=query_lens, kv_lens=kv_lens)
@@ -178,7 +181,7 @@ def _read_plans(metadata: Any, table: PageTable, inputs: Inputs) -> list[Plan]:
         return [_plan_by_table(table.requests(), schedule, table.page_size, *given)]
     if getattr(metadata, "use_cascade", False):
         return flashinfer_calls.read_cascade(metadata.cascade_wrapper, table, inputs)
-    decodes = metadata.num_decodes  # they lead the batch, and run last
+    decodes = metadata.num_decodes  # decodes lead the batch, and run last
     parts = {"prefill": slice(decodes, None), "decode": slice(decodes)}
     return [
         _read_part(metadata, name, chosen, table, inputs)
@@ -267,7 +270,7 @@ def _write_cache(
     values: torch.Tensor,
     slots: torch.Tensor,
 ) -> None:
-    """Stands for the earlier steps, with the kernel that they would have used."""
+    """Writes what earlier steps would have cached, with the kernel that they would have used."""
     if hasattr(module.impl, "do_kv_cache_update"):
         module.impl.do_kv_cache_update(module, keys, values, cache, slots)
     else:

@@ -1,4 +1,4 @@
-"""One real vLLM attention layer, with vLLM's own configuration."""
+"""Builds one real vLLM attention layer, with vLLM's own configuration."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ from pytest_vllm_guard.core.probing import call_with_known, find, require
 from pytest_vllm_guard.core.variables import changed_variables
 
 LAYER_NAME = "model.layers.0.self_attn.attn"
-# The layer is given keys and values that are larger by these, and scales that undo it exactly.
-# With the defaults, a backend that dropped a scale would go unseen.
+# The layer gets keys and values multiplied by these factors, and scales that undo that exactly.
+# With the default scales, a backend that dropped one would go unseen.
 KEY_FACTOR, VALUE_FACTOR = 2.0, 4.0
 
 _DECLINES = re.compile(r"is not valid for this configuration|is not supported by the .* backend on")
@@ -59,9 +59,9 @@ class Layer:
     config: Any
     module: Any
     spec: Any
-    """The cache's specification, with the page size that the kernels see."""
+    """This specifies the cache, with the page size that the kernels see."""
     layout: Any
-    """vLLM's layout object, in releases that have one."""
+    """This is vLLM's layout object, or None in releases that have none."""
 
     @property
     def quantises_queries(self) -> bool:
@@ -83,7 +83,7 @@ class Layer:
             raise NotChecked(f"vLLM will not start with this: {error}") from error
 
     def new_cache(self, pages: int, device: torch.device) -> torch.Tensor:
-        """Allocated and viewed as the model runner does, and bound to the layer."""
+        """Allocates and views a cache as the model runner does, and binds it to the layer."""
         spec, backend = self.spec, self.module.attn_backend
         raw = torch.empty(spec.page_size_bytes * pages, dtype=torch.int8, device=device)
         if create_views := find("create_kv_cache_views", "vllm.v1.kv_cache_interface"):
@@ -144,7 +144,7 @@ def _build_layer(
 
 
 def _set_scale(module: Any, name: str, factor: float) -> None:
-    """As loading a checkpoint does: on the GPU, and in each copy that the release keeps."""
+    """Sets a scale as loading a checkpoint does: on the GPU, and in each copy that vLLM keeps."""
     for each in (name, f"{name}_cpu"):
         if hasattr(module, each):
             getattr(module, each).fill_(factor)
@@ -182,7 +182,7 @@ def _name_of(dtype: torch.dtype) -> str:
 
 
 def _model_config(settings: LayerSettings) -> dict[str, Any]:
-    """One rank's share of a model."""
+    """Returns the config.json of a model that has the size of one rank's share."""
     return {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
@@ -198,7 +198,7 @@ def _model_config(settings: LayerSettings) -> dict[str, Any]:
 
 @functools.cache
 def _register_model() -> None:
-    """Given only the class's name, vLLM starts a process to inspect it."""
+    """Registers the class itself. Given only its name, vLLM starts a process to inspect it."""
     from vllm import ModelRegistry
     from vllm.model_executor.models.llama import LlamaForCausalLM
 
@@ -235,7 +235,7 @@ def _cache_format(module: Any, config: Any) -> tuple[Any, Any]:
 
 
 def cache_description(module: Any, config: Any) -> Any:
-    """What a layer needs of the KV cache: a specification, or an object that holds one."""
+    """Returns the layer's KV cache specification, or an object that holds it."""
     for method in ("get_kv_cache_config", "get_kv_cache_spec"):
         if hasattr(module, method):
             return getattr(module, method)(config)
@@ -254,7 +254,7 @@ def cache_description(module: Any, config: Any) -> Any:
 
 
 def resolve_layout(config: Any, backends: list[Any], described: list[Any]) -> Any:
-    """vLLM's layout object, in releases that have one."""
+    """Returns vLLM's layout object, or None in releases that have none."""
     resolve = find("resolve_kv_cache_layout", BACKEND_UTILS)
     if resolve is None:
         return None

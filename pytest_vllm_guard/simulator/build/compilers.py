@@ -59,7 +59,7 @@ def _install_wrapper(folder: Path, name: str, wrapped: list[str]) -> None:
 
 
 def _check_that_nvcc_compiles(toolkit: Toolkit, folder: Path) -> None:
-    """One clear line now, rather than the same compiler error in every test."""
+    """Fails once with one clear line, so that every test does not show the same compiler error."""
     source = folder / "probe.cu"
     source.write_text("#include <cuda_bf16.h>\n__global__ void probe() {}\n")
     host = ["-ccbin", os.environ["CC"]] if "CC" in os.environ else []

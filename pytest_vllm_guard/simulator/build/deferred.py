@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 def resolve(symbol: bytes, folder: bytes) -> int | None:
-    """The address of a mangled function, or None after printing why there is none."""
+    """Returns the address of a mangled function, or None. A failed build prints its output."""
     name = symbol.decode()
     for part in sorted(Path(folder.decode()).iterdir(), key=lambda part: -_likeness(name, part)):
         build = subprocess.run(
@@ -29,7 +29,7 @@ def resolve(symbol: bytes, folder: bytes) -> int | None:
 
 
 def _likeness(symbol: str, part: Path) -> int:
-    """Only orders the search: a wrong guess costs time."""
+    """Guesses whether a part has the symbol, to order the search. A wrong guess only costs time."""
     mask = re.search(r"MaskModeE(\d+)", symbol)
     same_mask = mask is not None and part.name.endswith(f"_mask_{mask[1]}")
     return same_mask + (("Ragged" in symbol) == ("ragged" in part.name))

@@ -23,7 +23,7 @@ _MOST_COMPILERS = 8
 
 
 def vector_flags() -> tuple[str, ...]:
-    """They are part of the cache's key, so machines may share a cache."""
+    """Returns this CPU's vector flags. They are in the cache key, so machines may share a cache."""
     listed = re.search(r"^flags\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     has_all = listed and set(_VECTOR_FEATURES) <= set(listed[1].split())
     return tuple(f"-m{feature}" for feature in _VECTOR_FEATURES) if has_all else ()

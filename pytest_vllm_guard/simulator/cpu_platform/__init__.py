@@ -25,7 +25,7 @@ def platform_class() -> str:
 
 
 def is_our_gap(error: str) -> bool:
-    """Whether an engine died of having no GPU, which says nothing about vLLM."""
+    """Whether an engine died because it has no GPU, which says nothing about vLLM."""
     return bool(_GAPS.search(error))
 
 
@@ -35,7 +35,7 @@ def variables() -> dict[str, str]:
     return {
         "PYTHONPATH": prepend("PYTHONPATH", str(plugin)),
         "VLLM_PLUGINS": _PLUGIN,
-        "CUDA_VISIBLE_DEVICES": "",  # unset, vLLM would turn Triton off
+        "CUDA_VISIBLE_DEVICES": "",  # if this were unset, vLLM would turn Triton off
         "TRITON_INTERPRET": "1",
         "TORCHDYNAMO_DISABLE": "1",
         "OMP_NUM_THREADS": "1",

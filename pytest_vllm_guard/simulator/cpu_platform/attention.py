@@ -1,4 +1,4 @@
-"""Torch in place of the Triton backend's two kernels, which the interpreter runs too slowly.
+"""Replaces the Triton backend's two kernels with torch, as the interpreter runs them too slowly.
 
 They read and write the real cache, through the real block tables and slots.
 """

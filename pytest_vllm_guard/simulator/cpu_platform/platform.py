@@ -1,4 +1,4 @@
-"""What vLLM asks about the machine."""
+"""Answers vLLM's questions about the machine."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Stand-ins for CUDA's streams, events and transfers. All work is done by the time it is queued."""
+"""Replaces CUDA's streams, events and transfers. All work is done as soon as it is queued."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ def install() -> None:
     move = torch.Tensor.to
 
     def transfer(tensor: torch.Tensor, *arguments: Any, **options: Any) -> torch.Tensor:
-        """Between a host and a device the result never shares memory with its source."""
+        """Copies if `non_blocking` is set, as a host-device transfer never shares memory."""
         if options.get("non_blocking"):
             options["copy"] = True
         return move(tensor, *arguments, **options)

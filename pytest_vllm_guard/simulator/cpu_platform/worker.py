@@ -1,4 +1,4 @@
-"""vLLM's GPU worker, less the steps that need a device. Its CPU worker refuses speculation."""
+"""Runs vLLM's GPU worker without its device steps. vLLM's CPU worker refuses speculation."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _apply_bitmask = xgrammar.apply_token_bitmask_inplace
 
 
 def _apply_bitmask_to_rows(*tensors: torch.Tensor, indices: Any = None, **options: Any) -> None:
-    """Its GPU kernel takes the rows as a tensor, and its CPU kernel only as a list."""
+    """xgrammar's GPU kernel takes the rows as a tensor, but its CPU kernel needs a list."""
     rows = indices.tolist() if isinstance(indices, torch.Tensor) else indices
     _apply_bitmask(*tensors, indices=rows, **options)
 

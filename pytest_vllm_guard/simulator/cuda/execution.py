@@ -19,7 +19,7 @@ from pytest_vllm_guard.simulator.cuda.runtime import library
 
 _MOST_THREADS = 8
 _MOST_STEPS = 1 << 28
-"""In one block: some seconds' worth."""
+"""The PTX executor allows one block this many steps, which take some seconds."""
 _EXECUTOR_VARIABLE = "GUARD_SIMULATED_EXECUTOR"
 
 _skipping = contextvars.ContextVar("skipping", default=False)
@@ -28,14 +28,14 @@ _skipping = contextvars.ContextVar("skipping", default=False)
 @dataclass(frozen=True)
 class Ending:
     kind: str
-    """`fault`, `unknown` for what is not modelled, or `binary` for a lack of PTX."""
+    """The kind is `fault`, `unknown` (not modelled) or `binary` (the kernel has no PTX)."""
     kernel: str
     why: str
 
 
 @contextlib.contextmanager
 def executing(threads: int | None = None, executor: Path | None = None) -> Iterator[None]:
-    """Within this, kernels are executed from their PTX, in processes that start meanwhile too.
+    """Executes kernels from their PTX, here and in any process that starts meanwhile.
 
     After a kernel that does not finish, the others are only logged.
     """
@@ -84,7 +84,7 @@ def is_skipping() -> bool:
 
 
 def take_ending() -> Ending | None:
-    """The first kernel that ended early since the last call."""
+    """Returns the first kernel that ended early since the last call."""
     for line in log.take_endings():
         kind, kernel, why = line.split("\t", 2)
         return Ending(kind, short_name(kernel), why)
@@ -92,13 +92,13 @@ def take_ending() -> Ending | None:
 
 
 def short_name(mangled: str) -> str:
-    """Without its namespaces and template arguments."""
+    """Returns a kernel's name without its namespaces and template arguments."""
     (name,) = readable_names([mangled])
     return name.rpartition("::")[2]
 
 
 def _use(executor: str, threads: int | None) -> int | None:
-    """Returns the one that was in use."""
+    """Switches to this PTX executor, and returns the address of the one that was in use."""
     library().guard_limit_executor(threads or _share_of_cores(), ctypes.c_uint64(_MOST_STEPS))
     earlier: int | None = library().guard_swap_executor(_load(executor).guard_execute)
     return earlier

@@ -1,4 +1,4 @@
-"""What the simulated GPU was asked to do, by this process and by those that it started."""
+"""Reads what this process and its descendants asked the simulated GPU to do."""
 
 from __future__ import annotations
 
@@ -31,12 +31,12 @@ class DeviceLog:
 
     launches: tuple[Launch, ...] = ()
     refusals: tuple[str, ...] = ()
-    """Calls that a real GPU of this class would have failed."""
+    """A real GPU of this class would have failed these calls."""
     unmodelled: tuple[str, ...] = ()
     escapes: tuple[str, ...] = ()
-    """torch's own kernels, which should have run on the CPU and so computed nothing."""
+    """These kernels of torch were launched instead of run on the CPU, so they computed nothing."""
     estimated_occupancy: tuple[str, ...] = ()
-    """Kernels whose occupancy was asked for while their register count was unknown."""
+    """The occupancy of these kernels was asked for while their register count was unknown."""
     asked_about_clusters: bool = False
 
 
@@ -62,7 +62,7 @@ def take_log() -> DeviceLog:
 
 
 def take_endings() -> list[str]:
-    """One line for each kernel that the PTX executor could not finish."""
+    """Returns one line for each kernel that the PTX executor could not finish."""
     _read()
     return _unread.pop("ending", [])
 

@@ -1,4 +1,4 @@
-"""Python's handle on the stand-in runtime in this process."""
+"""Calls the stand-in runtime that is loaded in this process."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def scarce_clusters() -> Iterator[None]:
 
 
 def launch_compiled(name: str, grid: Sequence[int], threads: int, shared_memory: int) -> None:
-    """For a kernel that no library has registered."""
+    """Launches a kernel that no library has registered, such as one that Triton compiled."""
     library().guard_launch_compiled(name.encode(), *grid, threads, shared_memory)
 
 

@@ -26,7 +26,10 @@ def install(_torch: ModuleType) -> None:
 
 @functools.cache
 def _build_raiser() -> int | None:
-    """With its cache off, torch would pass on CUDA's error, and not raise OutOfMemoryError."""
+    """Builds the function that raises OutOfMemoryError, and returns its address.
+
+    With its caching allocator off, torch would pass on CUDA's own error instead.
+    """
     home = Path(torch.__file__).parent
 
     def build(folder: Path) -> None:

@@ -45,11 +45,11 @@ _library: Any = None
 
 
 def install(_torch: ModuleType) -> None:
-    global _library  # its registrations end with it
+    global _library  # the registrations last only as long as this object
     _library = torch.library.Library("aten", "IMPL")
     registered = torch._C._dispatch_get_registrations_for_dispatch_key("CUDA")
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that a kernel is being replaced
+        warnings.simplefilter("ignore")  # torch warns that a kernel is being replaced
         for name in {*registered, *_CHOOSE_THEIR_OWN_KERNEL}:
             if operation := _operation_with_a_kernel(name):
                 kernel = _SPECIAL.get(name.partition(".")[0], _CpuKernel)(operation)
@@ -74,7 +74,7 @@ class _CpuKernel:
         self._is_random = torch.Tag.nondeterministic_seeded in operation.tags
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with torch._C.DisableTorchFunction():  # as under `torch.set_default_device`
+        with torch._C.DisableTorchFunction():  # turns off modes such as set_default_device
             return self._run(args, kwargs)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Stands in for the kernel behind vLLM's cache write, which its wheel has as machine code only.
+"""Replaces the kernel behind vLLM's cache write, which its wheel has as machine code only.
 
 vLLM's own launcher runs. Then torch moves the rows, with the arguments that the launcher got.
 """

@@ -15,7 +15,7 @@ CPU = torch.device("cpu")
 
 
 def shadow(tensor: torch.Tensor) -> torch.Tensor:
-    """A CPU tensor over the same bytes. It is valid while the original lives."""
+    """Returns a CPU tensor over the same bytes. It is valid while the original lives."""
     if not tensor.is_cuda:
         return tensor
     storage = tensor.untyped_storage()
@@ -33,7 +33,7 @@ def shadow(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def as_array(tensor: torch.Tensor) -> NDArray[Any]:
-    """A NumPy view of an integer tensor, valid while that lives."""
+    """Returns a NumPy view of an integer tensor. It is valid while the tensor lives."""
     dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
     if not tensor.numel():
         return np.empty(tensor.shape, dtype)

@@ -1,4 +1,4 @@
-"""Runs as each Python below a simulated process starts, and puts it on the same simulated GPU.
+"""Runs as each descendant of a simulated process starts, and puts it on the same simulated GPU.
 
 A Python that lacks this package has only the stand-in, which then reports torch's kernels.
 """

@@ -29,7 +29,7 @@ _known: dict[str, Needs] = {}
 
 
 def compile_kernel(kernel: Any, arguments: dict[str, Any]) -> Any:
-    """Triton's own driver is left out, because it would first build a C extension."""
+    """Compiles without Triton's own driver, which would first build a C extension."""
     major, minor = torch.cuda.get_device_capability()
     driver = SimpleNamespace(
         get_current_device=lambda: 0,
@@ -41,7 +41,10 @@ def compile_kernel(kernel: Any, arguments: dict[str, Any]) -> Any:
 
 
 def needs_of(kernel: Any, arguments: dict[str, Any]) -> Needs:
-    """Triton also specialises on the values of integers. Here the first that come stand for all."""
+    """Returns the threads and shared memory that a launch needs, and caches the answer.
+
+    Triton also specialises on the values of integers. Here the first values seen count for all.
+    """
     variables = {each.name for each in kernel.params if not each.is_constexpr}
     deciding = [(name, _describe(value, name in variables)) for name, value in arguments.items()]
     capability = torch.cuda.get_device_capability()

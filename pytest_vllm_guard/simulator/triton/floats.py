@@ -1,6 +1,6 @@
 """Mends bf16 and fp8 in Triton's interpreter, which holds them as integers.
 
-As it comes, it multiplies bf16's raw bits, and it truncates where a GPU rounds.
+Unpatched, the interpreter multiplies bf16's raw bits, and truncates where a GPU rounds.
 """
 
 from __future__ import annotations

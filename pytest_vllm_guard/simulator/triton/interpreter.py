@@ -32,7 +32,7 @@ def interpret(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> 
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
-        if isinstance(cause, AssertionError):  # the kernel's own
+        if isinstance(cause, AssertionError):  # an assertion in the kernel itself failed
             raise
         # The kernel has compiled, so it is the interpreter that lacks something.
         name = kernel.fn.__name__
@@ -42,12 +42,12 @@ def interpret(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> 
 
 
 def prepare_for_cpu_tensors() -> None:
-    """For a process under TRITON_INTERPRET=1, which has no GPU and compiles nothing."""
+    """Prepares a process under TRITON_INTERPRET=1, which has no GPU and compiles nothing."""
     _apply(_languages()[0])
 
 
 class _InPlace(interpreter.GridExecutor):  # type: ignore[misc]
-    """Copying each tensor to the CPU and back would touch every page of a KV cache."""
+    """Runs on the shadows. Copying tensors to the CPU and back would touch a whole KV cache."""
 
     def __call__(self, **arguments: Any) -> None:
         convert = interpreter._implicit_cvt
@@ -78,7 +78,7 @@ def _interpreted(function: Any) -> Any:
 
 @functools.cache
 def _languages() -> tuple[list[_Change], list[_Change]]:
-    """The changes that fit Triton's language to the interpreter, and those that undo them.
+    """Returns the changes that fit Triton's language to the interpreter, and their inverses.
 
     Triton would work them out again at each call of a function, and older releases never undo them.
     """
@@ -112,7 +112,7 @@ def _apply(changes: list[_Change]) -> None:
 
 def _mend_the_language() -> None:
     tl.range = _loop
-    libdevice.log1p = lambda x: tl.log(x.to(tl.float64) + 1).to(x.dtype)  # it has no libdevice
+    libdevice.log1p = lambda x: tl.log(x.to(tl.float64) + 1).to(x.dtype)  # the interpreter lacks it
     # A kernel calls other jitted functions, and some of those as methods of a tensor.
     JITFunction.__call__ = lambda self, *args, **kwargs: _interpreted(self.fn)(*args, **kwargs)
     JITFunction.__get__ = lambda self, tensor, _owner=None: (
@@ -133,7 +133,7 @@ def _accept_bools() -> None:
 
 
 class _Index(int):
-    """Compiled, a loop's variable is a tensor. The interpreter's plain int has no `to`."""
+    """Gives a loop's variable the `to` method that it has as a tensor in a compiled kernel."""
 
     def to(self, dtype: Any) -> Any:
         return interpreter._implicit_cvt(int(self)).to(dtype)
