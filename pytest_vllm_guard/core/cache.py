@@ -21,7 +21,7 @@ PARTS = {
     "tools": "compiler wrappers",
     "toolkits": "NVIDIA's wheels, laid out as a toolkit",
     "triton": "what Triton needs to compile with no driver",
-    "crash-recorder": "the library that records a crash's stacks",
+    "crash-recorder": "the library that records a crash's stack traces",
     "witness": "that library, as earlier releases built it",
     "cpu-platform": "the engine suite's platform and caches",
     "models": "the tiny models",

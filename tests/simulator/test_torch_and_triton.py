@@ -53,6 +53,21 @@ TORCH = """
         out = torch.empty(size, device="cuda")
         assert torch.add(torch.ones(3, device="cuda"), 1, out=out) is out
         assert out.tolist() == [2, 2, 2]
+    @pytest.mark.filterwarnings("ignore:An output")
+    def test_only_the_output_is_resized():
+        values, order = torch.tensor([3, 1, 2], device="cuda"), torch.tensor([1, 2, 0]).cuda()
+        out = torch.empty(1, dtype=torch.int64, device="cuda")
+        torch.searchsorted(values, values, sorter=order, out=out)
+        assert (out.tolist(), order.tolist()) == ([2, 0, 1], [1, 2, 0])
+    def test_the_cache_write_in_any_mode(gpu):
+        from vllm import _custom_ops
+        rows = torch.tensor([1.0, 2.0, 4000.0]).view(3, 1, 1).repeat(1, 1, 16).half().cuda()
+        cache = torch.zeros(2, 1, 4, 1, 16, dtype=torch.uint8, device="cuda")
+        slots, scale = torch.tensor([2, -1, 0]).cuda(), torch.tensor(2.0).cuda()
+        with gpu.emulating(), torch.inference_mode():
+            _custom_ops.reshape_and_cache_flash(rows, rows, *cache, slots, "fp8", scale, scale)
+        stored = cache.view(torch.float8_e4m3fn).float()[:, 0, :, 0, 0]
+        assert stored.tolist() == [[448, 0, 0.5, 0]] * 2
     def test_what_cuda_does_in_its_own_way():
         x = torch.randn(1, 2, 8, 64).half()
         for call in (lambda t: F.scaled_dot_product_attention(t, t, t),
@@ -101,6 +116,15 @@ TRITON = """
     def test_emulated(gpu):
         with gpu.emulating(), torch.inference_mode():
             assert [summed(8), summed(16)] == [12, 24]  # it compiles again after it has interpreted
+    @triton.jit
+    def count_steps(out, end):
+        for _ in tl.range(0, end, step=4): tl.store(out, tl.load(out) + 1)
+    def test_a_step_given_by_name(gpu):
+        count_steps[(1,)](out := torch.zeros(1, device="cuda"), 12)
+        assert out.item() == 3
+    @triton.jit
+    def truncate(out): tl.store(out, tl.load(out).to(tl.bfloat16, fp_downcast_rounding="rtz"))
+    def test_bad_rounding(gpu): truncate[(1,)](torch.ones(1, device="cuda"))
     def test_a_thread(gpu):
         found = []
         thread = threading.Thread(target=lambda: found.append(summed(8)))
@@ -166,6 +190,7 @@ def test_a_users_own_triton_kernels(run_pytest, write, python):
     bad = bad_results(run)
     assert run.results["test_emulated[l4]"]["evidence"] == "emulated"
     assert bad["shared_memory"].startswith("failed: launch audit: the GPU would refuse a kernel")
+    assert bad["rounding"].startswith("error: Harness error: Triton's interpreter cannot run")
     assert bad["kernel"].startswith("failed: CompilationError")
     assert bad["assembly"].startswith("error: Harness error: Triton's interpreter cannot run local")
 

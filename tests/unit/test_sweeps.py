@@ -46,6 +46,11 @@ def test_each_class_gets_the_backends_it_uses(gpu_class, backends):
     assert {c.backend for c in cases_of(gpu_class, "quick") if c.api == "paged_prefill"} == backends
 
 
+def test_single_decode_has_one_query():
+    with pytest.raises(ValueError, match="query_lens must be"):
+        AttentionCase("single_decode", "fa2", (1, 1), (8, 8))
+
+
 def test_pairs_that_are_not_allowed_are_left_out():
     rows = list(cover_pairs({name: range(3) for name in "abcd"}, lambda row: row["a"] != row["b"]))
     assert len({(row["a"], row["b"]) for row in rows}) == 6

@@ -73,6 +73,8 @@ class AttentionCase:
             raise ValueError(f"with {self.api}, backend must be one of {', '.join(backends)}")
         if not self.kv_lens or len(self.query_lens) != len(self.kv_lens):
             raise ValueError("query_lens and kv_lens need one entry for each request")
+        if self.api == "single_decode" and tuple(self.query_lens) != (1,):
+            raise ValueError("with single_decode, query_lens must be (1,)")
         if min(self.page_size, self.head_size, self.query_heads, self.kv_heads) < 1:
             raise ValueError("page_size, head_size, query_heads and kv_heads must be positive")
         if self.query_heads % self.kv_heads:

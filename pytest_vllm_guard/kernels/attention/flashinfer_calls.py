@@ -165,6 +165,8 @@ def _single_decode(case: AttentionCase, inputs: Inputs) -> _Planned:
 
 
 def _trtllm(case: AttentionCase, inputs: Inputs) -> _Planned:
+    if case.soft_cap is not None or case.layout != "HND":
+        raise NotChecked("trtllm-gen takes no soft cap, and only an HND cache")
     require_trtllm_kernels(inputs.gpu)
     # The launcher crashes if it has no kernel at all for the head size.
     is_unusual = case.head_size > HEAD_SIZE_ALWAYS_SUPPORTED

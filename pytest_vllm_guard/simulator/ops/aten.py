@@ -88,7 +88,7 @@ class _CpuKernel:
             else:
                 result = self._compute(cpu_args, cpu_kwargs)
         except RuntimeError as error:
-            if "not resizable" in str(error) and call.make_room_in(kwargs):
+            if "not resizable" in str(error) and self._make_room_for_outputs(kwargs):
                 return self._run(args, kwargs)
             if _CPU_LACKS_IT.search(str(error)):
                 reason = str(error).partition(". ")[0]
@@ -97,6 +97,14 @@ class _CpuKernel:
                 ) from error
             raise
         return call.to_gpu(result)
+
+    def _make_room_for_outputs(self, kwargs: dict[str, Any]) -> bool:
+        """A shadow cannot grow, so an `out` that is too small gives up its memory."""
+        outputs = [kwargs[each.name] for each in self._operation._schema.arguments if each.is_out]
+        held = [each for each in outputs if each.is_cuda and each.untyped_storage().nbytes()]
+        for each in held:
+            each.set_()
+        return bool(held)
 
     def _compute(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
         # The dispatcher hands Python the 2 of `x % 2` as a number, which needs another overload.
@@ -142,17 +150,6 @@ class _Call:
             result.resize_(value.shape)
         shadow(result).copy_(value)
         return result
-
-    @staticmethod
-    def make_room_in(outputs: dict[str, Any]) -> bool:
-        """A shadow cannot grow, so an `out` that is too small gives up its memory."""
-        held = [
-            each for each in outputs.values() if isinstance(each, torch.Tensor) and each.is_cuda
-        ]
-        held = [each for each in held if each.untyped_storage().nbytes()]
-        for each in held:
-            each.set_()
-        return bool(held)
 
 
 class _Fill(_CpuKernel):

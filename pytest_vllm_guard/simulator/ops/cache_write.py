@@ -35,12 +35,17 @@ def _write_cache(dispatch_keys: Any, *args: Any) -> None:
     if not (execution.is_executing() and args[0].is_cuda):
         operation.redispatch(below, *args)
         return
-    if len(args) != 8 or args[5] not in _CACHE_TYPES:
+    if len(args) != 8 or args[5] not in _CACHE_TYPES or args[6].numel() != 1:
         raise HarnessError(f"we do not recognise the arguments of {operation._schema}")
     with execution.paused():
         operation.redispatch(below, *args)
     keys, values, key_cache, value_cache, slots = map(shadow, args[:5])
     key_scale, value_scale = map(shadow, args[6:])
     for rows, cache, scale in ((keys, key_cache, key_scale), (values, value_cache, value_scale)):
-        stored = (rows.float() / scale).to(torch.float8_e4m3fn) if args[5] == "fp8" else rows
-        write_rows(cache, slots, stored)
+        write_rows(cache, slots, _quantised(rows, scale) if args[5] == "fp8" else rows)
+
+
+def _quantised(rows: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    """The kernel saturates, where some releases of torch would give NaN."""
+    largest = torch.finfo(torch.float8_e4m3fn).max
+    return (rows.float() / scale).clamp(-largest, largest).to(torch.float8_e4m3fn)

@@ -25,7 +25,9 @@ _NARROW = {
 def install() -> None:
     cast, combine = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op
 
-    def casting(self: Any, source: Any, to: Any, _rounding: Any = None) -> Any:
+    def casting(self: Any, source: Any, to: Any, rounding: Any = None) -> Any:
+        if rounding is not None and rounding.name != "RTNE":
+            raise NotImplementedError(f"a conversion with the rounding mode {rounding.name}")
         if to.scalar.name in _NARROW:
             return _narrowed(_widened(source).data, to.scalar)
         return cast(self, _widened(source), to)

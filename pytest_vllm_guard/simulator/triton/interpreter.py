@@ -139,5 +139,9 @@ class _Index(int):
         return interpreter._implicit_cvt(int(self)).to(dtype)
 
 
-def _loop(*bounds: Any, **_hints: Any) -> Iterator[_Index]:
-    return map(_Index, range(*bounds))
+def _loop(
+    arg1: Any, arg2: Any = None, step: Any = None, *_: Any, **_hints: Any
+) -> Iterator[_Index]:
+    """The parameters have Triton's names, because a kernel may pass them by keyword."""
+    start, end = (0, arg1) if arg2 is None else (arg1, arg2)
+    return map(_Index, range(start, end, 1 if step is None else step))
