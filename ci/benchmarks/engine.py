@@ -44,10 +44,10 @@ def test_steps(engine, record_property):
         return call
 
     # vLLM's time is the driver's, less that of our listeners within it.
-    probe = engine.driver._probe
+    recorder = engine.driver._recorder
     engine.driver.advance = timed(engine.driver.advance, "vllm")
     for name in ("_note_orders", "_note_results", "_note_rows", "_note_tokens"):
-        setattr(probe, name, timed(getattr(probe, name), "vllm", -1))
+        setattr(recorder, name, timed(getattr(recorder, name), "vllm", -1))
     for number in range(4):
         engine.add(str(number), 4, max_tokens=100)
     timed(engine.wait, "all")()
