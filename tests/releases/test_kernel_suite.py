@@ -43,7 +43,7 @@ def test_the_newest_vllm_passes_the_quick_tier_and_says_it_was_simulated(run_sui
     kinds = {(r["case"]["backend"], r["case"]["dtype"]) for r in emulated}
     expected = set(itertools.product(backends, ("bf16", "fp16", "fp8")))
     assert kinds >= expected - {("native", "fp8")}  # vllm_fp8_query_without_trtllm
-    assert sum(result["case"]["api"] == "vllm" for result in passed) >= 100
+    assert sum(result["case"].get("api") == "vllm" for result in passed) >= 100
     fixed = {name for name, bug in run.record["known_bugs"].items() if bug["status"] == "fixed"}
     assert fixed >= {
         "vllm_27194",

@@ -23,6 +23,12 @@ def test_collection_sees_the_gpu_and_plain_tests_do_not(run_pytest, write, optio
     )
     run = run_pytest(*options)
     assert run.outcomes == {"test_gpu[b200-B200]": "passed", "test_plain": "passed"}
+
+
+def test_a_module_that_starts_cuda_can_still_be_forked(run_pytest, write):
+    write(AT_IMPORT)
+    run = run_pytest("--guard-gpu=sim", "-m", "l4")
+    assert run.outcomes == {"test_gpu[l4-L4]": "passed"}
     assert "afresh" not in run.output
 
 
