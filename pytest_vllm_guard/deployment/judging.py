@@ -14,16 +14,16 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import psutil
 
 from pytest_vllm_guard.core.errors import HarnessError, NotChecked
 from pytest_vllm_guard.core.findings import origin_of
 from pytest_vllm_guard.core.probing import recognising
 from pytest_vllm_guard.core.secrets import is_secret
 from pytest_vllm_guard.deployment import memory
-from pytest_vllm_guard.deployment.description import GIB, Deployment, Judgement, ServeCommand
+from pytest_vllm_guard.deployment.description import Deployment, Judgement, ServeCommand
 from pytest_vllm_guard.hardware.driver import driver_problem
 from pytest_vllm_guard.hardware.gpus import GpuTarget
+from pytest_vllm_guard.simulator.cluster import ignore_this_machines_memory
 from pytest_vllm_guard.simulator.environment import count_variables
 
 _NO_CONFIG = "give a folder that has its config.json with --model"
@@ -86,7 +86,7 @@ class _Start:
             if not torch.version.cuda:
                 raise NotChecked("this torch is not built for CUDA; install vLLM's CUDA wheel")
         if self._gpu.simulated:
-            _ignore_this_machines_memory()
+            ignore_this_machines_memory()
             self._found.notes.append("The driver and the host's memory were not checked.")
             return
         self._judge("driver", problem := driver_problem(torch.version.cuda))
@@ -193,12 +193,6 @@ class _Start:
             found.judgements.append(verdict)
         if found.settings["speculation"] and "ngram" not in found.settings["speculation"]:
             found.notes.append("The estimate leaves out the weights and cache of the drafter.")
-
-
-def _ignore_this_machines_memory() -> None:
-    # Some releases check --swap-space against RAM, and the server will run on another machine.
-    plenty = psutil.virtual_memory()._replace(total=GIB << 20, available=GIB << 20)
-    psutil.virtual_memory = lambda: plenty
 
 
 @contextlib.contextmanager

@@ -22,6 +22,7 @@ from pytest_vllm_guard.kernels.attention.vllm_layer import (
     default_dtype,
     resolve_layout,
 )
+from pytest_vllm_guard.simulator.cluster import join_absent_ranks
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Stage:
 def build_stages(config: Any) -> list[Stage]:
     stages: list[Stage] = []
     with set_current_vllm_config(config):
-        _join_absent_ranks(config.parallel_config)
+        _lay_out_groups(config.parallel_config)
         pipeline = parallel_state.get_pp_group()
         for index, rank in enumerate(pipeline.ranks):
             pipeline.rank, pipeline.rank_in_group = rank, index
@@ -46,25 +47,11 @@ def build_stages(config: Any) -> list[Stage]:
     return stages
 
 
-def _join_absent_ranks(parallel: Any) -> None:
-    """Lets vLLM lay out its own process groups, over a fake torch backend with no peers."""
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
+def _lay_out_groups(parallel: Any) -> None:
+    """vLLM makes its own process groups, as it would if the other ranks were there."""
     if getattr(parallel, "enable_elastic_ep", False):
         raise NotChecked("elastic expert parallelism needs its other ranks")
-    size = parallel.world_size * parallel.data_parallel_size
-    torch.distributed.init_process_group("fake", rank=0, world_size=size, store=FakeStore())
-    new_group = torch.distributed.new_group
-    torch.distributed.new_group = lambda ranks=None, *_, **__: new_group(ranks, backend="fake")
-
-    class Unconnected(parallel_state.GroupCoordinator):  # type: ignore[misc]
-        def __init__(self, **options: Any) -> None:
-            options.update(use_device_communicator=False, use_message_queue_broadcaster=False)
-            super().__init__(**options)
-
-    parallel_state.GroupCoordinator = Unconnected
-    parallel_state._WORLD = parallel_state.init_world_group(list(range(size)), 0, "fake")
-    parallel_state._NODE_COUNT = 1
+    join_absent_ranks(parallel.world_size * parallel.data_parallel_size)
     call_with_known(
         parallel_state.initialize_model_parallel,
         tensor_model_parallel_size=parallel.tensor_parallel_size,

@@ -56,7 +56,7 @@ def test_every_dist_mode(run_pytest, write, dist):
 
 @pytest.fixture
 def ssh_config(tmp_path):
-    """Of a real sshd on loopback, which the names `one` and `two` both reach."""
+    """Starts a real sshd on loopback, which the names `one` and `two` both reach."""
     sshd = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
     if sshd is None:
         pytest.skip("needs sshd; on Debian, install openssh-server")

@@ -48,7 +48,7 @@ def home():
 
 @pytest.fixture
 def python(home):
-    """Of an empty environment."""
+    """Gives the Python of an empty environment."""
     base = "/usr/bin/python3" if Path("/usr/bin/python3").exists() else sys.executable
     run(UV, "venv", "--python", base, home / "venv").check_returncode()
     return home / "venv/bin/python"
