@@ -55,23 +55,22 @@ class Gpu:
         if not self._may_emulate:
             raise NotChecked("the test needs its kernels executed, and --guard-emulate is 0")
         self._is_emulating, launches = True, runtime.count_launches()
+        executed = runtime.count_executed()
         try:
             with execution.executing(**options):
                 yield
             self._raise_what_kernels_met()
             if runtime.count_launches() > launches:
-                self._note_emulation()
+                self.emulations.append(True)
         except Exception as error:
             if not isinstance(error, CheckFailed):  # a failed audit has already named the cause
                 self._raise_what_kernels_met()
             raise
         finally:
+            if runtime.count_executed() > executed:
+                self.checks.add("kernel-faults")
             execution.take_ending()
             self._is_emulating = False
-
-    def _note_emulation(self) -> None:
-        self.emulations.append(True)
-        self.checks.add("kernel-faults")
 
     def _raise_what_kernels_met(self) -> None:
         __tracebackhide__ = True
@@ -82,7 +81,7 @@ class Gpu:
             raise NoPtx(f"the kernel {ending.kernel} is machine code only")
         if ending.kind == "unknown":
             raise NotChecked(f"the PTX executor does not know {ending.why}")
-        self._note_emulation()
+        self.emulations.append(True)
         raise CheckFailed("kernel", f"{ending.kernel}: {ending.why}")
 
     @contextlib.contextmanager
@@ -133,6 +132,8 @@ class Gpu:
         if taken.escapes:
             name = execution.short_name(taken.escapes[0])
             raise Escaped(f"torch launched its own {name}, which the simulated GPU cannot run")
+        if taken.gaps:
+            raise HarnessError(taken.gaps[0])
         if taken.unmodelled:
             raise HarnessError(f"the simulated GPU does not model {taken.unmodelled[0]}")
         return taken

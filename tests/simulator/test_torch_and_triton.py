@@ -96,7 +96,8 @@ TORCH = """
         with gpu.emulating(): torch.cuda._sleep(1)
     def test_bad_operation():
         x = torch.ones(1, 1, 8, 64, device="cuda").half()
-        torch.ops.aten._scaled_dot_product_flash_attention(x, x, x)
+        with pytest.raises(Exception):  # catching it must not make the test pass
+            torch.ops.aten._scaled_dot_product_flash_attention(x, x, x)
     def test_bad_product(gpu):
         with gpu.emulating(): ctypes.CDLL(None).cublasGemmEx()
     def test_bad_cublas_call(): ctypes.CDLL(None).cublasSaxpy_v2()
@@ -125,6 +126,19 @@ TRITON = """
     @triton.jit
     def truncate(out): tl.store(out, tl.load(out).to(tl.bfloat16, fp_downcast_rounding="rtz"))
     def test_bad_rounding(gpu): truncate[(1,)](torch.ones(1, device="cuda"))
+    @triton.jit
+    def as_compiled(out, table, start):
+        for j in range(start, start + 1):
+            tl.store(out, j * 65536)
+            tl.store(out + 1, (j - start - 3) // 2)
+            tl.store(out + 2, j.to(tl.int64) * 65536)
+        tl.store(out + 3, tl.load(tl.load(table).to(tl.pointer_type(tl.bfloat16))) * 2)
+    def test_loops_tables_and_bf16_constants(gpu):
+        out, far = torch.zeros(4).long().cuda(), torch.tensor([3.5]).bfloat16().cuda()
+        as_compiled[(1,)](out, torch.tensor([far.data_ptr()]).cuda(), 65536)
+        assert out.tolist() == [0, -1, 1 << 32, 7]
+    def test_a_cpu_tensor_is_refused(gpu):
+        with pytest.raises(ValueError, match="cpu tensor"): count_steps[(1,)](torch.zeros(1), 1)
     def test_a_thread(gpu):
         found = []
         thread = threading.Thread(target=lambda: found.append(summed(8)))

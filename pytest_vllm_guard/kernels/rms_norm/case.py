@@ -9,6 +9,7 @@ Backend = Literal["cuda", "triton"]
 DataType = Literal["bf16", "fp16"]
 
 EPSILON = 1e-6
+_LARGEST_FP16_SCALE = 5000
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class RmsNormCase:
                 raise ValueError(f"{name} must be one of {', '.join(get_args(kind))}")
         if min(self.tokens, self.hidden_size) < 1 or not self.scale > 0:
             raise ValueError("tokens, hidden_size and scale must be positive")
+        if self.dtype == "fp16" and self.scale > _LARGEST_FP16_SCALE:
+            raise ValueError(f"with fp16, a scale over {_LARGEST_FP16_SCALE} overflows the input")
         if self.residual and self.backend != "cuda":
             raise ValueError("only the cuda backend adds a residual")
 

@@ -35,6 +35,8 @@ class DeviceLog:
     unmodelled: tuple[str, ...] = ()
     escapes: tuple[str, ...] = ()
     """These kernels of torch were launched instead of run on the CPU, so they computed nothing."""
+    gaps: tuple[str, ...] = ()
+    """These are the messages of the harness errors that the simulator has raised."""
     estimated_occupancy: tuple[str, ...] = ()
     """The occupancy of these kernels was asked for while their register count was unknown."""
     asked_about_clusters: bool = False
@@ -56,6 +58,7 @@ def take_log() -> DeviceLog:
         refusals=tuple(_unread.pop("refused", ())),
         unmodelled=tuple(_unread.pop("unmodelled", ())),
         escapes=tuple(_unread.pop("escaped", ())),
+        gaps=tuple(_unread.pop("gap", ())),
         estimated_occupancy=tuple(_unread.pop("estimated", ())),
         asked_about_clusters=bool(_unread.pop("clusters", ())),
     )

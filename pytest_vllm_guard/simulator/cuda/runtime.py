@@ -21,6 +21,7 @@ def library() -> ctypes.CDLL:
     loaded.guard_take_log.restype = ctypes.c_char_p
     loaded.guard_pause.restype = ctypes.c_bool
     loaded.guard_count_launches.restype = ctypes.c_uint64
+    loaded.guard_count_executed.restype = ctypes.c_uint64
     loaded.guard_swap_executor.restype = ctypes.c_void_p
     loaded.guard_host_address.restype = ctypes.c_void_p
     loaded.guard_host_address.argtypes = [ctypes.c_void_p]
@@ -61,3 +62,13 @@ def allow_forks(allowed: bool) -> None:
         library().guard_hold_fork_handlers()
     else:
         library().guard_release_fork_handlers()
+
+
+def count_executed() -> int:
+    return int(library().guard_count_executed())
+
+
+def gap(message: str) -> HarnessError:
+    """Logs it too, so the test learns of it from a child process, or if the error is caught."""
+    library().guard_report_gap(" ".join(message.split()).encode(errors="replace"))
+    return HarnessError(message)

@@ -13,8 +13,7 @@ from typing import Any
 
 import torch
 
-from pytest_vllm_guard.core.errors import HarnessError
-from pytest_vllm_guard.simulator.cuda.runtime import clear
+from pytest_vllm_guard.simulator.cuda.runtime import clear, gap
 from pytest_vllm_guard.simulator.ops import generators
 from pytest_vllm_guard.simulator.ops.shadows import CPU, shadow
 
@@ -92,7 +91,7 @@ class _CpuKernel:
                 return self._run(args, kwargs)
             if _CPU_LACKS_IT.search(str(error)):
                 reason = str(error).partition(". ")[0]
-                raise HarnessError(
+                raise gap(
                     f"the simulated GPU cannot run torch's {self._operation.name()}: {reason}"
                 ) from error
             raise
@@ -140,7 +139,7 @@ class _Call:
         if not isinstance(value, torch.Tensor):
             return value
         if value.layout != torch.strided or value.is_quantized:
-            raise HarnessError("the simulated GPU has no sparse or quantised tensors of torch")
+            raise gap("the simulated GPU has no sparse or quantised tensors of torch")
         if id(value) not in self._originals:
             result = torch.empty_like(value, device=self._device or "cuda")
         elif (result := self._originals[id(value)][1]).shape == value.shape:

@@ -45,6 +45,7 @@ def install() -> None:
     InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = casting
     InterpreterBuilder.binary_op = combining
     InterpreterBuilder.create_dot = multiplying
+    InterpreterBuilder.get_bf16 = lambda _, value: _narrowed(np.array([value]), tl.bfloat16)
 
 
 def _widened(handle: Any) -> Any:

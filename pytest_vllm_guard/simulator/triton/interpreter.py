@@ -12,9 +12,8 @@ import triton.language as tl
 from triton.language.extra import libdevice
 from triton.runtime import JITFunction, interpreter
 
-from pytest_vllm_guard.core.errors import HarnessError
-from pytest_vllm_guard.simulator.cuda.runtime import host_address
-from pytest_vllm_guard.simulator.triton import floats
+from pytest_vllm_guard.simulator.cuda.runtime import gap, host_address
+from pytest_vllm_guard.simulator.triton import floats, loops
 
 _ABSENT = object()
 _Change = tuple[Any, str, Any]
@@ -24,6 +23,8 @@ def interpret(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> 
     """The kernel works in place, on the simulated GPU's memory."""
     __tracebackhide__ = True
     floats.install()
+    loops.install()
+    interpreter.InterpreterBuilder.create_int_to_ptr = _to_pointers
     for_interpreter, for_compiler = _languages()
     _apply(for_interpreter)
     try:
@@ -36,7 +37,7 @@ def interpret(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> 
             raise
         # The kernel has compiled, so it is the interpreter that lacks something.
         name = kernel.fn.__name__
-        raise HarnessError(f"Triton's interpreter cannot run {name}: {cause!r}") from error
+        raise gap(f"Triton's interpreter cannot run {name}: {cause!r}") from error
     finally:
         _apply(for_compiler)
 
@@ -44,6 +45,12 @@ def interpret(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> 
 def prepare_for_cpu_tensors() -> None:
     """Prepares a process under TRITON_INTERPRET=1, which has no GPU and compiles nothing."""
     _apply(_languages()[0])
+
+
+def _to_pointers(_builder: Any, addresses: Any, to: Any) -> Any:
+    """A kernel may load device addresses from a table. The interpreter needs their shadows'."""
+    translate = np.vectorize(lambda each: int(each) and host_address(int(each)), [np.uint64])
+    return interpreter.TensorHandle(translate(addresses.data), to.scalar)
 
 
 class _InPlace(interpreter.GridExecutor):  # type: ignore[misc]

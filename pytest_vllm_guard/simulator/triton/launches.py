@@ -42,12 +42,21 @@ def _launch(kernel: Any, *positional: Any, grid: Any, warmup: bool, **named: Any
         size = tuple(map(int, grid({**defaults, **arguments}) if callable(grid) else grid))
         if 0 in size:
             return None
+        _refuse_cpu_tensors(arguments)
         needs = compiler.needs_of(kernel, arguments)
         with execution.paused():
             runtime.launch_compiled(kernel.fn.__name__, (*size, 1, 1)[:3], *needs)
         if not execution.is_skipping():
             interpret(kernel, size, arguments)
     return None
+
+
+def _refuse_cpu_tensors(arguments: dict[str, Any]) -> None:
+    for name, value in arguments.items():
+        if torch.is_tensor(value) and value.is_cpu and value.numel() and not value.is_pinned():
+            raise ValueError(
+                f"Pointer argument {name} cannot be accessed from Triton (cpu tensor?)"
+            )
 
 
 def _first_config_that_fits(tuner: Any, named: dict[str, Any]) -> list[Any]:

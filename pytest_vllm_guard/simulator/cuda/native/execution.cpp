@@ -11,7 +11,7 @@ namespace {
 ptx::Execute executor = nullptr;
 unsigned host_threads;
 uint64_t most_steps;
-uint64_t launches = 0;
+uint64_t launches = 0, executed = 0;
 thread_local bool paused = false;
 
 // How nvcc embeds device code: a wrapper points to a header, which its entries follow.
@@ -71,6 +71,7 @@ void execute(const Kernel& kernel, const LaunchShape& shape, void** arguments) {
       shared_memory, arguments,   regions.data(),           regions.size(),
       host_threads,  most_steps};
   const char* why;
+  ++executed;
   const ptx::Ending result = executor(&job, &why);
   if (result != ptx::Ending::kFinished) {
     stop(result == ptx::Ending::kFault ? "fault" : "unknown", kernel, why);
@@ -90,6 +91,8 @@ ptx::Execute guard_swap_executor(ptx::Execute function) {
 bool guard_pause(bool pause) { return std::exchange(guard::paused, pause); }
 
 uint64_t guard_count_launches() { return guard::launches; }
+
+uint64_t guard_count_executed() { return guard::executed; }
 
 void guard_limit_executor(unsigned threads, uint64_t steps) {
   guard::host_threads = threads;

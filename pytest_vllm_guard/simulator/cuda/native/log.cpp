@@ -83,6 +83,10 @@ const char* guard_take_log() {
   return taken.c_str();
 }
 
+void guard_report_gap(const char* message) {
+  guard::report_problem(guard::join("\t", "gap", message));
+}
+
 int guard_unmodelled(const char* call) {
   guard::report_problem(guard::join("\t", "unmodelled", call));
   // The runtime and the driver give "not supported" the same number.
