@@ -1,5 +1,8 @@
 """However a test reaches torch or Triton, it meets the same simulated GPU."""
 
+import random
+import subprocess
+
 import pytest
 
 from ci.maintain.running import python_of
@@ -222,3 +225,19 @@ def test_the_cute_dsl_generates_nothing(run_pytest, write):
     """)
     run = run_pytest("--guard-gpu=sim", "--guard-mode=reuse", python=python_of(NEWEST))
     assert ["CuTe DSL" in result["reason"] for result in run.results.values()] == [True, True]
+
+
+def test_a_first_compilation_may_follow_a_kernel_that_needed_none(write):
+    """The second run finds its first kernel in the cache, so the interpreter comes first."""
+    script = write("""
+        from pytest_vllm_guard.simulator import activate
+        activate("l4")
+        import sys, torch, triton, triton.language as tl
+        @triton.jit
+        def least(out, limit, NUMBER: tl.constexpr): tl.store(out, min(limit, NUMBER))
+        for number in sys.argv[1:]:
+            least[(1,)](out := torch.ones(1).int().cuda(), 2, int(number))
+            assert out.item() == 2
+    """)
+    for numbers in (["3"], ["3", str(random.randrange(4, 1 << 30))]):
+        subprocess.run([python_of(OLD), script, *numbers], check=True)

@@ -1,4 +1,4 @@
-// Small kernels for the PTX executor's tests. tests/simulator/test_executor.py says what each should give.
+// Small kernels for tests/simulator/test_executor.py, which says what each should give.
 #include <cstdint>
 
 #define KERNEL extern "C" __global__ void

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -89,6 +90,8 @@ def _languages() -> tuple[list[_Change], list[_Change]]:
 
     Triton would work them out again at each call of a function, and older releases never undo them.
     """
+    # The compiler binds parts of the language as it is imported, and must get the originals.
+    importlib.import_module("triton.compiler.code_generator")
     owners = [tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.core.tensor_descriptor_base]
     owners += [libdevice, JITFunction]
     before = [dict(vars(owner)) for owner in owners]
