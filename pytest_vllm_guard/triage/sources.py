@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import bz2
+import codecs
 import contextlib
 import gzip
 import io
+import itertools
 import lzma
 import re
 import sys
@@ -21,8 +23,6 @@ from pytest_vllm_guard.core.errors import SetupError
 STANDARD_INPUT = "-"
 
 _BLOCK_BYTES = 1 << 20
-# One character outside ASCII slows the decoding of its whole piece, so pieces are small.
-_PIECE_BYTES = 1 << 15
 _SAMPLE_BYTES = 1 << 14
 _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -52,7 +52,7 @@ def blocks_of(path: str) -> Iterator[bytes]:
             for magic, decompress in _DECOMPRESSORS.items():
                 if start.startswith(magic):
                     stream = files.enter_context(decompress(stream))
-            yield from _as_text(_read(stream), name)
+            yield from _as_text(_as_utf8(_in_blocks(_read(stream))), name)
     except OSError as error:
         raise SetupError(
             f"cannot read {name}: {error.strerror or error}; give a log file"
@@ -64,7 +64,7 @@ def blocks_of(path: str) -> Iterator[bytes]:
 def _read(stream: io.BufferedIOBase) -> Iterator[bytes]:
     """A truncated archive yields as much as can be read."""
     with contextlib.suppress(EOFError):
-        while piece := stream.read1(_PIECE_BYTES):
+        while piece := stream.read1(_BLOCK_BYTES):
             yield piece
 
 
@@ -78,10 +78,18 @@ def _in_blocks(pieces: Iterator[bytes]) -> Iterator[bytes]:
     yield b"".join(block)
 
 
-def _as_text(pieces: Iterator[bytes], name: str) -> Iterator[bytes]:
-    texts, _ = webencodings.iter_decode(pieces, webencodings.UTF8)
+def _as_utf8(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    """The scanner searches bytes, so a log that is UTF-8 already is not decoded."""
+    first = next(blocks)
+    texts, encoding = webencodings.iter_decode(itertools.chain([first], blocks), webencodings.UTF8)
+    if encoding is webencodings.UTF8:
+        return itertools.chain([first.removeprefix(codecs.BOM_UTF8)], blocks)
+    return map(str.encode, texts)
+
+
+def _as_text(blocks: Iterator[bytes], name: str) -> Iterator[bytes]:
     line_end = None
-    for block in _in_blocks(map(str.encode, texts)):
+    for block in blocks:
         # A log that was rotated in place has NUL bytes, and so has UTF-16 with no byte order mark.
         if b"\0" in block:
             block = block.replace(b"\0", b"")

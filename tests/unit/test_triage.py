@@ -42,6 +42,7 @@ FORMS = {
     "pasted": lambda text: text.replace(" ", "\N{NO-BREAK SPACE}").encode(),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
+    "utf8_with_mark": lambda text: text.encode("utf-8-sig"),
     "utf16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf16_no_mark": lambda text: text.encode("utf-16-le"),
     "gzip": lambda text: gzip.compress(text.encode()),
