@@ -56,7 +56,8 @@ def test_a_users_own_server_is_soaked_and_a_harmless_signal_is_no_fault(run_pyte
     source = f"""
 import shlex
 from pytest_vllm_guard.engine.adapters.settings import serve_arguments
-from pytest_vllm_guard.datatypes.engines import *
+from pytest_vllm_guard.datatypes.engines import EngineSetup
+from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM
 print(shlex.join(serve_arguments({setup!r}, CPU_PLATFORM)))
 """
     flags = subprocess.check_output([python_of(NEWEST), "-c", source], text=True).splitlines()[-1]
@@ -83,7 +84,7 @@ def test_async_engine_gives_the_real_object(run_pytest, write):
 def test_a_search_that_shows_nothing_does_not_pass(run_pytest, write):
     write("""
         import os, pytest
-        from pytest_vllm_guard.core.errors import CheckFailed, NotChecked
+        from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
         def test_declined(engine, search_scenarios):
             def play(actions): raise NotChecked("declined")
             engine.play = play

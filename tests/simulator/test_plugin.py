@@ -182,7 +182,7 @@ def test_a_bad_marker_is_named(run_pytest, write, marker, complaint):
 def test_a_different_symptom_fails_and_one_cause_is_shown_once(run_pytest, write, tmp_path):
     write("""
         import pytest
-        from pytest_vllm_guard.kernels.attention.case import AttentionCase
+        from pytest_vllm_guard.datatypes.cases import AttentionCase
         CASES = [AttentionCase("single_decode", "cuda-core", (1,), (keys,), kv_heads=32)
                  for keys in (4096, 300, 1000)]
         @pytest.mark.known_bug("flashinfer_1027")
