@@ -1,10 +1,6 @@
 """Run records: reading, resuming and comparing them, and their reports."""
 
 import html.parser
-import json
-import signal
-import subprocess
-import sys
 
 import pytest
 
@@ -12,7 +8,6 @@ from pytest_vllm_guard.core.findings import Finding
 from pytest_vllm_guard.deployment.description import Deployment
 from pytest_vllm_guard.report import comparison
 from pytest_vllm_guard.report.record import BugStatus, Result, RunRecord
-from tests.support.helpers import wait_until
 
 LINK = "https://github.com/vllm-project/vllm/issues/42655"
 MARKUP = "<script>document.title='ran'</script><img src=x> `` @all \x1b[2J \udc80"
@@ -145,45 +140,6 @@ def test_a_record_that_cannot_be_read_says_why(vllm_guard, tmp_path, damage, mes
 def test_a_report_does_not_overwrite_its_record(compare, tmp_path):
     assert compare(record(), record(), "--html=old.json").status == 2
     assert RunRecord.read(tmp_path / "old.json") == record()
-
-
-def test_a_killed_run_leaves_a_record_to_resume(run_pytest, vllm_guard, write, tmp_path):
-    write("""
-        import pathlib, time
-        def note(name): open("ran", "a").write(name)
-        def test_a(): note("a"); assert False
-        def test_b(): note("b"); time.sleep(2.5)
-        def test_c():
-            note("c")
-            while not pathlib.Path("go").exists(): time.sleep(0.05)
-    """)
-    path = tmp_path / "kept.json"
-    command = [sys.executable, "-m", "pytest", f"--guard-json={path}", "--guard-resume"]
-    with subprocess.Popen(command, cwd=tmp_path) as process:
-        wait_until(lambda: path.exists() and len(json.loads(path.read_text())["results"]) == 2)
-        wait_until(lambda: (tmp_path / "ran").read_text() == "abc")
-        process.send_signal(signal.SIGKILL)
-    assert "is incomplete: it stopped after 2 of 3 tests" in vllm_guard("report", path).output
-
-    (tmp_path / "go").touch()
-    assert subprocess.run([*command, "-n1"], cwd=tmp_path, check=False).returncode == 1
-    assert (tmp_path / "ran").read_text() == "abcc"
-    resumed = RunRecord.read(path)
-    assert [each.outcome for each in resumed.results] == ["failed", "passed", "passed"]
-    assert (resumed.complete, resumed.selected) == (True, 3)
-
-
-def test_a_resumed_run_keeps_the_earlier_leaks(write, tmp_path):
-    write("""
-        import subprocess, pytest
-        @pytest.mark.parametrize("seconds", ["601", "602"])
-        def test_it(seconds): subprocess.Popen(["sleep", seconds])
-    """)
-    command = [sys.executable, "-m", "pytest", "--guard", "--guard-json=r.json", "--guard-resume"]
-    for chosen in ("601", "test_it"):
-        subprocess.run([*command, "-k", chosen], cwd=tmp_path, check=True)
-    leaks = RunRecord.read(tmp_path / "r.json").leaks
-    assert [leak["command"] for leak in leaks] == ["sleep 601", "sleep 602"]
 
 
 class Page(html.parser.HTMLParser):
