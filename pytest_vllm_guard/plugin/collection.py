@@ -15,9 +15,8 @@ from pytest_vllm_guard import simulator
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.hardware.gpus import SIMULATED_CLASS_VARIABLE
 from pytest_vllm_guard.hardware.machine import Machine, inspect_machine
-from pytest_vllm_guard.hardware.profiles import HARDWARE_MARKERS
 from pytest_vllm_guard.hardware.targets import choose_targets
-from pytest_vllm_guard.plugin.selection import names_in
+from pytest_vllm_guard.plugin.selection import gpus_asked_for
 
 _ONLY_TO_COLLECT = "GUARD_SIMULATED_ONLY_TO_COLLECT"
 _GPU_LIBRARIES = ("flashinfer", "torch", "triton", "vllm")
@@ -32,8 +31,7 @@ class SimulateOnImport:
     """Waits for the first import of a GPU library. The shipped suites collect without one."""
 
     def __init__(self, mode: str, marker_expression: str) -> None:
-        named = names_in(marker_expression)
-        self._asked = {name for name, wanted in named.items() if wanted} & HARDWARE_MARKERS
+        self._asked = gpus_asked_for(marker_expression)
         self._mode = mode
 
     def start(self) -> None:

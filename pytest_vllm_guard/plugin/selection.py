@@ -65,7 +65,7 @@ class Selection:
     @functools.cached_property
     def _targets(self) -> Targets:
         self._machine = self._machine or inspect_machine()
-        asked = {name for name, wanted in self._named.items() if wanted} & HARDWARE_MARKERS
+        asked = gpus_asked_for(self._config.getoption("markexpr"))
         try:
             return choose_targets(self._config.getoption("guard_gpu"), asked, self._machine)
         except SetupError as error:
@@ -192,6 +192,11 @@ class Selection:
             )
         if self._problem and any(TARGET in item.stash for item in selected):
             raise self._problem
+
+
+def gpus_asked_for(expression: str) -> set[str]:
+    """Returns the GPU classes and generations that a -m expression wants."""
+    return {name for name, wanted in names_in(expression).items() if wanted} & HARDWARE_MARKERS
 
 
 def names_in(expression: str) -> dict[str, bool]:
