@@ -21,7 +21,7 @@ from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.kernels.attention.case import AttentionCase
 from pytest_vllm_guard.kernels.gpu import Gpu
 from pytest_vllm_guard.simulator import activate
-from pytest_vllm_guard.simulator.build.executor import build_executor
+from pytest_vllm_guard.simulator.build.executor import build_executor, vector_sets
 from pytest_vllm_guard.simulator.cuda import execution, log
 
 PROFILE = PROFILES["b200"]
@@ -79,7 +79,7 @@ def benchmark(others: list[Path]) -> bool:
     ways: dict[str, dict[str, Any]] = {
         "one thread": {"threads": 1},
         "every core": {},
-        "no vector instructions": {"threads": 1, "executor": build_executor(use_vectors=False)},
+        **{name: {"threads": 1, "executor": build_executor(name)} for name in vector_sets()[1:]},
         **{str(path): {"threads": 1, "executor": path} for path in others},
     }
     totals: Any = Counter()

@@ -52,7 +52,7 @@ def program(folder, source, *flags):
 @pytest.fixture(scope="module")
 def executor(arm):
     source = CHECKOUT / "tests/support/executor_program.cpp"
-    return program(arm, source, f"-I{SOURCES}", build_executor(use_vectors=False))
+    return program(arm, source, f"-I{SOURCES}", build_executor("no vectors"))
 
 
 @pytest.fixture(autouse=True)

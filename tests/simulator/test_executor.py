@@ -105,11 +105,27 @@ def test_atomics_of_many_blocks_lose_no_update(run):
     assert re.search(r"4 bytes at offset 4 of an allocation of 4 bytes, .* at `(atom|red)", stray)
 
 
+@pytest.mark.parametrize("threads", [1, 4])
+def test_blocks_may_wait_for_one_another(run, threads):
+    def meet(awaited, blocks):
+        return run("meet", integers(1), awaited, grid=(blocks, 1, 1), threads=threads, steps=10**6)
+
+    assert meet(5, blocks=5) == "finished"
+    assert meet(2, blocks=1).startswith("fault: endless loop")
+    assert meet(6, blocks=5).startswith("fault: deadlock in block (0, 0, 0): warp 0 at `ld.acquire")
+
+
 def test_a_wait_for_a_block_that_has_not_started_is_not_the_kernels_fault(run):
-    assert run("meet", integers(1), 1) == "finished"
-    assert run("meet", integers(1), 2, steps=1000).startswith("fault: endless loop")
-    waiting = run("meet", integers(1), 2, grid=(2, 1, 1), threads=1, steps=1000)
-    assert waiting == "unknown: a loop that may wait for another block"
+    waiting = run("meet", integers(1), 300, grid=(300, 1, 1), threads=1)
+    assert waiting == "unknown: a loop that may wait for a block that has not started"
+
+
+@pytest.mark.parametrize("threads", [1, 4])
+def test_a_cooperative_launch_has_a_barrier_across_its_grid(run, threads):
+    values, shape = np.arange(300, dtype=np.int32), {"grid": (300, 1, 1), "block": (64, 1, 1)}
+    ending = run("pass_round", values, integers(300), **shape, threads=threads, cooperative=True)
+    assert (ending, values.tolist()) == ("finished", [*range(2, 300), 0, 1])
+    assert run("pass_round", values, integers(300), **shape).startswith("fault: the kernel gave up")
 
 
 def test_an_asynchronous_copy_lands_when_it_is_awaited(run):

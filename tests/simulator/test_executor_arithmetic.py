@@ -235,14 +235,53 @@ def test_every_small_float_and_every_tie(kind, dtype):
 @pytest.mark.parametrize(
     ("statement", "reason"),
     [
-        ("add.rz.f32 %d, %a, %b", "`add.rz.f32` with .rz"),
+        ("add.rz.f64 %d, %a, %b", "`add.rz.f64` with .rz"),
         ("add.sat.s32 %d, %a, %b", "`add.sat.s32` with .sat"),
-        ("max.f32 %d, %a, %b, %c", "`max.f32` with so many operands"),
+        ("add.f32 %d, %a, %b, %c", "`add.f32` with so many operands"),
         ("atom.global.add.noftz.f16 %d, [%address], %a", "`atom.global.add.noftz.f16`"),
         ("mov.u32 %d, %clock", "`mov.u32` with the operand %clock"),
-        ("cvt.rn.tf32.f32 %d, %a", "`cvt.rn.tf32.f32` with no type that is known"),
+        ("cvt.rn.e2m1x2.f32 %d, %a", "`cvt.rn.e2m1x2.f32` with no type that is known"),
         ("mov.f32 %d, 1.5", "the number 1.5"),
     ],
 )
 def test_nothing_is_guessed(statement, reason):
     assert compute(statement, np.zeros(1, np.uint64)) == f"unknown: {reason}"
+
+
+@np.errstate(all="ignore")
+def test_choices_of_three_and_with_nan():
+    a, b, c = grid_of(FLOATS, 3, np.float32)
+    assert same(apply("max.f32", a, b, c), np.fmax(np.fmax(a, b), c))
+    assert same(apply("min.NaN.f32", a, b), np.minimum(a, b))
+
+
+@np.errstate(all="ignore")
+def test_pairs_of_floats_and_mixed_widths():
+    a, b = grid_of(FLOATS[:12], 2, np.float32)
+    for name, expected in {"add": a + b, "sub": a - b, "mul": a * b}.items():
+        pairs = apply(f"{name}.f32x2", a.view(np.uint64), b.view(np.uint64))
+        assert same(pairs.view(np.uint32).astype(np.uint64), expected), name
+    narrow = a.astype(np.float16)
+    assert same(apply("sub.rn.f32.f16", narrow, b), narrow - b)
+
+
+@pytest.mark.parametrize(
+    ("mode", "steps"), [("rz", [0, -1, 0]), ("rm", [0, -1, 1]), ("rp", [1, 0, 0])]
+)
+def test_directed_rounding_sees_what_a_double_would_lose(mode, steps):
+    a, tiny = np.array([1, 1, -1], np.float32), np.array([1e-30, -1e-30, -1e-30], np.float32)
+    assert apply(f"add.{mode}.f32", a, tiny).astype(np.uint32).tolist() == [*a.view("u4") + steps]
+
+
+def test_conversions_of_triton_and_its_library():
+    values = np.array([1 + 2**-11, -1 - 2**-12, 1.999, 0.25], np.float32)
+    assert same(apply("cvt.rna.tf32.f32", values[:2]), np.array([1 + 2**-10, -1], np.float32))
+    assert same(apply("cvt.sat.f32.f32", values), values.clip(0, 1))
+    assert apply("cvt.rz.bf16.f32", values)[2] & 0xFFFF == 0x3FFF
+
+
+def test_finding_and_reversing_bits():
+    words = np.array([0, 1, 6, 2**31], np.uint32)
+    assert apply("bfind.u32", words).astype(np.int32).tolist() == [-1, 0, 2, 31]
+    assert apply("bfind.shiftamt.u32", words).astype(np.int32).tolist() == [-1, 31, 29, 0]
+    assert apply("brev.b32", words).astype(np.uint32).tolist() == [0, 2**31, 3 << 29, 1]

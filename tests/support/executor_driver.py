@@ -23,6 +23,7 @@ class Job(ctypes.Structure):
         ("region_count", ctypes.c_size_t),
         ("threads", ctypes.c_uint),
         ("most_steps", ctypes.c_uint64),
+        ("is_cooperative", ctypes.c_bool),
     )
 
 
@@ -37,7 +38,15 @@ def address_of(index):
 
 
 def launch(
-    module, kernel, *arguments, grid=(1, 1, 1), block=(32, 1, 1), shared=0, threads=2, steps=10**7
+    module,
+    kernel,
+    *arguments,
+    grid=(1, 1, 1),
+    block=(32, 1, 1),
+    shared=0,
+    threads=2,
+    steps=10**7,
+    cooperative=False,
 ):
     """Returns "finished", or the ending and its reason."""
     arrays = {i: each for i, each in enumerate(arguments) if isinstance(each, np.ndarray)}
@@ -46,7 +55,7 @@ def launch(
     regions = np.array([(address_of(i), a.nbytes, a.ctypes.data) for i, a in arrays.items()])
     text = _modules.setdefault(module, module.encode())
     memory = (pointers.ctypes.data, regions.ctypes.data, len(regions))
-    job = Job(text, kernel.encode(), grid, block, shared, *memory, threads, steps)
+    job = Job(text, kernel.encode(), grid, block, shared, *memory, threads, steps, cooperative)
     ending, why = execute(job, values, arrays)
     return f"{ENDINGS[ending]}: {why.decode()}" if ending else ENDINGS[ending]
 

@@ -1,4 +1,6 @@
 // Small kernels for tests/simulator/test_executor.py, which says what each should give.
+#include <cooperative_groups.h>
+
 #include <cstdint>
 
 #define KERNEL extern "C" __global__ void
@@ -149,6 +151,16 @@ KERNEL meet(int* arrivals, int blocks) {
   if (threadIdx.x == 0) atomicAdd(arrivals, 1);
   for (int seen = 0; seen < blocks;) {
     asm volatile("ld.acquire.gpu.b32 %0, [%1];" : "=r"(seen) : "l"(arrivals));
+  }
+}
+
+// Twice, each block reads what its neighbour wrote before the grid's barrier.
+KERNEL pass_round(int* from, int* to) {
+  for (int round = 0; round < 2; ++round) {
+    to[blockIdx.x] = from[(blockIdx.x + 1) % gridDim.x];
+    cooperative_groups::this_grid().sync();
+    from[blockIdx.x] = to[blockIdx.x];
+    cooperative_groups::this_grid().sync();
   }
 }
 

@@ -12,25 +12,36 @@ from pytest_vllm_guard.core.errors import SetupError
 
 SOURCES = Path(__file__).parents[1] / "ptx"
 FLAGS = (
-    *("-std=c++20", "-O2", "-ftree-vectorize", "-fPIC", "-pthread", "-fvisibility=hidden"),
+    *(
+        "-std=c++20",
+        "-O2",
+        "-ftree-vectorize",
+        "-fpeel-loops",
+        "-fPIC",
+        "-pthread",
+        "-fvisibility=hidden",
+    ),
     *("-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math", "-Wno-psabi"),
     # Only within one instruction can a product and a sum be fused, and there it is harmless.
     "-ffp-contract=fast",
 )
 
-_VECTOR_FEATURES = ("avx2", "fma", "bmi2")
+_AVX2 = ("avx2", "fma", "bmi2")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+VECTOR_SETS = {"AVX-512": _AVX512, "AVX2": _AVX2, "no vectors": ()}
 _MOST_COMPILERS = 8
 
 
-def vector_flags() -> tuple[str, ...]:
-    """Returns this CPU's vector flags. They are in the cache key, so machines may share a cache."""
+def vector_sets() -> list[str]:
+    """Names the sets of vector instructions that this CPU has, the widest first."""
     listed = re.search(r"^flags\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    has_all = listed and set(_VECTOR_FEATURES) <= set(listed[1].split())
-    return tuple(f"-m{feature}" for feature in _VECTOR_FEATURES) if has_all else ()
+    features = set(listed[1].split() if listed else ())
+    return [name for name, needed in VECTOR_SETS.items() if features.issuperset(needed)]
 
 
-def build_executor(use_vectors: bool = True) -> Path:
-    flags = (*FLAGS, *(vector_flags() if use_vectors else ()))
+def build_executor(vector_set: str | None = None) -> Path:
+    """The flags are in the cache key, so machines with different CPUs may share a cache."""
+    flags = (*FLAGS, *(f"-m{each}" for each in VECTOR_SETS[vector_set or vector_sets()[0]]))
 
     def build(folder: Path) -> None:
         def compile_one(source: Path) -> Path:

@@ -25,6 +25,7 @@ void issue(Warp& warp, const Instruction& instruction, Mask lanes) {
     from[lane] = part ? memory.at(Space::kGlobal, address, part, size, 0) : nullptr;
   }
   for (int lane : Lanes{lanes}) {
+    __builtin_prefetch(from[lane]);
     warp.copies.push_back({to[lane], from[lane], warp.committed_groups[lane],
                            static_cast<uint8_t>(lane), static_cast<uint8_t>(size),
                            static_cast<uint8_t>(copied.lane[lane])});
@@ -80,10 +81,13 @@ bool decode_async_copy(Decoder& d) {
   }
   d.require({"global"});
   if (d.take_space() != Space::kShared || !d.take_one_of({"ca", "cg"})) return false;
+  const bool has_policy = d.take("L2::cache_hint");
   d.take_starting_with("L2::");
   d.read_address(d.take_operand(), Space::kShared);
   d.read_address(d.take_operand(), Space::kGlobal);
-  const Text size = d.take_operand(), copied = d.operands_left() ? d.take_operand() : size;
+  const Text size = d.take_operand(),
+             copied = d.operands_left() > has_policy ? d.take_operand() : size;
+  if (has_policy) d.take_operand();
   if (d.is_predicate(copied)) d.reject("a predicate to ignore its source");
   d.read(copied);
   return d.emit(issue, parse_number(size));

@@ -47,7 +47,7 @@ void modify(Warp& warp, const Instruction& instruction, Mask lanes) {
   Memory::Pointers pointers;
   warp.memory->locate(&warp.operand(instruction, 0), instruction.addresses[0], warp.index, lanes,
                       count * sizeof(Bits), pointers);
-  warp.memory->note_synchronization(instruction.addresses[0]);
+  if (instruction.operands[1] != kSink) warp.memory->note(Memory::kPoll, instruction.addresses[0]);
   for (int lane : Lanes{lanes}) {
     Bits olds[4];  // A result may be the source of a later element.
     for (uint32_t i = 0; i < count; ++i) {
@@ -55,10 +55,12 @@ void modify(Warp& warp, const Instruction& instruction, Mask lanes) {
       const auto c = value_in<F>(&warp.operand(instruction, 3 + 3 * i), lane);
       Bits *const place = reinterpret_cast<Bits*>(pointers[lane]) + i, &old = olds[i];
       old = __atomic_load_n(place, __ATOMIC_RELAXED);
-      while (!__atomic_compare_exchange_n(place, &old,
-                                          F::encode(updated(operation, F::decode(old), b, c)), true,
-                                          __ATOMIC_SEQ_CST, __ATOMIC_RELAXED)) {
-      }
+      Bits fresh;
+      do {
+        fresh = F::encode(updated(operation, F::decode(old), b, c));
+      } while (!__atomic_compare_exchange_n(place, &old, fresh, true, __ATOMIC_SEQ_CST,
+                                            __ATOMIC_RELAXED));
+      if (fresh != old) warp.memory->note(Memory::kSignal, instruction.addresses[0]);
     }
     for (uint32_t i = 0; i < count; ++i) {
       Plane* const result = &warp.operand(instruction, 1 + 3 * i);

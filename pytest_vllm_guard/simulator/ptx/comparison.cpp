@@ -37,7 +37,7 @@ bool decode_comparison(Decoder& d) {
   const Text type = d.take_type();
   const auto relate = [&]<typename F>(F) { return decode_relation<F>(d); };
   if (type == "f32" && d.take("ftz")) return relate(FlushedF32());
-  return with_integer_format(type, relate) || with_format<F32, F64>(type, relate);
+  return with_integer_format(type, relate) || with_format<F16, BF16, F32, F64>(type, relate);
 }
 
 }  // namespace ptx

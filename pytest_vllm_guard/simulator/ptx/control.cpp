@@ -52,8 +52,8 @@ bool decode_control(Decoder& d) {
     return d.emit([](Warp&, const Instruction&, Mask) { throw Fault("the kernel gave up"); });
   }
   if (take_whole(d, {"fence", "membar"})) return d.emit(fence);
-  // No kernel overlaps another here, and registers are not scarce.
-  return take_whole(d, {"griddepcontrol", "nanosleep", "prefetch", "setmaxnreg"}) &&
+  // No kernel overlaps another here, registers are not scarce, and there are no caches.
+  return take_whole(d, {"createpolicy", "griddepcontrol", "nanosleep", "prefetch", "setmaxnreg"}) &&
          emit_nothing(d);
 }
 

@@ -73,9 +73,17 @@ bool decode_conversion(Decoder& d) {
   const Text to = d.take_type(), from = d.take_type();
   if (!half_of(to).empty()) return decode_pair(d, half_of(to), from);
   const bool flushes = d.take("ftz");
+  if (to == "tf32") return from == "f32" && d.take("rna") && lanewise<TF32, F32>(d, kSame);
+  if (to == "bf16" && from == "f32" && d.take("rz")) {
+    return lanewise<U32, F32>(d, [](float a) { return a != a ? 0x7fff : word_of(a) >> 16; });
+  }
+  if (to == "f32" && from == "f32" && d.take("sat")) {
+    constexpr auto saturated = [](float a) { return a > 0 ? std::min(a, 1.f) : 0.f; };
+    return flushes ? lanewise<F32, FlushedF32>(d, saturated) : lanewise<F32, F32>(d, saturated);
+  }
   if (const auto direction = d.take_one_of({"rni", "rzi", "rmi", "rpi"})) {
     const auto from_float = [&]<typename From>(From) {
-      return with_format<U32, S32, U64, S64, F32, F64>(
+      return with_format<S8, S16, U32, S32, U64, S64, F32, F64>(
           to, [&]<typename To>(To) { return decode_rounding<To, From>(d, *direction); });
     };
     return flushes ? with_format<FlushedF32>(from, from_float)
@@ -84,7 +92,7 @@ bool decode_conversion(Decoder& d) {
   d.ignore({"rn"});
   const auto from_integer = [&]<typename From>(From) {
     const auto convert = [&]<typename To>(To) { return lanewise<To, From>(d, kSame); };
-    return with_any_integer(to, convert) || with_format<F32, F64>(to, convert);
+    return with_any_integer(to, convert) || with_format<F16, BF16, F32, F64>(to, convert);
   };
   return with_any_integer(from, from_integer) ||
          with_any_float(from, flushes, [&]<typename From>(From) {

@@ -18,7 +18,11 @@ std::optional<uint32_t> special_plane(Text name) {
                                                      {"%ntid", kBlockSize},
                                                      {"%ctaid", kBlockIndex},
                                                      {"%nctaid", kGridSize}};
-  if (name == "%laneid") return kLaneIndex;
+  static const std::map<Text, uint32_t> kPlain = {{"%laneid", kLaneIndex},
+                                                  {"%lanemask_lt", kLowerLanes},
+                                                  {"%envreg1", kGridWorkspaceHigh},
+                                                  {"%envreg2", kGridWorkspaceLow}};
+  if (const auto found = kPlain.find(name); found != kPlain.end()) return found->second;
   if (name.size() < 3 || name[name.size() - 2] != '.') return std::nullopt;
   const auto found = kWithAxes.find(name.substr(0, name.size() - 2));
   const size_t axis = Text("xyz").find(name.back());

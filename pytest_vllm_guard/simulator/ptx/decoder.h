@@ -27,6 +27,7 @@ class Decoder {
 
   Text next_type() const { return types_.empty() ? "" : types_.front(); }
   Text take_type();
+  size_t types_left() const { return types_.size(); }
   size_t operands_left() const { return operands_.size(); }
   Text take_operand();
 

@@ -1,71 +1,52 @@
-// Runs a launch's blocks, which share nothing but global memory, on several threads.
+// The PTX executor's entry points. Each kernel is decoded once.
 #include "executor.h"
 
-#include <algorithm>
-#include <atomic>
 #include <map>
 #include <mutex>
-#include <system_error>
-#include <thread>
 
 #include "errors.h"
-#include "scheduler.h"
+#include "grid.h"
 
 namespace ptx {
 namespace {
 
-const Program& program_for(const Job& job) {
+thread_local std::string reason;
+
+const Program& program_for(const char* module, const char* kernel) {
   static std::mutex mutex;
   static auto* programs = new std::map<std::pair<const char*, std::string>, Program>;
   const std::lock_guard held(mutex);
-  const std::pair<const char*, std::string> key(job.module, job.kernel);
+  const std::pair<const char*, std::string> key(module, kernel);
   auto found = programs->find(key);
-  if (found == programs->end()) {
-    found = programs->emplace(key, decode(parse(job.module, job.kernel))).first;
-  }
+  if (found == programs->end()) found = programs->emplace(key, decode(parse(module, kernel))).first;
   return found->second;
-}
-
-// Of several blocks that fail, the first is reported, however the threads were timed.
-void run_blocks(const Program& program, const Job& job) {
-  const uint64_t blocks = uint64_t{job.grid[0]} * job.grid[1] * job.grid[2];
-  std::atomic<uint64_t> next = 0;
-  std::mutex mutex;
-  std::map<uint64_t, std::exception_ptr> failures;
-  const auto work = [&] {
-    uint64_t block = 0;
-    try {
-      Scheduler scheduler(program, job);
-      while ((block = next++) < blocks) scheduler.run_block(block);
-    } catch (...) {
-      next = blocks;
-      const std::lock_guard held(mutex);
-      failures.emplace(block, std::current_exception());
-    }
-  };
-  std::vector<std::thread> helpers;
-  try {
-    while (helpers.size() + 1 < std::min<uint64_t>(job.threads, blocks)) helpers.emplace_back(work);
-  } catch (const std::system_error&) {
-    // Fewer threads do the same work.
-  }
-  work();
-  for (std::thread& helper : helpers) helper.join();
-  if (!failures.empty()) std::rethrow_exception(failures.begin()->second);
 }
 
 }  // namespace
 }  // namespace ptx
 
-extern "C" __attribute__((visibility("default"))) ptx::Ending guard_execute(const ptx::Job* job,
-                                                                            const char** why) {
-  thread_local std::string text;
+#pragma GCC visibility push(default)
+extern "C" {
+
+ptx::Ending guard_execute(const ptx::Job* job, const char** why) {
   try {
-    ptx::run_blocks(ptx::program_for(*job), *job);
+    ptx::run_grid(ptx::program_for(job->module, job->kernel), *job);
     return ptx::Ending::kFinished;
   } catch (const std::exception& error) {
-    text = error.what();
-    *why = text.c_str();
+    *why = (ptx::reason = error.what()).c_str();
     return dynamic_cast<const ptx::Fault*>(&error) ? ptx::Ending::kFault : ptx::Ending::kUnknown;
   }
 }
+
+// Returns a line for each of the kernel's instructions that is not known, reached or not.
+const char* guard_list_unknown(const char* module, const char* kernel) {
+  ptx::reason.clear();
+  try {
+    for (const auto& each : ptx::program_for(module, kernel).unknowns) ptx::reason += each + "\n";
+  } catch (const std::exception& error) {
+    ptx::reason = error.what();
+  }
+  return ptx::reason.c_str();
+}
+}
+#pragma GCC visibility pop

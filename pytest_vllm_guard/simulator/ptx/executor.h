@@ -25,6 +25,7 @@ struct Job {
   size_t region_count;
   unsigned threads;     // Of the host.
   uint64_t most_steps;  // Instructions that one block's warps may take together.
+  bool is_cooperative;  // All of its blocks are on the GPU at once.
 };
 
 enum class Ending { kFinished, kFault, kUnknown };

@@ -42,6 +42,18 @@ struct Smaller {
   }
 };
 
+template <typename Choose>
+struct KeepingNan {
+  float operator()(float a, float b) const { return (a != a) | (b != b) ? NAN : Choose()(a, b); }
+};
+
+template <typename F, typename Choose>
+bool decode_choice(Decoder& d, Choose) {
+  if (d.operands_left() == 3) return lanewise<F, F, F>(d, Choose());
+  return lanewise<F, F, F, F>(
+      d, [](float a, float b, float c) { return Choose()(Choose()(a, b), c); });
+}
+
 // Makes instructions for one value in a lane.
 template <typename F>
 struct Singly {
@@ -75,6 +87,63 @@ struct InPairs {
   }
 };
 
+// And for the two floats of a 64-bit register, which are a plane each.
+template <typename F>
+struct InPlanes {
+  template <typename Function, typename... Sources>
+  static void run(Warp& warp, const Instruction& instruction, Mask lanes) {
+    run_lanewise<Function, F, Sources...>(warp, instruction, lanes);
+    uint32_t planes[1 + sizeof...(Sources)];
+    for (size_t i = 0; i < std::size(planes); ++i) planes[i] = instruction.operands[i] + 1;
+    run_lanewise<Function, F, Sources...>(warp, {.operands = planes}, lanes);
+  }
+
+  template <typename... Sources, typename Function>
+  static bool make(Decoder& d, Function) {
+    d.write(d.take_operand(), 64);
+    for (size_t i = 0; i < sizeof...(Sources); ++i) d.read(d.take_operand(), 64);
+    return d.emit(run<Function, Sources...>);
+  }
+
+  static bool decode(Decoder& d) {
+    if (d.is("add")) return make<F, F>(d, std::plus<>());
+    if (d.is("sub")) return make<F, F>(d, std::minus<>());
+    if (d.is("mul")) return make<F, F>(d, std::multiplies<>());
+    return d.is("fma") &&
+           make<F, F, F>(d, [](float a, float b, float c) { return std::fma(a, b, c); });
+  }
+};
+
+// Its last source is a float, and the others are narrow.
+template <typename Narrow>
+bool decode_mixed(Decoder& d) {
+  if (d.is("add")) return lanewise<F32, Narrow, F32>(d, std::plus<>());
+  if (d.is("sub")) return lanewise<F32, Narrow, F32>(d, std::minus<>());
+  return d.is("fma") && lanewise<F32, Narrow, Narrow, F32>(
+                            d, [](float a, float b, float c) { return std::fma(a, b, c); });
+}
+
+// Rounds a * b + c towards zero, down or up. A double holds the product, and `lost` the rest.
+template <int kDirection>
+float directed(float a, float b, float c) {
+  const double product = double{a} * b, sum = product + c, of_c = sum - product;
+  const double lost = (product - (sum - of_c)) + (c - of_c);
+  const float nearest = sum;
+  const double excess = (nearest - sum) - lost;
+  const bool goes_down = kDirection == 0 ? sum > 0 : kDirection == 1;
+  const bool is_beyond = goes_down ? excess > 0 : excess < 0;
+  return is_beyond ? std::nextafter(nearest, goes_down ? -INFINITY : INFINITY) : nearest;
+}
+
+template <typename F, int kDirection>
+bool decode_directed(Decoder& d) {
+  using Make = Singly<F>;
+  constexpr auto round = directed<kDirection>;
+  if (d.is("add")) return Make::binary(d, [](float a, float b) { return round(a, 1, b); });
+  if (d.is("mul")) return Make::binary(d, [](float a, float b) { return round(a, b, -0.f); });
+  return d.is("fma") && Make::ternary(d, [](float a, float b, float c) { return round(a, b, c); });
+}
+
 template <typename Make>
 bool decode_arithmetic(Decoder& d) {
   if (d.is("add")) return Make::binary(d, std::plus<>());
@@ -106,6 +175,15 @@ bool decode_scalar(Decoder& d) {
   using Make = Singly<F>;
   if constexpr (kWidth<F> == 32) {
     if (d.take("approx") && decode_approximation<F>(d)) return true;
+    if (d.take("rz")) return decode_directed<F, 0>(d);
+    if (d.take("rm")) return decode_directed<F, 1>(d);
+    if (d.take("rp")) return decode_directed<F, 2>(d);
+    const auto choose = [&]<typename Choose>(Choose) {
+      return d.take("NaN") ? decode_choice<F>(d, KeepingNan<Choose>())
+                           : decode_choice<F>(d, Choose());
+    };
+    if (d.is("max")) return choose(Larger());
+    if (d.is("min")) return choose(Smaller());
   }
   if (d.is("div")) return d.ignore({"full"}), Make::binary(d, std::divides<>());
   if (d.is("rcp")) return Make::unary(d, [](auto a) { return 1 / a; });
@@ -124,7 +202,13 @@ bool decode_floating(Decoder& d) {
   const Text type = d.next_type();
   const auto halves = [&]<typename Half>(Half) { return decode_arithmetic<InPairs<Half>>(d); };
   bool is_known;
-  if (type == "f32") {
+  if (type == "f32" && d.types_left() == 2) {
+    d.take_type();
+    is_known =
+        with_format<F16, BF16>(d.next_type(), [&]<typename N>(N) { return decode_mixed<N>(d); });
+  } else if (type == "f32x2") {
+    is_known = d.take("ftz") ? InPlanes<FlushedF32>::decode(d) : InPlanes<F32>::decode(d);
+  } else if (type == "f32") {
     is_known = d.take("ftz") ? decode_scalar<FlushedF32>(d) : decode_scalar<F32>(d);
   } else if (type == "f64") {
     is_known = decode_scalar<F64>(d);

@@ -84,6 +84,17 @@ struct BF16 : F32 {
   static bool has_name(Text type) { return type == "bf16"; }
 };
 
+// Tensor cores ignore the 13 low bits. A conversion rounds ties away from zero.
+struct TF32 : F32 {
+  static constexpr int kBits = 32;
+  static constexpr Bits kKept = ~0u << 13;
+  static Value decode(Bits bits) { return float_of(bits & kKept); }
+  static Bits encode(Value value) {
+    return value != value ? ~kSign & kKept : (word_of(value) + (1 << 12)) & kKept;
+  }
+  static bool has_name(Text type) { return type == "tf32"; }
+};
+
 // Rounds to the nearest even number, up to the code `kLargest`. Codes from `kSpecial` on are an
 // infinity or NaN.
 template <int kExponent, int kMantissa, uint32_t kLargest, uint32_t kSpecial>

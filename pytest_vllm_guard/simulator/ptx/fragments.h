@@ -57,67 +57,20 @@ inline Plane transposed(const Plane& fragment) {
   return result;
 }
 
-// The 16 rows on the left of a product, as floats. They are `kDepth` fragments wide.
-template <typename Element, int kDepth>
-class LeftFactor {
- public:
-  // In the order of mma's operand: upper, lower, then the same further right.
-  explicit LeftFactor(const Plane* const* fragments) {
-    for (int i = 0; i < 2 * kDepth; ++i) {
-      Plane by_lane;
-      regroup(reinterpret_cast<const Words*>(fragments[i]), reinterpret_cast<Words*>(&by_lane));
-      widen(by_lane, values_[i / 2][i % 2]);
-    }
-  }
-
-  // `right` has a row for each of the 8 columns. `sums` and `results` may be the same planes.
-  void multiply_add(const Plane* const* right, const Plane* const* sums,
-                    Plane* const* results) const {
-    Widened columns[kDepth];
-    for (int depth = 0; depth < kDepth; ++depth) widen(*right[depth], columns[depth]);
-    Floats totals[4][4];
-    for (int parity = 0; parity < 2; ++parity) {
-      Floats upper[4], lower[4];
-      regroup(reinterpret_cast<const Floats*>(sums[parity]), upper);
-      regroup(reinterpret_cast<const Floats*>(sums[2 + parity]), lower);
-      for (int depth = 0; depth < kDepth; ++depth) {
-        for (int part = 0; part < kInWord; ++part) {
-          const auto* top = reinterpret_cast<const Floats*>(values_[depth][0][part]);
-          const auto* bottom = reinterpret_cast<const Floats*>(values_[depth][1][part]);
-#pragma GCC unroll 4
-          for (int word = 0; word < 4; ++word) {
-#pragma GCC unroll 4
-            for (int pair = 0; pair < 4; ++pair) {
-              const float factor = columns[depth][part][4 * (2 * pair + parity) + word];
-              upper[pair] += top[word] * factor;
-              lower[pair] += bottom[word] * factor;
-            }
-          }
-        }
-      }
-      regroup(upper, totals[parity]);
-      regroup(lower, totals[2 + parity]);
-    }
-    for (int i = 0; i < 4; ++i) std::copy_n(totals[i], 4, reinterpret_cast<Floats*>(results[i]));
-  }
-
- private:
+// A fragment's elements as floats: the first of each lane, then the second, and so on.
+template <typename Element>
+struct alignas(kVectorBytes) Widened {
   static constexpr int kInWord = 32 / Element::kBits;
-  struct alignas(32) Widened {
-    float parts[kInWord][kLanes];
-    const float* operator[](int part) const { return parts[part]; }
-  };
+  float parts[kInWord][kLanes];
 
-  static void widen(const Plane& fragment, Widened& values) {
+  void fill(const Plane& fragment) {
 #pragma GCC unroll 4
     for (int part = 0; part < kInWord; ++part) {
       for (int lane = 0; lane < kLanes; ++lane) {
-        values.parts[part][lane] = Element::decode(fragment.lane[lane] >> part * Element::kBits);
+        parts[part][lane] = Element::decode(fragment.lane[lane] >> part * Element::kBits);
       }
     }
   }
-
-  Widened values_[kDepth][2];
 };
 
 }  // namespace ptx

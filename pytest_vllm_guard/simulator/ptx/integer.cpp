@@ -7,11 +7,26 @@
 namespace ptx {
 namespace {
 
+// Addresses make this the commonest instruction of 64 bits. It need not join the halves.
+void add_wide(Warp& warp, const Instruction& instruction, Mask lanes) {
+  const Plane *a = &warp.operand(instruction, 1), *b = &warp.operand(instruction, 2);
+  Plane low, high;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    low.lane[lane] = a[0].lane[lane] + b[0].lane[lane];
+    high.lane[lane] = a[1].lane[lane] + b[1].lane[lane] + (low.lane[lane] < a[0].lane[lane]);
+  }
+  Plane* const result = &warp.operand(instruction, 0);
+  assign(result[0], low, lanes);
+  assign(result[1], high, lanes);
+}
+
 // The low bits of these depend neither on the sign nor on higher bits.
 template <typename U>
 bool decode_wrapping(Decoder& d) {
   using T = typename U::Value;
-  if (d.is("add")) return lanewise<U, U, U>(d, std::plus<>());
+  if (d.is("add")) {
+    return lanewise<U, U, U>(d, std::plus<>()) && (kWidth<U> < 64 || d.emit(add_wide));
+  }
   if (d.is("sub")) return lanewise<U, U, U>(d, std::minus<>());
   if (d.is("neg")) return lanewise<U, U>(d, std::negate<>());
   if (d.is("and")) return lanewise<U, U, U>(d, std::bit_and<>());
@@ -81,6 +96,12 @@ bool decode_signed_or_not(Decoder& d) {
   }
   if (d.is("popc")) return lanewise<U32, I>(d, [](Unsigned a) { return std::popcount(a); });
   if (d.is("clz")) return lanewise<U32, I>(d, [](Unsigned a) { return std::countl_zero(a); });
+  if (d.is("bfind") && std::is_unsigned_v<T>) {
+    if (d.take("shiftamt")) {
+      return lanewise<U32, I>(d, [](Unsigned a) { return a ? std::countl_zero(a) : -1; });
+    }
+    return lanewise<U32, I>(d, [](Unsigned a) { return static_cast<int>(std::bit_width(a)) - 1; });
+  }
   if (!d.is("bfe")) return false;
   return lanewise<I, I, U32, U32>(
       d, [](T a, uint32_t b, uint32_t c) { return extract_field(a, b, c); });
@@ -126,6 +147,13 @@ bool decode_words(Decoder& d) {
   if (d.is("shf")) return decode_funnel_shift(d);
   if (d.is("prmt")) {
     return lanewise<U32, U32, U32, U32>(d, [](T a, T b, T c) { return permute_bytes(a, b, c); });
+  }
+  if (d.is("brev")) {
+    return lanewise<U32, U32>(d, [](T a) {
+      T result = 0;
+      for (int bit = 0; bit < 32; ++bit) result |= (a >> bit & 1) << (31 - bit);
+      return result;
+    });
   }
   if (!d.is("lop3")) return false;
   return lanewise<U32, U32, U32, U32, U32>(d, [](T a, T b, T c, T table) {

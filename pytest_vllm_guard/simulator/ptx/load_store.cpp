@@ -14,6 +14,7 @@ constexpr int kPlanes = sizeof(T) == 8 ? 2 : 1;
 // Parameters and the like are read once for the whole warp.
 bool is_same_for_all(const Plane* base, Address address, Mask lanes) {
   if (address.space == Space::kLocal || address.space == Space::kGeneric) return false;
+  if (base->lane[first_of(lanes)] != base->lane[kLanes - 1 - __builtin_clz(lanes)]) return false;
   uint32_t differences = 0;
   for (const Plane* half = base; half <= base + (address.space == Space::kGlobal); ++half) {
     const uint32_t first = half->lane[first_of(lanes)];
@@ -50,9 +51,9 @@ void load(Warp& warp, const Instruction& instruction, Mask lanes) {
         assign(result, filled_with(word_at<T>(common + i * sizeof(T), plane)), lanes);
         continue;
       }
-      for (int lane : Lanes{lanes}) {
+      for_each_lane(lanes, [&](int lane) {
         result.lane[lane] = word_at<T>(pointers[lane] + i * sizeof(T), plane);
-      }
+      });
     }
   }
 }
@@ -65,18 +66,18 @@ void store(Warp& warp, const Instruction& instruction, Mask lanes) {
                       count * sizeof(T), pointers);
   for (uint32_t i = 0; i < count; ++i) {
     const Plane* source = &warp.operand(instruction, 1 + i);
-    for (int lane : Lanes{lanes}) {
+    for_each_lane(lanes, [&](int lane) {
       T value = source->lane[lane];
       if constexpr (kPlanes<T> == 2) value |= T{source[1].lane[lane]} << 32;
       std::memcpy(pointers[lane] + i * sizeof(T), &value, sizeof value);
-    }
+    });
   }
 }
 
 // Other blocks run on other threads of the host.
-template <Handler kAccess>
+template <Handler kAccess, Memory::Exchange kExchange>
 void in_order(Warp& warp, const Instruction& instruction, Mask lanes) {
-  warp.memory->note_synchronization(instruction.addresses[0]);
+  warp.memory->note(kExchange, instruction.addresses[0]);
   std::atomic_thread_fence(std::memory_order_seq_cst);
   kAccess(warp, instruction, lanes);
   std::atomic_thread_fence(std::memory_order_seq_cst);
@@ -85,7 +86,9 @@ void in_order(Warp& warp, const Instruction& instruction, Mask lanes) {
 template <typename T>
 Handler access(bool loads, bool is_ordered) {
   using Unsigned = std::make_unsigned_t<T>;
-  if (is_ordered) return loads ? in_order<load<T>> : in_order<store<Unsigned>>;
+  if (is_ordered) {
+    return loads ? in_order<load<T>, Memory::kPoll> : in_order<store<Unsigned>, Memory::kSignal>;
+  }
   return loads ? load<T> : store<Unsigned>;
 }
 
@@ -98,10 +101,12 @@ bool decode_load_store(Decoder& d) {
   const bool is_ordered = take_ordering(d) || d.take("volatile");
   d.ignore({"nc", "weak", "ca", "cg", "cs", "cv", "lu", "wb", "wt"});  // For caches.
   d.take_starting_with("L1::");
+  const bool has_policy = d.take("L2::cache_hint");
   d.take_starting_with("L2::");
   const auto width = d.take_one_of({"v2", "v4", "v8"});
   const uint32_t count = width ? 2 << *width : 1;
   const Text type = d.take_type(), first = d.take_operand(), second = d.take_operand();
+  if (has_policy) d.take_operand();
   const int bits = bits_of(type);
   d.read_address(loads ? second : first, space);
   if ((loads ? d.write_vector(first, bits) : d.read_vector(second, bits)) != count) return false;

@@ -1,6 +1,6 @@
 // A warp's tensor-core instructions: ldmatrix, stmatrix and mma.
 #include "decoder.h"
-#include "fragments.h"
+#include "product.h"
 #include "warp.h"
 
 namespace ptx {
@@ -61,7 +61,7 @@ bool decode_mma(Decoder& d) {
       d.read_vector(d.take_operand()) != depth || d.read_vector(d.take_operand()) != 4) {
     return false;
   }
-  return with_format<F16, BF16, E4M3, E5M2>(left, [&]<typename Element>(Element) {
+  return with_format<F16, BF16, E4M3, E5M2, TF32>(left, [&]<typename Element>(Element) {
     return depth == 1 ? d.emit(multiply<Element, 1>) : depth == 2 && d.emit(multiply<Element, 2>);
   });
 }

@@ -39,7 +39,6 @@ Memory::Memory(const Program& program, const Job& job)
 }
 
 void Memory::spoil() {
-  may_await_others_ = false;
   std::fill(shared_.begin(), shared_.end(), '\xff');
   std::fill(local_.begin(), local_.end(), '\xff');
 }

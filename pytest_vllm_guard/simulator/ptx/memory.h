@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <utility>
 #include <vector>
 
 #include "executor.h"
@@ -43,11 +44,11 @@ class Memory {
     return is_inside ? &shared_[address] : at(Space::kShared, address, size, 1, 0);
   }
 
-  // Whether the block has made an access by which it could wait for another block.
-  bool may_await_others() const { return may_await_others_; }
-  void note_synchronization(Address address) {
-    may_await_others_ |= address.space != Space::kShared;
-  }
+  // The accesses by which a block may wait for another block, or let one go on.
+  enum Exchange { kPoll, kSignal };
+  void note(Exchange what, Address address) { noted_[what] |= address.space != Space::kShared; }
+  bool has_note(Exchange what) const { return noted_[what]; }
+  bool take_note(Exchange what) { return std::exchange(noted_[what], false); }
 
  private:
   char* global(uint64_t address, uint32_t size);
@@ -56,7 +57,7 @@ class Memory {
   const uint32_t local_bytes_;
   std::vector<char> shared_, local_, parameters_;
   Region recent_ = {};
-  bool may_await_others_ = false;
+  bool noted_[2] = {};
 };
 
 }  // namespace ptx

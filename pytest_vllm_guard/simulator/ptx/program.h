@@ -11,14 +11,33 @@ namespace ptx {
 
 constexpr int kLanes = 32;
 
+#ifdef __AVX512F__
+constexpr int kVectorBytes = 64;
+#else
+constexpr int kVectorBytes = 32;
+#endif
+
 // A bit for each lane of a warp.
 using Mask = uint32_t;
 constexpr Mask kAllLanes = ~0u;
 
 // 32 bits for each lane. A 64-bit register is two planes, the low halves first. What lies above a
 // narrower value is unspecified.
-struct alignas(32) Plane {
+struct alignas(kVectorBytes) Plane {
   uint32_t lane[kLanes];
+
+  Plane() = default;
+  Plane(const Plane& other) { *this = other; }
+
+  // The compiler would copy in smaller pieces, and a whole vector is slow to read after those.
+  Plane& operator=(const Plane& other) {
+    using Vector = uint32_t __attribute__((vector_size(kVectorBytes)));
+#pragma GCC unroll 8
+    for (size_t i = 0; i < sizeof(Plane) / kVectorBytes; ++i) {
+      reinterpret_cast<Vector*>(lane)[i] = reinterpret_cast<const Vector*>(other.lane)[i];
+    }
+    return *this;
+  }
 };
 
 // The first planes of every warp. Those of three axes take three.
@@ -29,6 +48,9 @@ enum SpecialPlane : uint32_t {
   kGridSize = 9,
   kLaneIndex = 12,
   kWarpgroupBarrier,
+  kLowerLanes,
+  kGridWorkspaceHigh,
+  kGridWorkspaceLow,
   kSink,  // Two planes, for results that nobody reads.
   kSpecialPlanes = kSink + 2,
 };
@@ -65,6 +87,9 @@ struct Instruction {
   enum : uint8_t { kAlways, kIfTrue, kIfFalse } when = kAlways;
   Flow flow = Flow::kNext;
 };
+
+// The driver gives a cooperative launch these words, for the barrier across its grid.
+constexpr uint64_t kGridWorkspace = uint64_t{1} << 55;
 
 // Shared memory starts here, as on a GPU that keeps the first kibibyte for itself.
 constexpr uint32_t kSharedStart = 1024;

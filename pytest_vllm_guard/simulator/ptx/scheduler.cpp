@@ -11,10 +11,13 @@ namespace {
 using std::to_string;
 
 // A loop yields after so many steps, in case it spins on what another warp is to write.
-constexpr uint64_t kTimeSlice = 1 << 16;
+constexpr uint64_t kTimeSlice = 1 << 16, kSliceAfterPoll = 1 << 10;
 
 // A try_wait may give up, and code that only peeks goes on from there. Code that loops does not.
 constexpr int kFruitlessPolls = 4;
+
+// A block makes way for others after so many rounds in which it polled global memory.
+constexpr int kPatience = 8;
 
 constexpr size_t kLongestQuote = 100;
 
@@ -33,6 +36,7 @@ Scheduler::Scheduler(const Program& program, const Job& job)
     for (const auto& [plane, value] : program.constants) warp.planes[plane] = filled_with(value);
     for (uint32_t lane = 0; lane < kLanes; ++lane) {
       warp.planes[kLaneIndex].lane[lane] = lane;
+      warp.planes[kLowerLanes].lane[lane] = (1u << lane) - 1;
       for (uint32_t axis = 0, rest = index * kLanes + lane; axis < 3; rest /= job.block[axis++]) {
         warp.planes[kThreadIndex + axis].lane[lane] = rest % job.block[axis];
       }
@@ -41,6 +45,8 @@ Scheduler::Scheduler(const Program& program, const Job& job)
       warp.planes[kBlockSize + axis] = filled_with(job.block[axis]);
       warp.planes[kGridSize + axis] = filled_with(job.grid[axis]);
     }
+    warp.planes[kGridWorkspaceHigh] = filled_with(job.is_cooperative ? kGridWorkspace >> 32 : 0);
+    warp.planes[kGridWorkspaceLow] = filled_with(0);
     warp.planes[kWarpgroupBarrier] = filled_with(kNamedBarriers + index / kWarpsInGroup);
   }
 }
@@ -65,9 +71,9 @@ void Scheduler::start(uint64_t number) {
   }
 }
 
-void Scheduler::run_block(uint64_t number) {
-  start(number);
-  int fruitless_polls = 0;
+bool Scheduler::resume() {
+  const bool is_alone = (job_.grid[0] | job_.grid[1] | job_.grid[2]) == 1;
+  int fruitless_polls = 0, polling_rounds = 0;
   for (bool is_stuck = false;;) {
     const uint64_t steps_before = steps_;
     bool any_is_live = false;
@@ -77,12 +83,17 @@ void Scheduler::run_block(uint64_t number) {
       if (progress.warp.signals) fruitless_polls = 0;
       any_is_live |= progress.warp.live != 0;
     }
-    if (!any_is_live) return;
+    if (!any_is_live) return true;
     is_stuck = steps_ == steps_before;
-    if (is_stuck && ++fruitless_polls > kFruitlessPolls) {
-      throw Fault("deadlock in " + describe_block() + ": " + describe_waits());
+    if (is_stuck && ++fruitless_polls > kFruitlessPolls) throw deadlock();
+    if (!is_alone && memory_.take_note(Memory::kPoll) && ++polling_rounds == kPatience) {
+      return false;
     }
   }
+}
+
+Fault Scheduler::deadlock() const {
+  return Fault("deadlock in " + describe_block() + ": " + describe_waits());
 }
 
 void Scheduler::take_turn(Progress& progress, bool polls_give_up) {
@@ -142,7 +153,7 @@ void Scheduler::follow(Progress& progress, Path& path, uint32_t meeting_point,
         lanes &= at->when == Instruction::kIfTrue ? passing : ~passing;
         if (!lanes) continue;
       }
-      if (at->flow == Flow::kNext) {
+      if (at->flow == Flow::kNext) [[likely]] {
         at->run(warp, *at, lanes);
         continue;
       }
@@ -160,22 +171,20 @@ void Scheduler::follow(Progress& progress, Path& path, uint32_t meeting_point,
             return stop_at(at, true);
           }
           break;
-        case Flow::kBranch:
+        case Flow::kBranch: {
+          const uint64_t slice = memory_.has_note(Memory::kPoll) ? kSliceAfterPoll : kTimeSlice;
           if (steps_ + steps > job_.most_steps) {
-            // A GPU runs many blocks at once, and here the awaited one may not have started.
-            if (memory_.may_await_others() && (job_.grid[0] | job_.grid[1] | job_.grid[2]) > 1) {
-              throw Unknown("a loop that may wait for another block");
-            }
             throw Fault("endless loop: no end after " + to_string(job_.most_steps) + " steps");
           }
-          if (lanes == warp.live && steps < kTimeSlice) {
+          if (lanes == warp.live && steps < slice) {
             at = first + at->detail - 1;
             break;
           }
           ++steps;
           stop_at(first + at->detail,
-                  steps > kTimeSlice || (lanes == present && at->detail < following));
+                  steps > slice || (lanes == present && at->detail < following));
           return split_off(lanes, following);
+        }
         case Flow::kExit:
           ++steps, ++warp.signals;
           stop_at(at + 1, false);

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "errors.h"
 #include "executor.h"
 #include "warp.h"
 
@@ -13,13 +14,23 @@ namespace ptx {
 constexpr uint32_t kNamedBarriers = 16;
 constexpr uint32_t kWarpsInGroup = 4;
 
-// One host thread's means to run any block of a launch.
+// The means to run a launch's blocks, one at a time.
 class Scheduler {
  public:
   Scheduler(const Program& program, const Job& job);
 
-  // Throws a Fault that names the block and the instruction, or an Unknown.
-  void run_block(uint64_t number);
+  void start(uint64_t number);
+
+  // Returns whether the block has ended. If not, it seems to wait for another block. Throws a
+  // Fault that names the block and the instruction, or an Unknown.
+  bool resume();
+
+  uint64_t steps() const { return steps_; }
+
+  // Whether it has written what another block may be waiting for, since the last call.
+  bool has_signalled() { return memory_.take_note(Memory::kSignal); }
+
+  Fault deadlock() const;
 
  private:
   static constexpr uint32_t kBarriers = kNamedBarriers + kLanes / kWarpsInGroup;
@@ -44,7 +55,6 @@ class Scheduler {
     uint32_t arrived = 0, expected = 0;  // In threads. It expects 0 when it waits for all.
   };
 
-  void start(uint64_t number);
   void take_turn(Progress& progress, bool polls_give_up);
   Path* choose_path(Progress& progress, uint32_t& meeting_point);
   void follow(Progress& progress, Path& path, uint32_t meeting_point, bool& polls_give_up);

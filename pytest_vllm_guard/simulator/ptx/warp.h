@@ -45,6 +45,17 @@ struct Lanes {
   bool operator!=(Lanes other) const { return rest != other.rest; }
 };
 
+// A whole warp, which is usual, gets a loop with no branches.
+template <typename Visit>
+__attribute__((always_inline)) inline void for_each_lane(Mask lanes, Visit visit) {
+  if (lanes == kAllLanes) {
+#pragma GCC unroll 32
+    for (int lane = 0; lane < kLanes; ++lane) visit(lane);
+  } else {
+    for (int lane : Lanes{lanes}) visit(lane);
+  }
+}
+
 inline int first_of(Mask lanes) { return *Lanes{lanes}; }
 
 // All ones in the given lanes.
@@ -55,11 +66,16 @@ inline void assign(Plane& to, const Plane& from, Mask lanes) {
     to = from;
     return;
   }
+#ifdef __AVX512F__
+  _mm512_mask_store_epi32(to.lane, lanes, _mm512_load_si512(from.lane));
+  _mm512_mask_store_epi32(to.lane + 16, lanes >> 16, _mm512_load_si512(from.lane + 16));
+#else
   Plane blended;
   for (int lane = 0; lane < kLanes; ++lane) {
     blended.lane[lane] = to.lane[lane] ^ ((to.lane[lane] ^ from.lane[lane]) & spread(lanes, lane));
   }
   to = blended;
+#endif
 }
 
 inline Plane filled_with(uint32_t value) {
@@ -70,7 +86,12 @@ inline Plane filled_with(uint32_t value) {
 
 inline Mask lanes_where(const Plane& predicate) {
   Mask lanes = 0;
-#ifdef __AVX2__
+#ifdef __AVX512F__
+  for (int part = 0; part < 2; ++part) {
+    const __m512i words = _mm512_load_si512(predicate.lane + 16 * part);
+    lanes |= Mask{_mm512_test_epi32_mask(words, _mm512_set1_epi32(1))} << 16 * part;
+  }
+#elif defined(__AVX2__)
   for (int part = 0; part < 4; ++part) {
     const __m256i words = _mm256_load_si256(reinterpret_cast<const __m256i*>(&predicate) + part);
     lanes |= Mask(_mm256_movemask_ps(_mm256_castsi256_ps(_mm256_slli_epi32(words, 31))))

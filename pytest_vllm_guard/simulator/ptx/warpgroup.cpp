@@ -1,7 +1,7 @@
 // Hopper's wgmma. Each warp computes its 16 rows when it issues the instruction.
 #include "decoder.h"
 #include "errors.h"
-#include "fragments.h"
+#include "product.h"
 #include "scheduler.h"
 
 namespace ptx {
@@ -88,7 +88,7 @@ bool decode_product(Decoder& d) {
   if (d.read_vector(left, left_is_shared ? 64 : 32) != (left_is_shared ? 1 : 2 * kDepth))
     return false;
   if (d.read_vector(sums) != columns / 2) return false;  // They keep their planes, being read too.
-  return with_format<F16, BF16, E4M3, E5M2>(type, [&]<typename Element>(Element) {
+  return with_format<F16, BF16, E4M3, E5M2, TF32>(type, [&]<typename Element>(Element) {
     return d.emit(left_is_shared ? multiply<Element, true> : multiply<Element, false>, columns);
   });
 }

@@ -178,7 +178,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
                              {config->blockDimX, config->blockDimY, config->blockDimZ},
                              config->sharedMemBytes,
                              config->hStream,
-                             cluster_of(*config)};
+                             cluster_of(*config),
+                             is_cooperative(*config)};
   return driver_call([&] { return launch(function, shape, arguments); });
 }
 }

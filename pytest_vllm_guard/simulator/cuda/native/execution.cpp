@@ -53,13 +53,20 @@ void execute(Kernel& kernel, const LaunchShape& shape, void** arguments) {
   if (!executor || paused || (is_rehearsal() && !kernel.ptx)) return;
   const char* text = kernel.ptx ? kernel.ptx : find_ptx(kernel.fat_binary);
   if (!text) return stop("binary", kernel, "");
-  const auto& [grid, block, shared_memory, stream, cluster] = shape;
+  const auto& [grid, block, shared_memory, stream, cluster, is_cooperative] = shape;
   if (cluster.x * cluster.y * cluster.z > 1) return stop("unknown", kernel, "a cluster of blocks");
   const std::vector<ptx::Region> regions = visible_regions();
-  const ptx::Job job = {
-      text,          kernel.name, {grid.x, grid.y, grid.z}, {block.x, block.y, block.z},
-      shared_memory, arguments,   regions.data(),           regions.size(),
-      host_threads,  most_steps};
+  const ptx::Job job = {text,
+                        kernel.name,
+                        {grid.x, grid.y, grid.z},
+                        {block.x, block.y, block.z},
+                        shared_memory,
+                        arguments,
+                        regions.data(),
+                        regions.size(),
+                        host_threads,
+                        most_steps,
+                        is_cooperative};
   const char* why;
   ++executed;
   const ptx::Ending result = executor(&job, &why);

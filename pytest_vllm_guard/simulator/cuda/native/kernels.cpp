@@ -69,7 +69,7 @@ unsigned largest_cluster(const Kernel& kernel) {
 
 cudaError_t launch(const void* handle, const LaunchShape& shape, void** arguments) {
   Kernel& kernel = kernel_at(handle);
-  const auto& [grid, block, shared_memory, stream, cluster] = shape;
+  const auto& [grid, block, shared_memory, stream, cluster, is_cooperative] = shape;
   if (is_rehearsal() && !kernel.launches) {  // CUDA loads a kernel at its first launch.
     if (!may_run_here(kernel.fat_binary)) {
       return refuse(cudaErrorNoKernelImageForDevice,
@@ -103,6 +103,14 @@ cudaError_t launch(const void* handle, const LaunchShape& shape, void** argument
       grid.z % cluster.z) {
     return refuse(cudaErrorInvalidClusterSize, "a cluster of ", describe(cluster), " in a grid of ",
                   describe(grid));
+  }
+  if (is_cooperative) {
+    const int room =
+        resident_blocks(kernel, volume(block), shared_memory) * profile().multiprocessors;
+    if (static_cast<int64_t>(volume(grid)) > room) {
+      return refuse(cudaErrorCooperativeLaunchTooLarge, "a cooperative launch of ", volume(grid),
+                    " blocks, where ", room, " fit at once");
+    }
   }
   if (!is_rehearsal() || is_watched) {
     append_to_log(join("\t", "launch", kernel.name, *kernel.library, describe(grid),

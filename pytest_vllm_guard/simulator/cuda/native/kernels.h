@@ -24,7 +24,7 @@ struct Kernel {
   std::optional<Resources> resources;  // Unknown when no device code was compiled.
   std::optional<int> shared_memory_limit;
   bool large_clusters = false;
-  const char* ptx = nullptr;  // In a rehearsal, only a kernel that has this is executed.
+  const char* ptx = nullptr;  // Triton's. In a rehearsal, no other kernel is executed.
   uint64_t launches = 0;
   bool executed = false;
 };
@@ -34,11 +34,15 @@ Kernel& kernel_at(const void* handle);
 
 unsigned largest_cluster(const Kernel& kernel);
 
+// How many blocks a multiprocessor holds. It is -1 if it could hold none of so many threads.
+int resident_blocks(const Kernel& kernel, int threads, size_t shared_memory);
+
 struct LaunchShape {
   dim3 grid, block;
   size_t shared_memory;
   cudaStream_t stream = nullptr;
   dim3 cluster = {1, 1, 1};
+  bool is_cooperative = false;
 };
 
 cudaError_t launch(const void* handle, const LaunchShape& shape, void** arguments);
@@ -54,17 +58,27 @@ cudaError_t launch_machine_code(const char* call, cudaStream_t stream);
 // The runtime and the driver number these attributes alike.
 cudaError_t set_kernel_attribute(const void* handle, int attribute, int value);
 
-// Reads the cluster's size from a runtime or a driver launch configuration.
+// Finds an attribute in a runtime or a driver launch configuration.
+template <typename Config>
+const cudaLaunchAttributeValue* attribute_of(const Config& config, cudaLaunchAttributeID id) {
+  // Both attribute types are an id followed by the same union.
+  const auto* attributes = reinterpret_cast<const cudaLaunchAttribute*>(config.attrs);
+  for (unsigned i = 0; i < config.numAttrs; ++i) {
+    if (attributes[i].id == id) return &attributes[i].val;
+  }
+  return nullptr;
+}
+
 template <typename Config>
 dim3 cluster_of(const Config& config) {
-  for (unsigned i = 0; i < config.numAttrs; ++i) {
-    if (static_cast<int>(config.attrs[i].id) == cudaLaunchAttributeClusterDimension) {
-      // Both attribute types are an id followed by the same union.
-      const auto& size = reinterpret_cast<const cudaLaunchAttribute*>(config.attrs)[i].val;
-      return {size.clusterDim.x, size.clusterDim.y, size.clusterDim.z};
-    }
-  }
-  return {1, 1, 1};
+  const auto* size = attribute_of(config, cudaLaunchAttributeClusterDimension);
+  return size ? dim3(size->clusterDim.x, size->clusterDim.y, size->clusterDim.z) : dim3(1, 1, 1);
+}
+
+template <typename Config>
+bool is_cooperative(const Config& config) {
+  const auto* given = attribute_of(config, cudaLaunchAttributeCooperative);
+  return given && given->cooperative;
 }
 
 }  // namespace guard

@@ -32,6 +32,28 @@ cudaError_t guard::launch_machine_code(const char* call, cudaStream_t stream) {
   return launch(kernel_named(call), {{}, {}, 0, stream}, nullptr);
 }
 
+int guard::resident_blocks(const Kernel& kernel, int threads, size_t shared_memory) {
+  const Resources used = kernel.resources.value_or(kAssumedResources);
+
+  cudaOccFuncAttributes attributes;
+  attributes.maxThreadsPerBlock = kMaxThreadsPerBlock;
+  attributes.numRegs = used.registers;
+  attributes.sharedSizeBytes = used.static_shared_memory;
+  attributes.shmemLimitConfig = FUNC_SHMEM_LIMIT_OPTIN;
+  attributes.maxDynamicSharedSizeBytes =
+      kernel.shared_memory_limit.value_or(kDefaultSharedMemory - used.static_shared_memory);
+  attributes.numBlockBarriers = 1;
+
+  cudaDeviceProp properties;
+  cudaGetDeviceProperties(&properties, 0);
+  const cudaOccDeviceProp device(properties);
+  const cudaOccDeviceState state;
+  cudaOccResult result;
+  const auto status = cudaOccMaxActiveBlocksPerMultiprocessor(&result, &device, &attributes, &state,
+                                                              threads, shared_memory);
+  return status == CUDA_OCC_SUCCESS ? result.activeBlocksPerMultiprocessor : -1;
+}
+
 extern "C" {
 
 unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared, cudaStream_t stream) {
@@ -63,28 +85,27 @@ cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void**
   return launch(function, {grid, block, shared, stream}, arguments);
 }
 
-// Its blocks wait for one another, which the PTX executor's cannot.
 cudaError_t cudaLaunchCooperativeKernel(const void* function, dim3 grid, dim3 block,
                                         void** arguments, size_t shared, cudaStream_t stream) {
-  if (!is_rehearsal()) return static_cast<cudaError_t>(guard_unmodelled(__func__));
-  return cudaLaunchKernel(function, grid, block, arguments, shared, stream);
+  return launch(function, {grid, block, shared, stream, {1, 1, 1}, true}, arguments);
 }
 
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* function,
                                 void** arguments) {
   return launch(function,
                 {config->gridDim, config->blockDim, config->dynamicSmemBytes, config->stream,
-                 cluster_of(*config)},
+                 cluster_of(*config), is_cooperative(*config)},
                 arguments);
 }
 
 // As Triton launches: the kernel gets the shared memory that it asks for, if there is so much.
 void guard_launch_compiled(const char* name, unsigned x, unsigned y, unsigned z, unsigned threads,
-                           int shared) {
+                           int shared, const char* ptx, void** arguments) {
   auto held = lock();
   const void* handle = kernel_named(name);
+  kernel_at(handle).ptx = ptx;
   if (!set_kernel_attribute(handle, cudaFuncAttributeMaxDynamicSharedMemorySize, shared)) {
-    launch(handle, {{x, y, z}, threads, static_cast<size_t>(shared)}, nullptr);
+    launch(handle, {{x, y, z}, threads, static_cast<size_t>(shared)}, arguments);
   }
   cudaGetLastError();  // The log has any refusal.
 }
@@ -102,27 +123,9 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, const voi
                                                           int threads, size_t shared) {
   const Kernel& kernel = kernel_at(function);
   if (!kernel.resources && !is_rehearsal()) append_to_log(join("\t", "estimated", kernel.name));
-  const Resources used = kernel.resources.value_or(kAssumedResources);
-
-  cudaOccFuncAttributes attributes;
-  attributes.maxThreadsPerBlock = kMaxThreadsPerBlock;
-  attributes.numRegs = used.registers;
-  attributes.sharedSizeBytes = used.static_shared_memory;
-  attributes.shmemLimitConfig = FUNC_SHMEM_LIMIT_OPTIN;
-  attributes.maxDynamicSharedSizeBytes =
-      kernel.shared_memory_limit.value_or(kDefaultSharedMemory - used.static_shared_memory);
-  attributes.numBlockBarriers = 1;
-
-  cudaDeviceProp properties;
-  cudaGetDeviceProperties(&properties, 0);
-  const cudaOccDeviceProp device(properties);
-  const cudaOccDeviceState state;
-  cudaOccResult result;
-  if (cudaOccMaxActiveBlocksPerMultiprocessor(&result, &device, &attributes, &state, threads,
-                                              shared) != CUDA_OCC_SUCCESS) {
+  *blocks = resident_blocks(kernel, threads, shared);
+  if (*blocks < 0)
     return refuse(cudaErrorInvalidValue, "an occupancy query for ", threads, " threads");
-  }
-  *blocks = result.activeBlocksPerMultiprocessor;
   return cudaSuccess;
 }
 
