@@ -123,7 +123,7 @@ TRITON = """
         return out.item()
     def test_emulated(gpu):
         with gpu.emulating(), torch.inference_mode():
-            assert [summed(8), summed(16)] == [12, 24]  # it compiles again after it has interpreted
+            assert [summed(8), summed(16)] == [12, 24]
     def test_damaged_caches(gpu, monkeypatch, tmp_path):
         from pytest_vllm_guard.simulator.triton import compiler
         for name in ("VLLM_GUARD_CACHE", "TRITON_CACHE_DIR"):
@@ -178,6 +178,21 @@ TRITON = """
         assert out.unique().tolist() == [32]
     def test_bad_shared_memory(gpu): square[(1,)](*operands(), 16, 4096)
     def test_bad_kernel(gpu): summed(7)
+    def test_bad_bounds(gpu):
+        with gpu.emulating(): total[(1,)](torch.ones(7).cuda(), torch.zeros(1).cuda(), 8)
+    @triton.jit
+    def of_every_type(out, pair, flag, wide, real, nothing=None, LAST: tl.constexpr = 9):
+        tl.store(out, pair[0] + tl.load(pair[1]))
+        tl.store(out + 1, tl.where(flag, wide >> 32, LAST) + (real * 2).to(tl.int64))
+    def test_arguments_reach_the_ptx(gpu):
+        out, pair = torch.zeros(2).long().cuda(), (-5, torch.tensor([2]).cuda())
+        with gpu.emulating(): of_every_type[(1,)](out, pair, real=1.5, wide=-7 << 32, flag=True)
+        assert out.tolist() == [-3, -4] and "kernel-faults" in gpu.checks
+    def test_what_the_executor_lacks_is_interpreted(gpu):
+        @triton.jit
+        def sine(out): tl.store(out, tl.sin(tl.load(out)))
+        with gpu.emulating(): sine[(1,)](out := torch.ones(1, device="cuda"))
+        assert out.item() == pytest.approx(0.841471) and "kernel-faults" not in gpu.checks
     def test_bad_assembly(gpu):
         @triton.jit
         def local(out):
@@ -225,6 +240,7 @@ def test_a_users_own_triton_kernels(run_pytest, write, python):
     assert run.results["test_emulated[l4]"]["evidence"] == "emulated"
     assert bad["shared_memory"].startswith("failed: launch audit: the GPU would refuse a kernel")
     assert bad["rounding"].startswith("error: Harness error: Triton's interpreter cannot run")
+    assert bad["bounds"].startswith("failed: kernel: total: out-of-bounds access: 4 bytes at")
     assert bad["kernel"].startswith("failed: CompilationError")
     assert bad["assembly"].startswith("error: Harness error: Triton's interpreter cannot run local")
 

@@ -39,10 +39,9 @@ def build_step(case: AttentionCase, gpu: Gpu) -> Step:
     slots = torch.cat([slots, slots.new_full((sum(case.query_lens) - len(slots),), _NO_SLOT)])
     slots = slots.to(gpu.device)
     requests = sum(keys > 0 for keys in case.kv_lens)
-    # A server's rows have room for its longest context. FlashAttention 2 counts on that: it loads
-    # the entry after a request's last page, and does not use it.
-    longest = layer.settings.context_length if case.backend == "flash_attn" else 1
-    block_table = table.block_table(-(-longest // table.page_size))
+    # A server's rows have room for its longest context. FlashAttention 2 and Triton's kernel count
+    # on that: they load entries after a request's last page, and do not use them.
+    block_table = table.block_table(-(-layer.settings.context_length // table.page_size))
     with layer.current():
         if is_captured := _is_captured(case, builder, layer):
             # A graph's wrapper is planned in full at its capture, and by a shortcut afterwards.

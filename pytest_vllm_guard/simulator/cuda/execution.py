@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from pytest_vllm_guard.core.cores import share_of_cores
 from pytest_vllm_guard.core.demangling import readable_names
 from pytest_vllm_guard.core.errors import HarnessError, SetupError
 from pytest_vllm_guard.core.variables import changed_variables
@@ -64,6 +65,14 @@ def is_executing() -> bool:
     return bool(os.environ.get(EXECUTOR_VARIABLE))
 
 
+def knows_all_of(ptx: bytes, kernel: str) -> bool:
+    """Whether the PTX executor in use knows every instruction of this kernel."""
+    _texts.append(ptx)  # it remembers a kernel by the address of its text
+    list_unknown = _load(os.environ[EXECUTOR_VARIABLE]).guard_list_unknown
+    list_unknown.restype = ctypes.c_char_p
+    return not list_unknown(ptx, kernel.encode())
+
+
 def follow_the_parent() -> None:
     """A new process executes kernels if it was started within `executing`."""
     library()
@@ -83,7 +92,7 @@ def paused() -> Iterator[None]:
 
 @contextlib.contextmanager
 def skipping() -> Iterator[None]:
-    """Within this, not even Triton's kernels run. Everywhere else they are interpreted."""
+    """Within this, not even Triton's kernels run. Everywhere else they do."""
     token = _skipping.set(True)
     try:
         yield
@@ -111,7 +120,9 @@ def short_name(mangled: str) -> str:
 
 def _use(executor: str, threads: int | None) -> int | None:
     """Switches to this PTX executor, and returns the address of the one that was in use."""
-    library().guard_limit_executor(threads or _share_of_cores(), ctypes.c_uint64(_MOST_STEPS))
+    library().guard_limit_executor(
+        threads or min(share_of_cores(), _MOST_THREADS), ctypes.c_uint64(_MOST_STEPS)
+    )
     earlier: int | None = library().guard_swap_executor(_load(executor).guard_execute)
     return earlier
 
@@ -127,8 +138,3 @@ def _default_executor() -> Path:
         return build_executor()
     except SetupError as error:
         raise HarnessError(str(error)) from error
-
-
-def _share_of_cores() -> int:
-    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
-    return max(1, min(len(os.sched_getaffinity(0)) // workers, _MOST_THREADS))

@@ -58,9 +58,17 @@ def scarce_clusters() -> Iterator[None]:
         library().guard_set_scarce_clusters(False)
 
 
-def launch_compiled(name: str, grid: Sequence[int], threads: int, shared_memory: int) -> None:
-    """Launches a kernel that no library has registered, such as one that Triton compiled."""
-    library().guard_launch_compiled(name.encode(), *grid, threads, shared_memory)
+def launch_compiled(
+    name: str,
+    grid: Sequence[int],
+    threads: int,
+    shared_memory: int,
+    ptx: bytes | None = None,
+    arguments: Sequence[bytes] = (),
+) -> None:
+    """Launches a kernel that Triton compiled. The PTX executor keeps the address of `ptx`."""
+    pointers = (ctypes.c_char_p * len(arguments))(*arguments)
+    library().guard_launch_compiled(name.encode(), *grid, threads, shared_memory, ptx, pointers)
 
 
 def count_launches() -> int:

@@ -1,1 +1,1 @@
-"""Compiles Triton's kernels for the simulated GPU, and interprets them on the CPU."""
+"""Compiles Triton's kernels for the simulated GPU, and runs them on the CPU."""

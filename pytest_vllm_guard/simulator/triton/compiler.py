@@ -28,6 +28,10 @@ class Needs(NamedTuple):
     threads: int
     shared_memory: int
 
+    @classmethod
+    def of(cls, compiled: Any) -> Needs:
+        return cls(compiled.metadata.num_warps * _WARP_SIZE, compiled.metadata.shared)
+
 
 _known: dict[str, Needs] = {}
 
@@ -61,8 +65,7 @@ def needs_of(kernel: Any, arguments: dict[str, Any]) -> Needs:
         path = cache_root() / "triton" / key
         needs = _read(path)
         if needs is None:
-            built = compile_kernel(kernel, arguments).metadata
-            needs = Needs(built.num_warps * _WARP_SIZE, built.shared)
+            needs = Needs.of(compile_kernel(kernel, arguments))
             draft = path.with_suffix(f".{os.getpid()}")
             draft.parent.mkdir(parents=True, exist_ok=True)
             draft.write_text(json.dumps(needs))

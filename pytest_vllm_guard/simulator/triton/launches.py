@@ -1,6 +1,7 @@
 """Gives Triton's launches to the simulated GPU, which refuses what a real one would.
 
-Each kernel is compiled for the GPU's class, and then Triton's interpreter runs it on the CPU.
+Each kernel is compiled for the GPU's class. Its PTX is executed where that is asked for and
+possible. Otherwise Triton's interpreter runs it.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import torch
 from triton.runtime import JITFunction
 
 from pytest_vllm_guard.simulator.cuda import execution, runtime
-from pytest_vllm_guard.simulator.triton import autotuner, compiler
+from pytest_vllm_guard.simulator.triton import autotuner, compiler, from_ptx
 
 # The interpreter changes Triton's language while it runs, which the compiler must not see.
 _one_at_a_time = threading.RLock()
@@ -40,9 +41,13 @@ def _launch(kernel: Any, *positional: Any, grid: Any, warmup: bool, **named: Any
         if 0 in size:
             return None
         _refuse_cpu_tensors(arguments)
+        blocks = (*size, 1, 1)[:3]
+        may_execute = execution.is_executing() and not execution.is_skipping()
+        if may_execute and from_ptx.launch(kernel, blocks, arguments):
+            return None
         needs = compiler.needs_of(kernel, arguments)
         with execution.paused():
-            runtime.launch_compiled(kernel.fn.__name__, (*size, 1, 1)[:3], *needs)
+            runtime.launch_compiled(kernel.fn.__name__, blocks, *needs)
         if not execution.is_skipping():
             interpret(kernel, size, arguments)
     return None
