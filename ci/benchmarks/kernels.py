@@ -40,7 +40,7 @@ def suite(*options: str) -> list[str]:
 
 def build_stock(workspace: Path, tools: Path, folder: Path) -> tuple[int, Cost]:
     """Runs the build files that FlashInfer wrote, in another folder and with the real nvcc."""
-    nvcc = re.search(r'"\$0\.py" (.*) "\$@"', (tools / "nvcc").read_text())
+    nvcc = re.search(r'"\$0\.py" (.*) "\$@"', (tools / "cached_nvcc").read_text())
     assert nvcc
     script = []
     for index, original in enumerate(workspace.glob("**/cached_ops/*/build.ninja")):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 
@@ -74,3 +74,5 @@ class KernelFamily:
         contextlib.nullcontext
     )
     """Wraps a case, and raises NotChecked if the library says that it does not support it."""
+    build_key: Callable[[Any], Hashable] = lambda _case: None
+    """Cases with one key need the same compilation, which is begun early unless the key is None."""

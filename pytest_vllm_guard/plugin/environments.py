@@ -27,7 +27,7 @@ from pytest_vllm_guard.hardware.toolkit import find_toolkit
 from pytest_vllm_guard.hardware.variables import common_variables, real_variables, real_workspace
 from pytest_vllm_guard.isolation.processes import ask_a_fork
 from pytest_vllm_guard.kernels.registry import family_of
-from pytest_vllm_guard.plugin import gpu_process
+from pytest_vllm_guard.plugin import building_ahead, gpu_process
 from pytest_vllm_guard.plugin.collection import is_simulated_only_to_collect
 from pytest_vllm_guard.plugin.engine_fixtures import SETUP
 from pytest_vllm_guard.plugin.fixtures import CASE, DEPLOYMENT, TARGET, exclusive_gpus
@@ -146,6 +146,8 @@ class GpuEnvironments:
             if not target.simulated and ask_a_fork(functools.partial(_import_hazard, module)):
                 break
             _import_early(module)
+        if target.simulated and not hasattr(item.config, "workerinput"):
+            building_ahead.start(item)
 
     def prepare_branch(self, item: pytest.Item) -> None:
         setup, target = item.stash[SETUP], item.stash[TARGET]

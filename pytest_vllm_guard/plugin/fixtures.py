@@ -105,17 +105,20 @@ def check_attention(request: pytest.FixtureRequest) -> Callable[[KernelCase], No
     return _checker(request)
 
 
+def work_budget(config: pytest.Config) -> float:
+    """A simulated GPU executes the kernels of a case that takes at most so many multiplications."""
+    given: float | None = config.getoption("guard_emulate")
+    return _GIGA * (_WORK_BUDGETS[config.getoption("guard_tier")] if given is None else given)
+
+
 def _checker(request: pytest.FixtureRequest) -> Callable[[KernelCase], None]:
     from pytest_vllm_guard.kernels import checking
 
-    gpu, option = _gpu_of(request), request.config.getoption
-    budget = option("guard_emulate")
-    if budget is None:
-        budget = _WORK_BUDGETS[option("guard_tier")]
+    gpu, budget = _gpu_of(request), work_budget(request.config)
 
     def check(case: KernelCase) -> None:
         __tracebackhide__ = True
-        share = checking.check_kernel(case, gpu, budget * _GIGA)
+        share = checking.check_kernel(case, gpu, budget)
         if share is not None:
             request.node.user_properties.append(("guard_tolerance_used", round(share, 3)))
 

@@ -8,6 +8,7 @@ import json
 import os
 import sys
 import uuid
+from importlib import metadata
 from pathlib import Path
 
 from pytest_vllm_guard.core.cache import cache_root, fingerprint
@@ -56,7 +57,7 @@ def stand_in_variables(profile: Profile, libraries: Path) -> dict[str, str]:
         **count_variables(1),
         "PYTORCH_CUDA_ALLOC_CONF": "backend:native",
         "PYTORCH_ALLOC_CONF": "backend:native",
-        "TRITON_INTERPRET": "0",  # the simulator compiles each kernel before it interprets it
+        "TRITON_INTERPRET": "0",  # the simulator compiles each kernel before it runs it
         "TORCHDYNAMO_DISABLE": "1",
         "OMP_NUM_THREADS": "1",
     }
@@ -71,7 +72,8 @@ def simulated_variables(target: GpuTarget) -> dict[str, str]:
     tools, workspace, common = build_tools(toolkit), simulated_workspace(target), common_variables()
     repairs.remove_garbled_sources(workspace)
     repairs.remove_outdated_recipes(workspace)
-    repairs.remove_broken_libraries(workspace.parent / "tvm-ffi")
+    addons = _shared_folder("tvm-ffi", "apache-tvm-ffi", "torch")
+    repairs.remove_broken_libraries(addons)
     variables = {
         **common,
         SIMULATED_CLASS_VARIABLE: target.gpu_class,
@@ -89,8 +91,8 @@ def simulated_variables(target: GpuTarget) -> dict[str, str]:
         "FLASHINFER_EXTRA_LDFLAGS": f"-L{tools}",
         "VLLM_HAS_FLASHINFER_CUBIN": "1",  # choose as on a connected machine, without asking
         "VLLM_CACHE_ROOT": str(workspace / "vllm"),
-        "TRITON_CACHE_DIR": str(workspace / "triton"),
-        "TVM_FFI_CACHE_DIR": str(workspace.parent / "tvm-ffi"),
+        "TRITON_CACHE_DIR": str(_shared_folder("triton", "triton")),
+        "TVM_FFI_CACHE_DIR": str(addons),
     }
     outside = variables_outside()
     return {**variables, _REPLACED: json.dumps({name: outside.get(name) for name in variables})}
@@ -112,7 +114,7 @@ def rehearsal_variables(target: GpuTarget) -> dict[str, str]:
         "TILELANG_CACHE_DIR": str(caches / "tilelang"),
         "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"),
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
-        "TRITON_CACHE_DIR": str(caches / "triton"),
+        "TRITON_CACHE_DIR": str(_shared_folder("rehearsal-triton", "triton")),
         "TRITON_LIBCUDA_PATH": variables["LD_LIBRARY_PATH"].partition(os.pathsep)[0],
         "VLLM_CACHE_ROOT": str(caches / "vllm"),
     }
@@ -123,6 +125,16 @@ def variables_outside() -> dict[str, str]:
     variables = dict(os.environ)
     replaced = json.loads(variables.pop(_REPLACED, "{}"))
     return {name: value for name, value in (variables | replaced).items() if value is not None}
+
+
+def _shared_folder(name: str, *packages: str) -> Path:
+    """Any environment that has these releases of the packages may use what is built there."""
+    releases = [found and found.version for found in map(_distribution, packages)]
+    return cache_root() / "modules" / f"{name}-{fingerprint(releases)}"
+
+
+def _distribution(package: str) -> metadata.Distribution | None:
+    return next(iter(metadata.distributions(name=package)), None)
 
 
 def simulated_workspace(target: GpuTarget) -> Path:

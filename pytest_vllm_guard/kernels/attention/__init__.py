@@ -1,5 +1,7 @@
 """Checks causal attention, through FlashInfer's API and through vLLM's backends."""
 
+from collections.abc import Hashable
+
 from pytest_vllm_guard.kernels.attention.case import AttentionCase
 from pytest_vllm_guard.kernels.attention.flashinfer_support import explaining_refusals
 from pytest_vllm_guard.kernels.protocol import Adapter, KernelFamily
@@ -15,10 +17,20 @@ def _adapter(case: AttentionCase) -> Adapter:
     return _LIKE_VLLM if case.like_vllm else _FLASHINFER
 
 
+def _build_key(case: AttentionCase) -> Hashable:
+    if case.backend in ("trtllm-gen", "default", "flash_attn"):  # their kernels may come ready-made
+        return None
+    module = (case.dtype, case.head_size, case.window is None, case.soft_cap is None)
+    part = (case.api, case.backend, max(case.query_lens) > 1, case.shared_prefix > 0)
+    constants = (case.page_size, case.query_heads, case.kv_heads, case.window, case.sinks)
+    return module, part, case.backend == "triton" and constants
+
+
 FAMILY = KernelFamily(
     "attention",
     AttentionCase,
     adapter=_adapter,
     requires=("flashinfer",),
     explaining_refusals=explaining_refusals,
+    build_key=_build_key,
 )

@@ -11,7 +11,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from pytest_vllm_guard.core.cache import build_once, contents_of, fingerprint
+from pytest_vllm_guard.core.cache import build_once, cache_root, contents_of, fingerprint
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.hardware.toolkit import Toolkit, wheel_folders, write_driver_stub
 
@@ -23,18 +23,22 @@ def build_tools(toolkit: Toolkit) -> Path:
     ninja = shutil.which("ninja", path=sysconfig.get_path("scripts")) or shutil.which("ninja")
     # torch's and CUTLASS's headers include those of libraries that a small toolkit lacks.
     fallback_headers = wheel_folders("*/include")
+    compilers = f"nvcc {toolkit.version} {_host_compiler()}"
+    inputs = (contents_of(_WRAPPERS), compilers, toolkit, ninja, fallback_headers, _interpreter())
+    name = f"tools/{fingerprint(*inputs, cache_root())}"
 
     def build(folder: Path) -> None:
-        _check_that_nvcc_compiles(toolkit, folder)
-        write_driver_stub(folder)
+        tried = build_once(f"tools/{fingerprint(compilers)}", lambda new: _try_out(toolkit, new))
+        shutil.copy(tried / "libcuda.so", folder)
+        (folder / "compilers").write_text(compilers)
         nvcc = [str(toolkit.nvcc), *(f"-Xcompiler=-idirafter,{path}" for path in fallback_headers)]
-        _install_wrapper(folder, "nvcc", nvcc)
+        _install_wrapper(folder, "cached_nvcc", nvcc)
+        _install_wrapper(folder, "nvcc", [str(cache_root() / name / "cached_nvcc")])
         _install_wrapper(folder, "naming_nvcc", [str(toolkit.nvcc)])
         if ninja:
             _install_wrapper(folder, "ninja", [ninja])
 
-    inputs = (contents_of(_WRAPPERS), toolkit, ninja, fallback_headers, _interpreter())
-    return build_once(f"tools/{fingerprint(*inputs)}", build)
+    return build_once(name, build)
 
 
 def explain_build_failure(log: str) -> str:
@@ -45,6 +49,12 @@ def explain_build_failure(log: str) -> str:
         return f"{start}, for lack of {missing[1]}; {remedy}"
     errors = (line for line in log.splitlines() if re.search(r"\berror\b|Killed", line))
     return f"{start}: {next(errors, 'see the log above')}"
+
+
+def _host_compiler() -> str:
+    """Tells one build of nvcc's host compiler from another, without running it."""
+    found = shutil.which(os.environ.get("CC", "gcc"))
+    return f"{Path(found).resolve()} of {Path(found).stat().st_size} bytes" if found else ""
 
 
 def _interpreter() -> str:
@@ -59,7 +69,7 @@ def _install_wrapper(folder: Path, name: str, wrapped: list[str]) -> None:
     script.chmod(0o755)
 
 
-def _check_that_nvcc_compiles(toolkit: Toolkit, folder: Path) -> None:
+def _try_out(toolkit: Toolkit, folder: Path) -> None:
     """Fails once with one clear line, so that every test does not show the same compiler error."""
     source = folder / "probe.cu"
     source.write_text("#include <cuda_bf16.h>\n__global__ void probe() {}\n")
@@ -73,3 +83,4 @@ def _check_that_nvcc_compiles(toolkit: Toolkit, folder: Path) -> None:
             f"{toolkit.nvcc} cannot compile ({reason}); install a g++ that it supports, "
             "or set CUDA_HOME to another toolkit"
         )
+    write_driver_stub(folder)

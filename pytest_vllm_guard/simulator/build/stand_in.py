@@ -12,7 +12,7 @@ from pytest_vllm_guard.hardware.toolkit import Toolkit, wheel_folders
 from pytest_vllm_guard.simulator.build import stubs
 
 NATIVE = Path(__file__).parents[1] / "cuda" / "native"
-CXX_FLAGS = ("-std=c++17", "-O2", "-fPIC", f"-DGUARD_COMPILE_FAILED_STATUS={HARNESS_EXIT_STATUS}")
+CXX_FLAGS = ("-std=c++17", "-O1", "-fPIC", f"-DGUARD_COMPILE_FAILED_STATUS={HARNESS_EXIT_STATUS}")
 
 _PRELOADED = ("runtime", "driver", "cublas", "nccl")
 
@@ -38,9 +38,12 @@ def build_libraries(toolkit: Toolkit) -> Path:
             )
         separate = ("properties.cpp", "nvml.cpp")
         sources = [path for path in sorted(NATIVE.glob("*.cpp")) if path.name not in separate]
+        # As one file, they read CUDA's headers only once.
+        whole = folder / "whole.cpp"
+        whole.write_text("".join(f'#include "{path}"\n' for path in sources))
         cuda = stubs_of("cuda", _PRELOADED, stubs.declared_calls(declaring))
         for name, inputs in {
-            "libcuda.so.1": [*sources, cuda, *objects],
+            "libcuda.so.1": [whole, cuda, *objects],
             "libnvidia-ml.so.1": [NATIVE / "nvml.cpp", stubs_of("nvml", ("nvml",), set())],
         }.items():
             flags = (*CXX_FLAGS, "-isystem", str(own_headers), "-shared", f"-Wl,-soname,{name}")
@@ -48,7 +51,7 @@ def build_libraries(toolkit: Toolkit) -> Path:
 
     others = (NATIVE.parents[1] / "ptx" / "executor.h", stubs.TABLE, __file__, stubs.__file__)
     texts = [*contents_of(NATIVE), *(Path(each).read_bytes() for each in others)]
-    inputs = (texts, toolkit, declaring, platform.machine())
+    inputs = (texts, toolkit.version, stubs.describe_headers(declaring), platform.machine())
     return build_once(f"simulator/{fingerprint(*inputs)}", build)
 
 

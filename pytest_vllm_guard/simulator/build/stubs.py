@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -49,6 +50,12 @@ def declared_calls(header_folders: Sequence[Path]) -> set[str]:
                 text = (folder / header).read_text(errors="replace")
                 names.update(match[1] or match[2] for match in re.finditer(declaration, text))
     return names - _LEFT_TO_THE_LIBRARY
+
+
+def describe_headers(header_folders: Sequence[Path]) -> list[tuple[str, int]]:
+    """Tells one release's declarations from another's, wherever they are installed."""
+    paths = (folder / header for folder in header_folders for header in _DECLARATIONS)
+    return [(path.name, zlib.crc32(path.read_bytes())) for path in paths if path.is_file()]
 
 
 def _reporter(call: str) -> str:

@@ -70,7 +70,9 @@ def defer(command: list[str], source: Path) -> None:
         f"build part.so: part {source}\n"
     )
     Path(dependencies).write_text(f"{output}: {source}\n")
-    subprocess.run([CXX, "-c", "-x", "c++", os.devnull, "-o", output], check=True)
+    subprocess.run(
+        [CXX, "-c", "-x", "assembler", "-Wa,--noexecstack", os.devnull, "-o", output], check=True
+    )
 
 
 def add_trampolines(output: Path) -> None:
