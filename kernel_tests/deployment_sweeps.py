@@ -11,15 +11,27 @@ from typing import Any
 from pytest_vllm_guard.core.errors import NotChecked
 from pytest_vllm_guard.deployment.description import Deployment, LayerKind
 from pytest_vllm_guard.hardware.gpus import GpuTarget
-from pytest_vllm_guard.kernels.attention.case import DEFAULT_WORKSPACE_MIB, AttentionCase
+from pytest_vllm_guard.kernels.attention.case import (
+    DEFAULT_WORKSPACE_MIB,
+    VLLM_BACKENDS,
+)
+from pytest_vllm_guard.kernels.mla import MlaCase
+from pytest_vllm_guard.kernels.protocol import KernelCase
+from pytest_vllm_guard.kernels.recurrent import RecurrentCase
 
 from .geometry import LOGITS, PADDED_ROWS, Batch, padded_decodes
 from .sweeps import make
 
-Cases = dict[str, AttentionCase | NotChecked]
+Cases = dict[str, KernelCase | NotChecked]
+Roles = Iterator[tuple[str, KernelCase]]
 
-_BACKENDS = {"FLASHINFER": "default", "TRITON_ATTN": "triton", "FLASH_ATTN": "flash_attn"}
-_DATA_TYPES = {"bfloat16": "bf16", "float16": "fp16", "fp8": "fp8", "fp8_e4m3": "fp8"}
+_BACKENDS = {name: backend for backend, name in VLLM_BACKENDS.items() if backend != "native"}
+_DATA_TYPES: dict[str, Any] = {
+    "bfloat16": "bf16",
+    "float16": "fp16",
+    "fp8": "fp8",
+    "fp8_e4m3": "fp8",
+}
 _SMALLEST_CASCADE = 256
 
 
@@ -35,18 +47,70 @@ def _through_vllm(gpu: GpuTarget, deployment: Deployment) -> Cases:
         if reason := _gap(kind, settings):
             cases[name] = NotChecked(f"the deployment has {reason}, which no sweep covers")
             continue
-        backend = _BACKENDS[kind.backend]
-        if (
-            kind.backend == "FLASHINFER"
-            and gpu.capability >= (9, 0)
-            and not settings["trtllm_attention"]
-        ):
-            backend = "native"
-        fields = _fields(kind, deployment) | {"drafts": settings["speculative_tokens"]}
-        fields["sinks"] = kind.has_only_sinks
-        for role, batch, options in _steps(settings):
-            cases[f"{name}-{role}"] = make("vllm", backend, batch, **fields, **options)
+        sweep = _SWEEPS.get(kind.form, _recurrent)
+        cases |= {f"{name}-{role}": case for role, case in sweep(kind, deployment, gpu)}
     return cases
+
+
+def _attention(kind: LayerKind, deployment: Deployment, gpu: GpuTarget) -> Roles:
+    settings, backend = deployment.settings, _BACKENDS[kind.backend]
+    if (
+        kind.backend == "FLASHINFER"
+        and gpu.capability >= (9, 0)
+        and not settings["trtllm_attention"]
+    ):
+        backend = "native"
+    fields = _fields(kind, deployment) | {"drafts": settings["speculative_tokens"]}
+    fields["sinks"] = kind.has_only_sinks
+    heads = settings.get("model_heads")
+    if heads and heads != kind.query_heads and heads % kind.kv_heads == 0:
+        fields["model_heads"] = heads
+    for role, batch, options in _steps(settings):
+        yield role, make("vllm", backend, batch, **fields, **options)
+
+
+def _latent(kind: LayerKind, deployment: Deployment, _gpu: GpuTarget) -> Roles:
+    settings = deployment.settings
+    fields: dict[str, Any] = {
+        "page_size": settings["block_size"],
+        "heads": kind.query_heads,
+        "key_size": kind.key_size,
+        "value_size": kind.value_size,
+        "dtype": _DATA_TYPES[settings["kv_cache_dtype"]],
+        "drafts": settings["speculative_tokens"],
+        "max_model_len": settings["max_model_len"],
+    }
+    backend: Any = kind.backend
+    for role, batch, options in _steps(settings):
+        if options.keys() <= {"cuda_graph"}:  # MLA has no cascade, and we stress no logits in it
+            yield role, MlaCase(backend, *batch, **fields, **options)
+
+
+def _recurrent(kind: LayerKind, deployment: Deployment, _gpu: GpuTarget) -> Roles:
+    """The delta net's prefill also runs on Triton, which unlike the CuTe DSL can be emulated."""
+    settings = deployment.settings
+    layer: Any = kind.form
+    chunk = min(settings["max_num_batched_tokens"], settings["max_model_len"] // 2)
+    requests = min(settings["max_num_seqs"], 3)
+    fields: dict[str, Any] = {
+        "drafts": settings["speculative_tokens"],
+        "key_heads": kind.kv_heads,
+        "value_heads": kind.query_heads,
+        "key_size": kind.key_size,
+        "value_size": kind.value_size,
+        "dtype": _DATA_TYPES.get(settings["dtype"], "bf16"),
+    }
+    decoding, mixed = ((),) * requests, ((min(chunk, 66), 1), ())[:requests]
+    yield "decodes", RecurrentCase(layer, decoding, decodes=3, **fields)
+    yield "prompt_beside_a_decode", RecurrentCase(layer, mixed, decodes=1, **fields)
+    yield "longest_chunks", RecurrentCase(layer, ((chunk, chunk - 1),), decodes=1, **fields)
+    if layer != "mamba2":
+        yield "triton-prompt", RecurrentCase(layer, mixed, decodes=1, backend="triton", **fields)
+    if "FULL" in settings["cuda_graphs"]:
+        yield "padded_graph", RecurrentCase(layer, decoding, padding=1, **fields)
+
+
+_SWEEPS = {"": _attention, "mla": _latent}
 
 
 def _on_flashinfer(deployment: Deployment) -> Cases:
@@ -79,7 +143,7 @@ def _kinds(deployment: Deployment) -> Iterator[tuple[str, LayerKind]]:
 def _gap(kind: LayerKind, settings: dict[str, Any]) -> str | None:
     if not kind.can_be_swept:
         return kind.name
-    if kind.backend not in _BACKENDS:
+    if kind.backend not in _BACKENDS and not kind.form:
         return f"the {kind.backend} backend"
     if settings["kv_cache_dtype"] not in _DATA_TYPES:
         return f"a KV cache of {settings['kv_cache_dtype']}"

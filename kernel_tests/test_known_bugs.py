@@ -2,6 +2,8 @@
 
 import pytest
 
+from pytest_vllm_guard.kernels.mla import MlaCase
+
 from . import SUITE_MARKS
 from .geometry import usual_module
 from .sweeps import make
@@ -217,3 +219,14 @@ def an_empty_request_before_a_long_one(gpu, tier):
 def test_flashinfer_decode_graph_padding(case, check_attention):
     """The long request is split over every block, but the empty one takes a block too."""
     check_attention(case)
+
+
+def a_decode_from_page_262144(gpu, tier):
+    return [MlaCase("fa2", (1,), (40,), 32, page_order="high", dtype=usual_module(gpu)["dtype"])]
+
+
+@pytest.mark.known_bug("flashinfer_3130")
+@pytest.mark.guard_cases(cases=a_decode_from_page_262144)
+def test_flashinfer_3130_mla_on_high_pages(case, check_kernel):
+    """A page's offset wraps at 2^32 elements, so the kernel reads one of the first pages."""
+    check_kernel(case)

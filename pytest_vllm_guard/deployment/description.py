@@ -89,10 +89,15 @@ class LayerKind:
     soft_cap: float | None = None
     has_only_sinks: bool = False
     """It would be plain, but for its sinks."""
+    form: str = ""
+    """This is `mla` or a RecurrentCase's layer, if those families know such a layer."""
+    key_size: int = 0
+    value_size: int = 0
+    """A layer that has a `form` has heads of these sizes."""
 
     @property
     def can_be_swept(self) -> bool:
-        return self.is_plain or self.has_only_sinks
+        return self.is_plain or self.has_only_sinks or bool(self.form)
 
 
 @dataclass(frozen=True)

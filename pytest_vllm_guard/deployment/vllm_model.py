@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -17,11 +18,11 @@ from pytest_vllm_guard.core.errors import NotChecked
 from pytest_vllm_guard.core.probing import call_with_known, find, require
 from pytest_vllm_guard.deployment.description import LayerKind
 from pytest_vllm_guard.kernels.attention.vllm_layer import (
-    BACKEND_UTILS,
     cache_description,
-    default_dtype,
     resolve_layout,
 )
+from pytest_vllm_guard.kernels.mla.case import LATENT_SIZE, MLA_BACKENDS, ROPE_SIZE
+from pytest_vllm_guard.kernels.vllm_server import BACKEND_UTILS, default_dtype
 from pytest_vllm_guard.simulator.cluster import join_absent_ranks
 
 _SINKS = "attention with sinks"
@@ -136,7 +137,7 @@ def backend_name(layer: Any) -> str:
 def _kind_of(layer: Any) -> LayerKind:
     name, impl = backend_name(layer), getattr(layer, "impl", None)
     if impl is None:
-        return LayerKind(f"{type(layer).__name__} layers", name)
+        return LayerKind(f"{type(layer).__name__} layers", name, **_recurrent_form(layer))
     window = getattr(layer, "sliding_window", None)
     extras = {
         "MLA": "MLA" in name or "MLA" in type(layer).__name__,
@@ -160,7 +161,36 @@ def _kind_of(layer: Any) -> LayerKind:
         window=window - 1 if window else None,
         soft_cap=getattr(impl, "logits_soft_cap", None) or None,
         has_only_sinks=special == [_SINKS],
+        **_latent_form(layer, name),
     )
+
+
+def _latent_form(layer: Any, backend: str) -> dict[str, Any]:
+    sizes = tuple(getattr(layer, name, None) for name in ("kv_lora_rank", "qk_rope_head_dim"))
+    is_usual = sizes == (LATENT_SIZE, ROPE_SIZE) and not getattr(layer, "sliding_window", None)
+    if not (is_usual and backend in MLA_BACKENDS):
+        return {}
+    return {"form": "mla", "key_size": layer.qk_nope_head_dim, "value_size": layer.v_head_dim}
+
+
+def _recurrent_form(layer: Any) -> dict[str, Any]:
+    name = type(layer).__name__
+    if name == "MambaMixer2":
+        form = "mamba2"
+        sizes = (layer.num_heads, layer.n_groups, layer.ssm_state_size, layer.head_dim)
+    elif re.fullmatch(r"(Qwen\w*)?GatedDeltaNet(Attention)?", name):
+        is_interleaved = getattr(layer, "gqa_interleaved_layout", name.startswith("Qwen3Next"))
+        form = "gdn_interleaved" if is_interleaved else "gdn"
+        sizes = (layer.num_v_heads, layer.num_k_heads, layer.head_k_dim, layer.head_v_dim)
+    else:
+        return {}
+    return {
+        "form": form,
+        "query_heads": sizes[0] // layer.tp_size,
+        "kv_heads": max(1, sizes[1] // layer.tp_size),
+        "key_size": sizes[2],
+        "value_size": sizes[3],
+    }
 
 
 def _cache_descriptions(config: Any, layers: list[Any]) -> list[Any]:

@@ -11,15 +11,17 @@ from pytest_vllm_guard.core.errors import CheckFailed
 RELATIVE = " of the row's largest value"
 
 
-def tolerance(output_dtype: torch.dtype, multiplies_in_fp8: bool = False) -> float:
+def tolerance(
+    output_dtype: torch.dtype, multiplies_in_fp8: bool = False, roundings: int = 3
+) -> float:
     """Returns the error allowed, as a share of the largest element in the reference's row.
 
-    A kernel may round three times: its factors, its partial results and its output. In fp8 the
+    One kernel may round three times: its factors, its partial results and its output. In fp8 the
     factors' rounding swamps the rest.
     """
     if multiplies_in_fp8:
         return float(torch.finfo(torch.float8_e4m3fn).eps)
-    return 3 * float(torch.finfo(output_dtype).eps)
+    return roundings * float(torch.finfo(output_dtype).eps)
 
 
 def row_errors(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:

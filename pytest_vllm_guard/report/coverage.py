@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 import shlex
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from pytest_vllm_guard.core.evidence import KINDS
-from pytest_vllm_guard.deployment.description import Deployment
+from pytest_vllm_guard.deployment.description import Deployment, LayerKind
 from pytest_vllm_guard.deployment.manifest import KernelUse, Rehearsal
 from pytest_vllm_guard.kernels.attention.case import VLLM_BACKENDS
 from pytest_vllm_guard.report.green import cases
@@ -102,13 +103,7 @@ class _Coverage:
         kinds = [kind for kind in self._deployment.layers if kind.backend == backend]
         has_trtllm = backend == "FLASHINFER" and self._deployment.settings.get("trtllm_attention")
         name = f"{backend}{' with TRT-LLM kernels' * bool(has_trtllm)}. "
-        # The cases that run directly on FA2 say nothing of the kernel that vLLM picks.
-        swept = [
-            each
-            for each in self._own
-            if (case := each.case or {}).get("api") == "vllm"
-            and backend.startswith(VLLM_BACKENDS.get(str(case.get("backend")), "?"))
-        ]
+        swept = [each for each in self._own if _runs_on(each.case or {}, backend, kinds)]
         checked = [each for each in swept if each.is_checked]
         compared = list(filter(_has_numbers, checked))
         unswept = dict.fromkeys(kind.name for kind in kinds if not kind.can_be_swept)
@@ -130,7 +125,8 @@ class _Coverage:
         else:
             part = self._rehearsed("attention", "The rehearsal ran its steps.")
             level, basis = part.level, basis + part.basis
-        can_sweep = any(kind.can_be_swept for kind in kinds) and backend in VLLM_BACKENDS.values()
+        is_known = backend in VLLM_BACKENDS.values()
+        can_sweep = any(kind.form or (kind.can_be_swept and is_known) for kind in kinds)
         part = self._part("attention", level, (name + basis).strip())
         return (
             Part(part.name, level, part.basis, self._sweep) if can_sweep and part.closer else part
@@ -176,6 +172,16 @@ class _Coverage:
             )
             return Part("scheduling", NUMBERS, basis)
         return self._rehearsed("scheduling", "The rehearsal checked its invariants at each step.")
+
+
+def _runs_on(case: Mapping[str, Any], backend: str, kinds: list[LayerKind]) -> bool:
+    """The cases that name FA2, or Triton's delta net, say nothing of the kernel that vLLM picks."""
+    if case.get("kernel_family") == "recurrent":
+        return case["backend"] == "default" and any(kind.form == case["layer"] for kind in kinds)
+    if case.get("kernel_family") == "mla":
+        return bool(case["backend"] == backend)
+    named = VLLM_BACKENDS.get(str(case.get("backend")))
+    return case.get("api") == "vllm" and named is not None and backend.startswith(named)
 
 
 def _part_of(kernel: str) -> str | None:

@@ -9,6 +9,7 @@ from typing import Any
 from pytest_vllm_guard import known_bugs
 from pytest_vllm_guard.deployment.description import Deployment
 from pytest_vllm_guard.kernels.attention.case import VLLM_BACKENDS
+from pytest_vllm_guard.kernels.mla.case import FLASHINFER_BACKENDS
 from pytest_vllm_guard.report.record import Result, RunRecord
 
 FLASHINFER = "FLASHINFER"
@@ -54,6 +55,7 @@ class _Paths:
         self._backends |= rehearsed
         # Only a whole list of kernels shows that vLLM never fell back from trtllm-gen.
         kernels = rehearsal.kernels if rehearsal and rehearsal.finished else []
+        self._has_no_experts = bool(rehearsal and kernels and not rehearsal.backends.get("moe"))
         self._has_only_trtllm = (
             bool(kernels)
             and self._settings.get("trtllm_attention") is True
@@ -63,6 +65,8 @@ class _Paths:
     def include(self, case: Mapping[str, Any], bug: str | None) -> bool:
         if case.get("kernel_family", "attention") == "attention" and "api" in case:
             return self._calls(case) and self._has_backend(case) and self._has_shape(case)
+        if (has_it := _FAMILIES.get(case.get("kernel_family", ""))) and self._layers:
+            return has_it(self, case)
         if case.get("driver") in ("stepped", "async_llm"):  # a server's tests are of every server
             return self._schedules_alike(case, bug) and not self.bypass(case, bug)
         return True
@@ -86,6 +90,33 @@ class _Paths:
         if case.get("sinks") and self._knows_shapes and all(k.is_plain for k in self._layers):
             return False
         return not (case.get("drafts") and self._is_off("speculation"))
+
+    def has_mla(self, case: Mapping[str, Any]) -> bool:
+        """FlashInfer's own MLA kernels are behind vLLM's sparse backend for Hopper alone."""
+        own = (
+            "FLASHINFER_MLA_SPARSE_SM90"
+            if case["backend"] in FLASHINFER_BACKENDS
+            else case["backend"]
+        )
+        is_prefill = max(case["query_lens"]) > 1 + case["drafts"] and own == case["backend"]
+        return own in self._backends or (is_prefill and any("MLA" in b for b in self._backends))
+
+    def has_sparse_mla(self, _case: Mapping[str, Any]) -> bool:
+        return any("SPARSE" in backend for backend in self._backends)
+
+    def has_recurrence(self, case: Mapping[str, Any]) -> bool:
+        """Other recurrent layers share the convolution's kernels."""
+        if case["drafts"] and self._is_off("speculation"):
+            return False
+        mamba = case["layer"] == "mamba2"
+        recurrent = (kind for kind in self._layers if kind.name.endswith(" layers"))
+        return any(not kind.form or (kind.form == "mamba2") == mamba for kind in recurrent)
+
+    def has_sampler(self, case: Mapping[str, Any]) -> bool:
+        return not (case["sampler"] == "rejection" and self._is_off("speculation"))
+
+    def has_experts(self, _case: Mapping[str, Any]) -> bool:
+        return not self._has_no_experts
 
     def _has_backend(self, case: Mapping[str, Any]) -> bool:
         backend = case.get("backend")
@@ -129,6 +160,15 @@ class _Paths:
     def _is_off(self, setting: str) -> bool:
         """A setting that was not resolved may be on."""
         return not self._settings.get(setting, True)
+
+
+_FAMILIES = {
+    "mla": _Paths.has_mla,
+    "moe": _Paths.has_experts,
+    "recurrent": _Paths.has_recurrence,
+    "sampling": _Paths.has_sampler,
+    "sparse_index": _Paths.has_sparse_mla,
+}
 
 
 def _vllms_name(case: Mapping[str, Any]) -> str | None:

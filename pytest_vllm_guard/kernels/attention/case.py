@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
+
+from pytest_vllm_guard.kernels.fields import abbreviate, id_of
 
 Api = Literal["paged_prefill", "ragged_prefill", "cascade", "batch_decode", "single_decode", "vllm"]
 DataType = Literal["bf16", "fp16", "fp8"]
@@ -83,6 +84,8 @@ class AttentionCase:
     """FA2 is called directly, with the tensors and workspace that the installed vLLM gives it."""
     sinks: bool = False
     """Each head has a logit of its own, which takes a share of the softmax and has no value."""
+    model_heads: int | None = None
+    """The model's configuration names this many query heads, which this layer does not have."""
 
     def __post_init__(self) -> None:
         for name, allowed in _CHOICES.items():
@@ -110,6 +113,10 @@ class AttentionCase:
             raise ValueError("drafts must not be negative, and needs the vllm api")
         if self.sinks and self.api != "vllm":
             raise ValueError("sinks needs the vllm api")
+        if self.model_heads is not None and (
+            self.api != "vllm" or self.model_heads < 1 or self.model_heads % self.kv_heads
+        ):
+            raise ValueError("model_heads needs the vllm api, and must be a multiple of kv_heads")
         if self.token_budget is not None:
             if self.api != "vllm" and not self.like_vllm:
                 raise ValueError("token_budget needs the vllm api, or like_vllm")
@@ -136,10 +143,10 @@ class AttentionCase:
 
     @property
     def id(self) -> str:
-        parts = [
+        return id_of(
             self.backend,
-            f"q{_abbreviate(self.query_lens)}",
-            f"kv{_abbreviate(self.kv_lens)}",
+            f"q{abbreviate(self.query_lens)}",
+            f"kv{abbreviate(self.kv_lens)}",
             self.api not in UNPAGED_APIS and f"page{self.page_size}",
             f"d{self.head_size}",
             f"{self.query_heads}x{self.kv_heads}",
@@ -150,6 +157,7 @@ class AttentionCase:
             self.window is not None and f"window{self.window}",
             self.soft_cap is not None and f"cap{self.soft_cap:g}",
             self.sinks and "sinks",
+            self.model_heads is not None and f"model{self.model_heads}",
             self.cuda_graph and "graph",
             not self.split_kv and "nosplit",
             self.workspace_mib != DEFAULT_WORKSPACE_MIB and f"workspace{self.workspace_mib}",
@@ -157,8 +165,7 @@ class AttentionCase:
             self.drafts > 0 and f"drafts{self.drafts}",
             self.token_budget is not None and f"budget{self.token_budget}",
             self.like_vllm and "like_vllm",
-        ]
-        return "-".join(part for part in parts if isinstance(part, str))
+        )
 
     def facts(self) -> dict[str, Any]:
         """Returns the case as flat JSON values, for run records and for matching known bugs."""
@@ -185,10 +192,3 @@ def sink_logits(heads: int) -> list[float]:
 
 def _round_up(value: int, unit: int) -> int:
     return -(-value // unit) * unit
-
-
-def _abbreviate(lengths: tuple[int, ...]) -> str:
-    runs = [(length, len(list(run))) for length, run in itertools.groupby(lengths)]
-    if len(runs) > 5:
-        return f"{min(lengths)}to{max(lengths)}x{len(lengths)}"
-    return "+".join(f"{length}x{count}" if count > 1 else str(length) for length, count in runs)

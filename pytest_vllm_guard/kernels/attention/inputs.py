@@ -158,12 +158,12 @@ class PagedRequests:
 class PageTable(PagedRequests):
     """Places each request's tokens in a paged cache. Page 0 is left unused, as in vLLM."""
 
-    def __init__(self, case: AttentionCase, page_size: int) -> None:
+    def __init__(self, case: AttentionCase, page_size: int, high_page: int | None = None) -> None:
         shared = case.shared_prefix // page_size
         own = [-(-length // page_size) - shared for length in case.kv_lens]
         first = 1
         if case.page_order == "high":
-            first += _HIGH_OFFSET // (2 * page_size * case.kv_heads * case.head_size)
+            first += high_page or _HIGH_OFFSET // (2 * page_size * case.kv_heads * case.head_size)
         numbers = np.arange(first, first + shared + sum(own))
         if case.page_order != "ordered":
             np.random.default_rng(seed_for(case.id)).shuffle(numbers)

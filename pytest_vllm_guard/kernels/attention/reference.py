@@ -93,16 +93,25 @@ def compare(
         expected, expected_sums = attend(case, chosen, positions, own_keys, own_values)
         is_masked = expected_sums.isinf()
         limits = allowed + _LOGIT_ERROR * expected_sums.abs().masked_fill(is_masked, 0)
-        got = own_output[rows].float()
-        name_place = functools.partial(_name_place, index, rows)
-        unit = RELATIVE + ("" if got.any() else " (the request's output is all zeros)")
-        share = largest_share("output", row_errors(got, expected), limits, name_place, unit)
-        worst = max(worst, share)
+        worst = max(worst, compare_rows(index, rows, own_output[rows], expected, limits))
         if sums is not None:  # a logarithm, so its absolute error is a relative one
             got = sums[tokens[rows]]
             errors = (got - expected_sums).abs().masked_fill(got == expected_sums, 0)
+            name_place = functools.partial(_name_place, index, rows)
             worst = max(worst, largest_share("log-sum-exp", errors, limits, name_place, ""))
     return worst
+
+
+def compare_rows(
+    request: int,
+    rows: torch.Tensor,
+    got: torch.Tensor,
+    expected: torch.Tensor,
+    limits: torch.Tensor,
+) -> float:
+    unit = RELATIVE + ("" if got.float().any() else " (the request's output is all zeros)")
+    name_place = functools.partial(_name_place, request, rows)
+    return largest_share("output", row_errors(got, expected), limits, name_place, unit)
 
 
 def _name_place(request: int, rows: torch.Tensor, row: int, head: int) -> str:

@@ -4,22 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import json
 import sys
-import tempfile
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
-from vllm import envs
 from vllm.engine.arg_utils import EngineArgs
 
-from pytest_vllm_guard.core.errors import NotChecked
-from pytest_vllm_guard.core.probing import call_with_known, find, require
+from pytest_vllm_guard.core.probing import find, require
 from pytest_vllm_guard.core.variables import changed_variables
 from pytest_vllm_guard.kernels.attention.case import DEFAULT_WORKSPACE_MIB, VLLM_BACKENDS
 from pytest_vllm_guard.kernels.attention.inputs import Inputs
+from pytest_vllm_guard.kernels.vllm_server import engine_config, engine_variables
 
 _USUAL_CONTEXT = 1 << 17
 _USUAL_REQUESTS = 32
@@ -47,6 +43,7 @@ class LayerSettings:
     drafts: int
     workspace_mib: int
     sinks: bool
+    model_heads: int | None
 
 
 def settings_for(inputs: Inputs) -> LayerSettings:
@@ -70,85 +67,62 @@ def settings_for(inputs: Inputs) -> LayerSettings:
         drafts=case.drafts,
         workspace_mib=case.workspace_mib,
         sinks=case.sinks,
+        model_heads=case.model_heads,
     )
 
 
-def configure(settings: LayerSettings) -> tuple[Any, dict[str, str | None]]:
-    """Returns the configuration, and the variables that go with it. None means unset."""
+def configure(
+    settings: LayerSettings, model: dict[str, Any] | None = None
+) -> tuple[Any, dict[str, str | None]]:
+    """Returns the configuration, and the variables that go with it. None means unset.
+
+    `model` has the fields of config.json in which the model differs from a Llama.
+    """
     options, variables = _choose_backend(settings.backend, settings.allow_trtllm)
     # Otherwise vLLM probes FlashInfer's repository for each layer, and takes FA2 if that fails.
-    variables["VLLM_HAS_FLASHINFER_CUBIN"] = "1"
+    variables |= {"VLLM_HAS_FLASHINFER_CUBIN": "1", **engine_variables()}
     if settings.workspace_mib != DEFAULT_WORKSPACE_MIB:
         variables["VLLM_FLASHINFER_WORKSPACE_BUFFER_SIZE"] = str(settings.workspace_mib << 20)
-    if "VLLM_USE_V1" in envs.environment_variables:  # or the process could turn to the old engine
-        variables["VLLM_USE_V1"] = "1"
     with changed_variables(variables):
-        try:
-            return _engine_config(settings, options), variables
-        except NotImplementedError as error:
-            if not str(error).startswith("VLLM_USE_V1=1 is not supported"):
-                raise
-            raise NotChecked(f"only vLLM's old engine takes this: {error}") from error
+        config = engine_config(
+            _llama(settings) | (model or {}),
+            settings.dtype,
+            settings.drafts,
+            kv_cache_dtype="fp8" if settings.fp8_cache else "auto",
+            block_size=settings.block_size,
+            max_model_len=settings.context_length,
+            max_num_seqs=settings.most_requests,
+            max_num_batched_tokens=settings.most_tokens,
+            disable_cascade_attn=False,
+            enforce_eager=not settings.cuda_graph,
+            **_compilation_options(settings),
+            **options,
+        )
+    return config, variables
 
 
-def _engine_config(settings: LayerSettings, backend_options: dict[str, Any]) -> Any:
-    options = {
-        "skip_tokenizer_init": True,
-        "dtype": _name_of(settings.dtype),
-        "kv_cache_dtype": "fp8" if settings.fp8_cache else "auto",
-        "block_size": settings.block_size,
-        "max_model_len": settings.context_length,
-        "max_num_seqs": settings.most_requests,
-        "max_num_batched_tokens": settings.most_tokens,
-        "swap_space": 0,
-        "disable_cascade_attn": False,
-        "enforce_eager": not settings.cuda_graph,
-        **backend_options,
-    }
-    if settings.drafts:  # this method needs no second model, and a builder reads only the number
-        options["speculative_config"] = {
-            "method": "ngram",
-            "prompt_lookup_max": 3,
-            "num_speculative_tokens": settings.drafts,
-        }
+def _compilation_options(settings: LayerSettings) -> dict[str, Any]:
     compilation = require("CompilationConfig", "vllm.config")
-    if settings.backend == "TRITON_ATTN":
+    if settings.backend.startswith("TRITON"):
         # A query is quantised by vLLM's torch code, as in a compiled model, and not by a binary.
-        options["compilation_config"] = compilation(custom_ops=["none"])
-    elif settings.cuda_graph:
-        options["compilation_config"] = compilation(cudagraph_mode="FULL_DECODE_ONLY")
-    _register_model()
-    with tempfile.TemporaryDirectory() as model:
-        Path(model, "config.json").write_text(json.dumps(_model_config(settings)))
-        return call_with_known(EngineArgs, model=model, **options).create_engine_config()
+        return {"compilation_config": compilation(custom_ops=["none"])}
+    if settings.cuda_graph:
+        return {"compilation_config": compilation(cudagraph_mode="FULL_DECODE_ONLY")}
+    return {}
 
 
-def _name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def _model_config(settings: LayerSettings) -> dict[str, Any]:
-    """Returns the config.json of a model that has the size of one rank's share."""
+def _llama(settings: LayerSettings) -> dict[str, Any]:
+    query_heads = settings.model_heads or settings.query_heads
     return {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
-        "torch_dtype": _name_of(settings.dtype),  # without it, vLLM asks the hub
         "num_hidden_layers": 1,
-        "num_attention_heads": settings.query_heads,
+        "num_attention_heads": query_heads,
         "num_key_value_heads": settings.kv_heads,
         "head_dim": settings.head_size,
-        "hidden_size": settings.query_heads * settings.head_size,
+        "hidden_size": query_heads * settings.head_size,
         "max_position_embeddings": settings.context_length,
     }
-
-
-@functools.cache
-def _register_model() -> None:
-    """Registers the class itself. Given only its name, vLLM starts a process to inspect it."""
-    from vllm import ModelRegistry
-    from vllm.model_executor.models.llama import LlamaForCausalLM
-
-    ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)
 
 
 def _choose_backend(

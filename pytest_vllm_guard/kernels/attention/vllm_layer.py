@@ -18,6 +18,7 @@ from pytest_vllm_guard.core.probing import call_with_known, find, require
 from pytest_vllm_guard.core.variables import changed_variables
 from pytest_vllm_guard.kernels.attention.case import sink_logits
 from pytest_vllm_guard.kernels.attention.vllm_config import LayerSettings, configure
+from pytest_vllm_guard.kernels.vllm_server import BACKEND_UTILS, default_dtype
 
 LAYER_NAME = "model.layers.0.self_attn.attn"
 # The layer gets keys and values multiplied by these factors, and scales that undo that exactly.
@@ -25,7 +26,6 @@ LAYER_NAME = "model.layers.0.self_attn.attn"
 KEY_FACTOR, VALUE_FACTOR = 2.0, 4.0
 
 _DECLINES = re.compile(r"is not valid for this configuration|is not supported by the .* backend on")
-BACKEND_UTILS = "vllm.v1.attention.backends.utils"
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,10 @@ class Layer:
                 order = backend.get_kv_cache_stride_order()
             stored = raw.view(spec.dtype).view([shape[axis] for axis in order])
             cache = stored.permute([order.index(axis) for axis in range(len(order))])
-        self.module.kv_cache = [cache] if isinstance(self.module.kv_cache, list) else cache
+        if "bind_kv_cache" in vars(type(self.module)):
+            self.module.bind_kv_cache(cache)
+        else:
+            self.module.kv_cache = [cache] if isinstance(self.module.kv_cache, list) else cache
         return cache
 
 
@@ -96,7 +99,7 @@ def _build_layer(
     with set_current_vllm_config(config):
         with default_dtype(settings.dtype), device:
             sinks = torch.tensor(sink_logits(settings.query_heads)) if settings.sinks else None
-            try:
+            with explaining_declines(settings.backend):
                 module = attention(
                     settings.query_heads,
                     settings.head_size,
@@ -108,22 +111,28 @@ def _build_layer(
                     prefix=LAYER_NAME,
                     **({} if sinks is None else {"sinks": sinks}),
                 )
-            except ValueError as error:
-                if not _DECLINES.search(str(error)):
-                    raise
-                reason = str(error).rpartition("Reason: ")[2]
-                raise NotChecked(f"vLLM's {settings.backend} backend declines: {reason}") from error
         if settings.backend not in (chosen := module.attn_backend.get_name()):
             raise NotChecked(f"vLLM uses {chosen} here, whatever backend is asked for")
         if settings.sinks:  # a backend may convert them once they are loaded
             call_with_known(module.process_weights_after_loading, act_dtype=settings.dtype)
         if settings.fp8_cache:
             for side, factor in (("k", KEY_FACTOR), ("v", VALUE_FACTOR)):
-                _set_scale(module, f"_{side}_scale", factor)
-        return Layer(settings, variables, config, module, *_cache_format(module, config))
+                set_scale(module, f"_{side}_scale", factor)
+        return Layer(settings, variables, config, module, *cache_format(module, config))
 
 
-def _set_scale(module: Any, name: str, factor: float) -> None:
+@contextlib.contextmanager
+def explaining_declines(backend: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if not _DECLINES.search(str(error)):
+            raise
+        reason = str(error).rpartition("Reason: ")[2]
+        raise NotChecked(f"vLLM's {backend} backend declines: {reason}") from error
+
+
+def set_scale(module: Any, name: str, factor: float) -> None:
     """Sets a scale as loading a checkpoint does: on the GPU, and in each copy that vLLM keeps."""
     for each in (name, f"{name}_cpu"):
         if hasattr(module, each):
@@ -131,7 +140,7 @@ def _set_scale(module: Any, name: str, factor: float) -> None:
     setattr(module, f"{name}_float", factor)
 
 
-def _cache_format(module: Any, config: Any) -> tuple[Any, Any]:
+def cache_format(module: Any, config: Any) -> tuple[Any, Any]:
     backend, described = module.attn_backend, cache_description(module, config)
     layout = resolve_layout(config, [backend], [described])
     spec = getattr(described, "spec", described)
@@ -186,13 +195,3 @@ def _kernel_page_size(spec: Any, backend: Any) -> int:
             select, kv_manager_block_size=spec.block_size, backends=[backend], attn_groups=[group]
         )
     )
-
-
-@contextlib.contextmanager
-def default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    previous = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(previous)

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from pytest_vllm_guard.core.probing import accepts, call_with_known, require
+from pytest_vllm_guard.core.probing import accepts, call_with_known
 from pytest_vllm_guard.kernels.attention.case import AttentionCase
-from pytest_vllm_guard.kernels.attention.inputs import Inputs, PageTable, int32, offsets
+from pytest_vllm_guard.kernels.attention.inputs import Inputs, PageTable
 from pytest_vllm_guard.kernels.attention.vllm_config import settings_for
-from pytest_vllm_guard.kernels.attention.vllm_layer import BACKEND_UTILS, Layer, layer_for
+from pytest_vllm_guard.kernels.attention.vllm_layer import Layer, layer_for
 from pytest_vllm_guard.kernels.attention.vllm_plans import BuiltStep
 from pytest_vllm_guard.kernels.gpu import Gpu
+from pytest_vllm_guard.kernels.vllm_server import common_metadata_class, describe_step
 
-_BACKEND_MODULES = ("vllm.v1.attention.backend", BACKEND_UTILS)
 _NO_SLOT = -1
 
 
@@ -29,8 +29,8 @@ class Step(BuiltStep):
     """This has the cache row of each query's token, padding included."""
 
 
-def build_step(case: AttentionCase, gpu: Gpu) -> Step:
-    layer = layer_for(settings_for(Inputs(case, gpu)), gpu.device)
+def build_step(case: AttentionCase, gpu: Gpu, layer: Layer | None = None) -> Step:
+    layer = layer or layer_for(settings_for(Inputs(case, gpu)), gpu.device)
     with layer.current():
         builder = layer.new_builder(gpu.device)
     case = _in_the_runners_order(case, builder)
@@ -49,7 +49,7 @@ def build_step(case: AttentionCase, gpu: Gpu) -> Step:
             pages = torch.zeros_like(block_table)
             _build(builder, dummies, pages, torch.full_like(slots, _NO_SLOT), len(case.kv_lens))
             # Until this method came, the runner left it to each builder to pad the requests.
-            if hasattr(require("CommonAttentionMetadata", *_BACKEND_MODULES), "unpadded"):
+            if hasattr(common_metadata_class(), "unpadded"):
                 requests = len(case.kv_lens)
         prefix = _cascade_prefix(builder, table, gpu.device)
         metadata = _build(builder, case, block_table, slots, requests, prefix)
@@ -94,25 +94,10 @@ def _build(
     requests: int,
     prefix: int = 0,
 ) -> Any:
-    """Describes the first `requests`. Padding among them has no queries, yet its rows count."""
-    queries = [new if kv else 0 for new, kv in zip(case.query_lens, case.kv_lens, strict=True)]
-    starts, lengths = offsets(queries)[: requests + 1], int32(case.kv_lens)[:requests]
-    tokens, device = sum(case.query_lens[:requests]), slots.device
-    batch = call_with_known(
-        require("CommonAttentionMetadata", *_BACKEND_MODULES),
-        query_start_loc=starts.to(device),
-        query_start_loc_cpu=starts,
-        seq_lens=lengths.to(device),
-        seq_lens_cpu=lengths,
-        seq_lens_cpu_upper_bound=lengths,
-        num_computed_tokens_cpu=int32(computed_lens(case))[:requests],
-        num_reqs=requests,
-        num_actual_tokens=tokens,
-        max_query_len=max(queries),
-        max_seq_len=max(case.kv_lens),
-        block_table_tensor=block_table[:requests].to(device),
-        slot_mapping=slots[:tokens],
-    )
+    """Describes the first `requests`."""
+    queries, keys = case.query_lens[:requests], case.kv_lens[:requests]
+    prefilling = [count > 1 + case.drafts for count in queries]
+    batch = describe_step(queries, keys, block_table, slots, prefilling)
     return call_with_known(builder.build, common_prefix_len=prefix, common_attn_metadata=batch)
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal
+
+from pytest_vllm_guard.kernels.fields import DataType, require_choices
 
 Backend = Literal["cuda", "triton"]
-DataType = Literal["bf16", "fp16"]
 
 EPSILON = 1e-6
 _LARGEST_FP16_SCALE = 5000
@@ -24,9 +25,7 @@ class RmsNormCase:
     residual: bool = False
 
     def __post_init__(self) -> None:
-        for name, kind in (("backend", Backend), ("dtype", DataType)):
-            if getattr(self, name) not in get_args(kind):
-                raise ValueError(f"{name} must be one of {', '.join(get_args(kind))}")
+        require_choices(self, backend=Backend, dtype=DataType)
         if min(self.tokens, self.hidden_size) < 1 or not self.scale > 0:
             raise ValueError("tokens, hidden_size and scale must be positive")
         if self.dtype == "fp16" and self.scale > _LARGEST_FP16_SCALE:

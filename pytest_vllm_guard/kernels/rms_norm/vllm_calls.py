@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -13,17 +15,15 @@ from pytest_vllm_guard.core.probing import find, require
 from pytest_vllm_guard.kernels.gpu import Gpu
 from pytest_vllm_guard.kernels.rms_norm import oracles
 from pytest_vllm_guard.kernels.rms_norm.case import EPSILON, RmsNormCase
-from pytest_vllm_guard.kernels.seeds import seed_for
+from pytest_vllm_guard.kernels.tensors import draw, drawn_on, torch_type
 from pytest_vllm_guard.simulator.cuda.log import DeviceLog
 
 _BATCH_INVARIANT = (
     "vllm.model_executor.determinism.batch_invariant",
     "vllm.model_executor.layers.batch_invariant",
 )
-_DATA_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-# The interpreter takes as long for a block of 1,024 elements as the PTX executor for so many
-# million multiplications.
-_COST_OF_A_BLOCK = 4e6
+# A block of 1,024 elements takes as long as so many multiplications of attention.
+_COST_OF_A_BLOCK = 1e5
 
 
 class Normalised(NamedTuple):
@@ -32,8 +32,6 @@ class Normalised(NamedTuple):
 
 
 def prepare(case: RmsNormCase, gpu: Gpu) -> RmsNormCall:
-    if case.dtype == "bf16" and not gpu.target.has_bf16:
-        raise NotChecked("this GPU has no bf16")
     if case.backend == "triton" and not find("__name__", *_BATCH_INVARIANT):
         raise NotChecked("this vLLM has no batch-invariant kernels")
     return RmsNormCall(case, gpu)
@@ -46,6 +44,7 @@ class RmsNormCall:
 
     def __init__(self, case: RmsNormCase, gpu: Gpu) -> None:
         self._case, self._gpu = case, gpu
+        self._dtype = torch_type(case.dtype, gpu)
         blocks = case.tokens * math.ceil(case.hidden_size / 1024)
         # The wheel has the CUDA kernels as machine code only.
         self.emulation_cost = blocks * _COST_OF_A_BLOCK if case.backend == "triton" else math.inf
@@ -79,20 +78,13 @@ class RmsNormCall:
         expected = oracles.normalise(hidden, self._draw("weight"))
         return max(worst, oracles.compare("output", got.output.cpu(), expected))
 
-    def _shape(self, name: str) -> tuple[int, ...]:
-        case = self._case
-        return (case.hidden_size,) if name == "weight" else (case.tokens, case.hidden_size)
-
     def _input(self, name: str) -> torch.Tensor:
-        if self._gpu.runs_kernels:
-            return self._draw(name).to(self._gpu.device)
-        dtype = _DATA_TYPES[self._case.dtype]
-        return torch.empty(self._shape(name), dtype=dtype, device=self._gpu.device)
+        return self._made(name, functools.partial(drawn_on, self._gpu))
 
     def _draw(self, name: str) -> torch.Tensor:
-        """On the CPU, and anew each time, because a kernel may overwrite its input."""
-        generator = torch.Generator().manual_seed(seed_for(f"{self._case.id} {name}"))
-        drawn = torch.randn(self._shape(name), generator=generator)
-        return (drawn * (1 if name == "weight" else self._case.scale)).to(
-            _DATA_TYPES[self._case.dtype]
-        )
+        return self._made(name, draw)
+
+    def _made(self, name: str, make: Callable[..., torch.Tensor]) -> torch.Tensor:
+        case = self._case
+        rows, scale = ((), 1.0) if name == "weight" else ((case.tokens,), case.scale)
+        return make(f"{case.id} {name}", *rows, case.hidden_size, dtype=self._dtype, scale=scale)

@@ -1,0 +1,61 @@
+"""Tests top-k and top-p, and the rejection sampler."""
+
+import itertools
+from typing import Any
+
+import pytest
+
+from pytest_vllm_guard.hardware.gpus import GpuTarget
+from pytest_vllm_guard.kernels.sampling import SamplingCase
+
+from . import SUITE_MARKS
+
+pytestmark = SUITE_MARKS
+
+# One that no block divides, and those of Llama 2, Qwen3 and Gemma 3.
+_VOCABULARIES = {"quick": (9001,), "full": (9001, 32000, 151936, 262208)}
+_LIMITS = {
+    "quick": ((4, None), (None, 0.7), (20, 0.95)),
+    "full": ((1, None), (4, None), (5000, None), (None, 0.01), (None, 0.7), (20, 0.95), (3, 0.5)),
+}
+_LOGITS: tuple[Any, ...] = ("peaked", "flat", "constrained")
+
+
+def masks(gpu: GpuTarget, tier: str) -> list[SamplingCase]:
+    requests = (9,) if tier == "quick" else (1, 9, 300)
+    axes = itertools.product(_VOCABULARIES[tier], _LIMITS[tier], requests, _LOGITS)
+    return [SamplingCase("mask", n, size, *limits, logits) for size, limits, n, logits in axes]
+
+
+def draws(gpu: GpuTarget, tier: str) -> list[SamplingCase]:
+    axes = itertools.product(((900, 1001), (9, 151936)), _LIMITS["quick"], _LOGITS)
+    return [SamplingCase("flashinfer", *shape, *limits, logits) for shape, limits, logits in axes]
+
+
+def drafts(gpu: GpuTarget, tier: str) -> list[SamplingCase]:
+    counts = (2,) if tier == "quick" else (1, 2, 7)
+    greedy = itertools.product(_VOCABULARIES[tier], counts)
+    random = itertools.product(_LOGITS[:1] if tier == "quick" else _LOGITS, counts)
+    return [
+        *(SamplingCase("rejection", 16, size, drafts=n, greedy=True) for size, n in greedy),
+        *(SamplingCase("rejection", 1200, 1001, logits=logits, drafts=n) for logits, n in random),
+        *(SamplingCase("rejection", 16, size, drafts=2) for size in _VOCABULARIES[tier]),
+    ]
+
+
+@pytest.mark.guard_cases(cases=masks)
+def test_top_k_and_top_p(case, check_kernel):
+    """vLLM must keep the tokens that are within each request's limits, and no others."""
+    check_kernel(case)
+
+
+@pytest.mark.guard_cases(cases=draws)
+def test_flashinfers_sampler(case, check_kernel):
+    """Each token must be within its request's limits, and as frequent as it is likely."""
+    check_kernel(case)
+
+
+@pytest.mark.guard_cases(cases=drafts)
+def test_rejection_sampler(case, check_kernel):
+    """Drafts must change neither a greedy request's tokens nor the odds of another's."""
+    check_kernel(case)

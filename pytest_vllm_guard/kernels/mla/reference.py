@@ -1,0 +1,67 @@
+"""Computes latent attention in plain fp32 torch, and compares a kernel's output with it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from pytest_vllm_guard.core.errors import CheckFailed
+from pytest_vllm_guard.kernels.attention.case import AttentionCase
+from pytest_vllm_guard.kernels.attention.reference import compare_rows, rows_to_check
+from pytest_vllm_guard.kernels.mla.case import LATENT_SIZE, ROPE_SIZE
+
+
+class Projections(NamedTuple):
+    """Each turns a latent vector into the heads' own, and is [head, element, latent element]."""
+
+    keys: torch.Tensor
+    values: torch.Tensor
+
+
+def attend(
+    query: torch.Tensor,
+    positions: torch.Tensor,
+    cached: torch.Tensor,
+    scale: float,
+    projections: Projections | None,
+) -> torch.Tensor:
+    """With no projections, the query and the output are in the latent space."""
+    query, cached = query.float(), cached.float()
+    if projections:
+        own, rotary = query.tensor_split([-ROPE_SIZE], -1)
+        query = torch.cat([torch.einsum("the,hel->thl", own, projections.keys.float()), rotary], -1)
+    hidden = positions[:, None] < torch.arange(len(cached), device=cached.device)
+    logits = (query @ cached.T * scale).masked_fill_(hidden[:, None], -torch.inf)
+    mixed = logits.softmax(-1) @ cached[:, :LATENT_SIZE]
+    return torch.einsum("thl,hel->the", mixed, projections.values.float()) if projections else mixed
+
+
+def compare(
+    paging: AttentionCase,
+    query: torch.Tensor,
+    cached: torch.Tensor,
+    output: torch.Tensor,
+    scale: float,
+    allowed: float,
+    projections: Projections | None = None,
+) -> float:
+    """Returns the largest error as a share of the allowed one."""
+    torch.set_float32_matmul_precision("highest")
+    requests = zip(
+        query.split(paging.query_lens),
+        cached.split(paging.kv_lens),
+        output.split(paging.query_lens),
+        strict=True,
+    )
+    worst = 0.0
+    for index, (queries, keys, got) in enumerate(requests):
+        if not len(queries) or not len(keys):  # padding, whose output nobody reads
+            continue
+        if not got.isfinite().all():
+            raise CheckFailed("output", f"request {index} has values that are not finite")
+        rows = torch.tensor(rows_to_check(len(queries)), device=query.device)
+        expected = attend(queries[rows], rows + len(keys) - len(queries), keys, scale, projections)
+        limits = expected.new_full(expected.shape[:-1], allowed)
+        worst = max(worst, compare_rows(index, rows, got[rows], expected, limits))
+    return worst

@@ -1,0 +1,115 @@
+"""Gives one of vLLM's layers what it has in a server: a configuration, ranks, and a step."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import json
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from vllm import ModelRegistry, envs
+from vllm.distributed import parallel_state
+from vllm.engine.arg_utils import EngineArgs
+
+from pytest_vllm_guard.core.errors import NotChecked
+from pytest_vllm_guard.core.probing import call_with_known, find, require
+from pytest_vllm_guard.core.variables import changed_variables
+from pytest_vllm_guard.simulator.cluster import join_absent_ranks
+
+BACKEND_UTILS = "vllm.v1.attention.backends.utils"
+_BACKEND_MODULES = ("vllm.v1.attention.backend", BACKEND_UTILS)
+
+
+def engine_variables() -> dict[str, str | None]:
+    """Without these, the process could turn to vLLM's old engine."""
+    return {"VLLM_USE_V1": "1"} if "VLLM_USE_V1" in envs.environment_variables else {}
+
+
+def engine_config(
+    model: dict[str, Any], dtype: torch.dtype, drafts: int = 0, **options: Any
+) -> Any:
+    """`model` is the config.json of a model that has the size of one rank's share."""
+    name = str(dtype).removeprefix("torch.")
+    options |= {"skip_tokenizer_init": True, "dtype": name, "swap_space": 0}
+    if drafts:  # this method needs no second model, and a builder reads only the number
+        options["speculative_config"] = {
+            "method": "ngram",
+            "prompt_lookup_max": 3,
+            "num_speculative_tokens": drafts,
+        }
+    _register(*model["architectures"])
+    with tempfile.TemporaryDirectory() as folder, changed_variables(engine_variables()):
+        # Without its type, vLLM asks the hub.
+        Path(folder, "config.json").write_text(json.dumps({**model, "torch_dtype": name}))
+        try:
+            return call_with_known(EngineArgs, model=folder, **options).create_engine_config()
+        except NotImplementedError as error:
+            if not str(error).startswith("VLLM_USE_V1=1 is not supported"):
+                raise
+            raise NotChecked(f"only vLLM's old engine takes this: {error}") from error
+
+
+@functools.cache
+def _register(architecture: str) -> None:
+    """Registers the class itself. Given only its name, vLLM starts a process to inspect it."""
+    if architecture not in ModelRegistry.models:
+        raise NotChecked(f"this vLLM has no {architecture}")
+    ModelRegistry.register_model(architecture, ModelRegistry.models[architecture].load_model_cls())
+
+
+def become_the_only_rank(device: torch.device) -> None:
+    """Call it under the layer's configuration. vLLM keeps the groups for the process's life."""
+    if not parallel_state.model_parallel_is_initialized():
+        join_absent_ranks(1)
+        parallel_state.initialize_model_parallel()
+    if start := find("init_workspace_manager", "vllm.v1.worker.workspace"):
+        start(device)
+
+
+@contextlib.contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(previous)
+
+
+def common_metadata_class() -> Any:
+    return require("CommonAttentionMetadata", *_BACKEND_MODULES)
+
+
+def describe_step(
+    query_lens: Sequence[int],
+    kv_lens: Sequence[int],
+    block_table: torch.Tensor,
+    slots: torch.Tensor,
+    is_prefilling: Sequence[bool],
+) -> Any:
+    """A request with no keys is padding. It has no queries, yet its rows count."""
+    device, tokens = slots.device, sum(query_lens)
+    queries = [new if kv else 0 for new, kv in zip(query_lens, kv_lens, strict=True)]
+    starts = torch.tensor([0, *itertools.accumulate(queries)], dtype=torch.int32)
+    lengths = torch.tensor(kv_lens, dtype=torch.int32)
+    return call_with_known(
+        common_metadata_class(),
+        query_start_loc=starts.to(device),
+        query_start_loc_cpu=starts,
+        seq_lens=lengths.to(device),
+        seq_lens_cpu=lengths,
+        seq_lens_cpu_upper_bound=lengths,
+        num_computed_tokens_cpu=lengths - starts.diff(),
+        num_reqs=len(kv_lens),
+        num_actual_tokens=tokens,
+        max_query_len=max(queries),
+        max_seq_len=max(kv_lens),
+        block_table_tensor=block_table[: len(kv_lens)].to(device),
+        slot_mapping=slots[:tokens],
+        is_prefilling=torch.tensor(is_prefilling),
+    )
