@@ -3,6 +3,7 @@
 import pytest
 
 from pytest_vllm_guard.kernels.mla import MlaCase
+from pytest_vllm_guard.kernels.sampling import SamplingCase
 
 from . import SUITE_MARKS
 from .geometry import usual_module
@@ -229,4 +230,15 @@ def a_decode_from_page_262144(gpu, tier):
 @pytest.mark.guard_cases(cases=a_decode_from_page_262144)
 def test_flashinfer_3130_mla_on_high_pages(case, check_kernel):
     """A page's offset wraps at 2^32 elements, so the kernel reads one of the first pages."""
+    check_kernel(case)
+
+
+def six_tokens_that_a_grammar_allows(gpu, tier):
+    return [SamplingCase("mask", 8, 9001, 20, 0.95, "constrained")]
+
+
+@pytest.mark.known_bug("vllm_top_p_race")
+@pytest.mark.guard_cases(cases=six_tokens_that_a_grammar_allows)
+def test_vllm_top_p_race(case, check_kernel):
+    """No barrier follows the stores. On a GPU, it shows only if the last warp falls behind."""
     check_kernel(case)

@@ -53,3 +53,9 @@ def test_shared_prefix(case, check_attention):
 def test_sinks(case, check_attention):
     """Gives each head a sink, as gpt-oss does, with and without a sliding window."""
     check_attention(case)
+
+
+@pytest.mark.guard_cases(cases=vllm_sweeps.layers_with_heads_of_their_own)
+def test_heads_of_its_own(case, check_attention):
+    """A builder must plan for the layer's heads, which some models vary from layer to layer."""
+    check_attention(case)

@@ -104,6 +104,16 @@ def sinks(gpu: GpuTarget, tier: str) -> Iterator[AttentionCase]:
 
 
 @sweep
+def layers_with_heads_of_their_own(gpu: GpuTarget, tier: str) -> Iterator[AttentionCase]:
+    """The model's configuration names fewer heads than the layer has, or more."""
+    options = {**geometry.usual_module(gpu), "page_order": "shuffled"}
+    shapes = (((8, 2), 4),) if tier == "quick" else (((8, 2), 4), ((4, 2), 8), ((72, 8), 48))
+    for backend in (*backends(gpu), *other_backends(gpu)):
+        for (heads, named), batch in itertools.product(shapes, geometry.SMALL_BATCHES[:2]):
+            yield make("vllm", backend, batch, heads, model_heads=named, **options)
+
+
+@sweep
 def graph_decodes(gpu: GpuTarget, tier: str) -> Iterator[AttentionCase]:
     """Uses batch sizes that vLLM captures. The model runner pads all others up to those."""
     options = {"cuda_graph": True, "page_order": "shuffled"}

@@ -220,6 +220,7 @@ def settings_of(config: Any) -> dict[str, Any]:
         "kv_cache_dtype": dtype if cache.cache_dtype == "auto" else cache.cache_dtype,
         "max_model_len": model.max_model_len,
         "max_num_batched_tokens": scheduler.max_num_batched_tokens,
+        "model_heads": config.model_config.get_num_attention_heads(config.parallel_config),
         "max_num_seqs": scheduler.max_num_seqs,
         "tensor_parallel_size": parallel.tensor_parallel_size,
         "pipeline_parallel_size": parallel.pipeline_parallel_size,

@@ -29,7 +29,6 @@ from pytest_vllm_guard.plugin.fixtures import CASE, TARGET, work_budget
 
 _BYTES_A_BUILD = 4 << 30
 _LONGEST_SECONDS = 900
-_NICENESS = 10
 
 
 def start(first: pytest.Item) -> None:
@@ -59,7 +58,6 @@ def _smallest_of_each_kind(cases: Sequence[KernelCase]) -> dict[str, KernelCase]
 def _build_all(cases: dict[Path, KernelCase], builders: int, gpu: GpuTarget, budget: float) -> None:
     processes.adopt_orphans()  # or a test would be blamed for leaving them
     _fall_silent()
-    os.nice(_NICENESS)
     running: dict[int, Path] = {}
 
     def await_one() -> None:

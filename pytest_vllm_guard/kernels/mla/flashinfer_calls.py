@@ -66,6 +66,8 @@ class FlashInferCall:
             rows = gpu.direct(inputs.keys)[:, 0].split(parts, -1)
             for cache, own in zip(caches, rows, strict=True):
                 inputs.poison_cache(cache, table, torch.nan)
+                if case.page_order == "high":  # an offset that wraps finds these
+                    gpu.direct(cache)[: 1 + table.pool_size - table.first_page] = 0
                 gpu.direct(cache).flatten(0, 1)[slots] = own
         output = inputs.poisoned((*inputs.query.shape[:2], LATENT_SIZE), dtype, torch.nan)
         self._wrapper.run(*inputs.query.split(parts, -1), *caches, out=output)

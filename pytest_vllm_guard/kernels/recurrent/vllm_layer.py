@@ -179,6 +179,7 @@ def _mamba2_model(case: RecurrentCase) -> dict[str, Any]:
         "max_position_embeddings": _LONGEST,
         "conv_kernel": CONVOLUTION_WIDTH,
         "n_groups": case.key_heads,
+        "num_attention_heads": case.value_heads,
         "num_heads": case.value_heads,
         "state_size": case.key_size,
         "head_dim": case.value_size,

@@ -27,7 +27,7 @@ class Masking:
     has_plan = False
 
     def __init__(self, case: SamplingCase, gpu: Gpu) -> None:
-        self._case, self._gpu = case, gpu
+        self._case, self.gpu = case, gpu
         self._limits = oracles.limits_of(case)
         self.emulation_cost = _COST_OF_A_LOGIT * case.size
 
@@ -38,9 +38,9 @@ class Masking:
         return oracles.logits_of(self._case, self._case.requests)
 
     def _arguments(self) -> dict[str, torch.Tensor | None]:
-        case, device = self._case, self._gpu.device
+        case, device = self._case, self.gpu.device
         top_k, top_p = (each if each is None else each.to(device) for each in self._limits)
-        if self._gpu.runs_kernels:
+        if self.gpu.runs_kernels:
             return {"logits": self._logits().to(device), "k": top_k, "p": top_p}
         room = torch.zeros(case.requests, case.vocabulary, device=device)
         return {"logits": room, "k": top_k, "p": top_p}

@@ -10,6 +10,8 @@ from pytest_vllm_guard.kernels.tensors import draw, generator_for
 
 # A kernel sums up to a vocabulary's probabilities in fp32, in an order of its own.
 _SUM_ERROR = 1e-4
+# A kernel searches for top-p's threshold in a fixed number of rounds, so logits this close tie.
+_THRESHOLD_ERROR = 1e-3
 # A right sampler exceeds this, for one token, about twice in a billion cases.
 _SURPRISE = 20.0
 
@@ -51,8 +53,9 @@ def kept_tokens(
     if top_p is not None:
         shares = ranked.masked_fill(~may, -torch.inf).softmax(-1)
         ends = shares.cumsum(-1)
-        # Of equal logits, any may be the one that is dropped.
-        first, last = (torch.searchsorted(-ranked, -ranked, right=each) for each in (False, True))
+        # Of tied logits, any may be the one that is dropped.
+        first = torch.searchsorted(-ranked, -ranked - _THRESHOLD_ERROR)
+        last = torch.searchsorted(-ranked, -ranked + _THRESHOLD_ERROR, right=True)
         earliest, latest = (ends - shares).gather(1, first), (ends - shares).gather(1, last - 1)
         must = must & (latest < top_p[:, None] - _SUM_ERROR)
         may = may & (earliest <= top_p[:, None] + _SUM_ERROR)

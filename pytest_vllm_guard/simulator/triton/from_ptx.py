@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import ctypes
 import re
 from collections.abc import Iterator, Sequence
@@ -14,12 +16,25 @@ _FLOATS = {"fp32": ctypes.c_float, "fp64": ctypes.c_double}
 _UNPACKED = re.compile("'(tensordesc|fp16|bf16)")
 _SCRATCH_POINTERS = [bytes(8)] * 2
 
+_is_avoided = contextvars.ContextVar("is_avoided", default=False)
 _texts: dict[str, bytes | None] = {}
 """This has each compiled kernel's PTX, or None if the PTX executor cannot run it."""
 
 
+@contextlib.contextmanager
+def avoiding() -> Iterator[None]:
+    """Within this, the interpreter runs every kernel. It has no warps, and so no races."""
+    token = _is_avoided.set(True)
+    try:
+        yield
+    finally:
+        _is_avoided.reset(token)
+
+
 def launch(kernel: Any, grid: Sequence[int], arguments: dict[str, Any]) -> bool:
     """Returns False, and launches nothing, if the kernel needs what the PTX executor lacks."""
+    if _is_avoided.get():
+        return False
     compiled = compiler.compile_kernel(kernel, arguments)
     if compiled.hash not in _texts:
         _texts[compiled.hash] = _executable_text(compiled)

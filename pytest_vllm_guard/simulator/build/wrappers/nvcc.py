@@ -1,8 +1,8 @@
 """Compiles FlashInfer's unmodified sources for the simulated GPU. Usage: nvcc.py NVCC ARGUMENT...
 
 Kernels are embedded as uncompressed PTX, for the executor. It saves time in three ways. Batch
-prefill gets no machine code, since no plan depends on its registers. A binding does not read the
-kernels' headers. And the file for each mask mode waits until something calls into it:
+prefill and MLA get no machine code, since no plan depends on their registers. A binding does not
+read the kernels' headers. And the file for each mask mode waits until something calls into it:
 simulator/build/deferred.py then builds it.
 """
 
@@ -20,7 +20,7 @@ from pathlib import Path
 COMPILE_NOW = "--guard-compile-now"
 MASK_MODE_FILE = re.compile(r"(batch|single)_prefill\w*_kernel_mask_\d+\.cu")
 BINDING_FILE = re.compile(r"\w*(binding|pybind)\.cu")
-DISPATCH_FILE = re.compile(r"batch_prefill(_fp8)?(_sm90)?\.cu")
+DISPATCH_FILE = re.compile(r"batch_prefill(_fp8)?(_sm90)?\.cu|batch_mla(_sm90)?_plan\.cu")
 MACRO = re.compile(r"^#define (?:.*\\\n)*.*", re.MULTILINE)
 MACHINE_CODE = re.compile(r"(-gencode=arch=(compute_\w+)),code=sm_\w+")
 COMPRESSION = re.compile(r"-Xfatbin=-compress-all|--compress-mode=.*")
@@ -147,7 +147,7 @@ def compile_once_a_run(command: list[str], source: Path, output: Path) -> int:
     if BINDING_FILE.fullmatch(source.name) or DISPATCH_FILE.fullmatch(source.name):
         command = [*command, *skip_device_code(command[0])]
     else:
-        needs_registers = not source.name.startswith("batch_prefill")
+        needs_registers = not source.name.startswith(("batch_prefill", "batch_mla"))
         command = with_ptx(command, keep_machine_code=needs_registers)
     result = subprocess.run(command, stderr=subprocess.PIPE, errors="replace", check=False)
     if result.returncode:

@@ -1,0 +1,20 @@
+"""Says which mistake would give a wrong output, which tells one bug from another."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from pytest_vllm_guard.core.errors import CheckFailed
+from pytest_vllm_guard.kernels.sampling.filter_calls import Masking
+from pytest_vllm_guard.simulator.triton import from_ptx
+
+
+def in_output(call: Any, _output: Any) -> Iterator[str]:
+    if type(call) is Masking and call.gpu.simulated:
+        with contextlib.suppress(CheckFailed):
+            with call.gpu.emulating(), from_ptx.avoiding():
+                again = call.run()
+            call.compare(again)
+            yield "it is right when a block's warps keep in step"
