@@ -28,7 +28,9 @@ def masks(gpu: GpuTarget, tier: str) -> list[SamplingCase]:
 
 
 def draws(gpu: GpuTarget, tier: str) -> list[SamplingCase]:
-    axes = itertools.product(((900, 1001), (9, 151936)), _LIMITS["quick"], _LOGITS)
+    """FlashInfer's module takes minutes to compile, so the quick tier has none."""
+    shapes = ((900, 1001), (9, 151936)) if tier == "full" else ()
+    axes = itertools.product(shapes, _LIMITS["quick"], _LOGITS)
     return [SamplingCase("flashinfer", *shape, *limits, logits) for shape, limits, logits in axes]
 
 
@@ -43,15 +45,9 @@ def drafts(gpu: GpuTarget, tier: str) -> list[SamplingCase]:
     ]
 
 
-@pytest.mark.guard_cases(cases=masks)
+@pytest.mark.guard_cases(cases=lambda gpu, tier: masks(gpu, tier) + draws(gpu, tier))
 def test_top_k_and_top_p(case, check_kernel):
-    """vLLM must keep the tokens that are within each request's limits, and no others."""
-    check_kernel(case)
-
-
-@pytest.mark.guard_cases(cases=draws)
-def test_flashinfers_sampler(case, check_kernel):
-    """Each token must be within its request's limits, and as frequent as it is likely."""
+    """vLLM must keep the tokens within each request's limits, and FlashInfer draw from those."""
     check_kernel(case)
 
 

@@ -193,6 +193,13 @@ TRITON = """
         def sine(out): tl.store(out, tl.sin(tl.load(out)))
         with gpu.emulating(): sine[(1,)](out := torch.ones(1, device="cuda"))
         assert out.item() == pytest.approx(0.841471) and "kernel-faults" not in gpu.checks
+    def test_bad_instruction(gpu):
+        @triton.jit
+        def newer(out):
+            one = tl.full((1,), 1, tl.int32)
+            tl.store(out + tl.arange(0, 1), tl.inline_asm_elementwise(
+                "{ .reg .pred p; elect.sync $0|p, $1; }", "=r,r", [one], tl.int32, True, 1))
+        with gpu.emulating(): newer[(1,)](torch.zeros(1, dtype=torch.int32, device="cuda"))
     def test_bad_assembly(gpu):
         @triton.jit
         def local(out):
@@ -241,6 +248,7 @@ def test_a_users_own_triton_kernels(run_pytest, write, python):
     assert bad["shared_memory"].startswith("failed: launch audit: the GPU would refuse a kernel")
     assert bad["rounding"].startswith("error: Harness error: Triton's interpreter cannot run")
     assert bad["bounds"].startswith("failed: kernel: total: out-of-bounds access: 4 bytes at")
+    assert bad["instruction"].startswith("failed: PTXASError")  # it came with Hopper
     assert bad["kernel"].startswith("failed: CompilationError")
     assert bad["assembly"].startswith("error: Harness error: Triton's interpreter cannot run local")
 

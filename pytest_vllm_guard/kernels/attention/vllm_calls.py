@@ -21,7 +21,7 @@ from pytest_vllm_guard.kernels.attention.vllm_plans import ONE_KERNEL, XQA_KERNE
 from pytest_vllm_guard.kernels.attention.vllm_step import Step, build_step, computed_lens
 from pytest_vllm_guard.kernels.gpu import Gpu
 
-_INTERPRETER_SLOWNESS = 20
+_TRITONS_SLOWNESS = 4
 
 
 def prepare(case: AttentionCase, gpu: Gpu) -> PlannedCall:
@@ -44,7 +44,7 @@ def prepare(case: AttentionCase, gpu: Gpu) -> PlannedCall:
         lambda: Attended(_forward(step, poison)),
         multiplies_in_fp8=FP8 in dtypes
         or (case.backend in ONE_KERNEL and step.layer.quantises_queries),
-        slowness=_INTERPRETER_SLOWNESS if case.backend == "triton" else 1,
+        slowness=_TRITONS_SLOWNESS if case.backend == "triton" else 1,
     )
 
 

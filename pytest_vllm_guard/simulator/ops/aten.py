@@ -12,7 +12,9 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
+from pytest_vllm_guard.simulator.cuda import execution
 from pytest_vllm_guard.simulator.cuda.runtime import clear, gap
 from pytest_vllm_guard.simulator.ops import generators
 from pytest_vllm_guard.simulator.ops.shadows import CPU, shadow
@@ -168,6 +170,17 @@ class _Call:
         return result
 
 
+class _Product(_CpuKernel):
+    """Where no kernel will read a product, its shape is all that matters."""
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not execution.is_skipping():
+            return super()._run(args, kwargs)
+        shapes = tree_map_only(torch.Tensor, lambda each: each.to("meta"), (args, kwargs))
+        result = self._operation(*shapes[0], **shapes[1])
+        return kwargs["out"] if "out" in kwargs else torch.empty_like(result, device=args[0].device)
+
+
 class _Fill(_CpuKernel):
     """Zeroing through the runtime takes no time and no RAM, however large the workspace is."""
 
@@ -194,6 +207,7 @@ class _SoftmaxBackward(_CpuKernel):
 
 
 _SPECIAL: dict[str, type[_CpuKernel]] = {
+    **dict.fromkeys(("aten::addmm", "aten::bmm", "aten::mm"), _Product),
     "aten::_log_softmax_backward_data": _SoftmaxBackward,
     "aten::_softmax_backward_data": _SoftmaxBackward,
     "aten::_log_softmax": _Softmax,

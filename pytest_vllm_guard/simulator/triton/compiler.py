@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
+import subprocess
 from collections.abc import Hashable
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import NamedTemporaryFile, TemporaryDirectory
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
@@ -15,13 +16,16 @@ from unittest import mock
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia import compiler as nvidia
 from triton.runtime import jit
 
 from pytest_vllm_guard.core.cache import cache_root, fingerprint
+from pytest_vllm_guard.core.probing import call_with_known
 from pytest_vllm_guard.core.variables import changed_variables
 
 _WARP_SIZE = 32
 _run_for_real = jit.JITFunction.run
+_assemble = nvidia.CUDABackend.make_cubin
 
 
 class Needs(NamedTuple):
@@ -34,6 +38,21 @@ class Needs(NamedTuple):
 
 
 _known: dict[str, Needs] = {}
+
+
+def install() -> None:
+    nvidia.CUDABackend.make_cubin = _check_with_ptxas
+
+
+def _check_with_ptxas(backend: Any, ptx: str, *arguments: Any) -> bytes:
+    """For a virtual architecture, ptxas checks the PTX and saves the minutes of making code."""
+    ptxas = call_with_known(nvidia.get_ptxas, arch=backend.target.arch).path
+    target = nvidia.sm_arch_from_capability(backend.target.arch).replace("sm_", "compute_")
+    with NamedTemporaryFile("w", suffix=".ptx") as file:
+        print(ptx, file=file, flush=True)
+        command = [ptxas, f"--gpu-name={target}", file.name]
+        is_refused = subprocess.run(command, capture_output=True, check=False).returncode
+    return bytes(_assemble(backend, ptx, *arguments)) if is_refused else b""  # Triton says why
 
 
 def compile_kernel(kernel: Any, arguments: dict[str, Any]) -> Any:

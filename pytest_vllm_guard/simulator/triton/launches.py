@@ -23,6 +23,7 @@ _one_at_a_time = threading.RLock()
 def install(_triton: ModuleType) -> None:
     JITFunction.run = _launch
     autotuner.install()
+    compiler.install()
 
 
 def _launch(kernel: Any, *positional: Any, grid: Any, warmup: bool, **named: Any) -> Any:
