@@ -98,7 +98,9 @@ def benchmark(others: list[Path]) -> bool:
     print(f"768 x 768: {small:.2f} s; 3,072 x 3,072: {large:.2f} s")
     met = [report("cost for each unit of work, at 16 times the work", large / small / 16, high=1.2)]
     for path in others:
-        met.append(report(f"rate, against {path}", totals[str(path)] / totals["one thread"], low=1))
+        met.append(
+            report(f"rate, against {path}", totals[str(path)] / totals["one thread"], low=1.5)
+        )
     return all(met)
 
 
@@ -106,7 +108,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("others", nargs="*", type=Path, help="other builds of executor.so")
+    parser.add_argument("others", nargs="*", type=Path, help="builds of executor.so to outrun")
     others = [path.resolve() for path in parser.parse_args().others]
     if missing := [path for path in others if not path.is_file()]:
         parser.error(f"there is no file {missing[0]}")

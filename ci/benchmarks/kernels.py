@@ -1,4 +1,4 @@
-"""Measures the simulated kernel suite beside FlashInfer's stock build and beside a bare loop.
+"""Measures the simulated kernel suite with an empty cache, and beside a bare loop.
 
     $(ci/stack vllm) -m ci.benchmarks.kernels
 
@@ -17,15 +17,13 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
-from ci.benchmarks.measuring import Cost, measure, report
+from ci.benchmarks.measuring import measure, report
 from ci.maintain.running import CHECKOUT
 from pytest_vllm_guard.core import installed
 from pytest_vllm_guard.hardware.profiles import PROFILES
-from pytest_vllm_guard.hardware.toolkit import find_toolkit
-from pytest_vllm_guard.hardware.variables import common_variables
-from pytest_vllm_guard.simulator.build.compilers import build_tools
-from pytest_vllm_guard.simulator.environment import simulated_variables, simulated_workspace
+from pytest_vllm_guard.simulator.environment import simulated_variables
 
 PROFILE = PROFILES["b200"]
 LOOPED_CASES = "(test_prefill_lengths or test_prefill_edges) and fa2"
@@ -33,24 +31,9 @@ HOST_ONLY = "--guard-emulate=0"
 ROUNDS = 5
 
 
-def suite(*options: str) -> list[str]:
-    chosen = [str(CHECKOUT / "kernel_tests"), "-m", "b200", "--guard-gpu=sim", *options]
+def suite(*options: str, checkout: Path = CHECKOUT) -> list[str]:
+    chosen = [str(checkout / "kernel_tests"), "-m", "b200", "--guard-gpu=sim", *options]
     return [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *chosen]
-
-
-def build_stock(workspace: Path, tools: Path, folder: Path) -> tuple[int, Cost]:
-    """Runs the build files that FlashInfer wrote, in another folder and with the real nvcc."""
-    nvcc = re.search(r'"\$0\.py" (.*) "\$@"', (tools / "cached_nvcc").read_text())
-    assert nvcc
-    script = []
-    for index, original in enumerate(workspace.glob("**/cached_ops/*/build.ninja")):
-        module = folder / str(index)
-        module.mkdir(parents=True)
-        text = original.read_text().replace(str(tools / "nvcc"), nvcc[1])
-        (module / "build.ninja").write_text(text.replace(str(original.parent), str(module)))
-        script.append(f"ninja -C {module}")
-    environment = {**os.environ, **common_variables()}
-    return len(script), measure(["sh", "-ec", "\n".join(script)], env=environment)
 
 
 def loop_rates(variables: dict[str, str], record: Path) -> tuple[float, float]:
@@ -80,44 +63,43 @@ def rate_is_met(folder: Path) -> bool:
     return report("rate, as a share of the bare loop's", ours / bare, low=0.25)
 
 
-def benchmark(folder: Path, chosen: str) -> bool:
+def cold_tier_is_met(folder: Path) -> bool:
     os.environ["VLLM_GUARD_CACHE"] = str(folder / "cache")
-    flashinfer_alone = suite(HOST_ONLY, "-k", f"({chosen}) and not triton")
-    cold, warm = measure(flashinfer_alone), measure(flashinfer_alone)
-    print(f"FlashInfer's cases, host-only, cold: {cold}\nand warm: {warm}", flush=True)
-    rest, whole = measure(suite("-k", chosen)), measure(suite("-k", chosen))
-    print(f"all, with the executor and Triton cold: {rest}\nand warm: {whole}", flush=True)
-    rate = rate_is_met(folder)
-
-    gpu = PROFILE.simulated()
-    tools = build_tools(find_toolkit(gpu.capability))
-    modules, stock = build_stock(simulated_workspace(gpu), tools, folder / "stock")
-    print(f"stock build of {modules} modules: {stock}")
-    compiling = cold.cpu_seconds - warm.cpu_seconds
+    print(f"cold: {(cold := measure(suite()))}", flush=True)
+    least = 0.9 * len(os.sched_getaffinity(0))
     met = [
-        report(
-            "compilation, as a share of stock's CPU time", compiling / stock.cpu_seconds, high=0.4
-        ),
-        rate,
-        report("peak memory in GB", max(each.peak_gb for each in (cold, rest, whole)), high=6),
+        report("cores that were busy while it compiled", cold.busy_cores, low=least),
+        report("peak memory in GB", cold.peak_gb, high=6),
     ]
     return all(met)
+
+
+def warm_tier_is_met(earlier: Path) -> bool:
+    """The first round warms both caches, unless they are warm already."""
+    theirs: dict[str, Any] = {"cwd": earlier, "env": {**os.environ, "PYTHONPATH": str(earlier)}}
+    rounds = [(measure(suite()), measure(suite(checkout=earlier), **theirs)) for _ in range(2)]
+    now, before = (min(cost.seconds for cost in side) for side in zip(*rounds, strict=True))
+    print(f"warm: {now:.0f} s, and {before:.0f} s in {earlier}")
+    return report("the warm tier's time, against the other checkout's", now / before, high=1.5)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument(
-        "-k", default="test_", help="only these cases of the quick tier, as in pytest"
-    )
-    parser.add_argument("--rate", action="store_true", help="only the rate, in the usual cache")
+    only = parser.add_mutually_exclusive_group()
+    only.add_argument("--rate", action="store_true", help="only the rate, in the usual cache")
+    only.add_argument("--cold", action="store_true", help="only the tier in an empty cache")
+    only.add_argument("--against", type=Path, help="only the warm tier, beside that checkout's")
     options = parser.parse_args()
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     print(installed.versions(), f"on {os.cpu_count()} cores")
+    if options.against:
+        return not warm_tier_is_met(options.against.resolve())
     with tempfile.TemporaryDirectory() as folder:
-        met = rate_is_met(Path(folder)) if options.rate else benchmark(Path(folder), options.k)
-    return 0 if met else 1
+        met = [] if options.rate else [cold_tier_is_met(Path(folder))]
+        met += [] if options.cold else [rate_is_met(Path(folder))]
+    return not all(met)
 
 
 if __name__ == "__main__":

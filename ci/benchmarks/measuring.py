@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import resource
+import statistics
 import subprocess
 import sys
 import time
@@ -12,27 +13,36 @@ from typing import Any
 
 import psutil
 
+_COMPILERS = ("cc1plus", "nvcc")
+
 
 @dataclass(frozen=True)
 class Cost:
     seconds: float
     cpu_seconds: float
     peak_gb: float
+    busy_cores: float
+    """So many of the machine's cores were at work, on average, while a compiler ran."""
 
 
 def measure(command: list[Any], expected_status: int = 0, **options: Any) -> Cost:
     """Runs the command. Its peak memory is the largest total PSS of its process tree."""
     before, started, peak = _children_cpu(), time.perf_counter(), 0
+    busy = []
+    psutil.cpu_percent(percpu=True)
     with psutil.Popen(command, stdout=subprocess.DEVNULL, **options) as process:
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):
                 tree = [process, *process.children(recursive=True)]
+                cores = sum(psutil.cpu_percent(percpu=True)) / 100
+                busy += [cores] if any(each.name() in _COMPILERS for each in tree) else []
                 peak = max(peak, sum(each.memory_full_info().pss for each in tree))
             with contextlib.suppress(psutil.TimeoutExpired):
                 process.wait(1)
     if process.returncode != expected_status:
         sys.exit(f"this ended with status {process.returncode}: {' '.join(map(str, command))}")
-    return Cost(time.perf_counter() - started, _children_cpu() - before, peak / 1e9)
+    seconds, cores = time.perf_counter() - started, statistics.fmean(busy or [0])
+    return Cost(seconds, _children_cpu() - before, peak / 1e9, cores)
 
 
 def _children_cpu() -> float:

@@ -30,6 +30,11 @@ PARTS = {
     "Triton kernels": (*BACKEND, "-k", "triton"),
     "FlashAttention": (*BACKEND, "-m", "a100", "-k", "flash_attn"),
     "FlashInfer kernels": ("flashinfer", "kernel_tests/test_flashinfer.py"),
+    "MLA": ("vllm", "kernel_tests/test_mla.py", "-m", "a100", "-k", "not flashinfers"),
+    "FlashInfer's MLA": ("flashinfer", "kernel_tests/test_mla.py", "-m", "a100", "-k", "fa2"),
+    "recurrent layers": ("vllm", "kernel_tests/test_recurrent.py", "-m", "a100"),
+    "samplers": ("vllm", "kernel_tests/test_sampling.py", "-m", "a100"),
+    "experts": ("vllm", "kernel_tests/test_moe.py", "-m", "a100"),
 }
 
 

@@ -118,7 +118,10 @@ def _run_simulated(call: KernelCall[Any], gpu: Gpu, budget: float) -> Any:
 
     if budget and call.emulation_cost <= budget:
         with contextlib.suppress(NoPtx), gpu.emulating():
-            return run_on_every_chip()
+            output = run_on_every_chip()
+            gpu.synchronize()
+            gpu.emulations.append(True)  # even if the library did all with torch's operations
+            return output
         gpu.take_log()  # drops the log of a run that lacked some kernel's output
     with execution.skipping():
         run_on_every_chip()

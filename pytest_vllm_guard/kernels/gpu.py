@@ -33,6 +33,8 @@ class Gpu:
         self.emulations: list[bool] = []
         """Each entry says whether one run of kernels on a simulated GPU was executed."""
         self.checks: set[Check] = set()
+        self.launched: set[str] = set()
+        """These are the symbols of the kernels that a simulated GPU has been given."""
         self._may_emulate = may_emulate
         self._is_emulating = False
 
@@ -127,6 +129,7 @@ class Gpu:
         if not self.simulated:
             return DeviceLog()
         taken = log.take_log()
+        self.launched.update(each.kernel for each in taken.launches)
         if taken.escapes:
             name = execution.short_name(taken.escapes[0])
             raise Escaped(f"torch launched its own {name}, which the simulated GPU cannot run")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from pytest_vllm_guard.core.demangling import kernel_names
 from pytest_vllm_guard.deployment.description import Deployment
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.isolation import pytest_internals
@@ -121,5 +122,8 @@ def _checker(request: pytest.FixtureRequest) -> Callable[[KernelCase], None]:
         share = checking.check_kernel(case, gpu, budget)
         if share is not None:
             request.node.user_properties.append(("guard_tolerance_used", round(share, 3)))
+        if DEPLOYMENT in request.node.stash and gpu.launched:
+            names = sorted(set(kernel_names(list(gpu.launched))))
+            request.node.user_properties.append(("guard_kernels", names))
 
     return check

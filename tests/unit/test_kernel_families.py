@@ -10,8 +10,13 @@ from ci.maintain.sightings import sightings_of
 from pytest_vllm_guard import known_bugs
 from pytest_vllm_guard.datatypes.cases import AttentionCase
 from pytest_vllm_guard.hardware.profiles import PROFILES
+from pytest_vllm_guard.kernels.mla import MlaCase
+from pytest_vllm_guard.kernels.moe import MoeCase
 from pytest_vllm_guard.kernels.protocol import KernelCase
+from pytest_vllm_guard.kernels.recurrent import RecurrentCase
 from pytest_vllm_guard.kernels.registry import facts_of, families
+from pytest_vllm_guard.kernels.sampling import SamplingCase
+from pytest_vllm_guard.kernels.sparse_index import SparseIndexCase
 
 
 @pytest.mark.parametrize("family", families(), ids=lambda family: family.name)
@@ -51,3 +56,32 @@ def test_one_familys_known_bug_does_not_explain_anothers_failure():
 def test_a_backend_that_the_api_lacks_is_refused(api, backend):
     with pytest.raises(ValueError, match=f"with {api}, backend must be one of"):
         AttentionCase(api, backend, (1,), (9,))
+
+
+@pytest.mark.parametrize(
+    ("make", "complaint"),
+    [
+        (lambda: MlaCase("FLASH", (1,), (9,)), "backend must be one of fa2, fa3, TRITON_MLA"),
+        (lambda: MlaCase("fa2", (5,), (4,)), "more queries than keys"),
+        (lambda: MlaCase("fa2", (1,), (4,), dtype="fp8"), "need one of vLLM's backends"),
+        (lambda: RecurrentCase("gdn", ((0,),)), "a chunk must have a token"),
+        (lambda: RecurrentCase("gdn", ((),), decodes=0), "there must be a step"),
+        (lambda: SamplingCase("mask", 1, 100), "needs top_k or top_p"),
+        (lambda: SamplingCase("rejection", 1, 100), "needs drafts"),
+        (lambda: MoeCase("grouped", 1, experts=6), "4 equal groups"),
+        (lambda: SparseIndexCase((1,), (9,), top_k=100), "a multiple of 128"),
+    ],
+)
+def test_a_case_that_cannot_run_says_why(make, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        make()
+
+
+def test_a_recurrent_request_goes_on_from_its_last_accepted_token():
+    steps = list(RecurrentCase("gdn", ((7, 2), (4,)), decodes=2, drafts=2).steps())
+    assert [[(t.request, t.computed, t.tokens, t.kept) for t in step] for step in steps] == [
+        [(0, 0, 7, 7), (1, 0, 4, 4)],
+        [(1, 4, 3, 3), (0, 7, 2, 2)],
+        [(0, 9, 3, 3), (1, 7, 3, 1)],
+        [(0, 12, 3, 1), (1, 8, 3, 2)],
+    ]

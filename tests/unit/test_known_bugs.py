@@ -189,7 +189,7 @@ def test_fixed_is_said_only_on_evidence_that_could_have_shown_the_bug(bug, monke
     assert is_shown_fixed(bug)
     assert not is_shown_fixed(bug, release="0.1.0")
     assert is_shown_fixed(bug, "host-only") == (not bug.in_kernel)
-    assert is_shown_fixed(bug, "hardware", simulated=False) == (bug.id != "flashinfer_merge_race")
+    assert is_shown_fixed(bug, "hardware", simulated=False) == (not bug.id.endswith("_race"))
     assert is_shown_fixed(bug, driver="async_llm") == bool(bug.kernel_family)
     monkeypatch.setattr(platform, "machine", lambda: "aarch64")
     sigfpes = ("vllm_27194", "flashinfer_1027", "flashinfer_fa3_ragged_hnd")

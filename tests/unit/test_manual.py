@@ -63,7 +63,7 @@ def test_every_link_leads_somewhere(page):
 def test_the_cache_is_shown_and_only_our_parts_are_cleared(vllm_guard, write, tmp_path):
     source = "".join(path.read_text() for path in CHECKOUT.glob("pytest_vllm_guard/**/*.py"))
     made = re.findall(r'(?:cache_root\(\)\s+/|build_once\()\s*f?"([a-z-]+)', source)
-    assert set(made) == PARTS.keys() - {"witness"}
+    assert set(made) == PARTS.keys() - {"witness", "objects"}  # a compiler wrapper makes the last
     variables = {"VLLM_GUARD_CACHE": str(tmp_path / "cache")}
     for name in ("modules/a", "models/b", "theirs/c"):
         write("x" * 3_000_000, f"cache/{name}")

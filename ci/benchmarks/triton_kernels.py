@@ -1,0 +1,60 @@
+"""Measures Triton's kernels on the PTX executor, beside Triton's interpreter.
+
+    $(ci/stack vllm) -m ci.benchmarks.triton_kernels
+
+The GPU is a simulated A100, for which the PTX executor knows every instruction of these kernels.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+
+from ci.benchmarks.measuring import report
+from pytest_vllm_guard.hardware.profiles import PROFILES
+from pytest_vllm_guard.kernels.attention.case import AttentionCase
+from pytest_vllm_guard.kernels.mla.case import MlaCase
+from pytest_vllm_guard.kernels.moe.case import MoeCase
+from pytest_vllm_guard.kernels.protocol import KernelCase
+from pytest_vllm_guard.kernels.recurrent.case import RecurrentCase
+from pytest_vllm_guard.kernels.sampling.case import SamplingCase
+from pytest_vllm_guard.simulator import activate
+
+CASES: dict[str, KernelCase] = {
+    "attention": AttentionCase("vllm", "triton", (33, 1), (161, 400)),
+    "MLA": MlaCase("TRITON_MLA", (1, 1, 1), (17, 64, 700), 16),
+    "delta net": RecurrentCase("gdn", ((130, 5), (2,)), dtype="fp16", backend="triton"),
+    "experts": MoeCase("given", 21),
+    "rejection sampler": SamplingCase("rejection", 100, 1001, drafts=2),
+}
+
+
+def seconds(case: KernelCase, interprets: bool) -> float:
+    """Times the whole call, with its inputs. The first of three rounds compiles."""
+    from pytest_vllm_guard.kernels import checking
+    from pytest_vllm_guard.kernels.gpu import Gpu
+    from pytest_vllm_guard.simulator.triton import from_ptx
+
+    gpu, times = Gpu(PROFILES["a100"].simulated()), []
+    call = checking.prepare(case, gpu)
+    with gpu.emulating(threads=1), from_ptx.avoiding() if interprets else contextlib.nullcontext():
+        for _ in range(3):
+            started, output = time.perf_counter(), call.run()
+            times.append(time.perf_counter() - started)
+    call.compare(output)
+    return min(times)
+
+
+def main() -> int:
+    activate("a100")
+    met = []
+    for name, case in CASES.items():
+        executed, interpreted = seconds(case, interprets=False), seconds(case, interprets=True)
+        what = f"{name}: {executed:.3f} s from PTX, {interpreted:.3f} s interpreted; the gain"
+        met.append(report(what, interpreted / executed, low=1))
+    return not all(met)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
