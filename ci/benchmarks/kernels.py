@@ -75,10 +75,9 @@ def cold_tier_is_met(folder: Path) -> bool:
 
 
 def warm_tier_is_met(earlier: Path) -> bool:
-    """The first round warms both caches, unless they are warm already."""
+    """Both must have run before, so that their caches are warm."""
     theirs: dict[str, Any] = {"cwd": earlier, "env": {**os.environ, "PYTHONPATH": str(earlier)}}
-    rounds = [(measure(suite()), measure(suite(checkout=earlier), **theirs)) for _ in range(2)]
-    now, before = (min(cost.seconds for cost in side) for side in zip(*rounds, strict=True))
+    now, before = measure(suite()).seconds, measure(suite(checkout=earlier), **theirs).seconds
     print(f"warm: {now:.0f} s, and {before:.0f} s in {earlier}")
     return report("the warm tier's time, against the other checkout's", now / before, high=1.5)
 

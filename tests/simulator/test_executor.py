@@ -184,6 +184,14 @@ def test_a_number_beyond_its_limit_is_a_fault(run, how, right, wrong, text):
     assert run("misbehave", integers(8), how, wrong, block=(1, 1, 1)).startswith(f"fault: {text}")
 
 
+def test_functions_tables_and_assertions(run):
+    out, primes = np.zeros(32, np.int64), np.array([2, 3, 5, 7])
+    assert run("calls", out, 32) == "finished"
+    earlier = np.where(LANES, primes[(LANES - 1) % 4], 1)
+    assert (out == earlier + (primes[LANES % 4] << 40) + LANES % 2).all()
+    assert run("calls", out, 31).startswith("fault: an assertion failed")
+
+
 def test_a_trap_is_a_fault(run):
     assert run("misbehave", integers(8), 0, 0).startswith("fault: the kernel gave up")
 

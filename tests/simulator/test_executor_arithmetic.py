@@ -280,6 +280,14 @@ def test_conversions_of_triton_and_its_library():
     assert apply("cvt.rz.bf16.f32", values)[2] & 0xFFFF == 0x3FFF
 
 
+def test_conversions_that_saturate_or_stay_narrow():
+    values = np.array([-300, -128.5, 2.5, 200], np.float32)
+    assert apply("cvt.rni.sat.s8.f32", values).astype(np.int8).tolist() == [-128, -128, 2, 127]
+    whole = values.astype(np.int32)
+    assert apply("cvt.sat.u8.s32", whole).astype(np.uint8).tolist() == [0, 0, 2, 200]
+    assert same(apply("cvt.rpi.f16.f16", values.astype(np.float16)), np.ceil(values).astype("f2"))
+
+
 def test_finding_and_reversing_bits():
     words = np.array([0, 1, 6, 2**31], np.uint32)
     assert apply("bfind.u32", words).astype(np.int32).tolist() == [-1, 0, 2, 31]

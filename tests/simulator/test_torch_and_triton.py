@@ -193,6 +193,21 @@ TRITON = """
         def sine(out): tl.store(out, tl.sin(tl.load(out)))
         with gpu.emulating(): sine[(1,)](out := torch.ones(1, device="cuda"))
         assert out.item() == pytest.approx(0.841471) and "kernel-faults" not in gpu.checks
+    def test_a_grid_sized_by_its_registers_meets_at_a_barrier(gpu):
+        @triton.jit
+        def meet(count, out):
+            tl.atomic_add(count, 1)
+            while tl.atomic_add(count, 0) < tl.num_programs(0): pass
+            tl.store(out + tl.program_id(0), tl.atomic_add(count, 0))
+        count, out = torch.zeros(1).int().cuda(), torch.zeros(300).int().cuda()
+        compiled = meet.warmup(count, out, grid=(1,))
+        compiled._init_handles()
+        assert 4 <= compiled.n_regs <= 32
+        with gpu.emulating(): meet[(300,)](count, out, launch_cooperative_grid=True)
+        assert out.unique().tolist() == [300]
+    def test_bad_grid(gpu):
+        out = torch.zeros(1, device="cuda")
+        with gpu.emulating(): count_steps[(9000,)](out, 0, launch_cooperative_grid=True)
     def test_bad_instruction(gpu):
         @triton.jit
         def newer(out):
@@ -249,6 +264,7 @@ def test_a_users_own_triton_kernels(run_pytest, write, python):
     assert bad["rounding"].startswith("error: Harness error: Triton's interpreter cannot run")
     assert bad["bounds"].startswith("failed: kernel: total: out-of-bounds access: 4 bytes at")
     assert bad["instruction"].startswith("failed: PTXASError")  # it came with Hopper
+    assert "would refuse a cooperative launch of 9000 blocks" in bad["grid"]
     assert bad["kernel"].startswith("failed: CompilationError")
     assert bad["assembly"].startswith("error: Harness error: Triton's interpreter cannot run local")
 

@@ -1,6 +1,7 @@
 // Small kernels for tests/simulator/test_executor.py, which says what each should give.
 #include <cooperative_groups.h>
 
+#include <cassert>
 #include <cstdint>
 
 #define KERNEL extern "C" __global__ void
@@ -162,6 +163,25 @@ KERNEL pass_round(int* from, int* to) {
     from[blockIdx.x] = to[blockIdx.x];
     cooperative_groups::this_grid().sync();
   }
+}
+
+__device__ const unsigned char kPrimes[] = {2, 3, 5, 7};
+
+struct Pair {
+  int low;
+  long long high;
+};
+
+__device__ __noinline__ int prime(int index) { return index < 0 ? 1 : kPrimes[index % 4]; }
+
+__device__ __noinline__ Pair primes(int index, long long factor) {
+  return {prime(index - 1), prime(index) * factor};
+}
+
+KERNEL calls(long long* out, int limit) {
+  assert(threadIdx.x < limit);
+  const Pair pair = primes(threadIdx.x, 1ll << 40);
+  out[threadIdx.x] = pair.low + pair.high + (threadIdx.x % 2 ? prime(-1) : 0);
 }
 
 KERNEL peek(const char* bytes, long long offset, int* out) {

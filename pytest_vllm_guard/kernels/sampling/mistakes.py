@@ -6,14 +6,14 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from pytest_vllm_guard.core.errors import CheckFailed
+from pytest_vllm_guard.core.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.kernels.sampling.filter_calls import Masking
 from pytest_vllm_guard.simulator.triton import from_ptx
 
 
 def in_output(call: Any, _output: Any) -> Iterator[str]:
     if type(call) is Masking and call.gpu.simulated:
-        with contextlib.suppress(CheckFailed):
+        with contextlib.suppress(CheckFailed, NotChecked):
             with call.gpu.emulating(), from_ptx.avoiding():
                 again = call.run()
             call.compare(again)

@@ -65,10 +65,13 @@ def launch_compiled(
     shared_memory: int,
     ptx: bytes | None = None,
     arguments: Sequence[bytes] = (),
+    is_cooperative: bool = False,
 ) -> None:
     """Launches a kernel that Triton compiled. The PTX executor keeps the address of `ptx`."""
     pointers = (ctypes.c_char_p * len(arguments))(*arguments)
-    library().guard_launch_compiled(name.encode(), *grid, threads, shared_memory, ptx, pointers)
+    library().guard_launch_compiled(
+        name.encode(), *grid, threads, shared_memory, ptx, pointers, is_cooperative
+    )
 
 
 def count_launches() -> int:

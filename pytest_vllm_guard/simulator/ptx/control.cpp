@@ -46,6 +46,12 @@ bool decode_control(Decoder& d) {
     d.ignore({"uni"});
     return d.emit(Flow::kBranch, nullptr, d.label(d.take_operand()));
   }
+  if (d.is("ret") && d.is_in_a_function())
+    return d.emit(Flow::kBranch, nullptr, d.label(kReturnLabel));
+  if (d.mentions("__assertfail") && take_whole(d, {"call"})) {
+    return d.emit([](Warp&, const Instruction&, Mask) { throw Fault("an assertion failed"); });
+  }
+  if (d.mentions("vprintf") && take_whole(d, {"call"})) return emit_nothing(d);
   if (d.is("ret") || d.is("exit")) return d.emit(Flow::kExit);
   if (d.is("bar") || d.is("barrier")) return decode_barrier(d);
   if (d.is("trap") || d.is("brkpt")) {

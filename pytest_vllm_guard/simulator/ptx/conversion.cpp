@@ -82,12 +82,22 @@ bool decode_conversion(Decoder& d) {
     return flushes ? lanewise<F32, FlushedF32>(d, saturated) : lanewise<F32, F32>(d, saturated);
   }
   if (const auto direction = d.take_one_of({"rni", "rzi", "rmi", "rpi"})) {
+    if (to == from && bits_of(to) == 16) {
+      return with_format<F16, BF16>(
+          to, [&]<typename F>(F) { return decode_rounding<F, F>(d, *direction); });
+    }
+    if (to[0] != 'f') d.ignore({"sat"});  // An integer saturates anyway.
     const auto from_float = [&]<typename From>(From) {
-      return with_format<S8, S16, U32, S32, U64, S64, F32, F64>(
+      return with_format<U8, S8, S16, U32, S32, U64, S64, F32, F64>(
           to, [&]<typename To>(To) { return decode_rounding<To, From>(d, *direction); });
     };
     return flushes ? with_format<FlushedF32>(from, from_float)
                    : with_format<F32, F64>(from, from_float);
+  }
+  if (from == "s32" && bits_of(to) < 32 && d.take("sat")) {
+    return with_format<U8, S8, U16, S16>(to, [&]<typename To>(To) {
+      return lanewise<To, S32>(d, [](int32_t a) { return saturate<typename To::Value, F32>(a); });
+    });
   }
   d.ignore({"rn"});
   const auto from_integer = [&]<typename From>(From) {

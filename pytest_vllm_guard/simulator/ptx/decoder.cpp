@@ -70,7 +70,14 @@ void Decoder::lay_out_variables() {
   for (const Variable& each : kernel_.parameters) {
     program_.parameters.push_back(place(each, program_.parameter_bytes));
   }
-  for (const Variable& each : kernel_.local) place(each, program_.local_bytes);
+  for (const Variable& each : kernel_.local) {
+    local_offsets_.push_back(place(each, program_.local_bytes).offset);
+  }
+  for (const auto& [name, bytes] : kernel_.data) {
+    program_.data.resize(align(program_.data.size(), 16));
+    symbols_[name] = kModuleData + program_.data.size();
+    program_.data.insert(program_.data.end(), bytes.begin(), bytes.end());
+  }
   uint32_t& end = program_.dynamic_shared_start = kSharedStart;
   for (const Variable& each : kernel_.shared) place(each, end);
   for (const Variable& each : kernel_.dynamic_shared) end = align(end, each.alignment);
@@ -191,7 +198,7 @@ std::optional<Text> Decoder::take_starting_with(Text prefix) {
 }
 
 Space Decoder::take_space() {
-  if (take("global")) return Space::kGlobal;
+  if (take_one_of({"global", "const"})) return Space::kGlobal;
   if (take_one_of({"shared", "shared::cta", "shared::cluster"})) return Space::kShared;
   if (take("local")) return Space::kLocal;
   return take("param") ? Space::kParameter : Space::kGeneric;
@@ -274,7 +281,15 @@ void Decoder::read_address(Text operand, Space space) {
   const size_t plus = sum.find('+');
   const int64_t offset = plus == Text::npos ? 0 : parse_number(trim(sum.substr(plus + 1)));
   if (offset != static_cast<int32_t>(offset)) reject("so large an offset");
-  read(trim(sum.substr(0, plus)), space == Space::kGeneric || space == Space::kGlobal ? 64 : 32);
+  const Text base = trim(sum.substr(0, plus));
+  if (const uint32_t* argument = kernel_.find(kernel_.call_parameters, statement_.scope, base)) {
+    read_constant(local_offsets_[*argument]);
+    space = Space::kLocal;
+  } else if (space == Space::kParameter && is_in_a_function()) {
+    reject("the address of an argument");
+  } else {
+    read(base, space == Space::kGeneric || space == Space::kGlobal ? 64 : 32);
+  }
   instruction().addresses[address_count_++] = {static_cast<int32_t>(offset), space};
 }
 
@@ -286,6 +301,10 @@ void Decoder::gather(Text members) {
 bool Decoder::is_predicate(Text operand) const {
   const auto reg = find_register(operand);
   return reg && reg->bits == 1;
+}
+
+bool Decoder::is_in_a_function() const {
+  return kernel_.find(kernel_.labels, statement_.scope, kReturnLabel);
 }
 
 uint32_t Decoder::label(Text name) const {

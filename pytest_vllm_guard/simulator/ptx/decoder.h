@@ -43,6 +43,8 @@ class Decoder {
   // Also adds the first operand, which a collective instruction starts with.
   void gather(Text members = "-1");
   bool is_predicate(Text operand) const;
+  bool is_in_a_function() const;
+  bool mentions(Text name) const { return statement_.text.find(name) != Text::npos; }
   uint32_t label(Text name) const;
 
   Instruction& instruction() { return program_.instructions.back(); }
@@ -71,7 +73,7 @@ class Decoder {
   std::map<uint64_t, uint32_t> constants_;
   uint32_t register_count_;
   std::vector<Mention> mentions_;
-  std::vector<uint32_t> first_operands_, statement_starts_;
+  std::vector<uint32_t> first_operands_, statement_starts_, local_offsets_;
 
   Statement statement_;
   Text opcode_, guard_;

@@ -109,13 +109,14 @@ class Grid {
 
 void run_grid(const Program& program, Job job) {
   alignas(8) char workspace[8] = {};
-  std::vector<Region> regions;
-  if (job.is_cooperative) {
-    regions.assign(job.regions, job.regions + job.region_count++);
-    regions.push_back({kGridWorkspace, sizeof workspace, workspace});
-    job.regions = regions.data();
-  }
+  std::vector<char> data = program.data;
+  std::vector<Region> regions(job.regions, job.regions + job.region_count);
+  if (!data.empty()) regions.push_back({kModuleData, data.size(), data.data()});
+  if (job.is_cooperative) regions.push_back({kGridWorkspace, sizeof workspace, workspace});
+  job.regions = regions.data();
+  job.region_count = regions.size();
   Grid(program, job).run();
+  if (data != program.data) throw Unknown("a write to a variable of the module");
 }
 
 }  // namespace ptx

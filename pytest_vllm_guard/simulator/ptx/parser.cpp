@@ -1,5 +1,6 @@
 #include "parser.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <string>
 
@@ -10,6 +11,7 @@ namespace {
 
 constexpr Text kSpaces = " \t\r\n";
 constexpr size_t kNowhere = Text::npos;
+constexpr int kDeepestCall = 6;  // A call that lies deeper, as in recursion, is unknown.
 
 size_t position_of(Text text, Text wanted, size_t from) {
   const size_t position = text.find(wanted, from);
@@ -51,19 +53,70 @@ void declare_registers(KernelText& kernel, Text declaration, int scope) {
   }
 }
 
-// Returns where the kernel's closing brace is.
-size_t parse_body(KernelText& kernel, Text module, size_t at) {
-  for (int scope = -1;;) {
+int open_scope(KernelText& kernel, int parent) {
+  kernel.parent_scope.push_back(parent);
+  return kernel.parent_scope.size() - 1;
+}
+
+// Of `(a, b) name (c)` and the like, where both lists may be missing.
+struct Signature {
+  Text name;
+  std::vector<Text> parameters;  // The result, if there is one, comes first.
+
+  explicit Signature(Text text) {
+    while (!(text = trim(text)).empty()) {
+      const bool is_list = text[0] == '(';
+      const size_t end = is_list ? position_of(text, ")", 0) + 1
+                                 : std::min(text.find_first_of("(, \t\r\n", 1), text.size());
+      if (is_list) {
+        for (Text each : split(text.substr(1, end - 2), ",")) parameters.push_back(each);
+      } else if (name.empty() && text[0] != ',') {
+        name = text.substr(0, end);
+      }
+      text.remove_prefix(!is_list && text[0] == ',' ? 1 : end);
+    }
+  }
+};
+
+size_t parse_body(KernelText& kernel, Text module, size_t at, int outer, int depth);
+
+// Returns false if the module only declares the function.
+bool inline_call(KernelText& kernel, Text module, Text statement, int scope, int depth) {
+  if (!statement.starts_with("call") || depth == kDeepestCall) return false;
+  const Signature call(
+      statement.substr(std::min(statement.find_first_of(kSpaces), statement.size())));
+  constexpr Text kStart = ".func";
+  for (size_t at = module.find(kStart); at != kNowhere; at = module.find(kStart, at + 1)) {
+    const size_t start = at + kStart.size(), end = module.find_first_of("{;", at);
+    if (end == kNowhere || module[end] != '{') continue;
+    const Signature function(module.substr(start, end - start));
+    if (function.name != call.name || function.parameters.size() != call.parameters.size())
+      continue;
+    const int inner = open_scope(kernel, scope);
+    for (size_t i = 0; i < call.parameters.size(); ++i) {
+      const uint32_t* given = kernel.find(kernel.call_parameters, scope, call.parameters[i]);
+      if (!given) return false;
+      kernel.call_parameters[{inner, parse_variable(function.parameters[i]).name}] = *given;
+    }
+    parse_body(kernel, module, end, inner, depth + 1);
+    kernel.labels[{inner, kReturnLabel}] = kernel.statements.size();
+    return true;
+  }
+  return false;
+}
+
+// Returns where the closing brace is.
+size_t parse_body(KernelText& kernel, Text module, size_t at, int outer, int depth) {
+  for (int scope = outer;;) {
     at = module.find_first_not_of(kSpaces, at);
     if (at == kNowhere) throw Unknown("PTX that ends within a kernel");
     const Text rest = module.substr(at);
     if (rest[0] == '{') {
-      kernel.parent_scope.push_back(scope);
-      scope = kernel.parent_scope.size() - 1;
+      scope = open_scope(kernel, scope);
       ++at;
     } else if (rest[0] == '}') {
       scope = kernel.parent_scope[scope];
-      if (scope < 0) return at;
+      if (scope == outer) return at;
       ++at;
     } else if (rest.starts_with("//") || rest.starts_with(".loc\t") || rest.starts_with(".loc ")) {
       at = position_of(module, "\n", at);
@@ -75,17 +128,48 @@ size_t parse_body(KernelText& kernel, Text module, size_t at) {
       at += text.size() + 1;
       if (text.starts_with(".reg")) declare_registers(kernel, text, scope);
       if (text.starts_with(".local")) kernel.local.push_back(parse_variable(text));
-      if (!text.empty() && text[0] != '.') kernel.statements.push_back({trim(text), scope});
+      if (text.starts_with(".param")) {
+        const Variable variable = parse_variable(text);
+        kernel.call_parameters[{scope, variable.name}] = kernel.local.size();
+        kernel.local.push_back(variable);
+      }
+      if (!text.empty() && text[0] != '.' && !inline_call(kernel, module, text, scope, depth)) {
+        kernel.statements.push_back({trim(text), scope});
+      }
     }
   }
 }
 
+bool is_named(const KernelText& kernel, Text name) {
+  return std::any_of(kernel.statements.begin(), kernel.statements.end(),
+                     [&](const Statement& each) { return each.text.find(name) != kNowhere; });
+}
+
+// Only arrays of bytes that have a value are taken, since the host may write the others.
+void find_data(KernelText& kernel, Text module) {
+  constexpr Text kValue = "] = {";
+  for (size_t at = module.find(kValue); at != kNowhere; at = module.find(kValue, at + 1)) {
+    const size_t line = module.rfind('\n', at) + 1, first = at + kValue.size();
+    const Text declaration = module.substr(line, at + 1 - line);
+    const Text values = module.substr(first, position_of(module, "}", at) - first);
+    if (declaration.find(".b8 ") == kNowhere ||
+        values.find_first_not_of("0123456789, ") != kNowhere) {
+      continue;
+    }
+    const Variable variable = parse_variable(declaration);
+    if (!is_named(kernel, variable.name)) continue;
+    Data& data = kernel.data.emplace_back(Data{variable.name, {}});
+    for (Text each : split(values, ",")) data.bytes.push_back(parse_number(each));
+    data.bytes.resize(variable.size);
+  }
+}
+
 // These may be declared outside the kernel, and a block has only those that its kernel names.
-void find_shared_variables(KernelText& kernel, Text module, Text body) {
+void find_shared_variables(KernelText& kernel, Text module) {
   constexpr Text kStart = ".shared .align";
   for (size_t at = module.find(kStart); at != kNowhere; at = module.find(kStart, at + 1)) {
     const Variable variable = parse_variable(module.substr(at, position_of(module, ";", at) - at));
-    if (body.find(variable.name) == kNowhere) continue;
+    if (!is_named(kernel, variable.name)) continue;
     (variable.size ? kernel.shared : kernel.dynamic_shared).push_back(variable);
   }
 }
@@ -101,9 +185,10 @@ KernelText parse(Text module, Text name) {
     kernel.parameters.push_back(parse_variable(parameter));
   }
   const size_t start = position_of(module, "{", closing);
-  const size_t end = parse_body(kernel, module, start);
+  parse_body(kernel, module, start, -1, 0);
   kernel.statements.push_back({"ret", 0});
-  find_shared_variables(kernel, module.substr(0, end), module.substr(start, end - start));
+  find_shared_variables(kernel, module);
+  find_data(kernel, module);
   return kernel;
 }
 

@@ -21,6 +21,12 @@ struct RegisterFamily {
   int bits;
 };
 
+// Constant bytes that a module defines: a table, or the text of an assertion.
+struct Data {
+  Text name;
+  std::vector<char> bytes;
+};
+
 struct Statement {
   Text text;
   int scope;
@@ -35,6 +41,9 @@ struct KernelText {
   std::vector<int> parent_scope;
   Scoped<RegisterFamily> registers;
   Scoped<uint32_t> labels;
+  // Each call is replaced by its function's body. Its arguments are these variables of `local`.
+  Scoped<uint32_t> call_parameters;
+  std::vector<Data> data;
   uint32_t register_count = 0;
   std::vector<Statement> statements;
 
@@ -46,6 +55,9 @@ struct KernelText {
     return nullptr;
   }
 };
+
+// In a function's body, this label follows the last statement.
+constexpr Text kReturnLabel = "$return";
 
 KernelText parse(Text module, Text kernel);
 

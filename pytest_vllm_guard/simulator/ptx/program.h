@@ -91,6 +91,9 @@ struct Instruction {
 // The driver gives a cooperative launch these words, for the barrier across its grid.
 constexpr uint64_t kGridWorkspace = uint64_t{1} << 55;
 
+// A kernel finds its module's constant bytes here.
+constexpr uint64_t kModuleData = uint64_t{1} << 54;
+
 // Shared memory starts here, as on a GPU that keeps the first kibibyte for itself.
 constexpr uint32_t kSharedStart = 1024;
 
@@ -105,6 +108,7 @@ struct Program {
   std::vector<uint32_t> operands;
   std::vector<std::pair<uint32_t, uint32_t>> constants;  // A plane and its value.
   std::vector<Span> parameters;
+  std::vector<char> data;
   uint32_t planes = 0, parameter_bytes = 0, local_bytes = 0, dynamic_shared_start = 0;
 };
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
+import re
 import subprocess
 from collections.abc import Hashable
 from pathlib import Path
-from tempfile import NamedTemporaryFile, TemporaryDirectory
+from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
@@ -17,11 +18,13 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import compiler as nvidia
+from triton.compiler import CompiledKernel
 from triton.runtime import jit
 
 from pytest_vllm_guard.core.cache import cache_root, fingerprint
 from pytest_vllm_guard.core.probing import call_with_known
 from pytest_vllm_guard.core.variables import changed_variables
+from pytest_vllm_guard.simulator.cuda.runtime import gap
 
 _WARP_SIZE = 32
 _run_for_real = jit.JITFunction.run
@@ -42,17 +45,35 @@ _known: dict[str, Needs] = {}
 
 def install() -> None:
     nvidia.CUDABackend.make_cubin = _check_with_ptxas
+    CompiledKernel._init_handles = _count_registers
 
 
 def _check_with_ptxas(backend: Any, ptx: str, *arguments: Any) -> bytes:
     """For a virtual architecture, ptxas checks the PTX and saves the minutes of making code."""
-    ptxas = call_with_known(nvidia.get_ptxas, arch=backend.target.arch).path
-    target = nvidia.sm_arch_from_capability(backend.target.arch).replace("sm_", "compute_")
-    with NamedTemporaryFile("w", suffix=".ptx") as file:
-        print(ptx, file=file, flush=True)
-        command = [ptxas, f"--gpu-name={target}", file.name]
-        is_refused = subprocess.run(command, capture_output=True, check=False).returncode
-    return bytes(_assemble(backend, ptx, *arguments)) if is_refused else b""  # Triton says why
+    if _run_ptxas(ptx, backend.target.arch, "compute_").returncode:
+        return bytes(_assemble(backend, ptx, *arguments))  # Triton says what is wrong
+    return b""
+
+
+def _count_registers(compiled: Any) -> None:
+    """Code that sizes its grid by a kernel's registers asks for this. Loading is not needed."""
+    if not hasattr(compiled, "n_regs"):
+        report = _run_ptxas(compiled.asm["ptx"], compiled.metadata.target.arch, "sm_", "-v").stderr
+        found = re.search(r"(\d+) bytes stack frame.*?Used (\d+) registers", report, re.DOTALL)
+        if not found:
+            raise gap(f"ptxas did not count the registers of {compiled.name}: {report}")
+        compiled.n_spills, compiled.n_regs = int(found[1]) // 4, int(found[2])
+
+
+def _run_ptxas(
+    ptx: str, architecture: int, kind: str, *options: str
+) -> subprocess.CompletedProcess[str]:
+    ptxas = call_with_known(nvidia.get_ptxas, arch=architecture).path
+    target = nvidia.sm_arch_from_capability(architecture).replace("sm_", kind)
+    with TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(ptx)
+        command = [ptxas, *options, f"--gpu-name={target}", "kernel.ptx"]
+        return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
 
 
 def compile_kernel(kernel: Any, arguments: dict[str, Any]) -> Any:

@@ -46,7 +46,10 @@ def launch(kernel: Any, grid: Sequence[int], arguments: dict[str, Any]) -> bool:
         for each in _pack(kind, arguments.get(name, kernel.signature.parameters[name].default))
     ]
     needs = compiler.Needs.of(compiled)
-    runtime.launch_compiled(compiled.name, grid, *needs, text, packed + _SCRATCH_POINTERS)
+    is_cooperative = getattr(compiled.metadata, "launch_cooperative_grid", False)
+    runtime.launch_compiled(
+        compiled.name, grid, *needs, text, packed + _SCRATCH_POINTERS, is_cooperative
+    )
     return True
 
 

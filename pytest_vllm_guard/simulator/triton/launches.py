@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from triton.runtime import JITFunction
 
+from pytest_vllm_guard.core.errors import NotChecked
 from pytest_vllm_guard.simulator.cuda import execution, runtime
 from pytest_vllm_guard.simulator.triton import autotuner, compiler, from_ptx
 
@@ -50,6 +51,10 @@ def _launch(kernel: Any, *positional: Any, grid: Any, warmup: bool, **named: Any
         with execution.paused():
             runtime.launch_compiled(kernel.fn.__name__, blocks, *needs)
         if not execution.is_skipping():
+            if named.get("launch_cooperative_grid"):  # its first block would wait for ever
+                raise NotChecked(
+                    f"Triton's interpreter cannot run {kernel.fn.__name__}'s blocks at once"
+                )
             interpret(kernel, size, arguments)
     return None
 
