@@ -34,10 +34,11 @@ def seconds(case: KernelCase, interprets: bool) -> float:
     """Times the whole call, with its inputs. The first of three rounds compiles."""
     from pytest_vllm_guard.kernels import checking
     from pytest_vllm_guard.kernels.gpu import Gpu
-    from pytest_vllm_guard.simulator.triton import from_ptx
 
     gpu, times = Gpu(PROFILES["a100"].simulated()), []
     call = checking.prepare(case, gpu)
+    from pytest_vllm_guard.simulator.triton import from_ptx  # once Triton has been imported
+
     with gpu.emulating(threads=1), from_ptx.avoiding() if interprets else contextlib.nullcontext():
         for _ in range(3):
             started, output = time.perf_counter(), call.run()

@@ -156,6 +156,13 @@ TRITON = """
         out, far = torch.zeros(4).long().cuda(), torch.tensor([3.5]).bfloat16().cuda()
         as_compiled[(1,)](out, torch.tensor([far.data_ptr()]).cuda(), 65536)
         assert out.tolist() == [0, -1, 1 << 32, 7]
+    exp = tl.exp
+    @triton.jit
+    def by_alias(out): tl.store(out, exp(tl.load(out)))
+    def test_an_alias_serves_the_interpreter_and_then_the_compiler(gpu):
+        by_alias[(1,)](out := torch.zeros(1, device="cuda"))
+        with gpu.emulating(): by_alias[(1,)](wide := torch.zeros(1, device="cuda").double())
+        assert (out.item(), wide.item()) == (1, 1)
     def test_a_cpu_tensor_is_refused(gpu):
         with pytest.raises(ValueError, match="cpu tensor"): count_steps[(1,)](torch.zeros(1), 1)
     def test_a_thread(gpu):

@@ -16,6 +16,8 @@ from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.hardware.toolkit import Toolkit, wheel_folders, write_driver_stub
 
 _WRAPPERS = Path(__file__).with_name("wrappers")
+# These change no code. GCC then keeps no history of macros, and collects no garbage below 1 GB.
+_GCCS_SHORTCUTS = ("-w", "-Xcompiler=-ftrack-macro-expansion=0,--param=ggc-min-heapsize=1048576")
 
 
 def build_tools(toolkit: Toolkit) -> Path:
@@ -24,8 +26,9 @@ def build_tools(toolkit: Toolkit) -> Path:
     # torch's and CUTLASS's headers include those of libraries that a small toolkit lacks.
     fallback_headers = wheel_folders("*/include")
     compilers = f"nvcc {toolkit.version} {_host_compiler()}"
+    shortcuts = _GCCS_SHORTCUTS if re.search(r"gcc|g\+\+", compilers) else ()
     inputs = (contents_of(_WRAPPERS), compilers, toolkit, ninja, fallback_headers, _interpreter())
-    name = f"tools/{fingerprint(*inputs, cache_root())}"
+    name = f"tools/{fingerprint(*inputs, shortcuts, cache_root())}"
 
     def build(folder: Path) -> None:
         tried = build_once(f"tools/{fingerprint(compilers)}", lambda new: _try_out(toolkit, new))
@@ -33,7 +36,7 @@ def build_tools(toolkit: Toolkit) -> Path:
         (folder / "compilers").write_text(compilers)
         nvcc = [str(toolkit.nvcc), *(f"-Xcompiler=-idirafter,{path}" for path in fallback_headers)]
         _install_wrapper(folder, "cached_nvcc", nvcc)
-        _install_wrapper(folder, "nvcc", [str(cache_root() / name / "cached_nvcc")])
+        _install_wrapper(folder, "nvcc", [str(cache_root() / name / "cached_nvcc"), *shortcuts])
         _install_wrapper(folder, "naming_nvcc", [str(toolkit.nvcc)])
         if ninja:
             _install_wrapper(folder, "ninja", [ninja])

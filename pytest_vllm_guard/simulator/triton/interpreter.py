@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import importlib
+import sys
 from collections.abc import Iterator
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -80,7 +81,21 @@ class _InPlace(interpreter.GridExecutor):  # type: ignore[misc]
 
 @functools.cache
 def _interpreted(function: Any) -> Any:
+    _follow_aliases(sys.modules.get(function.__module__))
     return interpreter.InterpretedFunction(function)
+
+
+@functools.cache
+def _follow_aliases(module: ModuleType | None) -> None:
+    """A module's `exp = tl.exp` has the compiler's function, and must change with the language."""
+    for_interpreter, for_compiler = _languages()
+    pairs = zip(for_compiler, for_interpreter, strict=True)
+    changed = {id(old): new for (_, _, old), (_, _, new) in pairs if callable(old)}
+    for name, value in list(vars(module).items()) if module else ():
+        if id(value) in changed:
+            for_interpreter.append((module, name, changed[id(value)]))
+            for_compiler.append((module, name, value))
+            setattr(module, name, changed[id(value)])
 
 
 @functools.cache
