@@ -18,6 +18,7 @@ _COMMANDS = {
     "run": "run the shipped suites, from any folder",
     "check": "will this `vllm serve` start on the installed vLLM, and with what?",
     "rehearse": "start this `vllm serve`'s real engine without its weights, and send it requests",
+    "simulate": "run any command, such as vLLM's own tests, on a simulated GPU",
     "compare": "what regressed and what was fixed, between two run records",
     "report": "show a run record, or write it as HTML or Markdown",
     "upgrade": "check, test and compare two stacks, for one verdict",

@@ -11,12 +11,12 @@ _KERNEL_NAME = re.compile(r"cutlass::\w+(<[\w:]+){1,2}|\b(?!void\b|std::)[\w:.]+
 
 def readable_names(symbols: list[str]) -> list[str]:
     """Demangles and shortens symbols. Without c++filt, they stay mangled."""
-    return [shorten(name) for name in _demangle(symbols)]
+    return [shorten(name) for name in full_names(symbols)]
 
 
 def kernel_names(symbols: list[str]) -> list[str]:
     """Drops template arguments, but for CUTLASS, whose kernels are all one template."""
-    plain = (name.replace("(anonymous namespace)::", "") for name in _demangle(symbols))
+    plain = (name.replace("(anonymous namespace)::", "") for name in full_names(symbols))
     found = (_KERNEL_NAME.search(name) for name in plain)
     return [each[0] + ">" * each[0].count("<") if each else "unnamed" for each in found]
 
@@ -31,7 +31,7 @@ def shorten(function: str) -> str:
     return re.sub(r"(\.(cold|part|isra|constprop|lto_priv|\d+))+$|@.*", "", name) or function
 
 
-def _demangle(names: list[str]) -> list[str]:
+def full_names(names: list[str]) -> list[str]:
     if not any(name.startswith("_Z") for name in names) or not shutil.which("c++filt"):
         return names
     done = subprocess.run(

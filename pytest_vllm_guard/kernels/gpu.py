@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from pytest_vllm_guard.core.errors import CheckFailed, HarnessError, NoPtx, NotChecked
+from pytest_vllm_guard.core.errors import CheckFailed, HarnessError, NotChecked
 from pytest_vllm_guard.core.evidence import Check
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.simulator.build.compilers import explain_build_failure
@@ -64,8 +64,8 @@ class Gpu:
             self._raise_what_kernels_met()
             if runtime.count_launches() > launches:
                 self.emulations.append(True)
-        except Exception as error:
-            if not isinstance(error, CheckFailed):  # a failed audit has already named the cause
+        except BaseException as error:  # pytest's own outcomes are no Exception
+            if not isinstance(error, CheckFailed | KeyboardInterrupt):  # an audit names the cause
                 self._raise_what_kernels_met()
             raise
         finally:
@@ -79,12 +79,9 @@ class Gpu:
         ending = execution.take_ending()
         if ending is None:
             return
-        if ending.kind == "binary":
-            raise NoPtx(f"the kernel {ending.kernel} is machine code only")
-        if ending.kind == "unknown":
-            raise NotChecked(f"the PTX executor does not know {ending.why}")
-        self.emulations.append(True)
-        raise CheckFailed("kernel", f"{ending.kernel}: {ending.why}")
+        if ending.kind == "fault":
+            self.emulations.append(True)
+        raise ending.error()
 
     def direct(self, tensor: torch.Tensor) -> torch.Tensor:
         """Returns the same bytes where torch is fastest. They are valid while `tensor` lives."""

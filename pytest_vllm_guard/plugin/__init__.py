@@ -31,7 +31,8 @@ from pytest_vllm_guard.plugin.rehearsing import rehearses
 from pytest_vllm_guard.plugin.resuming import deselect_recorded
 from pytest_vllm_guard.plugin.selection import Selection
 from pytest_vllm_guard.plugin.verdicts import Judge
-from pytest_vllm_guard.simulator.cuda import runtime
+from pytest_vllm_guard.simulator.commands import is_simulating_a_command
+from pytest_vllm_guard.simulator.cuda import log, runtime
 
 _FIXTURES = {
     fixtures: (*fixtures.GPU_FIXTURES, "guard_deployment", "seeded_randn", "workspace"),
@@ -77,6 +78,8 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
         if SIMULATED_CLASS_VARIABLE in os.environ:  # a conftest may start CUDA
             runtime.allow_forks(True)
         return (yield)
+    if is_simulating_a_command():  # its tests report for themselves, and collection only probes
+        log.start_afresh()
     options = early_config.known_args_namespace
     waiting = SimulateOnImport(getattr(options, "guard_gpu", "auto"), options.markexpr)
     early_config.stash[_ON_IMPORT] = waiting
@@ -196,7 +199,7 @@ def _prepare(config: pytest.Config, items: list[pytest.Item]) -> None:
         config.pluginmanager.register(RaisedErrors())
     gpu_tests = [item for item in items if TARGET in item.stash]
     if gpu_tests:
-        config.pluginmanager.register(Observer())
+        config.pluginmanager.register(Observer(config))
         _put_alike_together(items)
     if _ROLE in config.stash or config.getoption("collectonly"):
         return
@@ -239,7 +242,9 @@ def _placement(item: pytest.Item) -> Placement | None:
     if target and item.get_closest_marker("skip"):
         return None  # it runs no code, and must not depend on a GPU that works
     options = mark.kwargs if mark else {}
-    mode = config.getoption("guard_mode") or options.get("mode", "fresh")
+    mode = config.getoption("guard_mode") or options.get(
+        "mode", "reuse" if is_simulating_a_command() else "fresh"
+    )
     if mode not in MODES:
         raise SetupError(f"{item.nodeid}: guard's mode is {mode!r}; use 'fresh' or 'reuse'")
     default_timeout = _default_timeout(item, options.get("default_timeout"))

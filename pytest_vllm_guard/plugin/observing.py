@@ -17,10 +17,12 @@ from pytest_vllm_guard.deployment.manifest import Rehearsal
 from pytest_vllm_guard.hardware.kernel_downloads import explaining_shortages
 from pytest_vllm_guard.isolation import pytest_internals
 from pytest_vllm_guard.isolation.attachments import FINDING, Attachment
+from pytest_vllm_guard.plugin import foreign_tests
 from pytest_vllm_guard.plugin.causes import LoggedCause, cause_in_log
 from pytest_vllm_guard.plugin.engine_fixtures import METRICS, SCENARIO, SERVER, SETUP
 from pytest_vllm_guard.plugin.fixtures import GPU, TARGET, gpu_of
 from pytest_vllm_guard.plugin.rehearsing import REHEARSED, RehearsalFailed, rehearses
+from pytest_vllm_guard.simulator.commands import is_simulating_a_command
 
 _SUMMARY_LENGTH = 400
 _CHECKS_IN_ORDER = get_args(Check)
@@ -43,6 +45,11 @@ OBSERVATION = Attachment("guard_observation", Observation)
 
 
 class Observer:
+    def __init__(self, config: pytest.Config) -> None:
+        self._fixtures = foreign_tests.SharedFixtures()
+        if is_simulating_a_command():
+            config.pluginmanager.register(self._fixtures)
+
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
         __tracebackhide__ = True
@@ -59,14 +66,18 @@ class Observer:
                 return None
             if SETUP in item.stash or rehearses(item):
                 return (yield)
-            with gpu_of(item).watching():
+            is_foreign = foreign_tests.is_foreign(item)
+            with foreign_tests.executing(item) if is_foreign else gpu_of(item).watching():
                 return (yield)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
         __tracebackhide__ = True
         downloads = explaining_shortages() if TARGET in item.stash else contextlib.nullcontext()
-        with _skipping_the_unchecked(), downloads:
+        kernels: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        if foreign_tests.is_foreign(item) and not item.get_closest_marker("skip"):
+            kernels = self._fixtures.setting_up(item)
+        with _skipping_the_unchecked(), downloads, kernels:
             return (yield)
 
     @pytest.hookimpl(wrapper=True)

@@ -31,6 +31,7 @@ from pytest_vllm_guard.plugin.fixtures import (
     exclusive_gpus,
     uses_fixture_of,
 )
+from pytest_vllm_guard.simulator.commands import is_simulating_a_command
 
 _TARGET_PARAMETER = "guard_target"
 _SETUP_PARAMETER = "guard_setup"
@@ -166,7 +167,7 @@ class Selection:
     def assign(self, item: pytest.Item) -> None:
         """Gives the test its GPU. It runs before -m is applied, so -m sees that GPU's markers."""
         self._applied.update(mark.name for mark in item.iter_markers())
-        if not _wants_gpu(item):
+        if not (_wants_gpu(item) or is_simulating_a_command()):
             return
         self._has_gpu_tests = True
         marked = _hardware_marks(item)

@@ -44,6 +44,9 @@ def summarise(record: RunRecord) -> Iterator[str]:
     if injected := [text for r in results if (text := r.properties.get("guard_injected"))]:
         yield "\nFaults that we injected, which have the symptom and not the upstream cause:"
         yield from (f"  {text}" for text in injected)
+    if files := {name for r in results for name in r.properties.get("guard_compiled_from", ())}:
+        yield "\nThe kernels of these files were checked as their source has them, not the wheel:"
+        yield from (f"  {name}" for name in sorted(files))
     if reasons := Counter(r.reason for r in results if r.outcome == "not_checked"):
         yield "\nNot checked:"
         yield from (f"  {cases(count)}: {reason}" for reason, count in reasons.most_common())

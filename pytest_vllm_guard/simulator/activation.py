@@ -9,6 +9,7 @@ import sys
 
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.hardware.gpus import SIMULATED_CLASS_VARIABLE, GpuTarget
+from pytest_vllm_guard.simulator.commands import is_simulating_a_command
 
 # Each part of the simulator is installed when the library that it concerns has been imported.
 _PARTS = {
@@ -16,6 +17,15 @@ _PARTS = {
     "cutlass.cute": ("cute_dsl:install",),
     "flashinfer.jit.env": ("flashinfer_paths:install",),
     "triton": ("triton.launches:install",),
+}
+# A command's own tests may be of the cache write itself, so torch does not stand in for that.
+_PARTS_OF_A_COMMAND = {
+    **_PARTS,
+    "torch": (
+        *("ops.allocator:install", "ops.aten:install"),
+        *("commands.torch_work:install", "commands.sources:install"),
+    ),
+    "flashinfer.jit.core": ("commands.flashinfer_builds:install",),
 }
 _PARTS_OF_A_REHEARSAL = {
     "torch": tuple(
@@ -87,7 +97,8 @@ def _install_parts() -> None:
     execution.follow_the_parent()
     downloads = "pytest_vllm_guard.hardware.kernel_downloads:attach"
     wrapt.register_post_import_hook(downloads, "flashinfer.jit.cubin_loader")
-    chosen = _PARTS_OF_A_REHEARSAL if REHEARSAL_VARIABLE in os.environ else _PARTS
+    chosen = _PARTS_OF_A_COMMAND if is_simulating_a_command() else _PARTS
+    chosen = _PARTS_OF_A_REHEARSAL if REHEARSAL_VARIABLE in os.environ else chosen
     for library, parts in chosen.items():
         for part in parts:
             wrapt.register_post_import_hook(f"{__package__}.{part}", library)

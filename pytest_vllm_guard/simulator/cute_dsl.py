@@ -6,6 +6,8 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from pytest_vllm_guard.core.errors import NoPtx
+from pytest_vllm_guard.simulator.commands import is_simulating_a_command
+from pytest_vllm_guard.simulator.cuda import execution
 
 
 def install(_cutlass: ModuleType) -> None:
@@ -16,4 +18,5 @@ def install(_cutlass: ModuleType) -> None:
 
 def _decline(_dsl: Any, function: Any, *_: Any, **__: Any) -> NoReturn:
     name = getattr(function, "__qualname__", type(function).__name__)
-    raise NoPtx(f"{name} is written in the CuTe DSL, whose kernels need a real GPU")
+    reason = f"{name} is written in the CuTe DSL, whose kernels need a real GPU"
+    raise execution.stop("declined", name, reason) if is_simulating_a_command() else NoPtx(reason)

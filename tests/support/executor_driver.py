@@ -24,6 +24,7 @@ class Job(ctypes.Structure):
         ("threads", ctypes.c_uint),
         ("most_steps", ctypes.c_uint64),
         ("is_cooperative", ctypes.c_bool),
+        ("steps_left", ctypes.c_void_p),
     )
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from pytest_vllm_guard.core.cores import share_of_cores
 from pytest_vllm_guard.core.demangling import readable_names
-from pytest_vllm_guard.core.errors import HarnessError, SetupError
+from pytest_vllm_guard.core.errors import CheckFailed, HarnessError, NoPtx, NotChecked, SetupError
 from pytest_vllm_guard.core.variables import changed_variables
 from pytest_vllm_guard.simulator.cuda import log
 from pytest_vllm_guard.simulator.cuda.runtime import library
@@ -30,9 +30,21 @@ _texts: list[bytes] = []
 @dataclass(frozen=True)
 class Ending:
     kind: str
-    """The kind is `fault`, `unknown` (not modelled) or `binary` (the kernel has no PTX)."""
+    """The kind is `fault`, `unknown` (not modelled), `binary` (the kernel has no PTX), `budget`,
+    or `declined`, which says its own reason."""
     kernel: str
     why: str
+
+    def error(self) -> Exception:
+        if self.kind == "fault":
+            return CheckFailed("kernel", f"{self.kernel}: {self.why}")
+        if self.kind == "binary":
+            return NoPtx(f"the kernel {self.kernel} is machine code only")
+        reasons = {
+            "unknown": f"the PTX executor does not know {self.why}",
+            "budget": f"{self.kernel} is beyond the work budget; --guard-emulate raises that",
+        }
+        return NotChecked(reasons.get(self.kind, self.why))
 
 
 @contextlib.contextmanager
@@ -106,10 +118,19 @@ def is_skipping() -> bool:
 
 def take_ending() -> Ending | None:
     """Returns the first kernel that ended early since the last call."""
-    for line in log.take_endings():
-        kind, kernel, why = line.split("\t", 2)
-        return Ending(kind, short_name(kernel), why)
-    return None
+    return next(map(parse_ending, log.take_endings()), None)
+
+
+def parse_ending(line: str) -> Ending:
+    kind, kernel, why = line.split("\t", 2)
+    return Ending(kind, short_name(kernel), why)
+
+
+def stop(kind: str, name: str, why: str = "") -> Exception:
+    """Logs an ending, so the test learns of it even if the returned error is caught."""
+    why = " ".join(why.split())
+    library().guard_stop(kind.encode(), name.encode(), why.encode(errors="replace"))
+    return Ending(kind, name, why).error()
 
 
 def short_name(mangled: str) -> str:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pytest_vllm_guard.simulator.cuda.runtime import library
 
-_CHILDREN_VARIABLE = "GUARD_SIMULATED_LOG"  # as in native/log.cpp
+CHILDREN_VARIABLE = "GUARD_SIMULATED_LOG"  # as in native/log.cpp
 
 _unread: dict[str, list[str]] = defaultdict(list)
 _from_children: int | None = None
@@ -51,7 +51,7 @@ def start_afresh() -> None:
     global _from_children
     _from_children, path = tempfile.mkstemp()  # conda's Python has no os.memfd_create
     Path(path).unlink()
-    os.environ[_CHILDREN_VARIABLE] = f"{os.getpid()}:/proc/{os.getpid()}/fd/{_from_children}"
+    os.environ[CHILDREN_VARIABLE] = f"{os.getpid()}:/proc/{os.getpid()}/fd/{_from_children}"
     take_log()
     library().cudaGetLastError()
 
@@ -88,6 +88,11 @@ def take_endings() -> list[str]:
     return _unread.pop("ending", [])
 
 
+def peek_at_endings() -> list[str]:
+    _read()
+    return _unread.get("ending", [])
+
+
 def take_compiled() -> list[str]:
     """Returns the kernels that a library has compiled for itself, as DeepGEMM does."""
     _read()
@@ -96,7 +101,7 @@ def take_compiled() -> list[str]:
 
 def _read() -> None:
     text = library().guard_take_log()
-    is_ours = os.environ.get(_CHILDREN_VARIABLE, "").startswith(f"{os.getpid()}:")
+    is_ours = os.environ.get(CHILDREN_VARIABLE, "").startswith(f"{os.getpid()}:")
     while is_ours and _from_children is not None and (more := os.read(_from_children, 1 << 16)):
         text += more
     for line in text.decode(errors="replace").splitlines():

@@ -19,7 +19,8 @@ def library() -> ctypes.CDLL:
     if not hasattr(loaded, "guard_take_log"):
         raise HarnessError("the stand-in CUDA runtime is not loaded in this process")
     loaded.guard_take_log.restype = ctypes.c_char_p
-    loaded.guard_pause.restype = ctypes.c_bool
+    loaded.guard_pause.restype = loaded.guard_has_stopped.restype = ctypes.c_bool
+    loaded.guard_steps_left.restype = ctypes.POINTER(ctypes.c_double)
     loaded.guard_count_launches.restype = ctypes.c_uint64
     loaded.guard_count_executed.restype = ctypes.c_uint64
     loaded.guard_swap_executor.restype = ctypes.c_void_p

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 import warnings
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -43,6 +44,7 @@ _ZEROS = ("0", "0.0", "False")  # and not -0.0
 _CPU_LACKS_IT = re.compile(r"from the 'CPU' backend|\" not implemented for '")
 
 _library: Any = None
+before_each_operation: Callable[[str, tuple[Any, ...]], None] | None = None
 
 
 def install(_torch: ModuleType) -> None:
@@ -87,6 +89,8 @@ class _CpuKernel:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with torch._C.DisableTorchFunction():  # turns off modes such as set_default_device
+            if before_each_operation:
+                before_each_operation(self._operation.name(), args)
             return self._run(args, kwargs)
 
     def compute(

@@ -1,4 +1,4 @@
-// The two ways in which a kernel can end early.
+// The ways in which a kernel can end early.
 #pragma once
 
 #include <stdexcept>
@@ -13,6 +13,11 @@ struct Fault : std::runtime_error {
 // The kernel did what the executor does not model. It says nothing about the kernel.
 struct Unknown : std::runtime_error {
   using runtime_error::runtime_error;
+};
+
+// The launch would take more steps than are left to it.
+struct OverBudget : std::runtime_error {
+  OverBudget() : runtime_error("") {}
 };
 
 }  // namespace ptx

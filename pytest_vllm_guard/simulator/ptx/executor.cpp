@@ -34,6 +34,7 @@ ptx::Ending guard_execute(const ptx::Job* job, const char** why) {
     return ptx::Ending::kFinished;
   } catch (const std::exception& error) {
     *why = (ptx::reason = error.what()).c_str();
+    if (dynamic_cast<const ptx::OverBudget*>(&error)) return ptx::Ending::kOverBudget;
     return dynamic_cast<const ptx::Fault*>(&error) ? ptx::Ending::kFault : ptx::Ending::kUnknown;
   }
 }

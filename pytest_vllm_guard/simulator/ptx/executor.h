@@ -26,9 +26,10 @@ struct Job {
   unsigned threads;     // Of the host.
   uint64_t most_steps;  // Instructions that one block's warps may take together.
   bool is_cooperative;  // All of its blocks are on the GPU at once.
+  double* steps_left;   // Of a budget for several launches, or null.
 };
 
-enum class Ending { kFinished, kFault, kUnknown };
+enum class Ending { kFinished, kFault, kUnknown, kOverBudget };
 
 // Unless the kernel finished, `why` is set to a line that lasts until the thread's next call.
 using Execute = Ending (*)(const Job* job, const char** why);

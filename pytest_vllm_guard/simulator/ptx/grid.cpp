@@ -16,6 +16,10 @@ namespace {
 // Each block that waits keeps its registers. Only a cooperative launch may have more of them.
 constexpr size_t kMostWaiting = 256;
 
+// Later blocks often have less to do than the first so many.
+constexpr uint64_t kSample = 8;
+constexpr double kMargin = 4;
+
 // A block that waits for another is set aside. Each pass gives those a turn, and starts new ones.
 class Grid {
  public:
@@ -61,12 +65,22 @@ class Grid {
         const std::lock_guard held(mutex_);
         steps_ += block->steps() - before;
         has_advanced_ |= block->has_signalled() || has_ended;
+        if (job_.steps_left) spend(block->steps() - before, has_ended);
         if (!has_ended) waiting_.emplace(number, std::move(block));
       }
     } catch (...) {
       const std::lock_guard held(mutex_);
       failures_.emplace(number, std::current_exception());
     }
+  }
+
+  // The first blocks foretell the rest, so a launch that is far too long ends at once.
+  void spend(uint64_t steps, bool has_ended) {
+    *job_.steps_left -= steps;
+    spent_ += steps;
+    ended_ += has_ended;
+    const double to_come = ended_ < kSample ? 0 : spent_ / started_ * (blocks_ - started_);
+    if (*job_.steps_left < to_come / kMargin) throw OverBudget();
   }
 
   // A new block takes over the storage of the one that has ended, if there is one.
@@ -101,7 +115,8 @@ class Grid {
   std::mutex mutex_;
   std::map<uint64_t, Block> resuming_, waiting_;
   std::map<uint64_t, std::exception_ptr> failures_;
-  uint64_t started_ = 0, steps_ = 0;
+  uint64_t started_ = 0, ended_ = 0, steps_ = 0;
+  double spent_ = 0;
   bool has_advanced_ = false;
 };
 

@@ -31,15 +31,15 @@ def avoiding() -> Iterator[None]:
         _is_avoided.reset(token)
 
 
-def launch(kernel: Any, grid: Sequence[int], arguments: dict[str, Any]) -> bool:
-    """Returns False, and launches nothing, if the kernel needs what the PTX executor lacks."""
+def launch(kernel: Any, grid: Sequence[int], arguments: dict[str, Any]) -> Any:
+    """Returns the compiled kernel, or None, with no launch, if the PTX executor cannot run it."""
     if _is_avoided.get():
-        return False
+        return None
     compiled = compiler.compile_kernel(kernel, arguments)
     if compiled.hash not in _texts:
         _texts[compiled.hash] = _executable_text(compiled)
     if (text := _texts[compiled.hash]) is None:
-        return False
+        return None
     packed = [
         each
         for name, kind in compiled.src.signature.items()
@@ -50,7 +50,7 @@ def launch(kernel: Any, grid: Sequence[int], arguments: dict[str, Any]) -> bool:
     runtime.launch_compiled(
         compiled.name, grid, *needs, text, packed + _SCRATCH_POINTERS, is_cooperative
     )
-    return True
+    return compiled
 
 
 def _executable_text(compiled: Any) -> bytes | None:

@@ -6,6 +6,7 @@ possible. Otherwise Triton's interpreter runs it.
 
 from __future__ import annotations
 
+import math
 import threading
 from types import ModuleType
 from typing import Any
@@ -14,8 +15,11 @@ import torch
 from triton.runtime import JITFunction
 
 from pytest_vllm_guard.core.errors import NotChecked
+from pytest_vllm_guard.simulator.commands import budget, is_simulating_a_command
 from pytest_vllm_guard.simulator.cuda import execution, runtime
 from pytest_vllm_guard.simulator.triton import autotuner, compiler, from_ptx
+
+_WORK_OF_AN_INTERPRETED_BLOCK = 1e8
 
 # The interpreter changes Triton's language while it runs, which the compiler must not see.
 _one_at_a_time = threading.RLock()
@@ -45,8 +49,8 @@ def _launch(kernel: Any, *positional: Any, grid: Any, warmup: bool, **named: Any
         _refuse_cpu_tensors(arguments)
         blocks = (*size, 1, 1)[:3]
         may_execute = execution.is_executing() and not execution.is_skipping()
-        if may_execute and from_ptx.launch(kernel, blocks, arguments):
-            return None
+        if may_execute and (compiled := from_ptx.launch(kernel, blocks, arguments)):
+            return compiled
         needs = compiler.needs_of(kernel, arguments)
         with execution.paused():
             runtime.launch_compiled(kernel.fn.__name__, blocks, *needs)
@@ -55,6 +59,8 @@ def _launch(kernel: Any, *positional: Any, grid: Any, warmup: bool, **named: Any
                 raise NotChecked(
                     f"Triton's interpreter cannot run {kernel.fn.__name__}'s blocks at once"
                 )
+            if is_simulating_a_command():
+                budget.spend(math.prod(size) * _WORK_OF_AN_INTERPRETED_BLOCK, kernel.fn.__name__)
             interpret(kernel, size, arguments)
     return None
 

@@ -31,7 +31,7 @@ class Compilation:
         self.command = command
         self.output = Path(self.value_of("-o"))
         self.dependencies = Path(self.value_of("-MF", "--dependency-output"))
-        source = Path(self.value_of("-c"))
+        source = Path(self.value_of("-c", "-ptx"))
         given = [source.parent, Path(command[0]).parents[1], *SEARCHED.findall("\0".join(command))]
         self.folders = [os.path.abspath(each) for each in given]  # noqa: PTH100
         self.folders += map(os.path.realpath, given)
@@ -87,7 +87,8 @@ class Compilation:
 
 
 def main(command: list[str]) -> int:
-    if not ({"-c", "-o"} <= set(command) and {"-MF", "--dependency-output"} & set(command)):
+    needed = ({"-c", "-ptx"}, {"-o"}, {"-MF", "--dependency-output"})
+    if any(options.isdisjoint(command) for options in needed):
         os.execv(command[0], command)
     compilation = Compilation(command)
     if any(map(compilation.restore, compilation.entries.glob("*.json"))):

@@ -1,4 +1,5 @@
 // Hands launches to the PTX executor, while cuda/execution.py asks for that.
+#include <cmath>
 #include <cstring>
 #include <map>
 #include <utility>
@@ -17,6 +18,12 @@ unsigned host_threads;
 uint64_t most_steps;
 uint64_t executed = 0;
 thread_local bool paused = false;
+double steps_left = INFINITY;
+bool has_stopped = false;
+
+// Returns PTX that was compiled from the kernel's source, or null.
+using SourceFinder = const char* (*)(const char* kernel, const char* library);
+SourceFinder find_in_source = nullptr;
 
 // The size of each range, by its address.
 std::map<uint64_t, uint64_t>& withheld() {
@@ -41,9 +48,10 @@ std::vector<ptx::Region> visible_regions() {
 }
 
 // Later kernels would read what this one did not write. In a rehearsal most do so anyway.
-void stop(const char* kind, const Kernel& kernel, const char* why) {
+void stop(const char* kind, const char* kernel, const char* why) {
   if (!is_rehearsal()) executor = nullptr;
-  report_problem(join("\t", "ending", kind, kernel.name, why));
+  has_stopped = true;
+  report_problem(join("\t", "ending", kind, kernel, why));
 }
 
 }  // namespace
@@ -51,22 +59,20 @@ void stop(const char* kind, const Kernel& kernel, const char* why) {
 void execute(Kernel& kernel, const LaunchShape& shape, void** arguments) {
   auto held = lock();  // No other thread may free what the kernel uses.
   if (!executor || paused || (is_rehearsal() && !kernel.ptx)) return;
+  if (!kernel.ptx && find_in_source) {
+    kernel.ptx = find_in_source(kernel.name, kernel.library->c_str());
+    if (!executor) return;  // Its source does not compile.
+  }
   const char* text = kernel.ptx ? kernel.ptx : find_ptx(kernel.fat_binary);
-  if (!text) return stop("binary", kernel, "");
+  if (!text) return stop("binary", kernel.name, "");
   const auto& [grid, block, shared_memory, stream, cluster, is_cooperative] = shape;
-  if (cluster.x * cluster.y * cluster.z > 1) return stop("unknown", kernel, "a cluster of blocks");
+  if (cluster.x * cluster.y * cluster.z > 1)
+    return stop("unknown", kernel.name, "a cluster of blocks");
   const std::vector<ptx::Region> regions = visible_regions();
-  const ptx::Job job = {text,
-                        kernel.name,
-                        {grid.x, grid.y, grid.z},
-                        {block.x, block.y, block.z},
-                        shared_memory,
-                        arguments,
-                        regions.data(),
-                        regions.size(),
-                        host_threads,
-                        most_steps,
-                        is_cooperative};
+  const ptx::Job job = {
+      text,          kernel.name, {grid.x, grid.y, grid.z}, {block.x, block.y, block.z},
+      shared_memory, arguments,   regions.data(),           regions.size(),
+      host_threads,  most_steps,  is_cooperative,           &steps_left};
   const char* why;
   ++executed;
   const ptx::Ending result = executor(&job, &why);
@@ -74,8 +80,10 @@ void execute(Kernel& kernel, const LaunchShape& shape, void** arguments) {
     kernel.executed = true;
   } else if (std::strstr(why, ptx::kWithheld)) {
     kernel.ptx = nullptr;
+  } else if (result == ptx::Ending::kOverBudget) {
+    stop("budget", kernel.name, "");
   } else {
-    stop(result == ptx::Ending::kFault ? "fault" : "unknown", kernel, why);
+    stop(result == ptx::Ending::kFault ? "fault" : "unknown", kernel.name, why);
   }
 }
 
@@ -85,8 +93,21 @@ extern "C" {
 
 // Returns the one that was in use. With none, launches are only logged.
 ptx::Execute guard_swap_executor(ptx::Execute function) {
+  guard::has_stopped = false;
   return std::exchange(guard::executor, function);
 }
+
+// Whether a kernel has been left unfinished since the PTX executor was last chosen.
+bool guard_has_stopped() { return guard::has_stopped; }
+
+// For work that is not a launch of the stand-in's.
+void guard_stop(const char* kind, const char* name, const char* why) {
+  guard::stop(kind, name, why);
+}
+
+double* guard_steps_left() { return &guard::steps_left; }
+
+void guard_set_source_finder(guard::SourceFinder function) { guard::find_in_source = function; }
 
 // Returns what it was before. While a thread is paused, its launches are only logged.
 bool guard_pause(bool pause) { return std::exchange(guard::paused, pause); }

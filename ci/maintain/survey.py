@@ -1,0 +1,95 @@
+"""Runs a few of the smallest cases of vLLM's own GPU tests under `vllm-guard simulate`.
+
+    $(ci/stack vllm) -m ci.maintain.survey SOURCE --out FOLDER [PATH ...]
+
+SOURCE has the `tests/` and `csrc/` of the installed release, and no `vllm/` that would hide it.
+It prints a table of files by what became of them. A folder that has a record is not run again.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import subprocess
+import sys
+from collections import Counter, defaultdict
+from pathlib import Path
+
+from ci.maintain.running import CHECKOUT, options_with_results
+from pytest_vllm_guard.report.record import Result, RunRecord
+
+FOLDERS = (
+    "tests/kernels",
+    *(f"tests/v1/{n}" for n in ("attention", "sample", "spec_decode", "worker")),
+)
+CAUSES = {
+    "machine code only": "a kernel has no PTX",
+    "CuTe DSL": "a kernel is in the CuTe DSL",
+    "work budget": "beyond the work budget",
+    "PTX executor does not know": "the PTX executor lacks an instruction",
+    "does not compile here": "a source file does not compile",
+    "gap of the simulator": "another gap of the simulator",
+}
+
+
+def run(source: Path, files: list[Path], record: Path, gpu: str) -> list[Result]:
+    if not (record.exists() and RunRecord.read(record).complete):
+        options = ["-q", "-p", "no:cacheprovider", "-p", "ci.maintain.smallest_cases"]
+        options += ["--continue-on-collection-errors", "--timeout=120", "--guard-resume"]
+        pytest = [
+            sys.executable,
+            "-m",
+            "pytest",
+            *options,
+            f"--guard-json={record}",
+            *map(str, files),
+        ]
+        command = [sys.executable, "-m", "pytest_vllm_guard", "simulate", f"--gpu={gpu}", "--"]
+        variables = {**os.environ, "PYTHONPATH": str(CHECKOUT), "HF_HUB_OFFLINE": "1"}
+        with record.with_suffix(".log").open("w") as log:
+            subprocess.run([*command, *pytest], cwd=source, env=variables, stdout=log, check=False)
+    return RunRecord.read(record).results
+
+
+def fate(results: list[Result]) -> str:
+    if any(each.is_failing for each in results):
+        return "Failed"
+    if any(each.outcome == "passed" and each.evidence == "emulated" for each in results):
+        return "Passed, with kernels executed"
+    for each in results:
+        if found := next(
+            (name for text, name in CAUSES.items() if text in (each.reason or "")), None
+        ):
+            return f"Not checked: {found}"
+    if any(each.outcome == "passed" for each in results):
+        return "Passed, and launched no kernel"
+    return "Skipped by the test itself"
+
+
+def main(options: argparse.Namespace) -> None:
+    source = options.source.resolve()
+    by_folder, by_file = defaultdict(list), defaultdict(list)
+    for path in (source / each for each in options.paths or FOLDERS):
+        for file in sorted(path.rglob("test_*.py")) if path.is_dir() else [path]:
+            by_folder[file.parent.relative_to(source)].append(file.relative_to(source))
+    for folder, files in by_folder.items():
+        record = options.out.resolve() / (re.sub(r"\W", "-", str(folder)) + ".json")
+        for result in run(source, files, record, options.gpu):
+            by_file[result.id.partition("::")[0]].append(result)
+    print("| What became of a file | Files |\n|---|---|")
+    for name, count in Counter(map(fate, by_file.values())).most_common():
+        print(f"| {name} | {count} |")
+    for result in (each for results in by_file.values() for each in results if each.is_failing):
+        print(f"{result.id}: {str(result.finding)[:200]}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("source", type=Path)
+    parser.add_argument("paths", nargs="*", help="only these files and folders of SOURCE")
+    parser.add_argument("--gpu", default="h100", metavar="CLASS")
+    with options_with_results(parser) as given:
+        main(given)

@@ -1,0 +1,117 @@
+"""`vllm-guard simulate` runs commands and suites that know nothing of it, with no false result."""
+
+import json
+
+import pytest
+
+from ci.maintain.running import python_of
+from tests.support.helpers import NEWEST
+
+KERNELS = """
+    import torch, triton, triton.language as tl
+    @triton.jit
+    def double(values, SIZE: tl.constexpr):
+        places = tl.program_id(0) * SIZE + tl.arange(0, SIZE)
+        tl.store(values + places, 2 * tl.load(values + places))
+    def doubled(count, blocks=1):
+        double[(blocks,)](values := torch.ones(count, device="cuda"), 8)
+        return values.sum().item()
+"""
+
+SUITE = """
+    import os, signal, pytest, torch
+    from kernels import double, doubled
+    from vllm import _custom_ops
+    NAME = torch.cuda.get_device_name()
+    def activated():
+        out = torch.zeros(1, 8).half().cuda()
+        torch.ops._C.silu_and_mul(out, torch.full((1, 16), 20.0).half().cuda())
+        return out
+    def unread():
+        weights = torch.zeros(1, 2).cuda()
+        _custom_ops.moe_sum(torch.zeros(1, 2, 2).cuda(), weights)
+        return weights
+
+    @pytest.mark.parametrize("gpu", ["its own"])
+    def test_right(gpu): assert (doubled(8), "H100" in NAME, gpu) == (16, True, "its own")
+    def test_wrong(): assert doubled(8) == 17
+    def test_stray(): doubled(7)
+    def test_crash(): os.kill(os.getpid(), signal.SIGFPE)
+    def test_from_source(): assert activated().unique().tolist() == [400]
+    def test_holds_by_luck(): unread()
+    def test_catches_everything():
+        try: unread().sum()
+        except Exception: pass
+    def test_expects_an_error():
+        with pytest.raises(ValueError): unread()
+    @pytest.fixture(scope="module")
+    def shared(): return unread()
+    def test_first_user(shared): pass
+    def test_second_user(shared): assert not shared.any()
+    def test_long_launch(): double[(1 << 26,)](torch.empty(1 << 29, device="cuda"), 8)
+    def test_long_operation(): torch.empty(1 << 34, dtype=torch.uint8, device="cuda").add_(1)
+    def test_our_gap(): torch.cuda._sleep(1)
+"""
+
+
+@pytest.fixture
+def simulate(vllm_guard, write):
+    write(KERNELS, "kernels.py")
+
+    def run(*words, options=()):
+        command = ("simulate", "--gpu=h100", *options, "--", python_of(NEWEST), *words)
+        return vllm_guard(*command, stack=NEWEST)
+
+    return run
+
+
+def test_a_suite_gets_only_results_that_its_kernels_gave(simulate, write, tmp_path):
+    write(SUITE, "test_theirs.py")
+    done = simulate("-m", "pytest", "--guard-json=record.json", "test_theirs.py")
+    results = json.loads((tmp_path / "record.json").read_text())["results"]
+    found = {
+        each["id"].partition("::test_")[2]: (
+            each["outcome"],
+            each["reason"] or (each["finding"] or {}).get("summary") or each["evidence"],
+        )
+        for each in results
+    }
+    assert done.status == 1, done.output
+    assert found.pop("right[its own]") == ("passed", "emulated")
+    failures = {"wrong": "assert 16", "stray": "double: out-of-bounds", "crash": "SIGFPE"}
+    unchecked = {"long_launch": "work budget", "long_operation": "work budget", "our_gap": "gap"}
+    for name, (outcome, text) in found.items():
+        assert outcome == ("failed" if name in failures else "not_checked"), name
+        assert (failures | unchecked).get(name, "is machine code only") in text, name
+    assert len(found) == 12
+
+
+def test_a_script_runs_and_its_faults_are_explained(simulate, write):
+    script = write(
+        """
+        import ctypes, subprocess, sys
+        from kernels import doubled
+        print("sum", doubled(8))
+        subprocess.run([sys.executable, "-c", "import kernels; kernels.doubled(7)"])
+        ctypes.CDLL(None).cudaSetDevice(5)
+        ctypes.string_at(8)
+    """,
+        "repro.py",
+    )
+    done = simulate(script)
+    assert done.status == 139
+    for text in ("sum 16.0", "a fault in a kernel: double: out-of-bounds", "Crashed with SIGSEGV"):
+        assert text in done.output
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        (["--gpu=h100"], "give the command after --"),
+        (["--source=.", "--", "true"], "has no csrc/"),
+        (["--", "no-such-program"], "cannot run no-such-program"),
+    ],
+)
+def test_bad_input_is_refused(vllm_guard, words, complaint):
+    done = vllm_guard("simulate", *words, stack=NEWEST)
+    assert (done.status, complaint in done.output) == (2, True)
