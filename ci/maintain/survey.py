@@ -14,6 +14,7 @@ import re
 import subprocess
 import sys
 from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ci.maintain.running import CHECKOUT, options_with_results
@@ -23,6 +24,7 @@ FOLDERS = (
     "tests/kernels",
     *(f"tests/v1/{n}" for n in ("attention", "sample", "spec_decode", "worker")),
 )
+GPU = "h100"
 CAUSES = {
     "machine code only": "a kernel has no PTX",
     "CuTe DSL": "a kernel is in the CuTe DSL",
@@ -33,7 +35,13 @@ CAUSES = {
 }
 
 
-def run(source: Path, files: list[Path], record: Path, gpu: str) -> list[Result]:
+def run(
+    source: Path,
+    tests: Sequence[object],
+    record: Path,
+    gpu: str = GPU,
+    variables: Mapping[str, str] | None = None,
+) -> list[Result]:
     if not (record.exists() and RunRecord.read(record).complete):
         options = ["-q", "-p", "no:cacheprovider", "-p", "ci.maintain.smallest_cases"]
         options += ["--continue-on-collection-errors", "--timeout=120", "--guard-resume"]
@@ -43,10 +51,11 @@ def run(source: Path, files: list[Path], record: Path, gpu: str) -> list[Result]
             "pytest",
             *options,
             f"--guard-json={record}",
-            *map(str, files),
+            *map(str, tests),
         ]
         command = [sys.executable, "-m", "pytest_vllm_guard", "simulate", f"--gpu={gpu}", "--"]
-        variables = {**os.environ, "PYTHONPATH": str(CHECKOUT), "HF_HUB_OFFLINE": "1"}
+        variables = {**os.environ, "HF_HUB_OFFLINE": "1", **(variables or {})}
+        variables["PYTHONPATH"] = os.pathsep.join((str(CHECKOUT), variables.get("PYTHONPATH", ".")))
         with record.with_suffix(".log").open("w") as log:
             subprocess.run([*command, *pytest], cwd=source, env=variables, stdout=log, check=False)
     return RunRecord.read(record).results
@@ -90,6 +99,6 @@ if __name__ == "__main__":
     )
     parser.add_argument("source", type=Path)
     parser.add_argument("paths", nargs="*", help="only these files and folders of SOURCE")
-    parser.add_argument("--gpu", default="h100", metavar="CLASS")
+    parser.add_argument("--gpu", default=GPU, metavar="CLASS")
     with options_with_results(parser) as given:
         main(given)

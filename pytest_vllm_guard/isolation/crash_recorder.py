@@ -72,6 +72,13 @@ def unrecorded(variables: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in variables.items() if name != _VARIABLE}
 
 
+def stop_recording() -> None:
+    """From now on, no death of this process or of its descendants is put down to a test."""
+    os.environ.pop(_VARIABLE, None)
+    getattr(libc, "guard_stop_recording", lambda: None)()
+    faulthandler.disable()
+
+
 @contextlib.contextmanager
 def recording_an_exit() -> Iterator[None]:
     record_exit_of = getattr(libc, "guard_record_exit_of", lambda _: None)

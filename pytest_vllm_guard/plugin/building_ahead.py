@@ -21,7 +21,7 @@ from pytest_vllm_guard.core.cache import fingerprint
 from pytest_vllm_guard.core.cores import share_of_cores
 from pytest_vllm_guard.core.installed import versions
 from pytest_vllm_guard.hardware.gpus import GpuTarget
-from pytest_vllm_guard.isolation import processes
+from pytest_vllm_guard.isolation import crash_recorder, processes
 from pytest_vllm_guard.kernels.protocol import KernelCase
 from pytest_vllm_guard.kernels.registry import family_of
 from pytest_vllm_guard.plugin import gpu_process
@@ -57,6 +57,7 @@ def _smallest_of_each_kind(cases: Sequence[KernelCase]) -> dict[str, KernelCase]
 
 def _build_all(cases: dict[Path, KernelCase], builders: int, gpu: GpuTarget, budget: float) -> None:
     processes.adopt_orphans()  # or a test would be blamed for leaving them
+    crash_recorder.stop_recording()
     _fall_silent()
     running: dict[int, Path] = {}
 

@@ -204,3 +204,20 @@ def test_nothing_outlives_pytest(write, tmp_path, ending, code, extra):
     wait_until(lambda: all(map(is_gone, pids)))
     wait_until(lambda: not list((tmp_path / "temporary").glob("pytest-guard-*")))
     assert (tmp_path / "torn_down").exists() == ("tidy" in code)
+
+
+def test_a_crash_of_our_own_background_work_is_not_a_tests(run_pytest, write):
+    write("""
+        import os, signal, pytest
+        from pytest_vllm_guard.isolation import crash_recorder
+        @pytest.mark.parametrize("ours", [True, False])
+        def test_it(ours):
+            if (pid := os.fork()) == 0:
+                if ours: crash_recorder.stop_recording()
+                if (inner := os.fork()) == 0: os.kill(os.getpid(), signal.SIGFPE)
+                os.waitpid(inner, 0), os._exit(0)
+            os.waitpid(pid, 0)
+            assert 1 == 2
+    """)
+    results = run_pytest("--guard").results.values()
+    assert ["SIGFPE" in str(each["finding"]) for each in results] == [False, True]

@@ -35,6 +35,8 @@ __attribute__((constructor)) static void read_settings(void) {
   pthread_atfork(NULL, NULL, allow_tracing);
 }
 
+EXPORTED void guard_stop_recording(void) { *folder = '\0'; }
+
 static int open_record(pid_t subject, const char* kind) {
   if (!*folder) return -1;
   struct timespec now;
