@@ -16,7 +16,7 @@ from pytest_vllm_guard.hardware.profiles import CLASSES
 from pytest_vllm_guard.report.record import RunRecord
 
 PAGE = CHECKOUT / "docs" / "support.md"
-RELEASES = ("0.10.2", "0.17.1", "0.20.2", "0.23.0", "0.26.0", "0.31.0")
+RELEASES = ("0.10.2", "0.17.1", "0.20.2", "0.23.0", "0.26.0", "0.31.0", "0.35.0")
 NO_ENGINE_SUITE = ("0.10.2",)
 NEWEST = "vllm"
 Run = tuple[str, str, str]

@@ -31,7 +31,8 @@ def test_flashinfer_0_3_1_races_in_its_merge(run_suite):
 def test_the_newest_vllm_passes_the_quick_tier_and_says_it_was_simulated(run_suite, tmp_path):
     users_cache = tmp_path / "users"
     variables = {"FLASHINFER_WORKSPACE_BASE": users_cache, **with_a_jit_cache(tmp_path / "site")}
-    run = run_suite(NEWEST, "-m", "b200", "-n2", env=variables)
+    # vLLM never calls the single decode, whose three modules would take CI two more minutes.
+    run = run_suite(NEWEST, "-m", "b200", "-n2", "-k", "not test_single_decode", env=variables)
     assert run.status == 0
     assert "GPU: NVIDIA B200, SIMULATED" in run.output
     assert not users_cache.exists()
@@ -42,9 +43,11 @@ def test_the_newest_vllm_passes_the_quick_tier_and_says_it_was_simulated(run_sui
     assert len(emulated) >= 500
     assert all(0 <= result["properties"]["guard_tolerance_used"] <= 1 for result in emulated)
     backends = {"fa2", "cuda-core", "auto", "native", "triton"}
-    kinds = {(r["case"]["backend"], r["case"]["dtype"]) for r in emulated}
+    kinds = {(r["case"].get("backend"), r["case"].get("dtype")) for r in emulated}
     expected = set(itertools.product(backends, ("bf16", "fp16", "fp8")))
     assert kinds >= expected - {("native", "fp8")}  # vllm_fp8_query_without_trtllm
+    families = {"attention", "mla", "moe", "recurrent", "rms_norm", "sampling", "sparse_index"}
+    assert {result["case"]["kernel_family"] for result in emulated} == families
     assert sum(result["case"].get("api") == "vllm" for result in passed) >= 100
     fixed = {name for name, bug in run.record["known_bugs"].items() if bug["status"] == "fixed"}
     assert fixed >= {

@@ -62,6 +62,7 @@ def test_a_start_removes_what_the_libraries_would_trust(
     libraries, write, monkeypatch, tmp_path, damage
 ):
     monkeypatch.setattr(environment, "simulated_workspace", lambda _: tmp_path / "sm100")
+    monkeypatch.setattr(environment, "_shared_folder", lambda name, *_: tmp_path / name)
     sources = [write("int a;", f"sm100/.cache/flashinfer/generated/a/{n}.cu") for n in "ab"]
     addons = [write("", f"tvm-ffi/{name}.so") for name in "ab"]
     for addon in addons:
