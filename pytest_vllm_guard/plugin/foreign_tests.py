@@ -14,6 +14,7 @@ import pytest
 from pytest_vllm_guard.core.errors import HarnessError, NotChecked
 from pytest_vllm_guard.plugin.fixtures import CASE, TARGET, gpu_of
 from pytest_vllm_guard.simulator.commands import BUDGET_VARIABLE, budget
+from pytest_vllm_guard.simulator.cuda import runtime
 
 _GIGA = 1e9
 
@@ -28,13 +29,18 @@ def executing(item: pytest.Item) -> Iterator[None]:
     __tracebackhide__ = True
     from pytest_vllm_guard.simulator.commands import sources
 
-    gpu = gpu_of(item)
+    gpu, earlier = gpu_of(item), runtime.count_launches()
     work = _GIGA * (item.config.getoption("guard_emulate") or float(os.environ[BUDGET_VARIABLE]))
     try:
         with gpu.watching(), budget.limited_to(work), gpu.emulating():
             yield
     except HarnessError as gap:
         raise NotChecked(f"a gap of the simulator: {gap}") from gap
+    except NotChecked:
+        raise
+    except BaseException:
+        gpu.emulations += [True] if runtime.count_launches() > earlier else []
+        raise
     finally:
         if files := sorted({sources.file_of[name] for name in gpu.launched & {*sources.file_of}}):
             item.user_properties.append(("guard_compiled_from", files))

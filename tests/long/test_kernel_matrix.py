@@ -90,7 +90,9 @@ def test_a_change_planted_in_vllm_is_told_apart(
 
 def test_a_cache_write_that_we_cannot_stand_in_for_is_a_harness_error(run_suite, altered_vllm):
     old = "self.cache_dtype,\n                layer._k_scale"
-    variables = altered_vllm("v1/attention/backends/flashinfer.py", old, "'new', layer._k_scale")
+    variables = altered_vllm(
+        "v1/attention/backends/flashinfer.py", old, "'fp8_e5m2', layer._k_scale"
+    )
     chosen = "test_step and native and d128 and 12x1 and q20-"
     (result,) = run_suite(NEWEST, "-m", "b200", "-k", chosen, env=variables).results.values()
     assert result["outcome"] == "error"

@@ -78,6 +78,7 @@ def test_a_suite_gets_only_results_that_its_kernels_gave(simulate, write, tmp_pa
     }
     assert done.status == 1, done.output
     assert found.pop("right[its own]") == ("passed", "emulated")
+    assert next(r["evidence"] for r in results if r["id"].endswith("wrong")) == "emulated"
     failures = {"wrong": "assert 16", "stray": "double: out-of-bounds", "crash": "SIGFPE"}
     unchecked = {"long_launch": "work budget", "long_operation": "work budget", "our_gap": "gap"}
     for name, (outcome, text) in found.items():
