@@ -33,17 +33,21 @@ def cleared_report_files(options: argparse.Namespace, *inputs: str | Path | None
     return files
 
 
-def add_deployment_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("file", nargs="?", metavar="FILE", help=_FILE)
-    add("--server", metavar="NUMBER|NAME", help="which one to take, if the file starts several")
-    add(
+def add_gpu_class(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
         "--gpu",
         choices=PROFILES,
         type=lambda name: name.lower().replace("-", "_"),
         metavar="CLASS",
         help=f"one of {', '.join(PROFILES)} (default: the GPU that is present, else b200)",
     )
+
+
+def add_deployment_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", nargs="?", metavar="FILE", help=_FILE)
+    add("--server", metavar="NUMBER|NAME", help="which one to take, if the file starts several")
+    add_gpu_class(parser)
     add("--guard-gpu", **GPU_OPTION)
     add("--config", metavar="YAML", help="vLLM's own, in place of a command line")
     add(

@@ -8,10 +8,10 @@ import os
 import sys
 from pathlib import Path
 
+from pytest_vllm_guard.cli.arguments import add_gpu_class
 from pytest_vllm_guard.cli.parser import Parser
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.core.text import fit_to_show
-from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.hardware.targets import choose_gpu
 from pytest_vllm_guard.isolation.foreground import run_in_the_foreground
 from pytest_vllm_guard.simulator.build.executor import build_executor
@@ -24,13 +24,7 @@ _USUAL_BUDGET = 100
 
 def main(arguments: list[str]) -> int:
     parser = Parser(prog="vllm-guard simulate", description=__doc__)
-    parser.add_argument(
-        "--gpu",
-        choices=PROFILES,
-        type=lambda name: name.lower().replace("-", "_"),
-        metavar="CLASS",
-        help=f"one of {', '.join(PROFILES)} (default: that of the GPU that is present, else b200)",
-    )
+    add_gpu_class(parser)
     parser.add_argument(
         "--source",
         type=Path,

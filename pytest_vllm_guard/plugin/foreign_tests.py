@@ -13,7 +13,7 @@ import pytest
 
 from pytest_vllm_guard.core.errors import HarnessError, NotChecked
 from pytest_vllm_guard.plugin.fixtures import CASE, TARGET, gpu_of
-from pytest_vllm_guard.simulator.commands import BUDGET_VARIABLE, budget
+from pytest_vllm_guard.simulator.commands import BUDGET_VARIABLE, budget, is_simulating_a_command
 from pytest_vllm_guard.simulator.cuda import runtime
 
 _GIGA = 1e9
@@ -21,7 +21,7 @@ _GIGA = 1e9
 
 def is_foreign(item: pytest.Item) -> bool:
     """A kernel family's case chooses for itself what is executed."""
-    return BUDGET_VARIABLE in os.environ and TARGET in item.stash and CASE not in item.stash
+    return is_simulating_a_command() and TARGET in item.stash and CASE not in item.stash
 
 
 @contextlib.contextmanager
