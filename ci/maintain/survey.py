@@ -9,12 +9,14 @@ It prints a table of files by what became of them. A folder that has a record is
 from __future__ import annotations
 
 import argparse
+import itertools
 import os
 import re
 import subprocess
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ci.maintain.running import CHECKOUT, options_with_results
@@ -81,10 +83,16 @@ def main(options: argparse.Namespace) -> None:
     by_folder, by_file = defaultdict(list), defaultdict(list)
     for path in (source / each for each in options.paths or FOLDERS):
         for file in sorted(path.rglob("test_*.py")) if path.is_dir() else [path]:
-            by_folder[file.parent.relative_to(source)].append(file.relative_to(source))
-    for folder, files in by_folder.items():
+            # Each folder costs a start of pytest, so a small one goes with its parent.
+            folder = next(each for each in file.parents if len([*each.rglob("test_*.py")]) > 10)
+            by_folder[folder.relative_to(source)].append(file.relative_to(source))
+
+    def run_folder(folder: Path) -> list[Result]:
         record = options.out.resolve() / (re.sub(r"\W", "-", str(folder)) + ".json")
-        for result in run(source, files, record, options.gpu):
+        return run(source, by_folder[folder], record, options.gpu)
+
+    with ThreadPoolExecutor(options.jobs) as pool:
+        for result in itertools.chain.from_iterable(pool.map(run_folder, by_folder)):
             by_file[result.id.partition("::")[0]].append(result)
     print("| What became of a file | Files |\n|---|---|")
     for name, count in Counter(map(fate, by_file.values())).most_common():
@@ -100,5 +108,6 @@ if __name__ == "__main__":
     parser.add_argument("source", type=Path)
     parser.add_argument("paths", nargs="*", help="only these files and folders of SOURCE")
     parser.add_argument("--gpu", default=GPU, metavar="CLASS")
+    parser.add_argument("--jobs", type=int, default=1, help="folders that run at once")
     with options_with_results(parser) as given:
         main(given)

@@ -17,6 +17,7 @@ from pytest_vllm_guard.core.errors import SetupError
 PARTS = {
     "modules": "FlashInfer's and Triton's kernels, compiled for a simulated GPU",
     "objects": "what nvcc made, which environments with the same sources share",
+    "sources": "the C++ kernels of vLLM's source distributions",
     "stacks": "releases of vLLM that `upgrade` installed",
     "overlays": "copies of this package for those stacks",
     "simulator": "the stand-in CUDA runtime",

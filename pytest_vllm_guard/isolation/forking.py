@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import gc
 import os
 import random
 import re
 import threading
 from collections.abc import Collection
+from gc import freeze  # by name, since `simulate` tells our freezing from a test's
 from pathlib import Path
 
 _OMP_PAUSE_HARD = 2
@@ -29,7 +29,7 @@ def prepare() -> None:
     for path in set(re.findall(r"/.*/libgomp[^/]*\.so[.\d]*$", maps, re.MULTILINE)):
         if pause := getattr(ctypes.CDLL(path, mode=os.RTLD_NOLOAD), "omp_pause_resource_all", None):
             pause(_OMP_PAUSE_HARD)
-    gc.freeze()  # or each fork's first garbage collection would copy every page
+    freeze()  # or each fork's first garbage collection would copy every page
 
 
 def fork() -> int:

@@ -16,7 +16,7 @@ from pytest_vllm_guard.hardware.profiles import GENERATIONS, PROFILES
 from pytest_vllm_guard.isolation import fork_server, identity, reaper
 from pytest_vllm_guard.isolation.contract import Placement
 from pytest_vllm_guard.isolation.supervisor import PLACEMENT, Supervisor
-from pytest_vllm_guard.plugin import engine_fixtures, fixtures, rehearsing
+from pytest_vllm_guard.plugin import engine_fixtures, fixtures, foreign_tests, rehearsing
 from pytest_vllm_guard.plugin.collection import SimulateOnImport, is_simulated_only_to_collect
 from pytest_vllm_guard.plugin.deployment_selection import share_stream
 from pytest_vllm_guard.plugin.engine_fixtures import SETUP
@@ -72,6 +72,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None]:
+    if is_simulating_a_command():
+        foreign_tests.prepare(early_config.known_args_namespace)
     if role := reaper.take_role():
         early_config.stash[_ROLE] = role
         fork_server.adjust_early_options(early_config.known_args_namespace)

@@ -39,6 +39,7 @@ from pytest_vllm_guard.simulator.environment import (
     simulated_workspace,
     variables_outside,
 )
+from pytest_vllm_guard.simulator.sources import SOURCE_VARIABLE, finding
 
 
 class GpuEnvironments:
@@ -69,7 +70,7 @@ class GpuEnvironments:
                 self._variables[target] = {**common_variables(), **cpu_platform.variables()}
             elif target.simulated:
                 self._caches[target] = simulated_workspace(target)
-                self._variables[target] = simulated_variables(target)
+                self._variables[target] = simulated_variables(target) | _source(items[0].config)
                 if cases and items[0].config.getoption("guard_emulate") != 0:
                     build_executor()
             else:
@@ -178,6 +179,14 @@ def kernel_variables(item: pytest.Item) -> dict[str, str]:
     """Returns a swept deployment's variables, which may choose a layout or a workspace's size."""
     is_swept = DEPLOYMENT in item.stash and CASE in item.stash
     return item.stash[DEPLOYMENT].variables if is_swept else {}
+
+
+def _source(config: pytest.Config) -> dict[str, str]:
+    given: Path | None = config.getoption("guard_source")
+    if given is None and SOURCE_VARIABLE in os.environ:  # `simulate` has chosen
+        return {}
+    csrc = finding.find_csrc(given and config.invocation_params.dir / given)
+    return {SOURCE_VARIABLE: str(csrc or "")}
 
 
 def _driver_variables(items: Sequence[pytest.Item]) -> dict[str, str]:

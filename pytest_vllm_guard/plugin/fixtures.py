@@ -28,7 +28,7 @@ GPU_FIXTURES = ("gpu", "check_attention", "check_kernel")
 """A test that uses one of these runs on a GPU."""
 
 _GIGA = 1e9
-_WORK_BUDGETS = {"quick": 1.0, "full": 20.0}
+_WORK_BUDGETS = {"quick": 1.0, "full": 20.0, "foreign": 100.0}
 
 
 def uses_fixture_of(module: str, name: str, node: pytest.Item) -> bool:
@@ -106,10 +106,11 @@ def check_attention(request: pytest.FixtureRequest) -> Callable[[KernelCase], No
     return _checker(request)
 
 
-def work_budget(config: pytest.Config) -> float:
+def work_budget(config: pytest.Config, tier: str | None = None) -> float:
     """A simulated GPU executes the kernels of a case that takes at most so many multiplications."""
     given: float | None = config.getoption("guard_emulate")
-    return _GIGA * (_WORK_BUDGETS[config.getoption("guard_tier")] if given is None else given)
+    usual = _WORK_BUDGETS[tier or config.getoption("guard_tier")]
+    return _GIGA * (usual if given is None else given)
 
 
 def _checker(request: pytest.FixtureRequest) -> Callable[[KernelCase], None]:

@@ -5,18 +5,24 @@ Such a test knows nothing of us, so its own outcome counts only if every kernel 
 
 from __future__ import annotations
 
+import argparse
 import contextlib
-import os
 from collections.abc import Generator, Iterator
 
 import pytest
 
-from pytest_vllm_guard.core.errors import HarnessError, NotChecked
-from pytest_vllm_guard.plugin.fixtures import CASE, TARGET, gpu_of
-from pytest_vllm_guard.simulator.commands import BUDGET_VARIABLE, budget, is_simulating_a_command
-from pytest_vllm_guard.simulator.cuda import runtime
+from pytest_vllm_guard.core.errors import CheckFailed, HarnessError, NotChecked
+from pytest_vllm_guard.plugin.fixtures import CASE, TARGET, gpu_of, work_budget
+from pytest_vllm_guard.plugin.lacking import what_was_lacking
+from pytest_vllm_guard.simulator.commands import budget, frozen_heap, is_simulating_a_command
+from pytest_vllm_guard.simulator.cuda import execution, log, runtime
 
-_GIGA = 1e9
+
+def prepare(options: argparse.Namespace) -> None:
+    """Call it before any conftest, which may launch kernels too."""
+    frozen_heap.keep()
+    if getattr(options, "guard_emulate", None) == 0:
+        execution.stop_executing()
 
 
 def is_foreign(item: pytest.Item) -> bool:
@@ -27,23 +33,24 @@ def is_foreign(item: pytest.Item) -> bool:
 @contextlib.contextmanager
 def executing(item: pytest.Item) -> Iterator[None]:
     __tracebackhide__ = True
-    from pytest_vllm_guard.simulator.commands import sources
-
     gpu, earlier = gpu_of(item), runtime.count_launches()
-    work = _GIGA * (item.config.getoption("guard_emulate") or float(os.environ[BUDGET_VARIABLE]))
+    log.take_timings()
     try:
-        with gpu.watching(), budget.limited_to(work), gpu.emulating():
+        with (
+            gpu.watching(),
+            budget.limited_to(work_budget(item.config, "foreign")),
+            gpu.emulating(),
+        ):
             yield
     except HarnessError as gap:
         raise NotChecked(f"a gap of the simulator: {gap}") from gap
     except NotChecked:
         raise
-    except BaseException:
+    except BaseException as error:
+        if not isinstance(error, CheckFailed) and (reason := what_was_lacking(error)):
+            raise NotChecked(reason) from error
         gpu.emulations += [True] if runtime.count_launches() > earlier else []
         raise
-    finally:
-        if files := sorted({sources.file_of[name] for name in gpu.launched & {*sources.file_of}}):
-            item.user_properties.append(("guard_compiled_from", files))
 
 
 class SharedFixtures:

@@ -23,6 +23,7 @@ from pytest_vllm_guard.plugin.engine_fixtures import METRICS, SCENARIO, SERVER, 
 from pytest_vllm_guard.plugin.fixtures import GPU, TARGET, gpu_of
 from pytest_vllm_guard.plugin.rehearsing import REHEARSED, RehearsalFailed, rehearses
 from pytest_vllm_guard.simulator.commands import is_simulating_a_command
+from pytest_vllm_guard.simulator.sources import compiled_files
 
 _SUMMARY_LENGTH = 400
 _CHECKS_IN_ORDER = get_args(Check)
@@ -100,6 +101,9 @@ class Observer:
             if finding:
                 FINDING.put(report, finding)
             OBSERVATION.put(report, _observe(item, finding))
+            if GPU in item.stash and (files := compiled_files(item.stash[GPU].launched)):
+                for properties in (item.user_properties, report.user_properties):
+                    properties.append(("guard_compiled_from", files))
         return report
 
 

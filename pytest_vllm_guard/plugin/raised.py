@@ -25,7 +25,7 @@ class RaisedErrors:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if call.excinfo and (report.failed or hasattr(report, "wasxfail")):
-            first, *others = _with_causes(call.excinfo.value)
+            first, *others = with_causes(call.excinfo.value)
             frames = traceback.extract_tb(first.__traceback__)
             lines = [frame.line or "" for frame in frames if frame.filename == str(item.path)]
             texts = [_text_of(first), *map(without_numbers, map(_text_of, others))]
@@ -33,7 +33,7 @@ class RaisedErrors:
         return report
 
 
-def _with_causes(error: BaseException) -> Iterator[BaseException]:
+def with_causes(error: BaseException) -> Iterator[BaseException]:
     errors = [error]
     for each in errors:
         yield each

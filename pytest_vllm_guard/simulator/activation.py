@@ -11,9 +11,10 @@ from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.hardware.gpus import SIMULATED_CLASS_VARIABLE, GpuTarget
 from pytest_vllm_guard.simulator.commands import is_simulating_a_command
 
+_PARTS_IN_TORCH = ("ops.allocator:install", "ops.aten:install", "sources.compiling:install")
 # Each part of the simulator is installed when the library that it concerns has been imported.
 _PARTS = {
-    "torch": ("ops.allocator:install", "ops.aten:install", "ops.cache_write:install"),
+    "torch": (*_PARTS_IN_TORCH, "ops.cache_write:install"),
     "cutlass.cute": ("cute_dsl:install",),
     "flashinfer.jit.env": ("flashinfer_paths:install",),
     "triton": ("triton.launches:install",),
@@ -21,10 +22,7 @@ _PARTS = {
 # A command's own tests may be of the cache write itself, so torch does not stand in for that.
 _PARTS_OF_A_COMMAND = {
     **_PARTS,
-    "torch": (
-        *("ops.allocator:install", "ops.aten:install"),
-        *("commands.torch_work:install", "commands.sources:install"),
-    ),
+    "torch": (*_PARTS_IN_TORCH, "commands.torch_work:install"),
     "flashinfer.jit.core": ("commands.flashinfer_builds:install",),
 }
 _PARTS_OF_A_REHEARSAL = {

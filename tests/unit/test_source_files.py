@@ -1,6 +1,6 @@
 """The files that may have a kernel of vLLM's are found by its name."""
 
-from pytest_vllm_guard.simulator.commands.source_files import files_for
+from pytest_vllm_guard.simulator.sources.files import files_for
 
 
 def test_a_kernel_is_found_through_the_headers_that_lead_to_it(write, tmp_path):

@@ -2,10 +2,8 @@
 
 import os
 
-BUDGET_VARIABLE = "GUARD_SIMULATED_COMMAND_BUDGET"
-"""It is set for such a command. Its value is a test's work, in billions of multiplications."""
-SOURCE_VARIABLE = "GUARD_SIMULATED_COMMAND_SOURCE"
+COMMAND_VARIABLE = "GUARD_SIMULATED_COMMAND"  # as in cuda/native/profile.h
 
 
 def is_simulating_a_command() -> bool:
-    return BUDGET_VARIABLE in os.environ
+    return COMMAND_VARIABLE in os.environ

@@ -31,6 +31,7 @@ def _describe(line: str) -> str:
         ending = execution.parse_ending(text)
         return f"{'a fault in a' if ending.kind == 'fault' else 'not checked:'} {ending.error()}"
     reasons = {
+        "timed": "nothing takes time on a simulated GPU, so its timers gave NaN",
         "unmodelled": f"the simulated GPU does not model {text}",
         "escaped": f"torch launched its own {execution.short_name(text)}, which did not run",
     }

@@ -92,6 +92,12 @@ def follow_the_parent() -> None:
         _use(os.environ[EXECUTOR_VARIABLE], None)
 
 
+def stop_executing() -> None:
+    """Undoes `follow_the_parent`, here and for any process that starts from now on."""
+    os.environ.pop(EXECUTOR_VARIABLE, None)
+    library().guard_swap_executor(None)
+
+
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
     """Within this, the PTX executor passes over this thread's launches."""

@@ -82,6 +82,12 @@ def watching_launches() -> Iterator[list[Launch]]:
         launches += map(_parse_launch, _unread.pop("launch", ()))
 
 
+def take_timings() -> bool:
+    """Returns whether a command has asked how long something took, since the last call."""
+    _read()
+    return bool(_unread.pop("timed", ()))
+
+
 def take_endings() -> list[str]:
     """Returns one line for each kernel that the PTX executor could not finish."""
     _read()

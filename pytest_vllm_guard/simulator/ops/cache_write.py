@@ -1,4 +1,4 @@
-"""Writes vLLM's KV cache with torch, since the wheel has that kernel as machine code only."""
+"""Writes vLLM's KV cache with torch, for when we have neither that kernel's PTX nor its source."""
 
 from __future__ import annotations
 

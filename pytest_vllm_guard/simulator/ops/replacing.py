@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from pytest_vllm_guard.simulator.cuda import execution, runtime
+from pytest_vllm_guard.simulator.sources import has_source
 
 Substitutes = Mapping[str, Callable[..., None]]
 """The keys are operations' names, such as `_C::silu_and_mul`."""
@@ -25,6 +26,8 @@ _in_use: dict[str, Callable[..., None]] = {}
 
 
 def replace(substitutes: Substitutes) -> None:
+    if has_source():  # the helper itself can then be executed
+        return
     for name in substitutes:
         _intercept(name)
     _in_use.update(substitutes)

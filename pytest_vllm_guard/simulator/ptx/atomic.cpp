@@ -38,6 +38,24 @@ T updated(Operation operation, T old, T b, T c) {
   return old + b;
 }
 
+// Memory holds 16 bits of these, where a lane has 32.
+template <typename F>
+struct Narrow : F {
+  using Bits = uint16_t;
+};
+
+template <typename Half>
+struct Pair : U32 {
+  struct Value {
+    float low, high;
+    Value operator+(Value other) const { return {low + other.low, high + other.high}; }
+  };
+  static Value decode(Bits bits) { return {Half::decode(bits), Half::decode(bits >> 16)}; }
+  static Bits encode(Value value) {
+    return Half::encode(value.low) | Half::encode(value.high) << 16;
+  }
+};
+
 // Blocks run on several threads of the host, so the host's own atomics do the work.
 template <typename F>
 void modify(Warp& warp, const Instruction& instruction, Mask lanes) {
@@ -49,7 +67,7 @@ void modify(Warp& warp, const Instruction& instruction, Mask lanes) {
                       count * sizeof(Bits), pointers);
   if (instruction.operands[1] != kSink) warp.memory->note(Memory::kPoll, instruction.addresses[0]);
   for (int lane : Lanes{lanes}) {
-    Bits olds[4];  // A result may be the source of a later element.
+    Bits olds[8];  // A result may be the source of a later element.
     for (uint32_t i = 0; i < count; ++i) {
       const auto b = value_in<F>(&warp.operand(instruction, 2 + 3 * i), lane);
       const auto c = value_in<F>(&warp.operand(instruction, 3 + 3 * i), lane);
@@ -84,7 +102,7 @@ bool decode_atomic(Decoder& d) {
   const auto operation =
       d.take_one_of({"add", "min", "max", "and", "or", "xor", "exch", "cas", "inc", "dec"});
   if (!operation || space == Space::kLocal || space == Space::kParameter) return false;
-  const auto width = d.take_one_of({"v2", "v4"});
+  const auto width = d.take_one_of({"v2", "v4", "v8"});
   const uint32_t count = width ? 2 << *width : 1;
   const Text type = d.take_type();
   const auto results = d.is("atom") ? elements_of(d.take_operand()) : std::vector<Text>(count, "_");
@@ -101,7 +119,12 @@ bool decode_atomic(Decoder& d) {
     return d.emit(modify<F>, count << kOperationBits | *operation);
   };
   if (with_format<U32, S32, U64, S64>(type, emit)) return true;
+  if (type == "b16") return emit(Narrow<U16>());
   if (*operation != kAdd) return false;
+  if (d.take("noftz")) {
+    return with_format<F16, BF16>(type, [&]<typename F>(F) { return emit(Narrow<F>()); }) ||
+           with_format<F16, BF16>(half_of(type), [&]<typename F>(F) { return emit(Pair<F>()); });
+  }
   // Only in shared memory does a sum keep subnormal numbers.
   return type == "f32" && space != Space::kShared ? emit(FlushedF32())
                                                   : with_format<F32, F64>(type, emit);

@@ -1,4 +1,4 @@
-// setp. A float's comparisons that end in `u` also hold for NaN.
+// setp and set. A float's comparisons that end in `u` also hold for NaN.
 #include <functional>
 
 #include "lanewise.h"
@@ -6,10 +6,9 @@
 namespace ptx {
 namespace {
 
-template <typename F>
-bool decode_relation(Decoder& d) {
-  using T = typename F::Value;
-  const auto by = [&](auto relation) { return lanewise<Predicate, F, F>(d, relation); };
+// `by` makes the instruction of a relation.
+template <typename T>
+bool decode_relation(Decoder& d, auto by) {
   if (d.take("eq")) return by(std::equal_to<>());
   if (d.take("lt")) return by(std::less<>());
   if (d.take("le")) return by(std::less_equal<>());
@@ -30,12 +29,36 @@ bool decode_relation(Decoder& d) {
   }
 }
 
+// Each half becomes `kTrue` where the relation holds.
+template <typename Half, uint32_t kTrue>
+bool decode_pair_of_answers(Decoder& d) {
+  return decode_relation<float>(d, [&]<typename Relation>(Relation) {
+    return lanewise<U32, U32, U32>(d, [](uint32_t a, uint32_t b) {
+      return Relation()(Half::decode(a), Half::decode(b)) * kTrue |
+             Relation()(Half::decode(a >> 16), Half::decode(b >> 16)) * kTrue << 16;
+    });
+  });
+}
+
+bool decode_set(Decoder& d) {
+  const Text result = d.take_type(), type = d.take_type();
+  if (type == "f16x2" && result == type) return decode_pair_of_answers<F16, 0x3c00>(d);
+  if (type == "bf16x2" && result == type) return decode_pair_of_answers<BF16, 0x3f80>(d);
+  return result == "u32" && with_format<F16, BF16>(half_of(type), [&]<typename Half>(Half) {
+           return decode_pair_of_answers<Half, 0xffff>(d);
+         });
+}
+
 }  // namespace
 
 bool decode_comparison(Decoder& d) {
+  if (d.is("set")) return decode_set(d);
   if (!d.is("setp")) return false;
   const Text type = d.take_type();
-  const auto relate = [&]<typename F>(F) { return decode_relation<F>(d); };
+  const auto relate = [&]<typename F>(F) {
+    const auto by = [&](auto relation) { return lanewise<Predicate, F, F>(d, relation); };
+    return decode_relation<typename F::Value>(d, by);
+  };
   if (type == "f32" && d.take("ftz")) return relate(FlushedF32());
   return with_integer_format(type, relate) || with_format<F16, BF16, F32, F64>(type, relate);
 }

@@ -9,6 +9,17 @@ namespace {
 
 void do_nothing(Warp&, const Instruction&, Mask) {}
 
+bool decode_counting_barrier(Decoder& d) {
+  const auto count = d.take_one_of({"popc", "and", "or"});
+  if (!count || d.take_type() != (*count ? "pred" : "u32")) return false;
+  const Text result = d.take_operand();
+  d.read(d.take_operand());
+  d.read(d.operands_left() == 2 ? d.take_operand() : "0");
+  d.write(result);
+  d.read(d.take_operand(), 1);
+  return d.emit(Flow::kBarrier, nullptr, kHowMany + *count);
+}
+
 bool decode_barrier(Decoder& d) {
   if (d.take("warp")) {
     d.require({"sync"});
@@ -16,6 +27,7 @@ bool decode_barrier(Decoder& d) {
     return d.emit(do_nothing);
   }
   d.ignore({"aligned", "cta"});
+  if (d.take("red")) return decode_counting_barrier(d);
   const auto arrives = d.take_one_of({"sync", "arrive"});
   if (!arrives) return false;
   d.read(d.take_operand());

@@ -92,7 +92,7 @@ bool decode_conversion(Decoder& d) {
           to, [&]<typename To>(To) { return decode_rounding<To, From>(d, *direction); });
     };
     return flushes ? with_format<FlushedF32>(from, from_float)
-                   : with_format<F32, F64>(from, from_float);
+                   : with_format<F16, BF16, F32, F64>(from, from_float);
   }
   if (from == "s32" && bits_of(to) < 32 && d.take("sat")) {
     return with_format<U8, S8, U16, S16>(to, [&]<typename To>(To) {

@@ -9,19 +9,21 @@ namespace ptx {
 namespace {
 
 constexpr bool (*kGroups[])(Decoder&) = {
-    decode_move,       decode_integer,    decode_floating,    decode_comparison, decode_control,
-    decode_conversion, decode_load_store, decode_tensor_copy, decode_async_copy, decode_matrix,
-    decode_warp,       decode_mbarrier,   decode_warpgroup,   decode_atomic};
+    decode_move,    decode_carry,      decode_integer,    decode_floating,    decode_comparison,
+    decode_control, decode_conversion, decode_load_store, decode_tensor_copy, decode_async_copy,
+    decode_matrix,  decode_warp,       decode_mbarrier,   decode_warpgroup,   decode_atomic};
 
 std::optional<uint32_t> special_plane(Text name) {
   static const std::map<Text, uint32_t> kWithAxes = {{"%tid", kThreadIndex},
                                                      {"%ntid", kBlockSize},
                                                      {"%ctaid", kBlockIndex},
                                                      {"%nctaid", kGridSize}};
-  static const std::map<Text, uint32_t> kPlain = {{"%laneid", kLaneIndex},
-                                                  {"%lanemask_lt", kLowerLanes},
-                                                  {"%envreg1", kGridWorkspaceHigh},
-                                                  {"%envreg2", kGridWorkspaceLow}};
+  static const std::map<Text, uint32_t> kPlain = {
+      {"%laneid", kLaneIndex},          {"%lanemask_lt", kLowerLanes},
+      {"%lanemask_le", kLanesUpToThis}, {"%lanemask_gt", kHigherLanes},
+      {"%lanemask_ge", kLanesFromThis}, {"%lanemask_eq", kThisLane},
+      {"%warpid", kWarpIndex},          {"%envreg1", kGridWorkspaceHigh},
+      {"%envreg2", kGridWorkspaceLow}};
   if (const auto found = kPlain.find(name); found != kPlain.end()) return found->second;
   if (name.size() < 3 || name[name.size() - 2] != '.') return std::nullopt;
   const auto found = kWithAxes.find(name.substr(0, name.size() - 2));

@@ -89,6 +89,7 @@ std::vector<Text> elements_of(Text operand);
 // The instruction groups. Each returns false for a statement that is not its own.
 bool decode_async_copy(Decoder&);
 bool decode_atomic(Decoder&);
+bool decode_carry(Decoder&);
 bool decode_comparison(Decoder&);
 bool decode_control(Decoder&);
 bool decode_conversion(Decoder&);

@@ -140,6 +140,7 @@ bool decode_directed(Decoder& d) {
   using Make = Singly<F>;
   constexpr auto round = directed<kDirection>;
   if (d.is("add")) return Make::binary(d, [](float a, float b) { return round(a, 1, b); });
+  if (d.is("sub")) return Make::binary(d, [](float a, float b) { return round(a, 1, -b); });
   if (d.is("mul")) return Make::binary(d, [](float a, float b) { return round(a, b, -0.f); });
   return d.is("fma") && Make::ternary(d, [](float a, float b, float c) { return round(a, b, c); });
 }
@@ -154,6 +155,13 @@ bool decode_arithmetic(Decoder& d) {
   if (d.is("neg")) return Make::unary(d, std::negate<>());
   if (d.is("abs")) return Make::unary(d, [](auto a) { return std::fabs(a); });
   return d.is("fma") && Make::ternary(d, [](auto a, auto b, auto c) { return std::fma(a, b, c); });
+}
+
+template <typename Make>
+bool decode_halves(Decoder& d) {
+  if (!d.take("approx")) return decode_arithmetic<Make>(d);
+  if (d.is("ex2")) return Make::unary(d, [](float a) { return power_of_two(a); });
+  return d.is("tanh") && Make::unary(d, [](float a) { return hyperbolic_tangent(a); });
 }
 
 template <typename F>
@@ -185,6 +193,10 @@ bool decode_scalar(Decoder& d) {
     if (d.is("max")) return choose(Larger());
     if (d.is("min")) return choose(Smaller());
   }
+  if (kWidth<F> == 64 && d.take("approx")) {  // The exact value is one that these may give.
+    d.ignore({"ftz"});
+    if (d.is("rsqrt")) return Make::unary(d, [](auto a) { return 1 / std::sqrt(a); });
+  }
   if (d.is("div")) return d.ignore({"full"}), Make::binary(d, std::divides<>());
   if (d.is("rcp")) return Make::unary(d, [](auto a) { return 1 / a; });
   if (d.is("sqrt")) return Make::unary(d, [](auto a) { return std::sqrt(a); });
@@ -200,7 +212,7 @@ bool decode_floating(Decoder& d) {
     if (d.is(other)) return false;
   }
   const Text type = d.next_type();
-  const auto halves = [&]<typename Half>(Half) { return decode_arithmetic<InPairs<Half>>(d); };
+  const auto halves = [&]<typename Half>(Half) { return decode_halves<InPairs<Half>>(d); };
   bool is_known;
   if (type == "f32" && d.types_left() == 2) {
     d.take_type();

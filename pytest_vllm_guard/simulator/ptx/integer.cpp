@@ -55,6 +55,10 @@ bool decode_product(Decoder& d) {
   if (d.is("mul") && d.take("hi")) {
     return lanewise<I, I, I>(d, [](T a, T b) { return Doubled<T>{a} * b >> 8 * sizeof(T); });
   }
+  if (d.take("hi")) {
+    return lanewise<I, I, I, I>(
+        d, [](T a, T b, T c) { return (Doubled<T>{a} * b >> 8 * sizeof(T)) + c; });
+  }
   if (sizeof(T) == 8 || !d.take("wide")) return false;
   if (d.is("mul")) return lanewise<Wide, I, I>(d, [](T a, T b) { return Doubled<T>{a} * b; });
   return lanewise<Wide, I, I, Wide>(d, [](T a, T b, W c) { return Doubled<T>{a} * b + c; });
@@ -132,6 +136,16 @@ uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t choice) {
 
 bool decode_funnel_shift(Decoder& d) {
   using T = uint32_t;
+  if (d.take("clamp")) {
+    if (d.take("l")) {
+      return lanewise<U32, U32, U32, U32>(d, [](T low, T high, T by) {
+        return (uint64_t{high} << 32 | low) << std::min(by, 32u) >> 32;
+      });
+    }
+    d.require({"r"});
+    return lanewise<U32, U32, U32, U32>(
+        d, [](T low, T high, T by) { return (uint64_t{high} << 32 | low) >> std::min(by, 32u); });
+  }
   d.require({"wrap"});
   if (d.take("l")) {
     return lanewise<U32, U32, U32, U32>(

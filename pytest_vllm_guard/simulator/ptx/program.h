@@ -49,6 +49,12 @@ enum SpecialPlane : uint32_t {
   kLaneIndex = 12,
   kWarpgroupBarrier,
   kLowerLanes,
+  kLanesUpToThis,
+  kHigherLanes,
+  kLanesFromThis,
+  kThisLane,
+  kWarpIndex,
+  kCarry,
   kGridWorkspaceHigh,
   kGridWorkspaceLow,
   kSink,  // Two planes, for results that nobody reads.
@@ -68,6 +74,9 @@ enum class Flow : uint8_t {
   kPoll,     // Lets others run until its first operand, a predicate, comes out true.
   kUnknown,
 };
+
+// The detail of a barrier. One that counts has two more operands: its result, and a predicate.
+enum Count : uint32_t { kNoCount, kHowMany, kWhetherAll, kWhetherAny };
 
 struct Address {
   int32_t offset;

@@ -1,6 +1,7 @@
 #include "scheduler.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "errors.h"
@@ -36,7 +37,10 @@ Scheduler::Scheduler(const Program& program, const Job& job)
     for (const auto& [plane, value] : program.constants) warp.planes[plane] = filled_with(value);
     for (uint32_t lane = 0; lane < kLanes; ++lane) {
       warp.planes[kLaneIndex].lane[lane] = lane;
-      warp.planes[kLowerLanes].lane[lane] = (1u << lane) - 1;
+      const Mask own = 1u << lane, lower = own - 1;
+      const Mask masks[] = {lower, lower | own, ~(lower | own), ~lower, own};
+      for (size_t i = 0; i < std::size(masks); ++i)
+        warp.planes[kLowerLanes + i].lane[lane] = masks[i];
       for (uint32_t axis = 0, rest = index * kLanes + lane; axis < 3; rest /= job.block[axis++]) {
         warp.planes[kThreadIndex + axis].lane[lane] = rest % job.block[axis];
       }
@@ -46,6 +50,7 @@ Scheduler::Scheduler(const Program& program, const Job& job)
       warp.planes[kGridSize + axis] = filled_with(job.grid[axis]);
     }
     warp.planes[kGridWorkspaceHigh] = filled_with(job.is_cooperative ? kGridWorkspace >> 32 : 0);
+    warp.planes[kWarpIndex] = filled_with(index);
     warp.planes[kGridWorkspaceLow] = filled_with(0);
     warp.planes[kWarpgroupBarrier] = filled_with(kNamedBarriers + index / kWarpsInGroup);
   }
@@ -221,6 +226,17 @@ void Scheduler::arrive(Progress& progress, Path& path, const Instruction& instru
   progress.at_barrier[number] |= lanes;
   barriers_[number].expected = progress.warp.operand(instruction, 1).lane[first_of(lanes)];
   busy_barriers_ |= 1u << number;
+  if (instruction.detail == kNoCount) return;
+  const Mask ayes = lanes & lanes_where(progress.warp.operand(instruction, 3));
+  barriers_[number].ayes += std::popcount(ayes);
+  barriers_[number].has_a_no |= ayes != lanes;
+}
+
+void Scheduler::announce_count(Warp& warp, const Path& path, const Barrier& barrier) const {
+  const Instruction& instruction = program_.instructions[path.next - 1];
+  if (instruction.detail == kNoCount) return;
+  const uint32_t answers[] = {barrier.ayes, !barrier.has_a_no, barrier.ayes != 0};
+  assign(warp.operand(instruction, 2), filled_with(answers[instruction.detail - 1]), path.lanes);
 }
 
 // A barrier counts whole warps, each once all of its lanes that live have come.
@@ -231,7 +247,9 @@ void Scheduler::settle_barriers() {
     bool is_awaited = false;
     const auto release = [&](Progress& progress, bool all) {
       for (Path& path : progress.paths) {
-        if (path.barrier == number && (all || path.only_arrives)) path.barrier = kNoBarrier;
+        if (path.barrier != number || !(all || path.only_arrives)) continue;
+        path.barrier = kNoBarrier;
+        announce_count(progress.warp, path, barrier);
       }
     };
     for (Progress& progress : warps_) {
@@ -250,6 +268,7 @@ void Scheduler::settle_barriers() {
     for (Progress& progress : warps_) {
       if (!progress.at_barrier[number]) release(progress, true);
     }
+    barrier.ayes = barrier.has_a_no = 0;
   }
 }
 

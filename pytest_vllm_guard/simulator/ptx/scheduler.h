@@ -53,12 +53,15 @@ class Scheduler {
 
   struct Barrier {
     uint32_t arrived = 0, expected = 0;  // In threads. It expects 0 when it waits for all.
+    uint32_t ayes = 0;
+    bool has_a_no = false;
   };
 
   void take_turn(Progress& progress, bool polls_give_up);
   Path* choose_path(Progress& progress, uint32_t& meeting_point);
   void follow(Progress& progress, Path& path, uint32_t meeting_point, bool& polls_give_up);
   void arrive(Progress& progress, Path& path, const Instruction& instruction, Mask lanes);
+  void announce_count(Warp& warp, const Path& path, const Barrier& barrier) const;
   void settle_barriers();
   std::string describe(uint32_t instruction) const;
   std::string describe_block() const;

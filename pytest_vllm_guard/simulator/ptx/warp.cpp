@@ -3,8 +3,7 @@
 
 #include <cmath>
 
-#include "decoder.h"
-#include "formats.h"
+#include "lanewise.h"
 
 namespace ptx {
 namespace {
@@ -81,6 +80,39 @@ void elect(Warp& warp, const Instruction& instruction, Mask lanes) {
   }
 }
 
+// The operands are the members, the lanes that match, whether all do, and the value.
+template <typename F, bool kNeedsAll>
+void match(Warp& warp, const Instruction& instruction, Mask lanes) {
+  const Plane* const values = &warp.operand(instruction, 3);
+  Plane matches, is_unanimous;
+  for (int lane : Lanes{lanes}) {
+    const Mask members = warp.operand(instruction, 0).lane[lane] & lanes;
+    Mask same = 0;
+    for (int other : Lanes{members}) {
+      same |= Mask{value_in<F>(values, other) == value_in<F>(values, lane)} << other;
+    }
+    is_unanimous.lane[lane] = same == members;
+    matches.lane[lane] = kNeedsAll && same != members ? 0 : same;
+  }
+  assign(warp.operand(instruction, 1), matches, lanes);
+  assign(warp.operand(instruction, 2), is_unanimous, lanes);
+}
+
+bool decode_match(Decoder& d) {
+  const auto needs_all = d.take_one_of({"any", "all"});
+  const Text results = d.take_operand(), value = d.take_operand();
+  d.gather(d.take_operand());
+  write_both(d, results);
+  return needs_all && with_format<U32, U64>(d.take_type(), [&]<typename F>(F) {
+           d.read(value, kWidth<F>);
+           return d.emit(*needs_all ? match<F, true> : match<F, false>);
+         });
+}
+
+void name_active_lanes(Warp& warp, const Instruction& instruction, Mask lanes) {
+  assign(warp.operand(instruction, 0), filled_with(lanes), lanes);
+}
+
 enum Reduction { kMin, kMax, kAdd, kAnd, kOr, kXor };
 
 constexpr uint32_t kKeepsNan = 8;  // In the detail, beside the reduction.
@@ -128,8 +160,14 @@ bool decode_reduction(Decoder& d) {
 }  // namespace
 
 bool decode_warp(Decoder& d) {
-  if (!d.is("shfl") && !d.is("vote") && !d.is("elect") && !d.is("redux")) return false;
+  if (d.is("activemask")) {
+    d.write(d.take_operand());
+    return d.take_type() == "b32" && d.emit(name_active_lanes);
+  }
+  if (!d.is("shfl") && !d.is("vote") && !d.is("elect") && !d.is("redux") && !d.is("match"))
+    return false;
   d.require({"sync"});
+  if (d.is("match")) return decode_match(d);
   if (d.is("shfl")) return decode_shuffle(d);
   if (d.is("redux")) return decode_reduction(d);
   if (d.is("vote")) return decode_vote(d);

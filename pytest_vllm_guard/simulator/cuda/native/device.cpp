@@ -131,8 +131,13 @@ cudaError_t cudaStreamGetPriority(cudaStream_t, int* priority) { return answer(p
 cudaError_t cudaEventCreate(cudaEvent_t* event) { return new_handle(event); }
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { return new_handle(event); }
 
-// A rehearsal's autotuners see a tie, and one so long that they need no repetition.
+// A rehearsal's autotuners see a tie, and one so long that they need no repetition. A command gets
+// NaN, which can be printed but satisfies no assertion.
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t, cudaEvent_t) {
+  if (is_command() && !is_rehearsal()) {
+    report_problem("timed\t");
+    return answer(milliseconds, __builtin_nanf(""));
+  }
   if (!is_rehearsal()) return static_cast<cudaError_t>(guard_unmodelled(__func__));
   return answer(milliseconds, 1000);
 }

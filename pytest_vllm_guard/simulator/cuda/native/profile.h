@@ -52,6 +52,8 @@ inline bool is_rehearsal() {
   return is_set;
 }
 
+inline bool is_command() { return std::getenv("GUARD_SIMULATED_COMMAND"); }
+
 inline bool is_device(int index) { return index >= 0 && index < device_count(); }
 
 }  // namespace guard

@@ -1,7 +1,4 @@
-"""Compiles vLLM's C++ kernels to PTX as they are launched, since its wheel has machine code.
-
-The host code that launches a kernel is still the wheel's.
-"""
+"""Compiles vLLM's C++ kernels to PTX as they are launched. Their launchers are the wheel's."""
 
 from __future__ import annotations
 
@@ -17,21 +14,18 @@ from types import ModuleType
 import torch
 
 from pytest_vllm_guard.core.demangling import full_names
-from pytest_vllm_guard.simulator.commands import SOURCE_VARIABLE
-from pytest_vllm_guard.simulator.commands.source_files import files_for
 from pytest_vllm_guard.simulator.cuda import execution, runtime
+from pytest_vllm_guard.simulator.sources import SOURCE_VARIABLE, file_of, has_source
+from pytest_vllm_guard.simulator.sources.files import files_for
 
 _FLAGS = ("-std=c++20", "-O3", "-w", "--expt-relaxed-constexpr", "--extended-lambda")
 _DEFINITIONS = ("ENABLE_FP8", "NDEBUG", "USE_CUDA")
 _VLLMS_LIBRARY = re.compile(r"/_(moe_)?C(_stable_libtorch)?\.[^/]*so$")
 _MOST_FILES = 12
 
-file_of: dict[str, str] = {}
-"""For the symbol of each kernel that has been compiled, this has its file below `csrc/`."""
-
 
 def install(_torch: ModuleType) -> None:
-    if os.environ.get(SOURCE_VARIABLE):
+    if has_source():
         runtime.library().guard_set_source_finder(_finder)
 
 
