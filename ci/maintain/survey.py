@@ -45,6 +45,7 @@ def run(
     variables: Mapping[str, str] | None = None,
 ) -> list[Result]:
     if not (record.exists() and RunRecord.read(record).complete):
+        record.parent.mkdir(parents=True, exist_ok=True)
         options = ["-q", "-p", "no:cacheprovider", "-p", "ci.maintain.smallest_cases"]
         options += ["--continue-on-collection-errors", "--timeout=120", "--guard-resume"]
         pytest = [

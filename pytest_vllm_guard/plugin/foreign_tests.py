@@ -17,6 +17,8 @@ from pytest_vllm_guard.plugin.lacking import what_was_lacking
 from pytest_vllm_guard.simulator.commands import budget, frozen_heap, is_simulating_a_command
 from pytest_vllm_guard.simulator.cuda import execution, log, runtime
 
+UNCHECKED = pytest.StashKey[bool]()
+
 
 def prepare(options: argparse.Namespace) -> None:
     """Call it before any conftest, which may launch kernels too."""
@@ -32,6 +34,17 @@ def is_foreign(item: pytest.Item) -> bool:
 
 @contextlib.contextmanager
 def executing(item: pytest.Item) -> Iterator[None]:
+    __tracebackhide__ = True
+    try:
+        with _executing(item):
+            yield
+    except NotChecked:
+        item.stash[UNCHECKED] = True
+        raise
+
+
+@contextlib.contextmanager
+def _executing(item: pytest.Item) -> Iterator[None]:
     __tracebackhide__ = True
     gpu, earlier = gpu_of(item), runtime.count_launches()
     log.take_timings()

@@ -81,6 +81,12 @@ class Observer:
         with _skipping_the_unchecked(), downloads, kernels:
             return (yield)
 
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None]:
+        """A fixture may stumble over what an unchecked test has left, such as CUDA's last error."""
+        with contextlib.suppress(*[Exception] * (foreign_tests.UNCHECKED in item.stash)):
+            yield
+
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
