@@ -19,6 +19,7 @@ _COMMANDS = {
     "check": "will this `vllm serve` start on the installed vLLM, and with what?",
     "rehearse": "start this `vllm serve`'s real engine without its weights, and send it requests",
     "simulate": "run any command, such as vLLM's own tests, on a simulated GPU",
+    "measure": "record a live server's answers and speed, for compare",
     "compare": "what regressed and what was fixed, between two run records",
     "report": "show a run record, or write it as HTML or Markdown",
     "upgrade": "check, test and compare two stacks, for one verdict",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+from pytest_vllm_guard.core import numbers
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.deployment import commands, texts
 from pytest_vllm_guard.deployment.description import ServeCommand
@@ -12,6 +13,7 @@ from pytest_vllm_guard.deployment.screening import screen
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.hardware.targets import GPU_OPTION
 from pytest_vllm_guard.report.files import ReportFiles
+from pytest_vllm_guard.report.measured.judging import Limits
 
 _FILE = (
     "a script, Kubernetes manifests, a compose file, a systemd unit, a Dockerfile or vLLM's YAML; "
@@ -29,8 +31,30 @@ def add_report_options(parser: argparse.ArgumentParser) -> None:
 def cleared_report_files(options: argparse.Namespace, *inputs: str | Path | None) -> ReportFiles:
     """Call this first, so that no earlier report outlives a command that fails."""
     files = ReportFiles(options.html, options.markdown)
-    files.clear(getattr(options, "json", None), inputs=[Path(each) for each in inputs if each])
+    read = [Path(each) for each in (*inputs, getattr(options, "prompts", None)) if each]
+    files.clear(getattr(options, "json", None), inputs=read)
     return files
+
+
+def add_limits(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--slower",
+        type=numbers.above_zero,
+        default=Limits.slower_percent,
+        metavar="PERCENT",
+        help="how much longer a measured server may take (default: %(default)g)",
+    )
+    parser.add_argument(
+        "--floor",
+        type=numbers.above_zero,
+        default=Limits.floor,
+        metavar="NATS",
+        help="measured answers that differ by less are always the same (default: %(default)g)",
+    )
+
+
+def limits_of(options: argparse.Namespace) -> Limits:
+    return Limits(options.floor, options.slower)
 
 
 def add_gpu_class(parser: argparse.ArgumentParser) -> None:

@@ -17,10 +17,13 @@ def main(words: list[str]) -> int:
     parser.add_argument("old", type=Path, metavar="OLD.json")
     parser.add_argument("new", type=Path, metavar="NEW.json")
     arguments.add_report_options(parser)
+    arguments.add_limits(parser)
     options = parser.parse_args(words)
     gc.disable()  # a record has no reference cycles, and searching a large one is slow
     files = arguments.cleared_report_files(options, options.old, options.new)
-    verdict = compare(RunRecord.read(options.old), RunRecord.read(options.new))
+    verdict = compare(
+        RunRecord.read(options.old), RunRecord.read(options.new), arguments.limits_of(options)
+    )
     files.write(verdict)
     terminal.show(terminal.in_full(verdict))
     return verdict.status

@@ -51,6 +51,7 @@ HOST_ONLY = Evidence(
     "passed, host-only: no numbers checked",
     "In a host-only case no kernel ran: its plan and launches were audited, and no numbers were.",
 )
+MEASURED = Evidence("measured", 2, None, "compared", "passed, on a live server")
 KINDS = {
     kind.name: kind
     for kind in (
@@ -74,6 +75,7 @@ KINDS = {
             "In a rehearsed case the real GPU engine ran on a simulated GPU: its launches and "
             "memory were audited, and no numbers were.",
         ),
+        MEASURED,
         HOST_ONLY,
     )
 }

@@ -18,6 +18,12 @@ def work(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is no number from 0 up")
 
 
+def above_zero(text: str) -> float:
+    with contextlib.suppress(argparse.ArgumentTypeError):
+        return positive_seconds(text.removesuffix("%"))
+    raise argparse.ArgumentTypeError(f"{text!r} is no number above 0")
+
+
 def positive_seconds(text: str) -> float:
     with contextlib.suppress(argparse.ArgumentTypeError):
         if seconds := limit_seconds(text):

@@ -35,17 +35,7 @@ class Start:
         cls, module: str, command: ServeCommand, gpu: GpuTarget, ours: Mapping[str, str]
     ) -> Start:
         """`ours` has the variables that put a process on this GPU."""
-        given = {
-            name: command.local(value)
-            for name, value in command.variables.items()
-            if _is_passed_on(name, command)
-        }
-        outside = variables_outside()
-        for name in filter(lambda each: each.startswith(_PASSED_ON), command.unset_variables):
-            outside.pop(name, None)
-        variables = {**outside, **given, **ours, "PYTHONSAFEPATH": "1"}
-        if "VLLM_LOGGING_CONFIG_PATH" in given:  # that file and its logs belong to the server
-            variables["VLLM_LOGGING_CONFIG_PATH"] = ""
+        variables = variables_for(command, ours)
         folder = command.folder if os.path.isdir(command.folder) else None  # noqa: PTH112
         if not gpu.simulated:
             variables |= compatibility_variables(variables, folder)
@@ -54,6 +44,21 @@ class Start:
 
     def words(self, output: Path) -> list[str]:
         return [sys.executable, "-c", _START.format(self.module), str(output)]
+
+
+def variables_for(command: ServeCommand, ours: Mapping[str, str]) -> dict[str, str]:
+    given = {
+        name: command.local(value)
+        for name, value in command.variables.items()
+        if _is_passed_on(name, command)
+    }
+    outside = variables_outside()
+    for name in filter(lambda each: each.startswith(_PASSED_ON), command.unset_variables):
+        outside.pop(name, None)
+    variables = {**outside, **given, **ours, "PYTHONSAFEPATH": "1"}
+    if "VLLM_LOGGING_CONFIG_PATH" in given:  # that file and its logs belong to the server
+        variables["VLLM_LOGGING_CONFIG_PATH"] = ""
+    return variables
 
 
 def notes_on_variables(command: ServeCommand) -> list[str]:

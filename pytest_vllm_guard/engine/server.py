@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import socket
 import subprocess
@@ -13,7 +14,7 @@ from collections.abc import Sequence
 
 import psutil
 
-from pytest_vllm_guard.core.errors import NotChecked, StartFailed
+from pytest_vllm_guard.core.errors import CheckFailed, NotChecked, StartFailed
 from pytest_vllm_guard.core.evidence import Check
 from pytest_vllm_guard.isolation.processes import command_of, descendants, send_signal
 from pytest_vllm_guard.live.client import ServerClient
@@ -30,11 +31,13 @@ class Server(ServerClient):
         variables: dict[str, str],
         is_exact: bool,
         why_no_worker: str | None = None,
+        folder: str | None = None,
+        api_key: str | None = None,
     ) -> None:
         """`arguments` follow `vllm serve`. Call `await_ready` next, and `stop` in any case."""
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        super().__init__(f"http://127.0.0.1:{port}")
+        super().__init__(f"http://127.0.0.1:{port}", api_key)
         self.is_exact = is_exact
         """This is true if its tokens must match the reference's."""
         self.is_spoiled = False
@@ -48,12 +51,13 @@ class Server(ServerClient):
         self.process = subprocess.Popen(
             [*command, "--host", "127.0.0.1", "--port", str(port)],
             env={**os.environ, **variables},
+            cwd=folder,
             stdout=self._log,
             stderr=self._log,
         )
 
-    def await_ready(self) -> None:
-        """Waits for /health. Only the test's limit bounds this, as it excludes compile time."""
+    def await_ready(self, seconds: float = math.inf) -> None:
+        """Waits for /health. A test sets no limit here, as its own excludes compile time."""
         __tracebackhide__ = True
         self.checks.add("start")
         while self.health() != 200:
@@ -61,6 +65,8 @@ class Server(ServerClient):
             if (status := self.process.poll()) is not None:
                 cause = first_exception(self.log())
                 raise StartFailed(status, cause, time.monotonic() - self._started)
+            if time.monotonic() - self._started > seconds:
+                raise CheckFailed("start", f"the server had not come up after {seconds:g} s")
             time.sleep(_POLL_SECONDS)
         self.processes()
 

@@ -5,10 +5,13 @@ from __future__ import annotations
 import contextlib
 import http.client
 import json
+import math
+import ssl
 import time
 import urllib.error
 import urllib.request
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 from prometheus_client import Metric
@@ -32,6 +35,10 @@ _SAMPLES = {
     "prefix_cache_hits_total": "cache_hits",
     "kv_cache_usage_perc": "kv_usage",
     "num_preemptions_total": "preemptions",
+    "spec_decode_num_accepted_tokens_total": "accepted_drafts",
+    "request_success_total": "finished",
+    "engine_sleep_state": "asleep",
+    "num_requests_waiting_by_reason": "waiting_for_room",
 }
 
 
@@ -40,27 +47,46 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
         return None
 
 
-# Only the address that we were given is contacted, and sees the key.
-_OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}), _NoRedirects)
-
-
 class RequestFailed(Exception):
     """The server answered with an error, or not at all."""
 
-    def __init__(self, message: str, status: int | None = None, timed_out: bool = False) -> None:
+    def __init__(
+        self, message: str, status: int | None = None, timed_out: bool = False, body: str = ""
+    ) -> None:
         super().__init__(message)
-        self.status, self.timed_out = status, timed_out
+        self.status, self.timed_out, self.body = status, timed_out, body
 
 
 def _metrics_of(samples: list[Sample]) -> Metrics:
-    sums = dict.fromkeys(_SAMPLES.values(), 0.0)
+    sums = defaultdict(float, dict.fromkeys(_SAMPLES.values(), 0.0))
+    del sums["waiting_for_room"]  # older releases do not say
     for sample in samples:
-        sums[_SAMPLES[sample.name.removeprefix("vllm:")]] += sample.value
+        if not math.isfinite(sample.value):  # it would differ from itself, and pass for progress
+            raise RequestFailed(f"{sample.value} as the value of {sample.name}", 200)
+        name = _SAMPLES[sample.name.removeprefix("vllm:")]
+        if name == "asleep":
+            sums[name] += sample.labels.get("sleep_state") == "awake" and not sample.value
+        elif name != "waiting_for_room" or sample.labels.get("reason") == "capacity":
+            sums[name] += sample.value
     return Metrics(**sums)
 
 
 def _quoted(text: str) -> str:
     return repr(fit_to_show(text[:MIB])[:_LONGEST_QUOTE])
+
+
+def _too_long() -> RequestFailed:
+    return RequestFailed(f"a reply past the limit of {_LONGEST_REPLY // MIB} MiB", 200)
+
+
+def _decoded(text: str) -> Any:
+    try:
+        value = json.loads(text)
+    except (RecursionError, ValueError):
+        raise RequestFailed(f"a reply that is not JSON: {_quoted(text)}", 200, body=text) from None
+    if isinstance(value, dict) and value.get("error"):  # a stream has sent its status long before
+        raise RequestFailed(f"an error within its reply: {_quoted(text)}", 500, body=text)
+    return value
 
 
 def _body_of(response: http.client.HTTPResponse, deadline: float) -> str:
@@ -69,7 +95,7 @@ def _body_of(response: http.client.HTTPResponse, deadline: float) -> str:
     while piece := response.read1(MIB):
         body += piece
         if len(body) > _LONGEST_REPLY:
-            raise RequestFailed(f"a reply past the limit of {_LONGEST_REPLY // MIB} MiB", 200)
+            raise _too_long()
         if time.monotonic() > deadline:
             raise TimeoutError("timed out")
     return body.decode(errors="replace")
@@ -77,20 +103,36 @@ def _body_of(response: http.client.HTTPResponse, deadline: float) -> str:
 
 class ServerClient:
     def __init__(
-        self, url: str, api_key: str | None = None, probe_seconds: float = PROBE_SECONDS
+        self,
+        url: str,
+        api_key: str | None = None,
+        probe_seconds: float = PROBE_SECONDS,
+        trust: ssl.SSLContext | None = None,
     ) -> None:
         self.url = url
+        # Only the address that we were given is contacted, and sees the key.
+        self._opener = urllib.request.build_opener(
+            urllib.request.ProxyHandler({}),
+            _NoRedirects,
+            urllib.request.HTTPSHandler(context=trust),
+        )
         self._probe_seconds = probe_seconds
         self._headers = {"Content-Type": "application/json"}
         self._headers |= {"Authorization": f"Bearer {api_key}"} if api_key else {}
 
+    def reply_to(self, path: str, extra_seconds: float = 0) -> tuple[int | None, Any]:
+        """Returns the status of a probe, and its JSON if it has any."""
+        try:
+            status, text = 200, self._fetch(path, None, self._probe_seconds + extra_seconds)
+        except RequestFailed as error:
+            status, text = error.status or 0, error.body
+        with contextlib.suppress(RecursionError, ValueError):
+            return status or None, json.loads(text)
+        return status or None, None
+
     def health(self) -> int | None:
         """Returns the HTTP status of /health. A 200 means only that no error has been recorded."""
-        try:
-            self._fetch("/health", None, self._probe_seconds)
-        except RequestFailed as error:
-            return error.status
-        return 200
+        return self.reply_to("/health")[0]
 
     def metrics(self) -> Metrics | None:
         """Returns the sums over all engines, or None if /metrics cannot be read."""
@@ -109,6 +151,10 @@ class ServerClient:
     def metric_names(self) -> list[str]:
         names = {family.name.removesuffix("_created") for family in self._families("vllm:")}
         return sorted(name for name in names if name.startswith("vllm:"))
+
+    def cache_settings(self) -> dict[str, str]:
+        families = self._families("vllm:cache_config_info")
+        return next((each.labels for family in families for each in family.samples), {})
 
     def _samples(self) -> list[Sample]:
         wanted = tuple(f"vllm:{name}" for name in _SAMPLES)
@@ -141,17 +187,46 @@ class ServerClient:
         except (LookupError, RecursionError, TypeError, ValueError):
             raise RequestFailed(f"a reply with no tokens: {_quoted(reply)}") from None
 
+    def ask(self, path: str, body: object, timeout: float) -> Any:
+        """Posts `body` as JSON, or gets the path if that is None. Returns the reply's JSON."""
+        return _decoded(
+            self._fetch(path, None if body is None else json.dumps(body).encode(), timeout)
+        )
+
+    def stream(self, path: str, body: object, timeout: float) -> Iterator[Any]:
+        """Yields the JSON of each event of a streamed reply, as it comes."""
+        deadline, room = time.monotonic() + timeout, _LONGEST_REPLY
+        with self._opened(path, json.dumps(body).encode(), timeout) as response:
+            while (line := response.readline(MIB)).strip() != b"data: [DONE]":
+                if not line:
+                    raise ConnectionError("the stream ended early")
+                if time.monotonic() > deadline:
+                    raise TimeoutError("timed out")
+                if (room := room - len(line)) < 0:
+                    raise _too_long()
+                if line.startswith(b"data:"):
+                    yield _decoded(line.removeprefix(b"data:").decode(errors="replace"))
+
     def _fetch(self, path: str, body: bytes | None, timeout: float) -> str:
-        request = urllib.request.Request(self.url + path, body, self._headers)
         deadline = time.monotonic() + timeout
+        with self._opened(path, body, timeout) as response:
+            return _body_of(response, deadline)
+
+    @contextlib.contextmanager
+    def _opened(
+        self, path: str, body: bytes | None, timeout: float
+    ) -> Iterator[http.client.HTTPResponse]:
+        request = urllib.request.Request(self.url + path, body, self._headers)
         try:
-            with _OPENER.open(request, timeout=timeout) as response:
-                return _body_of(response, deadline)
+            with self._opener.open(request, timeout=timeout) as response:
+                yield response
         except urllib.error.HTTPError as error:
             text = ""
             with error, contextlib.suppress(OSError, http.client.HTTPException):
                 text = error.read1(MIB).decode(errors="replace")
-            raise RequestFailed(f"HTTP {error.code}: {_quoted(text)}", error.code) from error
+            raise RequestFailed(
+                f"HTTP {error.code}: {_quoted(text)}", error.code, body=text
+            ) from error
         except (OSError, http.client.HTTPException) as error:
             reason = getattr(error, "reason", error)
             # Only a timeout after the connection was accepted shows that a server is there.

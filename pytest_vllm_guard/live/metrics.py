@@ -17,3 +17,9 @@ class Metrics:
     cache_hits: float
     kv_usage: float = 0.0
     preemptions: float = 0.0
+    accepted_drafts: float = 0.0
+    finished: float = 0.0
+    """This counts the requests that have ended."""
+    asleep: float = 0.0
+    waiting_for_room: float | None = None
+    """The other waiting requests wait for a transfer, a grammar or their own next input."""

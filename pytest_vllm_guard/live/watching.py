@@ -7,8 +7,10 @@ import time
 from collections.abc import Callable
 
 from pytest_vllm_guard.core.errors import SetupError, Status
+from pytest_vllm_guard.live.addresses import why_unusable
 from pytest_vllm_guard.live.client import RequestFailed, ServerClient
 from pytest_vllm_guard.live.metrics import Metrics
+from pytest_vllm_guard.live.readiness import DEAD, FAILED, READY, SILENT, SLEEPING, Prober
 from pytest_vllm_guard.live.watchdog import Watchdog
 
 Outcome = tuple[Status, str]
@@ -16,6 +18,7 @@ Outcome = tuple[Status, str]
 _POLL_SECONDS = 1.0
 _PRESSURE = 0.9
 _WARNING_SECONDS = 300.0
+_DOWN = {DEAD: "the engine is dead", FAILED: "the engine cannot run its model"}
 
 
 class Watch:
@@ -23,6 +26,7 @@ class Watch:
         self, server: ServerClient, stall_seconds: float, warn: Callable[[str], None]
     ) -> None:
         self._server, self._stall_seconds, self._warn = server, stall_seconds, warn
+        self._prober = Prober(server, stall_seconds)
         self._watchdogs: dict[str, Watchdog] = {}
         self._queues: dict[str, Watchdog] = {}
         self._latest: dict[str, Metrics] = {}
@@ -40,28 +44,37 @@ class Watch:
         return outcome or self._conclude()
 
     def _poll(self) -> Outcome | None:
-        is_first, self._has_polled = not self._has_polled, True
-        try:
-            engines = self._server.engines()
-            if not engines:
-                raise RequestFailed("none of vLLM's metrics", 200)
-        except RequestFailed as failure:
-            if is_first and not failure.timed_out:
-                raise SetupError(_why_unwatchable(self._server.url, failure)) from None
-            self._failure = failure
-            self._watchdogs.clear()  # it may be restarting
+        engines = self._scrape()
+        state = self._prober.poll().state
+        if state in _DOWN:
+            return Status.FOUND, f"DOWN: /health_generate says that {_DOWN[state]}."
+        if engines is None:
             silence = time.monotonic() - self._answered
-            if silence < self._stall_seconds:
+            if silence < self._stall_seconds or state in (READY, SLEEPING):
                 return None
-            return Status.FOUND, f"DOWN: /metrics has given {failure} for {silence:.0f} s."
-        self._answered, self._failure = time.monotonic(), None
+            return Status.FOUND, f"DOWN: /metrics has given {self._failure} for {silence:.0f} s."
+        # If /metrics has just answered, this error is the server's own, and not a proxy's.
+        if (health := self._server.health()) in (500, 503) and self._server.health() == health:
+            return Status.FOUND, f"DOWN: /health says {health}, so the engine is dead."
         stalls = [text for name, metrics in engines.items() if (text := self._judge(name, metrics))]
         self._latest = engines
         if not stalls:
             return None
-        health = self._server.health()
         says = f"says {health}" if health else "does not answer"
         return Status.FOUND, f"STALLED: {'; '.join(stalls)}. /health {says}."
+
+    def _scrape(self) -> dict[str, Metrics] | None:
+        is_first, self._has_polled = not self._has_polled, True
+        try:
+            if not (engines := self._server.engines()):
+                raise RequestFailed("none of vLLM's metrics", 200)
+        except RequestFailed as failure:
+            if is_first and not failure.timed_out and (failure.status or 0) < 500:
+                raise SetupError(why_unusable(self._server.url, "/metrics", failure)) from None
+            self._failure = failure
+            return None
+        self._answered, self._failure = time.monotonic(), None
+        return engines
 
     def _judge(self, name: str, metrics: Metrics) -> str | None:
         now, last = self._answered, self._latest.get(name)
@@ -72,24 +85,42 @@ class Watch:
                 f"is under KV pressure: its cache is {metrics.kv_usage:.0%} full and preemptions "
                 f"are rising, to {metrics.preemptions:.0f}; lower --max-num-seqs, or add capacity",
             )
-        # A queue is no stall: requests also wait for a stream's next chunk or a remote prefill.
-        is_queued = metrics.waiting > 0 and not metrics.running
-        if (
-            self._queues.setdefault(name, Watchdog(now)).stalled_for(now, metrics, is_queued)
-            >= self._stall_seconds
-        ):
+        is_awake = not self._is_asleep(name, metrics)
+        is_queued = is_awake and metrics.waiting > 0 and not metrics.running
+        queue = self._queues.setdefault(name, Watchdog(now))
+        # Requests also wait for a stream's next input or a remote prefill, which is no stall.
+        is_blocked = is_queued and (
+            metrics.kv_usage >= _PRESSURE
+            if metrics.waiting_for_room is None
+            else metrics.waiting_for_room > 0
+        )
+        if queue.stalled_for(now, metrics, is_queued) >= self._stall_seconds and not is_blocked:
             self._warn_once(
                 name, "queue", f"runs nothing, while {metrics.waiting:.0f} requests wait"
             )
+        is_silent = self._prober.latest.of(name) == SILENT
+        has_work = is_awake and (metrics.running > 0 or is_blocked or is_silent)
         seconds = self._watchdogs.setdefault(name, Watchdog(now)).stalled_for(
-            now, metrics, metrics.running > 0
+            now, metrics, has_work
         )
         if seconds < self._stall_seconds:
             return None
         return (
-            f"engine {name} has {metrics.running:.0f} running and made no progress for "
-            f"{seconds:.0f} s"
+            f"engine {name} {self._state(name, metrics)} and made no progress for {seconds:.0f} s"
         )
+
+    def _is_asleep(self, name: str, metrics: Metrics) -> bool:
+        return bool(metrics.asleep) or self._prober.latest.of(name) == SLEEPING
+
+    def _state(self, name: str, metrics: Metrics) -> str:
+        if self._is_asleep(name, metrics):
+            return "is asleep or paused"
+        if metrics.running:
+            return f"has {metrics.running:.0f} running"
+        if metrics.waiting:
+            return f"has {metrics.waiting:.0f} waiting, with none running"
+        is_silent = self._prober.latest.of(name) == SILENT
+        return "has not answered /health_generate" if is_silent else "is idle"
 
     def _warn_once(self, engine: str, topic: str, text: str) -> None:
         if self._answered - self._warned.get((engine, topic), -math.inf) > _WARNING_SECONDS:
@@ -97,30 +128,12 @@ class Watch:
             self._warn(f"Warning: engine {engine} {text}.")
 
     def _conclude(self) -> Outcome:
-        if self._failure:
+        if self._failure and not (self._latest and self._server.health() == 200):
             return Status.NOT_CHECKED, f"Not checked: at the end, /metrics gave {self._failure}."
-        if (health := self._server.health()) and health >= 500:
-            return Status.FOUND, f"DOWN: /health says {health}."
         if stuck := [name for name, each in self._watchdogs.items() if not each.has_seen_progress]:
             return Status.NOT_CHECKED, (
                 f"Not checked: engine {', '.join(stuck)} made no progress, but the watch was too "
                 "short to call that a stall; make --for longer than --stall-after."
             )
-        states = (
-            f"engine {name} {f'has {each.running:.0f} running' if each.running else 'is idle'}"
-            for name, each in self._latest.items()
-        )
+        states = (f"engine {name} {self._state(name, each)}" for name, each in self._latest.items())
         return Status.NOTHING_FOUND, f"No stall: {'; '.join(states)}."
-
-
-def _why_unwatchable(url: str, failure: RequestFailed) -> str:
-    if failure.status in (401, 403):
-        return f"{url} refused us with HTTP {failure.status}; put its key in VLLM_API_KEY"
-    if failure.status is None:
-        return (
-            f"{url} is unreachable: {failure}; check the address, and that the server has started"
-        )
-    if 300 <= failure.status < 400:
-        return f"{url} redirects, and only the address given is contacted; give the server's own"
-    got = failure if failure.status == 200 else f"HTTP {failure.status}"
-    return f"{url} is no vLLM server, or has --disable-log-stats: its /metrics gives {got}"

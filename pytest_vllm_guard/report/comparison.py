@@ -13,9 +13,12 @@ from pytest_vllm_guard.report.changes import changes_between
 from pytest_vllm_guard.report.decision import decide
 from pytest_vllm_guard.report.failures import fails_as_before, is_broken
 from pytest_vllm_guard.report.green import cases
+from pytest_vllm_guard.report.measured import judging
+from pytest_vllm_guard.report.measured.results import passed
 from pytest_vllm_guard.report.reach import Reach
 from pytest_vllm_guard.report.record import (
     CHECK_PREFIX,
+    MEASURE_PREFIX,
     REHEARSAL_PREFIX,
     Result,
     RunRecord,
@@ -44,8 +47,12 @@ _TONES = {
 _GIVEN = tuple(CHECK_PREFIX + start for start in ("-", "VLLM_", MISSING))
 
 
-def compare(old: RunRecord, new: RunRecord) -> Verdict:
+def compare(old: RunRecord, new: RunRecord, limits: judging.Limits | None = None) -> Verdict:
     """If the new run rehearsed a deployment, only the cases that it reaches are judged."""
+    measured = judging.judge(old.measurement, new.measurement, limits or judging.Limits())
+    standard = [passed(each.id.removeprefix(MEASURE_PREFIX)) for each in measured.results]
+    old = replace(old, results=old.results + standard)
+    new = replace(new, results=new.results + measured.results)
     after = {result.id: result for result in new.results}
     before = _to_be_matched(old, new)
     names = list(before | after)
@@ -61,14 +68,16 @@ def compare(old: RunRecord, new: RunRecord) -> Verdict:
     on_both -= {result.id for result in sorted_out[BROKEN]}
     judged = [result for result in new.results if result.id not in unreached]
     found, gaps = _found(sorted_out, new), list(_gaps(old, new, judged, on_both, sorted_out))
+    gaps += measured.gaps
     verdict = Verdict(
         green.status_of(found, gaps),
         " ".join(found) or _nothing_found(len(on_both), gaps, new.has_rehearsal),
         {"Old": old, "New": new},
-        list(_caveats(old, new, sections)),
+        [*_caveats(old, new, sections), *measured.caveats],
         sections,
-        changes_between(old, new),
+        changes_between(old, new) + measured.changes,
         gaps,
+        plots=measured.plots,
     )
     if new.has_rehearsal:
         others = _sort_out([name for name in names if name in unreached], before, after, new)

@@ -13,7 +13,7 @@ from pytest_vllm_guard.deployment.description import Deployment, LayerKind
 from pytest_vllm_guard.deployment.manifest import KernelUse, Rehearsal
 from pytest_vllm_guard.kernels.attention.case import VLLM_BACKENDS
 from pytest_vllm_guard.report.green import cases
-from pytest_vllm_guard.report.record import Result, RunRecord
+from pytest_vllm_guard.report.record import MEASURE_PREFIX, Result, RunRecord
 from pytest_vllm_guard.report.verdict import Closer, Part
 
 NUMBERS = "numbers checked"
@@ -46,6 +46,7 @@ class _Coverage:
         self._deployment: Deployment = record.deployment
         self._rehearsal = record.deployment.rehearsal or Rehearsal()
         self._own = [each for each in judged if each.of_deployment and each.case]
+        self._measured = [each for each in judged if each.id.startswith(MEASURE_PREFIX)]
         gpu = record.gpus.get(record.deployment.gpu_class)
         self._is_real = gpu is not None and not gpu["simulated"]
         self._rehearse = Closer(
@@ -70,6 +71,20 @@ class _Coverage:
         if settings.get("cuda_graphs") != "NONE":
             yield self._graphs()
         yield self._scheduling()
+        yield self._whole_model()
+
+    def _whole_model(self) -> Part:
+        name = "answers, speed"
+        compared = [each for each in self._measured if each.is_checked and "[" in each.id]
+        if any("answers[" in each.id for each in compared):
+            basis = f"Both servers ran with the real weights, in {cases(len(compared))}."
+            return Part(name, NUMBERS, basis)
+        closer = Closer(
+            "vllm-guard measure URL --json=new.json",
+            "Do the same for the old server, and compare the two records. This checks the whole "
+            "model with its real weights and every kernel.",
+        )
+        return Part(name, UNCHECKED, "They need the real weights and GPUs.", closer)
 
     def _part(self, name: str, level: str, basis: str) -> Part:
         is_open = level in (HOST_SIDE, UNCHECKED) and not self._is_real

@@ -17,6 +17,7 @@ from pytest_vllm_guard.report.changes import (
     differences,
     texts_only_in,
 )
+from pytest_vllm_guard.report.measured.judging import SPEED
 from pytest_vllm_guard.report.record import RunRecord
 from pytest_vllm_guard.report.verdict import ABSENT, PRESENT, Changes
 
@@ -48,6 +49,7 @@ def sort_out(old: RunRecord, new: RunRecord, changes: list[Changes]) -> Sorted:
     its_own = [
         _how_it_runs(before, after),
         *_kernels(before.rehearsal, after.rehearsal),
+        by_title.pop(SPEED, Changes(SPEED, [])),
         relied_on,
         by_title.pop(METRICS_GONE, Changes(METRICS_GONE, [])),
         Changes(NEW_WARNINGS, _new_texts(_warnings(before), _warnings(after)), are_sentences=True),

@@ -20,10 +20,12 @@ from pytest_vllm_guard.deployment.description import Deployment
 from pytest_vllm_guard.deployment.manifest import Rehearsal
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.known_bugs.bug import is_rehearsal
+from pytest_vllm_guard.live.measurement import Measurement
 
 FORMAT_VERSION = 1
 CHECK_PREFIX = "check::"
 REHEARSAL_PREFIX = "rehearsal::"
+MEASURE_PREFIX = "measure::"
 WHOLE_REHEARSAL = f"{REHEARSAL_PREFIX}the whole"
 
 _MOST_BYTES = 512 * MIB
@@ -120,6 +122,7 @@ class RunRecord:
     """Where suites followed `check`, this many of the selected tests are theirs."""
     options: dict[str, str] | None = None
     """These are pytest's options that can change a result. A resumed run must have the same."""
+    measurement: Measurement | None = None
 
     @classmethod
     def begin(
@@ -226,6 +229,7 @@ def merge(records: Sequence[RunRecord]) -> RunRecord:
         merged.results += record.results
         merged.leaks += record.leaks
         merged.gpus |= record.gpus
+        merged.measurement = merged.measurement or record.measurement
         merged.deployments = record.deployments | merged.deployments
         for name, bug in record.known_bugs.items():
             if bug.status == "present" or name not in merged.known_bugs:

@@ -10,6 +10,8 @@ from pytest_vllm_guard.report import manifests, screen
 from pytest_vllm_guard.report.changes import SETTINGS, VERSIONS
 from pytest_vllm_guard.report.failures import what_happened
 from pytest_vllm_guard.report.green import cases
+from pytest_vllm_guard.report.measured.judging import SPEED
+from pytest_vllm_guard.report.measured.speed import figures_of
 from pytest_vllm_guard.report.record import REHEARSAL_PREFIX, RunRecord
 from pytest_vllm_guard.report.verdict import (
     ABSENT,
@@ -50,6 +52,7 @@ def in_full(verdict: Verdict) -> Iterator[str]:
         yield f"  Evidence: {describe_evidence(record)}"
     if len(verdict.runs) == 1:
         yield from describe_rehearsals(*verdict.runs.values())
+        yield from _describe_speed(*verdict.runs.values())
     for section in verdict.sections:
         yield f"\n{section.title}: {cases(section.count)}"
         for cause in section.causes[:_MOST_CAUSES]:
@@ -119,6 +122,12 @@ def closing(verdict: Verdict) -> Iterator[str]:
     yield from (f"Note: {caveat}" for caveat in verdict.caveats)
     yield from (f"Gap: {gap}" for gap in verdict.gaps)
     yield f"Verdict: {verdict.headline}"
+
+
+def _describe_speed(record: RunRecord) -> Iterator[str]:
+    if record.measurement and (figures := figures_of(record.measurement)):
+        yield f"\n{SPEED}:"
+        yield from (f"  {', '.join(name):<36}{figure}" for name, figure in figures.items())
 
 
 def describe_rehearsals(record: RunRecord) -> Iterator[str]:

@@ -12,6 +12,8 @@ from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM
 from pytest_vllm_guard.report import green
 from pytest_vllm_guard.report.failures import cause_of, what_happened
 from pytest_vllm_guard.report.green import cases
+from pytest_vllm_guard.report.measured import speed
+from pytest_vllm_guard.report.plots import Plot
 from pytest_vllm_guard.report.record import Result, RunRecord
 
 PRESENT, ABSENT = "present", "absent"
@@ -126,6 +128,7 @@ class Verdict:
     """Each says why too little was checked for a green verdict."""
     decision: Decision | None = None
     """A comparison has this if the new run rehearsed a deployment, or tried to."""
+    plots: list[Plot] = field(default_factory=list)
 
 
 def bug_name(bug_id: str) -> str:
@@ -186,12 +189,15 @@ def describe_unreached(decision: Decision) -> str:
 
 def judge_run(record: RunRecord) -> Verdict:
     failed, gaps = green.failures(record), green.gaps_of(record)
+    gaps += record.measurement.doubts("server") if record.measurement else []
     checked = sum(result.is_checked for result in record.results)
     if failed:
         headline = f"{cases(len(failed))} failed, of {checked:,} checked."
     elif gaps:
         headline = "Nothing failed, but not all that is needed was checked."
         headline = headline if checked else green.NOTHING_CHECKED
+    elif record.measurement and not record.gpus:
+        headline = "The server was measured. `compare` judges this record beside another."
     else:
         headline = f"Nothing failed, of {cases(checked)} checked."
     expected = [result for result in record.results if result.outcome == "xfailed"]
@@ -206,7 +212,8 @@ def judge_run(record: RunRecord) -> Verdict:
         green.status_of(failed, gaps),
         headline,
         {"Run": record},
-        caveats=[],
+        caveats=list(record.measurement.notes) if record.measurement else [],
         sections=[each for each in sections if each.causes],
         gaps=[gap for gap in gaps if gap != headline],
+        plots=list(speed.plots_of({"Run": record.measurement})) if record.measurement else [],
     )

@@ -15,6 +15,7 @@ from pytest_vllm_guard.core.suites import SUITES, WITHOUT_REHEARSALS, WITHOUT_TH
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.hardware.targets import gpu_options
 from pytest_vllm_guard.report.comparison import compare
+from pytest_vllm_guard.report.measured.judging import Limits
 from pytest_vllm_guard.report.record import RunRecord, merge
 from pytest_vllm_guard.report.verdict import Verdict
 from pytest_vllm_guard.upgrade.stacks import Stack
@@ -33,6 +34,8 @@ class Plan:
     deployment: list[str]
     """These arguments give `rehearse` the command line, if there is one."""
     folder: Path
+    measuring: list[str] | None = None
+    """These are further options of `measure`, or None if the servers are not to be measured."""
 
     def steps(self, side: str) -> list[Step]:
         stack, gpu = self.stacks[side], self.gpu
@@ -49,6 +52,10 @@ class Plan:
             path = self.folder / f"{side}-{suite}.json"
             arguments = ["run", suite, *options, f"--guard-json={path}"]
             steps.append(Step(f"{title} {suite} suite", stack, arguments, path))
+        if self.measuring is not None:
+            path = self.folder / f"{side}-measure.json"
+            arguments = ["measure", "--start", f"--json={path}", *self.measuring, *self.deployment]
+            steps.append(Step(f"{title} measurement", stack, arguments, path))
         return steps
 
     def record_path(self, side: str) -> Path:
@@ -74,8 +81,9 @@ class Plan:
                 f"another upgrade is writing to {self.folder}; wait, or choose --out"
             ) from None
 
-    def verdict(self) -> Verdict:
-        verdict = compare(*map(self._merged, self.stacks))
+    def verdict(self, limits: Limits | None = None) -> Verdict:
+        old, new = map(self._merged, self.stacks)
+        verdict = compare(old, new, limits)
         unfinished = [
             step for side in self.stacks for step in self.steps(side) if not step.is_done()
         ]

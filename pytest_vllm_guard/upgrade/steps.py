@@ -69,7 +69,7 @@ class _Running:
             [*step.stack.command, *step.arguments],
             env=step.stack.variables,
             # A deployment has the user's paths. A suite's server must not import from their folder.
-            cwd=None if step.arguments[0] in ("check", "rehearse") else step.path.parent,
+            cwd=step.path.parent if step.arguments[0] == "run" else None,
             stdin=subprocess.DEVNULL,
             stdout=self.relay.file,
             stderr=subprocess.STDOUT,

@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch
 import xgrammar
+from triton.runtime.interpreter import InterpretedFunction
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.attention.backends import triton_attn
 from vllm.v1.worker import gpu_worker, utils
@@ -17,6 +18,7 @@ from pytest_vllm_guard.simulator.cpu_platform import attention, streams
 from pytest_vllm_guard.simulator.triton import interpreter
 
 _DEFAULT_KV_BYTES = 32 << 20
+_LOOPS_OVER_THE_VOCABULARY = ("_topk_log_softmax_kernel", "_ranks_kernel")
 
 streams.install()
 interpreter.prepare_for_cpu_tensors()
@@ -32,6 +34,18 @@ def _apply_bitmask_to_rows(*tensors: torch.Tensor, indices: Any = None, **option
 
 
 xgrammar.apply_token_bitmask_inplace = _apply_bitmask_to_rows
+_interpret = InterpretedFunction.run
+
+
+def _interpret_in_wide_blocks(kernel: Any, *arguments: Any, **options: Any) -> Any:
+    """The interpreter's time goes by blocks, and a real model's vocabulary has many."""
+    if kernel.fn.__name__ in _LOOPS_OVER_THE_VOCABULARY:
+        size = dict(zip(kernel.arg_names, arguments, strict=False)).get("vocab_size", 0)
+        options["BLOCK_SIZE"] = max(options["BLOCK_SIZE"], 1 << size.bit_length())
+    return _interpret(kernel, *arguments, **options)
+
+
+InterpretedFunction.run = _interpret_in_wide_blocks
 
 
 class CpuWorker(gpu_worker.Worker):  # type: ignore[misc]

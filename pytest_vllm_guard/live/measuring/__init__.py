@@ -1,0 +1,1 @@
+"""Records a live server's answers, its speed and the shape of its replies."""

@@ -1,0 +1,55 @@
+"""Notes which fields the completion and chat APIs reply with, streamed or not."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from pytest_vllm_guard.live.client import RequestFailed
+from pytest_vllm_guard.live.measurement import Measurement
+from pytest_vllm_guard.live.measuring.session import COMPLETIONS, Session
+
+NULL = "null"
+
+_QUESTION = "Name three things that a ship may carry."
+_REQUESTS: dict[str, tuple[str, dict[str, Any]]] = {
+    "completion": (COMPLETIONS, {"prompt": _QUESTION, "logprobs": 1}),
+    "chat": (
+        "/v1/chat/completions",
+        {"messages": [{"role": "user", "content": _QUESTION}], "logprobs": True, "top_logprobs": 1},
+    ),
+}
+_TYPES = {type(None): NULL, bool: "boolean", str: "string", dict: "object", list: "array"}
+_KEYED_BY_TOKEN = "choices[].logprobs.top_logprobs[]"
+
+
+def note_all(session: Session, measurement: Measurement) -> Iterator[str]:
+    for name, (path, request) in _REQUESTS.items():
+        yield f"a {name}"
+        body = {**request, "max_tokens": 3}
+        try:
+            measurement.shapes[name] = _shape_of([session.ask(path, body)])
+        except RequestFailed as failure:
+            if name != "chat" or failure.status not in (400, 404):  # as with no chat template
+                raise
+            measurement.notes.append(f"The server has no chat API: it gave {failure}.")
+            continue
+        measurement.shapes[f"streamed {name}"] = _shape_of(list(session.stream(path, body)))
+
+
+def _shape_of(replies: list[Any]) -> dict[str, str]:
+    shape: dict[str, str] = {}
+    for path, kind in (each for reply in replies for each in _fields(reply, "")):
+        if path and shape.get(path, NULL) == NULL:
+            shape[path] = kind
+    return shape
+
+
+def _fields(value: Any, path: str) -> Iterator[tuple[str, str]]:
+    yield path, _TYPES.get(type(value), "number")
+    if isinstance(value, list):
+        for each in value:
+            yield from _fields(each, f"{path}[]")
+    elif isinstance(value, dict) and path != _KEYED_BY_TOKEN:
+        for name, each in value.items():
+            yield from _fields(each, f"{path}.{name}".removeprefix("."))

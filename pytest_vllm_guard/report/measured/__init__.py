@@ -1,0 +1,1 @@
+"""Judges the measurements of two live servers."""

@@ -1,0 +1,124 @@
+"""Finds where two servers' answers part by more than each differs from itself."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from pytest_vllm_guard.live.measurement import ALONE, CONDITIONS, Answer, Measurement, Probe
+from pytest_vllm_guard.report.measured import results
+from pytest_vllm_guard.report.measured.distances import (
+    PARTS,
+    Difference,
+    differences,
+    distance,
+)
+from pytest_vllm_guard.report.plots import Bar, Plot
+from pytest_vllm_guard.report.record import Result
+
+FLOOR = 0.1
+MOST_NOISE = 0.3
+_MARGIN = 2
+
+
+@dataclass(frozen=True)
+class _Parting:
+    part: str
+    nats: float
+    limit: float
+    position: int | None
+    """This is where they first differ beyond the limit."""
+
+
+class Answers:
+    def __init__(self, old: Measurement, new: Measurement, floor: float) -> None:
+        self._floor = floor
+        known = {(each.name, each.text_hash): each for each in new.probes}
+        self._pairs = [(each, known.get((each.name, each.text_hash))) for each in old.probes]
+        # Batches round differently, so the old server's conditions are repeats of one another.
+        # The new one's are not: that would hide a fault in one of them.
+        self._noise = {
+            part: (
+                _noise(
+                    (list(itertools.chain(*each.answers.values())) for each in old.probes), part
+                ),
+                _noise((one for each in new.probes for one in each.answers.values()), part),
+            )
+            for part in PARTS
+        }
+        self._partings = {
+            (condition, before.name): self._parting(before, after, condition)
+            for condition in CONDITIONS
+            for before, after in self._pairs
+            if after and before.tokens_hash == after.tokens_hash
+        }
+
+    def gaps(self) -> Iterator[str]:
+        for side, name in enumerate(("old", "new")):
+            if (noise := max(each[side] for each in self._noise.values())) > MOST_NOISE:
+                yield (
+                    f"The {name} server's answers differ from its own by {noise:.2f} nats, and "
+                    f"more than {MOST_NOISE} could hide a fault or be one."
+                )
+
+    def results(self) -> Iterator[Result]:
+        for before, after in self._pairs:
+            if after is None:
+                why = "the new record lacks this prompt; measure both with the same options"
+                yield results.unchecked(f"answers[{before.name}]", why)
+            elif before.tokens_hash != after.tokens_hash:
+                what = "the same text gives other tokens, so the tokenizer or template has changed"
+                yield results.failed(f"answers[{before.name}]", what)
+        for condition in CONDITIONS:
+            yield from self._results_under(condition)
+
+    def plots(self) -> Iterator[Plot]:
+        for condition in CONDITIONS:
+            rows = {
+                name: [Bar("limit", each.limit), Bar("apart", each.nats)]
+                for (under, name), each in self._partings.items()
+                if each and under == condition
+            }
+            yield from [Plot(f"Answers {condition}: old against new", "nats", rows)] * bool(rows)
+
+    def _results_under(self, condition: str) -> Iterator[Result]:
+        """The shortest prompt that parts names the finding of all, so they are listed together."""
+        what = None
+        for probe in sorted((each for each, _ in self._pairs), key=lambda each: each.length):
+            if (parting := self._partings.get((condition, probe.name))) is None:
+                continue
+            name = f"answers[{probe.name}, {condition}]"
+            if parting.position is None:
+                yield results.passed(name)
+                continue
+            own = (
+                f"answers part {condition}, at {probe.name}: from position {parting.position:,}, "
+                f"in the {parting.part}, by up to {parting.nats:.2f} nats where "
+                f"{parting.limit:.2f} is allowed"
+            )
+            alone = self._partings.get((ALONE, probe.name))
+            what = what or own + " (alone they agree)" * bool(alone and alone.position is None)
+            yield results.failed(name, what, own, probe.length)
+
+    def _parting(self, old: Probe, new: Probe, condition: str) -> _Parting | None:
+        pairs = [
+            (a, b) for a in old.answers.get(condition, ()) for b in new.answers.get(condition, ())
+        ]
+        found = [self._of_part(pairs, part, old.length) for part in PARTS if pairs]
+        parted = (each for each in found if each.position is not None)
+        return next(parted, max(found, key=lambda each: each.nats / each.limit, default=None))
+
+    def _of_part(self, pairs: list[tuple[Answer, Answer]], part: str, length: int) -> _Parting:
+        """Every repeat of the new server must differ from every one of the old."""
+        of_old, of_new = self._noise[part]
+        limit = max(self._floor, _MARGIN * max(of_old, min(of_new, MOST_NOISE)))
+        each_pair = (differences(*pair, part, length) or [Difference(0, 0)] for pair in pairs)
+        closest = min(each_pair, key=max)
+        position = next((each.position for each in closest if each.nats > limit), None)
+        return _Parting(part, max(closest).nats, limit, position)
+
+
+def _noise(groups: Iterable[list[Answer]], part: str) -> float:
+    pairs = (pair for group in groups for pair in itertools.combinations(group, 2))
+    return max((distance(*pair, part) for pair in pairs), default=0)
