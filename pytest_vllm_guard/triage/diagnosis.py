@@ -1,27 +1,27 @@
-"""Matches the Linux kernel's log to each server run, and names the cause of each crash."""
+"""Reads the logs, and chooses the crash that leads, or shows that the server was healthy."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 
 from pytest_vllm_guard import known_bugs
 from pytest_vllm_guard.core.errors import Status
-from pytest_vllm_guard.triage.families import FAMILIES
-from pytest_vllm_guard.triage.faults import Fault, Weight
-from pytest_vllm_guard.triage.kernel_log import Burst, KernelLog
-from pytest_vllm_guard.triage.lines import rank_in
+from pytest_vllm_guard.triage import rehearsing, signs
+from pytest_vllm_guard.triage.families import FAMILIES, advice_on_an_exception
+from pytest_vllm_guard.triage.faults import Fault, Weight, fault_at
+from pytest_vllm_guard.triage.joining import Crash, crashes_of
+from pytest_vllm_guard.triage.kernel_log import KernelLog
+from pytest_vllm_guard.triage.lines import Line
+from pytest_vllm_guard.triage.lives import Life
+from pytest_vllm_guard.triage.pods import Pods
 from pytest_vllm_guard.triage.scanning import scan
-from pytest_vllm_guard.triage.server_log import Life, ServerLog
+from pytest_vllm_guard.triage.sources import CutArchive
+from pytest_vllm_guard.triage.tracebacks import Raised
 
-
-@dataclass
-class Crash:
-    fault: Fault
-    version: str | None = None
-    notes: list[str] = field(default_factory=list)
+_MOST_PODS_NAMED = 8
 
 
 @dataclass
@@ -31,8 +31,12 @@ class Diagnosis:
     fault: Fault | None
     """The fault holds the line that decided the diagnosis."""
     version: str | None
-    crashes: list[Crash]
-    notes: list[str]
+    crashes: list[Crash] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    life: Life | None = None
+    """The fault is of this start of the server."""
+    lives: list[Life] = field(default_factory=list)
+    """These are all the starts of that server, in order."""
 
     @property
     def title(self) -> str:
@@ -41,8 +45,33 @@ class Diagnosis:
         return FAMILIES[self.family].title
 
     @property
+    def error(self) -> Raised | None:
+        """This is the exception that decided, or else the first of that start."""
+        if self.status != Status.FOUND or self.fault is None:
+            return None
+        return self.fault.raised or (self.life.root if self.life else None)
+
+    @property
+    def came_up(self) -> bool | None:
+        """Says whether the latest start came up. It is None if the log does not show."""
+        if not self.lives or not (self.lives[-1].ready or self.lives[-1].has_begun):
+            return None
+        return self.lives[-1].ready is not None
+
+    @property
     def next_steps(self) -> list[str]:
-        return FAMILIES[self.family].advice(self.version)
+        family, life = FAMILIES[self.family], self.life
+        is_starting = life is not None and life.has_begun and life.ready is None
+        steps, is_rehearsed = family.advice(self.version), family.is_rehearsed
+        if self.fault is None or self.status == Status.NOT_CHECKED:
+            steps = ["Give triage all that the server wrote, and the output of `dmesg -T` too."]
+        elif self.fault.kind == "exception":
+            steps, is_rehearsed = advice_on_an_exception(is_starting, self.version), is_starting
+        elif self.family == "cuda_oom":  # a rehearsal has the GPU to itself
+            is_rehearsed = is_starting and "Free memory" not in self.fault.line.text
+        if is_rehearsed and life and life.launch and (step := rehearsing.step_for(life.launch)):
+            steps.append(step)
+        return steps
 
     @property
     def bugs(self) -> list[known_bugs.KnownBug]:
@@ -60,125 +89,102 @@ class Diagnosis:
 
 def diagnose(logs: Mapping[str, Iterable[bytes]], version: str | None = None) -> Diagnosis:
     """`logs` maps each file's name to its blocks of UTF-8."""
-    kernel, lives = KernelLog(), list[Life]()
+    kernel, lives, unread, doubts = KernelLog(), list[Life](), list[Line](), list[str]()
     for name, blocks in logs.items():
-        server = ServerLog(kernel)
-        scan(blocks, name, server)
-        lives += [life for life in server.lives if life.ready or life.processes or life.faults]
-    crashes, notes = _crashes(lives, kernel.bursts)
-    seen = next((life.version for life in reversed(lives) if life.version), None)
-    if crashes:
-        first = min(
-            crashes, key=lambda crash: (crash.fault.family == "unknown", crash.fault.weight)
-        )
-        found = Diagnosis(
-            first.fault.family,
-            Status.FOUND,
-            first.fault,
-            version or first.version or seen,
-            crashes,
-            first.notes + notes,
-        )
-        found.notes += _about_ranks(found)
-        return found
-    if ready := next((life.ready for life in reversed(lives) if life.ready), None):
-        fault = Fault("healthy", Weight.WRAPPER, ready, process=ready.process, pid=ready.pid)
-        return Diagnosis("healthy", Status.NOTHING_FOUND, fault, version or seen, [], notes)
-    notes.append(
-        "They show no fault, and no server that came up. Is this all of the server's output?"
-    )
-    return Diagnosis("unknown", Status.NOT_CHECKED, None, version or seen, [], notes)
+        pods = Pods(kernel, name)
+        scan(_up_to_a_cut(blocks, doubts), name, pods)
+        for log in pods.logs.values():
+            unread += log.finish()
+            lives += [life for life in log.lives if not life.is_empty]
+    crashes, notes = crashes_of(lives, kernel.bursts)
+    found = _of_crashes(crashes) if crashes else _of_no_crash(lives, unread, doubts)
+    if life := found.life:
+        found.lives = [each for each in lives if (each.file, each.pod) == (life.file, life.pod)]
+    seen = (each.version for each in filter(None, (life, *reversed(lives))))
+    found.version = version or next(filter(None, seen), None)
+    found.notes += [*notes, *doubts, *_about_starts(found), *_about_pods(found, lives)]
+    found.notes += _about_ranks(found)
+    return found
 
 
 def diagnose_text(log: str) -> Diagnosis:
     return diagnose({"the server's log": [log.encode(errors="replace")]})
 
 
-def _crashes(lives: list[Life], bursts: list[Burst]) -> tuple[list[Crash], list[str]]:
-    left = list(bursts)
-    joined = [[each for each in bursts if life.processes.keys() & each.pids] for life in lives]
-    crashes: list[Crash] = []
-    # Match from the end, since the Linux log may lack early crashes and containers reuse pids.
-    for life, by_pid in reversed(list(zip(lives, joined, strict=True))):
-        own = life.decisive()
-        mine = [each for each in by_pid if each in left] if own or life is lives[-1] else []
-        guessed = [
-            each
-            for each in left
-            if own and _explains(each, own) and not any(each in other for other in joined)
-        ]
-        burst = min(reversed(mine or guessed), key=lambda each: each.first.weight, default=None)
-        if burst and (own is None or _explains(burst, own)):
-            left.remove(burst)
-            crashes.insert(0, _joined(life, burst))
-        elif own:
-            crashes.insert(0, Crash(_with_rank(own, life), life.version))
-    # Each process may log to a file of its own, and most of those hold only wrapper errors.
-    if files := {each.fault.line.file for each in crashes if each.fault.weight != Weight.WRAPPER}:
-        crashes = [
-            c for c in crashes if c.fault.weight != Weight.WRAPPER or c.fault.line.file in files
-        ]
-    left = [each for each in left if each.is_of_a_server or (each.may_be_of_a_server and not lives)]
-    if crashes:
-        others = [
-            each.first for each in left if all(each.first.family != c.fault.family for c in crashes)
-        ]
-        return crashes, [
-            f"The kernel's log also has {each.family}, at {each.line.file}:{each.line.number}."
-            for each in others[-3:]
-        ]
-    note = (
-        ["No process in the server's log has this pid, so this may be of another run."]
-        if lives
-        else []
-    )
-    return [Crash(each.first, notes=note) for each in left], []
+def _up_to_a_cut(blocks: Iterable[bytes], doubts: list[str]) -> Iterator[bytes]:
+    try:
+        yield from blocks
+    except CutArchive as cut:
+        doubts.append(f"{cut}.")
 
 
-def _explains(burst: Burst, own: Fault) -> bool:
-    if not burst.may_be_of_a_server:
-        return False
-    if burst.first.family == own.family:
-        return burst.first.weight == Weight.CAUSE
-    sort = own.kind or ("death" if own.weight == Weight.WRAPPER else own.family)
-    return sort in FAMILIES[burst.first.family].explains
+def _of_crashes(crashes: list[Crash]) -> Diagnosis:
+    """Each log's latest crash may lead. Among those, a cause beats the symptoms of other logs."""
+    latest = {(c.life.file, c.life.pod) if c.life else c.fault.family: c for c in crashes}
+    crash = min(latest.values(), key=lambda c: (c.fault.family == "unknown", c.fault.weight))
+    fault = crash.fault
+    return Diagnosis(fault.family, Status.FOUND, fault, None, crashes, [*crash.notes], crash.life)
 
 
-def _joined(life: Life, burst: Burst) -> Crash:
-    fault, notes = replace(burst.first), []
-    if fault.pid in life.processes:
-        fault.process = life.processes[fault.pid]
-        fault.rank = rank_in(fault.process)
-    elif fault.pid and not life.processes.keys() & burst.pids:
-        notes.append(
-            f"The server's log has no pid {fault.pid}, as is usual from a container, so the "
-            "kernel's line was joined to this crash by the process's name, and the rank is the "
-            "first that vLLM saw die. Check the line's time."
+def _of_no_crash(lives: list[Life], unread: list[Line], doubts: list[str]) -> Diagnosis:
+    """`healthy` needs a server that came up at its latest start, and nothing left unread."""
+    found = Diagnosis("unknown", Status.NOT_CHECKED, None, None)
+    latest = {(each.file, each.pod): each for each in lives}.values()
+    found.life = next((each for each in latest if each.has_begun and not each.ready), None)
+    ready = next((each for each in reversed(lives) if each.ready), None)
+    if unread:
+        found.fault = fault_at("unknown", Weight.UNEXPLAINED, unread[0])
+        found.notes.append("This traceback has no exception at its end. It may have been cut off.")
+    elif found.life:
+        found.notes.append(
+            "The log ends during a start, with no fault. The server may still be starting, hang, "
+            "or have been killed. If it still runs, `py-spy dump` shows where each process is."
         )
-    if len(burst.pids) > 1:
-        notes.append(
-            f"The kernel has such a line for {len(burst.pids)} processes: "
-            f"{', '.join(map(str, burst.pids[:8]))}."
+    elif not (ready and ready.ready):
+        found.notes.append(
+            "They show no fault, and no server that came up. Is this all of the server's output?"
         )
-    return Crash(_with_rank(fault, life), life.version, notes)
+    elif not doubts:
+        found.family, found.status, found.life = "healthy", Status.NOTHING_FOUND, ready
+        found.fault = fault_at("healthy", Weight.WRAPPER, ready.ready)
+        found.notes += [f"It was asked to stop, at line {ready.stop.number}."] if ready.stop else []
+        found.notes += [
+            f"Its last report, at line {each.number}, has one request and no token, as in a long "
+            "prefill. If that request never ended, the engine hung."
+            for each in ready.prefills.values()
+            if not ready.stop
+        ]
+    return found
 
 
-def _with_rank(fault: Fault, life: Life) -> Fault:
-    death = life.of_kind("death")
-    return replace(fault, rank=death.rank) if fault.rank is None and death else fault
+def _about_starts(found: Diagnosis) -> Iterator[str]:
+    if len(found.lives) > 1:
+        last = found.lives[-1]
+        fate = f"came up, at line {last.ready.number}" if last.ready else "is not seen to come up"
+        if found.status == Status.FOUND:
+            fate += ", and this is its fault" if last is found.life else ", and shows no fault"
+        yield f"The log has {len(found.lives):,} starts. The latest {fate}."
 
 
-def _about_ranks(found: Diagnosis) -> list[str]:
-    notes = []
-    if found.fault and re.search(r"code:? (-9|137)\b", found.fault.line.message):
-        notes.append("That code is SIGKILL, which most often comes from the OOM killer.")
+def _about_pods(found: Diagnosis, lives: list[Life]) -> Iterator[str]:
+    states = {each.pod: "came up" if each.ready else "shows no start" for each in lives if each.pod}
+    crashed = {c.life.pod: f"has {c.fault.family}" for c in found.crashes if c.life and c.life.pod}
+    if len(states) > 1:
+        ordered = list((crashed | states | crashed).items())
+        listed = "; ".join(f"{pod} {state}" for pod, state in ordered[:_MOST_PODS_NAMED])
+        yield f"The {len(states):,} pods were judged apart: {listed}."
+
+
+def _about_ranks(found: Diagnosis) -> Iterator[str]:
+    fault = found.fault
+    if fault and fault.kind == "death" and re.search(signs.IS_SIGKILL, fault.line.message):
+        yield "That is SIGKILL, which most often comes from the OOM killer."
     ranks = Counter(each.fault.rank for each in found.crashes if each.fault.rank is not None)
     if found.same_rank:
-        notes.append(
+        yield (
             f"The same rank, {min(ranks)}, died in all {ranks.total()} crashes that name one. "
             "Reorder CUDA_VISIBLE_DEVICES: if the fault follows the card, it is the card's."
         )
     elif found.same_rank is False:
         listed = ", ".join(map(str, ranks))
-        notes.append(f"Different ranks died ({listed}), which speaks against one bad GPU.")
-    return notes
+        yield f"Different ranks died ({listed}), which speaks against one bad GPU."

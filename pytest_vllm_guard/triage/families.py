@@ -6,10 +6,14 @@ import functools
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from packaging.version import Version
 
 from pytest_vllm_guard.core.toml import read_toml
+from pytest_vllm_guard.triage.faults import Weight
+from pytest_vllm_guard.triage.scanning import any_of
+from pytest_vllm_guard.triage.tracebacks import Raised
 
 Step = str | dict[str, str]
 
@@ -20,29 +24,45 @@ class Family:
     title: str
     steps: list[Step]
     messages: list[str] = field(default_factory=list)
+    hints: list[str] = field(default_factory=list)
+    start_frames: list[str] = field(default_factory=list)
+    serving_frames: list[str] = field(default_factory=list)
     exceptions: list[str] = field(default_factory=list)
     kernel: list[str] = field(default_factory=list)
     kernel_hints: list[str] = field(default_factory=list)
     explains: list[str] = field(default_factory=list)
     is_symptom: bool = False
+    ends_it: bool = False
+    is_rehearsed: bool = False
+    may_be_of_a_request: bool = False
 
     def advice(self, version: str | None) -> list[str]:
         """Returns the next steps for that release of vLLM, or for the newest if it is None."""
-        release = Version(version or "9999")
-        tables = (
-            {"text": each} if isinstance(each, str) else each
-            for each in self.steps + _EXPERIMENTS * self.is_symptom
-        )
-        return [
-            step["text"]
-            for step in tables
-            if Version(step.get("since", "0")) <= release < Version(step.get("before", "99999"))
-        ]
+        return _for_release(self.steps + _EXPERIMENTS * self.is_symptom, version)
+
+
+class Match(NamedTuple):
+    family: Family
+    weight: Weight
 
 
 _DATA = read_toml(Path(__file__).with_name("families.toml"))
 _EXPERIMENTS: list[Step] = _DATA["experiments"]
 FAMILIES = {name: Family(name, **fields) for name, fields in _DATA["families"].items()}
+
+
+def advice_on_an_exception(is_starting: bool, version: str | None) -> list[str]:
+    return _for_release(_DATA["exception"]["starting" if is_starting else "serving"], version)
+
+
+def _for_release(steps: list[Step], version: str | None) -> list[str]:
+    release = Version(version or "9999")
+    tables = ({"text": each} if isinstance(each, str) else each for each in steps)
+    return [
+        step["text"]
+        for step in tables
+        if Version(step.get("since", "0")) <= release < Version(step.get("before", "99999"))
+    ]
 
 
 def patterns(*kinds: str) -> tuple[str, ...]:
@@ -65,7 +85,30 @@ def family_by(kind: str, text: str) -> Family | None:
     return next((family for family, pattern in _compiled(kind) if pattern.search(text)), None)
 
 
+_MESSAGES = patterns("messages", "hints")
+
+
+def match_of_line(text: str) -> Match | None:
+    # Python would try each family in turn, on each line of each traceback.
+    if not any_of(_MESSAGES).search(text.encode(errors="replace")):
+        return None
+    if family := family_by("messages", text):
+        weight = Weight.ABORT if family.name == "abort" else Weight.UNEXPLAINED
+        return Match(family, weight if family.is_symptom else Weight.CAUSE)
+    return Match(family, Weight.HINT) if (family := family_by("hints", text)) else None
+
+
+def match_of_exception(raised: Raised, is_serving: bool) -> Match | None:
+    if found := match_of_line(raised.message):
+        return found
+    frames = "\n".join(f"{file} in {function}" for file, function in raised.frames)
+    family = family_by("exceptions", str(raised))
+    family = family or family_by("serving_frames" if is_serving else "start_frames", frames)
+    return Match(family, Weight.HINT) if family else None
+
+
 def family_of_failure(text: str) -> Family | None:
     """Classifies a test's finding, which words an exception as triage does."""
     exception = re.sub(r"^engine died: ", "", text)
-    return family_by("messages", text) or family_by("exceptions", exception)
+    found = match_of_line(text)
+    return found.family if found else family_by("exceptions", exception)

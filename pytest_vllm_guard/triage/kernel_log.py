@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import deque
 from dataclasses import dataclass, field
 
 from pytest_vllm_guard.triage.families import family_by
@@ -17,7 +18,7 @@ _VICTIMS = [
 _SERVER_NAMES = re.compile(r"(?i)vllm|pt_|ray::|cuda-|cicc|nvcc|ptxas|cc1plus|ninja")
 _TIME = re.compile(r"\[ *(\d+\.\d+)\]|(\d\d):(\d\d):(\d\d)")
 _BURST_SECONDS = 60
-_MOST_BURSTS = 1000
+_MOST_BURSTS = 10_000
 _MOST_PIDS = 64
 
 
@@ -25,6 +26,7 @@ _MOST_PIDS = 64
 class Burst:
     """Groups lines of one failure family that are close in time, as ranks often die together."""
 
+    number: int
     first: Fault
     last_seen: float
     pids: list[int] = field(default_factory=list)
@@ -41,7 +43,7 @@ class Burst:
 
 class KernelLog:
     def __init__(self) -> None:
-        self.bursts: list[Burst] = []
+        self.bursts: deque[Burst] = deque(maxlen=_MOST_BURSTS)
 
     def take(self, line: Line) -> bool:
         """Records a line of the Linux kernel, or returns False if it is not one."""
@@ -53,13 +55,14 @@ class KernelLog:
         fault = Fault(family.name, Weight.CAUSE if cause else Weight.HINT, line)
         if victim:
             fault.process, fault.pid = victim["name"], int(victim["pid"])
+        last = self.bursts[-1] if self.bursts else None
         own = Burst(
+            last.number + 1 if last else 0,
             fault,
             _seconds(line.text),
             [fault.pid] if fault.pid else [],
             [fault.process] if fault.process else [],
         )
-        last = self.bursts[-1] if self.bursts else None
         if (
             last
             and (last.first.family, last.first.line.file) == (family.name, line.file)
@@ -72,7 +75,7 @@ class KernelLog:
                 (last.names + own.names)[:_MOST_PIDS],
             )
         else:
-            self.bursts[:] = [*self.bursts[1 - _MOST_BURSTS :], own]
+            self.bursts.append(own)
         return True
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
@@ -12,6 +13,8 @@ import re2
 from pytest_vllm_guard.triage.lines import COLOUR, Line, parse
 
 _COLOUR = re.compile(COLOUR.encode())
+_ANY_COLOUR = re2.compile(rb"\x1b|\[0(;0)?m")
+_BYTES = re.compile(rb'"MESSAGE":\[(\d{1,3}(?:,\d{1,3})*)\]')
 _PROCESS = re.compile(rb"\(((?:Worker|VllmWorker|EngineCore|RayWorker)[\w =]{0,40}?) pid=(\d{1,9})")
 # A longer line keeps only its start and the part around a match.
 _LONGEST_LINE = 1 << 16
@@ -29,10 +32,10 @@ class Listener(Protocol):
 
 
 @functools.cache
-def _compiled(patterns: tuple[str, ...]) -> Any:
+def any_of(patterns: tuple[str, ...]) -> Any:
     options = re2.Options()
     options.encoding, options.never_capture = re2.Options.Encoding.LATIN1, True
-    options.max_mem = 16 << 20
+    options.max_mem, options.log_errors = 32 << 20, False
     return re2.compile("|".join(patterns).encode(), options)
 
 
@@ -43,7 +46,7 @@ def scan(blocks: Iterable[bytes], file: str, listener: Listener) -> None:
         while position < len(block):
             patterns, hit = listener.wanted(), position
             if patterns is not None:
-                found = _compiled(patterns).search(block, position)
+                found = any_of(patterns).search(block, position)
                 hit = found.start() if found else len(block)
             start, end = _line_around(block, position, hit)
             for name, pid in set(_PROCESS.findall(block, position, start)):
@@ -91,4 +94,11 @@ def _undecorated(block: bytes) -> bytes:
     """Removes colour codes, and the no-break spaces of a log that was pasted from a web page."""
     if b"\xa0" in block:
         block = block.replace("\N{NO-BREAK SPACE}".encode(), b" ")
-    return _COLOUR.sub(b"", block) if b"\x1b" in block else block
+    if b'"MESSAGE":[' in block:  # journald's form for a line with colours
+        block = _BYTES.sub(_spelt_out, block)
+    return _COLOUR.sub(b"", block) if _ANY_COLOUR.search(block) else block
+
+
+def _spelt_out(field: re.Match[bytes]) -> bytes:
+    text = bytes(int(each) % 256 for each in field[1].split(b",")).decode(errors="replace")
+    return b'"MESSAGE":' + json.dumps(text).encode()

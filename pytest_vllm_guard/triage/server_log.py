@@ -1,239 +1,249 @@
-"""Follows one log through each start and end of the servers that wrote it."""
+"""Follows one pod's log through each start and end of its server."""
 
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+from collections import deque
 
-from pytest_vllm_guard.core.findings import blame
-from pytest_vllm_guard.triage import tracebacks
-from pytest_vllm_guard.triage.families import family_by, patterns
-from pytest_vllm_guard.triage.faults import Fault, Weight
+from pytest_vllm_guard.triage import signs, tracebacks
+from pytest_vllm_guard.triage.families import Match, match_of_exception, match_of_line, patterns
+from pytest_vllm_guard.triage.faults import Fault, Weight, fault_at
 from pytest_vllm_guard.triage.kernel_log import KernelLog
-from pytest_vllm_guard.triage.lines import Line, rank_in
+from pytest_vllm_guard.triage.lines import Line
+from pytest_vllm_guard.triage.lives import Life
+from pytest_vllm_guard.triage.tracebacks import Raised
 
-_VERSION = r"(?:vLLM (?:API )?server version |LLM engine \(v|  version )(\d{1,9}\.\d{1,9}\.\d{1,9})"
-_LAUNCH = "non-default args: "
-_READY = "Application startup complete"
-_SERVED = r"POST /\S+ HTTP/1.1\S* 200"
-_STATISTICS = r"Avg prompt throughput: "
-_NO_TOKENS = (
-    _STATISTICS + r"0\.0 tokens/s, Avg generation throughput: 0\.0 tokens/s, Running: [1-9]"
+_ALWAYS = (
+    *(signs.VERSION, signs.LAUNCH, signs.READY, signs.NO_TOKENS, signs.END, signs.DEATH),
+    *(signs.ENDING, signs.STOP, *patterns("kernel", "kernel_hints")),
 )
-_WAITS_FOR_WORKERS = "No available shared memory broadcast block found in"
-_FATAL = (
-    r"EngineCore encountered a fatal error|WorkerProc hit an exception"
-    r"|(?:EngineCore|WorkerProc) failed to start"
+_UNTIL_EXPLAINED = (
+    *(tracebacks.START, tracebacks.FRAME, signs.FATAL, signs.WAITS_FOR_WORKERS),
+    *patterns("messages", "hints"),
 )
-_DEATH = r"died unexpectedly|died(?:,| with) exit code|exited with code (?:137|134)"
-_WRAPPER = (
-    r"EngineDeadError|output_handler failed|Engine core initialization failed"
-    r"|WorkerProc initialization failed"
-)
-_END = r"INFO: +Shutting down"
-# The other processes raise these errors once one of them has died.
-_ECHO = re.compile(
-    f"{_WRAPPER}|^(?:TimeoutError$|KeyboardInterrupt|SystemExit|CancelledError|EOFError"
-    r"|BrokenPipeError|ZMQError)|: cancelled$|Executor failed|Connection (?:closed|reset) by peer"
-)
-_ALWAYS = (_VERSION, _LAUNCH, _READY, _NO_TOKENS, _END, _DEATH, *patterns("kernel", "kernel_hints"))
-_UNTIL_EXPLAINED = (tracebacks.START, _FATAL, _WAITS_FOR_WORKERS, *patterns("messages"))
-_SIGNALS = ("worker_sigfpe", "worker_segfault")
+_ECHO = re.compile(signs.ECHO)
+_LOAD = re.compile(r"Running: (\d{1,9}) reqs")
+_SIGNALS = ("worker_sigfpe", "worker_segfault", "abort")
 _ENGINE_PROCESS = re.compile("EngineCore|Worker")
 _STACK_LINES = 12
 _MOST_PROCESSES = 4096
-_MOST_LIVES = 1000
-
-
-@dataclass
-class Life:
-    """Holds what a log says between one start of a server and the next."""
-
-    version: str | None = None
-    ready: Line | None = None
-    """This line is the best sign that the server came up."""
-    faults: dict[tuple[str, str, Weight], Fault] = field(default_factory=dict)
-    """This keeps the first fault of each sort, in the order of the log."""
-    stalls: dict[str, Fault] = field(default_factory=dict)
-    """This maps each engine to its stall, until that stall ends."""
-    processes: dict[int, str] = field(default_factory=dict)
-    is_dead: bool = False
-    has_ended: bool = False
-    reports_since_fault: int = 0
-
-    def add(self, fault: Fault) -> None:
-        self.faults.setdefault((fault.family, fault.kind, fault.weight), fault)
-        self.reports_since_fault = 0
-
-    def of_kind(self, kind: str) -> Fault | None:
-        return next((each for each in self.faults.values() if each.kind == kind), None)
-
-    def decisive(self) -> Fault | None:
-        candidates = (*self.faults.values(), *self.stalls.values())
-        return min(candidates, key=lambda fault: fault.weight, default=None)
+_MOST_LIVES = 10_000
+_MOST_WAITS = 10
 
 
 class ServerLog:
     """Implements scanning's `Listener`."""
 
-    def __init__(self, kernel: KernelLog) -> None:
-        self.lives = [Life()]
+    def __init__(self, kernel: KernelLog, file: str, pod: str) -> None:
+        self._life = Life(file, pod)
+        self.lives = deque([self._life], _MOST_LIVES)
         self._kernel = kernel
         self._tracebacks = tracebacks.Tracebacks()
         self._stack_of: Fault | None = None
         self._stack_lines = 0
 
     def wanted(self) -> tuple[str, ...] | None:
-        life = self.lives[-1]
+        life = self._life
         if self._tracebacks or self._stack_lines:
             return None
         wanted: tuple[str, ...] = _ALWAYS
         decisive = life.decisive()
-        if life.has_ended or not (life.is_dead and decisive and decisive.weight == Weight.CAUSE):
+        is_explained = decisive and decisive.weight == Weight.CAUSE and life.root
+        if life.has_ended or not (life.is_dead and is_explained):
             wanted += _UNTIL_EXPLAINED
         if not life.is_dead:
-            wanted += (_WRAPPER,) if life.ready else (_WRAPPER, _SERVED)
-            wanted += (_STATISTICS,) if decisive or not life.ready else ()
+            wanted += (signs.WRAPPER,) + (signs.SERVED, signs.MILESTONE) * (not life.ready)
+            is_in_doubt = decisive or life.prefills or life.suspect or not life.ready
+            wanted += (signs.STATISTICS,) if is_in_doubt else ()
         return wanted
 
     def meet(self, name: str, pid: int) -> None:
-        if len(processes := self.lives[-1].processes) < _MOST_PROCESSES:
+        if len(processes := self._life.processes) < _MOST_PROCESSES:
             # A worker is given its rank's name only once it knows it.
             processes[pid] = max(name, processes.get(pid, ""), key=len)
 
     def hear(self, line: Line) -> None:
         self._follow_stack(line)
-        raised = self._tracebacks.feed(line)
-        if raised:
+        if raised := self._tracebacks.feed(line):
             self._on_exception(raised)
-        elif not self._tracebacks.has(line) or not line.message.startswith((" ", "raise ")):
+        if not (raised and raised.line is line) and not self._tracebacks.has(line):
             self._on_message(line)
         if line.process and line.pid:
             self.meet(line.process, line.pid)
+
+    def finish(self) -> list[Line]:
+        """Returns the first line of each traceback that could not be read."""
+        last_ones, unread = self._tracebacks.finish()
+        for raised in last_ones:
+            self._on_exception(raised)
+        return unread
 
     def _on_message(self, line: Line) -> None:
         text = line.message
         if line.level is None and self._kernel.take(line):
             return
         self._on_progress(line)
-        if line.is_routine:
+        is_death = re.search(signs.DEATH, text)
+        if line.is_routine and not (is_death and text.startswith("[shutdown]")):
             return
-        is_death = re.search(_DEATH, text)
-        if is_death or re.search(_FATAL, text):
-            life = self.lives[-1]
-            if life.has_ended and (not is_death or life.of_kind("death")):
-                self._begin()  # this is the next crash, and the log lacks the start before it
-            self.lives[-1].is_dead = True
-        life = self.lives[-1]
-        if family := family_by("messages", text):
-            self._on_family(family.name, family.is_symptom, line)
-        if is_death:
+        is_ending = line.level is None and re.search(signs.IS_ENDING, text)
+        is_fatal = is_death or re.search(signs.FATAL, text)
+        life, found = self._life, match_of_line(text)
+        if life.stop and life.ready and not (is_ending or (found and found.family.ends_it)):
+            return  # processes that are told to stop often take one another's ends for faults
+        if is_fatal and life.has_ended and (not is_death or life.of_kind("death")):
+            life = self._begin()  # this is the next crash, and the log lacks the start before it
+        life.is_dead |= bool(is_fatal)
+        if found and (life.is_dead or not (life.ready and found.family.may_be_of_a_request)):
+            self._on_family(found, line)
+        if is_death or is_ending:
             weight = Weight.ABORT if re.search(r"code:? (-6|134)\b", text) else Weight.UNEXPLAINED
-            life.add(_fault("unknown", weight, line, "death"))
-        elif re.search(f"{_FATAL}|{_WRAPPER}", text):
-            life.is_dead = True
-            life.add(_fault("unknown", Weight.WRAPPER, line))
+            weight = Weight.WRAPPER if life.is_dead and not is_death else weight
+            self._on_end(fault_at("unknown", weight, line, "death"))
+        elif is_fatal or line.level == "CRITICAL" or re.search(signs.WRAPPER, text):
+            self._on_end(fault_at("unknown", Weight.WRAPPER, line))
 
-    def _on_family(self, name: str, is_symptom: bool, line: Line, where: str = "") -> None:
-        life = self.lives[-1]
-        if name in _SIGNALS and life.is_dead and life.of_kind("exception"):
-            return  # a process that is being torn down often crashes
-        fault = _fault(name, Weight.UNEXPLAINED if is_symptom else Weight.CAUSE, line)
-        fault.where = where
+    def _on_end(self, fault: Fault) -> None:
+        life, suspect = self._life, self._life.suspect
+        life.is_dead, life.suspect = True, None
+        if suspect and not life.root and fault.kind != "death":
+            self._on_engines_exception(suspect, Weight.SUSPECT)
         life.add(fault)
+
+    def _on_family(self, found: Match, line: Line, raised: Raised | None = None) -> None:
+        life = self._life
+        if found.family.name in _SIGNALS and life.is_dead and life.root:
+            return  # a process that is being torn down often crashes
+        fault = fault_at(found.family.name, found.weight, line, raised=raised)
+        life.add(fault)
+        life.is_dead |= found.family.ends_it
         if "Fatal Python error" in line.message:
             self._stack_of, self._stack_lines = fault, _STACK_LINES
 
     def _follow_stack(self, line: Line) -> None:
         """faulthandler lists the innermost frame first."""
         if self._stack_of and self._stack_lines:
-            frame = tracebacks.frame_in(line.message)
-            self._stack_of.where = blame([frame]) if frame else ""
-            self._stack_lines = 0 if self._stack_of.where else self._stack_lines - 1
+            self._stack_lines -= 1
+            if frame := tracebacks.frame_in(line.message):
+                stack = Raised(line, "", [frame])
+                self._stack_of.where = self._stack_of.where or stack.where
+                self._stack_of.vllms_frame = stack.vllms_frame
+                self._stack_lines = 0 if stack.vllms_frame else _STACK_LINES
 
-    def _on_exception(self, raised: tracebacks.Raised) -> None:
-        life, line = self.lives[-1], raised.line
-        family = family_by("messages", raised.message) or family_by("exceptions", str(raised))
-        if family:
-            self._on_family(family.name, family.is_symptom, line, raised.where)
-        elif _ECHO.search(raised.message):
-            self._on_message(line)
-        elif life.is_dead or not life.ready or _ENGINE_PROCESS.match(line.process or ""):
-            # A running API server logs tracebacks for bad requests, and carries on.
-            fault = _fault("unknown", Weight.UNEXPLAINED, line, "exception")
-            fault.where = raised.where
-            life.add(fault)
+    def _on_exception(self, raised: Raised) -> None:
+        life = self._life
+        if raised.message.startswith("KeyboardInterrupt"):
+            self._on_stop(raised.line, raised)
+        elif life.stop:
+            return
+        elif _ECHO.search(raised.message) and not match_of_line(raised.message):
+            self._on_message(raised.line)
+            if _is_the_engines(raised) or (raised.frames[:1] and raised.frames[0][1] == "<module>"):
+                self._on_end(fault_at("unknown", Weight.WRAPPER, raised.line, raised=raised))
+        elif life.is_dead or not life.ready or not _is_a_requests(raised):
+            self._on_engines_exception(raised)
+            life.is_dead |= any(function in signs.ENGINE_LOOPS for _, function in raised.frames)
+        elif (found := match_of_line(raised.message)) and not found.family.may_be_of_a_request:
+            self._on_family(found, raised.line, raised)
+        else:  # a running API server logs tracebacks for bad requests, and carries on
+            life.suspect = raised
+
+    def _on_engines_exception(self, raised: Raised, lightest: Weight = Weight.CAUSE) -> None:
+        life = self._life
+        is_in_a_step = any(function in signs.SERVING_LOOPS for _, function in raised.frames)
+        if found := match_of_exception(raised, is_serving=is_in_a_step or life.ready is not None):
+            self._on_family(found._replace(weight=max(found.weight, lightest)), raised.line, raised)
+        else:
+            weight = max(Weight.UNEXPLAINED, lightest)
+            life.add(fault_at("unknown", weight, raised.line, "exception", raised))
+        life.root = life.root or (raised if lightest == Weight.CAUSE else None)
+
+    def _on_stop(self, line: Line, raised: Raised | None = None) -> None:
+        life = self._life
+        if life.ready is None and (life.has_begun or raised):
+            life.add(fault_at("stopped_during_startup", Weight.UNEXPLAINED, line, raised=raised))
+        if not life.is_dead:
+            life.stop = life.stop or line
 
     def _on_progress(self, line: Line) -> None:
-        text, life = line.message, self.lives[-1]
-        if (version := re.search(_VERSION, text)) or text.startswith(_LAUNCH):
-            is_start = line.level != "ERROR"  # a dying engine also dumps its version
-            if is_start and (
-                life.ready
-                or life.is_dead
-                or life.of_kind("exception")
-                or (not version and life.faults)
-            ):
-                self._begin()
-            self.lives[-1].version = version[1] if version else self.lives[-1].version
-        elif _READY in text:
-            if life.has_ended:
-                self._begin()
-            elif not life.is_dead:
-                life.faults.clear()  # the server recovered from them
-            self.lives[-1].ready = line
-        elif re.search(_END, text):
+        text, life = line.message, self._life
+        if (version := re.search(signs.VERSION, text)) or text.startswith(signs.LAUNCH):
+            self._on_start(line, version[1] if version else None)
+        elif signs.READY in text:
+            life = self._begin() if life.has_ended or life.stop else life
+            life.recover()
+            life.ready = line
+        elif re.search(signs.STOP, text) and (line.level != "INFO" or not re.search("['\"]", text)):
+            self._on_stop(line)
+        elif re.search(signs.END, text):
             life.has_ended = life.is_dead
-        elif _WAITS_FOR_WORKERS in text:
-            if life.ready:  # during start-up, workers are silent while they load and compile
-                life.stalls.setdefault("", _fault("silent_stall", Weight.STALL, line))
-        elif _STATISTICS in text:
+        elif signs.WAITS_FOR_WORKERS in text:
+            self._on_wait(line)
+        elif signs.STATISTICS in text:
             self._on_statistics(line)
-        elif re.search(_SERVED, text):
+        elif life.ready is None and re.search(signs.SERVED, text):
             self._on_service(line)
+        elif life.ready is None and re.match(signs.MILESTONE, text):
+            life.recover()
+
+    def _on_start(self, line: Line, version: str | None) -> None:
+        life = self._life
+        if line.level != "ERROR":  # a dying engine also dumps its version
+            is_repeated = life.launch is not None and version is None
+            has_failed = life.is_dead or life.root or (life.faults and version is None)
+            if life.ready or life.stop or has_failed or is_repeated:
+                life = self._begin()
+            life.has_begun = True
+            life.launch = life.launch if version else line.message.removeprefix(signs.LAUNCH)
+        life.version = version or life.version
+
+    def _on_wait(self, line: Line) -> None:
+        life = self._life
+        if life.ready:
+            life.stalls.setdefault("", fault_at("silent_stall", Weight.STALL, line))
+            return
+        life.waits += 1  # workers are silent while they load and compile
+        if life.waits >= _MOST_WAITS:
+            life.add(fault_at("hang_during_startup", Weight.STALL, line))
 
     def _on_service(self, line: Line) -> None:
-        life = self.lives[-1]
-        if life.ready is None and not life.is_dead:
-            life.faults = {
-                key: each for key, each in life.faults.items() if each.kind != "exception"
-            }
-        life.ready = life.ready or line
+        if self._life.ready is None:
+            self._life.recover(Weight.HINT)
+            self._life.ready = line
 
     def _on_statistics(self, line: Line) -> None:
-        life, engine = self.lives[-1], line.message.partition("Avg")[0]
+        life, engine = self._life, line.message.partition("Avg")[0]
         self._on_service(line)
-        if re.search(_NO_TOKENS, line.message):
-            life.stalls.pop("", None)
-            life.stalls.setdefault(engine, _fault("silent_stall", Weight.STALL, line))
-            return
-        life.stalls.pop(engine, None)
         life.stalls.pop("", None)
-        life.reports_since_fault += 1
-        if life.reports_since_fault > 2 and not life.is_dead:  # two reports may count older tokens
-            life.faults.clear()
+        if not re.search(signs.NO_TOKENS, line.message):
+            life.stalls.pop(engine, None)
+            life.prefills.pop(engine, None)
+            life.suspect = None
+            life.reports_since_fault += 1
+            if life.reports_since_fault > 2:  # two reports may count older tokens
+                life.recover()
+            return
+        # Chunks of a prefill count no tokens. Beside them, any other request would go on decoding.
+        earlier, running = life.prefills.get(engine), _LOAD.search(line.message)
+        is_alone = running is not None and running[1] == "1"
+        if life.stop or (is_alone and not (earlier and earlier.message == line.message)):
+            life.prefills[engine] = line
+        else:
+            life.stalls.setdefault(engine, fault_at("silent_stall", Weight.STALL, line))
 
-    def _begin(self) -> None:
-        last = self.lives[-1]
-        kept = self.lives[1 - _MOST_LIVES :]
-        self.lives[:] = [*kept, Life(last.version)]
+    def _begin(self) -> Life:
+        self._life = Life(self._life.file, self._life.pod, self._life.version)
+        self.lives.append(self._life)
+        return self._life
 
 
-def _fault(family: str, weight: Weight, line: Line, kind: str = "") -> Fault:
-    """Builds a fault. A line that reports a death names the dead process, and not its writer."""
-    if dead := re.search(
-        r"(?:proc|process|Process|Worker) (\S+)(?: \(PID: | pid )?(\d{1,9})?\)? died", line.message
-    ):
-        pid = int(dead[2]) if dead[2] else None
-        return Fault(family, weight, line, kind, dead[1], pid, rank_in(dead[1]))
-    rank = re.search(r"\[rank(\d{1,9})\]", line.text)
-    named = rank_in(line.process)
-    return Fault(
-        family,
-        weight,
-        line,
-        kind,
-        line.process,
-        line.pid,
-        int(rank[1]) if rank and named is None else named,
-    )
+def _is_the_engines(raised: Raised) -> bool:
+    in_a_loop = any(function in signs.ENGINE_LOOPS for _, function in raised.frames)
+    return in_a_loop or bool(_ENGINE_PROCESS.match(raised.line.process or ""))
+
+
+def _is_a_requests(raised: Raised) -> bool:
+    if _is_the_engines(raised) or any(function == "<module>" for _, function in raised.frames[:1]):
+        return False
+    is_in_a_handler = any(file.startswith(signs.REQUEST_FILES) for file, _ in raised.frames)
+    return is_in_a_handler or (raised.line.process or "").lower().startswith("apiserver")

@@ -13,12 +13,14 @@ import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import webencodings
 
 from pytest_vllm_guard.core.errors import SetupError
+from pytest_vllm_guard.triage.exports import as_a_log
 
 STANDARD_INPUT = "-"
 
@@ -41,6 +43,10 @@ class EmptyLog(SetupError):
     pass
 
 
+class CutArchive(Exception):
+    """All that can be read of the archive has been yielded."""
+
+
 def name_of(path: str) -> str:
     return "standard input" if path == STANDARD_INPUT else path
 
@@ -61,7 +67,17 @@ def blocks_of(path: str) -> Iterator[bytes]:
                         most = min(most, max(_LARGEST_OF_ANY_ARCHIVE, _MOST_EXPANSION * size))
             if size > most:
                 raise _too_large(name, most)
-            yield from _as_text(_as_utf8(_in_blocks(_read(stream, name, most))), name)
+            reader = _Reader(stream, name, most)
+            try:
+                yield from as_a_log(_as_text(_as_utf8(_in_blocks(iter(reader))), name), name)
+            except EmptyLog:
+                if reader.is_cut:
+                    raise SetupError(
+                        f"{name} is an archive that is cut off; copy it again"
+                    ) from None
+                raise
+            if reader.is_cut:
+                raise CutArchive(f"{name} is an archive that is cut off, so its end is unknown")
     except OSError as error:
         raise SetupError(
             f"cannot read {name}: {error.strerror or error}; give a log file"
@@ -81,14 +97,24 @@ def _too_large(name: str, most: int) -> SetupError:
     )
 
 
-def _read(stream: io.BufferedIOBase, name: str, most: int) -> Iterator[bytes]:
-    """A truncated archive yields as much as can be read."""
-    size = 0
-    with contextlib.suppress(EOFError):
-        while piece := stream.read1(_BLOCK_BYTES):
-            if (size := size + len(piece)) > most:
-                raise _too_large(name, most)
-            yield piece
+@dataclass
+class _Reader:
+    """Yields as much of a truncated archive as can be read."""
+
+    stream: io.BufferedIOBase
+    name: str
+    most: int
+    is_cut: bool = False
+
+    def __iter__(self) -> Iterator[bytes]:
+        size = 0
+        try:
+            while piece := self.stream.read1(_BLOCK_BYTES):
+                if (size := size + len(piece)) > self.most:
+                    raise _too_large(self.name, self.most)
+                yield piece
+        except EOFError:
+            self.is_cut = True
 
 
 def _in_blocks(pieces: Iterator[bytes]) -> Iterator[bytes]:

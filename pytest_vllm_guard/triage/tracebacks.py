@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import re
+from collections import deque
 from dataclasses import dataclass, field
 
 from pytest_vllm_guard.core.findings import blame
 from pytest_vllm_guard.triage.lines import COLOUR, Line, parse
 
 START = r"Traceback \(most recent call last\)"
+FRAME = r", line \d+, in "
+"""A log may begin within a traceback."""
 
 _START = re.compile(START)
-_FRAME = re.compile(r'[\s|]*File "(.+)", line \d+,? in (.+)')
-_EXCEPTION = re.compile(r"(?:\w+\.)*(_?[A-Z]\w+(?::.*)?)$")
+_FRAME = re.compile(r'File "([^"]+)", line \d+,? in (\S+)')
+_EXCEPTION = re.compile(r"(?:[\w<>]+\.)*(_?[A-Z]\w+(?::.*)?)$|(\w+\.\w*error: .*)")
+_LOOKS_RAISED = re.compile(r"[\w.]*(Error|Exception|Interrupt)(: |$)")
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/|.*/(?=vllm/)")
+_HAS_ITS_REASON_BELOW = re.compile(r"ValidationError|ExceptionGroup|Error: .*:$")
 _LONGEST = 600
 _PATIENCE_LINES = 200
+_MOST_FRAMES = 200
 
 
 @dataclass(frozen=True)
@@ -23,7 +29,18 @@ class Raised:
     line: Line
     message: str
     """The message has the form `Type: text`."""
-    where: str
+    frames: list[tuple[str, str]]
+    """Each has a file and a function, the outermost first."""
+    statement: str = ""
+    """This is the innermost frame's line of source."""
+
+    @property
+    def where(self) -> str:
+        return blame(reversed(self.frames))
+
+    @property
+    def vllms_frame(self) -> str:
+        return blame(each for each in reversed(self.frames) if each[0].startswith("vllm/"))
 
     def __str__(self) -> str:
         return f"{self.message} (at {self.where})"
@@ -31,50 +48,91 @@ class Raised:
 
 @dataclass
 class _Open:
-    frames: list[tuple[str, str]] = field(default_factory=list)
+    start: Line
+    frames: deque[tuple[str, str]] = field(default_factory=lambda: deque(maxlen=_MOST_FRAMES))
+    margin: int = 0
+    """The exception begins in this column, past any indentation or prefix that we do not know."""
+    statement: str = ""
     silence: int = 0
-    heading: str | None = None
-    """This is the first line of a pydantic error, whose reason is on the next line."""
+    heading: tuple[Line, str] | None = None
+    """This is the first line of an error whose reason is on the next line."""
 
 
 def frame_in(message: str) -> tuple[str, str] | None:
-    frame = _FRAME.match(message)
+    frame = _FRAME.search(message)
     return (_INSTALLED.sub("", frame[1], 1), frame[2]) if frame else None
 
 
 class Tracebacks:
     def __init__(self) -> None:
         self._open: dict[tuple[int | None, str | None], _Open] = {}
+        self._abandoned: list[Line] = []
 
     def __bool__(self) -> bool:
         return bool(self._open)
 
     def has(self, line: Line) -> bool:
-        """Says whether the line is inside a traceback, where source code may quote any message."""
-        return (line.pid, line.level) in self._open
+        """Says whether the line is a traceback's source code, which may quote any message."""
+        current = self._open.get((line.pid, line.level))
+        return current is not None and line.message[current.margin :].startswith((" ", "raise "))
+
+    def finish(self) -> tuple[list[Raised], list[Line]]:
+        """Returns the errors that still wait for a reason, and the tracebacks with no end."""
+        left = list(self._open.values())
+        raised = [_raised(each, *each.heading) for each in left if each.heading]
+        return raised, self._abandoned + [each.start for each in left if not each.heading]
 
     def feed(self, line: Line) -> Raised | None:
-        key = line.pid, line.level
+        key, text = (line.pid, line.level), line.message
+        frame = None if line.is_routine else frame_in(text)
         for other, each in list(self._open.items()):
-            each.silence = 0 if other == key and frame_in(line.message) else each.silence + 1
+            each.silence = 0 if other == key and frame else each.silence + 1
             if each.silence > _PATIENCE_LINES:
-                del self._open[other]
-        if _START.search(line.message) and not line.is_routine:
-            self._open[key] = _Open()
-        elif (current := self._open.get(key)) is not None:
-            if frame := frame_in(line.message):
-                current.frames.append(frame)
-            elif current.heading:
-                return self._close(line, current.heading + line.message)
-            elif exception := _EXCEPTION.match(line.message):
-                if not exception[1].startswith("ValidationError"):
-                    return self._close(line, exception[1])
-                current.heading = exception[1]
+                self._abandoned[1:] = [self._open.pop(other).start]
+        current = self._open.get(key)
+        if current and current.heading:
+            return self._with_its_reason(current, line)
+        if not line.is_routine and _START.search(text):
+            self._open[key] = _Open(line)
+        elif frame and (current or ", in " in text):  # faulthandler's frames have no such comma
+            current = current or self._open.setdefault(key, _Open(line))
+            current.frames.append(frame)
+            current.margin, current.statement = max(text.index('File "') - 2, 0), ""
+        elif current:
+            return self._within(current, line)
         return None
 
-    def _close(self, line: Line, message: str) -> Raised:
-        frames = self._open.pop((line.pid, line.level)).frames
-        return Raised(line, " ".join(message.split())[:_LONGEST], blame(reversed(frames)))
+    def _within(self, current: _Open, line: Line) -> Raised | None:
+        text = line.message[current.margin :]
+        if line.message[: current.margin].strip() and _LOOKS_RAISED.match(line.message):
+            text = line.message
+        if not (exception := _EXCEPTION.match(text)):
+            current.statement = current.statement or text.strip()
+            return None
+        message = exception[1] or exception[2]
+        if _HAS_ITS_REASON_BELOW.search(message):
+            current.heading = line, message
+            return None
+        return _raised(self._open.pop((line.pid, line.level)), line, message)
+
+    def _with_its_reason(self, current: _Open, line: Line) -> Raised | None:
+        assert current.heading
+        first, message = current.heading
+        reason = line.message[current.margin :]
+        is_pydantic = message.startswith("ValidationError")
+        if is_pydantic and re.fullmatch(r"[\w.]+", reason):  # it names the field first
+            current.heading = first, f"{message} {reason}"
+            return None
+        del self._open[line.pid, line.level]
+        if _START.search(reason) or "ExceptionGroup" in message:
+            self.feed(line)
+            return _raised(current, first, message)
+        return _raised(current, line if is_pydantic else first, f"{message} {reason}")
+
+
+def _raised(traceback: _Open, line: Line, message: str) -> Raised:
+    text = " ".join(message.split())[:_LONGEST]
+    return Raised(line, text, list(traceback.frames), traceback.statement[:_LONGEST])
 
 
 def first_exception(log: str) -> str | None:
@@ -87,4 +145,4 @@ def first_exception(log: str) -> str | None:
         for line in parse(text, "", number):
             if raised := tracebacks.feed(line):
                 return str(raised)
-    return None
+    return next(map(str, tracebacks.finish()[0]), None)

@@ -33,6 +33,10 @@ def _fields_of(found: Diagnosis) -> dict[str, Any]:
         **_fault_as_json(found.fault),
         "family": found.family,
         "title": found.title,
+        "error": _error_of(found),
+        "vllm_frame": _vllms_frame(found) or None,
+        "starts": len(found.lives),
+        "came_up": found.came_up,
         "vllm_version": found.version,
         "known_bugs": [
             {
@@ -55,7 +59,7 @@ def _fields_of(found: Diagnosis) -> dict[str, Any]:
 def _fault_as_json(fault: Fault | None) -> dict[str, Any]:
     if fault is None:
         return dict.fromkeys(
-            ("family", "evidence", "file", "line", "process", "pid", "rank", "where")
+            ("family", "evidence", "file", "line", "process", "pid", "rank", "where", "pod")
         )
     return {
         "family": fault.family,
@@ -66,7 +70,20 @@ def _fault_as_json(fault: Fault | None) -> dict[str, Any]:
         "pid": fault.pid,
         "rank": fault.rank,
         "where": fault.where or None,
+        "pod": fault.line.pod or None,
     }
+
+
+def _error_of(found: Diagnosis) -> str | None:
+    if (error := found.error) is None:
+        return None
+    is_bare = error.message == "AssertionError" and error.statement
+    return f"{error.message}: {error.statement}" if is_bare else error.message
+
+
+def _vllms_frame(found: Diagnosis) -> str:
+    own = found.fault.vllms_frame if found.fault else ""
+    return own or (found.error.vllms_frame if found.error else "")
 
 
 def _test_of(bug: KnownBug) -> str:
@@ -80,11 +97,15 @@ def as_text(found: Diagnosis) -> Iterator[str]:
         text = fit_to_show(fault.line.text)
         yield f"  {text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + '...'}"
         yield from [f"  at {fault.where}"] if fault.where else []
+        if (error := _error_of(found)) and error not in " ".join(fault.line.text.split()):
+            yield f"  The error: {error}"
+        if (frame := _vllms_frame(found)) and frame != fault.where:
+            yield f"  vLLM's innermost frame: {frame}"
     if len(found.crashes) > 1:
-        yield f"\n{len(found.crashes)} crashes:"
+        yield f"\n{len(found.crashes)} crashes, the latest first:"
         yield from (
             f"  {each.fault.family}, at {_place(each.fault)}"
-            for each in found.crashes[:_MOST_CRASHES]
+            for each in found.crashes[::-1][:_MOST_CRASHES]
         )
         yield from ["  and more, which --json lists"] if len(found.crashes) > _MOST_CRASHES else []
     yield from (f"\n{note}" for note in found.notes)
@@ -100,6 +121,11 @@ def as_text(found: Diagnosis) -> Iterator[str]:
 
 
 def _place(fault: Fault) -> str:
-    who = {"process": fault.process, "pid": fault.pid, "rank": fault.rank}
+    who = {
+        "pod": fault.line.pod or None,
+        "process": fault.process,
+        "pid": fault.pid,
+        "rank": fault.rank,
+    }
     known = (f"{name} {value}" for name, value in who.items() if value is not None)
     return ", ".join((f"{fault.line.file}:{fault.line.number}", *known))

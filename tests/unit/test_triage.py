@@ -83,6 +83,9 @@ def sample(start):
 @pytest.mark.parametrize("name", EXPECTED)
 def test_every_sample_in_every_form(triage, name, form):
     text, expected = (LOGS / name).read_text(), EXPECTED[name]
+    if (form, expected["family"]) == ("gzip_cut_off", "healthy"):
+        assert "is cut off" in triage(FORMS[form](text), status=3)["notes"][0]
+        return
     found = triage(FORMS[form](text))
     assert found["family"] == expected["family"]
     assert found["evidence"].endswith(expected["deciding_line"])

@@ -1,0 +1,156 @@
+"""Turns an export or a wrapped paste back into a log, with its oldest line first.
+
+Such a file must be held whole. A plain log, or JSON lines in order, streams past untouched.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import csv
+import io
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterator
+
+from pytest_vllm_guard.core.errors import SetupError
+from pytest_vllm_guard.core.files import MIB
+from pytest_vllm_guard.triage import lines
+from pytest_vllm_guard.triage.records import Record, has_a_message, records_in
+
+_LARGEST = 256 * MIB
+_SAMPLE_BYTES = 1 << 18
+_DOCUMENT = re.compile(r'\s*(\[\s*(\{\s*"|\[\s*")|\{\s*")')
+_LEADING_TIME = re.compile(
+    r"(?:\[pod/\S+\] )?\[?(\d{4}-\d\d-\d\d[T ][\d:.,]+|[A-Z][a-z]{2} [ \d]\d [\d:.]+)"
+)
+_NUMBER = re.compile(r"\d{1,20}(?:\.\d{1,9})?")
+_STARTS_A_LINE = re.compile(
+    r"\([\w\s=]+pid=|(DEBUG|INFO|WARNING|ERROR|CRITICAL)\b|\s\sFile\s|Traceb"
+)
+_WIDTHS = range(70, 400)
+_REMEDY = "export its messages as plain text"
+
+
+def as_a_log(blocks: Iterator[bytes], name: str) -> Iterator[bytes]:
+    first = next(blocks, b"")
+    blocks = itertools.chain([first], blocks)
+    if (mend := _mender(first[:_SAMPLE_BYTES].decode(errors="replace"))) is None:
+        yield from blocks
+        return
+    whole = bytearray()
+    for block in blocks:
+        whole += block
+        if len(whole) > _LARGEST:
+            raise SetupError(
+                f"{name} is an export past the limit of {_LARGEST // MIB} MiB; export a shorter "
+                "time, or plain text with the oldest line first"
+            )
+    try:
+        yield mend(whole.decode(errors="replace")).encode(errors="replace")
+    except (csv.Error, RecursionError, ValueError) as error:
+        raise SetupError(f"{name} is an export that cannot be read ({error}); {_REMEDY}") from None
+
+
+def _mender(sample: str) -> Callable[[str], str] | None:
+    rows = [each.removesuffix("\r") for each in sample.lstrip().split("\n")]
+    if _DOCUMENT.match(sample):
+        return _of_json if _needs_holding(rows) else None
+    for delimiter in ",;\t":
+        names = rows[0].split(delimiter)
+        is_header = all(re.fullmatch(r'"?[\w@.\[\]() /-]{0,60}"?', each) for each in names)
+        if len(names) > 1 and is_header and has_a_message(names):
+            return lambda text: _of_csv(text, delimiter)
+    if _descends([found[1] for row in rows if (found := _LEADING_TIME.match(row))]):
+        return _reversed
+    width = max(map(len, rows))
+    pairs = itertools.pairwise(rows)
+    cut = {_NUMBER.sub("", row) for row, rest in pairs if len(row) == width and _goes_on(row, rest)}
+    if width in _WIDTHS and len(cut) > 1:
+        return lambda text: _unwrapped(text, width)
+    return None
+
+
+def _needs_holding(rows: list[str]) -> bool:
+    """Only JSON lines that are in order, with one message each, can be searched as they are."""
+    if not (each_row := [lines.records_of(row) for row in rows[:500]])[0]:
+        is_one_of_many = len(list(filter(None, each_row))) > 1 and rows[0].strip() not in ("[", "{")
+        return not (is_one_of_many or (_is_json(rows[0]) and any(map(str.strip, rows[1:]))))
+    if rows[0].startswith("[") or any(len(each) > 1 for each in each_row):
+        return True
+    return _descends([record.time for each in each_row for record in each])
+
+
+def _is_json(text: str) -> bool:
+    with contextlib.suppress(RecursionError, ValueError):
+        return bool(json.loads(text))
+    return False
+
+
+def _of_json(text: str) -> str:
+    """A tool that pages through a log writes several documents, one after another."""
+    decoder, position, values = json.JSONDecoder(), 0, []
+    while start := re.compile(r"\S").search(text, position):
+        value, position = decoder.raw_decode(text, start.start())
+        values.append(value)
+    return _in_order(list(records_in(values)))
+
+
+def _of_csv(text: str, delimiter: str) -> str:
+    csv.field_size_limit(_LARGEST)
+    rows = csv.DictReader(io.StringIO(text.lstrip(), newline=""), delimiter=delimiter)
+    return _in_order(list(records_in(list(rows))))
+
+
+def _in_order(records: list[Record]) -> str:
+    if not records:
+        raise ValueError("no record of it has a field such as message, log or line")
+    if _descends([each.time for each in records]):  # then records of one time are backwards too
+        records.reverse()
+    if all(each.time for each in records):
+        records.sort(key=lambda each: _moment(each.time))
+    return "".join(
+        f"[pod/{'_'.join(record.pod.split())}] " * bool(record.pod) + f"{line}\n"
+        for record in records
+        for line in _lines_of(record)
+    )
+
+
+def _lines_of(record: Record) -> list[str]:
+    if lines.is_vllms_own(record):
+        return [json.dumps(record.fields)]
+    return record.message.rstrip("\r\n").split("\n")
+
+
+def _moment(time: str) -> list[float]:
+    return [float(each) if "." in each else int(each) for each in _NUMBER.findall(time[:60])]
+
+
+def _descends(times: list[str]) -> bool:
+    pairs = list(itertools.pairwise(map(_moment, filter(None, times))))
+    return sum(a > b for a, b in pairs) > 3 * sum(a < b for a, b in pairs)
+
+
+def _reversed(text: str) -> str:
+    """A line with no time belongs to the one above it."""
+    entries = re.split(f"(?m)^(?={_LEADING_TIME.pattern.replace('?(', '?(?:')})", text + "\n")
+    return "".join(reversed(entries))
+
+
+def _goes_on(row: str, following: str) -> bool:
+    is_boxed = row.endswith(lines.BOX)
+    return (
+        bool(following)
+        and not is_boxed
+        and following[:8] != row[:8]
+        and not (_STARTS_A_LINE.match(following) or _LEADING_TIME.match(following))
+    )
+
+
+def _unwrapped(text: str, width: int) -> str:
+    """A console that wraps its lines leaves each full one to go on in the next."""
+    rows = text.replace("\r\n", "\n").split("\n")
+    return "".join(
+        row if len(row) == width and _goes_on(row, following) else f"{row}\n"
+        for row, following in itertools.pairwise([*rows, ""])
+    )

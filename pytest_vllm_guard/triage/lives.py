@@ -1,0 +1,61 @@
+"""Holds what a log says between one start of a server and the next."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from pytest_vllm_guard.triage.faults import Fault, Weight
+from pytest_vllm_guard.triage.lines import Line
+from pytest_vllm_guard.triage.tracebacks import Raised
+
+
+@dataclass
+class Life:
+    file: str
+    pod: str
+    version: str | None = None
+    launch: str | None = None
+    """This is the text of the arguments that are not the defaults."""
+    has_begun: bool = False
+    """The log has the start itself."""
+    ready: Line | None = None
+    """This line is the best sign that the server came up."""
+    faults: dict[tuple[str, str, Weight], Fault] = field(default_factory=dict)
+    """This keeps the first fault of each sort, in the order of the log."""
+    root: Raised | None = None
+    """This is the first exception that does not merely pass on another process's."""
+    suspect: Raised | None = None
+    """This seemed to be one request's exception. It counts if the server dies of nothing else."""
+    stalls: dict[str, Fault] = field(default_factory=dict)
+    """This maps each engine to its stall, until that stall ends."""
+    prefills: dict[str, Line] = field(default_factory=dict)
+    """These are reports with no token that a long prefill explains."""
+    processes: dict[int, str] = field(default_factory=dict)
+    stop: Line | None = None
+    """With this line it was asked to stop, while it was alive."""
+    is_dead: bool = False
+    has_ended: bool = False
+    reports_since_fault: int = 0
+    waits: int = 0
+    """This counts the minutes for which a start has waited for its workers."""
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.has_begun or self.ready or self.processes or self.faults)
+
+    def add(self, fault: Fault) -> None:
+        self.faults.setdefault((fault.family, fault.kind, fault.weight), fault)
+        self.reports_since_fault = 0
+
+    def recover(self, lowest: Weight = Weight.CAUSE) -> None:
+        """Forgets the faults of this weight and above, which the server has got over."""
+        if not self.is_dead:
+            self.faults = {key: each for key, each in self.faults.items() if each.weight < lowest}
+            self.root, self.suspect, self.waits = self.root if self.faults else None, None, 0
+
+    def of_kind(self, kind: str) -> Fault | None:
+        return next((each for each in self.faults.values() if each.kind == kind), None)
+
+    def decisive(self) -> Fault | None:
+        candidates = (*self.faults.values(), *self.stalls.values())
+        return min(candidates, key=lambda fault: fault.weight, default=None)
