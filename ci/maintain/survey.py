@@ -43,11 +43,13 @@ def run(
     record: Path,
     gpu: str = GPU,
     variables: Mapping[str, str] | None = None,
+    compile_seconds: float = 0,
 ) -> list[Result]:
     if not (record.exists() and RunRecord.read(record).complete):
         record.parent.mkdir(parents=True, exist_ok=True)
         options = ["-q", "-p", "no:cacheprovider", "-p", "ci.maintain.smallest_cases"]
-        options += ["--continue-on-collection-errors", "--timeout=120", "--guard-resume"]
+        options += ["--continue-on-collection-errors", "--timeout=60", "--guard-resume"]
+        options += [f"--guard-compile-timeout={compile_seconds}"]
         pytest = [
             sys.executable,
             "-m",
@@ -90,7 +92,7 @@ def main(options: argparse.Namespace) -> None:
 
     def run_folder(folder: Path) -> list[Result]:
         record = options.out.resolve() / (re.sub(r"\W", "-", str(folder)) + ".json")
-        return run(source, by_folder[folder], record, options.gpu)
+        return run(source, by_folder[folder], record, options.gpu, None, options.compile_seconds)
 
     with ThreadPoolExecutor(options.jobs) as pool:
         for result in itertools.chain.from_iterable(pool.map(run_folder, by_folder)):
@@ -110,5 +112,6 @@ if __name__ == "__main__":
     parser.add_argument("paths", nargs="*", help="only these files and folders of SOURCE")
     parser.add_argument("--gpu", default=GPU, metavar="CLASS")
     parser.add_argument("--jobs", type=int, default=1, help="folders that run at once")
+    parser.add_argument("--compile-seconds", type=float, default=90, help="for one test")
     with options_with_results(parser) as given:
         main(given)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import time
 
+STILL_COMPILING = "Timeout: still compiling"
+
 _START_SECONDS = 600.0
 
 
@@ -50,7 +52,7 @@ class Clock:
     def overrun(self) -> str | None:
         if self._compile_limit and self.compile_time > self._compile_limit:
             return (
-                f"Timeout: still compiling after {self._compile_limit:g} s; "
+                f"{STILL_COMPILING} after {self._compile_limit:g} s; "
                 "--guard-compile-timeout raises this limit"
             )
         if self._current_limit and self._test_time > self._current_limit:

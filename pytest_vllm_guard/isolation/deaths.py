@@ -24,6 +24,8 @@ FAULTS: dict[int, str] = {
 KERNEL_COUNTERS = Path("/proc/vmstat")
 CLOSED_OUR_DESCRIPTORS = "Crashed: the test closed descriptors that pytest and its supervisor use"
 
+OOM_KILLED = "the kernel's OOM killer struck, as memory ran out"
+
 
 @dataclass(frozen=True)
 class Explanation:
@@ -59,7 +61,7 @@ def explain_signal(pid: int, delivery: Delivery, out_of_memory: bool | None) -> 
     name = signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
     if number == signal.SIGKILL:
         cause = {
-            True: "the kernel's OOM killer struck, as memory ran out",
+            True: OOM_KILLED,
             False: "sent by a process, and not by the OOM killer",
             None: "sent by a process or by the OOM killer; this kernel does not say which",
         }[out_of_memory]

@@ -12,8 +12,9 @@ from collections.abc import Generator, Iterator
 import pytest
 
 from pytest_vllm_guard.core.errors import CheckFailed, HarnessError, NotChecked
+from pytest_vllm_guard.isolation.attachments import FINDING
 from pytest_vllm_guard.plugin.fixtures import CASE, TARGET, gpu_of, work_budget
-from pytest_vllm_guard.plugin.lacking import what_was_lacking
+from pytest_vllm_guard.plugin.lacking import what_cut_it_short, what_was_lacking
 from pytest_vllm_guard.simulator.commands import budget, frozen_heap, is_simulating_a_command
 from pytest_vllm_guard.simulator.cuda import execution, log, runtime
 
@@ -47,7 +48,7 @@ def executing(item: pytest.Item) -> Iterator[None]:
 def _executing(item: pytest.Item) -> Iterator[None]:
     __tracebackhide__ = True
     gpu, earlier = gpu_of(item), runtime.count_launches()
-    log.take_timings()
+    log.take_unmeasured()
     try:
         with (
             gpu.watching(),
@@ -64,6 +65,14 @@ def _executing(item: pytest.Item) -> Iterator[None]:
             raise NotChecked(reason) from error
         gpu.emulations += [True] if runtime.count_launches() > earlier else []
         raise
+
+
+def excuse_if_cut_short(report: pytest.TestReport) -> None:
+    """The supervisor calls this, since such a test's own process is gone."""
+    if (finding := FINDING.get(report)) and (reason := what_cut_it_short(finding)):
+        path, line, _ = report.location
+        report.outcome, report.longrepr = "skipped", (path, (line or 0) + 1, f"Skipped: {reason}")
+        FINDING.put(report, None)
 
 
 class SharedFixtures:

@@ -19,6 +19,7 @@ from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.isolation.attachments import FINDING, Attachment
 from pytest_vllm_guard.kernels.registry import facts_of
 from pytest_vllm_guard.known_bugs.bug import REHEARSAL
+from pytest_vllm_guard.plugin import foreign_tests
 from pytest_vllm_guard.plugin.causes import lead_with_cause
 from pytest_vllm_guard.plugin.engine_fixtures import SETUP, compares_tokens
 from pytest_vllm_guard.plugin.fixtures import CASE, DEPLOYMENT, TARGET
@@ -113,6 +114,8 @@ class Judge:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None]:
         item = self._item
         if item is not None and TARGET in item.stash:
+            if report.failed and foreign_tests.is_foreign(item):
+                foreign_tests.excuse_if_cut_short(report)
             if report.when == "call" or not report.passed:
                 VERDICT.put(report, self._judge(item, report))
             if report.when == "teardown":  # JUnit takes a test's properties from this one

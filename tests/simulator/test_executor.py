@@ -204,3 +204,17 @@ def test_an_unknown_instruction_is_named_if_it_is_reached(run):
 def test_kernels_are_named_briefly():
     names = ["_ZN10flashinfer11MergeKernelILj8E6__halfEEvPT0_", "_Z4peek5Thing", "plain"]
     assert list(map(short_name, names)) == ["MergeKernel", "peek", "plain"]
+
+
+def test_a_barrier_counts_and_polls_its_threads(run):
+    out = integers((3, 96))
+    assert run("count_across_the_block", out, block=(96, 1, 1)) == "finished"
+    assert (out == np.array([[32], [1], [2]])).all()
+
+
+def test_lanes_find_their_equals_and_the_active_ones(run):
+    out = np.zeros((4, 32), np.uint32)
+    assert run("matches", out) == "finished"
+    assert (out[0] == 0x11111111 << LANES % 4).all()
+    assert (out[1:3] == np.array([[0], [2**32 - 2]])).all()
+    assert out[3, :6].tolist() == [31] * 5 + [0]

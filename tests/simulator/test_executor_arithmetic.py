@@ -238,7 +238,7 @@ def test_every_small_float_and_every_tie(kind, dtype):
         ("add.rz.f64 %d, %a, %b", "`add.rz.f64` with .rz"),
         ("add.sat.s32 %d, %a, %b", "`add.sat.s32` with .sat"),
         ("add.f32 %d, %a, %b, %c", "`add.f32` with so many operands"),
-        ("atom.global.add.noftz.f16 %d, [%address], %a", "`atom.global.add.noftz.f16`"),
+        ("atom.global.max.noftz.f16 %d, [%address], %a", "`atom.global.max.noftz.f16`"),
         ("mov.u32 %d, %clock", "`mov.u32` with the operand %clock"),
         ("cvt.rn.e2m1x2.f32 %d, %a", "`cvt.rn.e2m1x2.f32` with no type that is known"),
         ("mov.f32 %d, 1.5", "the number 1.5"),
@@ -293,3 +293,51 @@ def test_finding_and_reversing_bits():
     assert apply("bfind.u32", words).astype(np.int32).tolist() == [-1, 0, 2, 31]
     assert apply("bfind.shiftamt.u32", words).astype(np.int32).tolist() == [-1, 31, 29, 0]
     assert apply("brev.b32", words).astype(np.uint32).tolist() == [0, 2**31, 3 << 29, 1]
+
+
+@pytest.mark.parametrize("bits", [32, 64])
+def test_a_carry_passes_from_word_to_word(bits):
+    a, b, c = (each.astype(f"u{bits // 8}") for each in grid_of(EDGES, 3, np.uint64))
+    word = 2**bits
+    expected = {
+        "add.cc.u# %d, %a, %b; addc.u# %d, %c, 0": lambda a, b, c: c + (a + b) // word,
+        "sub.cc.u# %d, %a, %b; subc.u# %d, %c, 0": lambda a, b, c: c - (a < b),
+        "mad.lo.cc.u# %d, %a, %b, %c; madc.hi.u# %d, %a, %b, 0": lambda a, b, c: (a * b + c)
+        // word,
+        "mad.hi.u# %d, %a, %b, %c": lambda a, b, c: a * b // word + c,
+    }
+    for statement, rule in expected.items():
+        rows = zip(a.tolist(), b.tolist(), c.tolist(), strict=True)
+        found = compute(statement.replace("#", str(bits)), a, b, c).tolist()
+        assert found == [rule(*row) % word for row in rows], statement
+
+
+def test_masks_and_clamped_funnel_shifts():
+    a, b, c = (each.astype(np.uint32) for each in grid_of(EDGES, 3, np.uint64))
+    rows = list(zip(a.tolist(), b.tolist(), np.minimum(c, 32).tolist(), strict=True))
+    assert apply("shf.l.clamp.b32", a, b, c).tolist() == [
+        (high << 32 | low) << by >> 32 & 0xFFFFFFFF for low, high, by in rows
+    ]
+    assert apply("shf.r.clamp.b32", a, b, c).tolist() == [
+        (high << 32 | low) >> by & 0xFFFFFFFF for low, high, by in rows
+    ]
+    assert apply("bmsk.clamp.b32", a, c).tolist() == [
+        sum(1 << bit for bit in range(32) if start <= bit < start + n) for start, _, n in rows
+    ]
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("f16", torch.float16), ("bf16", torch.bfloat16)])
+def test_halves_in_atomics_comparisons_and_approximations(name, dtype):
+    a, b = torch.linspace(-3, 3, 128).to(dtype), torch.linspace(2, -1, 128).to(dtype)
+    words = [each.view(torch.int32).numpy() for each in (a, b)]
+
+    def halves(statement):
+        return torch.from_numpy(compute(statement, *words).astype(np.int32)).view(dtype)
+
+    add = "st.global.b32 [%address], %a; red.global.add.noftz.{} [%address], %b; "
+    add += "ld.global.b32 %d, [%address]"
+    assert torch.equal(halves(add.format(f"{name}x2")), a + b)
+    only_low = torch.where(torch.arange(128) % 2 == 0, a + b, a)
+    assert torch.equal(halves(add.format(name)), only_low)
+    assert torch.equal(halves(f"set.lt.{name}x2.{name}x2 %d, %a, %b"), (a < b).to(dtype))
+    torch.testing.assert_close(halves(f"tanh.approx.{name}x2 %d, %a"), a.tanh())

@@ -208,3 +208,19 @@ KERNEL misbehave(const int* bytes, int how, int number) {
                  "r"(number));
   }
 }
+
+KERNEL count_across_the_block(int* out) {
+  const int thread = threadIdx.x;
+  out[thread] = __syncthreads_count(thread % 3 == 0);
+  out[96 + thread] = 2 * __syncthreads_and(thread != 70) + __syncthreads_and(thread < 96);
+  out[192 + thread] = 2 * __syncthreads_or(thread == 70) + __syncthreads_or(thread == 96);
+}
+
+KERNEL matches(unsigned* out) {
+  const unsigned lane = threadIdx.x;
+  int is_unanimous;
+  out[lane] = __match_any_sync(~0u, (1ull << 40) * (lane % 4));
+  out[32 + lane] = __match_all_sync(~0u, lane / 31, &is_unanimous) + is_unanimous;
+  out[64 + lane] = __match_all_sync(~0u, out[127] & 0, &is_unanimous) + is_unanimous - 2;
+  if (lane < 5) out[96 + lane] = __activemask();
+}

@@ -31,7 +31,7 @@ def _describe(line: str) -> str:
         ending = execution.parse_ending(text)
         return f"{'a fault in a' if ending.kind == 'fault' else 'not checked:'} {ending.error()}"
     reasons = {
-        "timed": "nothing takes time on a simulated GPU, so its timers gave NaN",
+        "unmeasured": f"the simulated GPU does not measure {text}, so it gave NaN",
         "unmodelled": f"the simulated GPU does not model {text}",
         "escaped": f"torch launched its own {execution.short_name(text)}, which did not run",
     }

@@ -1,4 +1,4 @@
-"""Charges torch's operations on the simulated GPU to the work budget."""
+"""Charges torch's operations on the simulated GPU to the work budget, and notes its statistics."""
 
 from __future__ import annotations
 
@@ -6,11 +6,14 @@ from types import ModuleType
 from typing import Any
 
 import torch
+import wrapt
 
 from pytest_vllm_guard.simulator.commands import budget
+from pytest_vllm_guard.simulator.cuda import runtime
 from pytest_vllm_guard.simulator.ops import aten
 
-_WORK_OF_AN_ELEMENT = 10
+_WORK_OF_AN_ELEMENT = 50
+_MEMORY_STATISTICS = ("_cuda_memoryStats", "_accelerator_getDeviceStats")
 _PRODUCTS = ("aten::mm", "aten::bmm", "aten::addmm", "aten::baddbmm")
 # These read only as much of their first tensor as their indices say.
 _SELECTIONS = ("aten::index", "aten::index_select", "aten::gather", "aten::_index_put_impl_")
@@ -18,6 +21,14 @@ _SELECTIONS = ("aten::index", "aten::index_select", "aten::gather", "aten::_inde
 
 def install(_torch: ModuleType) -> None:
     aten.before_each_operation = _charge
+    for name in filter(vars(torch._C).__contains__, _MEMORY_STATISTICS):
+        wrapt.wrap_function_wrapper(torch._C, name, _noting_statistics)
+
+
+def _noting_statistics(call: Any, _: Any, arguments: Any, options: Any) -> Any:
+    """torch's caching allocator would count these, and it is off."""
+    runtime.library().guard_note_unmeasured(b"the memory of tensors")
+    return call(*arguments, **options)
 
 
 def _charge(operation: str, arguments: tuple[Any, ...]) -> None:

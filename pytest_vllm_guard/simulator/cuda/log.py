@@ -82,10 +82,10 @@ def watching_launches() -> Iterator[list[Launch]]:
         launches += map(_parse_launch, _unread.pop("launch", ()))
 
 
-def take_timings() -> bool:
-    """Returns whether a command has asked how long something took, since the last call."""
+def take_unmeasured() -> list[str]:
+    """Returns what a command has tried to measure since the last call, such as `time`."""
     _read()
-    return bool(_unread.pop("timed", ()))
+    return _unread.pop("unmeasured", [])
 
 
 def take_endings() -> list[str]:

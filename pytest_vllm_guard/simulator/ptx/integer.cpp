@@ -159,6 +159,11 @@ bool decode_funnel_shift(Decoder& d) {
 bool decode_words(Decoder& d) {
   using T = uint32_t;
   if (d.is("shf")) return decode_funnel_shift(d);
+  if (d.is("bmsk") && d.take("clamp")) {
+    return lanewise<U32, U32, U32>(d, [](T start, T length) {
+      return ((uint64_t{1} << std::min(length, 32u)) - 1) << std::min(start, 32u);
+    });
+  }
   if (d.is("prmt")) {
     return lanewise<U32, U32, U32, U32>(d, [](T a, T b, T c) { return permute_bytes(a, b, c); });
   }

@@ -7,6 +7,7 @@ import functools
 import os
 import re
 import subprocess
+import sysconfig
 import tempfile
 from pathlib import Path
 from types import ModuleType
@@ -21,6 +22,7 @@ from pytest_vllm_guard.simulator.sources.files import files_for
 _FLAGS = ("-std=c++20", "-O3", "-w", "--expt-relaxed-constexpr", "--extended-lambda")
 _DEFINITIONS = ("ENABLE_FP8", "NDEBUG", "USE_CUDA")
 _VLLMS_LIBRARY = re.compile(r"/_(moe_)?C(_stable_libtorch)?\.[^/]*so$")
+_HEADERS = (Path(torch.__file__).with_name("include"), sysconfig.get_path("include"))
 _MOST_FILES = 12
 
 
@@ -61,7 +63,7 @@ def _compile(path: Path, csrc: Path) -> tuple[str, dict[str, str]] | Exception:
         command = [
             *(nvcc, *_FLAGS, *(f"-D{each}" for each in (*_DEFINITIONS, *_torchs_release(csrc)))),
             "-arch=compute_{}{}".format(*torch.cuda.get_device_capability()),
-            *(f"-I{each}" for each in (csrc, Path(torch.__file__).with_name("include"))),
+            *(f"-I{each}" for each in (csrc, *_HEADERS)),
             *("--generate-dependencies-with-compile", "-MF", output.with_suffix(".d")),
             *("-ptx", path, "-o", output),
         ]

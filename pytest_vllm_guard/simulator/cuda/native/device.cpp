@@ -135,7 +135,7 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { return new_
 // NaN, which can be printed but satisfies no assertion.
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t, cudaEvent_t) {
   if (is_command() && !is_rehearsal()) {
-    report_problem("timed\t");
+    report_problem("unmeasured\ttime");
     return answer(milliseconds, __builtin_nanf(""));
   }
   if (!is_rehearsal()) return static_cast<cudaError_t>(guard_unmodelled(__func__));
