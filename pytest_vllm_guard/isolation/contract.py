@@ -10,6 +10,9 @@ from typing import Protocol
 
 import pytest
 
+RETIRES_ITS_PROCESS = pytest.StashKey[bool]()
+"""A test that has this by its teardown is the last of its process, though it has not failed."""
+
 
 @dataclass(frozen=True)
 class Placement:

@@ -11,6 +11,7 @@ from typing import Any
 import pytest
 
 from pytest_vllm_guard.isolation import junit, pytest_internals
+from pytest_vllm_guard.isolation.contract import RETIRES_ITS_PROCESS
 from pytest_vllm_guard.isolation.output import Redirection, clip
 from pytest_vllm_guard.isolation.wire import Message, Wire
 
@@ -63,8 +64,9 @@ class Forwarder:
             return (yield)
 
     @pytest.hookimpl(specname="pytest_runtest_teardown", trylast=True)
-    def pytest_runtest_teardown_all_if_leaving(self) -> None:
+    def pytest_runtest_teardown_all_if_leaving(self, item: pytest.Item) -> None:
         """Tears down wider fixtures here, where pytest still reports their errors as usual."""
+        self.is_clean &= RETIRES_ITS_PROCESS not in item.stash
         if not self.is_clean:
             pytest_internals.tear_down_fixtures(self._session, None)
 

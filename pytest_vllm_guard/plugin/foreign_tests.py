@@ -13,12 +13,13 @@ import pytest
 
 from pytest_vllm_guard.core.errors import CheckFailed, HarnessError, NotChecked
 from pytest_vllm_guard.isolation.attachments import FINDING
+from pytest_vllm_guard.isolation.contract import RETIRES_ITS_PROCESS
 from pytest_vllm_guard.plugin.fixtures import CASE, TARGET, gpu_of, work_budget
 from pytest_vllm_guard.plugin.lacking import what_cut_it_short, what_was_lacking
 from pytest_vllm_guard.simulator.commands import budget, frozen_heap, is_simulating_a_command
 from pytest_vllm_guard.simulator.cuda import execution, log, runtime
 
-UNCHECKED = pytest.StashKey[bool]()
+_CUT_SHORT = pytest.StashKey[bool]()
 
 
 def prepare(options: argparse.Namespace) -> None:
@@ -39,9 +40,25 @@ def executing(item: pytest.Item) -> Iterator[None]:
     try:
         with _executing(item):
             yield
-    except NotChecked:
-        item.stash[UNCHECKED] = True
+    except NotChecked as reason:
+        item.stash[_CUT_SHORT] = item.session.stash[_CUT_SHORT] = True
+        if isinstance(reason.__cause__, HarnessError):  # CUDA's libraries remember an error
+            item.stash[RETIRES_ITS_PROCESS] = True
         raise
+
+
+@contextlib.contextmanager
+def tearing_down(item: pytest.Item, following: pytest.Item | None) -> Iterator[None]:
+    """A test that we cut short has not tidied up, which must not fail a fixture or a later test.
+
+    The other cases of its function make the same changes, so they may keep the process.
+    """
+    function = item.nodeid.partition("[")[0]
+    is_its_last = following is None or following.nodeid.partition("[")[0] != function
+    if is_its_last and _CUT_SHORT in item.session.stash:
+        item.stash[RETIRES_ITS_PROCESS] = True
+    with contextlib.suppress(*[Exception] * (_CUT_SHORT in item.stash)):
+        yield
 
 
 @contextlib.contextmanager

@@ -82,9 +82,10 @@ class Observer:
             return (yield)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None]:
-        """A fixture may stumble over what an unchecked test has left, such as CUDA's last error."""
-        with contextlib.suppress(*[Exception] * (foreign_tests.UNCHECKED in item.stash)):
+    def pytest_runtest_teardown(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> Generator[None]:
+        with foreign_tests.tearing_down(item, nextitem):
             yield
 
     @pytest.hookimpl(wrapper=True)

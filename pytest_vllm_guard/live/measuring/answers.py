@@ -51,13 +51,14 @@ def _hash(value: object) -> str:
 def ask_all(session: Session, asked: list[Question]) -> Iterator[str]:
     """Fills in the probes. It yields what it is about to do."""
     for question in asked:
-        yield f"{question.probe.name}, {ALONE}"
-        for _ in range(_REPEATS):
-            _keep(question, ALONE, _answer(session, question))
+        # The decoys come first, or the prompt's own blocks could hide one that is wrongly matched.
         yield f"{question.probe.name}, {AFTER_A_HIT}"
         salt = _fill_the_cache(session, question.tokens)
         for _ in range(_REPEATS):  # the first finds half of its prompt, and the second all
             _keep(question, AFTER_A_HIT, _answer(session, question, salt))
+        yield f"{question.probe.name}, {ALONE}"
+        for _ in range(_REPEATS):
+            _keep(question, ALONE, _answer(session, question))
     for start in range(0, len(asked), _LARGEST_BATCH):
         batch = asked[start : start + _LARGEST_BATCH]
         batch = batch if len(batch) > 1 else batch * 2
