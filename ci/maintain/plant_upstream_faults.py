@@ -25,7 +25,7 @@ def is_caught(fault: dict[str, str], source: Path, record: Path) -> bool:
     folder, _, file = fault["file"].partition("/")
     with tempfile.TemporaryDirectory() as name:
         copy, variables = Path(name, "source"), {}
-        shutil.copytree(source, copy)
+        shutil.copytree(source, copy, ignore=shutil.ignore_patterns("rust", "__pycache__"))
         if folder == "csrc":
             text = (source / fault["file"]).read_text()
             (copy / fault["file"]).write_text(text.replace(fault["old"], fault["new"]))
@@ -39,9 +39,10 @@ def is_caught(fault: dict[str, str], source: Path, record: Path) -> bool:
 def main(options: argparse.Namespace) -> bool:
     source, out = options.source.resolve(), options.out.resolve()
     sound = survey.run(source, [fault["test"] for fault in FAULTS], out / "sound.json")
-    passing = {result.id.partition("[")[0] for result in sound if result.outcome == "passed"}
+    passing = {result.id for result in sound if result.outcome == "passed"}
     caught = [
-        fault["test"] in passing and is_caught(fault, source, out / f"fault{number}.json")
+        any(each.startswith(fault["test"]) for each in passing)
+        and is_caught(fault, source, out / f"fault{number}.json")
         for number, fault in enumerate(FAULTS)
     ]
     print(f"{len(passing)} tests pass with no fault, and {sum(caught)} of {len(caught)} are caught")

@@ -24,6 +24,8 @@ def _size(value: Any) -> float:
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None]:
     """Cases are dropped here, since some functions have tens of thousands."""
     yield
+    if any(f"::{metafunc.definition.name}[" in each for each in metafunc.config.args):
+        return  # the command line names its case
     calls = metafunc._calls
     calls[:] = sorted(calls, key=lambda call: _size(list(call.params.values())))[:1]
 

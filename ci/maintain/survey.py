@@ -33,7 +33,12 @@ CAUSES = {
     "work budget": "beyond the work budget",
     "PTX executor does not know": "the PTX executor lacks an instruction",
     "does not compile here": "a source file does not compile",
+    "model hub": "it needs a model from the hub",
+    "still compiling": "it compiles for too long",
+    "its time was up": "beyond the work budget",
+    "too little RAM": "beyond the work budget",
     "gap of the simulator": "another gap of the simulator",
+    "does not measure": "another gap of the simulator",
 }
 
 
@@ -78,17 +83,18 @@ def fate(results: list[Result]) -> str:
             return f"Not checked: {found}"
     if any(each.outcome == "passed" for each in results):
         return "Passed, and launched no kernel"
-    return "Skipped by the test itself"
+    return "Skipped by the test itself" if results else "No test was collected"
 
 
 def main(options: argparse.Namespace) -> None:
     source = options.source.resolve()
-    by_folder, by_file = defaultdict(list), defaultdict(list)
+    by_folder: dict[Path, list[Path]] = defaultdict(list)
     for path in (source / each for each in options.paths or FOLDERS):
         for file in sorted(path.rglob("test_*.py")) if path.is_dir() else [path]:
             # Each folder costs a start of pytest, so a small one goes with its parent.
             folder = next(each for each in file.parents if len([*each.rglob("test_*.py")]) > 10)
             by_folder[folder.relative_to(source)].append(file.relative_to(source))
+    by_file: dict[str, list[Result]] = {str(e): [] for files in by_folder.values() for e in files}
 
     def run_folder(folder: Path) -> list[Result]:
         record = options.out.resolve() / (re.sub(r"\W", "-", str(folder)) + ".json")
@@ -96,7 +102,7 @@ def main(options: argparse.Namespace) -> None:
 
     with ThreadPoolExecutor(options.jobs) as pool:
         for result in itertools.chain.from_iterable(pool.map(run_folder, by_folder)):
-            by_file[result.id.partition("::")[0]].append(result)
+            by_file.setdefault(result.id.partition("::")[0], []).append(result)
     print("| What became of a file | Files |\n|---|---|")
     for name, count in Counter(map(fate, by_file.values())).most_common():
         print(f"| {name} | {count} |")

@@ -7,6 +7,7 @@ from types import ModuleType
 
 from pytest_vllm_guard.core.variables import changed_variables
 from pytest_vllm_guard.hardware.variables import real_workspace
+from pytest_vllm_guard.simulator.commands import is_simulating_a_command
 from pytest_vllm_guard.simulator.environment import variables_outside
 
 _WORKSPACE = "FLASHINFER_WORKSPACE_BASE"
@@ -22,7 +23,9 @@ def _hide_prebuilt_modules(paths: ModuleType) -> None:
 
     FlashInfer has looked at them by now, so it still refuses those of another release.
     """
-    nowhere = paths.FLASHINFER_CACHE_DIR / "no-prebuilt-modules"
+    # FlashInfer's own tests link modules into that folder, which our suites must never load.
+    name = "unused-links" if is_simulating_a_command() else "no-prebuilt-modules"
+    nowhere = paths.FLASHINFER_CACHE_DIR / name
     vars(paths).update(
         FLASHINFER_AOT_DIR=nowhere, FLASHINFER_AOT_DIRS=(nowhere,), FLASHINFER_AOT_PROVIDERS=()
     )

@@ -341,3 +341,15 @@ def test_halves_in_atomics_comparisons_and_approximations(name, dtype):
     assert torch.equal(halves(add.format(name)), only_low)
     assert torch.equal(halves(f"set.lt.{name}x2.{name}x2 %d, %a, %b"), (a < b).to(dtype))
     torch.testing.assert_close(halves(f"tanh.approx.{name}x2 %d, %a"), a.tanh())
+
+
+@pytest.mark.parametrize("value", [1.0, 1.0003, -0.3, 3e-6, 2047.75])
+def test_stochastic_rounding_has_no_bias(value):
+    random = np.arange(1 << 13, dtype=np.uint32) * 0x10001
+    values = np.full(len(random), value, np.float32)
+    pairs = apply("cvt.rs.f16x2.f32", values, -values, random).astype(np.uint32).view(np.float16)
+    high, low = pairs[1::2].astype(float), pairs[::2].astype(float)
+    step = abs(float(np.spacing(np.float16(value))))
+    assert (high == -low).all()
+    assert np.abs(high - value).max() < step
+    assert high.mean() == pytest.approx(float(values[0]), abs=step / 2**13)

@@ -8,6 +8,7 @@ import os
 import sys
 from pathlib import Path
 from types import ModuleType
+from typing import NoReturn
 
 import torch
 
@@ -22,6 +23,11 @@ def install(_torch: ModuleType) -> None:
     if torch.version.cuda:
         torch._C._cuda_cudaCachingAllocator_enable(False)
         runtime.library().guard_on_out_of_memory(_find_raiser)
+        torch.UntypedStorage._share_cuda_ = _refuse_to_share
+
+
+def _refuse_to_share(*_: object) -> NoReturn:
+    raise runtime.gap("the simulated GPU cannot share a tensor between processes")
 
 
 @functools.cache

@@ -48,8 +48,25 @@ bool decode_rounding(Decoder& d, int direction) {
   }
 }
 
+// Random bits are added to the first 13 of those that do not fit, and a carry rounds away from
+// zero.
+uint32_t to_half_by_chance(float value, uint32_t random) {
+  const uint32_t nearest = F16::encode(value), size = nearest & F16::kMagnitude;
+  if (!std::isfinite(value)) return nearest;
+  const float exact = std::fabs(value);
+  const uint32_t below = size - (F16::decode(size) > exact);
+  const float low = F16::decode(below), step = std::ldexp(1.f, std::max<int>(below >> 10, 1) - 25);
+  const bool carries = (exact - low) / step * 0x2000 + (random & 0x1fff) >= 0x2000;
+  return (nearest ^ size) | (below + carries);
+}
+
 // Of two sources, the first becomes the high half.
 bool decode_pair(Decoder& d, Text to, Text from) {
+  if (to == "f16" && from == "f32" && d.take("rs")) {
+    return lanewise<U32, F32, F32, U32>(d, [](float high, float low, uint32_t random) {
+      return to_half_by_chance(high, random >> 16) << 16 | to_half_by_chance(low, random);
+    });
+  }
   d.require({"rn"});
   if (bits_of(to) == 8) d.require({"satfinite"});
   return with_format<F16, BF16, E4M3, E5M2>(to, [&]<typename To>(To) {
