@@ -22,7 +22,12 @@ from pytest_vllm_guard.simulator.sources.files import files_for
 _FLAGS = ("-std=c++20", "-O3", "-w", "--expt-relaxed-constexpr", "--extended-lambda")
 _DEFINITIONS = ("ENABLE_FP8", "NDEBUG", "USE_CUDA")
 _VLLMS_LIBRARY = re.compile(r"/_(moe_)?C(_stable_libtorch)?\.[^/]*so$")
-_HEADERS = (Path(torch.__file__).with_name("include"), sysconfig.get_path("include"))
+_TORCHS_HEADERS = Path(torch.__file__).with_name("include")
+_HEADERS = (
+    _TORCHS_HEADERS,
+    _TORCHS_HEADERS / "torch/csrc/api/include",
+    sysconfig.get_path("include"),
+)
 _MOST_FILES = 12
 
 
@@ -61,7 +66,7 @@ def _compile(path: Path, csrc: Path) -> tuple[str, dict[str, str]] | Exception:
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "kernels.ptx")
         command = [
-            *(nvcc, *_FLAGS, *(f"-D{each}" for each in (*_DEFINITIONS, *_torchs_release(csrc)))),
+            *(nvcc, *_FLAGS, *(f"-D{each}" for each in (*_DEFINITIONS, *_torchs_release(path, csrc)))),
             "-arch=compute_{}{}".format(*torch.cuda.get_device_capability()),
             *(f"-I{each}" for each in (csrc, *_HEADERS)),
             *("--generate-dependencies-with-compile", "-MF", output.with_suffix(".d")),
@@ -78,8 +83,11 @@ def _compile(path: Path, csrc: Path) -> tuple[str, dict[str, str]] | Exception:
     return text, dict(zip(full_names(entries), entries, strict=True))
 
 
-def _torchs_release(csrc: Path) -> list[str]:
+def _torchs_release(path: Path, csrc: Path) -> list[str]:
     """Files that keep to torch's stable interface are built for the release that CMake names."""
+    stable = csrc / "libtorch_stable"  # later releases have no other files, and no such folder
+    if stable.is_dir() and not path.is_relative_to(stable):
+        return []
     recipe = csrc.with_name("CMakeLists.txt")
     text = recipe.read_text(errors="replace") if recipe.is_file() else ""
     return re.findall(r"TORCH_TARGET_VERSION=0x\w+", text)[:1]
