@@ -12,6 +12,8 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+import uv
+
 from pytest_vllm_guard.core.cache import cache_root
 from pytest_vllm_guard.known_bugs import KnownBug
 from pytest_vllm_guard.report.record import RunRecord
@@ -22,6 +24,17 @@ CHECKOUT = Path(__file__).parents[2]
 @functools.cache
 def python_of(stack: str) -> str:
     return subprocess.check_output([CHECKOUT / "ci" / "stack", stack], text=True).strip()
+
+
+def source_distribution_of(stack: str) -> Path:
+    """Downloads that of a stack's vLLM. pip would build its metadata, which needs torch."""
+    ask = "import importlib.metadata as m; print(m.version('vllm'))"
+    version = subprocess.check_output([python_of(stack), "-c", ask], text=True).strip()
+    path = cache_root() / "sources" / f"vllm-{version}.tar.gz"
+    if not path.exists():
+        find = [uv.find_uv_bin(), "tool", "run", "unearth", "--no-binary", f"vllm=={version}"]
+        subprocess.run([*find, "--download", path.parent], check=True, stdout=subprocess.DEVNULL)
+    return path
 
 
 def is_installed(stack: str) -> bool:

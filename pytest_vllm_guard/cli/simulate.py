@@ -27,7 +27,8 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
     if not (command := options.command[options.command[:1] == ["--"] :]):
         parser.error("give the command after --, as in: -- pytest tests/kernels/core")
-    csrc, gpu = finding.find_csrc(options.source), choose_gpu("sim", options.gpu)
+    csrc = finding.find_csrc(options.source, Path.cwd(), *Path.cwd().parents)
+    gpu = choose_gpu("sim", options.gpu)
     variables = {
         **os.environ,
         **simulated_variables(gpu),

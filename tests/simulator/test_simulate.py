@@ -51,6 +51,24 @@ SUITE = """
     def test_long_launch(): double[(1 << 26,)](torch.empty(1 << 29, device="cuda"), 8)
     def test_long_operation(): torch.empty(1 << 34, dtype=torch.uint8, device="cuda").add_(1)
     def test_our_gap(): torch.cuda._sleep(1)
+    def test_leaves_a_mess():
+        torch.set_default_dtype(torch.bfloat16)
+        unread().sum()
+        torch.set_default_dtype(torch.float32)
+    def test_after_the_mess(): assert torch.ones(1).dtype == torch.float32
+    def test_timed():
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record(), end.record()
+        assert start.elapsed_time(end) < 1e9
+    def test_links_a_module_as_flashinfers_conftest_does():
+        import flashinfer, pathlib
+        from flashinfer.jit.core import build_jit_specs
+        from flashinfer.jit.page import gen_page_module
+        build_jit_specs([spec := gen_page_module()])
+        assert not spec.aot_path.is_relative_to(pathlib.Path(flashinfer.__file__).parents[1])
+        spec.aot_path.parent.mkdir(parents=True, exist_ok=True)
+        spec.aot_path.touch()
+        assert spec.get_library_path() != spec.aot_path
 """
 
 
@@ -78,13 +96,16 @@ def test_a_suite_gets_only_results_that_its_kernels_gave(simulate, write, tmp_pa
     }
     assert done.status == 1, done.output
     assert found.pop("right[its own]") == ("passed", "emulated")
+    for name in ("after_the_mess", "links_a_module_as_flashinfers_conftest_does"):
+        assert found.pop(name) == ("passed", "host-only")
     assert next(r["evidence"] for r in results if r["id"].endswith("wrong")) == "emulated"
     failures = {"wrong": "assert 16", "stray": "double: out-of-bounds", "crash": "SIGFPE"}
     unchecked = {"long_launch": "work budget", "long_operation": "work budget", "our_gap": "gap"}
+    unchecked["timed"] = "does not measure"
     for name, (outcome, text) in found.items():
         assert outcome == ("failed" if name in failures else "not_checked"), name
         assert (failures | unchecked).get(name, "is machine code only") in text, name
-    assert len(found) == 12
+    assert len(found) == 14
 
 
 def test_a_script_runs_and_its_faults_are_explained(simulate, write):
@@ -110,9 +131,11 @@ def test_a_script_runs_and_its_faults_are_explained(simulate, write):
     [
         (["--gpu=h100"], "give the command after --"),
         (["--source=.", "--", "true"], "has no csrc/"),
+        (["--source=kernels.py", "--", "true"], "cannot unpack"),
         (["--", "no-such-program"], "cannot run no-such-program"),
     ],
 )
-def test_bad_input_is_refused(vllm_guard, words, complaint):
+def test_bad_input_is_refused(vllm_guard, write, words, complaint):
+    write(KERNELS, "kernels.py")
     done = vllm_guard("simulate", *words, stack=NEWEST)
     assert (done.status, complaint in done.output) == (2, True)

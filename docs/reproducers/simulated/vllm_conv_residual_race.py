@@ -13,7 +13,9 @@ def result_with(warps):
     torch.manual_seed(0)
     hidden, residual, base = (torch.randn(2, 256, device="cuda") for _ in range(3))
     weight, delta = torch.ones(256, device="cuda"), torch.zeros(2, 2, 16, device="cuda")
-    return conv_residual_norm(hidden, delta, base, residual, weight, 1e-6, 2, 16, num_warps=warps)[0]
+    return conv_residual_norm(hidden, delta, base, residual, weight, 1e-6, 2, 16, num_warps=warps)[
+        0
+    ]
 
 
 reference = result_with(1)

@@ -66,7 +66,11 @@ def _compile(path: Path, csrc: Path) -> tuple[str, dict[str, str]] | Exception:
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "kernels.ptx")
         command = [
-            *(nvcc, *_FLAGS, *(f"-D{each}" for each in (*_DEFINITIONS, *_torchs_release(path, csrc)))),
+            *(
+                nvcc,
+                *_FLAGS,
+                *(f"-D{each}" for each in (*_DEFINITIONS, *_torchs_release(path, csrc))),
+            ),
             "-arch=compute_{}{}".format(*torch.cuda.get_device_capability()),
             *(f"-I{each}" for each in (csrc, *_HEADERS)),
             *("--generate-dependencies-with-compile", "-MF", output.with_suffix(".d")),

@@ -14,19 +14,19 @@ from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.core.installed import versions
 
 HELP = (
-    "a checkout of vLLM or its source distribution, packed or not, whose csrc/ has its C++ kernels "
-    "(default: the one that we are in, or that vLLM is installed from)"
+    "a checkout of vLLM or its source distribution, packed or not, whose csrc/ has its C++ kernels"
 )
 _REMEDY = "name a checkout of vLLM, or the source distribution of the installed release"
 _WANTED = ("csrc", "CMakeLists.txt", "PKG-INFO")
 _MOST_BYTES = 256 << 20
 
 
-def find_csrc(given: Path | None) -> Path | None:
+def find_csrc(given: Path | None, *nearby: Path) -> Path | None:
+    """With none given, it is in one of the `nearby` folders, or where vLLM is installed from."""
     if given is None:
         installed = importlib.util.find_spec("vllm")
         homes = [Path(installed.origin).parents[1]] if installed and installed.origin else []
-        folder = next(filter(_has_kernels, (Path.cwd(), *Path.cwd().parents, *homes)), None)
+        folder = next(filter(_has_kernels, (*nearby, *homes)), None)
     else:
         folder = _unpacked(given) if given.is_file() else given.resolve()
         if not _has_kernels(folder):
