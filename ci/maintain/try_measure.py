@@ -36,7 +36,7 @@ SIZES += [f"--concurrency={','.join(map(str, LEVELS))}"]
 OF_ANSWERS: list[dict[str, float]] = [
     {"positions_after": CHUNK},
     {"stale_block": 1},
-    {"scale_in_batches": 1.1},
+    *({"scale_in_batches": each} for each in (1.2, 1.1)),
     *({"scale": each} for each in (1.1, 1.05, 1.02)),
 ]
 OF_SPEED = [{"slower": each} for each in (1.5, 1.3, 1.2, 1.1)]

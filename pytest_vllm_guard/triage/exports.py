@@ -20,7 +20,7 @@ from pytest_vllm_guard.triage.records import Record, has_a_message, records_in
 
 _LARGEST = 256 * MIB
 _SAMPLE_BYTES = 1 << 18
-_DOCUMENT = re.compile(r'\s*(\[\s*(\{\s*"|\[\s*")|\{\s*")')
+_DOCUMENT = re.compile(r'\s*(\[\s*){0,3}(\{|\[\s*\[)\s*"')
 _LEADING_TIME = re.compile(
     r"(?:\[pod/\S+\] )?\[?(\d{4}-\d\d-\d\d[T ][\d:.,]+|[A-Z][a-z]{2} [ \d]\d [\d:.]+)"
 )

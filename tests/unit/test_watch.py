@@ -1,7 +1,11 @@
 """`vllm-guard watch`, against a server that plays back metrics. test_server_faults.py has vLLM."""
 
 import http.server
+import json
+import re
 import socket
+import ssl
+import subprocess
 import threading
 import time
 
@@ -30,11 +34,18 @@ def serve():
     """`reply(poll)` gives the text of /metrics, a status, or None to hang."""
     servers = []
 
-    def start(reply, health=200, headers=()):
+    def start(reply, health=200, headers=(), probes=None, tls=None):
         class Handler(http.server.BaseHTTPRequestHandler):
             def do_GET(self):
                 seen.append((self.path, self.headers["Authorization"]))
-                answer = health if self.path.endswith("/health") else reply(len(seen))
+                if probe := re.search("_(generate|paused)", self.path):
+                    status, text = (probes or {}).get(probe[1], (404, ""))
+                    self.send_response(status)
+                    self.end_headers()
+                    self.wfile.write(text.encode())
+                    return
+                scrapes = sum(path == "/metrics" for path, _ in seen)
+                answer = health if self.path.endswith("/health") else reply(scrapes)
                 if answer is None:
                     time.sleep(3)
                     return
@@ -46,6 +57,8 @@ def serve():
 
         seen = []
         servers.append(http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler))
+        if tls:
+            servers[-1].socket = tls.wrap_socket(servers[-1].socket, server_side=True)
         threading.Thread(target=servers[-1].serve_forever, args=(0.01,), daemon=True).start()
         return f"http://127.0.0.1:{servers[-1].server_port}", seen
 
@@ -159,3 +172,67 @@ def test_an_unreachable_address(capsys):
 )
 def test_bad_usage(words):
     assert main(["watch", *words]) == 2
+
+
+def not_ready(reason, **more):
+    return 503, json.dumps({"reason": reason, **more})
+
+
+ASLEEP = 'vllm:engine_sleep_state{engine="0",sleep_state="awake"} 0\n'
+FOR_ROOM = 'vllm:num_requests_waiting_by_reason{engine="0",reason="capacity"} %d\n'
+
+
+@pytest.mark.parametrize(
+    ("metrics", "probes", "status", "text"),
+    [
+        (engine(running=0), {"generate": not_ready("probe_timeout")}, 1, "has not answered"),
+        (engine(running=0), {"generate": not_ready("probe_failed")}, 1, "cannot run its model"),
+        (engine(running=0), {"generate": (200, "")}, 0, "is idle"),
+        (engine(), {"generate": (200, "")}, 1, "STALLED"),
+        (engine(), {"generate": not_ready("sleeping")}, 0, "is asleep or paused"),
+        (engine(), {"paused": (200, '{"is_paused": true}')}, 0, "is asleep or paused"),
+        (engine() + ASLEEP, {}, 0, "is asleep or paused"),
+        (
+            engine() + engine(1),
+            {"generate": not_ready("sleeping", engine_ranks=[0])},
+            1,
+            ": engine 1",
+        ),
+        (engine(running=0, waiting=2) + FOR_ROOM % 2, {}, 1, "2 waiting, with none running"),
+        (engine(running=0, waiting=2, usage=0.99), {}, 1, "2 waiting, with none running"),
+        (engine(running=0, waiting=2, usage=0.99) + FOR_ROOM % 0, {}, 0, "2 waiting, with none"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and "vllm:" not in value else "",
+)
+def test_what_the_engines_say_of_themselves(serve, capsys, metrics, probes, status, text):
+    url, _ = serve(lambda n: metrics, probes=probes)
+    assert main(["watch", url, "--stall-after=0.3", "--for=0.6"]) == status
+    assert text in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("reply", "status"),
+    [
+        (lambda n: 503 if n % 3 == 0 else engine(), 1),
+        (lambda n: 503 if n in (1, 5, 6, 7, 8) else engine(tokens=n), 0),
+        (lambda n: engine(tokens=0 if n < 2 else "NaN"), 1),
+    ],
+    ids=["stalled", "busy", "not a number"],
+)
+def test_a_failed_scrape_neither_resets_the_clock_nor_fails_a_busy_server(serve, reply, status):
+    url, _ = serve(reply)
+    assert main(["watch", url, "--stall-after=0.8", f"--for={1 + status}"]) == status
+
+
+def test_a_dead_engine_ends_an_endless_watch(serve):
+    url, _ = serve(lambda n: engine(running=0), health=503)
+    assert main(["watch", url]) == 1
+
+
+def test_tls_on_loopback_needs_no_trusted_certificate(serve, tmp_path):
+    files = tmp_path / "certificate", tmp_path / "key"
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=vllm.example -days 1"
+    subprocess.run([*make.split(), "-out", files[0], "-keyout", files[1]], check=True)
+    (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(*files)
+    url, _ = serve(lambda n: engine(running=0), tls=context)
+    assert main(["watch", url.replace("http", "https"), "--for=0.1"]) == 0

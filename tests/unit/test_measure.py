@@ -1,0 +1,319 @@
+"""`measure` against a scripted server, and `compare` of its records. ci/maintain has real ones."""
+
+import copy
+import http.server
+import itertools
+import json
+import threading
+import time
+import zlib
+from types import SimpleNamespace
+
+import pytest
+
+from pytest_vllm_guard.cli import main
+from pytest_vllm_guard.hardware.profiles import PROFILES
+from pytest_vllm_guard.live.measurement import ALONE, IN_A_BATCH
+from pytest_vllm_guard.live.measuring.texts import harbour_log
+from pytest_vllm_guard.report.comparison import compare
+from pytest_vllm_guard.report.measured.judging import Limits
+from pytest_vllm_guard.report.record import RunRecord
+from pytest_vllm_guard.upgrade.plan import Plan
+
+SMALL = ["--concurrency=1,2", "--input-tokens=8", "--output-tokens=3", "--stall-after=1"]
+SECRET = "Zebra quokka"
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    """Its tokens are a text's bytes, and their log-probabilities depend on nothing else."""
+
+    def log_message(self, *_):
+        pass
+
+    def reply(self, body, status=200):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write((body if isinstance(body, str) else json.dumps(body)).encode())
+
+    def do_GET(self):
+        count = len(self.server.requests) * self.server.counts_each
+        answers = {
+            "/v1/models": {"data": [{"id": "m", "root": "/models/m", "max_model_len": 200}]},
+            "/version": {"version": "1.0"},
+            "/metrics": f"vllm:request_success_total {count}\nvllm:prefix_cache_hits_total {count}",
+        }
+        self.reply(answers.get(self.path, ""), self.server.health if "health" in self.path else 200)
+
+    def do_POST(self):
+        asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.path == "/tokenize":
+            return self.reply({"tokens": list(str(asked.get("prompt") or asked).encode())})
+        self.server.requests.append(asked)
+        if trouble := self.server.trouble(asked, len(self.server.requests)):
+            return time.sleep(2) if trouble == "hang" else self.reply(*trouble)
+        count, prompt = asked["max_tokens"], asked.get("prompt", "")
+        usage = {"completion_tokens": count}
+        if asked.get("stream"):
+            events = [{"choices": [{"text": "a"}]}] * count + [{"choices": [], "usage": usage}]
+            return self.reply(
+                "".join(f"data: {json.dumps(e)}\n\n" for e in events) + "data: [DONE]"
+            )
+        logprobs = {"tokens": ["a"] * count, "top_logprobs": [{"a": -1, "b": -2}] * count}
+        of_prompt = [{str(token): {"logprob": -1}} for token in prompt]
+        choice = {"text": "a", "logprobs": logprobs, "prompt_logprobs": of_prompt}
+        return self.reply({"choices": [choice], "usage": usage})
+
+
+@pytest.fixture
+def server():
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as it:
+        it.requests, it.trouble, it.health, it.counts_each = [], lambda *_: None, 200, 1
+        threading.Thread(target=it.serve_forever, args=(0.01,), daemon=True).start()
+        yield it
+        it.shutdown()
+
+
+@pytest.fixture
+def measure(server, tmp_path):
+    def run(*words, status=0):
+        path = tmp_path / "record.json"
+        url = f"127.0.0.1:{server.server_port}/v1"
+        assert main(["measure", url, f"--json={path}", *SMALL, *map(str, words)]) == status
+        return RunRecord.read(path) if status != 2 else None
+
+    return run
+
+
+@pytest.fixture
+def pair(measure):
+    """Two equal records, whose rounds differ by a few per cent."""
+    old = measure()
+    for level in old.measurement.levels:
+        for number, each in enumerate(level.rounds):
+            each.first_token_ms = each.per_token_ms = each.tokens_per_second = 100 + number
+            each.drafts, each.accepted_drafts = 100, 60 + number
+    return old, copy.deepcopy(old)
+
+
+def said(verdict):
+    causes = (cause.text for section in verdict.sections for cause in section.causes)
+    return verdict.status, " ".join([*causes, *verdict.gaps])
+
+
+def shift(record, conditions, nats, start=0, repeats=slice(None)):
+    for probe in record.measurement.probes:
+        for answer in (each for name in conditions for each in probe.answers[name][repeats]):
+            values = answer.prompt_logprobs
+            values[start:] = [each - nats for each in values[start:]]
+
+
+def test_the_fixed_text_never_changes():
+    assert zlib.crc32(harbour_log(100_000).encode()) == 979296648
+
+
+def test_lengths_cross_edges_and_only_a_prefix_hit_shares_a_salt(measure, server):
+    probes = measure("--only=answers").measurement.probes
+    assert [each.length for each in probes] == [13, 33, 61, 129, 192]
+    assert all([len(v) for v in each.answers.values()] == [2, 2, 2] for each in probes)
+    assert len({each["cache_salt"] for each in server.requests}) == 5 * (1 + 2 + 2)
+
+
+def test_a_record_is_the_same_as_itself(pair):
+    assert said(compare(*pair)) == (0, "")
+
+
+def test_the_finding_names_the_condition_the_length_and_the_position(pair):
+    shift(pair[1], [IN_A_BATCH], 0.5, start=99)
+    status, text = said(compare(*pair))
+    assert status == 1
+    assert text.startswith(
+        "answers part in a batch, at 129 tokens: from position 100, in the prompt"
+    )
+    assert text.endswith("(alone they agree)")
+
+
+def test_a_difference_counts_only_beyond_the_floor_and_the_noise(pair):
+    old, new = pair
+    shift(new, [ALONE, IN_A_BATCH], 0.09)
+    assert (compare(old, new).status, compare(old, new, Limits(floor=0.05)).status) == (0, 1)
+    shift(new, [ALONE, IN_A_BATCH], 0.11)
+    assert compare(old, new).status == 1
+    shift(old, [IN_A_BATCH], 0.2)
+    assert compare(old, new).status == 0
+    shift(old, [IN_A_BATCH], 0.2)
+    assert said(compare(old, new))[1].startswith("The old server's answers differ from its own")
+
+
+def test_a_fault_in_one_repeat_is_no_pass(pair):
+    shift(pair[1], [IN_A_BATCH], 2, repeats=slice(1))
+    assert compare(*pair).status == 3
+
+
+@pytest.mark.parametrize(("logprob", "status"), [(-1.02, 0), (-2, 1)], ids=["tie", "wrong draft"])
+def test_a_flip_counts_only_if_the_tokens_were_not_tied(pair, logprob, status):
+    for record in pair:
+        for answer in itertools.chain(*record.measurement.probes[0].answers.values()):
+            step = answer.steps[2]
+            (other,) = step.logprobs.keys() - {step.token}
+            step.logprobs[other] = logprob
+            step.token = other if record is pair[1] else step.token
+            answer.steps[3].logprobs = {str(id(record)): 0, "z": -9}  # its input now differs
+    assert compare(*pair).status == status
+
+
+@pytest.mark.parametrize(
+    ("field", "factors", "status", "text"),
+    [
+        ("per_token_ms", [1.5] * 6, 1, "time per token is worse by a factor of 1.50"),
+        ("per_token_ms", [1.05] * 6, 0, ""),
+        ("per_token_ms", [0.5] * 6, 0, ""),
+        ("tokens_per_second", [0.5] * 6, 1, "throughput is worse by a factor of 2.00"),
+        ("accepted_drafts", [0.5] * 6, 1, "drafts accepted is worse"),
+        ("first_token_ms", [0.4, 2.4] * 3, 3, "too noisy to tell"),
+    ],
+)
+def test_a_loss_of_speed(pair, field, factors, status, text):
+    for each, factor in zip(pair[1].measurement.levels[0].rounds, factors, strict=True):
+        vars(each)[field] *= factor
+    found = said(compare(*pair))
+    assert (found[0], text in found[1]) == (status, True)
+    assert compare(*pair, Limits(slower_percent=150)).status == 0
+
+
+@pytest.mark.parametrize(
+    ("change", "status", "text"),
+    [
+        (lambda m: m.settings.update(model="other"), 3, "differ in model"),
+        (lambda m: m.settings.update(model="/mnt/m/"), 0, ""),
+        (lambda m: m.settings.update(max_model_len="9"), 3, "differ in max_model_len"),
+        (lambda m: m.probes.pop(), 3, "lacks this prompt"),
+        (lambda m: vars(m.probes[0]).update(tokens_hash=""), 1, "gives other tokens"),
+        (lambda m: vars(m).update(other_requests=4), 3, "had other traffic"),
+        (lambda m: m.shapes["chat"].update(new="string"), 0, ""),
+        (lambda m: m.shapes["chat"].update(usage="null"), 1, "from object to null"),
+        (
+            lambda m: m.shapes["chat"].update(
+                {"choices[].t": m.shapes["chat"].pop("choices[].text")}
+            ),
+            1,
+            "`choices[].text` is gone (new beside it: choices[].t)",
+        ),
+    ],
+)
+def test_what_else_differs(pair, change, status, text):
+    change(pair[1].measurement)
+    found = said(compare(*pair))
+    assert (found[0], text in found[1]) == (status, True)
+
+
+def test_the_page_plots_old_against_new(pair, tmp_path):
+    paths = [tmp_path / name for name in ("old.json", "new.json")]
+    pair[1].measurement.probes[0].name = pair[0].measurement.probes[0].name = "<b>"
+    for record, path in zip(pair, paths, strict=True):
+        record.write(path)
+    assert main(["compare", *map(str, paths), f"--html={tmp_path / 'it.html'}"]) == 0
+    page = (tmp_path / "it.html").read_text()
+    assert (page.count("<line "), "&lt;b&gt;" in page) == (4 * 2 * 2, True)
+
+
+def test_other_traffic_is_seen(measure, server, capsys):
+    server.counts_each = 2
+    assert measure("--only=shapes", status=3).measurement.other_requests == 4
+    assert "had other traffic" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("trouble", "health", "status", "text"),
+    [
+        (("", 500), 503, 1, "the server died at 33 tokens"),
+        (("", 500), 200, 1, "the server failed a request at 33 tokens"),
+        ("hang", 200, 1, "the server stalled at 33 tokens"),
+        (("", 429), 200, 3, "refused a request at 33 tokens"),
+        (("<html>", 200), 200, 3, "not JSON"),
+        (({"choices": []}, 200), 200, 3, "a reply lacked"),
+    ],
+)
+def test_trouble_midway_keeps_what_was_measured(
+    measure, server, capsys, trouble, health, status, text
+):
+    server.trouble, server.health = lambda _, number: number == 13 and trouble, health
+    measurement = measure(status=status).measurement
+    assert text in capsys.readouterr().out
+    assert (len(measurement.shapes), len(measurement.probes[0].answers[ALONE])) == (4, 2)
+
+
+def test_the_time_is_bounded(measure, server, capsys):
+    server.trouble = lambda *_: "hang"
+    measure("--max-seconds=0.3", status=3)
+    assert ("the time was up" in capsys.readouterr().out, len(server.requests)) == (True, 1)
+
+
+def test_no_record_holds_a_prompt(measure, server, tmp_path, capsys):
+    lines = [{"prompt": SECRET}, {"body": {"messages": [{"content": SECRET}]}}, SECRET + "!"]
+    prompts = tmp_path / "p.jsonl"
+    prompts.write_text("\r\n\r\n".join(map(json.dumps, lines)), encoding="utf-16")
+    server.trouble = lambda asked, _: asked["prompt"] == list(f"{SECRET}!".encode()) and (
+        SECRET,
+        400,
+    )
+    probes = measure("--only=answers", f"--prompts={prompts}", status=3).measurement.probes
+    assert [each.name for each in probes[-3:]] == [f"your prompt {n}" for n in (1, 2, 3)]
+    written = (tmp_path / "record.json").read_text() + "".join(capsys.readouterr())
+    assert "quokka" not in written
+    assert str(list(SECRET.encode()))[1:12] not in written
+    assert (
+        probes[-3].answers[ALONE][0].steps[0].token != probes[-2].answers[ALONE][0].steps[0].token
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "text"),
+    [
+        ("", "has no prompt"),
+        ("{", ":1 is not JSON"),
+        ('\n{"a": 1}', ":2 has no"),
+        ('"a"\n' * 101, "limit"),
+    ],
+    ids=["empty", "broken", "other", "many"],
+)
+def test_a_bad_file_of_prompts(measure, tmp_path, capsys, content, text):
+    (tmp_path / "p").write_text(content)
+    measure(f"--prompts={tmp_path / 'p'}", status=2)
+    assert text in capsys.readouterr().err
+
+
+def test_an_upgrade_measures_each_stack_last(tmp_path):
+    stack = SimpleNamespace(version="1.0")
+    plan = Plan(
+        {"new": stack},
+        PROFILES["h100"].simulated(),
+        "quick",
+        None,
+        ["--", "a.sh"],
+        tmp_path,
+        ["--longest=99"],
+    )
+    record = f"--json={tmp_path / 'new-measure.json'}"
+    assert plan.steps("new")[-1].arguments == [
+        "measure",
+        "--start",
+        record,
+        "--longest=99",
+        "--",
+        "a.sh",
+    ]
+
+
+def test_an_upgrade_cannot_measure_a_simulated_gpu(capsys):
+    words = [
+        "--from=0.1.0",
+        "--to=0.2.0",
+        "--guard-gpu=sim",
+        "--measure",
+        "--",
+        "vllm",
+        "serve",
+        "m",
+    ]
+    assert main(["upgrade", *words]) == 2
+    assert "real GPUs" in capsys.readouterr().err
