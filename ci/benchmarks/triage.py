@@ -73,7 +73,7 @@ def triage(path: Path) -> tuple[float, float]:
 def main(folder: Path) -> bool:
     log, long_line = folder / "large.log", folder / "line.log"
     write_log(log)
-    messages = re.sub(r"\\d", "[0-9]", "|".join(patterns("messages", "kernel", "kernel_hints")))
+    messages = re.sub(r"\\d", "[0-9]", "|".join(patterns("messages", "hints", "kernel", "kernel_hints")))
     rounds = [(run(["grep", "-cE", messages, log])[1], *triage(log)) for _ in range(3)]
     grepping, reading, megabytes = sorted(rounds, key=lambda each: each[1] / each[0])[1]
     print(f"1 GB: grep {grepping:.1f} s, triage {reading:.1f} s")
@@ -83,7 +83,7 @@ def main(folder: Path) -> bool:
     line_seconds, line_megabytes = triage(long_line)
     print(f"a line of 50 MB: {line_seconds:.1f} s")
     met = [
-        report("time, as a multiple of grep's", reading / grepping, high=20),
+        report("time, as a multiple of grep's", reading / grepping, high=5),
         report("peak memory in MB", max(megabytes, line_megabytes), high=200),
         report(
             "the long line's time, as a share of the gigabyte's", line_seconds / reading, high=0.5

@@ -28,7 +28,8 @@ _ROUTINE = re.compile(
 )
 _TRANSPORTS = {
     "kubectl": r"\[pod/(\S+)\] ",
-    "journald": r"(?:[A-Z][a-z]{2} [ \d]\d [\d:.]+|\d{4}-[\d-]+T\S+) [\w.-]+ [\w.@/-]+(?:\[\d+\])?: ",
+    "journald": r"(?:[A-Z][a-z]{2} [ \d]\d [\d:.]+|\d{4}-[\d-]+T\S+) "
+    r"[\w.-]+ [\w.@/-]+(?:\[\d+\])?: ",
     "a timestamp": r"\[?\d{4}-\d\d-\d\d[T ][\d:.,]+(?:Z|[+-][\d:]+)?\]?[ \t]",
     "containerd": r"std(?:out|err) [FP] ",
     "docker compose": r"([\w.-]+) +\| ",
