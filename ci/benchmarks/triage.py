@@ -73,7 +73,9 @@ def triage(path: Path) -> tuple[float, float]:
 def main(folder: Path) -> bool:
     log, long_line = folder / "large.log", folder / "line.log"
     write_log(log)
-    messages = re.sub(r"\\d", "[0-9]", "|".join(patterns("messages", "hints", "kernel", "kernel_hints")))
+    messages = re.sub(
+        r"\\d", "[0-9]", "|".join(patterns("messages", "hints", "kernel", "kernel_hints"))
+    )
     rounds = [(run(["grep", "-cE", messages, log])[1], *triage(log)) for _ in range(3)]
     grepping, reading, megabytes = sorted(rounds, key=lambda each: each[1] / each[0])[1]
     print(f"1 GB: grep {grepping:.1f} s, triage {reading:.1f} s")

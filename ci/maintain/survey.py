@@ -83,7 +83,7 @@ def fate(results: list[Result]) -> str:
             return f"Not checked: {found}"
     if any(each.outcome == "passed" for each in results):
         return "Passed, and launched no kernel"
-    return "Skipped by the test itself" if results else "No test was collected"
+    return "Skipped by the test itself" if results else "Skipped as a whole, or not imported"
 
 
 def main(options: argparse.Namespace) -> None:

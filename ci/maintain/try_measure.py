@@ -22,9 +22,11 @@ from statistics import fmean
 from ci.maintain.running import CHECKOUT, options_with_results, python_of
 from pytest_vllm_guard.engine.server import Server
 from pytest_vllm_guard.hardware.variables import QUIET_VARIABLES
+from pytest_vllm_guard.live.measuring.stages import STAGES
 from pytest_vllm_guard.report.comparison import compare
 from pytest_vllm_guard.report.measured.speed import figures_of
 from pytest_vllm_guard.report.record import RunRecord
+from pytest_vllm_guard.report.verdict import Verdict
 from pytest_vllm_guard.simulator import cpu_platform
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -60,10 +62,10 @@ class Trial:
         for start, count in enumerate((3, 2, 2)):
             with self._server() as url:
                 records += [self._measure(f"sound-{start}-{n}", url) for n in range(count)]
-        verdicts = [compare(*pair) for pair in itertools.combinations(records, 2)]
-        print("itself:", dict(Counter(each.status.name for each in verdicts)))
-        for verdict in filter(lambda each: each.status, verdicts):
-            print(" ", *(cause.text for each in verdict.sections for cause in each.causes))
+        pairs = list(itertools.permutations(records, 2))
+        for stage in STAGES:
+            statuses = Counter(_status_of(stage, compare(*pair)) for pair in pairs)
+            print(f"itself, {stage}: {dict(statuses)}")
 
     def answers(self) -> None:
         with self._server(is_faulty=True) as url:
@@ -145,6 +147,12 @@ class Trial:
         with (self._out / f"{name}.log").open("w") as log:
             variables = {**os.environ, **self._variables}
             subprocess.run(command, env=variables, stdout=log, stderr=log, check=False)
+
+
+def _status_of(stage: str, verdict: Verdict) -> str:
+    results = (each for each in verdict.runs["New"].results if stage in each.id)
+    outcomes = {each.outcome for each in results}
+    return next((each for each in ("failed", "not_checked") if each in outcomes), "passed")
 
 
 def _say(name: str, old: RunRecord, new: RunRecord) -> None:

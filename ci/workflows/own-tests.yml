@@ -35,7 +35,7 @@ jobs:
       - run: .vllm-guard/ci/install-checkout
       - run: uv pip install ./.vllm-guard pytest-xdist tblib
       - run: >-
-          vllm-guard simulate --gpu h100 -- pytest -n 2 --timeout=300 tests/kernels/core/test_pos_encoding.py
+          vllm-guard simulate --gpu h100 -- pytest -n 2 --timeout=300 tests/kernels/core/test_activation.py
           --guard-json=guard-results/run.json --junitxml=guard-results/junit.xml
       - uses: actions/cache/save@v4
         if: ${{ !cancelled() }}

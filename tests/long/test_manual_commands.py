@@ -26,7 +26,7 @@ RUN_ELSEWHERE = {
     r"--guard-soak": "test_engine_matrix.py",
     r"vllm-guard watch": "test_server_faults.py",
     r"vllm-guard measure": "ci/maintain/try_measure.py",
-    r"vllm-guard simulate|unearth|^tar |^cd ": "test_sources.py",
+    r"vllm-guard simulate|unearth|^tar |^cd ": "ci/maintain/survey.py",
     r"compare_with_hardware": "test_hardware_comparison.py",
 }
 STATUSES = {"triage": 1, "compare old": 3, "report new": 1, "--guard-gpu=real": 4}

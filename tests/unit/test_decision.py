@@ -174,12 +174,13 @@ def test_coverage_names_each_part_and_the_commands_for_hardware():
     words = ["--gpu", "b200", "--json=a.json", "--server=2", "--", "my file.yaml"]
     verdict = compare(run(), run(rehearsal=rehearsal, words=words))
     assert levels(verdict) == {
-        **dict.fromkeys(["attention", "MoE", "collectives"], coverage.UNCHECKED),
+        **dict.fromkeys(["attention", "MoE", "collectives", "answers, speed"], coverage.UNCHECKED),
         **dict.fromkeys(["GEMM", "sampling", "graphs", "scheduling"], coverage.HOST_SIDE),
     }
     assert [each.command for each in verdict.decision.closers] == [
         "vllm-guard rehearse --guard-gpu=real --json=real.json --server=2 'my file.yaml'",
         "vllm-guard run kernel --guard-gpu=real --guard-deployment=real.json -k test_its_attention",
+        "vllm-guard measure URL --json=new.json",
     ]
 
 

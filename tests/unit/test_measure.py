@@ -317,3 +317,10 @@ def test_an_upgrade_cannot_measure_a_simulated_gpu(capsys):
     ]
     assert main(["upgrade", *words]) == 2
     assert "real GPUs" in capsys.readouterr().err
+
+
+def test_a_fault_in_batches_is_found_though_one_prompt_ran_alone_once(pair):
+    shift(pair[1], [IN_A_BATCH], 0.25)
+    first = pair[1].measurement.probes[1].answers
+    first[IN_A_BATCH][0] = first[ALONE][0]
+    assert compare(*pair).status == 1

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
+from statistics import median
 
 from pytest_vllm_guard.live.measurement import ALONE, CONDITIONS, Answer, Measurement, Probe
 from pytest_vllm_guard.report.measured import results
@@ -33,20 +34,25 @@ class _Parting:
 
 class Answers:
     def __init__(self, old: Measurement, new: Measurement, floor: float) -> None:
-        self._floor = floor
         known = {(each.name, each.text_hash): each for each in new.probes}
         self._pairs = [(each, known.get((each.name, each.text_hash))) for each in old.probes]
-        # Batches round differently, so the old server's conditions are repeats of one another.
-        # The new one's are not: that would hide a fault in one of them.
-        self._noise = {
-            part: (
-                _noise(
-                    (list(itertools.chain(*each.answers.values())) for each in old.probes), part
-                ),
-                _noise((one for each in new.probes for one in each.answers.values()), part),
-            )
-            for part in PARTS
-        }
+        self._allowed: dict[str, float] = {}
+        self._noise = {"old": 0.0, "new": 0.0}
+        for part in PARTS:
+            # Batches round differently, so the old server's conditions are repeats of one another.
+            of_old = [
+                _noise([*itertools.chain(*each.answers.values())], part) for each in old.probes
+            ]
+            # The new one's are not, as that would hide a fault in one of them. Such a fault also
+            # makes some repeats differ, so only what is typical of a condition counts as noise.
+            of_new = [
+                [_noise(each.answers.get(condition, []), part) for each in new.probes] or [0]
+                for condition in CONDITIONS
+            ]
+            typical = min(max(map(median, of_new)), MOST_NOISE)
+            self._allowed[part] = max(floor, _MARGIN * max([typical, *of_old]))
+            self._noise["old"] = max([self._noise["old"], *of_old])
+            self._noise["new"] = max(self._noise["new"], *map(max, of_new))
         self._partings = {
             (condition, before.name): self._parting(before, after, condition)
             for condition in CONDITIONS
@@ -55,8 +61,8 @@ class Answers:
         }
 
     def gaps(self) -> Iterator[str]:
-        for side, name in enumerate(("old", "new")):
-            if (noise := max(each[side] for each in self._noise.values())) > MOST_NOISE:
+        for name, noise in self._noise.items():
+            if noise > MOST_NOISE:
                 yield (
                     f"The {name} server's answers differ from its own by {noise:.2f} nats, and "
                     f"more than {MOST_NOISE} could hide a fault or be one."
@@ -111,14 +117,13 @@ class Answers:
 
     def _of_part(self, pairs: list[tuple[Answer, Answer]], part: str, length: int) -> _Parting:
         """Every repeat of the new server must differ from every one of the old."""
-        of_old, of_new = self._noise[part]
-        limit = max(self._floor, _MARGIN * max(of_old, min(of_new, MOST_NOISE)))
+        limit = self._allowed[part]
         each_pair = (differences(*pair, part, length) or [Difference(0, 0)] for pair in pairs)
         closest = min(each_pair, key=max)
         position = next((each.position for each in closest if each.nats > limit), None)
         return _Parting(part, max(closest).nats, limit, position)
 
 
-def _noise(groups: Iterable[list[Answer]], part: str) -> float:
-    pairs = (pair for group in groups for pair in itertools.combinations(group, 2))
+def _noise(repeats: list[Answer], part: str) -> float:
+    pairs = itertools.combinations(repeats, 2)
     return max((distance(*pair, part) for pair in pairs), default=0)
