@@ -49,7 +49,9 @@ class Diagnosis:
         """This is the exception that decided, or else the first of that start."""
         if self.status != Status.FOUND or self.fault is None:
             return None
-        return self.fault.raised or (self.life.root if self.life else None)
+        if self.fault.raised or not self.life:
+            return self.fault.raised
+        return self.life.root or (self.life.echo if self.fault.weight == Weight.WRAPPER else None)
 
     @property
     def came_up(self) -> bool | None:
@@ -103,7 +105,7 @@ def diagnose(logs: Mapping[str, Iterable[bytes]], version: str | None = None) ->
     seen = (each.version for each in filter(None, (life, *reversed(lives))))
     found.version = version or next(filter(None, seen), None)
     found.notes += [*notes, *doubts, *_about_starts(found), *_about_pods(found, lives)]
-    found.notes += _about_ranks(found)
+    found.notes += _about_deaths(found)
     return found
 
 
@@ -175,8 +177,10 @@ def _about_pods(found: Diagnosis, lives: list[Life]) -> Iterator[str]:
         yield f"The {len(states):,} pods were judged apart: {listed}."
 
 
-def _about_ranks(found: Diagnosis) -> Iterator[str]:
+def _about_deaths(found: Diagnosis) -> Iterator[str]:
     fault = found.fault
+    if fault and fault.weight == Weight.WRAPPER and found.status == Status.FOUND:
+        yield "This only passes on an earlier fault, which is further up or in another log."
     if fault and fault.kind == "death" and re.search(signs.IS_SIGKILL, fault.line.message):
         yield "That is SIGKILL, which most often comes from the OOM killer."
     ranks = Counter(each.fault.rank for each in found.crashes if each.fault.rank is not None)

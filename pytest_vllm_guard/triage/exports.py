@@ -73,9 +73,11 @@ def _mender(sample: str) -> Callable[[str], str] | None:
 
 def _needs_holding(rows: list[str]) -> bool:
     """Only JSON lines that are in order, with one message each, can be searched as they are."""
-    if not (each_row := [lines.records_of(row) for row in rows[:500]])[0]:
-        is_one_of_many = len(list(filter(None, each_row))) > 1 and rows[0].strip() not in ("[", "{")
-        return not (is_one_of_many or (_is_json(rows[0]) and any(map(str.strip, rows[1:]))))
+    each_row = [lines.records_of(row) for row in rows[:500]]
+    if rows[0].strip() in ("[", "{") or len(rows) == 1:
+        return True
+    if not any(each_row):  # a plain log may begin with a line of JSON
+        return not (_is_json(rows[0]) and any(map(str.strip, rows[1:])))
     if rows[0].startswith("[") or any(len(each) > 1 for each in each_row):
         return True
     return _descends([record.time for each in each_row for record in each])

@@ -23,7 +23,7 @@ _TAGS = re.compile(r"(?:\((?P<name>[\w:.-]+(?: rank=\d+)?) pid=(?P<pid>\d{1,9})[
 _LEVEL = re.compile(r"\b(DEBUG|INFO|WARNING|ERROR|CRITICAL) [\d-]+ [\d:.,]+ \[?[^\s\]]+:\d+\] ?")
 # Other libraries' notices: NCCL's, glog's, Python's warnings, and the default form of `logging`.
 _ROUTINE = re.compile(
-    r" NCCL INFO |^\[?[IW]\d{3,4} \d\d:|^\S+:\d+: \w*Warning: "
+    r" NCCL INFO |^\[?[IW]\d{3,4} \d\d:|^\[[IW] |^\S+:\d+: \w*Warning: "
     r"|^(DEBUG|INFO|WARNING)[: ]| - (INFO|WARNING) - "
 )
 _TRANSPORTS = {

@@ -24,6 +24,8 @@ class Life:
     """This keeps the first fault of each sort, in the order of the log."""
     root: Raised | None = None
     """This is the first exception that does not merely pass on another process's."""
+    echo: Raised | None = None
+    """This is the first that does."""
     suspect: Raised | None = None
     """This seemed to be one request's exception. It counts if the server dies of nothing else."""
     stalls: dict[str, Fault] = field(default_factory=dict)

@@ -137,12 +137,13 @@ class ServerLog:
         elif life.stop:
             return
         elif _ECHO.search(raised.message) and not match_of_line(raised.message):
+            life.echo = life.echo or raised
             self._on_message(raised.line)
-            if _is_the_engines(raised) or (raised.frames[:1] and raised.frames[0][1] == "<module>"):
+            if _is_the_engines(raised) or _has_ended_its_process(raised):
                 self._on_end(fault_at("unknown", Weight.WRAPPER, raised.line, raised=raised))
         elif life.is_dead or not life.ready or not _is_a_requests(raised):
             self._on_engines_exception(raised)
-            life.is_dead |= any(function in signs.ENGINE_LOOPS for _, function in raised.frames)
+            life.is_dead |= _has_ended_its_process(raised)
         elif (found := match_of_line(raised.message)) and not found.family.may_be_of_a_request:
             self._on_family(found, raised.line, raised)
         else:  # a running API server logs tracebacks for bad requests, and carries on
@@ -162,12 +163,14 @@ class ServerLog:
         life = self._life
         if life.ready is None and (life.has_begun or raised):
             life.add(fault_at("stopped_during_startup", Weight.UNEXPLAINED, line, raised=raised))
+        elif life.ready:  # it was alive until now
+            life.recover(Weight.HINT)
         if not life.is_dead:
             life.stop = life.stop or line
 
     def _on_progress(self, line: Line) -> None:
         text, life = line.message, self._life
-        if (version := re.search(signs.VERSION, text)) or text.startswith(signs.LAUNCH):
+        if (version := re.search(signs.VERSION, text)) or re.match(signs.LAUNCH, text):
             self._on_start(line, version[1] if version else None)
         elif signs.READY in text:
             life = self._begin() if life.has_ended or life.stop else life
@@ -189,12 +192,14 @@ class ServerLog:
     def _on_start(self, line: Line, version: str | None) -> None:
         life = self._life
         if line.level != "ERROR":  # a dying engine also dumps its version
-            is_repeated = life.launch is not None and version is None
-            has_failed = life.is_dead or life.root or (life.faults and version is None)
-            if life.ready or life.stop or has_failed or is_repeated:
+            # An engine logs its own version midway, perhaps after an error that was handled.
+            has_a_cause = any(each.weight == Weight.CAUSE for each in life.faults.values())
+            is_again = life.launch is not None and (version is None or bool(life.faults))
+            is_new = signs.ENGINES_START not in line.message and (has_a_cause or is_again)
+            if life.ready or life.stop or life.is_dead or is_new:
                 life = self._begin()
             life.has_begun = True
-            life.launch = life.launch if version else line.message.removeprefix(signs.LAUNCH)
+            life.launch = life.launch if version else line.message.partition(": ")[2]
         life.version = version or life.version
 
     def _on_wait(self, line: Line) -> None:
@@ -237,13 +242,21 @@ class ServerLog:
         return self._life
 
 
+def _has_ended_its_process(raised: Raised) -> bool:
+    """Python prints an uncaught error with no level, from the program's first frame on."""
+    if any(function in signs.ENGINE_LOOPS for _, function in raised.frames):
+        return True
+    file, function = raised.frames[0] if raised.frames else ("", "")
+    is_a_program = file.startswith(("/", "vllm/entrypoints/")) and function == "<module>"
+    return raised.line.level is None and (is_a_program or function == "_run_module_as_main")
+
+
 def _is_the_engines(raised: Raised) -> bool:
-    in_a_loop = any(function in signs.ENGINE_LOOPS for _, function in raised.frames)
-    return in_a_loop or bool(_ENGINE_PROCESS.match(raised.line.process or ""))
+    return bool(_ENGINE_PROCESS.match(raised.line.process or ""))
 
 
 def _is_a_requests(raised: Raised) -> bool:
-    if _is_the_engines(raised) or any(function == "<module>" for _, function in raised.frames[:1]):
+    if _is_the_engines(raised) or _has_ended_its_process(raised):
         return False
     is_in_a_handler = any(file.startswith(signs.REQUEST_FILES) for file, _ in raised.frames)
     return is_in_a_handler or (raised.line.process or "").lower().startswith("apiserver")

@@ -4,7 +4,8 @@ Each pattern suits both RE2 and Python. Those that name a cause are in families.
 """
 
 VERSION = r"(?:vLLM (?:API )?server version |LLM engine \(v|  version )(\d{1,9}\.\d{1,9}\.\d{1,9})"
-LAUNCH = "non-default args: "
+LAUNCH = r"non-default args: |args: Namespace\("
+ENGINES_START = "LLM engine (v"
 MILESTONE = r"Starting to load model|Model loading took|GPU KV cache size|init engine \(profile"
 READY = "Application startup complete"
 SERVED = r"POST /\S+ HTTP/1.1\S* 200"

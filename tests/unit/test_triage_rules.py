@@ -129,6 +129,29 @@ def test_one_request_that_stands_still_twice_is_a_stall(triage):
     assert triage(start() + statistics(0, running=1) * 2)["family"] == "silent_stall"
 
 
+def test_an_error_that_a_start_handled_does_not_split_it(triage):
+    handled = error("ImportError: a plugin", API)
+    engine = logged("Initializing a V1 LLM engine (v0.17.1) with config", "INFO")
+    found = triage(handled + LAUNCH + handled + engine + start().partition("\n")[2])
+    assert (found["family"], found["starts"]) == ("healthy", 1)
+
+
+def test_a_log_of_only_the_last_error_says_where_to_look(triage):
+    found = triage(error("RuntimeError: Engine core initialization failed.", API))
+    assert (found["vllm_frame"], "further up" in found["notes"][0]) == (
+        "vllm/model.py in forward",
+        True,
+    )
+
+
+def test_a_document_that_is_one_long_line(triage):
+    rows = [(0, "x" * 1000)] * 400 + list(enumerate(CRASH, 2))
+    for form in ("array", "streams"):
+        assert answer_of(triage(EXPORTS[form](rows))) == ANSWER
+    one_object = json.dumps({"events": [{"timestamp": t, "message": m} for t, m in rows]})
+    assert answer_of(triage(one_object)) == ANSWER
+
+
 def test_what_is_not_proof(triage):
     cut = "".join(error("ValueError: a").splitlines(keepends=True)[:2])
     assert "no exception at its end" in triage(start() + cut, status=3)["notes"][0]
