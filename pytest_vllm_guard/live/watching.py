@@ -98,8 +98,11 @@ class Watch:
             self._warn_once(
                 name, "queue", f"runs nothing, while {metrics.waiting:.0f} requests wait"
             )
-        is_silent = self._prober.latest.of(name) == SILENT
-        has_work = is_awake and (metrics.running > 0 or is_blocked or is_silent)
+        state = self._prober.latest.of(name)
+        # An engine answers between steps. A sliding window's prefill changes no metric.
+        may_prefill = state == READY and (metrics.running, metrics.waiting) == (1, 0)
+        is_running = metrics.running > 0 and not may_prefill
+        has_work = is_awake and (is_running or is_blocked or state == SILENT)
         seconds = self._watchdogs.setdefault(name, Watchdog(now)).stalled_for(
             now, metrics, has_work
         )
@@ -118,7 +121,7 @@ class Watch:
         if metrics.running:
             return f"has {metrics.running:.0f} running"
         if metrics.waiting:
-            return f"has {metrics.waiting:.0f} waiting, with none running"
+            return f"has {metrics.waiting:.0f} waiting but none running"
         is_silent = self._prober.latest.of(name) == SILENT
         return "has not answered /health_generate" if is_silent else "is idle"
 
