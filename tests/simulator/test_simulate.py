@@ -139,3 +139,17 @@ def test_bad_input_is_refused(vllm_guard, write, words, complaint):
     write(KERNELS, "kernels.py")
     done = vllm_guard("simulate", *words, stack=NEWEST)
     assert (done.status, complaint in done.output) == (2, True)
+
+
+def test_with_no_budget_not_even_collection_executes_ptx(simulate, write):
+    write(
+        """
+        from kernels import doubled
+        from pytest_vllm_guard.simulator.cuda import runtime
+        assert (doubled(8), runtime.count_executed()) == (16, 0)
+        def test_it(): pass
+    """,
+        "test_theirs.py",
+    )
+    done = simulate("-m", "pytest", "--guard-emulate=0", "test_theirs.py")
+    assert (done.status, "--guard-emulate is 0" in done.output) == (5, True)

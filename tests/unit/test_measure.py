@@ -324,3 +324,10 @@ def test_a_fault_in_batches_is_found_though_one_prompt_ran_alone_once(pair):
     first = pair[1].measurement.probes[1].answers
     first[IN_A_BATCH][0] = first[ALONE][0]
     assert compare(*pair).status == 1
+
+
+@pytest.mark.parametrize("part", ["probes", "levels"])
+def test_what_only_the_new_record_has_is_a_gap(pair, part):
+    vars(pair[0].measurement)[part] = []
+    status, text = said(compare(*pair))
+    assert (status, text.startswith("The old record")) == (3, True)

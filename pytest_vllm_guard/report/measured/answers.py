@@ -36,6 +36,7 @@ class Answers:
     def __init__(self, old: Measurement, new: Measurement, floor: float) -> None:
         known = {(each.name, each.text_hash): each for each in new.probes}
         self._pairs = [(each, known.get((each.name, each.text_hash))) for each in old.probes]
+        self._extents = [_extent_of(old), _extent_of(new)]
         self._allowed: dict[str, float] = {}
         self._noise = {"old": 0.0, "new": 0.0}
         for part in PARTS:
@@ -61,6 +62,8 @@ class Answers:
         }
 
     def gaps(self) -> Iterator[str]:
+        if unmatched := self._extents[1] - self._extents[0]:
+            yield f"The old record lacks {len(unmatched):,} of the new one's answers."
         for name, noise in self._noise.items():
             if noise > MOST_NOISE:
                 yield (
@@ -122,6 +125,12 @@ class Answers:
         closest = min(each_pair, key=max)
         position = next((each.position for each in closest if each.nats > limit), None)
         return _Parting(part, max(closest).nats, limit, position)
+
+
+def _extent_of(measurement: Measurement) -> set[tuple[str, str]]:
+    return {
+        (each.text_hash, condition) for each in measurement.probes for condition in each.answers
+    }
 
 
 def _noise(repeats: list[Answer], part: str) -> float:

@@ -85,6 +85,8 @@ def _obstacles_to_timing(sides: dict[str, Measurement]) -> Iterator[str]:
     sizes = [{(e.input_tokens, e.output_tokens) for e in side.levels} for side in sides.values()]
     if all(sizes) and sizes[0] != sizes[1]:
         yield "The timed requests had other lengths. Measure both servers with the same options."
+    elif speed.figures_of(sides["new"]) and not speed.figures_of(sides["old"]):
+        yield "The old record has no speed to compare with."
 
 
 def _caveats(sides: dict[str, Measurement]) -> Iterator[str]:
