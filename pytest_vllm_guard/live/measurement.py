@@ -66,6 +66,11 @@ class Measurement:
     """The server had so many more requests than we sent. It is None if /metrics does not say."""
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def is_cut_short(self) -> bool:
+        lacks_answers = any(len(each.answers) < len(CONDITIONS) for each in self.probes)
+        return lacks_answers or any(len(each.rounds) < ROUNDS for each in self.levels)
+
     def doubts(self, name: str) -> list[str]:
         """Says why the server of this name was not ours alone."""
         others = self.other_requests or 0

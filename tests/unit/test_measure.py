@@ -331,3 +331,9 @@ def test_what_only_the_new_record_has_is_a_gap(pair, part):
     vars(pair[0].measurement)[part] = []
     status, text = said(compare(*pair))
     assert (status, text.startswith("The old record")) == (3, True)
+
+
+def test_two_measurements_that_stopped_alike_are_no_pass(pair):
+    for record in pair:
+        record.measurement.levels[0].rounds.pop()
+    assert compare(*pair).status == 3

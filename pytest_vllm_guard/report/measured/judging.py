@@ -51,6 +51,9 @@ def judge(old: Measurement | None, new: Measurement | None, limits: Limits) -> J
     compared = answers.Answers(old, new, limits.floor)
     judged.results += compared.results()
     judged.gaps += compared.gaps()
+    judged.gaps += [
+        f"The {name} measurement was cut short." for name in sides if sides[name].is_cut_short
+    ]
     judged.plots = [*speed.plots_of(sides), *compared.plots()]
     if obstacles := list(_obstacles_to_timing(sides)):
         judged.gaps += obstacles
