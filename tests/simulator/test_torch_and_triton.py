@@ -197,9 +197,17 @@ TRITON = """
         assert out.tolist() == [-3, -4] and "kernel-faults" in gpu.checks
     def test_what_the_executor_lacks_is_interpreted(gpu):
         @triton.jit
+        def square(small, out):
+            places = tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)[None, :]
+            tl.store(out + places, tl.dot(tl.load(small + places), tl.load(small + places)))
+        small, out = torch.full((32, 32), 3).char().cuda(), torch.zeros(32, 32).int().cuda()
+        with gpu.emulating(): square[(1,)](small, out)
+        assert out.unique().item() == 288 and "kernel-faults" not in gpu.checks
+    def test_the_sine_of_a_large_number_carries_between_words(gpu):
+        @triton.jit
         def sine(out): tl.store(out, tl.sin(tl.load(out)))
-        with gpu.emulating(): sine[(1,)](out := torch.ones(1, device="cuda"))
-        assert out.item() == pytest.approx(0.841471) and "kernel-faults" not in gpu.checks
+        with gpu.emulating(): sine[(1,)](out := torch.full((1,), 1e9, device="cuda"))
+        assert out.item() == pytest.approx(0.5458434) and "kernel-faults" in gpu.checks
     def test_a_grid_sized_by_its_registers_meets_at_a_barrier(gpu):
         @triton.jit
         def meet(count, out):
