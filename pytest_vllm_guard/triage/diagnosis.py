@@ -64,7 +64,8 @@ class Diagnosis:
     def next_steps(self) -> list[str]:
         family, life = FAMILIES[self.family], self.life
         is_starting = life is not None and life.has_begun and life.ready is None
-        steps, is_rehearsed = family.advice(self.version), family.is_rehearsed
+        line = self.fault.line.text if self.fault else ""
+        steps, is_rehearsed = family.advice(self.version, line), family.is_rehearsed
         if self.fault is None or self.status == Status.NOT_CHECKED:
             steps = ["Give triage all that the server wrote, and the output of `dmesg -T` too."]
         elif self.fault.kind == "exception":

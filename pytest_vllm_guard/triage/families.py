@@ -36,9 +36,10 @@ class Family:
     is_rehearsed: bool = False
     may_be_of_a_request: bool = False
 
-    def advice(self, version: str | None) -> list[str]:
+    def advice(self, version: str | None, line: str = "") -> list[str]:
         """Returns the next steps for that release of vLLM, or for the newest if it is None."""
-        return _for_release(self.steps + _EXPERIMENTS * self.is_symptom, version)
+        steps = [each for each in self.steps if isinstance(each, str) or _suits(each, line)]
+        return _for_release(steps + _EXPERIMENTS * self.is_symptom, version)
 
 
 class Match(NamedTuple):
@@ -53,6 +54,10 @@ FAMILIES = {name: Family(name, **fields) for name, fields in _DATA["families"].i
 
 def advice_on_an_exception(is_starting: bool, version: str | None) -> list[str]:
     return _for_release(_DATA["exception"]["starting" if is_starting else "serving"], version)
+
+
+def _suits(step: dict[str, str], line: str) -> bool:
+    return step.get("only", "") in line and not ("unless" in step and step["unless"] in line)
 
 
 def _for_release(steps: list[Step], version: str | None) -> list[str]:

@@ -30,6 +30,8 @@ class Life:
     """This seemed to be one request's exception. It counts if the server dies of nothing else."""
     stalls: dict[str, Fault] = field(default_factory=dict)
     """This maps each engine to its stall, until that stall ends."""
+    loads: dict[str, list[str]] = field(default_factory=dict)
+    """This has each engine's running requests and use of the KV cache, at its last report."""
     prefills: dict[str, Line] = field(default_factory=dict)
     """These are reports with no token that a long prefill explains."""
     processes: dict[int, str] = field(default_factory=dict)

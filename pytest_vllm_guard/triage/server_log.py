@@ -22,7 +22,7 @@ _UNTIL_EXPLAINED = (
     *patterns("messages", "hints"),
 )
 _ECHO = re.compile(signs.ECHO)
-_LOAD = re.compile(r"Running: (\d{1,9}) reqs")
+_LOAD = re.compile(r"Running: (\d+) reqs|KV cache usage: ([\d.]+)")
 _SIGNALS = ("worker_sigfpe", "worker_segfault", "abort")
 _ENGINE_PROCESS = re.compile("EngineCore|Worker")
 _STACK_LINES = 12
@@ -52,9 +52,8 @@ class ServerLog:
         if life.has_ended or not (life.is_dead and is_explained):
             wanted += _UNTIL_EXPLAINED
         if not life.is_dead:
-            wanted += (signs.WRAPPER,) + (signs.SERVED, signs.MILESTONE) * (not life.ready)
-            is_in_doubt = decisive or life.prefills or life.suspect or not life.ready
-            wanted += (signs.STATISTICS,) if is_in_doubt else ()
+            wanted += (signs.WRAPPER, signs.STATISTICS)
+            wanted += (signs.SERVED, signs.MILESTONE) * (not life.ready)
         return wanted
 
     def meet(self, name: str, pid: int) -> None:
@@ -80,6 +79,9 @@ class ServerLog:
 
     def _on_message(self, line: Line) -> None:
         text = line.message
+        if line.level == "INFO" and text.startswith("Engine ") and signs.STATISTICS in text:
+            self._on_statistics(line)  # by far the commonest line that is wanted
+            return
         if line.level is None and self._kernel.take(line):
             return
         self._on_progress(line)
@@ -220,6 +222,8 @@ class ServerLog:
         life, engine = self._life, line.message.partition("Avg")[0]
         self._on_service(line)
         life.stalls.pop("", None)
+        load = [running or usage for running, usage in _LOAD.findall(line.message)]
+        earlier, life.loads[engine] = life.loads.get(engine), load
         if not re.search(signs.NO_TOKENS, line.message):
             life.stalls.pop(engine, None)
             life.prefills.pop(engine, None)
@@ -228,10 +232,8 @@ class ServerLog:
             if life.reports_since_fault > 2:  # two reports may count older tokens
                 life.recover()
             return
-        # Chunks of a prefill count no tokens. Beside them, any other request would go on decoding.
-        earlier, running = life.prefills.get(engine), _LOAD.search(line.message)
-        is_alone = running is not None and running[1] == "1"
-        if life.stop or (is_alone and not (earlier and earlier.message == line.message)):
+        # Chunks of a prefill count no tokens, but take blocks. Any other request would decode.
+        if life.stop or (load[:1] == ["1"] and load != earlier):
             life.prefills[engine] = line
         else:
             life.stalls.setdefault(engine, fault_at("silent_stall", Weight.STALL, line))

@@ -125,8 +125,11 @@ def test_no_false_alarm(triage, rest):
     assert triage(start() + statistics(9) + rest)["family"] == "healthy"
 
 
-def test_one_request_that_stands_still_twice_is_a_stall(triage):
-    assert triage(start() + statistics(0, running=1) * 2)["family"] == "silent_stall"
+def test_one_request_that_stops_decoding_is_a_stall(triage):
+    assert (
+        triage(start() + statistics(9, running=1) + statistics(0, running=1))["family"]
+        == "silent_stall"
+    )
 
 
 def test_an_error_that_a_start_handled_does_not_split_it(triage):
@@ -285,3 +288,17 @@ def test_a_file_that_cannot_be_read_says_why(tmp_path, capsys, content, text):
     (tmp_path / "it").write_bytes(content)
     assert main(["triage", str(tmp_path / "it")]) == 2
     assert text in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("message", "variables"),
+    [
+        ("RayChannelTimeoutError: System error", [True, False]),
+        ("TimeoutError: RPC call to execute_model timed out.", [False, True]),
+    ],
+)
+def test_a_timeout_names_its_own_variable(triage, message, variables):
+    advice = " ".join(triage(error(message))["next_steps"])
+    assert [
+        name in advice for name in ("RAY_CGRAPH_get_timeout", "VLLM_EXECUTE_MODEL")
+    ] == variables
