@@ -41,6 +41,7 @@ class ServerLog:
         self._tracebacks = tracebacks.Tracebacks()
         self._stack_of: Fault | None = None
         self._stack_lines = 0
+        self._is_another_thread = False
 
     def wanted(self) -> tuple[str, ...] | None:
         life = self._life
@@ -88,10 +89,11 @@ class ServerLog:
         is_death = re.search(signs.DEATH, text)
         if line.is_routine and not (is_death and text.startswith("[shutdown]")):
             return
-        is_ending = line.level is None and re.search(signs.IS_ENDING, text)
         is_fatal = is_death or re.search(signs.FATAL, text)
         life, found = self._life, match_of_line(text)
-        if life.stop and life.ready and not (is_ending or (found and found.family.ends_it)):
+        is_named = found is not None and found.family.ends_it
+        is_ending = line.level is None and not is_named and re.search(signs.IS_ENDING, text)
+        if life.stop and life.ready and not (is_ending or is_named):
             return  # processes that are told to stop often take one another's ends for faults
         if is_fatal and life.has_ended and (not is_death or life.of_kind("death")):
             life = self._begin()  # this is the next crash, and the log lacks the start before it
@@ -121,12 +123,18 @@ class ServerLog:
         life.is_dead |= found.family.ends_it
         if "Fatal Python error" in line.message:
             self._stack_of, self._stack_lines = fault, _STACK_LINES
+            self._is_another_thread = False
 
     def _follow_stack(self, line: Line) -> None:
-        """faulthandler lists the innermost frame first."""
-        if self._stack_of and self._stack_lines:
-            self._stack_lines -= 1
-            if frame := tracebacks.frame_in(line.message):
+        """faulthandler lists each thread, with its innermost frame first."""
+        if not (self._stack_of and self._stack_lines):
+            return
+        self._stack_lines -= 1
+        if heading := re.search(r"(Thread|Current thread) 0x", line.message):
+            self._is_another_thread = heading[1] == "Thread"
+        elif frame := tracebacks.frame_in(line.message):
+            self._stack_lines = _STACK_LINES
+            if not self._is_another_thread:
                 stack = Raised(line, "", [frame])
                 self._stack_of.where = self._stack_of.where or stack.where
                 self._stack_of.vllms_frame = stack.vllms_frame

@@ -302,3 +302,10 @@ def test_a_timeout_names_its_own_variable(triage, message, variables):
     assert [
         name in advice for name in ("RAY_CGRAPH_get_timeout", "VLLM_EXECUTE_MODEL")
     ] == variables
+
+
+def test_a_signal_has_the_frame_of_its_own_thread_and_the_rank_that_died(triage):
+    other = "Thread 0x1 (most recent call first):\n" + '  File "/vllm/a.py", line 1 in waits\n' * 20
+    own = 'Current thread 0x2 (most recent call first):\n  File "/vllm/b.py", line 1 in divides\n'
+    found = triage(f"Fatal Python error: Floating point exception\n\n{other}\n{own}{death(3)}")
+    assert (found["vllm_frame"], found["rank"]) == ("vllm/b.py in divides", 3)
