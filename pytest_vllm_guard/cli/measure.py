@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import signal
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -14,7 +13,7 @@ from pytest_vllm_guard.cli import arguments
 from pytest_vllm_guard.cli.parser import Parser
 from pytest_vllm_guard.core import numbers
 from pytest_vllm_guard.core.errors import CheckFailed, NotChecked, SetupError
-from pytest_vllm_guard.core.text import fit_to_show
+from pytest_vllm_guard.core.text import say
 from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.live import addresses
 from pytest_vllm_guard.live.client import PROBE_SECONDS, ServerClient
@@ -124,7 +123,7 @@ def _server(options: argparse.Namespace, command: ServeCommand | None) -> Iterat
         return
     from pytest_vllm_guard.upgrade.serving import serving
 
-    _say("starting the server")
+    say("starting the server")
     with serving(command, options.max_seconds) as server:
         yield server
 
@@ -138,13 +137,9 @@ def _measure(measuring: Measuring, chosen: Sequence[str], record: RunRecord, pat
         try:
             if has_broken:
                 raise NotChecked("the server broke down in an earlier stage")
-            measuring.run(stage, _say)
+            measuring.run(stage, say)
         except (CheckFailed, NotChecked) as error:
             ending, has_broken = error, has_broken or isinstance(error, CheckFailed)
         finally:
             record.write(path)
         record.results.append(result_of_stage(stage, ending, time.monotonic() - started))
-
-
-def _say(text: str) -> None:
-    print(fit_to_show(f"vllm-guard: {text}"), file=sys.stderr, flush=True)

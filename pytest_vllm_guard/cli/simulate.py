@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import argparse
 import os
-import sys
 from pathlib import Path
 
 from pytest_vllm_guard.cli.arguments import add_gpu_class
 from pytest_vllm_guard.cli.parser import Parser
-from pytest_vllm_guard.core.text import fit_to_show
+from pytest_vllm_guard.core.text import say
 from pytest_vllm_guard.hardware.targets import choose_gpu
 from pytest_vllm_guard.isolation.foreground import run_in_the_foreground
 from pytest_vllm_guard.simulator.build.executor import build_executor
@@ -36,13 +35,9 @@ def main(arguments: list[str]) -> int:
         COMMAND_VARIABLE: "1",
         SOURCE_VARIABLE: str(csrc or ""),
     }
-    _say(f"{gpu}, with " + (f"vLLM's C++ kernels from {csrc}" if csrc else "no source of vLLM"))
+    say(f"{gpu}, with " + (f"vLLM's C++ kernels from {csrc}" if csrc else "no source of vLLM"))
     with problems.collecting(variables) as met:
         status, crash = run_in_the_foreground(command, variables)
     for text in filter(None, (*met, crash)):
-        _say(text)
+        say(text)
     return status if status >= 0 else 128 - status
-
-
-def _say(text: str) -> None:
-    print(fit_to_show(f"vllm-guard: {text}"), file=sys.stderr, flush=True)

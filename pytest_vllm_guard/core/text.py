@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 
 from pytest_vllm_guard.core.secrets import hide_in_text
 
@@ -16,3 +17,8 @@ _UNPRINTABLE = re.compile(
 def fit_to_show(text: str) -> str:
     """Hides secrets, drops colours, and blanks all else that could steer a terminal."""
     return hide_in_text(_UNPRINTABLE.sub(" ", _COLOUR.sub("", text)))
+
+
+def say(text: str) -> None:
+    """Tells the user of a command's progress, on standard error."""
+    print(fit_to_show(f"vllm-guard: {text}"), file=sys.stderr, flush=True)

@@ -122,13 +122,14 @@ class ServerClient:
 
     def reply_to(self, path: str, extra_seconds: float = 0) -> tuple[int | None, Any]:
         """Returns the status of a probe, and its JSON if it has any."""
+        status: int | None
         try:
             status, text = 200, self._fetch(path, None, self._probe_seconds + extra_seconds)
         except RequestFailed as error:
-            status, text = error.status or 0, error.body
+            status, text = error.status, error.body
         with contextlib.suppress(RecursionError, ValueError):
-            return status or None, json.loads(text)
-        return status or None, None
+            return status, json.loads(text)
+        return status, None
 
     def health(self) -> int | None:
         """Returns the HTTP status of /health. A 200 means only that no error has been recorded."""

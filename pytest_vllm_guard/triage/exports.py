@@ -28,6 +28,7 @@ _NUMBER = re.compile(r"\d{1,20}(?:\.\d{1,9})?")
 _STARTS_A_LINE = re.compile(
     r"\([\w\s=]+pid=|(DEBUG|INFO|WARNING|ERROR|CRITICAL)\b|\s\sFile\s|Traceb"
 )
+_NOT_BLANK = re.compile(r"\S")
 _WIDTHS = range(70, 400)
 _REMEDY = "export its messages as plain text"
 
@@ -73,9 +74,9 @@ def _mender(sample: str) -> Callable[[str], str] | None:
 
 def _needs_holding(rows: list[str]) -> bool:
     """Only JSON lines that are in order, with one message each, can be searched as they are."""
-    each_row = [lines.records_of(row) for row in rows[:500]]
     if rows[0].strip() in ("[", "{") or len(rows) == 1:
         return True
+    each_row = [lines.records_of(row) for row in rows[:500]]
     if not any(each_row):  # a plain log may begin with a line of JSON
         return not (_is_json(rows[0]) and any(map(str.strip, rows[1:])))
     if rows[0].startswith("[") or any(len(each) > 1 for each in each_row):
@@ -92,7 +93,7 @@ def _is_json(text: str) -> bool:
 def _of_json(text: str) -> str:
     """A tool that pages through a log writes several documents, one after another."""
     decoder, position, values = json.JSONDecoder(), 0, []
-    while start := re.compile(r"\S").search(text, position):
+    while start := _NOT_BLANK.search(text, position):
         value, position = decoder.raw_decode(text, start.start())
         values.append(value)
     return _in_order(list(records_in(values)))

@@ -90,12 +90,12 @@ def family_by(kind: str, text: str) -> Family | None:
     return next((family for family, pattern in _compiled(kind) if pattern.search(text)), None)
 
 
-_MESSAGES = patterns("messages", "hints")
+IN_A_SERVERS_LOG = patterns("messages", "hints")
 
 
 def match_of_line(text: str) -> Match | None:
     # Python would try each family in turn, on each line of each traceback.
-    if not any_of(_MESSAGES).search(text.encode(errors="replace")):
+    if not any_of(IN_A_SERVERS_LOG).search(text.encode(errors="replace")):
         return None
     if family := family_by("messages", text):
         weight = Weight.ABORT if family.name == "abort" else Weight.UNEXPLAINED

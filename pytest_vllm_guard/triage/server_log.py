@@ -6,7 +6,13 @@ import re
 from collections import deque
 
 from pytest_vllm_guard.triage import signs, tracebacks
-from pytest_vllm_guard.triage.families import Match, match_of_exception, match_of_line, patterns
+from pytest_vllm_guard.triage.families import (
+    IN_A_SERVERS_LOG,
+    Match,
+    match_of_exception,
+    match_of_line,
+    patterns,
+)
 from pytest_vllm_guard.triage.faults import Fault, Weight, fault_at
 from pytest_vllm_guard.triage.kernel_log import KernelLog
 from pytest_vllm_guard.triage.lines import Line
@@ -19,7 +25,7 @@ _ALWAYS = (
 )
 _UNTIL_EXPLAINED = (
     *(tracebacks.START, tracebacks.FRAME, signs.FATAL, signs.WAITS_FOR_WORKERS),
-    *patterns("messages", "hints"),
+    *IN_A_SERVERS_LOG,
 )
 _ECHO = re.compile(signs.ECHO)
 _LOAD = re.compile(r"Running: (\d+) reqs|KV cache usage: ([\d.]+)")

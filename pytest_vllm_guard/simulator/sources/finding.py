@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import email
 import importlib.util
-import tarfile
 import zlib
 from pathlib import Path, PurePosixPath
 
@@ -51,6 +50,8 @@ def _refuse_another_release(folder: Path, named: Path) -> None:
 
 
 def _unpacked(archive: Path) -> Path:
+    import tarfile  # here, so that a run which does not use this plugin never waits for it
+
     def unpack(folder: Path) -> None:
         room = _MOST_BYTES
         with tarfile.open(archive) as packed:
