@@ -42,6 +42,10 @@ class ServeCommand:
     """This gives the path on this machine of each path that is mounted in the container."""
     missing: dict[str, str] = field(default_factory=dict)
     """This has a sentence for each file of variables that could not be read, by its name."""
+    cards: str | None = None
+    """With this for CUDA_VISIBLE_DEVICES, a process on the host has the cards that it chooses."""
+    trusts_code: bool = False
+    """Whoever runs us has consented to running the code that the deployment names."""
 
     def local(self, word: str) -> str:
         """Turns each path of the container in a word into the path here, if that exists."""

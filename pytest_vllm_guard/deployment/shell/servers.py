@@ -70,6 +70,7 @@ def server_in(
     if any("\N{REPLACEMENT CHARACTER}" in word for word in command.arguments):
         notes.append(f"{variables.place} has bytes that are not UTF-8, which were replaced.")
     command.assumptions = notes
+    command.cards = command.variables.get("CUDA_VISIBLE_DEVICES")
     command.own_variables = sorted(
         variables.read & {*command.variables, *command.unknown_variables}
     )
