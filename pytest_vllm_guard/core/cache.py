@@ -26,6 +26,8 @@ PARTS = {
     "toolkits": "NVIDIA's wheels, laid out as a toolkit",
     "triton": "what Triton needs to compile with no driver",
     "crash-recorder": "the library that records a crash's stack traces",
+    "fence": "the library that keeps a deployment's processes away from production",
+    "private": "what stands in for a deployment's own caches",
     "witness": "that library, as earlier releases built it",
     "cpu-platform": "the engine suite's platform and caches",
     "models": "the tiny models",
@@ -34,6 +36,9 @@ PARTS = {
 }
 """We make these folders in the cache, and never delete anything else in it."""
 
+INHERITED_VARIABLE = "GUARD_CACHE"
+"""This names the cache in a process that must have no variable that vLLM would take for its own."""
+
 _CHECKSUMS = ".checksums"
 _REMEDY = "set VLLM_GUARD_CACHE to another folder"
 _COMPILERS = {"CC": ("cc", "C", "gcc"), "CXX": ("c++", "C++", "g++")}
@@ -41,7 +46,8 @@ _COMPILERS = {"CC": ("cc", "C", "gcc"), "CXX": ("c++", "C++", "g++")}
 
 def cache_root() -> Path:
     base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    root = Path(os.environ.get("VLLM_GUARD_CACHE") or base / "pytest-vllm-guard").absolute()
+    chosen = os.environ.get("VLLM_GUARD_CACHE") or os.environ.get(INHERITED_VARIABLE)
+    root = Path(chosen or base / "pytest-vllm-guard").absolute()
     if re.search(r"[\s:$'\"]", str(root)):
         raise SetupError(
             f"the cache path {str(root)!r} has a space, colon, quote or $, which LD_PRELOAD and "
