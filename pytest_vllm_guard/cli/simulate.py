@@ -11,9 +11,8 @@ from pytest_vllm_guard.cli.parser import Parser
 from pytest_vllm_guard.core.text import say
 from pytest_vllm_guard.hardware.targets import choose_gpu
 from pytest_vllm_guard.isolation.foreground import run_in_the_foreground
-from pytest_vllm_guard.simulator.build.executor import build_executor
 from pytest_vllm_guard.simulator.commands import COMMAND_VARIABLE, problems
-from pytest_vllm_guard.simulator.cuda.execution import EXECUTOR_VARIABLE
+from pytest_vllm_guard.simulator.cuda.execution import executor_variables
 from pytest_vllm_guard.simulator.environment import simulated_variables
 from pytest_vllm_guard.simulator.sources import SOURCE_VARIABLE, finding
 
@@ -31,7 +30,7 @@ def main(arguments: list[str]) -> int:
     variables = {
         **os.environ,
         **simulated_variables(gpu),
-        EXECUTOR_VARIABLE: str(build_executor()),
+        **executor_variables(),
         COMMAND_VARIABLE: "1",
         SOURCE_VARIABLE: str(csrc or ""),
     }

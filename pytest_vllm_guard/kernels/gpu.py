@@ -25,7 +25,7 @@ _MOST_CACHED_BYTES = 2 << 30
 class Gpu:
     """The `gpu` fixture returns one of these."""
 
-    def __init__(self, target: GpuTarget, may_emulate: bool = True) -> None:
+    def __init__(self, target: GpuTarget) -> None:
         import torch
 
         self.target = target
@@ -35,7 +35,6 @@ class Gpu:
         self.checks: set[Check] = set()
         self.launched: set[str] = set()
         """These are the symbols of the kernels that a simulated GPU has been given."""
-        self._may_emulate = may_emulate
         self._is_emulating = False
 
     @property
@@ -54,8 +53,6 @@ class Gpu:
         if self.runs_kernels:
             yield
             return
-        if not self._may_emulate:
-            raise NotChecked("the test needs its kernels executed, and --guard-emulate is 0")
         self._is_emulating, launches = True, runtime.count_launches()
         executed = runtime.count_executed()
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import os
 from collections.abc import Generator
@@ -16,7 +17,7 @@ from pytest_vllm_guard.hardware.profiles import GENERATIONS, PROFILES
 from pytest_vllm_guard.isolation import fork_server, identity, reaper
 from pytest_vllm_guard.isolation.contract import Placement
 from pytest_vllm_guard.isolation.supervisor import PLACEMENT, Supervisor
-from pytest_vllm_guard.plugin import engine_fixtures, fixtures, foreign_tests, rehearsing
+from pytest_vllm_guard.plugin import engine_fixtures, fixtures, rehearsing
 from pytest_vllm_guard.plugin.collection import SimulateOnImport, is_simulated_only_to_collect
 from pytest_vllm_guard.plugin.deployment_selection import share_stream
 from pytest_vllm_guard.plugin.engine_fixtures import SETUP
@@ -31,8 +32,8 @@ from pytest_vllm_guard.plugin.rehearsing import rehearses
 from pytest_vllm_guard.plugin.resuming import deselect_recorded
 from pytest_vllm_guard.plugin.selection import Selection
 from pytest_vllm_guard.plugin.verdicts import Judge
-from pytest_vllm_guard.simulator.commands import is_simulating_a_command
-from pytest_vllm_guard.simulator.cuda import log, runtime
+from pytest_vllm_guard.simulator.commands import frozen_heap, is_simulating_a_command
+from pytest_vllm_guard.simulator.cuda import execution, log, runtime
 
 _FIXTURES = {
     fixtures: (*fixtures.GPU_FIXTURES, "guard_deployment", "seeded_randn", "workspace"),
@@ -72,8 +73,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None]:
+    _heed_no_emulation(early_config, early_config.known_args_namespace)  # a conftest may launch
     if is_simulating_a_command():
-        foreign_tests.prepare(early_config.known_args_namespace)
+        frozen_heap.keep()
     if role := reaper.take_role():
         early_config.stash[_ROLE] = role
         fork_server.adjust_early_options(early_config.known_args_namespace)
@@ -96,6 +98,13 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
         raise
 
 
+def _heed_no_emulation(config: pytest.Config, options: argparse.Namespace) -> None:
+    if getattr(options, "guard_emulate", None) == 0 or execution.is_forbidden():
+        until_the_end = contextlib.ExitStack()
+        until_the_end.enter_context(execution.forbidden())
+        config.add_cleanup(until_the_end.close)
+
+
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
     if role := config.stash.get(_ROLE, None):
@@ -104,6 +113,7 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    _heed_no_emulation(config, config.option)  # a conftest may have loaded us, or set the option
     for name, meaning in _MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
     config.pluginmanager.register(_unclaimed_fixtures(config))

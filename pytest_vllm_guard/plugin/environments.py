@@ -34,6 +34,7 @@ from pytest_vllm_guard.plugin.fixtures import CASE, DEPLOYMENT, TARGET, exclusiv
 from pytest_vllm_guard.plugin.rehearsing import rehearses
 from pytest_vllm_guard.simulator import cpu_platform
 from pytest_vllm_guard.simulator.build.executor import build_executor
+from pytest_vllm_guard.simulator.cuda import execution
 from pytest_vllm_guard.simulator.environment import (
     simulated_variables,
     simulated_workspace,
@@ -71,7 +72,7 @@ class GpuEnvironments:
             elif target.simulated:
                 self._caches[target] = simulated_workspace(target)
                 self._variables[target] = simulated_variables(target) | _source(items[0].config)
-                if cases and items[0].config.getoption("guard_emulate") != 0:
+                if cases and not execution.is_forbidden():
                     build_executor()
             else:
                 self._prepare_real(target, needs_flashinfer)

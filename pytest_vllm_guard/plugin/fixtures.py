@@ -13,6 +13,7 @@ from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.isolation import pytest_internals
 from pytest_vllm_guard.kernels.attention.case import DEFAULT_WORKSPACE_MIB
 from pytest_vllm_guard.kernels.protocol import KernelCase
+from pytest_vllm_guard.simulator.cuda import execution
 
 if TYPE_CHECKING:
     import torch
@@ -49,7 +50,7 @@ def gpu_of(item: pytest.Item) -> Gpu:
     from pytest_vllm_guard.kernels.gpu import Gpu
 
     if GPU not in item.stash:
-        item.stash[GPU] = Gpu(item.stash[TARGET], item.config.getoption("guard_emulate") != 0)
+        item.stash[GPU] = Gpu(item.stash[TARGET])
     return item.stash[GPU]
 
 
@@ -108,7 +109,7 @@ def check_attention(request: pytest.FixtureRequest) -> Callable[[KernelCase], No
 
 def work_budget(config: pytest.Config, tier: str | None = None) -> float:
     """A simulated GPU executes the kernels of a case that takes at most so many multiplications."""
-    given: float | None = config.getoption("guard_emulate")
+    given: float | None = 0 if execution.is_forbidden() else config.getoption("guard_emulate")
     usual = _WORK_BUDGETS[tier or config.getoption("guard_tier")]
     return _GIGA * (usual if given is None else given)
 

@@ -5,7 +5,6 @@ Such a test knows nothing of us, so its own outcome counts only if every kernel 
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 from collections.abc import Generator, Iterator
 
@@ -16,17 +15,10 @@ from pytest_vllm_guard.isolation.attachments import FINDING
 from pytest_vllm_guard.isolation.contract import RETIRES_ITS_PROCESS
 from pytest_vllm_guard.plugin.fixtures import CASE, TARGET, gpu_of, work_budget
 from pytest_vllm_guard.plugin.lacking import what_cut_it_short, what_was_lacking
-from pytest_vllm_guard.simulator.commands import budget, frozen_heap, is_simulating_a_command
-from pytest_vllm_guard.simulator.cuda import execution, log, runtime
+from pytest_vllm_guard.simulator.commands import budget, is_simulating_a_command
+from pytest_vllm_guard.simulator.cuda import log, runtime
 
 _CUT_SHORT = pytest.StashKey[bool]()
-
-
-def prepare(options: argparse.Namespace) -> None:
-    """Call it before any conftest, which may launch kernels too."""
-    frozen_heap.keep()
-    if getattr(options, "guard_emulate", None) == 0:
-        execution.stop_executing()
 
 
 def is_foreign(item: pytest.Item) -> bool:

@@ -74,6 +74,11 @@ def add_options(parser: pytest.Parser) -> None:
         help="which server to take, if the file of --guard-deployment starts several",
     )
     add(
+        "--guard-trust-code",
+        action="store_true",
+        help="run the code that the deployment names, such as its plugins and the model's own",
+    )
+    add(
         "--guard-compile-timeout",
         type=numbers.limit_seconds,
         default=1800.0,

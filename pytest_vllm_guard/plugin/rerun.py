@@ -33,4 +33,5 @@ def rerun_command(config: pytest.Config, test: str, gpu: GpuTarget | None) -> st
     for option, default in _DEFAULTS.items():
         if (value := config.getoption(f"guard_{option}")) != default:
             words.append(f"--guard-{option}={value}")
+    words += ["--guard-trust-code"] * config.getoption("guard_trust_code")
     return in_this_python(words)

@@ -24,9 +24,8 @@ from pytest_vllm_guard.hardware.variables import common_variables, flashinfer_ar
 from pytest_vllm_guard.simulator.activation import REHEARSAL_VARIABLE
 from pytest_vllm_guard.simulator.build import repairs
 from pytest_vllm_guard.simulator.build.compilers import build_tools
-from pytest_vllm_guard.simulator.build.executor import build_executor
 from pytest_vllm_guard.simulator.build.stand_in import build_libraries
-from pytest_vllm_guard.simulator.cuda.execution import EXECUTOR_VARIABLE
+from pytest_vllm_guard.simulator.cuda.execution import executor_variables
 
 _REPLACED = "GUARD_SIMULATOR_REPLACED"
 
@@ -106,7 +105,7 @@ def rehearsal_variables(target: GpuTarget) -> dict[str, str]:
     caches = simulated_workspace(target) / "rehearsal"  # their "cubins" are no machine code
     return variables | {
         REHEARSAL_VARIABLE: "1",
-        EXECUTOR_VARIABLE: str(build_executor()),
+        **executor_variables(),
         "DG_JIT_CACHE_DIR": str(caches / "deep_gemm"),
         "DG_JIT_NVCC_COMPILER": str(Path(variables["FLASHINFER_NVCC"]).with_name("naming_nvcc")),
         # An older Triton links with -lcuda, and our tools have a library of that name.

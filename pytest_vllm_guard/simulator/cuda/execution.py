@@ -10,11 +10,14 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pytest_vllm_guard.core.cores import share_of_cores
 from pytest_vllm_guard.core.demangling import readable_names
 from pytest_vllm_guard.core.errors import CheckFailed, HarnessError, NoPtx, NotChecked, SetupError
 from pytest_vllm_guard.core.variables import changed_variables
+from pytest_vllm_guard.hardware.gpus import SIMULATED_CLASS_VARIABLE
+from pytest_vllm_guard.simulator.commands import is_simulating_a_command
 from pytest_vllm_guard.simulator.cuda import log
 from pytest_vllm_guard.simulator.cuda.runtime import library
 
@@ -22,6 +25,9 @@ _MOST_THREADS = 8
 _MOST_STEPS = 1 << 28
 """The PTX executor allows one block this many steps, which take some seconds."""
 EXECUTOR_VARIABLE = "GUARD_SIMULATED_EXECUTOR"
+NO_PTX_VARIABLE = "GUARD_NO_PTX"
+"""--guard-emulate=0 sets this. No process that has it loads the PTX executor."""
+_TURNED_OFF = b"--guard-emulate is 0"
 
 _skipping = contextvars.ContextVar("skipping", default=False)
 _texts: list[bytes] = []
@@ -40,11 +46,33 @@ class Ending:
             return CheckFailed("kernel", f"{self.kernel}: {self.why}")
         if self.kind == "binary":
             return NoPtx(f"the kernel {self.kernel} is machine code only")
+        if self.why == _TURNED_OFF.decode():
+            return NotChecked(f"the kernel {self.kernel} was not executed, as {self.why}")
         reasons = {
             "unknown": f"the PTX executor does not know {self.why}",
             "budget": f"{self.kernel} is beyond the work budget; --guard-emulate raises that",
         }
         return NotChecked(reasons.get(self.kind, self.why))
+
+
+def is_forbidden() -> bool:
+    return bool(os.environ.get(NO_PTX_VARIABLE))
+
+
+@contextlib.contextmanager
+def forbidden() -> Iterator[None]:
+    """Within this, no PTX is executed, here or in any process that starts meanwhile."""
+    with changed_variables({NO_PTX_VARIABLE: "1", EXECUTOR_VARIABLE: None}):
+        if SIMULATED_CLASS_VARIABLE in os.environ:
+            library().guard_swap_executor(None)
+        yield
+
+
+def executor_variables() -> dict[str, str]:
+    """Returns the variables under which a new process executes kernels, if it may."""
+    from pytest_vllm_guard.simulator.build.executor import build_executor
+
+    return {} if is_forbidden() else {EXECUTOR_VARIABLE: str(build_executor())}
 
 
 @contextlib.contextmanager
@@ -53,6 +81,7 @@ def executing(threads: int | None = None, executor: Path | None = None) -> Itera
 
     After a kernel that does not finish, the others are only logged.
     """
+    _refuse_if_forbidden()  # before it is built
     path = str(executor or _default_executor())
     earlier = _use(path, threads)
     try:
@@ -74,7 +103,7 @@ def withhold(address: int, size: int) -> None:
 
 
 def is_executing() -> bool:
-    return bool(os.environ.get(EXECUTOR_VARIABLE))
+    return bool(os.environ.get(EXECUTOR_VARIABLE)) and not is_forbidden()
 
 
 def knows_all_of(ptx: bytes, kernel: str) -> bool:
@@ -90,12 +119,15 @@ def follow_the_parent() -> None:
     library()
     if is_executing():
         _use(os.environ[EXECUTOR_VARIABLE], None)
+    elif is_forbidden() and is_simulating_a_command():
+        library().guard_swap_executor(_decline)
 
 
-def stop_executing() -> None:
-    """Undoes `follow_the_parent`, here and for any process that starts from now on."""
-    os.environ.pop(EXECUTOR_VARIABLE, None)
-    library().guard_swap_executor(None)
+@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.POINTER(ctypes.c_char_p))
+def _decline(_job: int, why: Any) -> int:
+    """Takes the PTX executor's place, so that a script learns of each kernel that did not run."""
+    why[0] = _TURNED_OFF
+    return -1
 
 
 @contextlib.contextmanager
@@ -154,7 +186,19 @@ def _use(executor: str, threads: int | None) -> int | None:
     return earlier
 
 
-_load = functools.cache(ctypes.CDLL)
+def _load(executor: str) -> ctypes.CDLL:
+    """Every use of the PTX executor passes here."""
+    _refuse_if_forbidden()
+    return _open(executor)
+
+
+_open = functools.cache(ctypes.CDLL)
+
+
+def _refuse_if_forbidden() -> None:
+    __tracebackhide__ = True
+    if is_forbidden():
+        raise NotChecked(f"the test needs its kernels executed, and {_TURNED_OFF.decode()}")
 
 
 @functools.cache
