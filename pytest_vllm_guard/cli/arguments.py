@@ -29,7 +29,10 @@ def add_report_options(parser: argparse.ArgumentParser) -> None:
 
 
 def cleared_report_files(options: argparse.Namespace, *inputs: str | Path | None) -> ReportFiles:
-    """Call this first, so that no earlier report outlives a command that fails."""
+    """Call this once the words of the command are known to be good, and before any input is read.
+
+    A usage error then deletes nothing, and no earlier report outlives a run that fails.
+    """
     files = ReportFiles(options.html, options.markdown)
     read = [Path(each) for each in (*inputs, getattr(options, "prompts", None)) if each]
     files.clear(getattr(options, "json", None), inputs=read)
@@ -83,22 +86,35 @@ def add_deployment_options(parser: argparse.ArgumentParser) -> None:
 
 
 def parse_with_command(
-    parser: argparse.ArgumentParser, arguments: list[str], is_passed_on: bool = False
+    parser: argparse.ArgumentParser, arguments: list[str]
 ) -> tuple[argparse.Namespace, ReportFiles, ServeCommand | None]:
-    """Parses our options, and reads everything after `--` as the server's command line.
+    """With no deployment, the caller has a usage error, so the outputs are only checked."""
+    options = parse_words(parser, arguments)
+    if not (options.served or options.file or options.config or options.model):
+        files = ReportFiles(options.html, options.markdown)
+        files.check(options.json)
+        return options, files, None
+    files = cleared_report_files(options, options.file, options.config, *options.served[-1:])
+    return options, files, read_command(options)
 
-    If the deployment `is_passed_on`, later processes can read it too, even from a stream.
-    """
+
+def parse_words(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:
+    """Parses our options, and takes everything after `--` for the server's command line."""
     split = arguments.index("--") if "--" in arguments else len(arguments)
     options, extra = parser.parse_known_args(arguments[:split])
     words = options.served = arguments[split + 1 :]
-    files = cleared_report_files(options, options.file, options.config, *words[-1:])
     if extra:
         raise SetupError(
             f"{extra[0]!r} is no option of ours; put `--` before the server's command line"
         )
     if sum(map(bool, (words, options.file, options.config))) > 1:
         raise SetupError("give one of a file, --config and a command line after `--`")
+    return options
+
+
+def read_command(options: argparse.Namespace, is_passed_on: bool = False) -> ServeCommand | None:
+    """If the deployment `is_passed_on`, later processes can read it too, even from a stream."""
+    words = options.served
     if is_passed_on and len(source := words or [options.file or options.config or ""]) == 1:
         texts.share_stream(source[0])
     if options.config:
@@ -109,7 +125,7 @@ def parse_with_command(
     elif options.model:
         command = ServeCommand([str(options.model)], str(Path.cwd()))
     else:
-        return options, files, None
+        return None
     if options.model:
         if not (options.model / "config.json").is_file():
             raise SetupError(
@@ -117,7 +133,7 @@ def parse_with_command(
             )
         command.model = str(options.model.absolute())
     screen(command)
-    return options, files, command
+    return command
 
 
 def deployment_words(options: argparse.Namespace) -> list[str]:

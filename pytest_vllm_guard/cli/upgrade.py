@@ -59,7 +59,9 @@ def _words_of(text: str) -> list[str]:
 
 
 def main(words: list[str]) -> int:
-    options, asked, command = arguments.parse_with_command(_parser(), words, is_passed_on=True)
+    options = arguments.parse_words(_parser(), words)
+    asked = arguments.cleared_report_files(options, options.file, options.config)
+    command = arguments.read_command(options, is_passed_on=True)
     if options.old is None:
         options.old = images.version_in(image := command.image if command else "")
         say(f"--from is {options.old}, by the tag of {image}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable
+import stat
 from pathlib import Path
 
 from pytest_vllm_guard.core.errors import SetupError
@@ -46,57 +46,37 @@ def writable(path: Path) -> Path:
         with contextlib.suppress(FileNotFoundError):
             path.stat()  # now that its folder exists, this fails for a name that is too long
     except OSError as error:
-        raise _cannot_write(path, error) from error
+        raise cannot_write(path, error) from error
     return path
-
-
-def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None] = ()) -> None:
-    """Checks that each output can be written, and would overwrite no input and no other output."""
-    taken = {_real(path) for path in filter(None, inputs)}
-    for path in filter(None, outputs):
-        if _real(path) in taken:
-            raise SetupError(
-                f"{path} is named twice, and would be overwritten; choose another path"
-            )
-        if path.suffix in (".py", ".sh"):  # as when an option's value is forgotten
-            raise SetupError(
-                f"{path} looks like an input, and would be overwritten; choose another path"
-            )
-        taken.add(_real(writable(path)))
-
-
-def remove_stale(*outputs: Path | None) -> None:
-    """Removes an earlier run's files, which would pass for this run's if it were killed."""
-    for path in filter(None, outputs):
-        try:
-            _real(path).unlink(missing_ok=True)
-        except OSError as error:
-            raise _cannot_write(path, error) from error
 
 
 def write_whole(path: Path, text: str) -> None:
     """Replaces the file in one step, so that a reader never sees half of it."""
     try:
-        _write_draft(path, text).replace(_real(path))
+        _write_draft(path, text).replace(real(path))
     except OSError as error:
-        raise _cannot_write(path, error) from error
+        raise cannot_write(path, error) from error
 
 
 def _write_draft(path: Path, text: str) -> Path:
-    draft = _real(path).with_name(f".vllm-guard-{os.getpid()}.partial")
+    draft = real(path).with_name(f".vllm-guard-{os.urandom(8).hex()}.partial")
     draft.parent.mkdir(parents=True, exist_ok=True)
     try:
+        draft.touch()
+        with contextlib.suppress(OSError):  # a file from mktemp is private, and stays so
+            draft.chmod(path.stat().st_mode | stat.S_IWUSR)
         draft.write_text(text, encoding="utf-8", errors="replace")
-    except OSError:
-        draft.unlink(missing_ok=True)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            draft.unlink()
         raise
     return draft
 
 
-def _real(path: Path) -> Path:
+def real(path: Path) -> Path:
     """Unlike Path.resolve, this does not raise for a loop of links."""
     return Path(os.path.realpath(path))
 
 
-def _cannot_write(path: Path, error: OSError) -> SetupError:
+def cannot_write(path: Path, error: OSError) -> SetupError:
     return SetupError(f"cannot write {path}: {error.strerror}; choose another path")

@@ -7,7 +7,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_vllm_guard.core.files import check_outputs, remove_stale
+from pytest_vllm_guard.core.outputs import JUNIT, Output
 from pytest_vllm_guard.report.files import ReportFiles
 
 
@@ -37,6 +37,7 @@ class Outputs:
         return bool(self.record or self.reports)
 
     def clear(self, keeps_record: bool) -> None:
-        others = (self.reports.html, self.reports.markdown, self.junit)
-        check_outputs([self.record, *others], [self.deployment])
-        remove_stale(*others, None if keeps_record else self.record)
+        junit = [Output(self.junit, JUNIT)] if self.junit else []
+        for output in self.reports.check(self.record, inputs=[self.deployment], others=junit):
+            if not (keeps_record and output.path == self.record):
+                output.remove_stale()

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_vllm_guard.core.files import check_outputs, remove_stale, write_whole
+from pytest_vllm_guard.core.errors import SetupError
+from pytest_vllm_guard.core.outputs import HTML, MARKDOWN, RECORD, Output, check_outputs, is_stream
 from pytest_vllm_guard.report import markdown
+from pytest_vllm_guard.report.record import RunRecord
 from pytest_vllm_guard.report.verdict import Verdict
 
 
@@ -16,10 +19,28 @@ class ReportFiles:
     html: Path | None
     markdown: Path | None
 
+    @property
+    def outputs(self) -> list[Output]:
+        named = ((self.html, HTML), (self.markdown, MARKDOWN))
+        return [Output(path, kind) for path, kind in named if path]
+
+    def check(
+        self,
+        *records: Path | None,
+        inputs: Iterable[Path | None] = (),
+        others: Iterable[Output] = (),
+    ) -> list[Output]:
+        """Checks that writing these and `records` would lose nothing, and returns them all."""
+        outputs = [*(Output(path, RECORD) for path in records if path), *self.outputs, *others]
+        check_outputs(outputs, inputs)
+        for path in filter(None, records):
+            refuse_a_baseline(path)
+        return outputs
+
     def clear(self, *records: Path | None, inputs: Iterable[Path | None] = ()) -> None:
         """Before the work, checks these paths and those of `records`, and removes old files."""
-        check_outputs([*records, self.html, self.markdown], inputs)
-        remove_stale(*records, self.html, self.markdown)
+        for output in self.check(*records, inputs=inputs):
+            output.remove_stale()
 
     def __bool__(self) -> bool:
         return bool(self.html or self.markdown)
@@ -28,6 +49,18 @@ class ReportFiles:
         if self.html:
             from pytest_vllm_guard.report import html
 
-            write_whole(self.html, html.render(verdict))
+            Output(self.html, HTML).write(html.render(verdict))
         if self.markdown:
-            write_whole(self.markdown, markdown.render(verdict))
+            Output(self.markdown, MARKDOWN).write(markdown.render(verdict))
+
+
+def refuse_a_baseline(path: Path) -> None:
+    """The server that was measured may be gone, so no run could make its record again."""
+    earlier = None
+    with contextlib.suppress(SetupError):
+        earlier = RunRecord.read(path) if not is_stream(path) and RECORD.is_of(path) else None
+    if earlier and earlier.complete and earlier.measurement:
+        raise SetupError(
+            f"{path} has the measurement of a server, which may be your baseline, so it is not "
+            "overwritten; choose another path, or remove it"
+        )

@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict, cast
 
 from pytest_vllm_guard.core.errors import SetupError
-from pytest_vllm_guard.core.files import MIB, read_text, write_whole
+from pytest_vllm_guard.core.files import MIB, read_text
 from pytest_vllm_guard.core.findings import Finding, Leak
 from pytest_vllm_guard.core.installed import versions
+from pytest_vllm_guard.core.outputs import RECORD, Output, is_stream
 from pytest_vllm_guard.core.secrets import hide_secrets
 from pytest_vllm_guard.deployment.description import Deployment
 from pytest_vllm_guard.deployment.manifest import Rehearsal
@@ -153,10 +154,12 @@ class RunRecord:
 
     def write(self, path: Path, encoded: Iterable[str] | None = None) -> None:
         """`encoded` has the JSON of each result, for a caller that writes them many times."""
+        if self.exit_status is None and is_stream(path):
+            return  # a checkpoint could not be replaced there
         head = {name: value for name, value in vars(self).items() if name != "results"}
         opening = as_json({"format_version": FORMAT_VERSION, **head}).removesuffix("}")
         results = ",\n".join(map(as_json, self.results) if encoded is None else encoded)
-        write_whole(path, f'{opening}, "results": [\n{results}]}}\n')
+        Output(path, RECORD).write(f'{opening}, "results": [\n{results}]}}\n')
 
     @classmethod
     def read(cls, path: Path) -> RunRecord:
