@@ -6,13 +6,30 @@ configuration, its tokenizer and the key of the compile cache.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
+import mmap
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from pytest_vllm_guard.core.errors import HarnessError
-from pytest_vllm_guard.rehearsal.headers import Folder, Hub, NoHeaders, Source, copy_hollow
+from pytest_vllm_guard.core.waiting import downloading
+from pytest_vllm_guard.rehearsal import unfilled
+from pytest_vllm_guard.rehearsal.headers import (
+    LARGEST_VALUE,
+    UNREAD,
+    Folder,
+    LostHeaders,
+    NoHeaders,
+    Source,
+    copy_hollow,
+)
+from pytest_vllm_guard.rehearsal.hub import Hub
+from pytest_vllm_guard.rehearsal.journal import Journal
 
 _DEFAULT_FORMATS = ("auto", "hf", "safetensors", "mistral")
 # These read the same files, but every byte of them.
@@ -23,19 +40,21 @@ _Copies = dict[tuple[str, str | None], str | None]
 _copies: _Copies = {}
 
 
-def prepare(config: Any, scratch: Path) -> tuple[str | None, list[str]]:
-    """Changes the VllmConfig. Returns where the headers came from, and what is left out."""
+def prepare(config: Any, scratch: Path, journal: Journal) -> None:
+    """Changes the VllmConfig, and notes where the headers came from, or why there are none."""
     speculation = config.speculative_config
     draft = getattr(speculation, "draft_model_config", None)
     draft_load = getattr(speculation, "draft_load_config", None)
     copies: _Copies = {}
-    notes: list[str] = []
+    notes = journal.found.left_out
 
     def serve(model: Any, load: Any) -> str:
         source = _source_of(model, load)
         if _key(model) not in copies:
             folder = scratch.absolute() / f"checkpoint-{len(copies)}"
-            notes.extend(copy_hollow(source, load.load_format, folder))
+            # The hub may ask for minutes of patience, which is no hang.
+            with downloading() if source.is_original else contextlib.nullcontext():
+                notes.extend(copy_hollow(source, load.load_format, folder))
             copies[_key(model)] = str(folder)
         notes.extend(_read_lazily(load))
         return source.place
@@ -45,7 +64,8 @@ def prepare(config: Any, scratch: Path) -> tuple[str | None, list[str]]:
     except NoHeaders as why:
         for load in filter(None, (config.load_config, draft_load)):
             _use_dummy_weights(load)
-        return None, [f"The checkpoint's names, shapes and types were not checked, because {why}."]
+        _note_absence("checkpoint", why, journal)
+        return
     if draft is not None:
         try:
             places.append(serve(draft, draft_load or config.load_config))
@@ -53,10 +73,21 @@ def prepare(config: Any, scratch: Path) -> tuple[str | None, list[str]]:
             copies.setdefault(_key(draft), None)
             if draft_load:
                 _use_dummy_weights(draft_load)
-            notes.append(f"The drafter's names, shapes and types were not checked, because {why}.")
+            _note_absence("drafter", why, journal)
     load = config.load_config
     load.model_loader_extra_config = _redirect(load.model_loader_extra_config, copies)
-    return f"the safetensors headers of {' and '.join(dict.fromkeys(places))}", notes
+    _check_after_loading()
+    journal.found.checkpoint = f"the safetensors headers of {' and '.join(dict.fromkeys(places))}"
+
+
+def _note_absence(subject: str, why: NoHeaders, journal: Journal) -> None:
+    if isinstance(why, LostHeaders):
+        remedy = "--load-format dummy rehearses without them"
+        journal.add_gaps([f"{UNREAD} for the {subject}, because {why}; {remedy}"])
+    else:
+        journal.leave_out(
+            f"The {subject}'s names, shapes and types were not checked, because {why}."
+        )
 
 
 def _key(model: Any) -> tuple[str, str | None]:
@@ -68,8 +99,8 @@ def _source_of(model: Any, load: Any) -> Source:
 
     if load.load_format not in _DEFAULT_FORMATS + _STREAMING_FORMATS:
         raise NoHeaders(f"the load format is {load.load_format}")
-    if not hasattr(_loader(), "_prepare_weights"):
-        raise NoHeaders("this release of vLLM finds its weights in a way that is new to us")
+    if not all(hasattr(_loader(), name) for name in ("_prepare_weights", "_get_weights_iterator")):
+        raise LostHeaders("this release of vLLM finds its weights in a way that is new to us")
     if Path(model.model).is_dir():
         return Folder(Path(model.model))
     if envs.VLLM_USE_MODELSCOPE:
@@ -120,6 +151,7 @@ def _wrap_loader() -> None:
 
     loader = _loader()
     find_files, load_weights = loader._prepare_weights, loader.load_weights
+    read_tensors = loader._get_weights_iterator
 
     def find_hollow_files(*args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(find_files).bind(*args, **kwargs)
@@ -139,10 +171,39 @@ def _wrap_loader() -> None:
                 raise gap from None  # The model wants files of its own, which are not safetensors.
             raise
 
+    def read_no_holes(*args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:
+        return ((name, _off_the_file(each)) for name, each in read_tensors(*args, **kwargs))
+
     # Not every kind of drafter heeds draft_load_config.
     def load_hollow_or_dummy(self: Any, model: Any, model_config: Any) -> Any:
         if _copies.get(_key(model_config), "") is not None:
-            return load_weights(self, model, model_config)
+            with unfilled.filling(model, is_pooling=model_config.runner_type == "pooling"):
+                return load_weights(self, model, model_config)
         return get_model_loader(LoadConfig(load_format="dummy")).load_weights(model, model_config)
 
     loader._prepare_weights, loader.load_weights = find_hollow_files, load_hollow_or_dummy
+    loader._get_weights_iterator = read_no_holes
+    unfilled.watch(loader)
+
+
+def _off_the_file(tensor: Any) -> Any:
+    """A hole that is read takes RAM, which tmpfs never gives back. Untouched memory takes none."""
+    if type(tensor) is not torch.Tensor or tensor.nbytes <= LARGEST_VALUE:
+        return tensor
+    zeros = mmap.mmap(-1, tensor.nbytes, mmap.MAP_PRIVATE)
+    return torch.frombuffer(zeros, dtype=torch.uint8).view(tensor.dtype).view(tensor.shape)
+
+
+@functools.cache
+def _check_after_loading() -> None:
+    """Every executor has loaded its workers' models by the end of this method."""
+    from vllm.v1.executor.abstract import Executor
+
+    start = Executor.__init__
+
+    @functools.wraps(start)
+    def starting(self: Any, *args: Any, **kwargs: Any) -> None:
+        start(self, *args, **kwargs)
+        unfilled.refuse(self)
+
+    Executor.__init__ = starting

@@ -14,13 +14,13 @@ import re
 import struct
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any, Protocol
 
 LARGEST_HEADER = 100_000_000  # safetensors refuses a larger one
 MOST_FILES = 4096
-TIMEOUT_SECONDS = 5
+UNREAD = "dummy weights stood in"
+"""A gap for headers that were lost begins so."""
 
 _INDEX = "model.safetensors.index.json"
 _MISTRAL_INDEX = "consolidated.safetensors.index.json"
@@ -36,6 +36,8 @@ _HALF = {
     "BF16": struct.pack("<f", 0.5)[2:],
 }
 _LARGEST_SCALE = 512  # elements: enough for one a head or an expert
+LARGEST_VALUE = _LARGEST_SCALE * max(map(len, _HALF.values()))
+"""A tensor with more bytes than this lies in a hole."""
 # vLLM checks the values of these, and no constant would pass.
 _READ_BY_VALUE = re.compile(r"(\.input_rotation|csf(32)?_exceptions|_version)$")
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
@@ -43,6 +45,10 @@ _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError,
 
 class NoHeaders(Exception):
     """The message is a clause that says why."""
+
+
+class LostHeaders(NoHeaders):
+    """They exist, and we failed to get or to use them. That is a gap."""
 
 
 class Source(Protocol):
@@ -73,64 +79,7 @@ class Folder:
             with (self._path / name).open("rb", buffering=0) as file:
                 return file.read(count)
         except OSError as error:
-            raise NoHeaders(f"{name} in {self.place} cannot be read ({error.strerror})") from None
-
-
-class Hub:
-    is_original = True
-
-    def __init__(
-        self, repository: str, revision: str | None, token: str | bool | None, ignore: Sequence[str]
-    ) -> None:
-        self._repository, self._revision, self._token = repository, revision, token
-        self._ignore = ignore
-        self.place = f"the hub's {repository}"
-
-    def list(self) -> dict[str, int]:
-        from huggingface_hub import HfApi, constants
-
-        if constants.HF_HUB_OFFLINE:
-            raise NoHeaders(f"HF_HUB_OFFLINE is set, and {self._repository} is not a folder")
-        with self._asking():
-            info = HfApi(token=self._token).model_info(
-                self._repository,
-                revision=self._revision,
-                files_metadata=True,
-                timeout=TIMEOUT_SECONDS,
-            )
-        self._revision = info.sha or self._revision  # A branch may move while we read.
-        return {
-            file.rfilename: file.size or 0
-            for file in info.siblings or ()
-            if not any(fnmatch.fnmatch(file.rfilename, pattern) for pattern in self._ignore)
-        }
-
-    def read(self, name: str, count: int) -> bytes:
-        import requests
-        from huggingface_hub import hf_hub_url
-        from huggingface_hub.utils import build_hf_headers
-
-        url = hf_hub_url(self._repository, name, revision=self._revision)
-        headers = build_hf_headers(token=self._token)
-        headers |= {"Range": f"bytes=0-{count - 1}", "Accept-Encoding": "identity"}
-        # It is streamed, because a mirror may ignore the range and send the whole shard.
-        with (
-            self._asking(),
-            requests.get(url, headers=headers, stream=True, timeout=TIMEOUT_SECONDS) as answer,
-        ):
-            answer.raise_for_status()
-            return bytes(answer.raw.read(count, decode_content=True))
-
-    @contextmanager
-    def _asking(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # Each release of the client has errors of its own.
-            # Their text may hold a signed address.
-            status = getattr(getattr(error, "response", None), "status_code", None)
-            why = f"HTTP {status}" if status else type(error).__name__
-            remedy = "; set HF_TOKEN if it is private or gated" if status in (401, 403) else ""
-            raise NoHeaders(f"{self.place} could not be read ({why}{remedy})") from None
+            raise LostHeaders(f"{name} in {self.place} cannot be read ({error.strerror})") from None
 
 
 def copy_hollow(source: Source, load_format: str, target: Path) -> list[str]:
@@ -138,7 +87,7 @@ def copy_hollow(source: Source, load_format: str, target: Path) -> list[str]:
     sizes = {name: size for name, size in source.list().items() if _stays_inside(name)}
     shards = sorted(fnmatch.filter(sizes, "*.safetensors"))
     if len(shards) > MOST_FILES:
-        raise NoHeaders(f"{source.place} has over {MOST_FILES} safetensors files")
+        raise LostHeaders(f"{source.place} has over {MOST_FILES} safetensors files")
     try:
         target.mkdir(parents=True, exist_ok=True)
         _require_holes(target)
@@ -165,7 +114,7 @@ def copy_hollow(source: Source, load_format: str, target: Path) -> list[str]:
         with ThreadPoolExecutor(_READERS) as pool:
             states = dict(zip(shards, pool.map(copy, shards), strict=True))
     except (OSError, OverflowError) as error:
-        raise NoHeaders(f"this machine cannot hold or map a hollow copy ({error})") from None
+        raise LostHeaders(f"this machine cannot hold or map a hollow copy ({error})") from None
     sentences = {
         "damaged": "In {place}, the header of {names} is damaged. vLLM was given it as it is.",
         "short": "In {place}, the data of {names} is cut short. It was taken for a partial copy.",
@@ -202,8 +151,10 @@ def _require_holes(folder: Path) -> None:
 def _copy_index(source: Source, name: str, target: Path) -> set[str]:
     """Returns the shards that it names, or none if it is damaged."""
     text = source.read(name, LARGEST_HEADER)
-    if text.startswith(_LFS_POINTER) or len(text) == LARGEST_HEADER:
-        raise NoHeaders(f"{name} in {source.place} is a Git LFS pointer, or is over 100 MB")
+    if text.startswith(_LFS_POINTER):
+        raise NoHeaders(f"{name} in {source.place} is a Git LFS pointer")
+    if len(text) == LARGEST_HEADER:
+        raise LostHeaders(f"{name} in {source.place} is over 100 MB")
     (target / name).parent.mkdir(parents=True, exist_ok=True)
     (target / name).write_bytes(text)
     try:
@@ -230,7 +181,8 @@ def _copy_shard(source: Source, name: str, size: int, path: Path) -> str:
         start = source.read(name, 8 + length)
     is_cut = length == 0 or (length <= LARGEST_HEADER and len(start) < 8 + length)
     if is_cut and not (source.is_original and len(start) == size):
-        raise NoHeaders(f"{name} in {source.place} does not hold its whole header")
+        kind = LostHeaders if source.is_original else NoHeaders
+        raise kind(f"{name} in {source.place} does not hold its whole header")
     try:
         tensors = json.loads(start[8:])
         tensors.pop("__metadata__", None)
@@ -259,7 +211,7 @@ def _small_values(tensors: dict[str, Any]) -> Iterator[tuple[int, bytes]]:
     """Yields the offset and the bytes of each tensor for which zeros would not do."""
     for name, tensor in tensors.items():
         if _READ_BY_VALUE.search(name):
-            raise NoHeaders(f"vLLM needs the real values of {_some([name])}")
+            raise LostHeaders(f"vLLM needs the real values of {_some([name])}")
         begin, end = map(int, tensor["data_offsets"])
         half = _HALF.get(tensor["dtype"])
         if half and "scale" in name and 0 <= begin < end <= begin + _LARGEST_SCALE * len(half):

@@ -43,8 +43,7 @@ def _perform(
 
     journal.begin("configuration")
     config = configuring.configure(command, journal)
-    found.checkpoint, left_out = checkpoint.prepare(config, scratch)
-    found.left_out += left_out
+    checkpoint.prepare(config, scratch, journal)
     found.checks = ["configuration", "start", *(["refusals"] if journal.is_simulated else [])]
     llm = starting.start(config, journal)
     executor = llm.engine_core.core.model_executor
