@@ -13,9 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from pytest_vllm_guard.core.errors import NotChecked
-from pytest_vllm_guard.deployment import vllm_serve
+from pytest_vllm_guard.deployment import consent, vllm_serve
 from pytest_vllm_guard.deployment.description import MISSING, NO_CODE, NO_TOKENIZER
+from pytest_vllm_guard.deployment.private_places import move_to_private_places
 from pytest_vllm_guard.deployment.refusals import describe, is_unreachable
+from pytest_vllm_guard.fence.inside import trusts_code
 
 _TOKENIZER_FILES = (
     "tokenizer.json",
@@ -52,6 +54,13 @@ class Lacks:
                 vars(options).update(without)
                 flag = f"--{name.replace('_', '-')}"
                 self.found[MISSING + flag] = f"{path} is not on this machine, and was left out."
+        self.withholds_remote_code = options.trust_remote_code and not trusts_code()
+        if not trusts_code():
+            options.trust_remote_code = False
+            for each in map(consent.judgement_of, consent.withhold_code(options)):
+                self.found[each.subject] = each.text
+        self.moved = move_to_private_places(options)
+        """These settings were given a private place."""
 
     def validate(self, parser: vllm_serve.ServeParser) -> None:
         template = self._options.chat_template
@@ -66,8 +75,9 @@ class Lacks:
 
     def configure(self) -> Any:
         try:
-            return vllm_serve.configure(copy.deepcopy(self._options))
+            return self._noting_remote_code(vllm_serve.configure(copy.deepcopy(self._options)))
         except Exception as error:
+            self.blame_withheld_code(error)
             if self._drop_code(error) or self._drop_drafter(error):
                 return self.configure()
             if not self.drop_tokenizer():
@@ -96,6 +106,19 @@ class Lacks:
         return not self._options.skip_tokenizer_init and self._has_files(
             self._options.model, _PROCESSOR_FILES
         )
+
+    def blame_withheld_code(self, error: BaseException) -> None:
+        """Raises NotChecked if the error asks for the trust that the deployment does give."""
+        if self.withholds_remote_code and re.search(r"trust.remote.code", str(error)):
+            raise NotChecked(f"the model needs its own code; {consent.REMEDY}") from error
+
+    def _noting_remote_code(self, config: Any) -> Any:
+        if self.withholds_remote_code and getattr(config.model_config.hf_config, "auto_map", None):
+            self.found[NO_CODE] = (
+                "The model's own code was not run, so an installed class read the configuration; "
+                f"{consent.REMEDY}."
+            )
+        return config
 
     def _drop_code(self, error: Exception) -> bool:
         if NO_CODE in self.found and "trust_remote_code" in str(error):

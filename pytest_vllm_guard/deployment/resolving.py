@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -15,20 +16,22 @@ import msgspec
 from pytest_vllm_guard.core import installed
 from pytest_vllm_guard.core.relay import Relay
 from pytest_vllm_guard.core.text import fit_to_show
+from pytest_vllm_guard.deployment import consent
 from pytest_vllm_guard.deployment.description import Deployment, Judgement, ServeCommand
-from pytest_vllm_guard.deployment.starting import Start, notes_on_variables
+from pytest_vllm_guard.deployment.starting import Start
 from pytest_vllm_guard.hardware.gpus import GpuTarget
-from pytest_vllm_guard.hardware.variables import real_variables
+from pytest_vllm_guard.hardware.variables import real_variables, toolkit_for
 from pytest_vllm_guard.isolation.processes import on_parents_death
 from pytest_vllm_guard.simulator.environment import simulated_variables
 
 _LIMIT_SECONDS = 900
 _POLL_SECONDS = 0.1
+_MAY_REACH_OUT = ("command line", "configuration", "model")
 
 
 def resolve(command: ServeCommand, gpu: GpuTarget, shows_log: bool = False) -> Deployment:
     installed.require_installed("vllm")
-    ours = simulated_variables(gpu) if gpu.simulated else real_variables(gpu, None)
+    ours = simulated_variables(gpu) if gpu.simulated else real_variables(gpu, toolkit_for(gpu))
     start = Start.of(f"{__package__}.judging", command, gpu, ours)
     last_line = ""
 
@@ -38,17 +41,24 @@ def resolve(command: ServeCommand, gpu: GpuTarget, shows_log: bool = False) -> D
         if shows_log:
             print(lines, end="", file=sys.stderr, flush=True)
 
-    with tempfile.TemporaryDirectory() as scratch:
-        output = Path(scratch, "deployment.json")
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        start.fenced(Path(scratch)) as (fence, variables),
+    ):
+        output, request = Path(scratch, "deployment.json"), msgspec.json.encode((command, gpu))
         with contextlib.closing(Relay(hear)) as relay:
-            ending = _run_judge(msgspec.json.encode((command, gpu)), start, output, relay)
+            ending = _run_judge(request, replace(start, variables=variables), output, relay)
+        refused = fence.refused()
         if output.exists():
             found = msgspec.json.decode(output.read_bytes(), type=Deployment)
         else:
             found = Deployment(
                 str(command), gpu.gpu_class, [Judgement("start", "not_checked", "Python ended")]
             )
-    found.notes += notes_on_variables(command)
+    found.notes += start.theirs.notes
+    found.judgements += map(consent.judgement_of, start.theirs.withheld)
+    if refused:
+        _allow_for(refused, found)
     if ending:
         found.notes.append(f"vLLM's process ended {ending}. Its last line: {last_line}")
     found.command, found.notes = fit_to_show(str(command)), list(map(fit_to_show, found.notes))
@@ -57,6 +67,16 @@ def resolve(command: ServeCommand, gpu: GpuTarget, shows_log: bool = False) -> D
         for each in found.judgements
     ]
     return found
+
+
+def _allow_for(refused: str, found: Deployment) -> None:
+    """The stage that stopped the check may have failed only because of the fence."""
+    stages = [each for each in found.judgements if each.subject in _MAY_REACH_OUT]
+    if stopped := next((each for each in stages if each.outcome != "passed"), None):
+        doubted = Judgement(stopped.subject, "not_checked", f"{refused}. Then: {stopped.text}")
+        found.judgements[found.judgements.index(stopped)] = doubted
+    else:
+        found.notes.append(f"{refused}.")
 
 
 def _run_judge(request: bytes, start: Start, output: Path, relay: Relay) -> str | None:

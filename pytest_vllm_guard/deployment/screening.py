@@ -12,7 +12,7 @@ import yaml
 
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.core.files import read_text
-from pytest_vllm_guard.core.secrets import remember_secrets
+from pytest_vllm_guard.core.secrets import hide_in_text, remember_secrets
 from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.deployment.limits import (
     LARGEST_FILE,
@@ -24,6 +24,8 @@ from pytest_vllm_guard.deployment.limits import (
 from pytest_vllm_guard.deployment.yaml_extents import measured
 
 _REMEDY = "check that it is what you meant"
+_PIECE = re.compile(r"""(?<=://)/[^"',\s]*|[^"',=\s]+""")
+_PATH = re.compile(r"(?=[^\0]{1,1000}$)([^\"{:]*/[^\"]*|[\w.-]+\.py)")
 _STRING_OR_BRACKET = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|([\[{])|([\]}])', re.DOTALL)
 
 
@@ -34,14 +36,7 @@ def screen(command: ServeCommand) -> None:
     remember_secrets(arguments)
     if re.search(r"[\ud800-\udfff]", "".join([*arguments, *command.variables.values()])):
         raise SetupError("the command line has bytes that are not UTF-8; type it again")
-    words = [word.partition("=")[2] if word.startswith("-") else word for word in arguments]
-    files = [
-        value if before == "--config" else word.removeprefix("--config=")
-        for before, word, value in zip(["", *arguments], arguments, words, strict=False)
-        if before == "--config" or word.startswith("--config=")
-    ]
-    for path in (Path(command.folder, name) for name in files[:1]):  # vLLM refuses a second one
-        words += _scalars_of(path, command.assumptions) if os.path.exists(path) else []  # noqa: PTH110
+    words = _values_of(command)
     for flag in (word.partition("=")[0] for word in arguments if word.startswith("-")):
         limit_depth("a flag with dots", flag.count("."))
     for word in words:
@@ -52,6 +47,31 @@ def screen(command: ServeCommand) -> None:
     )
     for config in {os.path.realpath(each) for each in configs if os.path.isfile(each)}:  # noqa: PTH113
         _limit_json(config, read_text(Path(config), LARGEST_MODEL_CONFIG))
+
+
+def named_paths(command: ServeCommand) -> list[Path]:
+    """Lists what looks like a path in the flags, in vLLM's YAML and in vLLM's variables."""
+    variables = (text for name, text in command.variables.items() if name.startswith("VLLM_"))
+    words = [*_values_of(command), *map(command.local, variables), command.model or ""]
+    pieces = {piece for word in words for piece in (word, *_PIECE.findall(word))}
+    return [
+        Path(command.folder, os.path.expanduser(piece))  # noqa: PTH111  # Path raises for ~nobody
+        for piece in sorted(pieces)
+        if _PATH.fullmatch(piece) and hide_in_text(piece) == piece
+    ]
+
+
+def _values_of(command: ServeCommand) -> list[str]:
+    arguments = command.local_arguments
+    words = [word.partition("=")[2] if word.startswith("-") else word for word in arguments]
+    files = [
+        value if before == "--config" else word.removeprefix("--config=")
+        for before, word, value in zip(["", *arguments], arguments, words, strict=False)
+        if before == "--config" or word.startswith("--config=")
+    ]
+    for path in (Path(command.folder, name) for name in files[:1]):  # vLLM refuses a second one
+        words += _scalars_of(path, command.assumptions) if os.path.exists(path) else []  # noqa: PTH110
+    return words
 
 
 def _scalars_of(path: Path, notes: list[str]) -> Iterator[str]:

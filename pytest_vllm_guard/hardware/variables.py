@@ -6,8 +6,9 @@ import os
 import sysconfig
 from pathlib import Path
 
+from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.hardware.gpus import GpuTarget
-from pytest_vllm_guard.hardware.toolkit import Toolkit
+from pytest_vllm_guard.hardware.toolkit import Toolkit, find_toolkit
 
 QUIET_VARIABLES = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -39,9 +40,20 @@ def real_variables(target: GpuTarget, toolkit: Toolkit | None) -> dict[str, str]
         "FLASHINFER_CUDA_ARCH_LIST": flashinfer_architecture(target),
     }
     variables = {name: os.environ.get(name, value) for name, value in defaults.items()}
+    common = common_variables()
+    if toolkit:  # some releases of vLLM turn FlashInfer off unless nvcc is on PATH
+        variables["PATH"] = os.pathsep.join((common["PATH"], str(toolkit.nvcc.parent)))
     if toolkit and toolkit.from_wheels:
         variables["CUDA_HOME"] = str(toolkit.home)
-    return {**common_variables(), **variables}
+    return {**common, **variables}
+
+
+def toolkit_for(target: GpuTarget) -> Toolkit | None:
+    """A real GPU can do without a compiler, if the kernels that it needs have been built."""
+    try:
+        return find_toolkit(target.capability)
+    except SetupError:
+        return None
 
 
 def real_workspace() -> Path:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import re
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +16,17 @@ import msgspec
 import psutil
 
 from pytest_vllm_guard.core import installed
+from pytest_vllm_guard.core.cache import cache_root
 from pytest_vllm_guard.core.errors import HARNESS_EXIT_STATUS
 from pytest_vllm_guard.core.relay import Relay
 from pytest_vllm_guard.core.text import fit_to_show
 from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.deployment.manifest import Failure, Rehearsal
-from pytest_vllm_guard.deployment.starting import ALLOCATOR_VARIABLES, Start
+from pytest_vllm_guard.deployment.starting import Start
 from pytest_vllm_guard.deployment.vllm_warnings import Warnings
+from pytest_vllm_guard.fence.folder import Fence
 from pytest_vllm_guard.hardware.gpus import GpuTarget
-from pytest_vllm_guard.hardware.variables import real_variables, real_workspace
+from pytest_vllm_guard.hardware.variables import real_variables, real_workspace, toolkit_for
 from pytest_vllm_guard.isolation.compilers import compiling, is_downloading
 from pytest_vllm_guard.isolation.deaths import FAULTS, Explanation
 from pytest_vllm_guard.isolation.programs import Program
@@ -35,6 +37,8 @@ from pytest_vllm_guard.triage.lines import parse
 DEFAULT_TIMEOUT = 600.0
 
 _LONGEST_COMPILATION = 3600.0
+_PATIENCE_AFTER_A_REFUSAL = 120.0
+_LEAST_FREE_BYTES = 8 << 20
 _POLL_SECONDS = 0.25
 _PROGRESS_SECONDS = 30.0
 _LONGEST_LINE = 400
@@ -60,14 +64,11 @@ def rehearse(
 
 
 def start_of(command: ServeCommand, gpu: GpuTarget) -> Start:
-    ours = environment.rehearsal_variables(gpu) if gpu.simulated else real_variables(gpu, None)
-    start = Start.of(f"{__package__}.performing", command, gpu, ours)
-    given = {name: text for name, text in command.variables.items() if name in ALLOCATOR_VARIABLES}
-    if not given:
-        return start
-    # The two names are one setting, so another value under the other name must go.
-    others = {k: v for k, v in start.variables.items() if k not in ALLOCATOR_VARIABLES}
-    return replace(start, variables=others | given)
+    if gpu.simulated:
+        ours = environment.rehearsal_variables(gpu)
+    else:
+        ours = real_variables(gpu, toolkit_for(gpu))
+    return Start.of(f"{__package__}.performing", command, gpu, ours)
 
 
 def supervise(
@@ -84,13 +85,19 @@ def supervise(
         contextlib.closing(
             Program(request, relay.file, environment.variables_outside(), preloads)
         ) as program,
+        start.fenced(program.scratch) as (fence, variables),
     ):
-        watch = _Watch(program, relay, log, say)
-        program.start(start.words(watch.output), start.variables, start.folder)
+        watch = _Watch(program, relay, log, say, fence)
+        program.start(start.words(watch.output), variables, start.folder)
         why = watch.until_the_end(timeout or math.inf, _compile_cache(start))
+        refused, full = fence.refused(), _full_disk(program.scratch, cache_root())
     rehearsal = watch.saved
     if why:
         _take_explanation(rehearsal, why, log.last_line)
+    if rehearsal.finished and not rehearsal.failure:
+        rehearsal.left_out += [f"{refused}."] if refused else []
+    elif cause := full or refused:
+        _put_down_to(cause, rehearsal)
     if not (rehearsal.finished or rehearsal.failure or rehearsal.gaps):
         rehearsal.gaps.append(f"The engine's process ended early. Its last line: {log.last_line}")
     rehearsal.warnings = log.warnings.found
@@ -100,6 +107,24 @@ def supervise(
 def _compile_cache(start: Start) -> Path:
     """The engine may wait for a module that another process builds in this folder."""
     return Path(start.variables.get("FLASHINFER_WORKSPACE_BASE") or real_workspace())
+
+
+def _full_disk(*folders: Path) -> str | None:
+    """A compiler that runs out of room fails in many ways, and seldom says why."""
+    for folder, variable in zip(folders, ("TMPDIR", "VLLM_GUARD_CACHE"), strict=True):
+        with contextlib.suppress(OSError):
+            status = os.statvfs(folder)
+            lacks_inodes = status.f_files and not status.f_favail
+            if lacks_inodes or status.f_bavail * status.f_frsize < _LEAST_FREE_BYTES:
+                return f"The disk of {folder} is full; make room, or set {variable}"
+    return None
+
+
+def _put_down_to(cause: str, rehearsal: Rehearsal) -> None:
+    rehearsal.gaps.insert(0, cause)
+    if failure := rehearsal.failure:
+        rehearsal.gaps.append(f"after that, at {failure.stage}: {failure.finding}")
+    rehearsal.failure = None
 
 
 class _Log:
@@ -127,9 +152,10 @@ class _Log:
 
 class _Watch:
     def __init__(
-        self, program: Program, relay: Relay, log: _Log, say: Callable[[str], object]
+        self, program: Program, relay: Relay, log: _Log, say: Callable[[str], object], fence: Fence
     ) -> None:
         self._program, self._relay, self._log, self._say = program, relay, log, say
+        self._fence = fence
         self.output = program.scratch / "rehearsal.json"
         self.saved = Rehearsal()
         self._version: object = None
@@ -156,6 +182,8 @@ class _Watch:
             if waited > _LONGEST_COMPILATION:
                 text = f"We gave up after {_LONGEST_COMPILATION:g} s of {activity}"
                 return Explanation.of_harness_error(text)
+            if quiet > _PATIENCE_AFTER_A_REFUSAL and self._fence.refused_a_connection():
+                return Explanation.of_harness_error(f"The engine waited for {quiet:.0f} s")
             if quiet > timeout:
                 with contextlib.suppress(psutil.NoSuchProcess):  # it has just ended
                     return self._explain_hang(psutil.Process(program.pid), below, timeout)

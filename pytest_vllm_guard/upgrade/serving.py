@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.core.installed import require_installed
 from pytest_vllm_guard.deployment.description import ServeCommand
-from pytest_vllm_guard.deployment.starting import notes_on_variables, variables_for
+from pytest_vllm_guard.deployment.variables import Variables
 from pytest_vllm_guard.engine.server import Server
 from pytest_vllm_guard.hardware.driver import compatibility_variables
 from pytest_vllm_guard.hardware.variables import common_variables
@@ -26,11 +26,12 @@ def serving(command: ServeCommand, seconds: float) -> Iterator[Server]:
     require_installed("vllm")
     if command.model:
         raise SetupError("--model stands in for the weights, which a measurement needs; omit it")
-    variables = variables_for(command, common_variables())
+    theirs = Variables.of(command)
+    variables = theirs.over(os.environ, command) | common_variables()
     folder = command.folder if os.path.isdir(command.folder) else None  # noqa: PTH112
     variables |= compatibility_variables(variables, folder)
-    if notes := notes_on_variables(command):
-        show(notes)
+    if theirs.notes:
+        show(theirs.notes)
     words = [*command.local_arguments, *_PLAIN_HTTP]
     # The server inherits our variables, of which the deployment may unset some.
     for name in {*command.unset_variables} - {*variables}:
