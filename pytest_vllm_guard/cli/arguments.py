@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 from pathlib import Path
 
 from pytest_vllm_guard.core import numbers
@@ -14,6 +15,7 @@ from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.hardware.targets import GPU_OPTION
 from pytest_vllm_guard.report.files import ReportFiles
 from pytest_vllm_guard.report.measured.judging import Limits
+from pytest_vllm_guard.simulator.cuda.execution import NO_PTX_VARIABLE
 
 _FILE = (
     "a script, Kubernetes manifests, a compose file, a systemd unit, a Dockerfile or vLLM's YAML; "
@@ -83,6 +85,12 @@ def add_deployment_options(parser: argparse.ArgumentParser) -> None:
         metavar="FOLDER",
         help="a folder with config.json, to stand in for the model",
     )
+    add(
+        "--trust-code",
+        action="store_true",
+        help="run the code that the deployment names, such as its plugins and the model's own",
+    )
+    add("--guard-emulate", choices=["0"], help="execute no PTX")
 
 
 def parse_with_command(
@@ -115,6 +123,8 @@ def parse_words(parser: argparse.ArgumentParser, arguments: list[str]) -> argpar
 def read_command(options: argparse.Namespace, is_passed_on: bool = False) -> ServeCommand | None:
     """If the deployment `is_passed_on`, later processes can read it too, even from a stream."""
     words = options.served
+    if options.guard_emulate:
+        os.environ[NO_PTX_VARIABLE] = "1"
     if is_passed_on and len(source := words or [options.file or options.config or ""]) == 1:
         texts.share_stream(source[0])
     if options.config:
@@ -132,6 +142,7 @@ def read_command(options: argparse.Namespace, is_passed_on: bool = False) -> Ser
                 f"--model: {options.model} has no config.json; give the folder that has it"
             )
         command.model = str(options.model.absolute())
+    command.trusts_code = options.trust_code
     screen(command)
     return command
 
@@ -140,8 +151,9 @@ def deployment_words(options: argparse.Namespace) -> list[str]:
     """Returns the arguments that gave the deployment, to pass to `check` on another stack."""
     named = [
         f"--{name}={value}"
-        for name in ("config", "model", "server")
-        if (value := getattr(options, name))
+        for name in ("config", "model", "server", "guard-emulate")
+        if (value := getattr(options, name.replace("-", "_")))
     ]
+    named += ["--trust-code"] if options.trust_code else []
     served = [options.file] if options.file else options.served
     return [*named, *(["--", *served] if served else [])]

@@ -50,10 +50,7 @@ def judgement_of(name: str) -> Judgement:
 
 def _names_code(setting: Setting) -> bool:
     value = setting.value
-    texts = (
-        value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
-    )
-    texts = [each for each in texts if isinstance(each, str) and each and not _is_vllms(each)]
+    texts = [each for each in _texts_in(value) if each and not _is_vllms(each)]
     if setting.path[0] == "hf_overrides":  # transformers' own names of classes end so too
         return False
     if _HOLDS_CODE.fullmatch(setting.key):
@@ -63,6 +60,13 @@ def _names_code(setting: Setting) -> bool:
         return False
     may_be_a_name = bool(_MAY_HOLD_A_NAME.fullmatch(setting.key))
     return any(_FILE_OF_CODE.fullmatch(e) or (may_be_a_name and _is_importable(e)) for e in texts)
+
+
+def _texts_in(value: Any) -> list[str]:
+    if isinstance(value, dict):
+        value = list(value.values())
+    values = value if isinstance(value, list) else [value]
+    return [each for each in values if isinstance(each, str)]
 
 
 def _is_vllms(text: str) -> bool:

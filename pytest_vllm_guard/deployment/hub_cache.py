@@ -33,9 +33,7 @@ def view_of(cache: Path) -> Path:
 
 def _mirror(source: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
-    if (
-        "refs" in target.parts[-3:-1] or ".no_exist" in target.parts
-    ):  # the hub's client writes these
+    if {"refs", ".no_exist"} & {*target.parts}:  # the hub's client writes these in place
         shutil.copyfile(source, target)
     elif not (target.exists() or target.name.endswith(".incomplete")):
         target.symlink_to(source.absolute())

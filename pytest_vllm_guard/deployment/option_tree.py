@@ -42,8 +42,7 @@ def _below(value: Any, path: tuple[str, ...]) -> Iterator[Setting]:
         for each in value:
             yield from _below(each, path)
     elif isinstance(value, dict):
-        for key in [
-            key for key, each in value.items() if isinstance(key, str) and each is not None
-        ]:
-            yield Setting((*path, key), value)
-            yield from _below(value.get(key), (*path, key))
+        for key, each in list(value.items()):
+            if isinstance(key, str) and each is not None:
+                yield Setting((*path, key), value)
+                yield from _below(value[key], (*path, key))

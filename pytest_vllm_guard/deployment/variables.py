@@ -66,9 +66,7 @@ class Variables:
                 found.given[name] = ""
             elif not _HUB.fullmatch(name):
                 found.given[name] = value
-        found.given |= {
-            name: command.variables[name] for name in _ALLOCATOR & command.variables.keys()
-        }
+        found.given |= {k: v for k, v in command.variables.items() if k in _ALLOCATOR}
         if private:
             found.notes.append(f"Given a private folder here: {', '.join(private)}.")
         found._choose_the_token(command)

@@ -144,7 +144,7 @@ def _caches() -> Iterator[str | Path]:
     for name, value in os.environ.items():
         if _CACHE_VARIABLE.fullmatch(name) and value.startswith("/"):
             yield Path(value, ".cache") if name == "FLASHINFER_WORKSPACE_BASE" else value
-    yield from (*site.getsitepackages(), site.getusersitepackages(), PACKAGE, "/proc")
+    yield from (*site.getsitepackages(), site.getusersitepackages(), str(PACKAGE), "/proc")
     for package in ("vllm", "flashinfer"):  # either may be a checkout
         if found := importlib.util.find_spec(package):
             yield from found.submodule_search_locations or ()

@@ -56,7 +56,7 @@ def _through_the_gate(send: Callable[..., Any], *arguments: Any, **options: Any)
 def _open_for_the_hub(http: ModuleType) -> None:
     """This client asks only our own shell's hub, and follows its redirects and our proxy."""
 
-    @wrapt.patch_function_wrapper(http, "get_session")  # type: ignore[misc]
+    @wrapt.patch_function_wrapper(http, "get_session")
     def _(get: Callable[[], Any], *_: Any) -> Any:
         client = get()
         if "send" not in vars(client):
@@ -67,7 +67,7 @@ def _open_for_the_hub(http: ModuleType) -> None:
 def _open_for_kernels(sessions: ModuleType) -> None:
     """FlashInfer downloads its kernels with this, and vLLM asks whether it could."""
 
-    @wrapt.patch_function_wrapper(sessions, "Session.send")  # type: ignore[misc]
+    @wrapt.patch_function_wrapper(sessions, "Session.send")
     def _(send: Callable[..., Any], _: Any, arguments: Any, options: Any) -> Any:
         if _origin(arguments[0].url) == _origin(_KERNELS):
             return _through_the_gate(send, *arguments, **options)

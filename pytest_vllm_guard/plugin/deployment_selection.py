@@ -70,6 +70,7 @@ class Deployments:
         if is_record(source):
             return check_records.recorded_deployment(Path(source), gpu)
         command = commands.from_text(source, self._config.getoption("guard_server"))
+        command.trusts_code = self._config.getoption("guard_trust_code")
         screening.screen(command)
         return resolving.resolve(command, gpu)
 

@@ -99,6 +99,7 @@ def _rehearse(item: pytest.Item, source: str | os.PathLike[str] | None) -> Deplo
     gpu, option = item.stash[TARGET], item.config.getoption
     given = (option("guard_deployment"), option("guard_server"))
     command = commands.from_text(*given) if source is None else commands.from_text(str(source))
+    command.trusts_code = option("guard_trust_code")
     screening.screen(command)
     try:
         checked = item.stash[DEPLOYMENT] if source is None else resolving.resolve(command, gpu)

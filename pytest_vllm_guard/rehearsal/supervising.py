@@ -32,10 +32,15 @@ from pytest_vllm_guard.isolation.deaths import FAULTS, Explanation
 from pytest_vllm_guard.isolation.programs import Program
 from pytest_vllm_guard.rehearsal.journal import casts_doubt
 from pytest_vllm_guard.simulator import environment
+from pytest_vllm_guard.simulator.cuda import execution
 from pytest_vllm_guard.triage.lines import parse
 
 DEFAULT_TIMEOUT = 600.0
 
+_NEEDS_PTX = (
+    "On a simulated GPU the engine cannot run without its Triton kernels, and --guard-emulate=0 "
+    "forbids executing their PTX"
+)
 _LONGEST_COMPILATION = 3600.0
 _PATIENCE_AFTER_A_REFUSAL = 120.0
 _LEAST_FREE_BYTES = 8 << 20
@@ -59,6 +64,8 @@ def rehearse(
 ) -> Rehearsal:
     """`say` is told of progress. A hang is `timeout` seconds of silence; 0 means no limit."""
     installed.require_installed("vllm")
+    if gpu.simulated and execution.is_forbidden():
+        return Rehearsal(gaps=[_NEEDS_PTX])
     request = msgspec.json.encode((command, gpu, seed))
     return supervise(start_of(command, gpu), request, say, shows_log, timeout, preloads)
 

@@ -44,7 +44,9 @@ IN_A_WORKER = 'faults.hiding("fork", faults.python_site, "site_divide")'
 
 
 @pytest.fixture
-def engine(faults, write, tmp_path):
+def engine(faults, write, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_GUARD_ALLOW", str(tmp_path))
+
     def start(body):
         write(ENGINE + textwrap.indent(textwrap.dedent(body), "    "), "engine.py")
         return Start("engine", {**os.environ, "PYTHONPATH": str(tmp_path)}, str(tmp_path))
