@@ -50,7 +50,8 @@ def stop_free_engines() -> None:
 
 def _start(setup: EngineSetup, target: GpuTarget) -> Driver:
     config = front_end.configure(setup, target)
-    driver: Driver = SteppedDriver(config) if setup.driver == "stepped" else FreeDriver(config)
+    with front_end.heeding_refusals():
+        driver: Driver = SteppedDriver(config) if setup.driver == "stepped" else FreeDriver(config)
     try:
         _smoke_check(Scenario(setup, driver))
     except BaseException:

@@ -9,7 +9,7 @@ import re
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from typing import Any
 
-from vllm import AsyncEngineArgs, SamplingParams, sampling_params
+from vllm import AsyncEngineArgs, PoolingParams, SamplingParams, sampling_params
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from pytest_vllm_guard.core.errors import NotChecked
@@ -52,7 +52,7 @@ def configure(setup: EngineSetup, target: GpuTarget) -> Any:
         raise NotChecked("this vLLM has no streaming input; the engine suite needs 0.17.1")
     if setup.runner and not importlib.util.find_spec(_RUNNERS[setup.runner]):
         raise NotChecked(f"this vLLM has no {setup.runner.upper()} model runner")
-    with _heeding_refusals():
+    with heeding_refusals():
         config = AsyncEngineArgs(**engine_arguments(setup, target)).create_engine_config()
     if bool(config.scheduler_config.async_scheduling) != (setup.scheduling == "async"):
         raise NotChecked(f"this vLLM has no {setup.scheduling} scheduling with {setup.speculation}")
@@ -67,12 +67,12 @@ def _lack_of_shared_memory(config: Any) -> str | None:
 
 
 def start(config: Any) -> Any:
-    with _heeding_refusals():
-        return AsyncLLM.from_vllm_config(config, disable_log_stats=True)
+    return AsyncLLM.from_vllm_config(config, disable_log_stats=True)
 
 
 @contextlib.contextmanager
-def _heeding_refusals() -> Iterator[None]:
+def heeding_refusals() -> Iterator[None]:
+    """Only for our own set-ups. Where vLLM refuses a user's deployment, that is its verdict."""
     try:
         yield
     except (NotImplementedError, ValueError) as error:
@@ -96,15 +96,20 @@ class Call:
         llm: Any,
         loop: asyncio.AbstractEventLoop,
         name: str,
-        prompt: Sequence[int] | None,
+        prompt: Sequence[int] | dict[str, Any] | None,
         options: Mapping[str, Any],
     ) -> None:
         """If `prompt` is None, the call is a stream, and `send` gives it its chunks."""
         self.received: list[tuple[int, float | None]] = []
         """Each entry is a token and its log probability, if vLLM gave one."""
         self._chunks: asyncio.Queue[Any] = asyncio.Queue()
-        source = self._stream() if prompt is None else {"prompt_token_ids": list(prompt)}
-        self._task = loop.create_task(self._read(llm.generate(source, _parameters(options), name)))
+        source: Any = self._stream() if prompt is None else prompt
+        if isinstance(prompt, Sequence):
+            source = {"prompt_token_ids": list(prompt)}
+        self._task = loop.create_task(self._read(self._ask(llm, source, options, name)))
+
+    def _ask(self, llm: Any, source: Any, options: Mapping[str, Any], name: str) -> Any:
+        return llm.generate(source, _parameters(options), name)
 
     @property
     def has_ended(self) -> bool:
@@ -136,6 +141,18 @@ class Call:
                 for index, token in enumerate(part.token_ids):
                     entry = tables[index].get(token) if len(tables) == len(part.token_ids) else None
                     self.received.append((token, entry.logprob if entry else None))
+
+
+class PoolingCall(Call):
+    """Makes one call of `encode`. Its result counts as one token."""
+
+    def _ask(self, llm: Any, source: Any, options: Mapping[str, Any], name: str) -> Any:
+        return llm.encode(source, PoolingParams(**options), name)
+
+    async def _read(self, outputs: AsyncGenerator[Any]) -> None:
+        async for output in outputs:
+            if output.outputs.data.numel():
+                self.received.append((0, None))
 
 
 def is_lack_of_support(error: BaseException) -> bool:
