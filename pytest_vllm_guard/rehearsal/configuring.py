@@ -10,6 +10,7 @@ from vllm.config import ModelConfig
 from vllm.model_executor.models import registry
 from vllm.multimodal import MULTIMODAL_REGISTRY
 
+from pytest_vllm_guard.core.errors import NotChecked
 from pytest_vllm_guard.deployment import vllm_serve
 from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.deployment.lacking import Lacks
@@ -39,7 +40,10 @@ def configure(command: ServeCommand, journal: Journal) -> Any:
     for sentence in lacks.found.values():
         journal.leave_out(sentence)
     if config.model_config.is_multimodal_model:
-        _allow_for_media(has_processor, options, journal)
+        if not config.model_config.is_encoder_decoder:
+            _allow_for_media(has_processor, options, journal)
+        elif not has_processor:  # each of its requests goes through the encoder
+            raise NotChecked("put the model's processor and tokenizer beside its config.json")
     return config
 
 

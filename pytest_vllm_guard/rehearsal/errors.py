@@ -10,14 +10,30 @@ from pathlib import Path
 from pytest_vllm_guard.core.errors import CheckFailed, HarnessError, NotChecked, SetupError
 from pytest_vllm_guard.core.findings import Finding, blame, message_of, shorten_paths
 from pytest_vllm_guard.core.suites import PACKAGE
+from pytest_vllm_guard.deployment import packages
 from pytest_vllm_guard.simulator.build.compilers import explain_build_failure
 from pytest_vllm_guard.simulator.rehearsal import ledger
 
 _LONGEST_MESSAGE = 600
 _LONGEST_DETAIL = 20_000
 _BELOW_VLLM = re.compile(r"(torch|triton|pydantic|numpy)/|[\w.]+\.py$|/")
-# torch's kernels raise their errors through this file.
-_PASSES_ERRORS_ON = PACKAGE / "simulator/rehearsal/operations.py"
+# torch raises its own errors through these files.
+_PASSES_ERRORS_ON = tuple(
+    PACKAGE / f"simulator/rehearsal/{name}.py" for name in ("operations", "host_tensors")
+)
+_SHORTAGES = {
+    r"^\w*MemoryError\b(?<!OutOfMemoryError)|(?i:can(no|')t allocate memory)|std::bad_alloc": (
+        "this machine ran out of memory"
+    ),
+    r"No space left on device|Disk quota exceeded": "a disk of this machine is full",
+    r"Read-only file system": "a folder of this machine is read-only",
+    r"Too many open files|can't start new thread": "this machine's limits (ulimit) are too low",
+}
+_NO_MODULE = re.compile(r"No module named '([\w.]+)'")
+# These files hand memory from rank to rank. The rest of that folder checks and launches.
+_MEETS_OTHER_RANKS = re.compile(
+    r"/flashinfer/comm/(mnnvl|cuda_ipc|fd_exchange|comm_backend|nvshmem|torch_symmetric_memory)\.py"
+)
 
 
 @dataclass
@@ -43,14 +59,33 @@ def explain(error: BaseException, is_simulated: bool) -> Explained:
     ):
         return Explained(Finding("harness", str(ours)), detail)
     if isinstance(root, CheckFailed):
-        return Explained(Finding.of_check(root), detail)
-    text = _message(root)
-    if root is not error and isinstance(root, _out_of_memory()):
-        text = f"{_message(error)} ({text})"  # vLLM says what it was doing, and what would help
-    finding = Finding("exception", text, _frame_of(chain))
-    if why := _why_it_is_ours(root, is_simulated):
-        finding = Finding("harness", f"{why}: {finding}")
-    return Explained(finding, detail)
+        finding, why = Finding.of_check(root), None
+    else:
+        text = _message(root)
+        if root is not error and isinstance(root, _out_of_memory()):
+            text = f"{_message(error)} ({text})"  # vLLM says what it was doing, and what would help
+        finding = Finding("exception", text, _frame_of(chain))
+        lacks = (lack_of_this_machine(type(each).__name__, str(each)) for each in chain)
+        why = next(filter(None, lacks), None) or _why_it_is_ours(root, is_simulated)
+    if not (why or isinstance(root, _out_of_memory())):
+        why = _uncomputed_cause()
+    return Explained(Finding("harness", f"{why}: {finding}") if why else finding, detail)
+
+
+def lack_of_this_machine(type_name: str, text: str) -> str | None:
+    """Names what this machine lacks, if the error is about its RAM, disk, limits or packages."""
+    line = f"{type_name.rpartition('.')[2]}: {text}"
+    for pattern, lack in _SHORTAGES.items():
+        if re.search(pattern, line):
+            return lack
+    module = _NO_MODULE.search(text)
+    return packages.asked_for(ModuleNotFoundError(text, name=module[1] if module else None))
+
+
+def _uncomputed_cause() -> str | None:
+    if origins := ledger.take_uncomputed_reads():
+        return f"vLLM had read a result of {origins[-1]}, which a rehearsal does not compute"
+    return None
 
 
 def is_of_dynamo(error: BaseException) -> bool:
@@ -99,14 +134,12 @@ def _frame_of(chain: list[BaseException]) -> str:
 def _why_it_is_ours(root: BaseException, is_simulated: bool) -> str | None:
     frames = traceback.extract_tb(root.__traceback__)
     path = Path(frames[-1].filename if frames else "")
-    is_torchs = path == _PASSES_ERRORS_ON and not isinstance(root, AttributeError | TypeError)
+    is_torchs = path in _PASSES_ERRORS_ON and not isinstance(root, AttributeError | TypeError)
     if path.is_relative_to(PACKAGE) and not is_torchs:
         return "pytest-vllm-guard does not recognise this release's API"
-    if isinstance(root, MemoryError):
-        return "this machine ran out of memory"
     if not is_simulated:
         return None
-    if "/flashinfer/comm/" in str(path):
+    if any(_MEETS_OTHER_RANKS.search(frame.filename) for frame in frames):
         return "FlashInfer's all-reduce needs its other ranks"
     if "Ninja build failed" in str(root):
         return explain_build_failure(str(root))

@@ -14,13 +14,14 @@ import msgspec
 from pytest_vllm_guard.core.errors import CheckFailed
 from pytest_vllm_guard.core.files import write_whole
 from pytest_vllm_guard.deployment.manifest import Rehearsal, Stage
+from pytest_vllm_guard.rehearsal.headers import UNREAD
 from pytest_vllm_guard.simulator.rehearsal import ledger
 
 _SECONDS_BETWEEN_SAVES = 1.0
 _MOST_GAPS = 20
 UNAUDITED = "FlashInfer's attention could not be audited"
 # An audit only looks on. trtllm-gen's launcher writes only attention's output, which stays zero.
-_CHANGES_NOTHING = re.compile(rf"{UNAUDITED}|.* host code could not run \(trtllm_gen_fmha")
+_CHANGES_NOTHING = re.compile(rf"{UNAUDITED}|{UNREAD}|.* host code could not run \(trtllm_gen_fmha")
 
 
 def casts_doubt(gaps: Iterable[str]) -> bool:
@@ -32,6 +33,8 @@ class Journal:
     def __init__(self, output: Path, is_simulated: bool) -> None:
         self.found = Rehearsal()
         self.is_simulated = is_simulated
+        self.absent_packages: dict[str, str] = {}
+        """The deployment needs these. Each name has a sentence that says so."""
         self._output, self._owner = output, os.getpid()
         self._saved = time.monotonic()
         self._refusals: list[str] = []
@@ -46,6 +49,7 @@ class Journal:
         if stages and self.stage == name:
             return
         self.raise_refusal()
+        ledger.take_uncomputed_reads()  # the stage in which they were read has come through
         earlier = next((each for each in stages if each.name == name), Stage(name))
         stages[:] = [*(each for each in stages if each is not earlier), earlier]
         self.save()
@@ -64,6 +68,11 @@ class Journal:
     def leave_out(self, sentence: str) -> None:
         if sentence not in self.found.left_out:
             self.found.left_out.append(sentence)
+
+    def absent_package_in(self, error: str) -> str | None:
+        """vLLM has no one way to say that a package is missing, but the error or frame names it."""
+        absent = self.absent_packages.items()
+        return next((text for name, text in absent if name.lower() in error.lower()), None)
 
     def show_life(self) -> None:
         if time.monotonic() - self._saved > _SECONDS_BETWEEN_SAVES:

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import msgspec
 
-from pytest_vllm_guard.core.errors import NotChecked
 from pytest_vllm_guard.core.findings import Finding
+from pytest_vllm_guard.deployment import packages
 from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.deployment.manifest import Failure
 from pytest_vllm_guard.deployment.screening import screen
@@ -43,13 +43,12 @@ def _perform(
 
     journal.begin("configuration")
     config = configuring.configure(command, journal)
+    journal.absent_packages = packages.absent_for(config)
     checkpoint.prepare(config, scratch, journal)
     found.checks = ["configuration", "start", *(["refusals"] if journal.is_simulated else [])]
     llm = starting.start(config, journal)
     executor = llm.engine_core.core.model_executor
     workers.describe(executor, journal)
-    if config.model_config.runner_type != "generate":
-        raise NotChecked("the engine started, and a rehearsal has no requests for a pooling model")
     if config.lora_config:
         journal.leave_out("Dummy adapters were used in the start, and no request named an adapter.")
     found.checks += ["progress", "invariants"]
@@ -69,6 +68,8 @@ def _note_error(error: Exception, journal: Journal) -> None:
     finding, stage = explained.finding, journal.stage
     if journal.refusal and finding.kind == "exception":  # CUDA's own error names no cause
         finding = Finding("check", f"launch audit: {journal.refusal}", finding.where)
+    if finding.kind == "exception" and (lack := journal.absent_package_in(str(finding))):
+        finding = Finding("harness", f"{lack} {finding}")
     if finding.kind == "harness":
         journal.add_gaps([f"at {stage}: {finding}"])
     elif casts_doubt(journal.found.gaps):

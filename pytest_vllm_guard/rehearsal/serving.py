@@ -8,8 +8,9 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from pytest_vllm_guard.core.errors import CheckFailed
-from pytest_vllm_guard.engine.adapters.front_end import Call
+from pytest_vllm_guard.core.errors import CheckFailed, NotChecked
+from pytest_vllm_guard.core.probing import call_with_known
+from pytest_vllm_guard.engine.adapters.front_end import Call, PoolingCall
 from pytest_vllm_guard.engine.drivers import ThreadlessLoop
 from pytest_vllm_guard.rehearsal import workers, workload
 from pytest_vllm_guard.rehearsal.invariants import Invariants
@@ -18,6 +19,8 @@ from pytest_vllm_guard.rehearsal.workload import Limits, Part, Request
 
 _MOST_IDLE_STEPS = 50
 _MOST_CHUNKS_IN_FULL = 16
+# A plugin's requests have a form of its own.
+_POOLING_TASKS = ("embed", "classify", "score", "token_embed", "token_classify")
 _MISSED = {
     "prefix hit": "No request hit the prefix cache.",
     "drafts": "No draft was proposed, so none was verified.",
@@ -35,6 +38,7 @@ class Server:
         self._loop = ThreadlessLoop()
         self._names = map(str, itertools.count())
         self._held: list[Any] = []
+        self._encoder_prompt = _encoder_prompt(llm)
 
     def serve(self, seed: int) -> None:
         journal, seen = self._journal, self._invariants.seen
@@ -57,17 +61,15 @@ class Server:
             self._core.execute_dummy_batch()
 
     def _run(self, wave: list[Request], part: Part) -> None:
-        live = {
-            Call(self._llm, self._loop, next(self._names), each.prompt, _options(each)): each
-            for each in wave
-        }
+        live = {self._send(each): each for each in wave}
         self._loop.run_until_idle()
-        for call in [call for call in live if call.error and live[call].options]:
+        for call in [call for call in live if call.error]:
             self._note_refusal(call, live.pop(call))
         calls, idle, progress = list(live), 0, (0, 0)
-        # Every step computes at least one token, and a preempted request may begin again.
-        prompts = sum(len(each.prompt) for each in wave)
-        patience = _MOST_IDLE_STEPS + 4 * prompts // self._limits.chunk
+        seen = self._invariants.seen
+        # Steps may be of any size, and a preempted request may begin again.
+        patience = 4 * sum(len(each.prompt) for each in wave)
+        tokens = tokens_at_progress = seen["tokens"]
         while self._step(part, calls) or live:
             for call, request in list(live.items()):
                 if call.has_ended:
@@ -80,10 +82,28 @@ class Server:
                     del live[call]
             self._loop.run_until_idle()
             now = (len(live), sum(len(call.received) for call in calls))
-            idle, progress = (idle + 1 if now == progress else 0), now
-            if idle > patience:
+            if now != progress:
+                idle, progress, tokens_at_progress = 0, now, seen["tokens"]
+            elif not tokens < seen["tokens"] <= tokens_at_progress + patience:
+                idle += 1
+            tokens = seen["tokens"]
+            if idle > _MOST_IDLE_STEPS:
                 raise CheckFailed("progress", f"no token in {idle} steps, with {len(live)} waiting")
         self._release_blocks()
+
+    def _send(self, request: Request) -> Call:
+        prompt: Any = request.prompt
+        if self._encoder_prompt:
+            # vLLM would put this token in front of any other, and leave less room for the answer.
+            tokens = [self._llm.renderer.get_dec_start_token_id(), *prompt[1:]]
+            prompt = {
+                "encoder_prompt": dict(self._encoder_prompt),
+                "decoder_prompt": {"prompt_token_ids": tokens},
+            }
+        tasks = self._limits.pooling_tasks
+        kind = PoolingCall if tasks else Call
+        options = {"task": tasks[0]} if tasks else {"max_tokens": request.answer}
+        return kind(self._llm, self._loop, next(self._names), prompt, options | request.options)
 
     def _step(self, part: Part, calls: list[Call]) -> bool:
         found, seen = self._journal.found, self._invariants.seen
@@ -118,6 +138,8 @@ class Server:
         if not (isinstance(call.error, ValueError) or "Validation" in type(call.error).__name__):
             raise call.error
         reason = str(call.error).partition("\n")[0].removesuffix(".")
+        if not request.options:
+            raise NotChecked(f"this model takes no request of the kind that we send: {reason}")
         self._journal.leave_out(
             f"vLLM declined a request with {', '.join(request.options)}: {reason}."
         )
@@ -165,11 +187,34 @@ def _limits_of(core: Any) -> Limits:
         vocabulary=config.model_config.get_vocab_size(),
         caches_prefixes=bool(config.cache_config.enable_prefix_caching),
         drafts=speculation.num_speculative_tokens if speculation else 0,
+        pooling_tasks=_pooling_tasks(core) if config.model_config.runner_type == "pooling" else (),
     )
 
 
-def _options(request: Request) -> dict[str, Any]:
-    return {"max_tokens": request.answer, **request.options}
+def _pooling_tasks(core: Any) -> tuple[str, ...]:
+    """A server that is set to one task takes no other."""
+    offered = core.get_supported_tasks()
+    if chosen := getattr(core.vllm_config.model_config.pooler_config, "task", None):
+        offered = [each for each in offered if each == chosen]
+    if tasks := tuple(each for each in _POOLING_TASKS if each in offered):
+        return tasks
+    raise NotChecked(f"the engine started, and we have no requests for its tasks {list(offered)}")
+
+
+def _encoder_prompt(llm: Any) -> dict[str, Any] | None:
+    """Each request to an encoder-decoder model brings one of vLLM's own dummy inputs."""
+    config = llm.model_config
+    if not config.is_encoder_decoder:
+        return None
+    processor = llm.renderer.get_mm_processor()
+    modality = next(iter(processor.info.allowed_mm_limits))
+    media = call_with_known(
+        processor.dummy_inputs.get_dummy_mm_data,
+        seq_len=config.max_model_len,
+        mm_counts={modality: 1},
+        mm_options=config.get_multimodal_config().limit_per_prompt,
+    )
+    return {"prompt": "", "multi_modal_data": media}
 
 
 def _judge_end(call: Call, request: Request) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -34,6 +35,8 @@ class Limits:
     vocabulary: int
     caches_prefixes: bool
     drafts: int
+    pooling_tasks: tuple[str, ...] = ()
+    """A model that generates has none. A request that names no task has the first."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,9 @@ def draw(limits: Limits, seed: int) -> list[Part]:
 
     def text(size: int) -> list[int]:
         return draws.choices(tokens, k=max(size, 0))
+
+    if limits.pooling_tasks:
+        return _for_pooling(limits, text)
 
     def request(prompt: list[int], answer: int, **others: Any) -> Request:
         answer = min(answer, limits.length // 2)
@@ -109,3 +115,27 @@ def draw(limits: Limits, seed: int) -> list[Part]:
     parts.append(Part("a preemption", [growing], "preemption"))
     parts.append(Part("the longest context", [[request(text(limits.length), steps)]]))
     return parts
+
+
+def _for_pooling(limits: Limits, text: Callable[[int], list[int]]) -> list[Part]:
+    """Each request gets one result, and its prompt may fill the context."""
+
+    def request(prompt: list[int], **others: Any) -> Request:
+        return Request(prompt[: limits.length], 1, **others)
+
+    tasks = [[request(text(40), options={"task": each})] for each in limits.pooling_tasks[1:]]
+    prefix = text(2 * limits.block)
+    hits = [[request(prefix + text(tail))] for tail in (1, 1, limits.chunk // 2)]
+    crowd = [request(text(1 + number % 16)) for number in range(limits.requests + 1)]
+    uneven = [request(text(size)) for size in (9, 2 * limits.chunk + 1, limits.chunk // 2 + 1)]
+    aborted = [request(text(9)), request(text(2 * limits.chunk), aborted_after=0)]
+    parts = [
+        Part("a short request", [[request(text(7))]]),
+        Part("the other pooling tasks", tasks),
+        Part("long and short prompts", [uneven]),
+        Part("a prefix hit with a long tail", hits if limits.caches_prefixes else [], "prefix hit"),
+        Part("the most requests", [crowd]),
+        Part("an abort", [aborted]),
+        Part("the longest context", [[request(text(limits.length))]]),
+    ]
+    return [part for part in parts if part.waves]

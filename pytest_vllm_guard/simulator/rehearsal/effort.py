@@ -28,7 +28,7 @@ class Limits(NamedTuple):
     runs_triton: bool
 
 
-_BOOKKEEPING = Limits(1 << 24, 1 << 16, True)
+_BOOKKEEPING = Limits(1 << 27, 1 << 16, True)  # an image's mask has an integer for each pixel
 _LOADING = Limits(1 << 16, 1 << 12, False)  # packed weights are integers too
 _FORWARD = Limits(1 << 16, 1 << 4, False)  # what a model computes does not come back to the host
 
@@ -52,6 +52,10 @@ def is_small(tensor: torch.Tensor) -> bool:
 def may_be_read(tensor: torch.Tensor) -> bool:
     """Whether its stale bytes could reach the host, so that it must be zeroed if not computed."""
     return _thread.limits is not _FORWARD or is_small(tensor)
+
+
+def is_loading() -> bool:
+    return _thread.limits is _LOADING
 
 
 def runs_triton() -> bool:

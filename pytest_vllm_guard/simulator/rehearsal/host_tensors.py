@@ -3,28 +3,47 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 from pytest_vllm_guard.simulator.cuda import runtime
 
 _LARGE = 1 << 20
-_zeros = torch.zeros
+
+
+class _Replacing(TorchFunctionMode):  # type: ignore[misc]
+    """torch.compile remembers torch's functions by their identity, so none may be patched."""
+
+    def __init__(self, function: Any, replacement: Callable[..., Any]) -> None:
+        super().__init__()
+        self._function, self._replacement = function, replacement
+
+    def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is self._function and not torch.compiler.is_compiling():
+            func = self._replacement
+        return func(*args, **(kwargs or {}))
+
+    def around(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def within(*arguments: Any, **options: Any) -> Any:
+            with self:
+                return method(*arguments, **options)
+
+        return within
 
 
 def install_in_worker(gpu_worker: ModuleType) -> None:
-    """torch.compile must find torch's own functions, so ours last only through these methods."""
     worker = gpu_worker.Worker
     for name in ("init_device", "initialize_from_config"):
-        setattr(worker, name, mock.patch.object(torch, "zeros", _lazy_zeros)(getattr(worker, name)))
-    worker.load_model = mock.patch.object(torch.Tensor, "uniform_", _filling)(worker.load_model)
+        setattr(worker, name, _Replacing(torch.zeros, _lazy_zeros).around(getattr(worker, name)))
+    worker.load_model = _Replacing(torch.Tensor.uniform_, _filling).around(worker.load_model)
 
 
-@functools.wraps(_zeros)
 def _lazy_zeros(*arguments: Any, **options: Any) -> torch.Tensor:
     """vLLM has a table of max_num_seqs by max_model_len tokens, which can be 40 GiB."""
     tensor = torch.empty(*arguments, **options)
@@ -42,4 +61,4 @@ def _filling(weight: torch.Tensor, *arguments: Any, **options: Any) -> torch.Ten
     """vLLM's dummy loader may fill a whole model with random numbers on the host."""
     if weight.is_cpu and weight.nbytes >= _LARGE:
         return weight
-    return torch._C.TensorBase.uniform_(weight, *arguments, **options)
+    return weight.uniform_(*arguments, **options)

@@ -33,6 +33,7 @@ dispensable: set[str] = set()
 _listed = Counter[Kernel]()
 _compiled: list[str] = []
 _launches_when_listed: int | None = None
+_uncomputed_reads: dict[str, None] = {}
 
 
 def note_listed(origin: str, name: str) -> None:
@@ -45,6 +46,17 @@ def note_listed(origin: str, name: str) -> None:
 def follows_a_listed_call() -> bool:
     """Whether nothing has been launched since such a call, which returns nothing of use."""
     return _launches_when_listed == runtime.count_launches()
+
+
+def note_uncomputed_read(origin: str) -> None:
+    """The host has read a value that depends on this operation, which was not computed."""
+    _uncomputed_reads[origin] = None
+
+
+def take_uncomputed_reads() -> list[str]:
+    taken = list(_uncomputed_reads)
+    _uncomputed_reads.clear()
+    return taken
 
 
 def note_compiled(name: str) -> None:

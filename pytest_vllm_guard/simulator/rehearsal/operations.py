@@ -18,11 +18,11 @@ from pytest_vllm_guard.core.errors import HarnessError
 from pytest_vllm_guard.simulator.cuda import runtime
 from pytest_vllm_guard.simulator.ops import aten
 from pytest_vllm_guard.simulator.ops.shadows import CPU, shadow
-from pytest_vllm_guard.simulator.rehearsal import effort, ledger
+from pytest_vllm_guard.simulator.rehearsal import effort, ledger, unknowns
 
 _ALLOCATING = {"empty", "empty_strided"}
 _LEFT_ALONE = {
-    *("_assert_async", "_local_scalar_dense", "_reshape_alias", "resize_as_"),
+    *("_assert_async", "_reshape_alias", "resize_as_"),
     "pow.Tensor_Tensor_out",  # `2 ** x` passes it a number on the device, which Python cannot take
 }
 # The size of the result depends on what a kernel would have counted.
@@ -36,6 +36,9 @@ _SPARSE = {
     "scatter_",
 }
 _PRODUCTS = {"_scaled_mm", "_scaled_mm_v2", "addmm", "baddbmm", "bmm", "mm"}
+# These pick one of a model's numbers. The first is as good a pick as any.
+_PICKING = {"argmax", "argmin", "max", "min", "multinomial", "sort", "topk"}
+_OVERWRITING = {"copy_", "fill_", "zero_"}
 _BACKEND_SELECT = torch._C.DispatchKey.BackendSelect
 
 
@@ -117,6 +120,8 @@ class _Rehearsed:
     def choose(self) -> Callable[..., Any]:
         if self._packet in _ALLOCATING:
             return self._allocate
+        if self._packet == "_local_scalar_dense":
+            return self._read
         return self._count if {self._name, self._packet} & _COUNTING else self._run
 
     def _allocate(self, keys: Any, *args: Any, **kwargs: Any) -> Any:
@@ -126,7 +131,12 @@ class _Rehearsed:
             runtime.clear(result.data_ptr(), size)
         return result
 
+    def _read(self, keys: Any, tensor: torch.Tensor) -> Any:
+        unknowns.note_read([tensor])
+        return self._real(keys, tensor)
+
     def _count(self, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        unknowns.note_read(_tensors(args))
         if self._native.guard_is_capturing():  # it waits for the count, which CUDA refuses
             return self._real(keys, *args, **kwargs)
         return self._on_cpu(*args, **kwargs)
@@ -168,11 +178,26 @@ class _Rehearsed:
             # Scattering into a large tensor of floats, as into a KV cache, would take RAM.
             and (touched or effort.holds_indices(args[0]) or effort.is_small(args[0]))
         )
-        if is_computed and self._compute(outputs, args, kwargs):
-            return
-        if not written or is_zeroing or self._packet == "copy_":
+        is_computed = is_computed and self._compute(outputs, args, kwargs)
+        if not is_computed and (not written or is_zeroing or self._packet == "copy_"):
             for output in filter(effort.may_be_read, outputs):
                 _zero(output)
+        if self._packet not in _PRODUCTS and not effort.is_loading():  # a weight may be zero too
+            self._follow_unknowns(args, outputs, bool(is_computed or is_zeroing))
+
+    def _follow_unknowns(self, args: tuple[Any, ...], outputs: list[Any], is_known: bool) -> None:
+        overwrites = self._packet in _OVERWRITING
+        inputs = _tensors(args[overwrites:])
+        has_numbers = any(each.is_cuda and not effort.holds_indices(each) for each in inputs)
+        if has_numbers and self._packet in _PICKING:
+            return
+        origin = unknowns.origin_of(inputs)
+        if not is_known and (not has_numbers or any(map(effort.holds_indices, outputs))):
+            origin = origin or f"torch's {self._packet} of {outputs[0].numel():,} elements"
+        if origin:
+            unknowns.mark(outputs, origin)
+        elif overwrites:
+            unknowns.forget(outputs[0])
 
     def _compute(self, outputs: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         try:

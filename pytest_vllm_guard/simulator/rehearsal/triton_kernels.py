@@ -1,10 +1,13 @@
 """Lets Triton compile and launch as on a GPU, and executes the kernels that keep an engine's books.
 
-Those are the ones that store integers. The stand-in loads PTX, so ptxas can be left out.
+Those are the ones that store integers, and the small ones that pass on settings such as a
+temperature. The stand-in loads PTX, so ptxas can be left out.
 """
 
 from __future__ import annotations
 
+import functools
+import math
 import re
 from types import ModuleType
 from typing import Any
@@ -15,11 +18,16 @@ from triton.compiler import CompiledKernel
 from triton.runtime import JITFunction
 
 from pytest_vllm_guard.simulator.cuda import execution
-from pytest_vllm_guard.simulator.rehearsal import effort, ledger
+from pytest_vllm_guard.simulator.ops.shadows import shadow
+from pytest_vllm_guard.simulator.rehearsal import effort, ledger, unknowns
 from pytest_vllm_guard.simulator.triton import autotuner
 
 _TAKES_FLOATS = re.compile(r"tt\.func public.*(tt\.ptr<b?f|tensordesc)")
 _STORES_INTEGERS = re.compile(r"tt\.(store|atomic\w+) .*tt\.ptr<i\d")
+_LOADS_FLOATS = re.compile(r"tt\.load .* tensor<([\dx]+)x!tt\.ptr<b?f")
+_WORKS_ON_TILES = re.compile(r"tt\.dot|tensordesc")
+# A light kernel picks out a few floats for each request, however large their tensors are.
+_LIGHT_LOAD, _LIGHT_GRID = 256, 4096
 # A row of logits is longer than this, and a kernel that reads one takes too long.
 _LONGEST_ROW = 4096
 _MOST_FLOATS = 1 << 20
@@ -54,21 +62,58 @@ def _loading(kernel: Any) -> None:
     if kernel.module is not None:
         return
     _load(kernel)
-    source = kernel.asm.get("ttir") or kernel.asm["ttgir"]
-    if _STORES_INTEGERS.search(source):
-        execution.execute_at_every_launch(kernel.function, kernel.asm["ptx"])
-        if _TAKES_FLOATS.search(source):
-            ledger.dispensable.add(kernel.name)
+    if _stores_integers(kernel):
+        _attach(kernel)
 
 
-def _running(kernel: Any, *positional: Any, **named: Any) -> Any:
-    if effort.runs_triton() and any(map(_has_many_floats, (*positional, *named.values()))):
-        with execution.paused():
-            return _run(kernel, *positional, **named)
-    return _run(kernel, *positional, **named)
+@functools.cache
+def _attach(kernel: Any) -> None:
+    execution.execute_at_every_launch(kernel.function, kernel.asm["ptx"])
+    if _TAKES_FLOATS.search(_source_of(kernel)):
+        ledger.dispensable.add(kernel.name)
 
 
-def _has_many_floats(value: Any) -> bool:
-    if not (isinstance(value, torch.Tensor) and value.is_floating_point() and value.dim()):
-        return False
-    return bool(value.numel() > _MOST_FLOATS or (value.dim() > 1 and value.size(-1) > _LONGEST_ROW))
+def _running(function: Any, *positional: Any, **named: Any) -> Any:
+    if not effort.runs_triton() or named["warmup"]:
+        return _run(function, *positional, **named)
+    kernel = _run(function, *positional, **named | {"warmup": True})
+    tensors = [each for each in (*positional, *named.values()) if isinstance(each, torch.Tensor)]
+    grid = named["grid"]
+    is_light = _loads_little(kernel) and not callable(grid) and math.prod(grid) <= _LIGHT_GRID
+    if _stores_integers(kernel):
+        if is_light or not any(map(_has_many_floats, tensors)):
+            return _run(function, *positional, **named)
+        unknowns.mark(filter(_holds_placeholders, tensors), f"the kernel {kernel.name}")
+    elif is_light and all(map(effort.is_small, tensors)):
+        kernel._init_handles()
+        _attach(kernel)
+        return _run(function, *positional, **named)
+    with execution.paused():
+        return _run(function, *positional, **named)
+
+
+def _source_of(kernel: Any) -> str:
+    return str(kernel.asm.get("ttir") or kernel.asm["ttgir"])
+
+
+@functools.cache
+def _stores_integers(kernel: Any) -> bool:
+    return bool(_STORES_INTEGERS.search(_source_of(kernel)))
+
+
+@functools.cache
+def _loads_little(kernel: Any) -> bool:
+    source = _source_of(kernel)
+    loads = (math.prod(map(int, shape.split("x"))) for shape in _LOADS_FLOATS.findall(source))
+    return max(loads, default=1) <= _LIGHT_LOAD and not _WORKS_ON_TILES.search(source)
+
+
+def _has_many_floats(tensor: torch.Tensor) -> bool:
+    is_wide = tensor.dim() > 1 and tensor.size(-1) > _LONGEST_ROW
+    return bool(tensor.is_floating_point() and (is_wide or tensor.numel() > _MOST_FLOATS))
+
+
+def _holds_placeholders(tensor: torch.Tensor) -> bool:
+    """A zero is a token as good as any, but a -1 waits for the kernel to replace it."""
+    is_signed = tensor.is_cuda and effort.holds_indices(tensor) and tensor.is_signed()
+    return bool(is_signed and 0 < tensor.numel() <= _MOST_FLOATS and shadow(tensor).max() < 0)
