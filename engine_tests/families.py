@@ -11,10 +11,7 @@ from typing import Any
 Config = dict[str, Any]
 
 # The block pool is bounded, or so small a model would get millions of blocks.
-_LIMITS = (
-    "--max-model-len 2048 --max-num-batched-tokens 1024 --max-num-seqs 16 "
-    "--gpu-memory-utilization 0.3 --num-gpu-blocks-override 512"
-)
+_LIMITS = "--max-num-seqs 16 --gpu-memory-utilization 0.3 --num-gpu-blocks-override 512"
 _FEW_GRAPHS = """--compilation-config '{"cudagraph_capture_sizes": [4, 16]}'"""
 
 
@@ -26,6 +23,7 @@ class Family:
     drafter: Config | None = None
     files: dict[str, Config] = field(default_factory=dict)
     """These JSON files go beside the model's config.json."""
+    lengths: str = "--max-model-len 2048 --max-num-batched-tokens 1024"
 
     def command(self, folder: Path) -> str:
         """Writes its config.json below the folder, and returns the command line that serves it."""
@@ -35,7 +33,7 @@ class Family:
         if self.speculation:
             drafter = {"model": _written(self.drafter, folder / "drafter")} if self.drafter else {}
             words += ["--speculative-config", json.dumps(self.speculation | drafter)]
-        return f"{shlex.join(words)} {_LIMITS} {self.flags}"
+        return f"{shlex.join(words)} {self.lengths} {_LIMITS} {self.flags}"
 
 
 def _written(config: Config, folder: Path) -> str:
@@ -157,6 +155,26 @@ _VISION = model(
         "fullatt_block_indexes": [1],
     },
 )
+
+
+def _tokenizer(kind: str, first_special: int, specials: list[str]) -> dict[str, Config]:
+    vocabulary = {f"t{number}": number for number in range(first_special)}
+    return {
+        "tokenizer_config.json": {
+            "tokenizer_class": kind,
+            **dict.fromkeys(("bos_token", "eos_token", "pad_token", "unk_token"), "t2"),
+        },
+        "tokenizer.json": {
+            "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
+            "added_tokens": [
+                {"id": number, "content": token, "special": True}
+                | dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+                for number, token in enumerate(specials, first_special)
+            ],
+        },
+    }
+
+
 _MEDIA_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 # Without a processor and its tokenizer, vLLM cannot make the dummy images of its profile run.
 _PROCESSOR: dict[str, Config] = {
@@ -166,19 +184,36 @@ _PROCESSOR: dict[str, Config] = {
         "min_pixels": 56 * 56,
         "max_pixels": 448 * 448,
     },
-    "tokenizer_config.json": {
-        "tokenizer_class": "Qwen2Tokenizer",
-        **dict.fromkeys(("eos_token", "pad_token", "unk_token"), "t2"),
-    },
-    "tokenizer.json": {
-        "model": {"type": "BPE", "vocab": {f"t{n}": n for n in range(4090)}, "merges": []},
-        "added_tokens": [
-            {"id": number, "content": token, "special": True}
-            | dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-            for number, token in enumerate(_MEDIA_TOKENS, 4090)
-        ],
+    **_tokenizer("Qwen2Tokenizer", 4090, _MEDIA_TOKENS),
+}
+_AUDIO: Config = {
+    "architectures": ["WhisperForConditionalGeneration"],
+    "model_type": "whisper",
+    "torch_dtype": "float16",
+    "is_encoder_decoder": True,
+    "vocab_size": 4096,
+    **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), 2),
+    "decoder_start_token_id": 4090,
+    "d_model": 512,
+    "num_mel_bins": 80,
+    "max_source_positions": 1500,
+    "max_target_positions": 448,
+    **{
+        f"{half}_{name}": size
+        for half in ("encoder", "decoder")
+        for name, size in {"layers": 2, "attention_heads": 8, "ffn_dim": 2048}.items()
     },
 }
+_AUDIO_PROCESSOR: dict[str, Config] = {
+    "preprocessor_config.json": {
+        "feature_extractor_type": "WhisperFeatureExtractor",
+        "processor_class": "WhisperProcessor",
+    },
+    **_tokenizer("WhisperTokenizer", 4090, ["<|startoftranscript|>", "<|notimestamps|>"]),
+}
+_ENCODER = model("BertModel", "bert", hidden_act="gelu", hidden_size=512, num_key_value_heads=8)
+# Logits of a real width are too many to compute, and a sampler then takes another path.
+_WIDE = {"vocab_size": 128_256}
 
 # This backend needs neither a download nor minutes of nvcc.
 SMALLEST = Family(LLAMA, "--enforce-eager --attention-backend TRITON_ATTN")
@@ -189,8 +224,10 @@ FAMILIES = {
     "hybrid_gdn": Family(HYBRID_GDN),
     "sinks": Family(_SINKS),
     "vision": Family(_VISION, files=_PROCESSOR),
+    "audio": Family(_AUDIO, files=_AUDIO_PROCESSOR, lengths="--max-num-batched-tokens 4096"),
+    "pooling": Family(_ENCODER, lengths="--max-model-len 512 --max-num-batched-tokens 1024"),
     "lora": Family(LLAMA, f"{_FEW_GRAPHS} --enable-lora --max-lora-rank 16"),
-    "mtp": Family(MLA, speculation={"method": "mtp", "num_speculative_tokens": 1}),
+    "mtp": Family(MLA | _WIDE, speculation={"method": "mtp", "num_speculative_tokens": 1}),
     # EAGLE-3 reads the hidden states of three layers.
     "eagle3": Family(
         LLAMA | {"num_hidden_layers": 4},
@@ -202,5 +239,9 @@ FAMILIES = {
             draft_vocab_size=1024,
             eagle_aux_hidden_state_layer_ids=[1, 2, 3],
         ),
+    ),
+    "ngram": Family(
+        LLAMA | _WIDE,
+        speculation={"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3},
     ),
 }

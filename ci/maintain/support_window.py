@@ -48,7 +48,10 @@ def path_of(run: Run, folder: Path) -> Path:
 
 
 def finished(run: Run, folder: Path) -> RunRecord | None:
-    path = path_of(run, folder)
+    return finished_record(path_of(run, folder))
+
+
+def finished_record(path: Path) -> RunRecord | None:
     record = RunRecord.read(path) if path.exists() else None
     return record if record and record.complete else None
 
