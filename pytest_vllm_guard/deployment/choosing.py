@@ -14,7 +14,7 @@ _HOW = "choose one with --server NUMBER, or in pytest with --guard-server"
 
 
 def choose(servers: list[Server], wanted: str | None) -> ServeCommand:
-    """Servers count as one if their arguments, image and variables of vLLM are the same."""
+    """Servers are one if their arguments, image, variables of vLLM and allotments are the same."""
     alike: dict[object, list[Server]] = {}
     for server in servers:
         alike.setdefault(_identity(server), []).append(server)
@@ -43,7 +43,9 @@ def _identity(server: Server) -> object:
     if isinstance(command := server.command, SetupError):
         return str(command)
     ours = sorted(each for each in command.variables.items() if each[0].startswith("VLLM_"))
-    return (*command.arguments, command.image, *ours, *sorted(command.mounts.items()))
+    paths = (*sorted(command.mounts.items()), *sorted(command.files.items()))
+    given = (each and each.size for each in (command.gpus, command.shared_memory))
+    return (*command.arguments, command.image, *ours, *paths, *given)
 
 
 def _names(server: Server) -> list[str]:

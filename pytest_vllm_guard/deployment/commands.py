@@ -16,10 +16,13 @@ from pytest_vllm_guard.core.secrets import hide_in_text, hide_secrets
 from pytest_vllm_guard.deployment import texts
 from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.deployment.formats.detection import Format, format_of
+from pytest_vllm_guard.deployment.held_files import remove_old_copies
 from pytest_vllm_guard.deployment.launchers import FORMS
 from pytest_vllm_guard.deployment.limits import LARGEST_FILE, LARGEST_MANIFESTS
 
 __all__ = ["FORMS", "from_file", "from_text", "from_words", "from_yaml"]
+
+_HELD = "/the-input/config.yaml"
 
 
 def from_words(words: Sequence[str], server: str | None = None) -> ServeCommand:
@@ -63,10 +66,12 @@ def from_file(path: Path, server: str | None = None) -> ServeCommand:
     if form is not Format.CONFIG:
         return inputs.read_containers(form, text, name, path.absolute(), server)
     if is_stream or path.suffix.lower() not in (".yaml", ".yml"):  # vLLM goes by the name
-        path = texts.keep_file("config.yaml", text)
+        remove_old_copies()
+        return ServeCommand(["--config", _HELD], str(Path.cwd()), files={_HELD: text})
     return from_yaml(path)
 
 
 def from_yaml(path: Path) -> ServeCommand:
+    remove_old_copies()
     read_text(path, LARGEST_FILE)  # vLLM would call a missing file a fault of the command line
     return ServeCommand(["--config", str(path)], str(Path.cwd()))

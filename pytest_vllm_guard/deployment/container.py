@@ -9,6 +9,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pytest_vllm_guard.deployment.allotments import Devices
+from pytest_vllm_guard.deployment.description import Allotment
+
 Unknown = Callable[[str], str]
 """Given the reason, this returns the text that stands for a value that is not known."""
 
@@ -35,6 +38,14 @@ class Container:
     """The input itself holds these texts, by their paths in the container."""
     notes: list[str] = field(default_factory=list)
     missing: dict[str, str] = field(default_factory=dict)
+    devices: Devices | None = None
+    shared_memory: Allotment | None = None
+    downloads: dict[str, str] = field(default_factory=dict)
+    """The platform fetches each of these models from the hub to its path, as `name:revision`."""
+    refusal: str = ""
+    """This says why its command cannot be known."""
+    is_a_server: bool = False
+    """It runs vLLM, even if its command cannot be known."""
 
     def mount(self, source: str, target: str, folder: str | Path) -> None:
         here = os.path.normpath(Path(folder, os.path.expanduser(source)))  # noqa: PTH111

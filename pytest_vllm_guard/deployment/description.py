@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from pytest_vllm_guard.core.secrets import hide_secrets
+from pytest_vllm_guard.deployment.held_files import hold_as
 from pytest_vllm_guard.deployment.manifest import Rehearsal
 
 GIB = 1 << 30
@@ -16,6 +17,14 @@ MISSING = "missing "
 """The subject of a judgement begins so if it is of a file that this machine lacks."""
 NO_TOKENIZER, NO_CODE = f"{MISSING}tokenizer", f"{MISSING}remote code"
 _PATH = re.compile(r"""^/.*|(?<=[="])/[^"]*""")
+
+
+@dataclass(frozen=True)
+class Allotment:
+    """A platform gives the server at most this many GPUs on one node, or bytes of /dev/shm."""
+
+    size: int
+    source: str
 
 
 @dataclass
@@ -46,18 +55,26 @@ class ServeCommand:
     """With this for CUDA_VISIBLE_DEVICES, a process on the host has the cards that it chooses."""
     trusts_code: bool = False
     """Whoever runs us has consented to running the code that the deployment names."""
+    files: dict[str, str] = field(default_factory=dict)
+    """The input itself holds these texts, by the paths that the command knows them by."""
+    module: str = ""
+    """The command runs this module with `python -m`, in place of `vllm serve`."""
+    gpus: Allotment | None = None
+    shared_memory: Allotment | None = None
 
     def local(self, word: str) -> str:
         """Turns each path of the container in a word into the path here, if that exists."""
 
         def mapped(path: re.Match[str]) -> str:
+            if path[0] in self.files:
+                return str(hold_as(path[0].rpartition("/")[2], self.files[path[0]]))
             above = (each for each in self.mounts if f"{path[0]}/".startswith(f"{each}/"))
             if (mount := max(above, key=len, default=None)) is None:
                 return path[0]
             here = self.mounts[mount] + path[0][len(mount) :]
             return here if os.path.exists(here) else path[0]  # noqa: PTH110
 
-        return _PATH.sub(mapped, word) if self.mounts else word
+        return _PATH.sub(mapped, word) if self.mounts or self.files else word
 
     @property
     def local_arguments(self) -> list[str]:
@@ -136,6 +153,14 @@ class Deployment:
     metrics: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     rehearsal: Rehearsal | None = None
+    unexercised: list[str] = field(default_factory=list)
+    """vLLM parsed these flags, and nothing that ran acted on them."""
+
+    @property
+    def flags(self) -> list[str]:
+        """These are all the flags that vLLM's parser took."""
+        passed = [each.subject for each in self.those("passed") if each.subject.startswith("-")]
+        return passed + self.unexercised
 
     def those(self, outcome: str) -> list[Judgement]:
         return [each for each in self.judgements if each.outcome == outcome]

@@ -11,7 +11,9 @@ from pytest_vllm_guard.core.secrets import hide_in_text
 from pytest_vllm_guard.deployment.choosing import choose
 from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.deployment.formats import detection
+from pytest_vllm_guard.deployment.held_files import remove_old_copies
 from pytest_vllm_guard.deployment.launchers import FORMS
+from pytest_vllm_guard.deployment.shell import slurm
 from pytest_vllm_guard.deployment.shell.reader import Reader
 
 # Each pair says whether conditions are evaluated, and whether a script's scripts are read.
@@ -20,8 +22,11 @@ _MOST_DEAD_ENDS = 3
 
 
 def read_script(text: str, name: str, path: Path, server: str | None) -> ServeCommand:
-    problem = f"{name} starts no vLLM server when it is given no arguments"
-    return _read(lambda reader: reader.read(text, name), path, problem, server)
+    def start(reader: Reader) -> None:
+        reader.programs.job_gpus = slurm.gpus_of_job(text)
+        reader.read(text, name)
+
+    return _read(start, path, f"{name} starts no vLLM server when it is given no arguments", server)
 
 
 def read_words(words: list[str], name: str, server: str | None) -> ServeCommand:
@@ -44,7 +49,7 @@ def read_containers(
     try:
         return _read(start, path, f"{name} starts no vLLM server", server, _ATTEMPTS[1:])
     except SetupError as error:
-        if "several servers" not in str(error):
+        if "several servers" not in str(error) and "kubectl get pod" not in str(error):
             detection.refuse_template(text, name)
         raise
 
@@ -56,12 +61,13 @@ def _read(
     server: str | None,
     attempts: tuple[tuple[bool, bool], ...] = _ATTEMPTS,
 ) -> ServeCommand:
+    remove_old_copies()
     for evaluates, follows_scripts in attempts:
         start(reader := Reader(path, evaluates, follows_scripts))
         dead_ends = list(dict.fromkeys(map(hide_in_text, reader.programs.dead_ends)))
         if reader.programs.servers:
             command = choose(reader.programs.servers, server)
-            doubtful = [each for each in dead_ends if "vllm" in each.rpartition(")")[2].lower()]
+            doubtful = [each for each in dead_ends if "vllm" in _reason_in(each)]
             command.assumptions += [f"There may be another server: {each}." for each in doubtful]
             return command
     if dead_ends:
@@ -71,3 +77,8 @@ def _read(
             + "".join(f"\n  {each}" for each in dead_ends[:_MOST_DEAD_ENDS])
         )
     raise SetupError(f"{problem}; {FORMS}")
+
+
+def _reason_in(dead_end: str) -> str:
+    """Leaves out the place, and any command of ours in the remedy."""
+    return dead_end.rpartition(")")[2].lower().replace("vllm-guard", "")

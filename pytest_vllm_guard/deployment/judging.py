@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import copy
 import functools
+import importlib.util
 import os
 import re
 import sys
@@ -17,9 +19,10 @@ import msgspec
 
 from pytest_vllm_guard.core.errors import HarnessError, NotChecked
 from pytest_vllm_guard.core.probing import recognising
-from pytest_vllm_guard.core.secrets import hide_secrets, is_secret
+from pytest_vllm_guard.core.secrets import hide_in_text, hide_secrets, is_secret
 from pytest_vllm_guard.deployment import memory, packages
 from pytest_vllm_guard.deployment.description import MISSING, Deployment, Judgement, ServeCommand
+from pytest_vllm_guard.deployment.hollow_errors import without_weights
 from pytest_vllm_guard.deployment.refusals import describe, is_unreachable
 from pytest_vllm_guard.deployment.screening import screen
 from pytest_vllm_guard.deployment.vllm_warnings import Warnings
@@ -36,9 +39,9 @@ if TYPE_CHECKING:
 _NO_CONFIG = "give a folder that has its config.json with --model"
 _BESIDE_A_LOST_CARD = "reset it, or give the container only the other cards"
 _OWN_LIBRARY_PATH = (
-    "The command's own LD_LIBRARY_PATH may have a newer driver; export it here to check with that"
+    "The command's own libraries may have a newer driver; to check with that, export its "
+    "LD_LIBRARY_PATH here, or add --trust-code for its VLLM_CUDA_COMPATIBILITY_PATH"
 )
-_LACKS_WEIGHTS = re.compile(r"(\b|_)[mM]eta\b|device_communicator|all2all|[Tt]okenizer|processor")
 _MOST_GPUS = 4096
 
 
@@ -54,6 +57,9 @@ class _Start:
         self._gpu_bytes = gpu.memory_mib << 20
         self._lacks: Lacks | None = None
         self._warnings = Warnings()
+        self._parsed: dict[str, str] = {}
+        self._as_given: dict[str, Any] = {}
+        self._names_a_model = True
         self._found.judgements += [
             Judgement(MISSING + name, "not_checked", text) for name, text in command.missing.items()
         ]
@@ -63,8 +69,13 @@ class _Start:
         with contextlib.suppress(_Stop):
             self._check_driver()
             options = self._parse()
-            self._count_gpus(options)
-            self._build(self._configure(options))
+            config = None
+            with contextlib.suppress(_Stop):
+                self._count_gpus(options)
+                config = self._configure(options)
+            self._try_the_servers_inputs(options, config)
+            if config is not None:
+                self._build(config)
         self._save()
 
     def _save(self, *pending: Judgement) -> None:
@@ -74,6 +85,9 @@ class _Start:
         lacking = self._lacks.found.items() if self._lacks else ()
         missing = [Judgement(subject, "not_checked", text) for subject, text in lacking]
         found["judgements"] += msgspec.to_builtins([*missing, *pending])
+        for each in found["judgements"]:  # the file outlasts a run that is killed
+            each |= {key: hide_in_text(each[key]) for key in ("subject", "text")}
+        found["notes"] = list(map(hide_in_text, found["notes"]))
         self._output.write_bytes(msgspec.json.encode(found))
 
     def _judge(self, subject: str, problem: str | None) -> None:
@@ -121,7 +135,7 @@ class _Start:
             self._found.notes.append("To check the rest without this driver, add --guard-gpu=sim.")
             raise _Stop
         self._gpu_bytes = cuda_memory_bytes() or self._gpu_bytes
-        named = inspect_machine(setting=self._command.variables.get("CUDA_VISIBLE_DEVICES")).gpu
+        named = inspect_machine(setting=self._command.cards).gpu
         if named and named.name != self._gpu.name:
             self._gpu_bytes = named.memory_mib << 20
             self._found.notes.append(f"The memory is that of the {named.name} that it chooses.")
@@ -160,12 +174,28 @@ class _Start:
                 options.model = self._command.local(options.model)
             finally:
                 self._found.judgements += parser.judgements
+            self._parsed, self._found.unexercised = parser.parsed, list(parser.parsed)
+            self._as_given = copy.deepcopy(vars(options))
+            self._names_a_model = parser.names_a_model(options)
+            self._check_module(options)
             if absent:  # any setting may be in it, so only the other flags can be judged
                 raise NotChecked(f"{absent}, its --config, is not on this machine; copy it there")
             self._lacks = lacking.Lacks(options)
             self._lacks.validate(parser)
         self._judge("command line", None)
         return options
+
+    def _check_module(self, options: argparse.Namespace) -> None:
+        if not (module := self._command.module):
+            return
+        flags = {word.partition("=")[0] for word in self._command.arguments}
+        if not importlib.util.find_spec(module):
+            raise ValueError(f"this vLLM has no module {module}; run `vllm serve`")
+        if options.model_tag and not flags & {"--model", "--config"}:
+            raise ValueError(
+                f"{module} ignores a model that has no --model in front, and serves vLLM's default "
+                "one; add --model, or run `vllm serve`"
+            )
 
     def _check_variables(self) -> None:
         from pytest_vllm_guard.deployment.vllm_serve import variable_problem
@@ -192,11 +222,16 @@ class _Start:
 
         total, here = gpus_wanted(options)
         self._found.settings["gpus"] = total
-        listed = self._command.variables.get("CUDA_VISIBLE_DEVICES")
-        available, owner = (total if self._gpu.simulated else self._gpu.count), "this machine has"
+        listed, given = self._command.cards, self._command.gpus
         entries = re.findall(r"[^,\s]+", listed or "")
-        if listed is not None and len(entries) < available:
-            available, owner = len(entries), "CUDA_VISIBLE_DEVICES lists"
+        # Only the bounds of this machine go away on a simulated one.
+        bounds = [(given.size, f"{given.source} gives it")] if given else []
+        bounds += [] if listed is None else [(len(entries), "CUDA_VISIBLE_DEVICES lists")]
+        if not self._gpu.simulated:
+            chosen = inspect_machine(setting=listed).gpu if listed else self._gpu
+            owner = f"of the cards {listed} this machine has" if listed else "this machine has"
+            bounds.append((chosen.count if chosen else 0, owner))
+        available, owner = min(bounds, key=lambda each: each[0], default=(total, ""))
         if lost := [index for index, _ in self._machine.lost if str(index) in entries[:here]]:
             self._judge("GPUs", f"CUDA_VISIBLE_DEVICES lists GPU {lost[0]}, which is lost")
             raise _Stop
@@ -204,7 +239,9 @@ class _Start:
             os.environ.update(count_variables(min(total, _MOST_GPUS)))
         lacks = here is not None and here > available
         self._judge("GPUs", f"it needs {here}, and {owner} {available}" if lacks else None)
-        if lacks and not self._gpu.simulated:
+        if here is None and total > 1:
+            self._found.notes.append("Under Ray, the GPUs of its cluster were not counted.")
+        if here is not None and not self._gpu.simulated and here > bounds[-1][0]:
             self._found.notes.append("To simulate as many GPUs as it needs, add --guard-gpu=sim.")
             raise _Stop
 
@@ -216,9 +253,15 @@ class _Start:
             options.model = self._command.model
         with self._stage("configuration"), _finding_the_model(options.model):
             assert self._lacks
+            if not (self._names_a_model or self._command.model):
+                raise NotChecked(
+                    f"the command names no model, so vLLM's default, {options.model}, would be "
+                    f"judged in its place; add the model, or {_NO_CONFIG}"
+                )
             config = self._lacks.configure()
             self._found.settings |= vllm_serve.settings_of(config) | self._lacks.settings
         self._judge("configuration", None)
+        self._pass_flags(options)
         with contextlib.suppress(_Stop), self._stage("packages", refusals=()):
             self._lacks.found |= {MISSING + k: v for k, v in packages.absent_for(config).items()}
         with contextlib.suppress(_Stop), self._stage("metrics", refusals=()):
@@ -227,22 +270,52 @@ class _Start:
             self._check_shared_memory(shared_memory.largest_segment(config))
         return config
 
+    def _pass_flags(self, options: argparse.Namespace) -> None:
+        """A flag passes if the engine's configuration was made with its value."""
+        from pytest_vllm_guard.deployment.vllm_serve import engines_options
+
+        with contextlib.suppress(_Stop), self._stage("flags", refusals=()):
+            used = {n for n in engines_options() if vars(options).get(n) == self._as_given.get(n)}
+            self._found.unexercised = [flag for flag, n in self._parsed.items() if n not in used]
+            for flag in (flag for flag, name in self._parsed.items() if name in used):
+                self._judge(flag, None)
+
+    def _try_the_servers_inputs(self, options: argparse.Namespace, config: Any) -> None:
+        with self._stage("API server", refusals=()):
+            from pytest_vllm_guard.deployment import server_inputs
+
+            trials = list(server_inputs.trials(options, config))
+        for subject, trial in trials:
+            with contextlib.suppress(_Stop), self._stage(subject, server_inputs.Refused):
+                trial()
+
     def _check_shared_memory(self, segment: shared_memory.Segment | None) -> None:
         if segment is None:
             return
-        if self._gpu.simulated:
+        subject, given = shared_memory.SUBJECT, self._command.shared_memory
+        here = None if self._gpu.simulated else segment.shortage()
+        has_its_own = bool(given or self._command.image)
+        its = segment.shortage(given.size, given.source) if given else None if has_its_own else here
+        if not segment.is_enforced and its:
+            self._found.notes.append(f"It would start, and may crash under load: {its}.")
+        elif segment.is_enforced and here and not its:
+            text = f"this machine could not run it as its container does: {here}"
+            self._found.judgements.append(Judgement(subject, "not_checked", text))
+        elif not given and (has_its_own or self._gpu.simulated):
             self._found.notes.append(f"{segment}, which was not checked.")
         elif segment.is_enforced:
-            self._judge(shared_memory.SUBJECT, segment.shortage())
-        elif shortage := segment.shortage():
-            self._found.notes.append(f"It would start, and may crash under load: {shortage}.")
+            self._judge(subject, its)
 
     def _build(self, config: Any) -> None:
+        assert self._lacks
         found, stages = self._found, []
         with self._stage("model", refusals=()):
             from pytest_vllm_guard.deployment import vllm_model
         with contextlib.suppress(_Stop):
-            with self._stage("model", (ValueError, NotImplementedError)), _without_weights():
+            with (
+                self._stage("model", (ValueError, NotImplementedError)),
+                without_weights(self._lacks),
+            ):
                 found.settings["streaming_input"] = vllm_model.takes_streams(config)
                 stages = vllm_model.build_stages(config)
             self._judge("model", None)
@@ -278,6 +351,8 @@ class _Start:
 
 def _has_its_own_libraries(command: ServeCommand) -> bool:
     """We never load from a script's LD_LIBRARY_PATH, since that could run its code."""
+    if "VLLM_CUDA_COMPATIBILITY_PATH" in command.variables and not command.trusts_code:
+        return True
     its, ours = (
         set(variables.get("LD_LIBRARY_PATH", "").split(os.pathsep))
         for variables in (command.variables, os.environ)
@@ -297,18 +372,6 @@ def _finding_the_model(model: str) -> Iterator[None]:
                 f"{model} is no folder here, and the hub did not give its config.json; check its "
                 f"name and HF_TOKEN, or {_NO_CONFIG}"
             ) from error
-        raise
-
-
-@contextlib.contextmanager
-def _without_weights() -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, NotImplementedError, AssertionError) as error:
-        if _LACKS_WEIGHTS.search(str(error)):
-            raise NotChecked(f"it needs its files or its other ranks: {describe(error)}") from error
-        if isinstance(error, AssertionError) and "divisible" in str(error):
-            raise ValueError(str(error)) from error
         raise
 
 

@@ -88,7 +88,9 @@ def recognise(words: Sequence[str], exported: dict[str, str], folder: str) -> Se
         named = (each.removeprefix("--env=") for each in front)
         exported = {name: known[name] for name in named if name in known}
     variables = exported | assignments_in(front)
-    return ServeCommand(list(arguments), folder, variables, assumptions=list(notes_on(front)))
+    command = ServeCommand(list(arguments), folder, variables, assumptions=list(notes_on(front)))
+    command.module = words[index] if _MODULES.get(words[index]) == [] else ""
+    return command
 
 
 def notes_on(front: Sequence[str]) -> Iterator[str]:

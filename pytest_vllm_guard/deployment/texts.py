@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import atexit
-import contextlib
 import os
 import sys
-import tempfile
 from pathlib import Path
 
-from pytest_vllm_guard.core.cache import cache_root, fingerprint
 from pytest_vllm_guard.core.errors import SetupError
-from pytest_vllm_guard.core.files import MIB, read_text, write_whole
+from pytest_vllm_guard.core.files import MIB, read_text
+from pytest_vllm_guard.deployment.held_files import hold
 from pytest_vllm_guard.deployment.limits import LARGEST_FILE, LARGEST_MANIFESTS
 
 STANDARD_INPUT = "-"
@@ -42,15 +39,6 @@ def limit_size(text: str, name: str, most_bytes: int = LARGEST_FILE) -> None:
         )
 
 
-def keep_file(name: str, text: str) -> Path:
-    """Makes a file of a text that the input holds, because vLLM reads only files."""
-    folder = cache_root() / "deployments" / fingerprint(text)
-    with contextlib.suppress(OSError):  # writing says why
-        folder.mkdir(0o700, parents=True)  # the text may have a key
-    write_whole(folder / name, text)
-    return folder / name
-
-
 def is_stream(source: str) -> bool:
     if source == STANDARD_INPUT or source.startswith(("/dev/stdin", "/dev/fd/", "/proc/self/fd/")):
         return True
@@ -69,10 +57,5 @@ def stream_text(source: str) -> str:
 
 def share_stream(source: str) -> None:
     """Keeps a private copy until this process ends, which it and its children read instead."""
-    if _COPY in os.environ or not is_stream(source):
-        return
-    text = stream_text(source)
-    descriptor, os.environ[_COPY] = tempfile.mkstemp(prefix="vllm-guard-")
-    atexit.register(Path(os.environ[_COPY]).unlink, missing_ok=True)
-    with open(descriptor, "w", encoding="utf-8") as file:  # noqa: PTH123
-        file.write(text)
+    if _COPY not in os.environ and is_stream(source):
+        os.environ[_COPY] = str(hold(stream_text(source)))

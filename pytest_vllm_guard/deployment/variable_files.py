@@ -1,4 +1,4 @@
-"""Reads files of variables. Docker takes their values as they are, and the others unquote them."""
+"""Reads files of variables. Docker, systemd and Compose each have a syntax of their own."""
 
 from __future__ import annotations
 
@@ -15,6 +15,13 @@ from pytest_vllm_guard.deployment.texts import text_of
 
 Setting = tuple[str, str | None]
 """A name with no value takes that of the environment around it."""
+
+_QUOTED = r"""'[^']*'?|"(?:[^"\\]|\\.)*"?"""
+# systemd heeds quotes only at the start of a value, and knows no comment after one.
+_SYSTEMDS_LINE = re.compile(
+    rf"[#;][^\n]*|([^\s=][^\n=]*)(?:=[ \t]*((?:(?:{_QUOTED})[ \t]*)*)((?:[^\n\\]|\\.)*))?",
+    re.DOTALL,
+)
 
 
 def first_file(name: str, folders: Iterable[str | Path]) -> Path | None:
@@ -33,6 +40,21 @@ def literal_settings(path: Path) -> Iterator[Setting]:
                 "and any space before the `=`"
             )
         yield name, value if equals else None
+
+
+def systemd_settings(path: Path) -> Iterator[tuple[str, str]]:
+    """A name may be anything here, such as `export A`. systemd ignores one that is not valid."""
+    for line in _SYSTEMDS_LINE.finditer(text_of(path)):
+        if line[2] is not None:
+            quoted = map(_unquoted, re.findall(_QUOTED, line[2], re.DOTALL))
+            rest = line[3].rstrip(" \t")
+            rest = line[3][: len(rest) + (len(rest) - len(rest.rstrip("\\"))) % 2]
+            yield line[1].rstrip(), "".join(quoted) + re.sub(r"\\\n|\\(.)", r"\1", rest)
+
+
+def _unquoted(text: str) -> str:
+    inside = text[1:].removesuffix(text[0])
+    return inside if text[0] == "'" else re.sub(r'\\\n|\\(["\\`$])', r"\1", inside)
 
 
 def quoted_settings(path: Path, expand: Callable[[str], str] = str) -> Iterator[Setting]:

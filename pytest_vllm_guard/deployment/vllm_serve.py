@@ -6,6 +6,7 @@ import argparse
 import dataclasses
 import functools
 import inspect
+import os
 import re
 import typing
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 
 from pytest_vllm_guard.core.probing import require
+from pytest_vllm_guard.core.secrets import HIDDEN, is_secret
 from pytest_vllm_guard.deployment import successors
 from pytest_vllm_guard.deployment.description import Judgement
 
@@ -29,6 +31,17 @@ _PARALLEL_FLAGS = (
     "pipeline_parallel_size",
     "prefill_context_parallel_size",
 )
+_SET_UP = (
+    "vllm.entrypoints.common.startup",
+    "vllm.entrypoints.serve.utils.api_utils",
+    "vllm.entrypoints.utils",
+)
+_FRONT_END = ("vllm.entrypoints.common.cli_args", "vllm.entrypoints.openai.cli_args")
+PARSER_PLUGINS = {
+    "tool-call": ("tool_parser_plugin", "tool_call_parser"),
+    "reasoning": ("reasoning_parser_plugin", "reasoning_parser"),
+}
+"""Each kind of parser has an option for its plugin, and one for its name."""
 
 
 class Rejected(Exception):
@@ -52,11 +65,16 @@ class _Parser(_Flexible):  # type: ignore[misc, valid-type]
 
 class ServeParser:
     def __init__(self) -> None:
+        require("cli_env_setup", *_SET_UP)()  # `vllm serve` begins with this
+        _blank_keys()
         self._command = ServeSubcommand()
         self._root = _Parser(prog="vllm")
         serve = self._command.subparser_init(self._root.add_subparsers(dest="subparser"))
         self._actions: dict[str, argparse.Action] = serve._option_string_actions
         self.judgements: list[Judgement] = []
+        """These are of the flags that it rejected."""
+        self.parsed: dict[str, str] = {}
+        """This has each flag that it took, with the option that the flag sets."""
 
     def flag_defaults(self) -> dict[str, str]:
         """A default that is no plain value, or that differs from run to run, is `...`."""
@@ -79,10 +97,19 @@ class ServeParser:
             except Rejected as rejection:
                 words = self._drop_rejected(self._root.words or words, str(rejection))
                 parse = functools.partial(argparse.ArgumentParser.parse_args, self._root)
-        given = dict.fromkeys(flag for _, flag in _flags_in(self._root.words))
-        self.judgements += [Judgement(flag, "passed") for flag in given]
+        self.parsed = {flag: self._option_of(flag) for _, flag in _flags_in(self._root.words)}
         options.model = getattr(options, "model_tag", None) or options.model
         return options
+
+    def _option_of(self, flag: str) -> str:
+        """argparse takes an abbreviation too."""
+        names = (
+            [flag] if flag in self._actions else [n for n in self._actions if n.startswith(flag)]
+        )
+        return self._actions[names[0]].dest if names else ""
+
+    def names_a_model(self, options: argparse.Namespace) -> bool:
+        return bool(getattr(options, "model_tag", None)) or "model" in self.parsed.values()
 
     def _drop_rejected(self, words: list[str], message: str) -> list[str]:
         reasons = {}
@@ -114,20 +141,40 @@ class ServeParser:
 
     def find_parsers(self, options: argparse.Namespace) -> None:
         # Only a plugin's own code could say which parsers it adds.
-        is_used = options.enable_auto_tool_choice and options.tool_call_parser
-        if is_used and not options.tool_parser_plugin:
-            _require_parser("tool-call", options.tool_call_parser, _tool_parsers())
-        if options.reasoning_parser and not getattr(options, "reasoning_parser_plugin", None):
-            manager = require("ReasoningParserManager", "vllm.reasoning")
-            _require_parser("reasoning", options.reasoning_parser, manager)
+        for kind, (plugin, _) in PARSER_PLUGINS.items():
+            if not getattr(options, plugin, None):
+                require_parser(kind, options)
+
+
+def _blank_keys() -> None:
+    """Older vLLM writes its variables, VLLM_API_KEY among them, beside what it compiles."""
+    for name in filter(is_secret, known_variables()):
+        if os.environ.get(name) and not variable_problem(name, []):
+            is_text = isinstance(envs.environment_variables[name](), str)
+            os.environ[name] = HIDDEN if is_text else os.environ[name]
+
+
+def engines_options() -> set[str]:
+    """Names the options that the engine acts on. Only the API server acts on the others."""
+    of_the_server = dataclasses.fields(require("FrontendArgs", *_FRONT_END))
+    return {each.name for each in dataclasses.fields(AsyncEngineArgs)} - {
+        each.name for each in of_the_server
+    }
 
 
 def _tool_parsers() -> Any:
     return require("ToolParserManager", "vllm.tool_parsers", "vllm.entrypoints.openai.tool_parsers")
 
 
-def _require_parser(kind: str, name: str, manager: Any) -> None:
+def require_parser(kind: str, options: argparse.Namespace) -> None:
     """A server looks its parsers up only once it has a tokenizer."""
+    name = getattr(options, PARSER_PLUGINS[kind][1])
+    if not name or (kind == "tool-call" and not options.enable_auto_tool_choice):
+        return
+    is_for_tools = kind == "tool-call"
+    manager = (
+        _tool_parsers() if is_for_tools else require("ReasoningParserManager", "vllm.reasoning")
+    )
     eager = getattr(manager, "tool_parsers", None) or getattr(manager, "reasoning_parsers", {})
     names = [*eager, *getattr(manager, "lazy_parsers", ())]
     if name not in names:
@@ -193,11 +240,13 @@ def gpus_wanted(options: argparse.Namespace) -> tuple[int, int | None]:
     replicas = max(options.data_parallel_size or 1, 1)
     if "ray" in (options.distributed_executor_backend, options.data_parallel_backend):
         return total * replicas, None
+    if (nodes := getattr(options, "nnodes", 1)) > 1:
+        return total * replicas, total * replicas // nodes
     if options.data_parallel_size_local is not None:
         return total * replicas, total * options.data_parallel_size_local
-    if options.data_parallel_rank is not None:
+    if options.data_parallel_rank is not None or options.data_parallel_external_lb:
         return total * replicas, total
-    return total * replicas, total * replicas // max(getattr(options, "nnodes", 1), 1)
+    return total * replicas, total * replicas
 
 
 def configure(options: argparse.Namespace) -> Any:

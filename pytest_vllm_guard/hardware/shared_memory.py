@@ -1,4 +1,4 @@
-"""Finds out whether this machine's /dev/shm has the room that a vLLM configuration needs.
+"""Finds out whether /dev/shm has the room that a vLLM configuration needs.
 
 A container has 64 MiB unless it is given more.
 """
@@ -31,15 +31,17 @@ class Segment:
     def __str__(self) -> str:
         return f"vLLM needs {self.size / _MIB:,.0f} MiB of /dev/shm for {self.purpose}"
 
-    def shortage(self) -> str | None:
-        """Says what is lacking and how to get it, if this machine has too little room."""
-        free = shutil.disk_usage(SUBJECT).free
+    def shortage(self, free: int | None = None, owner: str = "") -> str | None:
+        """Says what is lacking and how to get it. By default, the room is this machine's."""
+        free = shutil.disk_usage(SUBJECT).free if free is None else free
         if free > self.size:
             return None
         enough = math.ceil(self.size / (1 << 30)) + 1
+        size = f"{free / _MIB:,.0f} MiB"
         return (
-            f"{self}, and {free / _MIB:,.0f} MiB are free; give the container "
-            f"--shm-size={enough}g or --ipc=host, or a pod an emptyDir of medium Memory there"
+            f"{self}, and {f'{owner} has {size}' if owner else f'{size} are free'}; give the "
+            f"container --shm-size={enough}g or --ipc=host, or a pod an emptyDir of medium Memory "
+            "there"
         )
 
 

@@ -28,6 +28,8 @@ def describe_deployment(deployment: Deployment) -> Iterator[str]:
         if chosen := deployment.those(outcome):
             yield f"\n{title}:"
             yield from (f"  {each.subject}: {each.text}" for each in chosen)
+    if deployment.unexercised:
+        yield f"\nParsed, and not exercised: {', '.join(deployment.unexercised)}"
     # A rehearsal lists its own, which are these and more.
     if deployment.warnings and not deployment.rehearsal:
         yield "\nvLLM's warnings:"

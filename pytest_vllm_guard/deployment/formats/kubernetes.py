@@ -1,5 +1,6 @@
 """Finds the containers of Kubernetes manifests, whichever kind of workload holds them."""
 
+# ruff: noqa: RUF012  # msgspec copies an empty default
 from __future__ import annotations
 
 import os
@@ -13,102 +14,53 @@ import msgspec
 
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.deployment.container import Container, Unknown
+from pytest_vllm_guard.deployment.formats import controllers, pod_resources
+from pytest_vllm_guard.deployment.formats import kubernetes_shapes as shapes
 from pytest_vllm_guard.deployment.formats.detection import helm_error
 from pytest_vllm_guard.deployment.formats.documents import documents_in, shaped
+from pytest_vllm_guard.deployment.formats.kserve import KServe
 from pytest_vllm_guard.deployment.limits import limit_length
 
 _REFERENCE = re.compile(r"\$\$|\$\(([A-Za-z_][\w.-]*)\)")
-_OF_KUBERAY = ("RayCluster", "RayJob", "RayService")
 _IN_THE_INPUT = "in the input"
 
 
-class _Fields(msgspec.Struct, rename="camel"):
-    """Kubernetes writes its names in camel case."""
-
-
-class _Reference(_Fields):
-    name: str = ""
-    key: str = ""
-    optional: str = ""
-    items: list[dict[str, str]] | None = None
-
-
-class _ValueSource(_Fields):
-    config_map_key_ref: _Reference | None = None
-    secret_key_ref: _Reference | None = None
-
-
-class _Variable(_Fields):
-    name: str
-    value: str | None = None
-    value_from: _ValueSource | None = None
-
-
-class _VariablesSource(_Fields):
-    prefix: str = ""
-    config_map_ref: _Reference | None = None
-    secret_ref: _Reference | None = None
-
-
-class _Mount(_Fields):
-    name: str
-    mount_path: str
-    sub_path: str | None = None
-
-
-class _Volume(_Fields):
-    name: str
-    config_map: _Reference | None = None
-    host_path: dict[str, str] | None = None
-
-
-class _Container(_Fields):
-    name: str = ""
-    image: str = ""
-    command: list[str] = []
-    args: list[str] = []
-    working_dir: str = ""
-    env: list[_Variable] = []
-    env_from: list[_VariablesSource] = []
-    volume_mounts: list[_Mount] = []
-
-
-class _Metadata(_Fields):
-    name: str = ""
-    namespace: str | None = None
-
-
-class _Resource(_Fields):
-    kind: str = ""
-    metadata: _Metadata = msgspec.field(default_factory=_Metadata)
-
-
-class _Data(_Fields):
+class _Data(shapes.Fields):
     data: dict[str, str | None] = {}
     string_data: dict[str, str | None] = {}
 
 
+class _Service(shapes.Fields):
+    type: str = ""
+    ports: list[dict[str, Any]] = []
+    cluster_ip: str = msgspec.field(default="", name="clusterIP")
+
+
 def containers_in(text: str, name: str, _: Path, unknown: Unknown) -> Iterator[Container]:
     documents = [each for document in documents_in(text, name) for each in _unlisted(document)]
-    resources = [(shaped(each, _Resource, name), each) for each in documents]
-    for resource, document in resources:
-        owner = f"{resource.kind} {resource.metadata.name}".strip()
+    resources = [shaped(each, shapes.Resource, name) for each in documents]
+    if any(each.kind in ("HelmRelease", "HelmChart") for each in resources[:1]):
+        raise helm_error(name, "names a Helm chart, and only the chart knows its values")
+    namespaces = shapes.Namespaces(resources)
+    near, kserve = _Neighbours(namespaces, name, unknown), KServe(namespaces, name, unknown)
+    for resource in resources:
         if resource.kind == "Kustomization":
             remedy = "render it with `kubectl kustomize FOLDER | vllm-guard check -`"
             raise SetupError(f"{name} is a kustomization; {remedy}")
-        near = _Neighbours(resources, resource.metadata.namespace, name, unknown)
-        for spec, volumes in _containers_under(document.get("spec"), []):
-            given = shaped(spec, _Container, f"{name} ({owner})")
-            place = f"{name} ({owner}, container {given.name or 'with no name'})"
-            container = Container(place, f"{resource.metadata.name}/{given.name}", given.image)
-            near.fill(container, given, shaped(volumes, list[_Volume], place))
-            if resource.kind in _OF_KUBERAY and container.entrypoint:
-                # KubeRay hands the words to a shell, in front of its own `ray start`.
-                code = " ".join([*container.entrypoint, *container.arguments])
-                container.entrypoint, container.arguments = ["bash", "-c", code], []
-            yield container
-    if any(each.kind in ("HelmRelease", "HelmChart") for each, _ in resources[:1]):
-        raise helm_error(name, "names a Helm chart, and only the chart knows its values")
+        place, owner = f"{name} ({resource})", resource.metadata.name
+        near.namespace = resource.metadata.namespace
+        for pod in (kserve if kserve.owns(resource) else controllers).pods_of(resource, place):
+            if isinstance(pod, shapes.Refusal):
+                yield Container(place, owner, refusal=pod.text, is_a_server=pod.is_a_server)
+                continue
+            for given in pod.containers:
+                inner = f"{name} ({resource}, container {given.name or 'with no name'})"
+                container = Container(inner, f"{owner}/{given.name}", given.image)
+                container.notes, container.downloads = [*pod.notes], pod.downloads
+                near.fill(container, given, pod)
+                container.devices = pod_resources.devices_of(given, container.variables)
+                container.shared_memory = pod_resources.shared_memory_of(given, pod)
+                yield container
 
 
 def _unlisted(document: dict[str, Any]) -> list[dict[str, Any]]:
@@ -118,35 +70,19 @@ def _unlisted(document: dict[str, Any]) -> list[dict[str, Any]]:
     return [document]
 
 
-def _containers_under(value: object, volumes: object) -> Iterator[tuple[object, object]]:
-    if isinstance(value, list):
-        for each in value:
-            yield from _containers_under(each, volumes)
-    elif isinstance(value, dict):
-        volumes = value.get("volumes") or volumes
-        for key, each in value.items():
-            if key == "containers" and isinstance(each, list):
-                yield from ((container, volumes) for container in each)
-            else:
-                yield from _containers_under(each, volumes)
-
-
 class _Neighbours:
-    """Looks up the ConfigMaps and Secrets that a workload can see. A Secret is never decoded."""
+    """Looks up the ConfigMaps, Secrets and Services that a pod sees. A Secret is never decoded."""
 
-    def __init__(
-        self,
-        resources: list[tuple[_Resource, dict[str, Any]]],
-        namespace: str | None,
-        name: str,
-        unknown: Unknown,
-    ) -> None:
-        self._resources, self._namespace = resources, namespace
-        self._name, self._unknown = name, unknown
+    def __init__(self, namespaces: shapes.Namespaces, name: str, unknown: Unknown) -> None:
+        self.namespace: str | None = None
+        self._namespaces, self._name, self._unknown = namespaces, name, unknown
+        self._read: dict[int, dict[str, str]] = {}
 
-    def fill(self, container: Container, given: _Container, volumes: list[_Volume]) -> None:
+    def fill(self, container: Container, given: shapes.ContainerSpec, pod: shapes.Pod) -> None:
         for source in given.env_from:
             self._take_all(container, source)
+        if pod.is_as_written and shapes.is_true(pod.spec.enable_service_links):
+            self._link_service(container, given)
         for each in given.env:
             value = self._expand(each.value or "", container)
             if each.value_from:
@@ -155,22 +91,38 @@ class _Neighbours:
         container.entrypoint = [self._expand(each, container) for each in given.command] or None
         container.arguments = [self._expand(each, container) for each in given.args]
         container.folder = given.working_dir
-        by_name = {each.name: each for each in volumes}
+        by_name = {each.name: each for each in pod.spec.volumes}
         for mount in given.volume_mounts:
             if mount.name in by_name:
                 self._mount(container, mount, by_name[mount.name])
 
-    def _data(self, kind: str, name: str) -> dict[str, str] | None:
-        for resource, document in self._resources:
-            spaces = {resource.metadata.namespace, self._namespace} - {None}
-            if (resource.kind, resource.metadata.name) == (kind, name) and len(spaces) < 2:
-                found = shaped(document, _Data, f"{self._name} ({kind} {name})")
-                return {key: text or "" for key, text in (found.data | found.string_data).items()}
-        return None
+    def _link_service(self, container: Container, given: shapes.ContainerSpec) -> None:
+        """Kubernetes sets NAME_PORT to the address of each Service. vLLM reads VLLM_PORT."""
+        is_set = "VLLM_PORT" in {*container.variables, *(each.name for each in given.env)}
+        found = self._namespaces.find("Service", "vllm", self.namespace)
+        if not found or found.api_version != "v1" or is_set or container.missing:
+            return
+        service = shaped(found.spec or {}, _Service, f"{self._name} ({found})")
+        if service.cluster_ip != "None" and service.type != "ExternalName" and service.ports:
+            address = f"{service.cluster_ip or 'CLUSTER-IP'}:{service.ports[0].get('port')}"
+            container.variables["VLLM_PORT"] = f"tcp://{address}"
+            container.notes.append(
+                "Kubernetes sets VLLM_PORT to the address of the Service vllm. To prevent that, "
+                "rename the Service, or give the pod `enableServiceLinks: false`."
+            )
 
-    def _take_all(self, container: Container, source: _VariablesSource) -> None:
+    def _data(self, kind: str, name: str) -> dict[str, str] | None:
+        if (found := self._namespaces.find(kind, name, self.namespace)) is None:
+            return None
+        if id(found) not in self._read:
+            fields = {"data": found.data, "stringData": found.string_data}
+            both = shaped(fields, _Data, f"{self._name} ({found})")
+            self._read[id(found)] = {k: v or "" for k, v in (both.data | both.string_data).items()}
+        return self._read[id(found)]
+
+    def _take_all(self, container: Container, source: shapes.VariablesSource) -> None:
         kind = "ConfigMap" if source.config_map_ref else "Secret"
-        name = (source.config_map_ref or source.secret_ref or _Reference()).name
+        name = (source.config_map_ref or source.secret_ref or shapes.Reference()).name
         data = self._data(kind, name)
         if data is None and kind == "Secret":  # it is hardly ever kept beside the workload
             container.notes.append(f"The variables of the Secret {name} are not known.")
@@ -180,7 +132,7 @@ class _Neighbours:
             hidden = self._unknown(f"${key} is in the Secret {name}") if kind == "Secret" else None
             container.variables[source.prefix + key] = hidden or text
 
-    def _value_from(self, name: str, source: _ValueSource, container: Container) -> str:
+    def _value_from(self, name: str, source: shapes.ValueSource, container: Container) -> str:
         if reference := source.config_map_key_ref:
             data = self._data("ConfigMap", reference.name) or {}
             if reference.key in data:
@@ -214,7 +166,7 @@ class _Neighbours:
 
         return _REFERENCE.sub(value_of, text)
 
-    def _mount(self, container: Container, mount: _Mount, volume: _Volume) -> None:
+    def _mount(self, container: Container, mount: shapes.Mount, volume: shapes.Volume) -> None:
         if volume.host_path:
             source = posixpath.join(volume.host_path.get("path", ""), mount.sub_path or "")
             container.mount(source, mount.mount_path, "/")

@@ -79,11 +79,13 @@ def _add_file(service: Container, value: str, folder: Path) -> None:
     path = variable_files.first_file(name, [folder])
     if not path and (path := variable_files.first_file(Path(name).name, [folder])):
         service.notes.append(f"{path} was taken for {name}.")
-    if path:
-        pairs = variable_files.quoted_settings(path)
-        service.variables |= {key: text for key, text in pairs if text is not None}
-    else:
+    if not path:
         service.lack(name)
+    for key, text in variable_files.systemd_settings(path) if path else ():
+        if re.fullmatch(r"[A-Za-z_]\w*", key, re.ASCII):
+            service.variables[key] = text
+        else:
+            service.notes.append(f"systemd ignores `{key[:80]}` in {name}, which is not a name.")
 
 
 def _expanded(words: list[str], service: Container, unknown: Unknown) -> list[str]:

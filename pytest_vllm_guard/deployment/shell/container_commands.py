@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import csv
 import json
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_vllm_guard.deployment import variable_files
+from pytest_vllm_guard.core.errors import SetupError
+from pytest_vllm_guard.deployment import allotments, variable_files
 from pytest_vllm_guard.deployment.container import VLLMS_IMAGE, Container
+from pytest_vllm_guard.deployment.description import Allotment
 from pytest_vllm_guard.deployment.shell.variables import Variables, is_known
 
 _DOCKER = re.compile(r"(\S*/)?(nvidia-docker|docker|podman|nerdctl) (container )?run ")
@@ -24,6 +27,7 @@ _APPTAINERS_SWITCHES = re.compile(
     r"network-args|no-mount|overlay|pwd|scratch|security|workdir))$).*"
 )
 _FOR_APPTAINER = re.compile(r"(?:APPTAINER|SINGULARITY)ENV_(\w+)")
+_UNKNOWN_OPTION = "An option of the container is not known, and was left out."
 
 _Options = list[tuple[str, str]]
 
@@ -40,6 +44,9 @@ def container_of(
     options = _take_options(list(words[command[0].count(" ") :]), switches, container)
     if command.re is _DOCKER:
         _apply_dockers(options, container, variables, folders)
+        if _UNKNOWN_OPTION not in container.notes and all(is_known(flag) for flag, _ in options):
+            container.devices = _devices(options, container, is_podman=command[2] == "podman")
+            container.shared_memory = _shared_memory(options)
     else:
         container.entrypoint = [] if command[4] == "exec" else None
         _apply_apptainers(options, container, variables, folders)
@@ -54,7 +61,7 @@ def _take_options(words: list[str], switches: re.Pattern[str], container: Contai
         word = words.pop()
         if not word.startswith("-"):
             if image in words and not is_known(word):
-                container.notes.append("An option of the container is not known, and was left out.")
+                container.notes.append(_UNKNOWN_OPTION)
                 continue
             container.image, container.arguments = word, words[::-1]
             break
@@ -94,6 +101,48 @@ def _apply_dockers(
             container.folder = value if flag in ("-w", "--workdir") else container.folder
     _mount(options, container, folders[0])
     _set(settings, container, variables)
+
+
+def _devices(options: _Options, container: Container, is_podman: bool) -> allotments.Devices | None:
+    """--gpus replaces the container's own NVIDIA_VISIBLE_DEVICES."""
+    given = dict(options)
+    nodes = [value for flag, value in options if flag == "--device"]
+    requests = [value for flag, value in options if flag == "--gpus"]
+    named = [each.partition("=")[2] for each in nodes if each.startswith("nvidia.com/gpu=")]
+    is_by_hand = any(re.match(r"/dev/nvidia\d", each) or not is_known(each) for each in nodes)
+    if is_by_hand or given.get("--privileged", "false") != "false" or len(requests) > 1:
+        return None
+    if is_podman or (named and not requests):  # Podman's --gpus names a device
+        named += [each.strip('"').removeprefix("device=") for each in requests]
+        requests = []
+    if named:
+        return None if requests else allotments.listed_devices(named, "the container's --device")
+    if not requests:
+        return allotments.devices_by_variable(container.variables)
+    if not is_known(requests[0]) or "\n" in requests[0] or "\r" in requests[0]:
+        return None
+    source = f"--gpus {requests[0]}"
+    parts = (each.partition("=") for each in next(csv.reader([requests[0][:10_000]]), ()))
+    fields = {key if equals else "count": text if equals else key for key, equals, text in parts}
+    if "device" in fields and "count" in fields:
+        raise SetupError(
+            f"{container.place} has {source}, which Docker refuses as both a device and a count; "
+            """put the list in two pairs of quotes, as in --gpus '"device=0,1"'"""
+        )
+    if "device" in fields:
+        return allotments.listed_devices(fields["device"].split(","), source)
+    return allotments.counted_devices(fields.get("count", ""), source)
+
+
+def _shared_memory(options: _Options) -> Allotment | None:
+    given = dict(options)
+    mounts = (value for flag, value in options if flag in ("-v", "--volume", "--mount", "--tmpfs"))
+    is_shared = given.get("--ipc", "private") not in ("private", "shareable")
+    if is_shared or given.keys() & {"--pod", "--volumes-from"}:
+        return None
+    if any(map(allotments.may_cover_shared_memory, mounts)):
+        return None
+    return allotments.shared_memory_of(given.get("--shm-size"), "--shm-size")
 
 
 def _apply_apptainers(

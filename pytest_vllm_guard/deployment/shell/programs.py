@@ -12,7 +12,8 @@ from pathlib import Path
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.deployment import entrypoints, launchers, texts
 from pytest_vllm_guard.deployment.container import Container
-from pytest_vllm_guard.deployment.description import ServeCommand
+from pytest_vllm_guard.deployment.description import Allotment, ServeCommand
+from pytest_vllm_guard.deployment.shell import slurm
 from pytest_vllm_guard.deployment.shell.container_commands import container_of
 from pytest_vllm_guard.deployment.shell.flow import LOOP, SUBSHELL, Flow
 from pytest_vllm_guard.deployment.shell.servers import place_in, server_in
@@ -49,6 +50,8 @@ class Programs:
         """Each of these says where a server may have been, and why it could not be read."""
         self.written: dict[str, str] = {}
         """This says where the script may have written a file, by the file's name."""
+        self.job_gpus: Allotment | None = None
+        """Slurm gives these to the job, or to the step that is being read."""
         self._flow, self._variables = flow, flow.variables
         self._input_folder, self._follows_scripts = input_folder, follows_scripts
         self._container: Container | None = None
@@ -56,18 +59,29 @@ class Programs:
 
     def start(self, words: list[str], doubts: Sequence[str]) -> bool:
         """Returns whether the command starts a server."""
-        count = len(self.servers)
+        count, of_the_job = len(self.servers), self.job_gpus
         if launchers.may_launch(words):
             for index in range(min(launchers.start_of_server(words), _MOST_IN_FRONT)):
+                self.job_gpus = slurm.gpus_of_step(words[: index + 1], of_the_job)
                 if self._follow(words[:index], words[index:], doubts):
-                    return len(self.servers) > count
-            self._serve(words, doubts)
+                    break
+            else:
+                self._serve(words, doubts)
+        self.job_gpus = of_the_job
         return len(self.servers) > count
 
     def contain(self, container: Container, doubts: Sequence[str] = ()) -> None:
         variables, count = self._variables, len(self.servers)
         variables.place, dead_ends = container.place, len(self.dead_ends)
-        words = entrypoints.command_of(container)
+        if container.refusal and container.is_a_server:
+            self.servers.append(
+                Server(container.place, container.name, SetupError(container.refusal))
+            )
+        elif container.refusal:
+            self.dead_ends.append(container.refusal)
+        if container.refusal:
+            return
+        words, names = entrypoints.command_of(container), len(variables.table)
         outside = self._container, self._outer_folder, variables.notes, variables.read
         self._container, self._outer_folder = container, self._folder()
         with self._flow.block(SUBSHELL):
@@ -76,6 +90,8 @@ class Programs:
             if words:
                 self.start(words, ())
         self._container, self._outer_folder, variables.notes, variables.read = outside
+        while len(variables.table) > names:  # each later container would walk through them
+            variables.table.popitem()
         if (len(self.servers), len(self.dead_ends)) == (count, dead_ends) and not words:
             self.dead_ends.append(entrypoints.dead_end(container))
 
@@ -202,6 +218,9 @@ class Programs:
             return
         if command is None:
             return
+        # Docker's daemon is outside the job. Only some clusters keep a job from others' cards.
+        if command.cards is None and (container is None or container.inherits_variables):
+            command.gpus = self.job_gpus
         if container:
             place_in(container, command, self._outer_folder)
         if LOOP in self._flow.inside:

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.core.secrets import HIDDEN, hide_secrets, is_secret, remember_secrets
+from pytest_vllm_guard.deployment.allotments import give_devices
 from pytest_vllm_guard.deployment.container import Container
 from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.deployment.launchers import recognise
@@ -20,7 +21,6 @@ from pytest_vllm_guard.deployment.shell.variables import (
     Variables,
     is_known,
 )
-from pytest_vllm_guard.deployment.texts import keep_file
 
 # The values of these flags say where the server is, and nothing about what it runs.
 _STAND_INS = {
@@ -89,7 +89,12 @@ def place_in(container: Container, command: ServeCommand, outer_folder: str) -> 
     inner = command.folder
     for path, text in container.files.items():
         if any(posixpath.basename(path) in word for word in command.arguments):
-            command.mounts[path] = str(keep_file(posixpath.basename(path), text))
+            command.files[path] = text
+    command.shared_memory = container.shared_memory
+    if container.devices:
+        give_devices(command, container.devices)
+    for path, model in container.downloads.items():
+        _take_from_the_hub(command, path, model)
     command.folder = command.local(inner)
     is_in_the_image = (
         command.folder == inner and container.image and not container.inherits_variables
@@ -99,11 +104,20 @@ def place_in(container: Container, command: ServeCommand, outer_folder: str) -> 
         for index, word in enumerate(command.arguments):
             flag, equals, value = word.rpartition("=")
             path = posixpath.normpath(posixpath.join(inner, value))
-            if re.search("[./]", value) and command.local(path) != path:
+            if re.search("[./]", value) and (path in command.files or command.local(path) != path):
                 command.arguments[index] = flag + equals + path
     if not container.inherits_variables:
         ours = {name for name in os.environ if _OF_THE_ENGINE.fullmatch(name)}
         command.unset_variables = sorted(ours - command.variables.keys())
+
+
+def _take_from_the_hub(command: ServeCommand, path: str, model: str) -> None:
+    name, _, revision = model.partition(":")
+    naming = re.compile(rf"(--[\w-]+=)?{re.escape(path)}/?")
+    words = [f"{m[1] or ''}{name}" if (m := naming.fullmatch(w)) else w for w in command.arguments]
+    if words != command.arguments:
+        command.arguments = words + [f"--revision={revision}"] * bool(revision)
+        command.assumptions.append(f"{model} stood in for {path}, to which it is downloaded.")
 
 
 def _with_stand_ins(arguments: list[str], variables: Variables, notes: list[str]) -> list[str]:
