@@ -50,6 +50,13 @@ def add_limits(parser: argparse.ArgumentParser) -> None:
         help="how much longer a measured server may take (default: %(default)g)",
     )
     parser.add_argument(
+        "--drift",
+        type=numbers.above_zero,
+        default=Limits.drift_percent,
+        metavar="PERCENT",
+        help="how far a machine's speed may move between two measurements (default: %(default)g)",
+    )
+    parser.add_argument(
         "--floor",
         type=numbers.above_zero,
         default=Limits.floor,
@@ -59,7 +66,7 @@ def add_limits(parser: argparse.ArgumentParser) -> None:
 
 
 def limits_of(options: argparse.Namespace) -> Limits:
-    return Limits(options.floor, options.slower)
+    return Limits(options.floor, options.slower, options.drift)
 
 
 def add_gpu_class(parser: argparse.ArgumentParser) -> None:

@@ -11,6 +11,7 @@ from pytest_vllm_guard.deployment.description import Judgement
 from pytest_vllm_guard.deployment.option_tree import Setting, settings_in
 
 REMEDY = "add --trust-code (--guard-trust-code in pytest) if it may run here"
+NEEDS_REMOTE_CODE = f"The model needs its own code; {REMEDY}."
 
 _HOLDS_CODE = re.compile(
     r"\w+_(cls|class|plugin|module_path)|model_class_overrides|inductor_passes|logits_processors"
@@ -20,6 +21,9 @@ _FILE_OF_CODE = re.compile(r"\S+\.(pyc?|so(\.\d+)*)")
 _QUALIFIED_NAME = re.compile(r"([A-Za-z_]\w*)(\.\w+)*(\.[A-Z]\w*|[:.]\w+)")
 # These hold a name of a class or a function among other kinds of value.
 _MAY_HOLD_A_NAME = re.compile(r"(\w+_)?(backend|method|policy|model|store)")
+# An I/O processor is chosen among the installed plugins, all of which vLLM loads anyway.
+_ONLY_NAMES = ("model", "model_tag", "served_model_name", "hf_overrides", "io_processor_plugin")
+_BESIDE_THE_ENGINE = re.compile(r"--(middleware|[\w-]+-parser-plugin|logits-processors|log.*)")
 # Without the option, the options beside it take these values.
 _WITHOUT: dict[str, dict[str, Any]] = {
     "reasoning_parser_plugin": {"reasoning_parser": ""},
@@ -43,6 +47,11 @@ def withhold_code(options: argparse.Namespace) -> list[str]:
     return list(dict.fromkeys(map(str, withheld)))
 
 
+def shapes_the_engine(name: str) -> bool:
+    """Whether the engine might fail only because this setting's code was left out."""
+    return not _BESIDE_THE_ENGINE.fullmatch(name)
+
+
 def judgement_of(name: str) -> Judgement:
     text = f"It names code, which was left out; {REMEDY}."
     return Judgement(f"code of {name}", "not_checked", text)
@@ -51,12 +60,11 @@ def judgement_of(name: str) -> Judgement:
 def _names_code(setting: Setting) -> bool:
     value = setting.value
     texts = [each for each in _texts_in(value) if each and not _is_vllms(each)]
-    if setting.path[0] == "hf_overrides":  # transformers' own names of classes end so too
+    if setting.path[0] in _ONLY_NAMES:
         return False
     if _HOLDS_CODE.fullmatch(setting.key):
-        # An I/O processor is chosen among the plugins that are installed, and vLLM loads those.
-        return setting.key != "io_processor_plugin" and any(each != "auto" for each in texts)
-    if isinstance(value, dict) or setting.path == ("model",):
+        return any(each != "auto" for each in texts)
+    if isinstance(value, dict):
         return False
     may_be_a_name = bool(_MAY_HOLD_A_NAME.fullmatch(setting.key))
     return any(_FILE_OF_CODE.fullmatch(e) or (may_be_a_name and _is_importable(e)) for e in texts)

@@ -55,10 +55,14 @@ class Lacks:
                 flag = f"--{name.replace('_', '-')}"
                 self.found[MISSING + flag] = f"{path} is not on this machine, and was left out."
         self.withholds_remote_code = options.trust_remote_code and not trusts_code()
-        if not trusts_code():
-            options.trust_remote_code = False
-            for each in map(consent.judgement_of, consent.withhold_code(options)):
-                self.found[each.subject] = each.text
+        options.trust_remote_code &= trusts_code()
+        withheld = [] if trusts_code() else consent.withhold_code(options)
+        self.found |= {each.subject: each.text for each in map(consent.judgement_of, withheld)}
+        self.doubts = [
+            f"The code that {name} names was left out; {consent.REMEDY}"
+            for name in filter(consent.shapes_the_engine, withheld)
+        ]
+        """Any failure may follow from one of these."""
         self.moved = move_to_private_places(options)
         """These settings were given a private place."""
 
@@ -77,7 +81,7 @@ class Lacks:
         try:
             return self._noting_remote_code(vllm_serve.configure(copy.deepcopy(self._options)))
         except Exception as error:
-            self.blame_withheld_code(error)
+            self._blame_withheld_code(error)
             if self._drop_code(error) or self._drop_drafter(error):
                 return self.configure()
             if not self.drop_tokenizer():
@@ -107,10 +111,11 @@ class Lacks:
             self._options.model, _PROCESSOR_FILES
         )
 
-    def blame_withheld_code(self, error: BaseException) -> None:
-        """Raises NotChecked if the error asks for the trust that the deployment does give."""
+    def _blame_withheld_code(self, error: Exception) -> None:
         if self.withholds_remote_code and re.search(r"trust.remote.code", str(error)):
-            raise NotChecked(f"the model needs its own code; {consent.REMEDY}") from error
+            raise NotChecked(consent.NEEDS_REMOTE_CODE) from error
+        if self.doubts:
+            raise NotChecked(f"{self.doubts[0]}. Without it: {describe(error)}") from error
 
     def _noting_remote_code(self, config: Any) -> Any:
         if self.withholds_remote_code and getattr(config.model_config.hf_config, "auto_map", None):

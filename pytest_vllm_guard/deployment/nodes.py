@@ -1,10 +1,12 @@
-"""Runs a deployment of several nodes on this machine's real GPUs alone."""
+"""Fits a deployment onto this machine's real GPUs, away from other nodes and other servers."""
 
 from __future__ import annotations
 
 import argparse
 
 from pytest_vllm_guard.deployment.vllm_serve import gpus_wanted
+from pytest_vllm_guard.hardware.machine import inspect_machine
+from pytest_vllm_guard.hardware.memory import used_mib
 
 # With these values, an option says nothing of other nodes.
 _ALONE = {
@@ -19,17 +21,22 @@ _ALONE = {
     "data_parallel_external_lb": False,
 }
 _ADDRESSES = ("master_addr", "data_parallel_address")
+_IDLE_MIB = 2560  # the driver's own share, and the contexts of a test's processes
 _LAUNCHERS = ("ray", "external_launcher")
 
 
 def obstacle(options: argparse.Namespace, gpus: int) -> str | None:
+    """Says why the deployment cannot be tried on this machine's `gpus` cards, if that is so."""
     total, _ = gpus_wanted(options)
-    if total <= gpus or not _spans_nodes(options):
-        return None
-    return (
-        f"it has {total} ranks on several nodes, which we never contact, and this machine has "
-        f"{gpus} GPUs"
-    )
+    if total > gpus and _spans_nodes(options):
+        return (
+            f"it has {total} ranks on several nodes, which we never contact, and this machine has "
+            f"{gpus} GPUs"
+        )
+    for uuid in inspect_machine().uuids[:total]:
+        if (used := used_mib([uuid])) > _IDLE_MIB:
+            return f"{used} MiB of {uuid} are in use, and we take no memory from a running server"
+    return None
 
 
 def gather_here(options: argparse.Namespace) -> str | None:

@@ -34,8 +34,9 @@ def move_to_private_places(options: argparse.Namespace) -> list[str]:
         options.hf_token = None
     moved = []
     for setting in settings_in(options):
-        if isinstance(setting.value, str) and setting.value and (place := _place_for(setting)):
-            setting.change(place)
+        value = setting.value
+        if isinstance(value, str | Path) and value and (place := _place_for(setting, str(value))):
+            setting.change(type(value)(place))
             moved.append(str(setting))
     return list(dict.fromkeys(moved))
 
@@ -44,8 +45,8 @@ def describe_moves(moved: list[str]) -> str | None:
     return f"Given a private place on this machine: {', '.join(moved)}." if moved else None
 
 
-def _place_for(setting: Setting) -> str | None:
-    option, key, value = setting.path[0], setting.key, setting.value
+def _place_for(setting: Setting, value: str) -> str | None:
+    option, key = setting.path[0], setting.key
     if key == "download_dir":
         return str(hub_cache.view_of(Path(value)))
     if (option, key) == ("compilation_config", "cache_dir"):

@@ -24,7 +24,7 @@ from pytest_vllm_guard.deployment.limits import (
 from pytest_vllm_guard.deployment.yaml_extents import measured
 
 _REMEDY = "check that it is what you meant"
-_PIECE = re.compile(r"""(?<=://)/[^"',\s]*|[^"',=\s]+""")
+_PIECE = re.compile(r"""(?:\w+://(?=/))?([^"',=\s]+)""")
 _PATH = re.compile(r"(?=[^\0]{1,1000}$)([^\"{:]*/[^\"]*|[\w.-]+\.py)")
 _STRING_OR_BRACKET = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|([\[{])|([\]}])', re.DOTALL)
 

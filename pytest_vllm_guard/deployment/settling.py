@@ -66,7 +66,7 @@ def facts_of(deployment: Deployment) -> dict[str, Any]:
     """Returns the facts on which known bugs are matched. docs/run-record.md lists them."""
     rehearsal, layers = deployment.rehearsal or Rehearsal(), deployment.layers
     stages = [rehearsal.failure.stage] if rehearsal.failure else passed_stages(rehearsal)
-    flags = [each.subject for each in deployment.those("passed") if each.subject.startswith("-")]
+    flags = deployment.flags
     backends = rehearsal.backends
 
     def of_layers(name: str) -> list[Any]:

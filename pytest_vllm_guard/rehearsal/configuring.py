@@ -11,14 +11,16 @@ from vllm.model_executor.models import registry
 from vllm.multimodal import MULTIMODAL_REGISTRY
 
 from pytest_vllm_guard.core.errors import NotChecked
-from pytest_vllm_guard.deployment import vllm_serve
+from pytest_vllm_guard.deployment import consent, nodes, vllm_serve
 from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.deployment.lacking import Lacks
+from pytest_vllm_guard.deployment.private_places import describe_moves
+from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.rehearsal.journal import Journal
 from pytest_vllm_guard.simulator.environment import count_variables
 
 
-def configure(command: ServeCommand, journal: Journal) -> Any:
+def configure(command: ServeCommand, gpu: GpuTarget, journal: Journal) -> Any:
     """Goes on without the flags and variables that vLLM rejects, which `check` has reported."""
     parser = vllm_serve.ServeParser()
     for name in [name for name in os.environ if name.startswith("VLLM_")]:
@@ -31,7 +33,16 @@ def configure(command: ServeCommand, journal: Journal) -> Any:
         os.environ.update(count_variables(journal.found.world_size))
         # vLLM would import itself again, to keep CUDA out of a process that is about to fork.
         registry._run_in_subprocess = lambda function: function()
+    elif obstacle := nodes.obstacle(options, gpu.count):
+        raise NotChecked(f"{obstacle}; add --guard-gpu=sim")
+    elif sentence := nodes.gather_here(options):
+        journal.leave_out(sentence)
     lacks = Lacks(options)
+    journal.add_gaps(lacks.doubts)
+    if lacks.withholds_remote_code:
+        journal.absent_packages["trust_remote_code"] = consent.NEEDS_REMOTE_CODE
+    if sentence := describe_moves(lacks.moved):
+        journal.leave_out(sentence)
     lacks.drop_tokenizer()
     has_processor = lacks.has_processor()
     if not (has_processor or journal.is_simulated):  # vLLM's own workers would look for it

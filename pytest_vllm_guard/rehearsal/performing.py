@@ -16,6 +16,7 @@ from pytest_vllm_guard.deployment.manifest import Failure
 from pytest_vllm_guard.deployment.screening import screen
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.hardware.kernel_downloads import explaining_shortages
+from pytest_vllm_guard.rehearsal import worker_errors
 from pytest_vllm_guard.rehearsal.errors import explain, is_of_dynamo
 from pytest_vllm_guard.rehearsal.journal import Journal, casts_doubt
 from pytest_vllm_guard.simulator.cluster import ignore_this_machines_memory
@@ -31,6 +32,8 @@ def _perform(
         log.start_afresh()
         runtime.allow_forks(True)
         ignore_this_machines_memory()
+    else:
+        worker_errors.listen_in_every_worker()
     journal.begin("import")
     from pytest_vllm_guard.rehearsal import (
         attention_audit,
@@ -42,8 +45,8 @@ def _perform(
     )
 
     journal.begin("configuration")
-    config = configuring.configure(command, journal)
-    journal.absent_packages = packages.absent_for(config)
+    config = configuring.configure(command, gpu, journal)
+    journal.absent_packages |= packages.absent_for(config)
     checkpoint.prepare(config, scratch, journal)
     found.checks = ["configuration", "start", *(["refusals"] if journal.is_simulated else [])]
     llm = starting.start(config, journal)
@@ -60,7 +63,7 @@ def _perform(
 
 
 def _note_error(error: Exception, journal: Journal) -> None:
-    explained = explain(error, journal.is_simulated)
+    explained = worker_errors.first() or explain(error, journal.is_simulated)
     print(explained.detail, file=sys.stderr)
     if is_of_dynamo(error) and journal.stage == "profile" and not journal.refusal:
         journal.begin("compile")

@@ -28,6 +28,13 @@ IMPORTS = {
     "pytest_vllm_guard.datatypes.cases": ("AttentionCase",),
     "pytest_vllm_guard.datatypes.engines": ("EngineSetup",),
     "pytest_vllm_guard.datatypes.errors": ("CheckFailed", "NotChecked", "Stalled", "StartFailed"),
+    "pytest_vllm_guard.kernels.mla": ("MlaCase",),
+    "pytest_vllm_guard.kernels.moe": ("MoeCase",),
+    "pytest_vllm_guard.kernels.recurrent": ("RecurrentCase",),
+    "pytest_vllm_guard.kernels.rms_norm": ("RmsNormCase",),
+    "pytest_vllm_guard.kernels.sampling": ("SamplingCase",),
+    "pytest_vllm_guard.kernels.sparse_index": ("SparseIndexCase",),
+    "pytest_vllm_guard.simulator": ("activate",),
 }
 
 

@@ -23,6 +23,7 @@ class CpuPlatform(Platform):  # type: ignore[misc]
     dist_backend = "gloo"
     simple_compile_backend = "eager"
 
+    check_if_supports_dtype = _answer()
     check_runner_kv_caches_multi_layer = _answer()
     import_kernels = _answer()
     manual_seed_all = _answer()
