@@ -42,6 +42,8 @@ class Diagnosis:
     def title(self) -> str:
         if self.fault and self.fault.kind == "exception":
             return "This exception came first, and it is of no family that we know"
+        if self.fault and self.fault.kind == "signal":
+            return "Something sent a signal to the engine alone, and the server died of that"
         return FAMILIES[self.family].title
 
     @property
@@ -63,10 +65,10 @@ class Diagnosis:
     @property
     def next_steps(self) -> list[str]:
         family, life = FAMILIES[self.family], self.life
-        is_starting = life is not None and life.has_begun and life.ready is None
-        line = self.fault.line.text if self.fault else ""
+        is_starting = bool(life and life.is_starting(self.error))
+        line = f"{self.fault.line.text} {self.error or ''}" if self.fault else ""
         steps, is_rehearsed = family.advice(self.version, line), family.is_rehearsed
-        if self.fault is None or self.status == Status.NOT_CHECKED:
+        if self.family == "unknown" and self.status == Status.NOT_CHECKED:
             steps = ["Give triage all that the server wrote, and the output of `dmesg -T` too."]
         elif self.fault.kind == "exception":
             steps, is_rehearsed = advice_on_an_exception(is_starting, self.version), is_starting
@@ -107,6 +109,8 @@ def diagnose(logs: Mapping[str, Iterable[bytes]], version: str | None = None) ->
     found.version = version or next(filter(None, seen), None)
     found.notes += [*notes, *doubts, *_about_starts(found), *_about_pods(found, lives)]
     found.notes += _about_deaths(found)
+    if life and life.dump and found.fault and found.fault.line is not life.dump:
+        found.notes.append(f"vLLM's watchdog fired at line {life.dump.number}: {life.dump.message}")
     return found
 
 
@@ -139,10 +143,19 @@ def _of_no_crash(lives: list[Life], unread: list[Line], doubts: list[str]) -> Di
         found.fault = fault_at("unknown", Weight.UNEXPLAINED, unread[0])
         found.notes.append("This traceback has no exception at its end. It may have been cut off.")
     elif found.life:
+        if wait := found.life.wait:
+            found.family = "hang_during_startup"
+            found.fault = fault_at(found.family, Weight.STALL, wait)
+        elif milestone := found.life.milestone:
+            found.fault = fault_at("unknown", Weight.WRAPPER, milestone)
         found.notes.append(
-            "The log ends during a start, with no fault. The server may still be starting, hang, "
-            "or have been killed. If it still runs, `py-spy dump` shows where each process is."
+            f"The log ends during a start{', as it waits for other processes' * bool(wait)}, with "
+            "no fault. The server may still be starting, hang, or have been killed. If it still "
+            "runs, `py-spy dump` shows where each process is."
         )
+    elif unwell := next(filter(None, (each.doubt for each in latest)), None):
+        found.fault = fault_at("unknown", Weight.UNEXPLAINED, unwell)
+        found.notes.append("Its last answer to /health was an error, and the log does not say why.")
     elif not (ready and ready.ready):
         found.notes.append(
             "They show no fault, and no server that came up. Is this all of the server's output?"
@@ -183,7 +196,10 @@ def _about_deaths(found: Diagnosis) -> Iterator[str]:
     if fault and fault.weight == Weight.WRAPPER and found.status == Status.FOUND:
         yield "This only passes on an earlier fault, which is further up or in another log."
     if fault and fault.kind == "death" and re.search(signs.IS_SIGKILL, fault.line.message):
-        yield "That is SIGKILL, which most often comes from the OOM killer."
+        if found.life and found.life.stop:
+            yield "That is SIGKILL after a request to stop, so its time to end probably ran out."
+        else:
+            yield "That is SIGKILL, which most often comes from the OOM killer."
     ranks = Counter(each.fault.rank for each in found.crashes if each.fault.rank is not None)
     if found.same_rank:
         yield (

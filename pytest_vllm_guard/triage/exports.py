@@ -13,18 +13,26 @@ import json
 import re
 from collections.abc import Callable, Iterator
 
+import yaml
+
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.core.files import MIB
 from pytest_vllm_guard.triage import lines
+from pytest_vllm_guard.triage.order import (
+    LEADING_TIME,
+    NUMBER,
+    is_newest_first,
+    moment,
+    turned_round,
+)
 from pytest_vllm_guard.triage.records import Record, has_a_message, records_in
 
 _LARGEST = 256 * MIB
-_SAMPLE_BYTES = 1 << 18
+_SAMPLE_BYTES = 1 << 20
 _DOCUMENT = re.compile(r'\s*(\[\s*){0,3}(\{|\[\s*\[)\s*"')
-_LEADING_TIME = re.compile(
-    r"(?:\[pod/\S+\] )?\[?(\d{4}-\d\d-\d\d[T ][\d:.,]+|[A-Z][a-z]{2} [ \d]\d [\d:.]+)"
-)
-_NUMBER = re.compile(r"\d{1,20}(?:\.\d{1,9})?")
+_YAML = re.compile(r"\s*---\r?\n\w+:\s")
+_EXCELS_HEADING = re.compile(r"\A\s*(sep=.\r?\n)?")
+_COLUMN = re.compile(r'[\w@.\[\]() /":-]{0,200}')
 _STARTS_A_LINE = re.compile(
     r"\([\w\s=]+pid=|(DEBUG|INFO|WARNING|ERROR|CRITICAL)\b|\s\sFile\s|Traceb"
 )
@@ -49,24 +57,27 @@ def as_a_log(blocks: Iterator[bytes], name: str) -> Iterator[bytes]:
             )
     try:
         yield mend(whole.decode(errors="replace")).encode(errors="replace")
-    except (csv.Error, RecursionError, ValueError) as error:
-        raise SetupError(f"{name} is an export that cannot be read ({error}); {_REMEDY}") from None
+    except (csv.Error, RecursionError, ValueError, yaml.YAMLError) as error:
+        why = str(error).partition("\n")[0]
+        raise SetupError(f"{name} is an export that cannot be read ({why}); {_REMEDY}") from None
 
 
 def _mender(sample: str) -> Callable[[str], str] | None:
     rows = [each.removesuffix("\r") for each in sample.lstrip().split("\n")]
     if _DOCUMENT.match(sample):
         return _of_json if _needs_holding(rows) else None
+    if _YAML.match(sample) and has_a_message(re.findall(r"(?m)^ *(\w+): ", sample)):
+        return _of_yaml
+    heading = _EXCELS_HEADING.sub("", sample).partition("\n")[0].removesuffix("\r")
     for delimiter in ",;\t":
-        names = rows[0].split(delimiter)
-        is_header = all(re.fullmatch(r'"?[\w@.\[\]() /-]{0,60}"?', each) for each in names)
-        if len(names) > 1 and is_header and has_a_message(names):
+        names = heading.split(delimiter)
+        if len(names) > 1 and all(map(_COLUMN.fullmatch, names)) and has_a_message(names):
             return lambda text: _of_csv(text, delimiter)
-    if _descends([found[1] for row in rows if (found := _LEADING_TIME.match(row))]):
-        return _reversed
+    if is_newest_first((found[1] for row in rows if (found := LEADING_TIME.match(row))), rows):
+        return turned_round
     width = max(map(len, rows))
     pairs = itertools.pairwise(rows)
-    cut = {_NUMBER.sub("", row) for row, rest in pairs if len(row) == width and _goes_on(row, rest)}
+    cut = {NUMBER.sub("", row) for row, rest in pairs if len(row) == width and _goes_on(row, rest)}
     if width in _WIDTHS and len(cut) > 1:
         return lambda text: _unwrapped(text, width)
     return None
@@ -81,7 +92,7 @@ def _needs_holding(rows: list[str]) -> bool:
         return not (_is_json(rows[0]) and any(map(str.strip, rows[1:])))
     if rows[0].startswith("[") or any(len(each) > 1 for each in each_row):
         return True
-    return _descends([record.time for each in each_row for record in each])
+    return _descend([record for each in each_row for record in each])
 
 
 def _is_json(text: str) -> bool:
@@ -101,17 +112,40 @@ def _of_json(text: str) -> str:
 
 def _of_csv(text: str, delimiter: str) -> str:
     csv.field_size_limit(_LARGEST)
-    rows = csv.DictReader(io.StringIO(text.lstrip(), newline=""), delimiter=delimiter)
+    rows = csv.DictReader(
+        io.StringIO(_EXCELS_HEADING.sub("", text), newline=""), delimiter=delimiter
+    )
     return _in_order(list(records_in(list(rows))))
+
+
+def _of_yaml(text: str) -> str:
+    """gcloud writes a document for each record. Only its scalars are read, so no alias expands."""
+    documents: list[dict[str, str]] = []
+    name = None
+    for event in yaml.parse(text, yaml.CSafeLoader):
+        if isinstance(event, yaml.DocumentStartEvent):
+            documents.append({})
+        if not isinstance(event, yaml.ScalarEvent):
+            name = None
+        elif name is None:
+            name = event.value
+        else:
+            documents[-1][name], name = event.value, None
+    return _in_order(list(records_in(documents)))
+
+
+def _descend(records: list[Record]) -> bool:
+    rows = [row for each in records for row in each.message.rstrip("\r\n").split("\n")]
+    return is_newest_first((each.time for each in records), rows)
 
 
 def _in_order(records: list[Record]) -> str:
     if not records:
         raise ValueError("no record of it has a field such as message, log or line")
-    if _descends([each.time for each in records]):  # then records of one time are backwards too
+    if _descend(records):  # then records of one time are backwards too
         records.reverse()
     if all(each.time for each in records):
-        records.sort(key=lambda each: _moment(each.time))
+        records.sort(key=lambda each: moment(each.time))
     return "".join(
         f"[pod/{'_'.join(record.pod.split())}] " * bool(record.pod) + f"{line}\n"
         for record in records
@@ -125,28 +159,13 @@ def _lines_of(record: Record) -> list[str]:
     return record.message.rstrip("\r\n").split("\n")
 
 
-def _moment(time: str) -> list[float]:
-    return [float(each) if "." in each else int(each) for each in _NUMBER.findall(time[:60])]
-
-
-def _descends(times: list[str]) -> bool:
-    pairs = list(itertools.pairwise(map(_moment, filter(None, times))))
-    return sum(a > b for a, b in pairs) > 3 * sum(a < b for a, b in pairs)
-
-
-def _reversed(text: str) -> str:
-    """A line with no time belongs to the one above it."""
-    entries = re.split(f"(?m)^(?={_LEADING_TIME.pattern.replace('?(', '?(?:')})", text + "\n")
-    return "".join(reversed(entries))
-
-
 def _goes_on(row: str, following: str) -> bool:
     is_boxed = row.endswith(lines.BOX)
     return (
         bool(following)
         and not is_boxed
         and following[:8] != row[:8]
-        and not (_STARTS_A_LINE.match(following) or _LEADING_TIME.match(following))
+        and not (_STARTS_A_LINE.match(following) or LEADING_TIME.match(following))
     )
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from packaging.version import Version
 
 from pytest_vllm_guard.core.toml import read_toml
+from pytest_vllm_guard.triage import stacks
 from pytest_vllm_guard.triage.faults import Weight
 from pytest_vllm_guard.triage.scanning import any_of
 from pytest_vllm_guard.triage.tracebacks import Raised
@@ -25,6 +26,9 @@ class Family:
     steps: list[Step]
     messages: list[str] = field(default_factory=list)
     hints: list[str] = field(default_factory=list)
+    refusals: list[str] = field(default_factory=list)
+    other_refusals: list[str] = field(default_factory=list)
+    start_exceptions: list[str] = field(default_factory=list)
     start_frames: list[str] = field(default_factory=list)
     serving_frames: list[str] = field(default_factory=list)
     exceptions: list[str] = field(default_factory=list)
@@ -32,6 +36,7 @@ class Family:
     kernel_hints: list[str] = field(default_factory=list)
     explains: list[str] = field(default_factory=list)
     is_symptom: bool = False
+    may_follow: bool = False
     ends_it: bool = False
     is_rehearsed: bool = False
     may_be_of_a_request: bool = False
@@ -57,7 +62,8 @@ def advice_on_an_exception(is_starting: bool, version: str | None) -> list[str]:
 
 
 def _suits(step: dict[str, str], line: str) -> bool:
-    return step.get("only", "") in line and not ("unless" in step and step["unless"] in line)
+    is_excepted = "unless" in step and re.search(step["unless"], line)
+    return bool(re.search(step.get("only", ""), line)) and not is_excepted
 
 
 def _for_release(steps: list[Step], version: str | None) -> list[str]:
@@ -103,12 +109,21 @@ def match_of_line(text: str) -> Match | None:
     return Match(family, Weight.HINT) if (family := family_by("hints", text)) else None
 
 
-def match_of_exception(raised: Raised, is_serving: bool) -> Match | None:
+def match_of_exception(raised: Raised, is_starting: bool | None) -> Match | None:
+    """Goes by the error's words, then by where it was raised. The stage is None if unknown."""
     if found := match_of_line(raised.message):
         return found
-    frames = "\n".join(f"{file} in {function}" for file, function in raised.frames)
-    family = family_by("exceptions", str(raised))
-    family = family or family_by("serving_frames" if is_serving else "start_frames", frames)
+    clues = []
+    if is_starting is not False and stacks.is_a_refusal(raised):
+        clues.append(("refusals", raised.where))
+    clues.append(("exceptions", str(raised)))
+    if is_starting is not False:
+        clues += [("start_exceptions", str(raised)), ("start_frames", raised.stack)]
+    if not is_starting:
+        clues.append(("serving_frames", raised.stack))
+    if is_starting is not False and stacks.is_a_refusal(raised):
+        clues.append(("other_refusals", f"{raised.message}\n{raised.statement}"))
+    family = next(filter(None, (family_by(*each) for each in clues)), None)
     return Match(family, Weight.HINT) if family else None
 
 

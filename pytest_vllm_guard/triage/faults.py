@@ -24,6 +24,8 @@ class Weight(enum.IntEnum):
     SUSPECT = enum.auto()
     """This is a request's exception just before the server's end."""
     STALL = enum.auto()
+    SEQUEL = enum.auto()
+    """This would be a cause by itself, but it often follows from the fault before it."""
     WRAPPER = enum.auto()
 
 
@@ -40,6 +42,8 @@ class Fault:
     where: str = ""
     vllms_frame: str = ""
     raised: Raised | None = None
+    was_survived: bool = False
+    """vLLM logged this error during a start, and nothing said that it was fatal."""
 
 
 def fault_at(

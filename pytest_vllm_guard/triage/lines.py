@@ -16,11 +16,15 @@ COLOUR = (
     r"|(?:#033|\\033|\\x1[bB]|\\u001[bB]|\^\[|␛|�)?\[\d{1,2}(?:;\d{1,3}){0,4}m"
 )
 BOX = ("│", "┃", "║")
+STAMP = r"\d\d-\d\d \d\d:\d\d:\d\d"
 
 _COLOUR = re.compile(COLOUR)
 _JSON_TEXT = re.compile(r'"(?:log|MESSAGE|message|msg|textPayload|line)":\s*"((?:[^"\\]|\\.)*)')
 _TAGS = re.compile(r"(?:\((?P<name>[\w:.-]+(?: rank=\d+)?) pid=(?P<pid>\d{1,9})[^()]*\) ?)+")
-_LEVEL = re.compile(r"\b(DEBUG|INFO|WARNING|ERROR|CRITICAL) [\d-]+ [\d:.,]+ \[?[^\s\]]+:\d+\] ?")
+_LEVEL = re.compile(
+    r"\b(DEBUG|INFO|WARNING|ERROR|CRITICAL) "
+    rf"(?:({STAMP})[\d.,]*|[\d-]+ [\d:.,]+) \[?[^\s\]]+:\d+\] ?"
+)
 # Other libraries' notices: NCCL's, glog's, Python's warnings, and the default form of `logging`.
 _ROUTINE = re.compile(
     r" NCCL INFO |^\[?[IW]\d{3,4} \d\d:|^\[[IW] |^\S+:\d+: \w*Warning: "
@@ -31,6 +35,7 @@ _TRANSPORTS = {
     "journald": r"(?:[A-Z][a-z]{2} [ \d]\d [\d:.]+|\d{4}-[\d-]+T\S+) "
     r"[\w.-]+ [\w.@/-]+(?:\[\d+\])?: ",
     "a timestamp": r"\[?\d{4}-\d\d-\d\d[T ][\d:.,]+(?:Z|[+-][\d:]+)?\]?[ \t]",
+    "Grafana's text": r"\d{10,19}\t",
     "containerd": r"std(?:out|err) [FP] ",
     "docker compose": r"([\w.-]+) +\| ",
     "logcli": r'\{(?:[^{}]*?\bpod="([^"]*)")?(?:[^{}]*="[^{}]*)?\} ',
@@ -56,6 +61,8 @@ class Line:
     level: str | None = None
     pod: str = ""
     """In a file of several pods or containers, this names the line's."""
+    stamp: str = ""
+    """This is vLLM's own time stamp, as `MM-DD HH:MM:SS`."""
 
     @property
     def is_routine(self) -> bool:
@@ -113,4 +120,5 @@ def _plain(text: str, file: str, number: int, pod: str) -> Line:
     process, pid = (tags[0]["name"], int(tags[0]["pid"])) if tags else (None, None)
     prefix = level or _TRANSPORT.match(text, tags[0].end() if tags else 0, _LONGEST_PREFIX)
     message = text[prefix.end() if prefix else 0 :].rstrip()
-    return Line(file, number, text.strip(), message, process, pid, level[1] if level else None, pod)
+    name, stamp = (level[1], level[2] or "") if level else (None, "")
+    return Line(file, number, text.strip(), message, process, pid, name, pod, stamp)

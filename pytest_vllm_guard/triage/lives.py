@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from pytest_vllm_guard.triage.faults import Fault, Weight
 from pytest_vllm_guard.triage.lines import Line
+from pytest_vllm_guard.triage.stacks import is_of_a_start
 from pytest_vllm_guard.triage.tracebacks import Raised
 
 
@@ -40,12 +43,34 @@ class Life:
     is_dead: bool = False
     has_ended: bool = False
     reports_since_fault: int = 0
-    waits: int = 0
-    """This counts the minutes for which a start has waited for its workers."""
+    latest_report: str = ""
+    """This is the time stamp of the newest report."""
+    doubt: Line | None = None
+    """With this line /health failed, and it has not answered well since."""
+    dump: Line | None = None
+    """With this line vLLM's watchdog fired."""
+    is_headless: bool = False
+    has_failed_to_start: bool = False
+    milestone: Line | None = None
+    """The start got this far."""
+    wait: Line | None = None
+    """After this line the start waited for other processes, and it has logged nothing since."""
+    waited: Counter[int | None] = field(default_factory=Counter)
+    """This has the seconds for which each process has waited since the last milestone."""
+    losses: Counter[str] = field(default_factory=Counter)
+    """This counts how often each rank has failed to reach the first."""
 
     @property
     def is_empty(self) -> bool:
         return not (self.has_begun or self.ready or self.processes or self.faults)
+
+    def is_starting(self, raised: Raised | None) -> bool | None:
+        """Says whether an error is of the start. It is None if the log does not show."""
+        if self.ready and not self.is_headless:
+            return False
+        if raised and (by_its_frames := is_of_a_start(raised)) is not None:
+            return by_its_frames
+        return True if self.has_failed_to_start or (self.has_begun and not self.ready) else None
 
     def add(self, fault: Fault) -> None:
         self.faults.setdefault((fault.family, fault.kind, fault.weight), fault)
@@ -54,8 +79,14 @@ class Life:
     def recover(self, lowest: Weight = Weight.CAUSE) -> None:
         """Forgets the faults of this weight and above, which the server has got over."""
         if not self.is_dead:
-            self.faults = {key: each for key, each in self.faults.items() if each.weight < lowest}
-            self.root, self.suspect, self.waits = self.root if self.faults else None, None, 0
+            self.forget(lambda fault: fault.weight >= lowest)
+            self.suspect = self.wait = None
+            self.waited.clear()
+
+    def forget(self, is_over: Callable[[Fault], bool]) -> None:
+        self.faults = {key: each for key, each in self.faults.items() if not is_over(each)}
+        if not any(each.raised is self.root for each in self.faults.values()):
+            self.root = None
 
     def of_kind(self, kind: str) -> Fault | None:
         return next((each for each in self.faults.values() if each.kind == kind), None)

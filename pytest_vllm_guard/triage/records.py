@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 # A field's name is compared without its case and punctuation. The first that is present counts.
 _MESSAGES = ["log", "message", "msg", "textpayload", "line", "body", "content", "text", "raw"]
-_MESSAGES += ["logmessage", "logentry", "logline"]
+_MESSAGES += ["logmessage", "logentry", "logline", "jsonpayloadmessage"]
 _TIMES = ["timestamp", "time", "ts", "date", "datetime", "realtimetimestamp", "timegenerated"]
 _TIMES += ["timeunixnano", "asctime"]
 _PODS = ["pod", "podname", "kubernetespodname", "k8spodname", "resourcelabelspodname"]
@@ -48,9 +48,9 @@ def records_in(value: Any, time: str = "", pod: str = "", levels: int = 0) -> It
             fields = {plain_name(str(name)): each for name, each in value.items()}
             time = next((str(fields[name]) for name in _TIMES if fields.get(name)), time)
             pod = _pod_in(fields, 3) or pod
-            texts = (_as_text(fields[name]) for name in _MESSAGES if name in fields)
-            if (text := next((each for each in texts if each is not None), None)) is not None:
-                yield Record(text, time, pod, value)
+            texts = [_as_text(fields[name]) for name in _MESSAGES if name in fields]
+            if any(each is not None for each in texts):
+                yield Record(next(filter(None, texts), ""), time, pod, value)
             else:
                 yield from records_in([*filter(_is_nested, value.values())], time, pod, levels + 1)
 

@@ -8,14 +8,14 @@ import re
 import shlex
 from typing import Any
 
-_ENUM = re.compile(r"<\w+\.\w+: ([^<>]+)>")
+_ENUM = re.compile(r"<(?P<type>\w+)\.(?P<name>\w+): (?P<value>[^<>]+)>")
 _LEFT_OUT = {"model", "model_tag", "subparser", "api_key", "hf_token", "host", "port", "config"}
 _LONGEST = 1 << 15
 
 
 def step_for(launch: str) -> str | None:
     try:
-        given = ast.parse(_ENUM.sub(r"\1", launch[:_LONGEST]), mode="eval").body
+        given = ast.parse(_ENUM.sub(_as_it_is_given, launch[:_LONGEST]), mode="eval").body
     except (MemoryError, RecursionError, SyntaxError, ValueError):
         return None
     if not isinstance(given, ast.Dict):
@@ -38,6 +38,12 @@ def step_for(launch: str) -> str | None:
         f"Reproduce it, and try a remedy, with no weights: `{command}`. Off the server's machine, "
         f"name its GPU with `--gpu CLASS`.{lacking}"
     )
+
+
+def _as_it_is_given(member: re.Match[str]) -> str:
+    """A flag takes a graph mode or a backend by its name, and any other member by its value."""
+    is_named = member["type"].endswith(("GraphMode", "Enum"))
+    return repr(member["name"]) if is_named else member["value"]
 
 
 def _flag(name: str) -> str:

@@ -1,11 +1,11 @@
-"""Follows one pod's log through each start and end of its server."""
+"""Follows one pod's log, and gives each error in it its weight."""
 
 from __future__ import annotations
 
 import re
 from collections import deque
 
-from pytest_vllm_guard.triage import signs, tracebacks
+from pytest_vllm_guard.triage import signs, stacks, tracebacks
 from pytest_vllm_guard.triage.families import (
     IN_A_SERVERS_LOG,
     Match,
@@ -17,62 +17,60 @@ from pytest_vllm_guard.triage.faults import Fault, Weight, fault_at
 from pytest_vllm_guard.triage.kernel_log import KernelLog
 from pytest_vllm_guard.triage.lines import Line
 from pytest_vllm_guard.triage.lives import Life
+from pytest_vllm_guard.triage.progress import Progress
 from pytest_vllm_guard.triage.tracebacks import Raised
 
-_ALWAYS = (
-    *(signs.VERSION, signs.LAUNCH, signs.READY, signs.NO_TOKENS, signs.END, signs.DEATH),
-    *(signs.ENDING, signs.STOP, *patterns("kernel", "kernel_hints")),
-)
+_ALWAYS = (signs.DEATH, signs.ENDING, signs.NEVER_BEGAN, *patterns("kernel", "kernel_hints"))
 _UNTIL_EXPLAINED = (
-    *(tracebacks.START, tracebacks.FRAME, signs.FATAL, signs.WAITS_FOR_WORKERS),
+    *(tracebacks.START, tracebacks.FRAME, tracebacks.CHAINS, signs.FATAL),
     *IN_A_SERVERS_LOG,
 )
 _ECHO = re.compile(signs.ECHO)
-_LOAD = re.compile(r"Running: (\d+) reqs|KV cache usage: ([\d.]+)")
 _SIGNALS = ("worker_sigfpe", "worker_segfault", "abort")
-_ENGINE_PROCESS = re.compile("EngineCore|Worker")
 _STACK_LINES = 12
 _MOST_PROCESSES = 4096
-_MOST_LIVES = 10_000
-_MOST_WAITS = 10
 
 
 class ServerLog:
     """Implements scanning's `Listener`."""
 
     def __init__(self, kernel: KernelLog, file: str, pod: str) -> None:
-        self._life = Life(file, pod)
-        self.lives = deque([self._life], _MOST_LIVES)
+        self._progress = Progress(file, pod)
         self._kernel = kernel
         self._tracebacks = tracebacks.Tracebacks()
         self._stack_of: Fault | None = None
         self._stack_lines = 0
         self._is_another_thread = False
 
+    @property
+    def lives(self) -> deque[Life]:
+        return self._progress.lives
+
     def wanted(self) -> tuple[str, ...] | None:
-        life = self._life
+        life = self._progress.life
         if self._tracebacks or self._stack_lines:
             return None
-        wanted: tuple[str, ...] = _ALWAYS
+        wanted = _ALWAYS + self._progress.wanted()
         decisive = life.decisive()
         is_explained = decisive and decisive.weight == Weight.CAUSE and life.root
         if life.has_ended or not (life.is_dead and is_explained):
             wanted += _UNTIL_EXPLAINED
         if not life.is_dead:
-            wanted += (signs.WRAPPER, signs.STATISTICS)
-            wanted += (signs.SERVED, signs.MILESTONE) * (not life.ready)
-        return wanted
+            wanted += (signs.WRAPPER,)
+        return wanted + (signs.AN_EXCEPTION,) * (not life.root and (life.is_dead or not life.ready))
 
     def meet(self, name: str, pid: int) -> None:
-        if len(processes := self._life.processes) < _MOST_PROCESSES:
+        if len(processes := self._progress.life.processes) < _MOST_PROCESSES:
             # A worker is given its rank's name only once it knows it.
             processes[pid] = max(name, processes.get(pid, ""), key=len)
 
     def hear(self, line: Line) -> None:
         self._follow_stack(line)
-        if raised := self._tracebacks.feed(line):
+        is_taken = False
+        for raised in self._tracebacks.feed(line):
             self._on_exception(raised)
-        if not (raised and raised.line is line) and not self._tracebacks.has(line):
+            is_taken |= raised.line is line
+        if not (is_taken or self._tracebacks.has(line)):
             self._on_message(line)
         if line.process and line.pid:
             self.meet(line.process, line.pid)
@@ -86,50 +84,97 @@ class ServerLog:
 
     def _on_message(self, line: Line) -> None:
         text = line.message
-        if line.level == "INFO" and text.startswith("Engine ") and signs.STATISTICS in text:
-            self._on_statistics(line)  # by far the commonest line that is wanted
+        if self._progress.take_report(line) or (line.level is None and self._kernel.take(line)):
             return
-        if line.level is None and self._kernel.take(line):
-            return
-        self._on_progress(line)
-        is_death = re.search(signs.DEATH, text)
+        self._progress.hear(line)
+        is_death = bool(re.search(signs.DEATH, text))
         if line.is_routine and not (is_death and text.startswith("[shutdown]")):
             return
-        is_fatal = is_death or re.search(signs.FATAL, text)
-        life, found = self._life, match_of_line(text)
-        is_named = found is not None and found.family.ends_it
-        is_ending = line.level is None and not is_named and re.search(signs.IS_ENDING, text)
-        if life.stop and life.ready and not (is_ending or is_named):
-            return  # processes that are told to stop often take one another's ends for faults
+        life, found = self._progress.life, match_of_line(text)
+        if line.level is None and re.search(signs.NEVER_BEGAN, text):
+            self._on_refused_command(found, line)
+        elif life.stop and life.ready:
+            self._after_the_stop(found, line, is_death)
+        else:
+            self._on_error(found, line, is_death)
+
+    def _on_refused_command(self, found: Match | None, line: Line) -> None:
+        life = self._progress.life
+        if life.ready or life.stop or life.is_dead:
+            life = self._progress.begin()
+        life.has_begun = life.is_dead = life.has_ended = True
+        family = found.family.name if found else "broken_install"
+        life.add(fault_at(family, Weight.CAUSE, line))
+
+    def _after_the_stop(self, found: Match | None, line: Line, is_death: bool) -> None:
+        """Processes that are told to stop often take one another's ends for faults."""
+        life, stop = self._progress.life, self._progress.life.stop
+        assert stop
+        if found and (found.family.ends_it or not _may_be_a_complaint(found)):
+            self._on_family(found, line)
+        elif _is_an_ending(line) and re.search(signs.CANCELLED, stop.message):
+            life.add(fault_at("killed_by_scheduler", Weight.SEQUEL, stop))
+        elif _is_an_ending(line):
+            self._on_end(fault_at("unknown", Weight.UNEXPLAINED, line, "death"))
+        elif (
+            is_death and line.process == "APIServer" and re.match(signs.ENGINES_STOP, stop.message)
+        ):
+            life.add(fault_at("unknown", Weight.UNEXPLAINED, stop, "signal"))
+
+    def _on_error(self, found: Match | None, line: Line, is_death: bool) -> None:
+        life, text = self._progress.life, line.message
+        is_fatal = is_death or bool(re.search(signs.FATAL, text))
         if is_fatal and life.has_ended and (not is_death or life.of_kind("death")):
-            life = self._begin()  # this is the next crash, and the log lacks the start before it
-        life.is_dead |= bool(is_fatal)
+            life = self._progress.begin()  # this is the next crash, and the log lacks its start
+        life.is_dead |= is_fatal
         if found and (life.is_dead or not (life.ready and found.family.may_be_of_a_request)):
             self._on_family(found, line)
-        if is_death or is_ending:
+        if is_death or (_is_an_ending(line) and not (found and found.family.ends_it)):
             weight = Weight.ABORT if re.search(r"code:? (-6|134)\b", text) else Weight.UNEXPLAINED
             weight = Weight.WRAPPER if life.is_dead and not is_death else weight
             self._on_end(fault_at("unknown", weight, line, "death"))
         elif is_fatal or line.level == "CRITICAL" or re.search(signs.WRAPPER, text):
+            life.has_failed_to_start |= bool(re.search(signs.FAILED_START, text))
             self._on_end(fault_at("unknown", Weight.WRAPPER, line))
+        elif (alone := tracebacks.without_a_traceback(line)) and not _ECHO.search(alone.message):
+            life.suspect = alone
+            if life.is_dead:
+                self._blame_the_suspect()
 
     def _on_end(self, fault: Fault) -> None:
-        life, suspect = self._life, self._life.suspect
-        life.is_dead, life.suspect = True, None
-        if suspect and not life.root and fault.kind != "death":
-            self._on_engines_exception(suspect, Weight.SUSPECT)
+        life = self._progress.life
+        life.is_dead = True
+        if fault.kind != "death":
+            self._blame_the_suspect()
+        elif life.suspect and not life.ready and re.search(r"code:? 1\b", fault.line.message):
+            self._blame_the_suspect(Weight.CAUSE)  # the process said why, and then exited
+        life.suspect = None
         life.add(fault)
 
+    def _blame_the_suspect(self, lightest: Weight = Weight.SUSPECT) -> None:
+        life = self._progress.life
+        suspect, life.suspect = life.suspect, None
+        if suspect and not life.root:
+            self._on_engines_exception(suspect, lightest)
+
     def _on_family(self, found: Match, line: Line, raised: Raised | None = None) -> None:
-        life = self._life
+        life = self._progress.life
         if found.family.name in _SIGNALS and life.is_dead and life.root:
             return  # a process that is being torn down often crashes
-        fault = fault_at(found.family.name, found.weight, line, raised=raised)
-        life.add(fault)
+        weight = Weight.SEQUEL if _is_a_sequel(life, found, raised) else found.weight
+        fault = fault_at(found.family.name, weight, line, raised=raised)
+        self._add(fault)
         life.is_dead |= found.family.ends_it
         if "Fatal Python error" in line.message:
             self._stack_of, self._stack_lines = fault, _STACK_LINES
             self._is_another_thread = False
+
+    def _add(self, fault: Fault) -> None:
+        life = self._progress.life
+        is_fatal = life.is_dead or (fault.raised and stacks.has_ended_its_process(fault.raised))
+        is_logged = fault.line.level == "ERROR" and fault.weight != Weight.CAUSE
+        fault.was_survived = is_logged and not (is_fatal or life.ready)
+        life.add(fault)
 
     def _follow_stack(self, line: Line) -> None:
         """faulthandler lists each thread, with its innermost frame first."""
@@ -147,132 +192,89 @@ class ServerLog:
                 self._stack_lines = 0 if stack.vllms_frame else _STACK_LINES
 
     def _on_exception(self, raised: Raised) -> None:
-        life = self._life
+        life, found = self._progress.life, match_of_line(raised.message)
+        is_echo = not found and bool(_ECHO.search(raised.message))
         if raised.message.startswith("KeyboardInterrupt"):
-            self._on_stop(raised.line, raised)
-        elif life.stop:
-            return
-        elif _ECHO.search(raised.message) and not match_of_line(raised.message):
+            self._progress.on_stop(raised.line, raised)
+        elif raised.is_harmless:
+            if found and found.weight == Weight.CAUSE and life.is_dead:
+                self._on_family(found, raised.line, raised)
+        elif _is_of_a_later_start(life, raised, is_echo):
+            self._progress.begin().has_begun = True
+            self._on_exception(raised)
+        elif life.stop and not (life.ready and _is_a_fault_after_a_stop(raised, found, is_echo)):
+            if is_echo and life.ready:
+                self._on_message(raised.line)
+        elif is_echo:
             life.echo = life.echo or raised
             self._on_message(raised.line)
-            if _is_the_engines(raised) or _has_ended_its_process(raised):
+            if stacks.is_the_engines(raised) or stacks.has_ended_its_process(raised):
                 self._on_end(fault_at("unknown", Weight.WRAPPER, raised.line, raised=raised))
-        elif life.is_dead or not life.ready or not _is_a_requests(raised):
+        elif life.is_dead or not life.ready or not stacks.is_a_requests(raised):
+            life.forget(lambda earlier: _is_outdone(earlier, raised))
             self._on_engines_exception(raised)
-            life.is_dead |= _has_ended_its_process(raised)
-        elif (found := match_of_line(raised.message)) and not found.family.may_be_of_a_request:
+            life.is_dead |= stacks.has_ended_its_process(raised)
+        elif found and not found.family.may_be_of_a_request:
             self._on_family(found, raised.line, raised)
         else:  # a running API server logs tracebacks for bad requests, and carries on
             life.suspect = raised
 
     def _on_engines_exception(self, raised: Raised, lightest: Weight = Weight.CAUSE) -> None:
-        life = self._life
-        is_in_a_step = any(function in signs.SERVING_LOOPS for _, function in raised.frames)
-        if found := match_of_exception(raised, is_serving=is_in_a_step or life.ready is not None):
+        life = self._progress.life
+        if found := match_of_exception(raised, life.is_starting(raised)):
             self._on_family(found._replace(weight=max(found.weight, lightest)), raised.line, raised)
         else:
             weight = max(Weight.UNEXPLAINED, lightest)
-            life.add(fault_at("unknown", weight, raised.line, "exception", raised))
+            self._add(fault_at("unknown", weight, raised.line, "exception", raised))
         life.root = life.root or (raised if lightest == Weight.CAUSE else None)
 
-    def _on_stop(self, line: Line, raised: Raised | None = None) -> None:
-        life = self._life
-        if life.ready is None and (life.has_begun or raised):
-            life.add(fault_at("stopped_during_startup", Weight.UNEXPLAINED, line, raised=raised))
-        elif life.ready:  # it was alive until now
-            life.recover(Weight.HINT)
-        if not life.is_dead:
-            life.stop = life.stop or line
 
-    def _on_progress(self, line: Line) -> None:
-        text, life = line.message, self._life
-        if (version := re.search(signs.VERSION, text)) or re.match(signs.LAUNCH, text):
-            self._on_start(line, version[1] if version else None)
-        elif signs.READY in text:
-            life = self._begin() if life.has_ended or life.stop else life
-            life.recover()
-            life.ready = line
-        elif re.search(signs.STOP, text) and (line.level != "INFO" or not re.search("['\"]", text)):
-            self._on_stop(line)
-        elif re.search(signs.END, text):
-            life.has_ended = life.is_dead
-        elif signs.WAITS_FOR_WORKERS in text:
-            self._on_wait(line)
-        elif signs.STATISTICS in text:
-            self._on_statistics(line)
-        elif life.ready is None and re.search(signs.SERVED, text):
-            self._on_service(line)
-        elif life.ready is None and re.match(signs.MILESTONE, text):
-            life.recover()
-
-    def _on_start(self, line: Line, version: str | None) -> None:
-        life = self._life
-        if line.level != "ERROR":  # a dying engine also dumps its version
-            # An engine logs its own version midway, perhaps after an error that was handled.
-            has_a_cause = any(each.weight == Weight.CAUSE for each in life.faults.values())
-            is_again = life.launch is not None and (version is None or bool(life.faults))
-            is_new = signs.ENGINES_START not in line.message and (has_a_cause or is_again)
-            if life.ready or life.stop or life.is_dead or is_new:
-                life = self._begin()
-            life.has_begun = True
-            life.launch = life.launch if version else line.message.partition(": ")[2]
-        life.version = version or life.version
-
-    def _on_wait(self, line: Line) -> None:
-        life = self._life
-        if life.ready:
-            life.stalls.setdefault("", fault_at("silent_stall", Weight.STALL, line))
-            return
-        life.waits += 1  # workers are silent while they load and compile
-        if life.waits >= _MOST_WAITS:
-            life.add(fault_at("hang_during_startup", Weight.STALL, line))
-
-    def _on_service(self, line: Line) -> None:
-        if self._life.ready is None:
-            self._life.recover(Weight.HINT)
-            self._life.ready = line
-
-    def _on_statistics(self, line: Line) -> None:
-        life, engine = self._life, line.message.partition("Avg")[0]
-        self._on_service(line)
-        life.stalls.pop("", None)
-        load = [running or usage for running, usage in _LOAD.findall(line.message)]
-        earlier, life.loads[engine] = life.loads.get(engine), load
-        if not re.search(signs.NO_TOKENS, line.message):
-            life.stalls.pop(engine, None)
-            life.prefills.pop(engine, None)
-            life.suspect = None
-            life.reports_since_fault += 1
-            if life.reports_since_fault > 2:  # two reports may count older tokens
-                life.recover()
-            return
-        # Chunks of a prefill count no tokens, but take blocks. Any other request would decode.
-        if life.stop or (load[:1] == ["1"] and load != earlier):
-            life.prefills[engine] = line
-        else:
-            life.stalls.setdefault(engine, fault_at("silent_stall", Weight.STALL, line))
-
-    def _begin(self) -> Life:
-        self._life = Life(self._life.file, self._life.pod, self._life.version)
-        self.lives.append(self._life)
-        return self._life
+def _is_an_ending(line: Line) -> bool:
+    return line.level is None and bool(re.search(signs.IS_ENDING, line.message))
 
 
-def _has_ended_its_process(raised: Raised) -> bool:
-    """Python prints an uncaught error with no level, from the program's first frame on."""
-    if any(function in signs.ENGINE_LOOPS for _, function in raised.frames):
-        return True
-    file, function = raised.frames[0] if raised.frames else ("", "")
-    is_a_program = file.startswith(("/", "vllm/entrypoints/")) and function == "<module>"
-    return raised.line.level is None and (is_a_program or function == "_run_module_as_main")
+def _may_be_a_complaint(found: Match) -> bool:
+    family = found.family
+    return family.is_symptom or family.may_be_of_a_request or family.name == "distributed_failure"
 
 
-def _is_the_engines(raised: Raised) -> bool:
-    return bool(_ENGINE_PROCESS.match(raised.line.process or ""))
+def _is_a_fault_after_a_stop(raised: Raised, found: Match | None, is_echo: bool) -> bool:
+    if found and not found.family.may_be_of_a_request:
+        return not _may_be_a_complaint(found)
+    is_a_complaint = is_echo or stacks.is_a_requests(raised) or stacks.is_of_a_teardown(raised)
+    return stacks.is_vllms(raised) and not is_a_complaint
 
 
-def _is_a_requests(raised: Raised) -> bool:
-    if _is_the_engines(raised) or _has_ended_its_process(raised):
+def _is_of_a_later_start(life: Life, raised: Raised, is_echo: bool) -> bool:
+    """A start that dies at an import, or in its parser, has logged nothing before."""
+    if not (life.ready or life.stop) or not stacks.has_ended_its_process(raised):
         return False
-    is_in_a_handler = any(file.startswith(signs.REQUEST_FILES) for file, _ in raised.frames)
-    return is_in_a_handler or (raised.line.process or "").lower().startswith("apiserver")
+    if is_echo or raised.line.pid in life.processes:  # a server's exit passes its start's frames
+        return False
+    return stacks.is_vllms(raised) and bool(stacks.is_of_a_start(raised))
+
+
+def _is_outdone(earlier: Fault, raised: Raised) -> bool:
+    """A fatal error replaces those that the start survived, and a worker's the scheduler's."""
+    if earlier.family == "scheduler_state" and (earlier.process or "").startswith("EngineCore"):
+        return stacks.is_of_a_workers_step(raised)
+    is_fatal = stacks.has_ended_its_process(raised) and not re.search(
+        signs.SEE_ABOVE, raised.message
+    )
+    return is_fatal and earlier.was_survived and earlier.line.number < raised.chain
+
+
+def _is_a_sequel(life: Life, found: Match, raised: Raised | None) -> bool:
+    """Once a process has failed, the others trip over what it left undone."""
+    earlier = life.decisive()
+    if not earlier or earlier.weight >= Weight.SEQUEL or earlier.was_survived:
+        return False
+    if found.family.may_follow and found.family.ends_it:
+        return life.is_dead or earlier.weight == Weight.STALL
+    if not life.is_dead or earlier.family != "unknown" or earlier.weight > Weight.UNEXPLAINED:
+        return False
+    if raised and earlier.raised:
+        return raised.chain != earlier.raised.chain and (
+            found.family.may_follow or found.weight == Weight.HINT
+        )
+    return found.family.may_follow

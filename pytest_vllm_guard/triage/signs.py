@@ -3,23 +3,69 @@
 Each pattern suits both RE2 and Python. Those that name a cause are in families.toml.
 """
 
-VERSION = r"(?:vLLM (?:API )?server version |LLM engine \(v|  version )(\d{1,9}\.\d{1,9}\.\d{1,9})"
+VERSION = (
+    r"(?:vLLM (?:API )?server version |LLM engine \(v|Launching vLLM \(v|  version )"
+    r"(\d{1,9}\.\d{1,9}\.\d{1,9})"
+)
+HEADLESS = r"Launching vLLM \(v\S+ headless|Launching \d+ data parallel engine.s. in headless mode"
 LAUNCH = r"non-default args: |args: Namespace\("
+IMPORTED = r"Automatically detected platform"
+"""Older releases log this first, as does each process that they spawn."""
+NEVER_BEGAN = (
+    r"(?:vllm|serve|\.py): error: |(?:vllm|python[\d.]*): (?:command )?not found"
+    r"|python[\d.]*: (?:No module named|Error while finding module|can.t open file)"
+    r"|exec (?:format error|failed)|executable file not found"
+)
+"""A shell, the interpreter or the parser refused the command."""
 ENGINES_START = "LLM engine (v"
-MILESTONE = r"Starting to load model|Model loading took|GPU KV cache size|init engine \(profile"
-READY = "Application startup complete"
-SERVED = r"POST /\S+ HTTP/1.1\S* 200"
-STATISTICS = r"Avg prompt throughput: "
-NO_TOKENS = STATISTICS + r"0\.0 tokens/s, Avg generation throughput: 0\.0 tokens/s, Running: [1-9]"
-WAITS_FOR_WORKERS = "No available shared memory broadcast block found in"
+ENGINE_IS_UP = r"init engine \(profile|Graph capturing finished"
+MILESTONE = (
+    r"Starting to load model|Loading weights took|Model loading took|torch\.compile t(?:akes|ook)"
+    rf"|GPU KV cache size|{ENGINE_IS_UP}"
+)
+# The second form of each of these is the Rust front end's.
+READY = r"Application startup complete|(?:OpenAI|gRPC) server is ready to accept requests"
+SERVED = (
+    r"POST /\S+ HTTP/1.1\S* 200|http request method=POST path=\S+ version=\S+ status=200"
+    r"|Processed prompts: 100%"
+)
+STATISTICS = r"Avg prompt t(?:hrough)?put: "
+NO_TOKENS = (
+    STATISTICS + r"0\.0 tok(?:en)?s/s, Avg generation t(?:hrough)?put: 0\.0 tok(?:en)?s/s, "
+    r"(?:Reqs )?Running: [1-9]"
+)
+UNWELL = r"GET /health HTTP/1.1\S* 5|path=/health version=\S+ status=5"
+WELL = r"GET /health HTTP/1.1\S* 200|path=/health version=\S+ status=200"
+WATCHDOG = r"\[Watchdog\](?:Dumped stack to .* due to feed timeout|Failed to dump stack)"
+"""vLLM also dumps its stacks when it is told to stop."""
+LOST_ITS_HEAD = r"maybe TCPStore server has shut down too early"
 
+WAITS_FOR_WORKERS = "No available shared memory broadcast block found in"
+WAITS = {
+    WAITS_FOR_WORKERS: 60,
+    r"Waiting for creating a placement group": 60,
+    r"Waiting for READY message from DP Coordinator": 10,
+    r"Waiting for \d+ local, \d+ remote core engine proc.s. to connect": 10,
+    r"\[c10d\] (?:The client socket has|TCP client failed|waitForInput)": 60,
+    r"vLLM is using nccl==|Found nccl from |world_size=\d+ rank=\d+ local_rank=": 0,
+    r"(?:generating|reading) GPU P2P access cache": 0,
+}
+"""A start waits for other processes after these lines. Each stands for about so many seconds."""
+NOTICE = r"INFO \d\d-\d\d "
+
+ENGINES_STOP = r"\[shutdown\] EngineCore: trigger received signal="
+CANCELLED = r"CANCELLED AT \S+ \*\*\*"
 STOP = (
-    r"API server: shutdown triggered|Shutting down FastAPI HTTP server|trigger received signal="
-    r"|KeyboardInterrupt|CANCELLED AT \S+ \*\*\*"
+    r"(?:\[shutdown\] )?API server: shutdown triggered|Shutting down FastAPI HTTP server"
+    rf"|received shutdown signal \(|Received KeyboardInterrupt|{ENGINES_STOP}|{CANCELLED}"
+    r"|KeyboardInterrupt(?::|\s*$|\r|\n|\\n)"
 )
 """Somebody has asked the server to stop."""
 END = r"INFO: +Shutting down"
 
+AN_EXCEPTION = r"(?:Error|Exception): "
+SEE_ABOVE = r"[Cc]heck the logs"
+FAILED_START = r"failed to start|initialization failed|Application startup failed"
 FATAL = (
     r"EngineCore (?:encountered a fatal error|hit an exception|output handler hit an error)"
     r"|WorkerProc (?:hit an exception|failed)|EngineCore failed to start"
@@ -28,22 +74,24 @@ FATAL = (
 )
 DEATH = (
     r"died unexpectedly|died(?:,| with) exit code|Engine process \(pid \d+\) died"
-    r"|engine core exited unexpectedly"
+    r"|engine core exited unexpectedly|headless engine exited|ActorDiedError: "
 )
 WRAPPER = (
     r"EngineDeadError|output_handler failed|Engine core initialization failed"
     r"|WorkerProc initialization failed|Engine process failed to start|[Gg]ot fatal signal from"
     r"|Engine is already dead|[Ee]ngine has failed, terminating"
     r"|Engine loop (?:has died|is not running)|Background loop has errored|CRITICAL \d"
+    r"|Frontend process failed during|received ENGINE_CORE_DEAD|became permanently unhealthy"
+    r"|engine core reported fatal failure|server shut down unexpectedly"
 )
 ENDING = (
-    r"\b[Kk]illed\b|exited with (?:exit )?code [1-9]|[Ee]xit [Cc]ode: +[1-9]"
+    r"\b[Kk]illed\b|[Ee]xited with (?:exit )?code [1-9]|[Ee]xit [Cc]ode: +[1-9]"
     r"|Main process exited, code=|Illegal instruction|Fatal Python error"
 )
 """A shell or a supervisor may report a process's end with these words. `IS_ENDING` decides."""
 IS_ENDING = (
     r"^\s*Killed\s*$|\b\d+ Killed\b|^(?:\[\d+\][\s+-]+\d* ?|zsh: )[Kk]illed\b|task \d+: Killed"
-    r"|exited with (?:exit )?code (?!13[0]|143)[1-9]|^\s*Exit Code: +(?!130|143)[1-9]"
+    r"|[Ee]xited with (?:exit )?code (?!13[0]|143)[1-9]|^\s*Exit Code: +(?!130|143)[1-9]"
     r"|Main process exited, code=(?!killed, status=(?:15|2)/|exited, status=(?:0|130|143)\b)"
     r"|Illegal instruction|Fatal Python error"
 )
@@ -52,14 +100,7 @@ IS_SIGKILL = r"code:? (?:-9|137)\b|\b[Kk]illed\b(?!, status)|status=9/|Exit Code
 ECHO = (
     f"{WRAPPER}|^(?:TimeoutError$|SystemExit|CancelledError|EOFError|BrokenPipeError|ZMQError"
     r"|ExceptionGroup|BaseExceptionGroup)|: cancelled$|Executor failed|Worker failed with error"
-    r"|Connection (?:closed|reset) by peer"
+    r"|Connection (?:closed|reset) by peer|Worker failed to initialize|One or more workers failed"
+    rf"|Event loop (?:is closed|stopped)|Socket operation on non-socket|{DEATH}"
 )
 """The other processes raise these errors once one of them has died."""
-
-ENGINE_LOOPS = {
-    *("run_engine_core", "run_busy_loop", "worker_busy_loop", "worker_main"),
-    *("run_mp_engine", "run_engine_loop", "engine_step", "_run_worker_process"),
-}
-"""An exception that passes one of these functions has ended the engine."""
-SERVING_LOOPS = {"run_busy_loop", "run_engine_loop", "process_input_sockets"}
-REQUEST_FILES = ("starlette/", "fastapi/", "uvicorn/protocols/", "vllm/entrypoints/")
