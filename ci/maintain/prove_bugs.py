@@ -84,7 +84,8 @@ class Observations:
             for (suite, gpu, in_kernel, is_rehearsed), group in groups.items():
                 chosen = " or ".join(f"test_{bug.id}" for bug in group)
                 # Skip emulation unless the bug needs it, or another kernel bug could fail the test.
-                options = ["-m", gpu, "-k", chosen, *([] if in_kernel else ["--guard-emulate=0"])]
+                options = ["-m", gpu, "-k", chosen]
+                options += [] if in_kernel or is_rehearsed else ["--guard-emulate=0"]
                 options += ["--guard-tier=full"] * is_rehearsed
                 kind = "rehearsed" if is_rehearsed else f"{in_kernel:d}"
                 record = self._folder / f"{stack}-{gpu}-{Path(suite).parent}-{kind}.json"
