@@ -21,7 +21,7 @@ _CONNECTOR = re.compile(r"\w+_transfer_config")
 _PATH_OF_A_CONNECTOR = re.compile(r"(.*[_.])?(dirs?|paths?|root|folder)(?<!module_path)")
 _OUTPUT = re.compile(r"\w*(dump|profiler|output|save|storage|log)_(dir|path)")
 _SEGMENT = re.compile(r"\w*shm\w*_name")
-_DRAWN = re.compile(r"[0-9a-f]{32}")  # as in the default name of a segment
+_DRAWN = re.compile(r"vllm_mm_\S{22}")  # vLLM's own name for a segment, which is new each time
 _ENDPOINT = re.compile(r"otlp_traces_endpoint|kv_events_config|ec_events_config")
 _ADDRESS = re.compile(r"(?P<scheme>\w+://)?(?P<host>[^/]+)(?P<rest>/.*)?")
 

@@ -15,12 +15,11 @@ from pytest_vllm_guard.deployment import consent, nodes, vllm_serve
 from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.deployment.lacking import Lacks
 from pytest_vllm_guard.deployment.private_places import describe_moves
-from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.rehearsal.journal import Journal
 from pytest_vllm_guard.simulator.environment import count_variables
 
 
-def configure(command: ServeCommand, gpu: GpuTarget, journal: Journal) -> Any:
+def configure(command: ServeCommand, journal: Journal, real_gpus: int = 1) -> Any:
     """Goes on without the flags and variables that vLLM rejects, which `check` has reported."""
     parser = vllm_serve.ServeParser()
     for name in [name for name in os.environ if name.startswith("VLLM_")]:
@@ -33,7 +32,7 @@ def configure(command: ServeCommand, gpu: GpuTarget, journal: Journal) -> Any:
         os.environ.update(count_variables(journal.found.world_size))
         # vLLM would import itself again, to keep CUDA out of a process that is about to fork.
         registry._run_in_subprocess = lambda function: function()
-    elif obstacle := nodes.obstacle(options, gpu.count):
+    elif obstacle := nodes.obstacle(options, real_gpus):
         raise NotChecked(f"{obstacle}; add --guard-gpu=sim")
     elif sentence := nodes.gather_here(options):
         journal.leave_out(sentence)

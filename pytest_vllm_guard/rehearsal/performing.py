@@ -45,7 +45,7 @@ def _perform(
     )
 
     journal.begin("configuration")
-    config = configuring.configure(command, gpu, journal)
+    config = configuring.configure(command, journal, gpu.count)
     journal.absent_packages |= packages.absent_for(config)
     checkpoint.prepare(config, scratch, journal)
     found.checks = ["configuration", "start", *(["refusals"] if journal.is_simulated else [])]
