@@ -90,6 +90,22 @@ def test_a_commands_exit_code_is_kept(words, status, monkeypatch, tmp_path):
     assert main([*words.split(), *reports * (".record" in words)]) == status
 
 
+@pytest.mark.parametrize(
+    ("words", "status"),
+    [
+        ("report rehearsal.record.json", 0),
+        ("report failed_rehearsal.record.json", 1),
+        ("report measure.record.json", 0),
+        ("compare rehearsal.record.json rehearsal.record.json", 0),
+        ("compare rehearsal.record.json failed_rehearsal.record.json", 1),
+        ("compare ../82081ea/check.record.json rehearsal.record.json", 3),
+    ],
+)
+def test_records_of_rehearsals_and_measurements_keep_their_verdicts(words, status, monkeypatch):
+    monkeypatch.chdir(RELEASES / "4ad5dd3")
+    assert main(words.split()) == status
+
+
 def test_an_unfinished_run_still_exits_with_3(tmp_path):
     whole = RELEASES / "82081ea/kernel.record.json"
     cut_short = tmp_path / "cut.json"
