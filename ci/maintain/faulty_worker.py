@@ -6,6 +6,7 @@ The file is read at each step, so one server can show every fault in turn.
 from __future__ import annotations
 
 import json
+import math
 import os
 import time
 from pathlib import Path
@@ -34,6 +35,8 @@ def _shifting(_model: Any, arguments: Any, options: Any) -> Any:
 
 def _scaling(call: Any, _: Any, arguments: Any, options: Any) -> Any:
     scale = fault.get("scale", fault.get("scale_in_batches", 1) if _requests_in_the_step > 1 else 1)
+    if fault.get("nan"):
+        scale = math.nan
     return call(*arguments, **options | {"softmax_scale": options["softmax_scale"] * scale})
 
 

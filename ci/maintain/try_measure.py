@@ -118,7 +118,8 @@ class Trial:
         self._fault.write_text("{}")
         worker = ["--worker-cls=ci.maintain.faulty_worker.FaultyWorker"] * is_faulty
         words = [*SERVE, "--distributed-executor-backend=uni", *worker]
-        server = Server(words, self._variables | {"PLANTED_FAULT": str(self._fault)}, False)
+        variables = os.environ | self._variables | {"PLANTED_FAULT": str(self._fault)}
+        server = Server(words, variables, False)
         try:
             server.await_ready(600)
             yield server.url

@@ -4,29 +4,39 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import os
 import signal
 import time
-from collections.abc import Callable, Iterator, Sequence
+import uuid
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from pytest_vllm_guard.cli import arguments
 from pytest_vllm_guard.cli.parser import Parser
 from pytest_vllm_guard.core import numbers
-from pytest_vllm_guard.core.errors import CheckFailed, NotChecked, SetupError
+from pytest_vllm_guard.core.errors import CheckFailed, NotChecked, SetupError, Status
 from pytest_vllm_guard.core.text import say
 from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.live import addresses
 from pytest_vllm_guard.live.client import PROBE_SECONDS, ServerClient
+from pytest_vllm_guard.live.measuring.answers import MOST_SCORED
 from pytest_vllm_guard.live.measuring.prompts import read_prompts
 from pytest_vllm_guard.live.measuring.stages import SHORTEST, STAGES, Measuring, Wishes
+from pytest_vllm_guard.live.measuring.traffic import Traffic
+from pytest_vllm_guard.live.measuring.turns import take_turns
 from pytest_vllm_guard.report import terminal
+from pytest_vllm_guard.report.comparison import compare
+from pytest_vllm_guard.report.files import ReportFiles
+from pytest_vllm_guard.report.measured import soundness
 from pytest_vllm_guard.report.measured.results import result_of_stage
 from pytest_vllm_guard.report.record import RunRecord
-from pytest_vllm_guard.report.verdict import judge_run
+from pytest_vllm_guard.report.verdict import Verdict, judge_run
 
 _MOST_TOKENS = 1 << 18
 _MOST_AT_ONCE = 256
 _MOST_LEVELS = 8
+_OLD_KEY = "VLLM_GUARD_OLD_API_KEY"
+_Records = list[tuple[Path, RunRecord]]
 
 
 def _tokens_from(lowest: int) -> Callable[[str], int]:
@@ -47,19 +57,36 @@ def _levels(text: str) -> list[int]:
     return levels
 
 
+def _add_options_of_addresses(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("url", metavar="URL", help="such as http://127.0.0.1:8000")
+    add("--assume-idle", action="store_true", help="go on if /metrics does not show the traffic")
+    add("--allow-busy", action="store_true", help="put the load on a server that has other traffic")
+    addresses.add_key_option(parser)
+    add(
+        "--old",
+        metavar="URL",
+        help=f"measure this server too, in turns, and compare; {_OLD_KEY} may have its own key",
+    )
+    add("--old-json", type=Path, metavar="PATH", help="write the old server's record to this file")
+    arguments.add_limits(parser)
+
+
 def _parser(starts: bool) -> argparse.ArgumentParser:
     usage = "%(prog)s (URL | --start (FILE | -- vllm serve MODEL ...)) --json PATH [options]"
     parser = Parser("vllm-guard measure", usage, __doc__, addresses.EPILOG, allow_abbrev=False)
     add = parser.add_argument
     if starts:
         arguments.add_deployment_options(parser)
+        parser.set_defaults(old_json=None, allow_busy=False, assume_idle=True)
     else:
-        add("url", metavar="URL", help="such as http://127.0.0.1:8000")
+        _add_options_of_addresses(parser)
     add("--json", type=Path, required=True, metavar="PATH", help="write the record to this file")
     add("--start", action="store_true", help="start this deployment on loopback, with its weights")
     add("--prompts", type=Path, metavar="JSONL", help="also measure these; no record holds them")
     for name, lowest, default, meaning in (
         ("--longest", SHORTEST, 32768, "of the longest prompt, with its continuation"),
+        ("--scored-tokens", 1, MOST_SCORED, "of prompts whose log-probabilities are asked at once"),
         ("--input-tokens", 1, 512, "of a timed prompt"),
         ("--output-tokens", 2, 128, "of a timed reply"),
     ):
@@ -83,14 +110,7 @@ def _parser(starts: bool) -> argparse.ArgumentParser:
 
 
 def main(words: list[str]) -> int:
-    command = None
-    if "--start" in words:
-        options, files, command = arguments.parse_with_command(_parser(starts=True), words)
-        if command is None:
-            raise SetupError("--start needs a deployment: a file, or a command line after `--`")
-    else:
-        options = _parser(starts=False).parse_args(words)
-        files = arguments.cleared_report_files(options)
+    options, files, command = _parse(words)
     wishes = Wishes(
         read_prompts(options.prompts) if options.prompts else (),
         options.longest,
@@ -99,47 +119,97 @@ def main(words: list[str]) -> int:
         options.output_tokens,
         options.max_seconds,
         options.stall_after,
+        options.scored_tokens,
     )
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    record = RunRecord.begin(["measure", *words], "quick")
+    paths = filter(None, (options.old_json, options.json))
+    records = [(path, RunRecord.begin(["measure", *words], "quick")) for path in paths]
     try:
-        with _server(options, command) as server:
-            _measure(Measuring(server, wishes), options.only or STAGES, record, options.json)
-    except CheckFailed as failure:
-        record.results.append(result_of_stage("start", failure))
-    record.complete = True
-    verdict = judge_run(record)
-    record.exit_status = verdict.status
-    record.write(options.json)
+        with _servers(options, command) as (servers, notes):
+            sides = _begin(servers, wishes, options)
+            for side, (_, record) in zip(sides, records, strict=True):
+                side.measurement.notes += notes
+                record.stack, record.measurement = {"vllm": side.version}, side.measurement
+            for stage in (each for each in STAGES if each in (options.only or STAGES)):
+                _run(stage, sides, records)
+    except (CheckFailed, NotChecked) as ending:
+        for _, record in records:
+            record.results.append(result_of_stage("start", ending))
+    verdict = _conclude(records, options)
     files.write(verdict)
     terminal.show(terminal.in_full(verdict))
     return verdict.status
 
 
+def _parse(words: list[str]) -> tuple[argparse.Namespace, ReportFiles, ServeCommand | None]:
+    if "--start" in words:
+        options, files, command = arguments.parse_with_command(_parser(starts=True), words)
+        if command is None:
+            raise SetupError("--start needs a deployment: a file, or a command line after `--`")
+        return options, files, command
+    options = _parser(starts=False).parse_args(words)
+    if (options.old is None) != (options.old_json is None):
+        raise SetupError("--old and --old-json go together; give both")
+    files = ReportFiles(options.html, options.markdown)
+    files.clear(options.json, options.old_json, inputs=[options.prompts])
+    return options, files, None
+
+
 @contextlib.contextmanager
-def _server(options: argparse.Namespace, command: ServeCommand | None) -> Iterator[ServerClient]:
+def _servers(
+    options: argparse.Namespace, command: ServeCommand | None
+) -> Iterator[tuple[list[ServerClient], list[str]]]:
+    """Yields the servers, the old one first, and notes on how they were started."""
     if command is None:
-        yield addresses.client_for(options.url, PROBE_SECONDS)
+        old_key = _OLD_KEY if _OLD_KEY in os.environ else addresses.KEY_VARIABLE
+        named = ((options.old, old_key), (options.url, addresses.KEY_VARIABLE))
+        servers = [
+            addresses.client_for(url, PROBE_SECONDS, options.send_key_unverified, variable)
+            for url, variable in named
+            if url is not None
+        ]
+        yield servers, []
         return
     from pytest_vllm_guard.upgrade.serving import serving
 
-    say("starting the server")
-    with serving(command, options.max_seconds) as server:
-        yield server
+    with serving(command, options.max_seconds) as (server, notes):
+        yield [server], notes
 
 
-def _measure(measuring: Measuring, chosen: Sequence[str], record: RunRecord, path: Path) -> None:
-    """The record is written after each stage, and has what a stage got before it stopped."""
-    record.stack, record.measurement = {"vllm": measuring.version}, measuring.measurement
-    has_broken = False
-    for stage in (each for each in STAGES if each in chosen):
-        ending, started = None, time.monotonic()
-        try:
-            if has_broken:
-                raise NotChecked("the server broke down in an earlier stage")
-            measuring.run(stage, say)
-        except (CheckFailed, NotChecked) as error:
-            ending, has_broken = error, has_broken or isinstance(error, CheckFailed)
-        finally:
+def _begin(
+    servers: list[ServerClient], wishes: Wishes, options: argparse.Namespace
+) -> list[Measuring]:
+    """No server gets any load unless all are idle. One that is named twice has one count of it."""
+    traffic = {each.url: Traffic(each, options.allow_busy, options.assume_idle) for each in servers}
+    turns = uuid.uuid4().hex if len(servers) > 1 else None
+    sides = [Measuring(traffic[each.url], wishes, turns) for each in servers]
+    for each in traffic.values():
+        each.require_idle()
+    return sides
+
+
+def _run(stage: str, sides: list[Measuring], records: _Records) -> None:
+    """A record is written after each stage, and has what a stage got before it stopped."""
+    started = time.monotonic()
+    try:
+        stops = take_turns([each.steps(stage) for each in sides], lambda e: say(f"{stage}: {e}"))
+        for side, (_, record), stop in zip(sides, records, stops, strict=True):
+            ending = soundness.ending_of(stage, side.measurement, stop)
+            record.results.append(result_of_stage(stage, ending, time.monotonic() - started))
+    finally:
+        for path, record in records:
             record.write(path)
-        record.results.append(result_of_stage(stage, ending, time.monotonic() - started))
+
+
+def _conclude(records: _Records, options: argparse.Namespace) -> Verdict:
+    for path, record in records:
+        record.complete = True
+        verdict = judge_run(record)
+        record.exit_status = verdict.status
+        record.write(path)
+    if len(records) == 1:
+        return verdict
+    (_, old), (_, new) = records
+    compared = compare(old, new, arguments.limits_of(options))
+    # A fault that the old server shares is no regression, and is still a fault.
+    return verdict if verdict.status == Status.FOUND != compared.status else compared

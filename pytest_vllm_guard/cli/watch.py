@@ -43,9 +43,11 @@ def main(words: list[str]) -> int:
         type=int,
         help="the server's, on this machine: a stall prints its processes' stacks",
     )
+    addresses.add_key_option(parser)
     options = parser.parse_args(words)
     root = _process(options.pid) if options.pid is not None else None
-    server = addresses.client_for(options.url, min(PROBE_SECONDS, max(options.stall_after, 1)))
+    probe_seconds = min(PROBE_SECONDS, max(options.stall_after, 1))
+    server = addresses.client_for(options.url, probe_seconds, options.send_key_unverified)
     status, text = Watch(server, options.stall_after, lambda line: show([line])).run(
         options.seconds
     )

@@ -13,7 +13,15 @@ from pytest_vllm_guard.core.errors import HARNESS_EXIT_STATUS
 from pytest_vllm_guard.core.probing import require
 from pytest_vllm_guard.deployment import consent, nodes
 from pytest_vllm_guard.deployment.private_places import describe_moves, move_to_private_places
+from pytest_vllm_guard.deployment.vllm_serve import gpus_wanted
 from pytest_vllm_guard.fence.inside import trusts_code
+
+# With these, it answers plain HTTP on its port, and has metrics.
+_REACHABLE = {
+    **dict.fromkeys(("uds", "ssl_keyfile", "ssl_certfile", "ssl_ca_certs")),
+    **dict.fromkeys(("enable_ssl_refresh", "disable_log_stats"), False),
+    "ssl_cert_reqs": 0,
+}
 
 
 def main() -> None:
@@ -38,13 +46,24 @@ def main() -> None:
 
 
 def _make_safe(options: argparse.Namespace, gpus: int) -> None:
-    obstacle = nodes.obstacle(options, gpus)
+    obstacle = nodes.obstacle(options, gpus) or _other_obstacle(options, gpus)
     if not trusts_code() and (code := consent.withhold_code(options)):
         obstacle = f"{', '.join(code)} names code; {consent.REMEDY}"
     if obstacle:
         print(obstacle, file=sys.stderr)
         sys.exit(HARNESS_EXIT_STATUS)
-    options.trust_remote_code &= trusts_code()
+    vars(options).update({name: _REACHABLE[name] for name in _REACHABLE.keys() & vars(options)})
+    if options.trust_remote_code and not trusts_code():
+        options.trust_remote_code = False
+        print(f"vllm-guard: No code of the model's own ran; {consent.REMEDY}.", file=sys.stderr)
     for sentence in (nodes.gather_here(options), describe_moves(move_to_private_places(options))):
         if sentence:
             print(f"vllm-guard: {sentence}", file=sys.stderr)
+
+
+def _other_obstacle(options: argparse.Namespace, gpus: int) -> str | None:
+    """With no GPU, vLLM may have another platform."""
+    total, _ = gpus_wanted(options)
+    if 0 < gpus < total:
+        return f"it needs {total} GPUs, and {gpus} of this machine's are open to it"
+    return "it serves gRPC, and only HTTP is measured" if getattr(options, "grpc", False) else None

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import psutil
 
@@ -22,21 +22,31 @@ from pytest_vllm_guard.triage.tracebacks import first_exception
 
 _POLL_SECONDS = 0.2
 _STOP_SECONDS = 10.0
+_VLLM_SERVE = (sys.executable, "-m", "vllm.entrypoints.cli.main", "serve")
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
 
 
 class Server(ServerClient):
     def __init__(
         self,
         arguments: Sequence[str],
-        variables: dict[str, str],
+        variables: Mapping[str, str],
         is_exact: bool,
         why_no_worker: str | None = None,
         folder: str | None = None,
         api_key: str | None = None,
+        program: Sequence[str] = _VLLM_SERVE,
+        port: int | None = None,
     ) -> None:
-        """`arguments` follow `vllm serve`. Call `await_ready` next, and `stop` in any case."""
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        """`arguments` follow `program`, and `variables` are its whole environment.
+
+        Call `await_ready` next, and `stop` in any case.
+        """
+        port = port or free_port()
         super().__init__(f"http://127.0.0.1:{port}", api_key)
         self.is_exact = is_exact
         """This is true if its tokens must match the reference's."""
@@ -47,10 +57,9 @@ class Server(ServerClient):
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         self._text, self._shown = "", 0
         self._below: set[psutil.Process] = set()
-        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", *arguments]
         self.process = subprocess.Popen(
-            [*command, "--host", "127.0.0.1", "--port", str(port)],
-            env={**os.environ, **variables},
+            [*program, *arguments, "--host", "127.0.0.1", "--port", str(port)],
+            env=variables,
             cwd=folder,
             stdout=self._log,
             stderr=self._log,

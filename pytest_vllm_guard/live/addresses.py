@@ -2,28 +2,45 @@
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import os
 import re
-import ssl
 import urllib.parse
 
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.live.client import RequestFailed, ServerClient
 
 _ROUTES = r"(/(v1(/models|(/chat)?/completions)?|metrics|health|health_generate))?/*$"
-EPILOG = "The server's key is read from VLLM_API_KEY."
+KEY_VARIABLE = "VLLM_API_KEY"
+EPILOG = f"The server's key is read from {KEY_VARIABLE}."
 
 
-def client_for(url: str, probe_seconds: float) -> ServerClient:
-    key = os.environ.get("VLLM_API_KEY", "").strip()
+def add_key_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--send-key-unverified",
+        action="store_true",
+        help="send the key over plain HTTP to another host, or to any certificate on loopback",
+    )
+
+
+def client_for(
+    url: str, probe_seconds: float, sends_key_unverified: bool, variable: str = KEY_VARIABLE
+) -> ServerClient:
+    key = os.environ.get(variable, "").strip()
     if not re.fullmatch(r"[ -~]*", key):
-        raise SetupError("VLLM_API_KEY has a character that a header cannot carry; set it again")
-    base = _base_of(url)
-    return ServerClient(base, key, probe_seconds, _trust_for(base))
+        raise SetupError(f"{variable} has a character that a header cannot carry; set it again")
+    return ServerClient(_base_of(url), key, probe_seconds, sends_key_unverified)
 
 
-def why_unusable(url: str, path: str, failure: RequestFailed) -> str:
+def why_unusable(server: ServerClient, path: str, failure: RequestFailed) -> str:
+    url = server.url
+    if failure.status in (401, 403) and server.withholds_key:
+        return (
+            f"{url} wants a key, which was not sent as the connection is not verified; use https "
+            "with a certificate for that name from an authority in SSL_CERT_FILE, or a tunnel to "
+            "loopback, or accept the risk with --send-key-unverified"
+        )
     if failure.status in (401, 403):
         return f"{url} refused us with HTTP {failure.status}; put its key in VLLM_API_KEY"
     if "CERTIFICATE_VERIFY_FAILED" in str(failure):
@@ -49,12 +66,3 @@ def _base_of(url: str) -> str:
             parts.hostname.encode("idna")
             return f"{parts.scheme}://{parts.netloc}{re.sub(_ROUTES, '', parts.path)}"
     raise SetupError("the URL must be like http://127.0.0.1:8000, with any key in VLLM_API_KEY")
-
-
-def _trust_for(base: str) -> ssl.SSLContext | None:
-    """A pod's certificate names its service, and nobody can come between us and loopback."""
-    if urllib.parse.urlsplit(base).hostname not in ("localhost", "127.0.0.1", "::1"):
-        return None
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    return context

@@ -9,10 +9,11 @@ import math
 import ssl
 import time
 import urllib.error
+import urllib.parse
 import urllib.request
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from prometheus_client import Metric
 from prometheus_client.parser import text_string_to_metric_families
@@ -23,6 +24,7 @@ from pytest_vllm_guard.core.text import fit_to_show
 from pytest_vllm_guard.live.metrics import Metrics
 
 PROBE_SECONDS = 5.0
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _LONGEST_REPLY = 32 * MIB
 _LONGEST_METRIC = 1 << 14
 _LONGEST_QUOTE = 200
@@ -45,6 +47,17 @@ _SAMPLES = {
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
     def redirect_request(self, *_: Any) -> None:
         return None
+
+
+class _Route(NamedTuple):
+    opener: urllib.request.OpenerDirector
+    is_verified: bool
+
+    @classmethod
+    def of(cls, trust: ssl.SSLContext | None, is_verified: bool) -> _Route:
+        """Only the address that we were given is contacted."""
+        no_proxy, tls = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=trust)
+        return cls(urllib.request.build_opener(no_proxy, _NoRedirects, tls), is_verified)
 
 
 class RequestFailed(Exception):
@@ -107,18 +120,19 @@ class ServerClient:
         url: str,
         api_key: str | None = None,
         probe_seconds: float = PROBE_SECONDS,
-        trust: ssl.SSLContext | None = None,
+        sends_key_unverified: bool = False,
     ) -> None:
-        self.url = url
-        # Only the address that we were given is contacted, and sees the key.
-        self._opener = urllib.request.build_opener(
-            urllib.request.ProxyHandler({}),
-            _NoRedirects,
-            urllib.request.HTTPSHandler(context=trust),
-        )
-        self._probe_seconds = probe_seconds
-        self._headers = {"Content-Type": "application/json"}
-        self._headers |= {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        """The key goes only over TLS with a trusted certificate, or plain HTTP on loopback."""
+        self.url, self._probe_seconds = url, probe_seconds
+        self._key, self._sends_key_unverified = api_key, sends_key_unverified
+        parts = urllib.parse.urlsplit(url)
+        self._is_on_loopback, is_tls = parts.hostname in _LOOPBACK, parts.scheme == "https"
+        trust = ssl.create_default_context() if is_tls else None
+        self._route = _Route.of(trust, is_tls or self._is_on_loopback)
+
+    @property
+    def withholds_key(self) -> bool:
+        return bool(self._key) and not self._key_for(self._route)
 
     def reply_to(self, path: str, extra_seconds: float = 0) -> tuple[int | None, Any]:
         """Returns the status of a probe, and its JSON if it has any."""
@@ -152,6 +166,12 @@ class ServerClient:
     def metric_names(self) -> list[str]:
         names = {family.name.removesuffix("_created") for family in self._families("vllm:")}
         return sorted(name for name in names if name.startswith("vllm:"))
+
+    def reports(self, sample: str) -> bool:
+        """Whether the server has this figure, for `metrics` gives zero if it has not."""
+        with contextlib.suppress(RequestFailed):
+            return any(each.name == f"vllm:{sample}" for each in self._samples())
+        return False
 
     def cache_settings(self) -> dict[str, str]:
         families = self._families("vllm:cache_config_info")
@@ -213,13 +233,32 @@ class ServerClient:
         with self._opened(path, body, timeout) as response:
             return _body_of(response, deadline)
 
+    def _key_for(self, route: _Route) -> str | None:
+        return self._key if route.is_verified or self._sends_key_unverified else None
+
+    def _open(self, path: str, body: bytes | None, timeout: float) -> Any:
+        route, headers = self._route, {"Content-Type": "application/json"}
+        if key := self._key_for(route):
+            headers["Authorization"] = f"Bearer {key}"
+        request = urllib.request.Request(self.url + path, body, headers)
+        try:
+            return route.opener.open(request, timeout=timeout)
+        except urllib.error.URLError as error:
+            is_untrusted = isinstance(error.reason, ssl.SSLCertVerificationError)
+            if not (is_untrusted and self._is_on_loopback and route.is_verified):
+                raise
+        # A pod's certificate names its service, and vLLM gives its metrics without a key.
+        anyone = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        anyone.check_hostname, anyone.verify_mode = False, ssl.CERT_NONE
+        self._route = _Route.of(anyone, is_verified=False)
+        return self._open(path, body, timeout)
+
     @contextlib.contextmanager
     def _opened(
         self, path: str, body: bytes | None, timeout: float
     ) -> Iterator[http.client.HTTPResponse]:
-        request = urllib.request.Request(self.url + path, body, self._headers)
         try:
-            with self._opener.open(request, timeout=timeout) as response:
+            with self._open(path, body, timeout) as response:
                 yield response
         except urllib.error.HTTPError as error:
             text = ""

@@ -5,8 +5,23 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 ALONE, IN_A_BATCH, AFTER_A_HIT = CONDITIONS = ("alone", "in a batch", "after a prefix hit")
-ROUNDS = 6
-"""Each level of concurrency is timed so often."""
+AFTER_A_WHOLE_HIT = "after a whole prefix hit"
+HITS = (AFTER_A_HIT, AFTER_A_WHOLE_HIT)
+"""A record has one answer for each of these, in this order, under the first one's name."""
+ROUNDS, ROUNDS_IN_TURNS = 6, 12
+"""Each level of concurrency is timed so often, on one server and on two that take turns."""
+LOWEST_LOGPROB = -50.0
+OWN_PROMPT = "your prompt"
+EMPTY, GARBLED = "empty", "garbled"
+
+
+@dataclass
+class Text:
+    """This is what a record keeps of a reply's text. The hashes are keyed with the prompt."""
+
+    hash: str
+    tokens_hash: str
+    flaw: str | None = None
 
 
 @dataclass
@@ -23,6 +38,11 @@ class Answer:
     prompt_logprobs: list[float]
     """These begin at the second token. A request for them cannot hit the prefix cache."""
     steps: list[Step]
+    text: Text | None = None
+    not_numbers: int = 0
+    """So many log-probabilities were NaN or infinite. They are kept as the lowest."""
+    cache_hits: int | None = None
+    """The server found so many tokens in its prefix cache. It is None if that is not known."""
 
 
 @dataclass
@@ -34,6 +54,19 @@ class Probe:
     text_hash: str
     tokens_hash: str
     answers: dict[str, list[Answer]] = field(default_factory=dict)
+
+    def under(self, condition: str) -> list[Answer]:
+        if condition in HITS:
+            return self.answers.get(AFTER_A_HIT, [])[HITS.index(condition) :][:1]
+        return self.answers.get(condition, [])
+
+    @property
+    def is_of_the_fixed_text(self) -> bool:
+        return not self.name.startswith(OWN_PROMPT)
+
+    @property
+    def all_answers(self) -> list[Answer]:
+        return [each for repeats in self.answers.values() for each in repeats]
 
 
 @dataclass
@@ -65,11 +98,25 @@ class Measurement:
     other_requests: int | None = None
     """The server had so many more requests than we sent. It is None if /metrics does not say."""
     notes: list[str] = field(default_factory=list)
+    texts: dict[str, Text] = field(default_factory=dict)
+    """This has the text of each kind of reply in `shapes`."""
+    refusals: dict[str, str] = field(default_factory=dict)
+    """This has the server's error for each kind of reply that it does not give."""
+    turns: str | None = None
+    """Two records have the same value here if their servers were timed in turns."""
+
+    @property
+    def rounds(self) -> int:
+        return ROUNDS_IN_TURNS if self.turns else ROUNDS
+
+    @property
+    def has_no_prefix_cache(self) -> bool:
+        return self.settings.get("enable_prefix_caching", "").lower() == "false"
 
     @property
     def is_cut_short(self) -> bool:
         lacks_answers = any(len(each.answers) < len(CONDITIONS) for each in self.probes)
-        return lacks_answers or any(len(each.rounds) < ROUNDS for each in self.levels)
+        return lacks_answers or any(len(each.rounds) < self.rounds for each in self.levels)
 
     def doubts(self, name: str) -> list[str]:
         """Says why the server of this name was not ours alone."""

@@ -70,7 +70,7 @@ class Watch:
                 raise RequestFailed("none of vLLM's metrics", 200)
         except RequestFailed as failure:
             if is_first and not failure.timed_out and (failure.status or 0) < 500:
-                raise SetupError(why_unusable(self._server.url, "/metrics", failure)) from None
+                raise SetupError(why_unusable(self._server, "/metrics", failure)) from None
             self._failure = failure
             return None
         self._answered, self._failure = time.monotonic(), None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import shlex
 import signal
 import sys
@@ -142,11 +143,11 @@ def _new_server(request: pytest.FixtureRequest, own: str | None, *extra: str) ->
 
     setup, target = _setup_of(request), request.node.stash[TARGET]
     if own:
-        return Server([*shlex.split(own), *extra], {}, is_exact=False)
+        return Server([*shlex.split(own), *extra], os.environ, is_exact=False)
     why_no_worker = front_end.check_features(setup, target)
     return Server(
         [*settings.serve_arguments(setup, target, has_workers=not why_no_worker), *extra],
-        settings.engine_variables(setup),
+        os.environ | settings.engine_variables(setup),
         settings.is_exact(setup, target),
         why_no_worker,
     )

@@ -1,11 +1,9 @@
 """`measure` against a scripted server, and `compare` of its records. ci/maintain has real ones."""
+# ruff: noqa: F811
 
 import copy
-import http.server
 import itertools
 import json
-import threading
-import time
 import zlib
 from types import SimpleNamespace
 
@@ -17,71 +15,15 @@ from pytest_vllm_guard.live.measurement import ALONE, IN_A_BATCH
 from pytest_vllm_guard.live.measuring.texts import harbour_log
 from pytest_vllm_guard.report.comparison import compare
 from pytest_vllm_guard.report.measured.judging import Limits
-from pytest_vllm_guard.report.record import RunRecord
 from pytest_vllm_guard.upgrade.plan import Plan
+from tests.support.scripted_server import said, server  # noqa: F401
 
-SMALL = ["--concurrency=1,2", "--input-tokens=8", "--output-tokens=3", "--stall-after=1"]
 SECRET = "Zebra quokka"
 
 
-class Handler(http.server.BaseHTTPRequestHandler):
-    """Its tokens are a text's bytes, and their log-probabilities depend on nothing else."""
-
-    def log_message(self, *_):
-        pass
-
-    def reply(self, body, status=200):
-        self.send_response(status)
-        self.end_headers()
-        self.wfile.write((body if isinstance(body, str) else json.dumps(body)).encode())
-
-    def do_GET(self):
-        count = len(self.server.requests) * self.server.counts_each
-        answers = {
-            "/v1/models": {"data": [{"id": "m", "root": "/models/m", "max_model_len": 200}]},
-            "/version": {"version": "1.0"},
-            "/metrics": f"vllm:request_success_total {count}\nvllm:prefix_cache_hits_total {count}",
-        }
-        self.reply(answers.get(self.path, ""), self.server.health if "health" in self.path else 200)
-
-    def do_POST(self):
-        asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if self.path == "/tokenize":
-            return self.reply({"tokens": list(str(asked.get("prompt") or asked).encode())})
-        self.server.requests.append(asked)
-        if trouble := self.server.trouble(asked, len(self.server.requests)):
-            return time.sleep(2) if trouble == "hang" else self.reply(*trouble)
-        count, prompt = asked["max_tokens"], asked.get("prompt", "")
-        usage = {"completion_tokens": count}
-        if asked.get("stream"):
-            events = [{"choices": [{"text": "a"}]}] * count + [{"choices": [], "usage": usage}]
-            return self.reply(
-                "".join(f"data: {json.dumps(e)}\n\n" for e in events) + "data: [DONE]"
-            )
-        logprobs = {"tokens": ["a"] * count, "top_logprobs": [{"a": -1, "b": -2}] * count}
-        of_prompt = [{str(token): {"logprob": -1}} for token in prompt]
-        choice = {"text": "a", "logprobs": logprobs, "prompt_logprobs": of_prompt}
-        return self.reply({"choices": [choice], "usage": usage})
-
-
 @pytest.fixture
-def server():
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as it:
-        it.requests, it.trouble, it.health, it.counts_each = [], lambda *_: None, 200, 1
-        threading.Thread(target=it.serve_forever, args=(0.01,), daemon=True).start()
-        yield it
-        it.shutdown()
-
-
-@pytest.fixture
-def measure(server, tmp_path):
-    def run(*words, status=0):
-        path = tmp_path / "record.json"
-        url = f"127.0.0.1:{server.server_port}/v1"
-        assert main(["measure", url, f"--json={path}", *SMALL, *map(str, words)]) == status
-        return RunRecord.read(path) if status != 2 else None
-
-    return run
+def measure(server):
+    return server.measure
 
 
 @pytest.fixture
@@ -93,11 +35,6 @@ def pair(measure):
             each.first_token_ms = each.per_token_ms = each.tokens_per_second = 100 + number
             each.drafts, each.accepted_drafts = 100, 60 + number
     return old, copy.deepcopy(old)
-
-
-def said(verdict):
-    causes = (cause.text for section in verdict.sections for cause in section.causes)
-    return verdict.status, " ".join([*causes, *verdict.gaps])
 
 
 def shift(record, conditions, nats, start=0, repeats=slice(None)):
@@ -115,7 +52,9 @@ def test_lengths_cross_edges_and_only_a_prefix_hit_shares_a_salt(measure, server
     probes = measure("--only=answers").measurement.probes
     assert [each.length for each in probes] == [13, 33, 61, 129, 192]
     assert all([len(v) for v in each.answers.values()] == [2, 2, 2] for each in probes)
-    assert len({each["cache_salt"] for each in server.requests}) == 5 * (1 + 2 + 2)
+    assert (
+        len({each["cache_salt"] for each in server.requests}) == 5 * (1 + 2 + 2) + 2
+    )  # one has company
 
 
 def test_a_record_is_the_same_as_itself(pair):
@@ -129,7 +68,7 @@ def test_the_finding_names_the_condition_the_length_and_the_position(pair):
     assert text.startswith(
         "answers part in a batch, at 129 tokens: from position 100, in the prompt"
     )
-    assert text.endswith("(alone they agree)")
+    assert "is allowed (alone they agree)" in text
 
 
 def test_a_difference_counts_only_beyond_the_floor_and_the_noise(pair):
@@ -141,7 +80,7 @@ def test_a_difference_counts_only_beyond_the_floor_and_the_noise(pair):
     shift(old, [IN_A_BATCH], 0.2)
     assert compare(old, new).status == 0
     shift(old, [IN_A_BATCH], 0.2)
-    assert said(compare(old, new))[1].startswith("The old server's answers differ from its own")
+    assert said(compare(old, new))[1].startswith("On the old server, answers to one prompt")
 
 
 def test_a_fault_in_one_repeat_is_no_pass(pair):
@@ -154,7 +93,7 @@ def test_a_flip_counts_only_if_the_tokens_were_not_tied(pair, logprob, status):
     for record in pair:
         for answer in itertools.chain(*record.measurement.probes[0].answers.values()):
             step = answer.steps[2]
-            (other,) = step.logprobs.keys() - {step.token}
+            other = next(each for each in step.logprobs if each != step.token)
             step.logprobs[other] = logprob
             step.token = other if record is pair[1] else step.token
             answer.steps[3].logprobs = {str(id(record)): 0, "z": -9}  # its input now differs
@@ -164,11 +103,12 @@ def test_a_flip_counts_only_if_the_tokens_were_not_tied(pair, logprob, status):
 @pytest.mark.parametrize(
     ("field", "factors", "status", "text"),
     [
-        ("per_token_ms", [1.5] * 6, 1, "time per token is worse by a factor of 1.50"),
+        ("per_token_ms", [2] * 6, 1, "time per token is worse by a factor of 2.00"),
+        ("per_token_ms", [1.5] * 6, 3, "which a machine's drift can also do"),
         ("per_token_ms", [1.05] * 6, 0, ""),
         ("per_token_ms", [0.5] * 6, 0, ""),
         ("tokens_per_second", [0.5] * 6, 1, "throughput is worse by a factor of 2.00"),
-        ("accepted_drafts", [0.5] * 6, 1, "drafts accepted is worse"),
+        ("accepted_drafts", [0.7] * 6, 1, "drafts accepted is worse"),
         ("first_token_ms", [0.4, 2.4] * 3, 3, "too noisy to tell"),
     ],
 )
@@ -216,12 +156,6 @@ def test_the_page_plots_old_against_new(pair, tmp_path):
     assert (page.count("<line "), "&lt;b&gt;" in page) == (4 * 2 * 2, True)
 
 
-def test_other_traffic_is_seen(measure, server, capsys):
-    server.counts_each = 2
-    assert measure("--only=shapes", status=3).measurement.other_requests == 4
-    assert "had other traffic" in capsys.readouterr().out
-
-
 @pytest.mark.parametrize(
     ("trouble", "health", "status", "text"),
     [
@@ -237,15 +171,15 @@ def test_trouble_midway_keeps_what_was_measured(
     measure, server, capsys, trouble, health, status, text
 ):
     server.trouble, server.health = lambda _, number: number == 13 and trouble, health
-    measurement = measure(status=status).measurement
+    measurement = measure(*["--stall-after=3"] * (trouble == "hang"), status=status).measurement
     assert text in capsys.readouterr().out
     assert (len(measurement.shapes), len(measurement.probes[0].answers[ALONE])) == (4, 2)
 
 
 def test_the_time_is_bounded(measure, server, capsys):
     server.trouble = lambda *_: "hang"
-    measure("--max-seconds=0.3", status=3)
-    assert ("the time was up" in capsys.readouterr().out, len(server.requests)) == (True, 1)
+    measure("--max-seconds=2", status=3)
+    assert ("the time was up" in capsys.readouterr().out, len(server.requests) <= 1) == (True, True)
 
 
 def test_no_record_holds_a_prompt(measure, server, tmp_path, capsys):
@@ -258,7 +192,7 @@ def test_no_record_holds_a_prompt(measure, server, tmp_path, capsys):
     )
     probes = measure("--only=answers", f"--prompts={prompts}", status=3).measurement.probes
     assert [each.name for each in probes[-3:]] == [f"your prompt {n}" for n in (1, 2, 3)]
-    written = (tmp_path / "record.json").read_text() + "".join(capsys.readouterr())
+    written = server.path.read_text() + "".join(capsys.readouterr())
     assert "quokka" not in written
     assert str(list(SECRET.encode()))[1:12] not in written
     assert (

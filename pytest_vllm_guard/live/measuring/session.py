@@ -1,4 +1,4 @@
-"""Sends a measurement's requests, within its limits of time, and counts them."""
+"""Sends a measurement's requests, within its limits of time."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from multiprocessing.pool import ThreadPool
 from typing import Any, TypeVar
 
 from pytest_vllm_guard.core.errors import NotChecked
-from pytest_vllm_guard.live.client import RequestFailed, ServerClient
+from pytest_vllm_guard.live.client import RequestFailed
 from pytest_vllm_guard.live.measuring.texts import harbour_log
+from pytest_vllm_guard.live.measuring.traffic import Traffic
 
 COMPLETIONS = "/v1/completions"
 # A model's generation_config.json may set any of these.
@@ -23,10 +24,8 @@ _Outcome = TypeVar("_Outcome")
 
 
 class Session:
-    def __init__(self, server: ServerClient, model: str, seconds: float, stall: float) -> None:
-        self.server, self.model = server, model
-        self.requests: list[None] = []
-        """This has an entry for each that generates. Threads can append to a list safely."""
+    def __init__(self, traffic: Traffic, model: str, seconds: float, stall: float) -> None:
+        self.server, self.model, self._traffic = traffic.server, model, traffic
         self._deadline, self._stall = time.monotonic() + seconds, stall
         self._text: list[int] = []
 
@@ -47,16 +46,13 @@ class Session:
             return [int(each) for each in reply["tokens"]]
 
     def ask(self, path: str, body: dict[str, Any]) -> Any:
-        with self._bounded() as timeout:
-            reply = self.server.ask(path, self._completed(body), timeout)
-        self.requests.append(None)
-        return reply
+        with self._bounded() as timeout, self._traffic.ours():
+            return self.server.ask(path, self._completed(body), timeout)
 
     def stream(self, path: str, body: dict[str, Any]) -> Iterator[Any]:
         streamed = {"stream": True, "stream_options": {"include_usage": True}}
-        with self._bounded() as timeout:
+        with self._bounded() as timeout, self._traffic.ours():
             yield from self.server.stream(path, self._completed(body) | streamed, timeout)
-        self.requests.append(None)
 
     def _completed(self, body: dict[str, Any]) -> dict[str, Any]:
         """A new salt keeps a request from the prefix cache."""

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
+from pytest_vllm_guard.core.secrets import hide_in_text
 from pytest_vllm_guard.live.client import RequestFailed
 from pytest_vllm_guard.live.measurement import Measurement
+from pytest_vllm_guard.live.measuring.replies import text_in
 from pytest_vllm_guard.live.measuring.session import COMPLETIONS, Session
 
 NULL = "null"
@@ -28,13 +31,25 @@ def note_all(session: Session, measurement: Measurement) -> Iterator[str]:
         yield f"a {name}"
         body = {**request, "max_tokens": 3}
         try:
-            measurement.shapes[name] = _shape_of([session.ask(path, body)])
+            reply = session.ask(path, body)
         except RequestFailed as failure:
-            if name != "chat" or failure.status not in (400, 404):  # as with no chat template
+            if name != "chat" or not (failure.status in (400, 404) or lacks_a_template(failure)):
                 raise
             measurement.notes.append(f"The server has no chat API: it gave {failure}.")
+            measurement.refusals[name] = str(failure)
             continue
-        measurement.shapes[f"streamed {name}"] = _shape_of(list(session.stream(path, body)))
+        _note(measurement, name, [reply])
+        _note(measurement, f"streamed {name}", list(session.stream(path, body)))
+
+
+def lacks_a_template(failure: RequestFailed) -> bool:
+    """vLLM's Rust front end says so with the status of a fault, and its Python one with 400."""
+    return failure.status == 500 and bool(re.search("(?i)chat.template", failure.body))
+
+
+def _note(measurement: Measurement, name: str, replies: list[Any]) -> None:
+    measurement.texts[name] = text_in(replies)
+    measurement.shapes[name] = _shape_of(replies)
 
 
 def _shape_of(replies: list[Any]) -> dict[str, str]:
@@ -52,4 +67,4 @@ def _fields(value: Any, path: str) -> Iterator[tuple[str, str]]:
             yield from _fields(each, f"{path}[]")
     elif isinstance(value, dict) and path != _KEYED_BY_TOKEN:
         for name, each in value.items():
-            yield from _fields(each, f"{path}.{name}".removeprefix("."))
+            yield from _fields(each, f"{path}.{hide_in_text(name)}".removeprefix("."))

@@ -6,20 +6,21 @@ import time
 from collections.abc import Iterator
 from statistics import fmean
 
-from pytest_vllm_guard.live.measurement import ROUNDS, Level, Round
+from pytest_vllm_guard.core.errors import NotChecked
+from pytest_vllm_guard.live.measurement import Level, Round
 from pytest_vllm_guard.live.measuring.session import COMPLETIONS, Session, at_once
 
 _TOKENS_APART = 37
 
 
-def time_all(session: Session, levels: list[Level]) -> Iterator[str]:
+def time_all(session: Session, levels: list[Level], rounds: int) -> Iterator[str]:
     """The levels take turns, so a slow minute widens every interval and shifts no level alone."""
     session.fixed_tokens(
         max(each.input_tokens + _TOKENS_APART * each.concurrency for each in levels)
     )
-    for number in range(ROUNDS + 1):
-        yield f"round {number} of {ROUNDS}" if number else "a round to warm up"
+    for number in range(rounds + 1):
         for level in levels:
+            yield f"round {number} of {rounds}" if number else "a round to warm up"
             timed = _round(session, level)
             level.rounds += [timed] if number else []
 
@@ -45,4 +46,9 @@ def _request(session: Session, prompt: list[int], tokens: int) -> tuple[float, f
     for event in session.stream(COMPLETIONS, {"prompt": prompt, "max_tokens": tokens}):
         arrivals += [time.perf_counter()] if event["choices"] else []
         count = int((event.get("usage") or {}).get("completion_tokens", count))
+    if count != tokens:  # less work would pass for more speed
+        raise NotChecked(
+            f"a timed reply counted {count:,} tokens, and {tokens:,} were asked for; if the server "
+            "limits its replies, lower --output-tokens"
+        )
     return arrivals[0] - sent, (arrivals[-1] - arrivals[0]) / (count - 1), count, arrivals[-1]

@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from pytest_vllm_guard.core.errors import CheckFailed, NotChecked, SetupError
+from pytest_vllm_guard.core.secrets import hide_in_text
 from pytest_vllm_guard.live.addresses import why_unusable
 from pytest_vllm_guard.live.client import RequestFailed, ServerClient
 from pytest_vllm_guard.live.measurement import Level, Measurement
 from pytest_vllm_guard.live.measuring import answers, shapes, speed
 from pytest_vllm_guard.live.measuring.prompts import Prompt
 from pytest_vllm_guard.live.measuring.session import Session
+from pytest_vllm_guard.live.measuring.traffic import Traffic
 
 SHAPES, ANSWERS, SPEED = STAGES = ("shapes", "answers", "speed")
 SHORTEST = 32
 
 _FIRST_SECONDS = 30.0
 _CACHE_SETTINGS = ("cache_dtype", "enable_prefix_caching", "block_size", "num_gpu_blocks")
+_NAN_IN_JSON = "Out of range float values are not JSON compliant"  # the words of Python's json
 _ODD_REPLY = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
@@ -33,31 +35,44 @@ class Wishes:
     output_tokens: int
     seconds: float
     stall_seconds: float
+    most_scored: int
 
 
 class Measuring:
-    def __init__(self, server: ServerClient, wishes: Wishes) -> None:
-        self._server, self._wishes = server, wishes
+    def __init__(self, traffic: Traffic, wishes: Wishes, turns: str | None = None) -> None:
+        """This sends no request that the model has to answer."""
+        server = self._server = traffic.server
+        self._traffic, self._wishes = traffic, wishes
         model = _first_model(server)
-        self._session = Session(server, model["id"], wishes.seconds, wishes.stall_seconds)
+        self._session = Session(traffic, model["id"], wishes.seconds, wishes.stall_seconds)
         self._context = int(model.get("max_model_len") or wishes.longest)
-        self._before = server.metrics()
-        self.measurement = Measurement(_settings(server, model))
+        self._has_broken_down = False
+        self.measurement = Measurement(_settings(server, model), turns=turns)
         self.version = _version(server)
 
-    def run(self, stage: str, say: Callable[[str], None]) -> None:
-        """Raises CheckFailed if the server broke down, and NotChecked if it would not serve us."""
+    def steps(self, stage: str) -> Iterator[str]:
+        """Yields what it is about to do, and has no request under way meanwhile.
+
+        It raises CheckFailed if the server is at fault, and NotChecked if it cannot be measured.
+        """
+        if self._has_broken_down:
+            raise NotChecked("the server broke down in an earlier stage")
         steps = {SHAPES: self._shapes, ANSWERS: self._answers, SPEED: self._speed}[stage]
         doing = "the start"
         try:
+            self._traffic.require_no_others()
             for doing in steps():
-                say(f"{stage}: {doing}")
+                yield doing
+                self._traffic.require_no_others()
         except RequestFailed as failure:
             raise self._explained(failure, f"at {doing}", stage) from None
         except _ODD_REPLY as error:
             lack = f"{type(error).__name__}: {error}" if not self._wishes.prompts else "a field"
-            raise NotChecked(f"at {doing}, a reply lacked what vLLM's have ({lack})") from None
-        self._count_other_requests()
+            why = f"at {doing}, a reply lacked what vLLM's have ({hide_in_text(lack)})"
+            raise NotChecked(why) from None
+        finally:
+            if not self._has_broken_down:
+                self.measurement.other_requests = self._traffic.others()
 
     def _shapes(self) -> Iterator[str]:
         return shapes.note_all(self._session, self.measurement)
@@ -69,35 +84,34 @@ class Measuring:
         yield "tokenising"
         asked = answers.questions(self._session, longest, self._wishes.prompts)
         self.measurement.probes = [each.probe for each in asked]
-        yield from answers.ask_all(self._session, asked)
-        after = self._server.metrics()
-        if self._before and after and after.cache_hits == self._before.cache_hits:
-            notes.append("No request hit the prefix cache, so that was not checked.")
+        if self.measurement.has_no_prefix_cache:
+            notes.append("The server's prefix cache is off, so it has no cases.")
+        yield from answers.ask_all(self._session, asked, self._wishes.most_scored)
 
     def _speed(self) -> Iterator[str]:
         output = min(self._wishes.output_tokens, self._context // 2)
         sizes = min(self._wishes.input_tokens, self._context - output), output
         self.measurement.levels = [Level(each, *sizes) for each in self._wishes.concurrency]
-        return speed.time_all(self._session, self.measurement.levels)
-
-    def _count_other_requests(self) -> None:
-        time.sleep(0.1)  # the server counts a request just after its reply
-        if self._before and (now := self._server.metrics()):
-            seen = now.finished - self._before.finished + now.running + now.waiting
-            self.measurement.other_requests = round(seen) - len(self._session.requests)
+        return speed.time_all(self._session, self.measurement.levels, self.measurement.rounds)
 
     def _explained(self, failure: RequestFailed, when: str, stage: str) -> Exception:
         # An error may quote the prompt.
         is_private = failure.body and self._wishes.prompts and stage == ANSWERS
         got = f"HTTP {failure.status}" if is_private else str(failure)
+        if _NAN_IN_JSON in failure.body:
+            return CheckFailed("numbers", f"the server computed NaN or infinity {when}: {got}")
         if failure.timed_out:
+            self._has_broken_down = True
             waited = f"no whole reply in {self._wishes.stall_seconds:g} s (see --stall-after)"
             return CheckFailed("progress", f"the server stalled {when}: {waited}")
-        if failure.status is not None and failure.status < 500:
+        if failure.status is not None and (
+            failure.status < 500 or shapes.lacks_a_template(failure)
+        ):
             return NotChecked(f"the server refused a request {when}: {got}")
         health = self._server.health()
         if health == 200 and failure.status == 503:
             return NotChecked(f"the server was too busy {when}: {got}")
+        self._has_broken_down = health != 200
         fate = "failed a request" if health == 200 else "died"
         return CheckFailed("progress", f"the server {fate} {when}: {got}; give its log to triage")
 
@@ -110,7 +124,7 @@ def _first_model(server: ServerClient) -> dict[str, Any]:
                     return dict(model)
         raise RequestFailed("no model", 200)
     except RequestFailed as failure:
-        raise SetupError(why_unusable(server.url, "/v1/models", failure)) from None
+        raise SetupError(why_unusable(server, "/v1/models", failure)) from None
 
 
 def _settings(server: ServerClient, model: dict[str, Any]) -> dict[str, str]:
@@ -121,10 +135,10 @@ def _settings(server: ServerClient, model: dict[str, Any]) -> dict[str, str]:
     with contextlib.suppress(RequestFailed):
         cache = server.cache_settings()
         settings |= {name: cache[name] for name in _CACHE_SETTINGS if name in cache}
-    return settings
+    return {name: hide_in_text(value) for name, value in settings.items()}
 
 
 def _version(server: ServerClient) -> str:
     with contextlib.suppress(RequestFailed, *_ODD_REPLY):
-        return str(server.ask("/version", None, _FIRST_SECONDS)["version"])
+        return hide_in_text(str(server.ask("/version", None, _FIRST_SECONDS)["version"]))
     return "unknown"

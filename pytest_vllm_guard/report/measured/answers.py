@@ -7,20 +7,30 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import median
 
-from pytest_vllm_guard.live.measurement import ALONE, CONDITIONS, Answer, Measurement, Probe
+from pytest_vllm_guard.live.measurement import (
+    AFTER_A_HIT,
+    ALONE,
+    HITS,
+    IN_A_BATCH,
+    Answer,
+    Measurement,
+    Probe,
+)
 from pytest_vllm_guard.report.measured import results
 from pytest_vllm_guard.report.measured.distances import (
+    MOST_NOISE,
     PARTS,
+    PROMPT,
     Difference,
     differences,
-    distance,
+    noise,
 )
 from pytest_vllm_guard.report.plots import Bar, Plot
 from pytest_vllm_guard.report.record import Result
 
 FLOOR = 0.1
-MOST_NOISE = 0.3
 _MARGIN = 2
+_COMPARED = (ALONE, IN_A_BATCH, *HITS)
 
 
 @dataclass(frozen=True)
@@ -38,25 +48,25 @@ class Answers:
         self._pairs = [(each, known.get((each.name, each.text_hash))) for each in old.probes]
         self._extents = [_extent_of(old), _extent_of(new)]
         self._allowed: dict[str, float] = {}
-        self._noise = {"old": 0.0, "new": 0.0}
         for part in PARTS:
             # Batches round differently, so the old server's conditions are repeats of one another.
-            of_old = [
-                _noise([*itertools.chain(*each.answers.values())], part) for each in old.probes
-            ]
+            of_old = [noise(each.all_answers, part) for each in old.probes]
             # The new one's are not, as that would hide a fault in one of them. Such a fault also
             # makes some repeats differ, so only what is typical of a condition counts as noise.
             of_new = [
-                [_noise(each.answers.get(condition, []), part) for each in new.probes] or [0]
-                for condition in CONDITIONS
+                [
+                    noise(each.under(condition), part)
+                    for each in new.probes
+                    if _has(each, condition, part)
+                ]
+                or [0]
+                for condition in (ALONE, IN_A_BATCH)
             ]
             typical = min(max(map(median, of_new)), MOST_NOISE)
             self._allowed[part] = max(floor, _MARGIN * max([typical, *of_old]))
-            self._noise["old"] = max([self._noise["old"], *of_old])
-            self._noise["new"] = max(self._noise["new"], *map(max, of_new))
         self._partings = {
             (condition, before.name): self._parting(before, after, condition)
-            for condition in CONDITIONS
+            for condition in _COMPARED
             for before, after in self._pairs
             if after and before.tokens_hash == after.tokens_hash
         }
@@ -64,12 +74,6 @@ class Answers:
     def gaps(self) -> Iterator[str]:
         if unmatched := self._extents[1] - self._extents[0]:
             yield f"The old record lacks {len(unmatched):,} of the new one's answers."
-        for name, noise in self._noise.items():
-            if noise > MOST_NOISE:
-                yield (
-                    f"The {name} server's answers differ from its own by {noise:.2f} nats, and "
-                    f"more than {MOST_NOISE} could hide a fault or be one."
-                )
 
     def results(self) -> Iterator[Result]:
         for before, after in self._pairs:
@@ -79,11 +83,11 @@ class Answers:
             elif before.tokens_hash != after.tokens_hash:
                 what = "the same text gives other tokens, so the tokenizer or template has changed"
                 yield results.failed(f"answers[{before.name}]", what)
-        for condition in CONDITIONS:
+        for condition in _COMPARED:
             yield from self._results_under(condition)
 
     def plots(self) -> Iterator[Plot]:
-        for condition in CONDITIONS:
+        for condition in _COMPARED:
             rows = {
                 name: [Bar("limit", each.limit), Bar("apart", each.nats)]
                 for (under, name), each in self._partings.items()
@@ -111,12 +115,15 @@ class Answers:
             yield results.failed(name, what, own, probe.length)
 
     def _parting(self, old: Probe, new: Probe, condition: str) -> _Parting | None:
-        pairs = [
-            (a, b) for a in old.answers.get(condition, ()) for b in new.answers.get(condition, ())
-        ]
+        """An answer that agrees says nothing of the prefix cache unless it came from there."""
+        standards = old.answers.get(AFTER_A_HIT if condition in HITS else condition, [])
+        pairs = [*itertools.product(standards, new.under(condition))]
         found = [self._of_part(pairs, part, old.length) for part in PARTS if pairs]
-        parted = (each for each in found if each.position is not None)
-        return next(parted, max(found, key=lambda each: each.nats / each.limit, default=None))
+        if parted := [each for each in found if each.position is not None]:
+            return parted[0]
+        if condition in HITS and not any(each.cache_hits for each in new.under(condition)):
+            return None
+        return max(found, key=lambda each: each.nats / each.limit, default=None)
 
     def _of_part(self, pairs: list[tuple[Answer, Answer]], part: str, length: int) -> _Parting:
         """Every repeat of the new server must differ from every one of the old."""
@@ -133,6 +140,6 @@ def _extent_of(measurement: Measurement) -> set[tuple[str, str]]:
     }
 
 
-def _noise(repeats: list[Answer], part: str) -> float:
-    pairs = itertools.combinations(repeats, 2)
-    return max((distance(*pair, part) for pair in pairs), default=0)
+def _has(probe: Probe, condition: str, part: str) -> bool:
+    """Only short prompts are scored."""
+    return part != PROMPT or any(each.prompt_logprobs for each in probe.under(condition))

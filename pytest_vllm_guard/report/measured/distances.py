@@ -9,6 +9,7 @@ from typing import NamedTuple
 from pytest_vllm_guard.live.measurement import Answer, Step
 
 PROMPT, CONTINUATION = PARTS = ("prompt", "continuation")
+MOST_NOISE = 0.3
 
 _WINDOW = 32
 """A difference is a mean over so many values, as rounding alone moves a single one far."""
@@ -34,6 +35,11 @@ def differences(one: Answer, other: Answer, part: str, length: int) -> list[Diff
 
 def distance(one: Answer, other: Answer, part: str) -> float:
     return max((each.nats for each in differences(one, other, part, 0)), default=0)
+
+
+def noise(repeats: list[Answer], part: str) -> float:
+    pairs = itertools.combinations(repeats, 2)
+    return max((distance(*pair, part) for pair in pairs), default=0)
 
 
 def _mean_of(window: list[Difference]) -> Difference:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pytest_vllm_guard.live.measurement import Measurement
 from pytest_vllm_guard.live.measuring.shapes import NULL
 from pytest_vllm_guard.report.changes import differences
-from pytest_vllm_guard.report.measured import answers, results, speed
+from pytest_vllm_guard.report.measured import answers, results, soundness, speed, texts
 from pytest_vllm_guard.report.plots import Plot
 from pytest_vllm_guard.report.record import Result
 from pytest_vllm_guard.report.verdict import Changes
@@ -23,6 +23,7 @@ _PLAIN_CACHES = ("auto", "bfloat16", "float16")
 class Limits:
     floor: float = answers.FLOOR
     slower_percent: float = speed.SLOWER_PERCENT
+    drift_percent: float = speed.DRIFT_PERCENT
 
 
 @dataclass
@@ -48,18 +49,37 @@ def judge(old: Measurement | None, new: Measurement | None, limits: Limits) -> J
     judged.changes = [each for each in changes if each.rows]
     if judged.gaps:
         return judged
-    compared = answers.Answers(old, new, limits.floor)
-    judged.results += compared.results()
-    judged.gaps += compared.gaps()
+    judged.plots = list(speed.plots_of(sides))
+    _judge_replies(old, new, limits.floor, judged)
     judged.gaps += [
         f"The {name} measurement was cut short." for name in sides if sides[name].is_cut_short
     ]
-    judged.plots = [*speed.plots_of(sides), *compared.plots()]
     if obstacles := list(_obstacles_to_timing(sides)):
         judged.gaps += obstacles
     else:
-        judged.results += speed.results_of(old, new, limits.slower_percent)
+        judged.results += speed.results_of(old, new, limits.slower_percent, limits.drift_percent)
     return judged
+
+
+def _judge_replies(old: Measurement, new: Measurement, floor: float, judged: Judged) -> None:
+    """Two servers that agree on nonsense have shown nothing."""
+    was, now = soundness.flaws_of(old), soundness.flaws_of(new)
+    for subject, flaw in now.items():
+        if not flaw.is_fault:
+            judged.gaps.append(f"On the new server, {flaw.text}.")
+        elif not (subject in was and was[subject].is_fault):
+            judged.results.append(results.failed(subject, flaw.text))
+    # The old server's answers are a standard whether or not they came from its cache.
+    spoiled = {subject: flaw for subject, flaw in was.items() if subject != soundness.PREFIX_HITS}
+    judged.gaps += [f"On the old server, {flaw.text}." for flaw in spoiled.values()]
+    judged.results += soundness.lost_hits(old, new)
+    if not {soundness.TEXT, soundness.REPLIES} & {*was, *now}:
+        judged.results += texts.results_of(old, new)
+    if soundness.NUMBERS not in {*was, *now}:
+        compared = answers.Answers(old, new, floor)
+        judged.results += compared.results()
+        judged.gaps += compared.gaps()
+        judged.plots += compared.plots()
 
 
 def _unlike(old: Measurement, new: Measurement) -> Iterator[str]:
@@ -96,12 +116,18 @@ def _caveats(sides: dict[str, Measurement]) -> Iterator[str]:
     yield from dict.fromkeys(note for each in sides.values() for note in each.notes)
     for name in (name for name, each in sides.items() if each.other_requests is None):
         yield f"The {name} server gave no /metrics, so other traffic and drafts went unseen."
+    for name in (name for name, each in sides.items() if texts.is_lacking_in(each)):
+        yield f"The {name} record is of a release that kept no text, so text was not compared."
+    if all(each.levels for each in sides.values()) and not speed.took_turns(*sides.values()):
+        yield "The servers were not timed in turns, so a machine's drift may hide a loss of speed."
 
 
 def _shapes(old: Measurement, new: Measurement) -> Iterator[Result]:
     for reply, was in old.shapes.items():
         name, now = f"shapes[{reply}]", new.shapes.get(reply)
-        if now is None:
+        if reply in new.refusals:
+            yield results.failed(name, f"a {reply} is now refused, with {new.refusals[reply]}")
+        elif now is None:
             yield results.unchecked(name, f"the new record has no {reply}")
         elif losses := list(_losses(was, now)):
             yield results.failed(name, f"in the reply to a {reply}, {', and '.join(losses)}")

@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from statistics import fmean, stdev
+from statistics import fmean
 
-from pytest_vllm_guard.live.measurement import ROUNDS, Level, Measurement
+from pytest_vllm_guard.live.measurement import ROUNDS, ROUNDS_IN_TURNS, Level, Measurement
 from pytest_vllm_guard.report.measured import results
 from pytest_vllm_guard.report.plots import Bar, Plot
 from pytest_vllm_guard.report.record import Result
 
 SLOWER_PERCENT = 10.0
+DRIFT_PERCENT = 60.0
 
-_STUDENTS_T = 2.571  # for 95% and ROUNDS values
+_STUDENTS_T = {ROUNDS: 2.571, ROUNDS_IN_TURNS: 2.201}  # for 95%, by the count of values
+# A comparison has about ten figures, and chance may carry each past this once in 1,000 times.
+_STUDENTS_T_OF_AN_ALARM = 4.025
+_DRAFTS = "drafts accepted"
 _TINY = 1e-3
 # Each has its unit, and whether more of it is better.
 _KINDS = {
     "time to first token": ("ms", False),
     "time per token": ("ms", False),
     "throughput": ("tokens/s", True),
-    "drafts accepted": ("%", True),
+    _DRAFTS: ("%", True),
 }
 
 
@@ -32,12 +36,12 @@ class Figure:
     centre: float
     spread: float
     unit: str
+    logs: tuple[float, ...]
 
     @classmethod
     def of(cls, values: list[float], unit: str) -> Figure:
-        logs = [math.log(min(max(each, _TINY), 1e12)) for each in values if not math.isnan(each)]
-        logs += [0] * (2 - len(logs))  # only a damaged record has so few
-        return cls(fmean(logs), _STUDENTS_T * stdev(logs) / math.sqrt(len(logs)), unit)
+        logs = tuple(math.log(min(max(each, _TINY), 1e12)) for each in values)
+        return cls(fmean(logs), _STUDENTS_T[len(logs)] * _standard_error(logs), unit, logs)
 
     def bar(self, name: str) -> Bar:
         return Bar(name, *(math.exp(self.centre + sign * self.spread) for sign in (0, -1, 1)))
@@ -53,18 +57,25 @@ def figures_of(measurement: Measurement) -> dict[tuple[str, str], Figure]:
         (kind, f"{level.concurrency} at once"): Figure.of(values, unit)
         for kind, (unit, _) in _KINDS.items()
         for level in measurement.levels
-        if len(values := _values(level, kind)) == ROUNDS
+        if len(values := _values(level, kind)) == measurement.rounds
     }
 
 
 def _values(level: Level, kind: str) -> list[float]:
+    """A time of zero is none: the whole reply came in one piece."""
     rounds = level.rounds
-    return {
+    values = {
         "time to first token": [each.first_token_ms for each in rounds],
         "time per token": [each.per_token_ms for each in rounds],
         "throughput": [each.tokens_per_second for each in rounds],
-        "drafts accepted": [100 * e.accepted_drafts / e.drafts for e in rounds if e.drafts > 0],
+        _DRAFTS: [100 * e.accepted_drafts / e.drafts for e in rounds if e.drafts > 0],
     }[kind]
+    return [each for each in values if each > 0 or (each == 0 and kind == _DRAFTS)]
+
+
+def _standard_error(values: Sequence[float]) -> float:
+    mean, count = fmean(values), len(values)
+    return math.sqrt(fmean((each - mean) ** 2 for each in values) / (count - 1))
 
 
 def plots_of(measurements: dict[str, Measurement]) -> Iterator[Plot]:
@@ -78,7 +89,13 @@ def plots_of(measurements: dict[str, Measurement]) -> Iterator[Plot]:
         yield from [Plot(title, unit, rows)] * bool(rows)
 
 
-def results_of(old: Measurement, new: Measurement, percent: float) -> Iterator[Result]:
+def took_turns(old: Measurement, new: Measurement) -> bool:
+    return old.turns is not None and old.turns == new.turns
+
+
+def results_of(
+    old: Measurement, new: Measurement, percent: float, drift_percent: float
+) -> Iterator[Result]:
     """A loss is how many times as long the same work takes."""
     after, allowed = figures_of(new), math.log1p(percent / 100)
     for (kind, level), was in figures_of(old).items():
@@ -87,11 +104,22 @@ def results_of(old: Measurement, new: Measurement, percent: float) -> Iterator[R
             yield results.unchecked(name, f"the new record has no {kind} with {level}")
             continue
         loss = (was.centre - now.centre) * (1 if _KINDS[kind][1] else -1)
-        spread = math.hypot(was.spread, now.spread)
+        if took_turns(old, new):  # both met the same drift, which drops out of each round's ratio
+            error = _standard_error([a - b for a, b in zip(was.logs, now.logs, strict=True)])
+            spread, doubt = _STUDENTS_T[new.rounds] * error, _STUDENTS_T_OF_AN_ALARM * error
+        else:
+            spread = math.hypot(was.spread, now.spread)
+            doubt = spread + math.log1p(drift_percent / 100) * (kind != _DRAFTS)
         factors = (math.exp(min(loss + sign * spread, 99)) for sign in (0, -1, 1))
         how = "by a factor of {:.2f} ({:.2f} to {:.2f})".format(*factors)
-        if loss - spread > allowed:
+        if loss - doubt > allowed:
             yield results.failed(name, f"{kind} is worse {how} with {level}: {now}, after {was}")
+        elif loss - spread > allowed and not took_turns(old, new):
+            why = (
+                f"{kind} with {level} is worse {how}, which a machine's drift can also do; time "
+                "both servers in turns with `measure --old`, or lower --drift on a steady machine"
+            )
+            yield results.unchecked(name, why)
         elif loss > allowed or loss + spread > allowed + math.log(1.5):
             why = f"{kind} with {level} is too noisy to tell: it may be worse {how}"
             yield results.unchecked(name, why)
