@@ -70,10 +70,10 @@ class Diagnosis:
         steps, is_rehearsed = family.advice(self.version, line), family.is_rehearsed
         if self.family == "unknown" and self.status == Status.NOT_CHECKED:
             steps = ["Give triage all that the server wrote, and the output of `dmesg -T` too."]
-        elif self.fault.kind == "exception":
+        elif self.fault and self.fault.kind == "exception":
             steps, is_rehearsed = advice_on_an_exception(is_starting, self.version), is_starting
         elif self.family == "cuda_oom":  # a rehearsal has the GPU to itself
-            is_rehearsed = is_starting and "Free memory" not in self.fault.line.text
+            is_rehearsed = is_starting and "Free memory" not in line
         if is_rehearsed and life and life.launch and (step := rehearsing.step_for(life.launch)):
             steps.append(step)
         return steps
@@ -157,6 +157,9 @@ def _of_no_crash(lives: list[Life], unread: list[Line], doubts: list[str]) -> Di
         found.fault = fault_at("unknown", Weight.UNEXPLAINED, unwell)
         found.notes.append("Its last answer to /health was an error, and the log does not say why.")
     elif not (ready and ready.ready):
+        if error := next(filter(None, (each.suspect for each in latest)), None):
+            found.fault = fault_at("unknown", Weight.SUSPECT, error.line, raised=error)
+            found.notes.append("Nothing shows that this error ended the server.")
         found.notes.append(
             "They show no fault, and no server that came up. Is this all of the server's output?"
         )

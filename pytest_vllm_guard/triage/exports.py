@@ -22,6 +22,7 @@ from pytest_vllm_guard.triage.order import (
     LEADING_TIME,
     NUMBER,
     is_newest_first,
+    leading_times,
     moment,
     turned_round,
 )
@@ -73,7 +74,7 @@ def _mender(sample: str) -> Callable[[str], str] | None:
         names = heading.split(delimiter)
         if len(names) > 1 and all(map(_COLUMN.fullmatch, names)) and has_a_message(names):
             return lambda text: _of_csv(text, delimiter)
-    if is_newest_first((found[1] for row in rows if (found := LEADING_TIME.match(row))), rows):
+    if is_newest_first(leading_times(rows), rows):
         return turned_round
     width = max(map(len, rows))
     pairs = itertools.pairwise(rows)

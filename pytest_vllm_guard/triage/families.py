@@ -122,7 +122,7 @@ def match_of_exception(raised: Raised, is_starting: bool | None) -> Match | None
     if not is_starting:
         clues.append(("serving_frames", raised.stack))
     if is_starting is not False and stacks.is_a_refusal(raised):
-        clues.append(("other_refusals", f"{raised.message}\n{raised.statement}"))
+        clues.append(("other_refusals", f"{raised.message}\n{raised.statement}\n{raised.where}"))
     family = next(filter(None, (family_by(*each) for each in clues)), None)
     return Match(family, Weight.HINT) if family else None
 

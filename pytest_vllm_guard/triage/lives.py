@@ -88,6 +88,9 @@ class Life:
         if not any(each.raised is self.root for each in self.faults.values()):
             self.root = None
 
+    def has(self, family: str) -> bool:
+        return any(each.family == family for each in self.faults.values())
+
     def of_kind(self, kind: str) -> Fault | None:
         return next((each for each in self.faults.values() if each.kind == kind), None)
 

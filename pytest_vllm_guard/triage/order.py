@@ -23,10 +23,17 @@ def moment(time: str) -> list[float]:
 
 def is_earlier(stamp: str, other: str) -> bool:
     """Compares two of vLLM's time stamps. They have no year, and January follows December."""
-    if not (stamp and other):
+    if stamp == other or not (stamp and other):
         return False
     is_across_a_year = abs(int(stamp[:2]) - int(other[:2])) > 6
     return stamp > other if is_across_a_year else stamp < other
+
+
+def leading_times(rows: Sequence[str]) -> list[str]:
+    """Returns the times that an exporter added. Those of a library's few lines do not count."""
+    times = [found[1] for row in rows if (found := LEADING_TIME.match(row))]
+    is_exported = bool(rows and LEADING_TIME.match(rows[0])) or 2 * len(times) > len(rows)
+    return times if is_exported else []
 
 
 def is_newest_first(times: Iterable[str], rows: Sequence[str]) -> bool:
@@ -57,7 +64,7 @@ def turned_round(text: str) -> str:
 
 def _entries(rows: list[str]) -> Iterator[list[str]]:
     """An entry of several lines is upright, though the entries are not."""
-    has_times = any(map(LEADING_TIME.match, rows[:100]))
+    has_times = bool(leading_times(rows[:100]))
     entry: list[str] = []
     is_in_a_traceback = False
     for number, row in enumerate(rows):

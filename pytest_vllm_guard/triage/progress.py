@@ -20,6 +20,7 @@ _LOAD = re.compile(r"Running: (\d+)|KV cache us(?:age|ed): ([\d.]+)")
 _STATISTICS = re.compile(rf"(?:Engine (\d+): |\d+ Engines Aggregated: )?{signs.STATISTICS}")
 _NO_TOKENS = re.compile(signs.NO_TOKENS)
 _IDLE = "put: 0.0 tok"
+_HANG = "hang_during_startup"
 _HANG_SECONDS = 300
 _MOST_LOSSES = 3
 _MOST_LIVES = 10_000
@@ -50,7 +51,8 @@ class Progress:
         wanted += (signs.STATISTICS, signs.WAITS_FOR_WORKERS)
         if not life.ready:
             wanted += (signs.SERVED, signs.MILESTONE, *signs.WAITS)
-        wanted += (signs.LOST_ITS_HEAD,) * (max(life.losses.values(), default=0) < _MOST_LOSSES)
+        if not (life.losses and life.has("distributed_failure")):
+            wanted += (signs.LOST_ITS_HEAD,)
         return wanted + (signs.NOTICE,) * bool(life.wait) + (signs.WELL,) * bool(life.doubt)
 
     def take_report(self, line: Line) -> bool:
@@ -90,7 +92,7 @@ class Progress:
         life = self.life
         if life.ready:  # it was alive until now
             life.recover(Weight.HINT)
-        elif (life.has_begun or raised) and not _has_hung(life) and not _is_done(life, line):
+        elif (life.has_begun or raised) and not (life.has(_HANG) or _is_done(life, line)):
             life.add(fault_at("stopped_during_startup", Weight.UNEXPLAINED, line, raised=raised))
         if life.stop and _says(life.stop, signs.ENGINES_STOP) and life.stop.pid != line.pid:
             life.stop = None  # a signal to the whole group may reach the engine first
@@ -116,15 +118,16 @@ class Progress:
             self._on_service(line)
         elif _says(line, signs.MILESTONE):
             life.recover()
-            life.milestone = line
+            life.milestone, life.has_begun = line, True
             if life.is_headless and _says(line, signs.ENGINE_IS_UP):  # it has no server to start
                 life.ready = line
         for sign, seconds in signs.WAITS.items():
             if re.search(sign, line.message) and len(life.waited) < _MOST_WRITERS:
                 life.wait = line
+                life.has_begun |= sign != signs.WAITS_FOR_WORKERS  # a stalled server logs it too
                 life.waited[line.pid] += seconds  # workers are silent while they load and compile
                 if life.waited[line.pid] >= _HANG_SECONDS:
-                    life.add(fault_at("hang_during_startup", Weight.STALL, line))
+                    life.add(fault_at(_HANG, Weight.STALL, line))
 
     def _while_serving(self, line: Line) -> None:
         life = self.life
@@ -145,7 +148,7 @@ class Progress:
             engine = f"watchdog {int(rank[1]) if rank else 0}"
             life.stalls.setdefault(engine, fault_at("silent_stall", Weight.STALL, line))
         else:
-            life.add(fault_at("hang_during_startup", Weight.STALL, line))
+            life.add(fault_at(_HANG, Weight.STALL, line))
 
     def _on_loss(self, line: Line) -> None:
         """Each rank says this once if it outlives the first, and then each second."""
@@ -163,7 +166,7 @@ class Progress:
     def _on_report(self, line: Line, number: int) -> None:
         life, engine = self.life, str(number)
         self._on_service(line)
-        is_old = bool(life.latest_report) and is_earlier(line.stamp, life.latest_report)
+        is_old = is_earlier(line.stamp, life.latest_report)
         life.latest_report = life.latest_report if is_old else line.stamp
         load = [running or usage for running, usage in _LOAD.findall(line.message)]
         earlier, life.loads[engine] = life.loads.get(engine), load
@@ -182,12 +185,8 @@ class Progress:
             life.prefills.pop(engine, None)
             life.suspect = None
             life.reports_since_fault += 1
-            if life.reports_since_fault > 2:  # two reports may count older tokens
+            if life.faults and life.reports_since_fault > 2:  # two reports may count older tokens
                 life.recover()
-
-
-def _has_hung(life: Life) -> bool:
-    return any(each.family == "hang_during_startup" for each in life.faults.values())
 
 
 def _is_done(life: Life, stop: Line) -> bool:

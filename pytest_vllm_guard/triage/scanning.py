@@ -13,7 +13,6 @@ import re2
 from pytest_vllm_guard.triage.lines import COLOUR, Line, parse
 
 _COLOUR = re.compile(COLOUR.encode())
-_ANY_COLOUR = re2.compile(rb"\x1b|\[0(;0)?m")
 _BYTES = re.compile(rb'"MESSAGE":\[(\d{1,3}(?:,\d{1,3})*)\]')
 _PROCESS = re.compile(rb"\(((?:Worker|VllmWorker|EngineCore|RayWorker)[\w =]{0,40}?) pid=(\d{1,9})")
 # A longer line keeps only its start and the part around a match.
@@ -96,7 +95,8 @@ def _undecorated(block: bytes) -> bytes:
         block = block.replace("\N{NO-BREAK SPACE}".encode(), b" ")
     if b'"MESSAGE":[' in block:  # journald's form for a line with colours
         block = _BYTES.sub(_spelt_out, block)
-    return _COLOUR.sub(b"", block) if _ANY_COLOUR.search(block) else block
+    has_colour = b"\x1b" in block or any_of((r"\[0(;0)?m",)).search(block)
+    return _COLOUR.sub(b"", block) if has_colour else block
 
 
 def _spelt_out(field: re.Match[bytes]) -> bytes:

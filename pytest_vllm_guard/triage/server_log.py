@@ -27,6 +27,7 @@ _UNTIL_EXPLAINED = (
 )
 _ECHO = re.compile(signs.ECHO)
 _SIGNALS = ("worker_sigfpe", "worker_segfault", "abort")
+_OF_AN_IMPORT = ("broken_install", "bad_settings")
 _STACK_LINES = 12
 _MOST_PROCESSES = 4096
 
@@ -112,14 +113,14 @@ class ServerLog:
         assert stop
         if found and (found.family.ends_it or not _may_be_a_complaint(found)):
             self._on_family(found, line)
+        elif found and found.family.name in _OF_AN_IMPORT and not (line.level or line.process):
+            self._on_refused_command(found, line)
         elif _is_an_ending(line) and re.search(signs.CANCELLED, stop.message):
             life.add(fault_at("killed_by_scheduler", Weight.SEQUEL, stop))
         elif _is_an_ending(line):
             self._on_end(fault_at("unknown", Weight.UNEXPLAINED, line, "death"))
-        elif (
-            is_death and line.process == "APIServer" and re.match(signs.ENGINES_STOP, stop.message)
-        ):
-            life.add(fault_at("unknown", Weight.UNEXPLAINED, stop, "signal"))
+        elif is_death and re.match(signs.ENGINES_STOP, stop.message) and _is_the_fronts(life, line):
+            self._on_end(fault_at("unknown", Weight.UNEXPLAINED, stop, "signal"))
 
     def _on_error(self, found: Match | None, line: Line, is_death: bool) -> None:
         life, text = self._progress.life, line.message
@@ -130,7 +131,8 @@ class ServerLog:
         if found and (life.is_dead or not (life.ready and found.family.may_be_of_a_request)):
             self._on_family(found, line)
         if is_death or (_is_an_ending(line) and not (found and found.family.ends_it)):
-            weight = Weight.ABORT if re.search(r"code:? (-6|134)\b", text) else Weight.UNEXPLAINED
+            has_aborted = life.has("abort") or re.search(r"code:? (-6|134)\b", text)
+            weight = Weight.ABORT if has_aborted else Weight.UNEXPLAINED
             weight = Weight.WRAPPER if life.is_dead and not is_death else weight
             self._on_end(fault_at("unknown", weight, line, "death"))
         elif is_fatal or line.level == "CRITICAL" or re.search(signs.WRAPPER, text):
@@ -210,7 +212,7 @@ class ServerLog:
             self._on_message(raised.line)
             if stacks.is_the_engines(raised) or stacks.has_ended_its_process(raised):
                 self._on_end(fault_at("unknown", Weight.WRAPPER, raised.line, raised=raised))
-        elif life.is_dead or not life.ready or not stacks.is_a_requests(raised):
+        elif life.is_dead or not _is_a_requests(life, raised):
             life.forget(lambda earlier: _is_outdone(earlier, raised))
             self._on_engines_exception(raised)
             life.is_dead |= stacks.has_ended_its_process(raised)
@@ -233,6 +235,10 @@ def _is_an_ending(line: Line) -> bool:
     return line.level is None and bool(re.search(signs.IS_ENDING, line.message))
 
 
+def _is_the_fronts(life: Life, line: Line) -> bool:
+    return not (life.is_headless or stacks.ENGINE_PROCESS.match(line.process or ""))
+
+
 def _may_be_a_complaint(found: Match) -> bool:
     family = found.family
     return family.is_symptom or family.may_be_of_a_request or family.name == "distributed_failure"
@@ -252,6 +258,12 @@ def _is_of_a_later_start(life: Life, raised: Raised, is_echo: bool) -> bool:
     if is_echo or raised.line.pid in life.processes:  # a server's exit passes its start's frames
         return False
     return stacks.is_vllms(raised) and bool(stacks.is_of_a_start(raised))
+
+
+def _is_a_requests(life: Life, raised: Raised) -> bool:
+    if life.ready:
+        return stacks.is_a_requests(raised)
+    return not life.is_starting(raised) and stacks.is_in_a_handler(raised)
 
 
 def _is_outdone(earlier: Fault, raised: Raised) -> bool:

@@ -26,7 +26,7 @@ MILESTONE = (
 # The second form of each of these is the Rust front end's.
 READY = r"Application startup complete|(?:OpenAI|gRPC) server is ready to accept requests"
 SERVED = (
-    r"POST /\S+ HTTP/1.1\S* 200|http request method=POST path=\S+ version=\S+ status=200"
+    r"POST /\S+ HTTP/1.1\S* 200|method=POST (?:uri|path)=\S+ version=\S+ status=200"
     r"|Processed prompts: 100%"
 )
 STATISTICS = r"Avg prompt t(?:hrough)?put: "
@@ -34,8 +34,8 @@ NO_TOKENS = (
     STATISTICS + r"0\.0 tok(?:en)?s/s, Avg generation t(?:hrough)?put: 0\.0 tok(?:en)?s/s, "
     r"(?:Reqs )?Running: [1-9]"
 )
-UNWELL = r"GET /health HTTP/1.1\S* 5|path=/health version=\S+ status=5"
-WELL = r"GET /health HTTP/1.1\S* 200|path=/health version=\S+ status=200"
+UNWELL = r"GET /health HTTP/1.1\S* 5|/health\S? version=\S+ status=5"
+WELL = r"GET /health HTTP/1.1\S* 200|/health\S? version=\S+ status=200"
 WATCHDOG = r"\[Watchdog\](?:Dumped stack to .* due to feed timeout|Failed to dump stack)"
 """vLLM also dumps its stacks when it is told to stop."""
 LOST_ITS_HEAD = r"maybe TCPStore server has shut down too early"
@@ -46,9 +46,11 @@ WAITS = {
     r"Waiting for creating a placement group": 60,
     r"Waiting for READY message from DP Coordinator": 10,
     r"Waiting for \d+ local, \d+ remote core engine proc.s. to connect": 10,
+    r"core engine proc.s. to start|Waiting for output from MQLLMEngine": 2,  # a load takes long
     r"\[c10d\] (?:The client socket has|TCP client failed|waitForInput)": 60,
     r"vLLM is using nccl==|Found nccl from |world_size=\d+ rank=\d+ local_rank=": 0,
-    r"(?:generating|reading) GPU P2P access cache": 0,
+    r"(?:generating|reading) GPU P2P access cache|Worker ready; awaiting tasks": 0,
+    r"Started a local Ray instance|Connected to Ray cluster|DP group leader: ": 0,
 }
 """A start waits for other processes after these lines. Each stands for about so many seconds."""
 NOTICE = r"INFO \d\d-\d\d "

@@ -6,7 +6,7 @@ import re
 
 from pytest_vllm_guard.triage.tracebacks import Raised
 
-_ENGINE_PROCESS = re.compile("EngineCore|Worker")
+ENGINE_PROCESS = re.compile("EngineCore|Worker")
 _ENGINE_LOOPS = {
     *("run_engine_core", "run_busy_loop", "worker_busy_loop", "worker_main", "_execute_worker_rpc"),
     *("run_mp_engine", "run_engine_loop", "engine_step", "_run_worker_process"),
@@ -29,6 +29,9 @@ _OF_A_STEP = {
 _OF_A_TEARDOWN = re.compile(r" in (_?shutdown\w*|close|cleanup\w*|destroy_\w+|__del__)$", re.M)
 _PLUMBING = re.compile(r"(^|/)(asyncio|uvloop|uvicorn|zmq|multiprocessing)/|shm_broadcast\.py")
 _REQUEST_FILES = ("starlette/", "fastapi/", "uvicorn/protocols/", "vllm/entrypoints/")
+_HANDLERS = re.compile(
+    r"^(starlette/|vllm/entrypoints/\S*(serving|tool_parser))\S* in (?!_*init)", re.M
+)
 _REFUSES = re.compile(r"(Value|NotImplemented|Assertion|VLLMValidation|ArgumentType)Error\b")
 _IS_PYTHONS_OWN = re.compile(
     r"values to unpack|invalid literal|is not in list|empty sequence|argument is empty|zip\(\)"
@@ -62,7 +65,7 @@ def is_of_a_workers_step(raised: Raised) -> bool:
 
 
 def is_the_engines(raised: Raised) -> bool:
-    return bool(_ENGINE_PROCESS.match(raised.line.process or ""))
+    return bool(ENGINE_PROCESS.match(raised.line.process or ""))
 
 
 def is_a_requests(raised: Raised) -> bool:
@@ -70,6 +73,11 @@ def is_a_requests(raised: Raised) -> bool:
         return False
     is_in_a_handler = any(file.startswith(_REQUEST_FILES) for file, _ in raised.frames)
     return is_in_a_handler or (raised.line.process or "").lower().startswith("apiserver")
+
+
+def is_in_a_handler(raised: Raised) -> bool:
+    """Says whether the frames alone show that it was raised for a request."""
+    return is_a_requests(raised) and bool(_HANDLERS.search(raised.stack))
 
 
 def is_of_a_teardown(raised: Raised) -> bool:
