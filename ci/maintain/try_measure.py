@@ -34,12 +34,13 @@ CHUNK, INPUT, OUTPUT, LEVELS = 128, 48, 8, (1, 3)
 SERVE = [MODEL, "--enforce-eager", "--max-model-len=320", f"--max-num-batched-tokens={CHUNK}"]
 SERVE += ["--max-num-seqs=16", "--kv-cache-memory-bytes=300000000"]
 SIZES = [f"--input-tokens={INPUT}", f"--output-tokens={OUTPUT}"]
-SIZES += [f"--concurrency={','.join(map(str, LEVELS))}"]
+SIZES += [f"--concurrency={','.join(map(str, LEVELS))}", "--scored-tokens=1024"]
 OF_ANSWERS: list[dict[str, float]] = [
     {"positions_after": CHUNK},
     {"stale_block": 1},
     *({"scale_in_batches": each} for each in (1.2, 1.1)),
     *({"scale": each} for each in (1.1, 1.05, 1.02)),
+    {"nan": 1},  # it comes last, as it spoils the KV cache
 ]
 OF_SPEED = [{"slower": each} for each in (1.5, 1.3, 1.2, 1.1)]
 OTHER_RELEASE = "vllm-0.26.0"

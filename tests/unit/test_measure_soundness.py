@@ -25,9 +25,12 @@ def text(value, when=lambda asked: True):
     return lambda choice, asked, _: when(asked) and choice.update(text=value)
 
 
-def one_of_the_prompt(choice, *_):
-    for each in choice.get("prompt_logprobs", [{}])[-1].values():
-        each["logprob"] = None
+def one_of_the_prompt(value):
+    def change(choice, *_):
+        for each in choice.get("prompt_logprobs", [{}])[-1].values():
+            each["logprob"] = value
+
+    return change
 
 
 def no_tokens(choice, *_):
@@ -46,7 +49,7 @@ def after_a_whole_hit(nats, always=0):
     ("change", "status", "words"),
     [
         *((logprobs(each), 1, "are NaN") for each in (None, math.nan, math.inf, -9999.0)),
-        (one_of_the_prompt, 1, "are NaN"),
+        *((one_of_the_prompt(each), 1, "are NaN") for each in (None, -9999.0)),
         (no_tokens, 1, "has no tokens"),
         (logprobs(-60), 3, "is usable"),
         (logprobs(-10.8), 3, "equally likely"),

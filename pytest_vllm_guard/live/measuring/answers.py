@@ -138,6 +138,8 @@ def _answer(
         for step, (token, top) in enumerate(zip(tokens, likeliest, strict=True))
     ]
     not_numbers = sum(map(_is_no_number, of_prompt)) + sum(map(_not_numbers_in, likeliest))
+    if question.probe.is_of_the_fixed_text:  # no model masks a token of it
+        not_numbers += sum(each is not None and each <= _VLLMS_LOWEST for each in of_prompt)
     text = text_of(choice["text"] or "", tokens, key)
     return Answer(list(map(_rounded, of_prompt)), steps, text, not_numbers)
 
