@@ -16,6 +16,7 @@ from types import ModuleType
 from typing import Any
 
 from pytest_vllm_guard.core.errors import NotChecked
+from pytest_vllm_guard.core.log_filter import hide_in_log
 from pytest_vllm_guard.core.waiting import downloading
 from pytest_vllm_guard.hardware import kernel_repository
 
@@ -61,6 +62,7 @@ def _attach_on_import() -> None:
 def attach(loader: ModuleType) -> None:
     get = getattr(loader, "get_artifact", None) or loader.get_cubin
     watched = functools.partial(_get, get)
+    loader.logger.addFilter(hide_in_log)  # it writes each address, password and all, to a file
     vars(loader)["download_file"] = functools.partial(_download, loader.download_file)
     for name, module in list(sys.modules.items()):
         if module and name.startswith("flashinfer."):  # these import it by name

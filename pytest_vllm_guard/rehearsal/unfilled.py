@@ -15,7 +15,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -27,6 +27,13 @@ _MOST_NAMED = 4
 _ONE_OF_TWO_PROJECTIONS = re.compile(r"\.(gate_proj|up_proj|w1|w3)\.")
 
 
+class _Unfilled(NamedTuple):
+    part: str
+    """This is empty where the whole parameter is missing."""
+    module: weakref.ref[Any]
+    storage: Any
+
+
 @dataclass
 class _Load:
     """The loading of one model."""
@@ -34,9 +41,8 @@ class _Load:
     watchers: contextlib.ExitStack
     zeroed: set[Any] = field(default_factory=set)
     """The model zeroed these storages as it was built, so it has a default for them."""
-    unfilled: dict[str, str] = field(default_factory=dict)
-    """This names the missing part of each parameter. It is empty where all is missing."""
-    marks: dict[Any, set[str]] = field(default_factory=dict)
+    unfilled: dict[str, _Unfilled] = field(default_factory=dict)
+    descent: Descent = field(default_factory=Descent)
 
 
 _under_way: list[_Load] = []
@@ -76,8 +82,8 @@ def filling(model: Any, is_pooling: bool) -> Iterator[None]:
         return
     load = _under_way[-1]
     load.watchers.close()
-    before = {name: storage_of(each) for name, each in model.named_parameters()}
-    writes = Writes(set(filter(None, before.values())))
+    before = set(filter(None, map(storage_of, model.parameters())))
+    writes = Writes(before)
     claims: list[Any] = []
     fill = model.load_weights
 
@@ -95,7 +101,7 @@ def filling(model: Any, is_pooling: bool) -> Iterator[None]:
     claimed = claims[-1] if claims and isinstance(claims[-1], set | list) else None
     for name, parameter in model.named_parameters():
         storage = storage_of(parameter)
-        if not storage or storage != before.get(name) or storage in load.zeroed:
+        if not storage or storage not in before or storage in load.zeroed:
             continue
         owner, _, own_name = name.rpartition(".")
         module = model.get_submodule(owner)
@@ -103,14 +109,14 @@ def filling(model: Any, is_pooling: bool) -> Iterator[None]:
             continue
         if storage in writes.into:
             parent = model.get_submodule(owner.rpartition(".")[0])
-            if part := _missing_part(parent, module, own_name, writes):
-                load.unfilled[name] = part
-        elif _was_skipped(name, module, parameter, claimed):
-            load.unfilled[name] = ""
-        if name in load.unfilled:
-            load.marks.setdefault(storage, set()).add(name)
+            is_unfilled = bool(part := _missing_part(parent, module, own_name, writes))
+        else:
+            is_unfilled, part = _was_skipped(name, module, parameter, claimed), ""
+        if is_unfilled:
+            load.unfilled[name] = _Unfilled(part, weakref.ref(module), storage)
+            load.descent.marks.setdefault(storage, set()).add(name)
     if load.unfilled:
-        load.watchers.enter_context(Descent(load.marks))
+        load.watchers.enter_context(load.descent)
 
 
 def _is_optional(module: Any, name: str, is_pooling: bool) -> bool:
@@ -220,14 +226,24 @@ def _still_in_use(_worker: Any) -> list[str]:
     for model, load in list(_loads.items()):
         if not load.unfilled:
             continue
-        kept = {mark for each in _live(model) for mark in load.marks.get(storage_of(each), ())}
-        live = {name: each for name, each in model.named_parameters() if _is_live(each)}
-        for name, part in load.unfilled.items():
-            # A kernel outside torch may have repacked it, which leaves no mark.
-            is_repacked = part and name in live and storage_of(live[name]) not in load.marks
-            if name in kept or is_repacked:
+        descent = load.descent
+        kept = {mark for each in _live(model) for mark in descent.marks.get(storage_of(each), ())}
+        for name, (part, owner, storage) in load.unfilled.items():
+            module, own_name = owner(), name.rpartition(".")[2]
+            now = getattr(module, own_name, None)
+            # NumPy, or a kernel outside torch, may have repacked it, which leaves no mark.
+            is_replaced = _is_live(now) and (storage_of(now) or storage) != storage
+            is_repacked = is_replaced and (part or name in descent.read)
+            if (name in kept or is_repacked) and not _is_idle_input_scale(module, own_name):
                 found.append(f"{name} ({part})" if part else name)
     return found
+
+
+def _is_idle_input_scale(module: Any, name: str) -> bool:
+    """Experts that quantize no activations, as Marlin's, may keep scales for them."""
+    config = getattr(getattr(module, "quant_method", None), "moe_quant_config", None)
+    scales = (getattr(config, each, True) for each in ("a1_scale", "a1_gscale"))
+    return "_input_" in name and all(scale is None for scale in scales)
 
 
 def _live(model: Any) -> Iterator[torch.Tensor]:

@@ -70,21 +70,23 @@ class Writes(TorchDispatchMode):  # type: ignore[misc]
 class Descent(TorchDispatchMode):  # type: ignore[misc]
     """Passes a tensor's marks on to whatever is computed from it."""
 
-    def __init__(self, marks: dict[StorageWeakRef, set[str]]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._marks = marks
+        self.marks: dict[StorageWeakRef, set[str]] = {}
+        self.read: set[str] = set()
+        """Some operation has taken the values of a tensor with each of these marks."""
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **kwargs or {})
         ignores_first = op.overloadpacket.__name__ in _IGNORING_THE_FIRST
         read = map(storage_of, tree_leaves((args[ignores_first:], kwargs)))
-        marks = {mark for each in filter(None, read) for mark in self._marks.get(each, ())}
+        marks = {mark for each in filter(None, read) for mark in self.marks.get(each, ())}
+        if not op.is_view:
+            self.read |= marks
         for tensor in (*_written(op, args, kwargs or {}), *tree_leaves(result)):
             if storage := storage_of(tensor):
                 is_new = ignores_first and is_whole(tensor)
-                self._marks[storage] = marks | (
-                    set() if is_new else self._marks.get(storage, set())
-                )
+                self.marks[storage] = marks | (set() if is_new else self.marks.get(storage, set()))
         return result
 
 

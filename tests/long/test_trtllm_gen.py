@@ -20,6 +20,7 @@ from tests.support.helpers import FLASHINFER_ALONE, MIDDLE, NEWEST, OLD
 from tests.support.repository import Repository, installed, on_the_path
 
 WITH_CUBINS = "flashinfer-0.6.11"
+FLASHINFERS_TRIES = 4
 SUPPORTED = re.findall(r"^\| [\d.]+ \| (\S+) \|", (CHECKOUT / "docs/support.md").read_text(), re.M)
 ASKS_TWICE = """
     import pytest
@@ -166,15 +167,15 @@ def test_flashinfers_switch_stops_every_release(ask, tmp_path, stack):
     assert not repository.requests
 
 
-def test_workers_share_one_probe_and_the_next_run_has_its_own(ask, tmp_path):
+def test_workers_share_one_round_of_retries_and_the_next_run_has_its_own(ask, tmp_path):
     with Repository(answer=lambda path: 503) as repository:
         for runs in (1, 2):
             run = ask(repository.variables(tmp_path), "-n2", "--dist=each", "--testrunuid=same")
             assert "4 skipped" in run.output
-            assert len(repository.requests) == runs
+            assert len(repository.requests) == runs * (1 + FLASHINFERS_TRIES)
 
 
-def test_a_real_gpu_is_probed_for_once(ask, libraries, tmp_path):
+def test_a_real_gpu_gets_one_round_of_retries(ask, libraries, tmp_path):
     """The stand-in is preloaded as a driver would be, so the plugin takes the GPU for real."""
     driver = stand_in_variables(PROFILES["b200"], libraries)
     with Repository(answer=lambda path: 503) as repository:
@@ -182,7 +183,7 @@ def test_a_real_gpu_is_probed_for_once(ask, libraries, tmp_path):
     assert "SIMULATED" not in run.output
     (reason,) = reasons(run)
     assert "answers 503" in reason
-    assert len(repository.requests) == 1
+    assert len(repository.requests) == 1 + FLASHINFERS_TRIES
 
 
 def test_a_proxy_and_a_named_folder_are_used(ask, tmp_path):

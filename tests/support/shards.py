@@ -5,7 +5,7 @@ import math
 
 WEIGHT = b"\xab"
 INDEX = "model.safetensors.index.json"
-_BYTES = {"F32": 4, "BF16": 2, "F8_E4M3": 1}
+_BYTES = {"I64": 8, "F32": 4, "I32": 4, "BF16": 2, "F16": 2, "F8_E4M3": 1, "U8": 1}
 
 
 def header_of(tensors):

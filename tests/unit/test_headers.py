@@ -4,7 +4,7 @@ import struct
 
 import pytest
 
-from pytest_vllm_guard.rehearsal.headers import Folder, NoHeaders, copy_hollow
+from pytest_vllm_guard.rehearsal.headers import Folder, LostHeaders, NoHeaders, copy_hollow
 from tests.support.shards import INDEX, header_of, index_of, shard_of, write_files
 
 TENSORS = {"up.weight": ("BF16", [64, 64])}
@@ -58,13 +58,25 @@ def test_only_small_scales_are_filled(copy):
         ({INDEX: index_of(ONE, TWO)}, f"lacks {ONE} and 1 more, which its index names"),
         ({ONE: SHARD, INDEX: index_of(ONE, TWO)}, f"lacks {TWO}, which"),
         ({ONE: SHARD, INDEX: index_of(ONE, "../a.safetensors")}, "lacks ../a.safetensors"),
-        ({ONE: header_of({"w": ("F32", [1 << 70])})[0]}, "cannot hold or map"),
-        ({ONE: shard_of({"up.input_rotation": ("F32", [4, 4])})}, "needs the real values of up"),
     ],
 )
 def test_what_this_machine_lacks_is_named(copy, files, reason):
-    with pytest.raises(NoHeaders, match=reason):
+    with pytest.raises(NoHeaders, match=reason) as raised:
         copy(files)
+    assert raised.type is NoHeaders
+
+
+@pytest.mark.parametrize(
+    ("shard", "reason"),
+    [
+        (header_of({"w": ("F32", [1 << 70])})[0], "cannot hold or map"),
+        (shard_of({"up.input_rotation": ("F32", [4, 4])}), "needs the real values of up"),
+    ],
+    ids=["size", "values"],
+)
+def test_headers_that_we_cannot_use_are_lost(copy, shard, reason):
+    with pytest.raises(LostHeaders, match=reason):
+        copy({ONE: shard})
 
 
 @pytest.mark.parametrize(
