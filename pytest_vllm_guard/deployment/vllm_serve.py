@@ -6,7 +6,6 @@ import argparse
 import dataclasses
 import functools
 import inspect
-import os
 import re
 import typing
 from collections.abc import Iterator
@@ -20,7 +19,6 @@ from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 
 from pytest_vllm_guard.core.probing import require
-from pytest_vllm_guard.core.secrets import HIDDEN, is_secret
 from pytest_vllm_guard.deployment import successors
 from pytest_vllm_guard.deployment.description import Judgement
 
@@ -66,7 +64,6 @@ class _Parser(_Flexible):  # type: ignore[misc, valid-type]
 class ServeParser:
     def __init__(self) -> None:
         require("cli_env_setup", *_SET_UP)()  # `vllm serve` begins with this
-        _blank_keys()
         self._command = ServeSubcommand()
         self._root = _Parser(prog="vllm")
         serve = self._command.subparser_init(self._root.add_subparsers(dest="subparser"))
@@ -144,14 +141,6 @@ class ServeParser:
         for kind, (plugin, _) in PARSER_PLUGINS.items():
             if not getattr(options, plugin, None):
                 require_parser(kind, options)
-
-
-def _blank_keys() -> None:
-    """Older vLLM writes its variables, VLLM_API_KEY among them, beside what it compiles."""
-    for name in filter(is_secret, known_variables()):
-        if os.environ.get(name) and not variable_problem(name, []):
-            is_text = isinstance(envs.environment_variables[name](), str)
-            os.environ[name] = HIDDEN if is_text else os.environ[name]
 
 
 def engines_options() -> set[str]:
@@ -244,7 +233,8 @@ def gpus_wanted(options: argparse.Namespace) -> tuple[int, int | None]:
         return total * replicas, total * replicas // nodes
     if options.data_parallel_size_local is not None:
         return total * replicas, total * options.data_parallel_size_local
-    if options.data_parallel_rank is not None or options.data_parallel_external_lb:
+    is_one_replica = getattr(options, "data_parallel_external_lb", False)
+    if is_one_replica or options.data_parallel_rank is not None:
         return total * replicas, total
     return total * replicas, total * replicas
 
