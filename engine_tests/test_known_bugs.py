@@ -221,6 +221,19 @@ def test_vllm_35286_qwen35_with_lora(rehearse, tmp_path):
 
 
 @rehearsed
+@pytest.mark.known_bug("vllm_52023")
+def test_vllm_52023_a_drafter_that_is_wider_than_its_target(rehearse, tmp_path):
+    family = Family(
+        LLAMA | {"hidden_size": 2048, "head_dim": 128},
+        "--tensor-parallel-size 2 -cc.cudagraph_mode=NONE",
+        speculation={"method": "draft_model", "num_speculative_tokens": 1},
+        drafter=LLAMA | {"hidden_size": 2560, "head_dim": 128},
+        lengths="--max-model-len 512 --max-num-batched-tokens 8192",
+    )
+    rehearse(family.command(tmp_path))
+
+
+@rehearsed
 @pytest.mark.known_bug("vllm_43263")
 def test_vllm_43263_mla_with_4_bit_weights(rehearse, tmp_path):
     weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128}
