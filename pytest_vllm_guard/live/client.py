@@ -208,11 +208,10 @@ class ServerClient:
         except (LookupError, RecursionError, TypeError, ValueError):
             raise RequestFailed(f"a reply with no tokens: {_quoted(reply)}") from None
 
-    def ask(self, path: str, body: object, timeout: float) -> Any:
+    def ask(self, path: str, body: object, timeout: float, engine: int | None = None) -> Any:
         """Posts `body` as JSON, or gets the path if that is None. Returns the reply's JSON."""
-        return _decoded(
-            self._fetch(path, None if body is None else json.dumps(body).encode(), timeout)
-        )
+        encoded = None if body is None else json.dumps(body).encode()
+        return _decoded(self._fetch(path, encoded, timeout, engine))
 
     def stream(self, path: str, body: object, timeout: float) -> Iterator[Any]:
         """Yields the JSON of each event of a streamed reply, as it comes."""
@@ -228,16 +227,20 @@ class ServerClient:
                 if line.startswith(b"data:"):
                     yield _decoded(line.removeprefix(b"data:").decode(errors="replace"))
 
-    def _fetch(self, path: str, body: bytes | None, timeout: float) -> str:
+    def _fetch(
+        self, path: str, body: bytes | None, timeout: float, engine: int | None = None
+    ) -> str:
         deadline = time.monotonic() + timeout
-        with self._opened(path, body, timeout) as response:
+        with self._opened(path, body, timeout, engine) as response:
             return _body_of(response, deadline)
 
     def _key_for(self, route: _Route) -> str | None:
         return self._key if route.is_verified or self._sends_key_unverified else None
 
-    def _open(self, path: str, body: bytes | None, timeout: float) -> Any:
+    def _open(self, path: str, body: bytes | None, timeout: float, engine: int | None) -> Any:
         route, headers = self._route, {"Content-Type": "application/json"}
+        if engine is not None:
+            headers["X-data-parallel-rank"] = str(engine)
         if key := self._key_for(route):
             headers["Authorization"] = f"Bearer {key}"
         request = urllib.request.Request(self.url + path, body, headers)
@@ -251,14 +254,14 @@ class ServerClient:
         anyone = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         anyone.check_hostname, anyone.verify_mode = False, ssl.CERT_NONE
         self._route = _Route.of(anyone, is_verified=False)
-        return self._open(path, body, timeout)
+        return self._open(path, body, timeout, engine)
 
     @contextlib.contextmanager
     def _opened(
-        self, path: str, body: bytes | None, timeout: float
+        self, path: str, body: bytes | None, timeout: float, engine: int | None = None
     ) -> Iterator[http.client.HTTPResponse]:
         try:
-            with self._open(path, body, timeout) as response:
+            with self._open(path, body, timeout, engine) as response:
                 yield response
         except urllib.error.HTTPError as error:
             text = ""

@@ -28,7 +28,7 @@ class Scripted(http.server.ThreadingHTTPServer):
         self.hits, self.caches, self.says_it_caches, self.has_metrics = 0, True, True, True
         self.trouble = lambda asked, number: None
         self.change = lambda choice, asked, is_a_whole_hit: None
-        self.figures = dict
+        self.figures, self.engines = dict, 1
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def __exit__(self, *_):
@@ -45,6 +45,7 @@ class Scripted(http.server.ThreadingHTTPServer):
     def metrics(self):
         figures = {
             "num_requests_running": 0,
+            **{f'num_requests_running{{engine="{each}"}}': 0 for each in range(1, self.engines)},
             "request_success_total": len(self.requests),
             "prefix_cache_hits_total": self.hits,
             f'cache_config_info{{block_size="{BLOCK}",'
@@ -84,7 +85,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if trouble := it.trouble(asked, len(it.requests)):
             return it.ending.wait(60) if trouble == "hang" else self.reply(*trouble)
         count, prompt = asked["max_tokens"], asked.get("prompt", "")
-        earlier = it.salts.setdefault(asked["cache_salt"], [])
+        engine = int(self.headers["X-data-parallel-rank"] or len(it.requests) % it.engines)
+        earlier = it.salts.setdefault((engine, asked["cache_salt"]), [])
         is_a_whole_hit = prompt in earlier
         if earlier and it.caches:
             it.hits += len(prompt) // (1 if is_a_whole_hit else 2) // BLOCK * BLOCK

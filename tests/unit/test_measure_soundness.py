@@ -117,7 +117,9 @@ def hit_cases(old, new):
     return [each.partition("[")[2] for each in ids if "hit]" in each]
 
 
-def test_a_prefix_case_passes_only_with_a_hit(server):
+@pytest.mark.parametrize("engines", [1, 8])
+def test_a_prefix_case_passes_only_with_a_hit(server, engines):
+    server.engines = engines  # they take requests in turn, and each has its own cache
     record = server.measure("--only=answers")
     assert len(cases := hit_cases(record, record)) == 2 * 4
     assert not any(each.startswith("13 tokens") for each in cases)

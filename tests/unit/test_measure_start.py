@@ -50,6 +50,14 @@ def test_the_server_gets_the_cards_the_allocator_and_the_compiler(start, monkeyp
     assert ("/wheels/bin" in path.split(":"), os.environ["VLLM_OURS"]) == (True, "1")
 
 
+def test_the_server_finds_the_weights_that_a_container_mounts(start, tmp_path):
+    (files := tmp_path / "theirs/cache/hub/models--a--m/snapshots/0").mkdir(parents=True)
+    (files / "weights").write_text("the mounted ones")
+    script = f"docker run -v {files.parents[3]}:/root/.cache/huggingface vllm/vllm-openai a/m"
+    code = "print(open(os.environ['HF_HUB_CACHE'] + '/models--a--m/snapshots/0/weights').read())"
+    assert "the mounted ones" in start(code, script)[2]
+
+
 @pytest.mark.parametrize(
     ("error", "status"),
     [

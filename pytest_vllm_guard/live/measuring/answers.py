@@ -120,7 +120,7 @@ def _answer(
     session: Session, question: Question, is_scored: bool = False, salt: str | None = None
 ) -> Answer:
     body = {"prompt": question.tokens, "max_tokens": STEPS, "logprobs": _LIKELIEST}
-    body |= {"return_tokens_as_token_ids": True, "cache_salt": salt or new_salt()}
+    body |= {"return_tokens_as_token_ids": True} | ({"cache_salt": salt} if salt else {})
     body |= {"prompt_logprobs": 0} if is_scored else {}
     choice = session.ask(COMPLETIONS, body)["choices"][0]
     scored = (

@@ -28,6 +28,9 @@ class Session:
         self.server, self.model, self._traffic = traffic.server, model, traffic
         self._deadline, self._stall = time.monotonic() + seconds, stall
         self._text: list[int] = []
+        self._has_several_engines = False
+        with contextlib.suppress(RequestFailed):
+            self._has_several_engines = len(self.server.engines()) > 1
 
     def fixed_tokens(self, count: int) -> list[int]:
         """Returns the fixed text's start. It is tokenised in pieces that fit any context."""
@@ -46,8 +49,10 @@ class Session:
             return [int(each) for each in reply["tokens"]]
 
     def ask(self, path: str, body: dict[str, Any]) -> Any:
+        """Each engine of a server has its own prefix cache, so a body with a salt goes to one."""
+        engine = 0 if "cache_salt" in body and self._has_several_engines else None
         with self._bounded() as timeout, self._traffic.ours():
-            return self.server.ask(path, self._completed(body), timeout)
+            return self.server.ask(path, self._completed(body), timeout, engine)
 
     def stream(self, path: str, body: dict[str, Any]) -> Iterator[Any]:
         streamed = {"stream": True, "stream_options": {"include_usage": True}}

@@ -15,8 +15,10 @@ from pytest_vllm_guard.live.measuring.session import COMPLETIONS, Session
 NULL = "null"
 
 _QUESTION = "Name three things that a ship may carry."
+# After a whole sentence, a chat model may end its turn, which has no text.
+_BEGINNING = "Three things that a ship may carry are"
 _REQUESTS: dict[str, tuple[str, dict[str, Any]]] = {
-    "completion": (COMPLETIONS, {"prompt": _QUESTION, "logprobs": 1}),
+    "completion": (COMPLETIONS, {"prompt": _BEGINNING, "logprobs": 1}),
     "chat": (
         "/v1/chat/completions",
         {"messages": [{"role": "user", "content": _QUESTION}], "logprobs": True, "top_logprobs": 1},
