@@ -77,7 +77,7 @@ def _attempt(source: str, download: Callable[..., object], last: _Outcome | None
 def _probe(source: str) -> tuple[str | None, bool]:
     """Returns what is wrong, and whether a server took the connection."""
     import requests  # FlashInfer's client, so the same proxies and certificates apply
-    from urllib3.exceptions import ProtocolError
+    from urllib3.exceptions import ProtocolError  # type: ignore[import-not-found]
 
     if not urlsplit(source).scheme:  # FlashInfer also copies from a folder
         return None if Path(source).is_file() else _LACKS_THE_FILE, True

@@ -115,6 +115,8 @@ def filling(model: Any, is_pooling: bool) -> Iterator[None]:
         if is_unfilled:
             load.unfilled[name] = _Unfilled(part, weakref.ref(module), storage)
             load.descent.marks.setdefault(storage, set()).add(name)
+            if parameter.is_meta:  # Online quantization will read whatever memory it is given.
+                load.descent.read.add(name)
     if load.unfilled:
         load.watchers.enter_context(load.descent)
 
@@ -226,11 +228,11 @@ def _still_in_use(_worker: Any) -> list[str]:
     for model, load in list(_loads.items()):
         if not load.unfilled:
             continue
-        descent = load.descent
+        descent, modules = load.descent, set(model.modules())
         kept = {mark for each in _live(model) for mark in descent.marks.get(storage_of(each), ())}
         for name, (part, owner, storage) in load.unfilled.items():
             module, own_name = owner(), name.rpartition(".")[2]
-            now = getattr(module, own_name, None)
+            now = getattr(module, own_name, None) if module in modules else None
             # NumPy, or a kernel outside torch, may have repacked it, which leaves no mark.
             is_replaced = _is_live(now) and (storage_of(now) or storage) != storage
             is_repacked = is_replaced and (part or name in descent.read)
