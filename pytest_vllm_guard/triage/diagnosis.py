@@ -109,6 +109,9 @@ def diagnose(logs: Mapping[str, Iterable[bytes]], version: str | None = None) ->
     found.version = version or next(filter(None, seen), None)
     found.notes += [*notes, *doubts, *_about_starts(found), *_about_pods(found, lives)]
     found.notes += _about_deaths(found)
+    error, root = found.error, life and life.root
+    if error and root and root.line.number < error.line.number and root.chain == error.chain:
+        found.notes.append(f"It was raised in handling an earlier error: {root}")
     if life and life.dump and found.fault and found.fault.line is not life.dump:
         found.notes.append(f"vLLM's watchdog fired at line {life.dump.number}: {life.dump.message}")
     return found
@@ -166,6 +169,8 @@ def _of_no_crash(lives: list[Life], unread: list[Line], doubts: list[str]) -> Di
     elif not doubts:
         found.family, found.status, found.life = "healthy", Status.NOTHING_FOUND, ready
         found.fault = fault_at("healthy", Weight.WRAPPER, ready.ready)
+        if survived := ready.survived:
+            found.notes.append(f"It went on after the error at line {survived.line.number}.")
         found.notes += [f"It was asked to stop, at line {ready.stop.number}."] if ready.stop else []
         found.notes += [
             f"Its last report, at line {each.number}, has one request and no token, as in a long "

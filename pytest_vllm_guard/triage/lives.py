@@ -49,6 +49,8 @@ class Life:
     """With this line /health failed, and it has not answered well since."""
     dump: Line | None = None
     """With this line vLLM's watchdog fired."""
+    survived: Fault | None = None
+    """This is the first error after which the engine went on producing tokens."""
     is_headless: bool = False
     has_failed_to_start: bool = False
     milestone: Line | None = None
@@ -79,6 +81,8 @@ class Life:
     def recover(self, lowest: Weight = Weight.CAUSE) -> None:
         """Forgets the faults of this weight and above, which the server has got over."""
         if not self.is_dead:
+            if self.ready and lowest == Weight.CAUSE:
+                self.survived = self.survived or self.decisive()
             self.forget(lambda fault: fault.weight >= lowest)
             self.suspect = self.wait = None
             self.waited.clear()

@@ -56,7 +56,7 @@ WAITS = {
 NOTICE = r"INFO \d\d-\d\d "
 
 ENGINES_STOP = r"\[shutdown\] EngineCore: trigger received signal="
-CANCELLED = r"CANCELLED AT \S+ \*\*\*"
+CANCELLED = r"CANCELLED AT \S+ (?:DUE to SIGNAL \w+ )?\*\*\*"
 STOP = (
     r"(?:\[shutdown\] )?API server: shutdown triggered|Shutting down FastAPI HTTP server"
     rf"|received shutdown signal \(|Received KeyboardInterrupt|{ENGINES_STOP}|{CANCELLED}"

@@ -30,7 +30,7 @@ _OF_A_TEARDOWN = re.compile(r" in (_?shutdown\w*|close|cleanup\w*|destroy_\w+|__
 _PLUMBING = re.compile(r"(^|/)(asyncio|uvloop|uvicorn|zmq|multiprocessing)/|shm_broadcast\.py")
 _REQUEST_FILES = ("starlette/", "fastapi/", "uvicorn/protocols/", "vllm/entrypoints/")
 _HANDLERS = re.compile(
-    r"^(starlette/|vllm/entrypoints/\S*(serving|tool_parser))\S* in (?!_*init)", re.M
+    r"^(starlette/|vllm/entrypoints/\S*serving|vllm/\S*tool_parser)\S* in (?!_*init)", re.M
 )
 _REFUSES = re.compile(r"(Value|NotImplemented|Assertion|VLLMValidation|ArgumentType)Error\b")
 _IS_PYTHONS_OWN = re.compile(
@@ -77,7 +77,8 @@ def is_a_requests(raised: Raised) -> bool:
 
 def is_in_a_handler(raised: Raised) -> bool:
     """Says whether the frames alone show that it was raised for a request."""
-    return is_a_requests(raised) and bool(_HANDLERS.search(raised.stack))
+    is_the_servers = not (is_the_engines(raised) or has_ended_its_process(raised))
+    return is_the_servers and bool(_HANDLERS.search(raised.stack))
 
 
 def is_of_a_teardown(raised: Raised) -> bool:

@@ -16,11 +16,11 @@ FRAME = r", line \d+, in "
 """A log may begin within a traceback."""
 
 _START = re.compile(START)
-_FRAME = re.compile(r'File ["“]([^"”]+)["”], line \d+,? in (\S+)')
-_EXCEPTION = re.compile(r"(?:[\w<>]+\.)*(_?[A-Z]\w+(?::.*)?)$|(\w+\.\w*error: .*)")
+_FRAME = re.compile(r'File ["“]([^"”]{1,500})["”], line \d+,? in (\S{1,200})')
+_EXCEPTION = re.compile(r"(?:[\w<>]+\.)*((?![A-Z]+$)_?[A-Z]\w+(?::.*)?)$|(\w+\.\w*error: .*)")
 _LOOKS_RAISED = re.compile(r"[\w.]*(Error|Exception|Interrupt)(: |\(['\"]|$)")
-_INSTALLED = re.compile(r".*/(?:site|dist)-packages/|.*/(?=vllm/)")
-_HAS_ITS_REASON_BELOW = re.compile(r"ValidationError|ExceptionGroup|Error: .*:$")
+_INSTALLED = re.compile(r"^.*/(?:site|dist)-packages/|^.*/(?=vllm/)")
+_HAS_ITS_REASON_BELOW = re.compile(r"ValidationError|ExceptionGroup|(Error|Failed|Exception): .*:$")
 _HAS_SOURCE_BELOW = re.compile(r"CompilationError: at \d|in the TorchScript interpreter\.$")
 _CHAINS = re.compile(CHAINS)
 # vLLM carries on after an error in its usage report, in a plugin's import or in a clean-up.
@@ -161,11 +161,13 @@ class Tracebacks:
         assert current.heading
         first, message = current.heading
         reason = line.message[current.margin :]
+        if not reason.strip() and "ExceptionGroup" not in message:
+            return None
         is_pydantic = message.startswith("ValidationError")
         if is_pydantic and re.fullmatch(r"[\w.]+", reason):  # it names the field first
             current.heading = first, f"{message} {reason}"
             return None
-        is_the_reason = _LOOKS_RAISED.match(reason) or (current.is_past_the_source and reason)
+        is_the_reason = _LOOKS_RAISED.match(reason) or current.is_past_the_source
         if _HAS_SOURCE_BELOW.search(message) and not is_the_reason:
             current.is_past_the_source |= reason.strip() == "^"  # Triton's source ends so
             return None

@@ -21,6 +21,7 @@ names, site = json.load(sys.stdin), pathlib.Path(vllm.__file__).parents[1]
 parser = vllm_serve.ServeParser()
 backends = "".join(path.read_text() for path in site.glob("vllm/v1/attention/backends/*.py"))
 homes = ["torch/lib/libc10_cuda.so", "torch/utils", "nvidia/nccl/lib", "flashinfer/jit"]
+homes += ["huggingface_hub/constants.py"]
 
 def knows(name):
     if name.startswith("--"):

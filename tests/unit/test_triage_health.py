@@ -111,6 +111,10 @@ def test_what_leaves_it_open(triage):
     assert triage(SERVING + ENDED + imported, status=3)["came_up"] is False
 
 
+def test_an_error_that_the_server_survived_is_mentioned(triage):
+    assert "line 10" in triage(SERVING + error(OOM) + statistics(9) * 3)["notes"][0]
+
+
 def test_the_watchdogs_file_is_named_beside_another_fault(triage):
     found = triage(SERVING + WATCHDOG + error("TimeoutError: RPC call to a timed out.", ENGINE))
     assert found["family"] == "rpc_timeout"

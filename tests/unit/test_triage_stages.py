@@ -95,6 +95,12 @@ def test_the_first_exception_is_not_one_that_vllm_survives():
     assert first_exception(USAGE + error(OOM)).startswith("OutOfMemoryError")
 
 
+def test_the_first_error_of_a_chain_is_shown_too(triage):
+    between = f"(Worker_TP1 pid=401) {logged('During handling of the above exception, another')}"
+    found = triage(error("KeyError: 'first'") + between + error(OOM))
+    assert (found["family"], "KeyError: 'first'" in found["notes"][0]) == ("cuda_oom", True)
+
+
 def test_a_reason_below_the_source_is_shown(triage):
     script = "RuntimeError: The following operation failed in the TorchScript interpreter."
     found = triage(fatal(f"{script}\nTraceback of TorchScript\n  ~~ <--- HERE\nRuntimeError: why"))
