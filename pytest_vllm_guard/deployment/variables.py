@@ -27,6 +27,7 @@ _HUB_HOME_IN_AN_IMAGE = "/root/.cache/huggingface"
 _DEFAULT_HUB = "https://huggingface.co"
 # vLLM only reads the adapters in its resolver's folder.
 _CACHE = re.compile(r"(?!VLLM_LORA_RESOLVER)\w+_(CACHE(_ROOT|_DIR|_PATH)?|CONFIG_ROOT)")
+_SWITCH = re.compile(r"\d*|true|false", re.IGNORECASE)  # as in VLLM_DISABLE_COMPILE_CACHE
 _OUTPUT = re.compile(r"\w+_(DUMP\w*|PROFILER|RPC_BASE)_(PATH|DIR)")
 _HOST = re.compile(r"VLLM_\w+_(HOST|IP)")
 _KEY_OF_OURS = "vllm-guard"
@@ -54,7 +55,7 @@ class Variables:
             value = command.local(text)
             if _names_code(name, value) and not command.trusts_code:
                 found.withheld.append(name)
-            elif _CACHE.fullmatch(name) and not value.isdigit() and "/" in value:
+            elif _CACHE.fullmatch(name) and not _SWITCH.fullmatch(value):
                 found.given[name] = str(cache_root() / "private" / name.lower())
                 private.append(name)
             elif _OUTPUT.fullmatch(name) and value:

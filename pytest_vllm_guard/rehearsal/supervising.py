@@ -178,7 +178,7 @@ class _Watch:
             program.diagnosis.note(below)
             source = compiling(program.pid, below, compile_cache)
             downloads = is_downloading(program.pid, below)
-            activity = f"compiling {source}" if source else "downloading a kernel" * downloads
+            activity = f"compiling {source}" if source else "downloading" if downloads else ""
             passed, last = time.monotonic() - last, time.monotonic()
             if self._shows_life():
                 quiet = waited = 0.0
