@@ -18,6 +18,7 @@ TESTS = """
     @pytest.fixture(autouse=True)
     def no_problem_is_left():
         yield
+        ledger.take_uncomputed_reads()
         assert ledger.take_problems() == ledger.Problems([], [])
 
     def test_memory_is_counted_and_takes_no_ram():
@@ -69,12 +70,42 @@ TESTS = """
         execution.withhold(out.zero_().data_ptr(), out.nbytes)
         count[(1,)](out, 4)
         assert out.tolist() == [0, 0, 0, 0]
+        execution.withhold(out.data_ptr(), 0)  # the next test gets this memory
+
+    @triton.jit
+    def spread(out, setting, SIZE: tl.constexpr):
+        tl.store(out + tl.arange(0, SIZE), tl.load(setting))
+
+    @triton.jit
+    def pick(token, logits, SIZE: tl.constexpr):
+        tl.store(token, 5 + tl.argmax(tl.load(logits + tl.arange(0, SIZE)), 0))
+
+    def test_light_kernels_run_whatever_the_vocabulary():
+        out, logits = torch.zeros(4, device="cuda"), torch.zeros(2, 1 << 17, device="cuda")
+        spread[(1,)](out, torch.tensor([0.5], device="cuda"), 4)
+        assert out.tolist() == [0.5] * 4
+        token = torch.full((1,), -1, device="cuda")
+        pick[(1,)](token, logits, 2)
+        assert (token.item(), ledger.take_uncomputed_reads()) == (5, [])
+        pick[(1,)](token.fill_(-1), logits, 1024)
+        assert (token.item(), ledger.take_uncomputed_reads()) == (-1, ["the kernel pick"])
+        assert (token.fill_(3).item(), ledger.take_uncomputed_reads()) == (3, [])
+
+    @pytest.mark.parametrize("read", [torch.Tensor.tolist, torch.nonzero, lambda x: bool(x[0])])
+    def test_a_value_that_was_not_computed_is_followed_to_the_host(read):
+        pixels = torch.ones(2, 1 << 17).cuda()
+        is_bright = pixels[:, :4].sum(1) > 0
+        read((pixels @ pixels.T).argmax(1) + pixels.argmax(1))  # a model's numbers may be any
+        assert ledger.take_uncomputed_reads() == []
+        read(is_bright)
+        assert ledger.take_uncomputed_reads() == ["torch's copy_ of 262,144 elements"]
 
     def test_large_tensors_on_the_host_take_no_ram():
         class Worker:
             def load_model(self):
                 return torch.empty(1 << 30).uniform_(), torch.zeros(8).uniform_(1, 2)
             def init_device(self):
+                assert torch.zeros is torch._C._VariableFunctions.zeros  # as Dynamo knows it
                 return [torch.zeros(4, 1 << 28, pin_memory=each) for each in (False, True)]
             initialize_from_config = init_device
 
@@ -122,5 +153,5 @@ def test_torch_and_triton_in_a_rehearsal(write, tmp_path, gpu):
     command = [sys.executable, "-m", "pytest", "-q", write(TESTS)]
     variables["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
-    assert "9 passed" in done.stdout, done.stdout + done.stderr
+    assert "13 passed" in done.stdout, done.stdout + done.stderr
     assert done.returncode == 0

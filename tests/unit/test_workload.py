@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -44,3 +46,13 @@ def test_the_workload_reaches_the_limits():
 
 def test_the_seed_decides_the_workload():
     assert parts_of(SERVER, 1) == parts_of(SERVER, 1) != parts_of(SERVER, 2)
+
+
+@settings(max_examples=20, deadline=None)
+@given(LIMITS)
+def test_a_pooling_model_gets_each_task_and_prompts_that_fill_its_context(limits):
+    parts = parts_of(replace(limits, pooling_tasks=("embed", "token_embed")))
+    requests = [each for waves in parts.values() for wave in waves for each in wave]
+    assert {each.options.get("task") for each in requests} == {None, "token_embed"}
+    lengths = [len(each.prompt) for each in requests]
+    assert (min(lengths), max(lengths)) == (1, limits.length)
