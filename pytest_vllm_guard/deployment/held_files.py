@@ -16,6 +16,9 @@ from typing import IO
 from pytest_vllm_guard.core.cache import cache_root
 from pytest_vllm_guard.core.errors import SetupError
 
+# vLLM writes its variables there for people to read, and never reads them itself.
+_VLLMS_NOTES = "modules/*/*/rehearsal/vllm/torch_compile_cache/*/*/*/cache_key_factors.json"
+
 _held: list[IO[bytes] | tempfile.TemporaryDirectory[str]] = []
 
 
@@ -42,11 +45,14 @@ def hold_as(name: str, text: str) -> Path:
 
 
 def remove_old_copies() -> None:
-    """Earlier releases kept each such text in the cache, in a folder named for its fingerprint."""
+    """Earlier releases kept each such text in the cache, and let vLLM save its API key there."""
     with contextlib.suppress(OSError, SetupError):
-        for folder in (cache_root() / "deployments").iterdir():
+        for folder in cache_root().glob("deployments/*"):
             if re.fullmatch(r"[0-9a-f]{16}", folder.name):
                 shutil.rmtree(folder, ignore_errors=True)
+        for path in cache_root().glob(_VLLMS_NOTES):
+            if b'"VLLM_API_KEY": "' in path.read_bytes():
+                path.unlink(missing_ok=True)
 
 
 def _cannot_hold(error: OSError) -> SetupError:

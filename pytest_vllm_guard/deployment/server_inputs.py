@@ -115,8 +115,9 @@ def _try_plugin(options: argparse.Namespace, kind: str) -> None:
     if not Path(path).is_file():
         raise NotChecked(f"{path} is no file on this machine")
     failure = None
+    load = require("import_from_path", "vllm.utils.import_utils", "vllm.utils")
     try:
-        require("import_from_path", "vllm.utils.import_utils")(Path(path).stem, path)
+        load(Path(path).stem, path)
     except Exception as error:  # it is the deployment's own code
         failure = _failed_import(error)
     try:

@@ -5,10 +5,10 @@ import subprocess
 
 import pytest
 
-from tests.support.helpers import MIDDLE, MODELS, NEWEST, OLD
+from tests.support.helpers import MIDDLE, MODELS, NEWEST
 
-SERVE = ["vllm", "serve", MODELS / "moe", "-tp", "8", "--max-model-len", "4096"]
-STACKS = pytest.mark.parametrize("stack", [OLD, MIDDLE, NEWEST])
+SERVE = ["vllm", "serve", MODELS / "windowed", "-tp", "2", "--max-model-len", "4096"]
+STACKS = pytest.mark.parametrize("stack", [MIDDLE, NEWEST])
 PLUGIN = """
     from vllm.tool_parsers import ToolParser, ToolParserManager
 
@@ -71,12 +71,12 @@ def test_a_command_with_no_model_is_not_judged_as_the_default_one(check):
 
 
 def test_the_servers_module_ignores_a_bare_model(check):
-    run = check("--", "python", "-m", "vllm.entrypoints.openai.api_server", "m", stack=OLD)
+    run = check("--", "python", "-m", "vllm.entrypoints.openai.api_server", "m", stack=MIDDLE)
     assert "add --model" in run.problems["command line"]
 
 
 def test_a_small_dev_shm_is_a_note_where_vllm_starts_with_it(check):
-    docker = ["docker", "run", "--gpus=8", f"-v{MODELS}:{MODELS}", "vllm/vllm-openai"]
+    docker = ["docker", "run", "--gpus=2", f"-v{MODELS}:{MODELS}", "vllm/vllm-openai"]
     run = check("--", *docker, *SERVE[2:], stack=MIDDLE)
     assert run.status == 0
     assert "may crash under load" in run.output

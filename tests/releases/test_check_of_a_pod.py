@@ -8,7 +8,7 @@ from tests.support.helpers import MODELS
 def test_a_pod_that_cannot_start(check, write, tmp_path):
     write('{"r": 64, "lora_alpha": 1, "target_modules": ["q_proj"]}', "wide/adapter_config.json")
     config = f"""
-        model: {MODELS / "moe"}
+        model: {MODELS / "windowed"}
         tensor-parallel-size: 8
         port: 80
         api-key: LEAK-0123456789

@@ -54,5 +54,9 @@ def test_what_earlier_releases_kept_is_removed(tmp_path, monkeypatch):
     (old := tmp_path / "deployments/0123456789abcdef").mkdir(parents=True)
     (old / "config.yaml").write_text(CONFIG)
     (record := old.with_suffix(".json")).write_text("{}")
+    compiled = tmp_path / "modules/a/sm90/rehearsal/vllm/torch_compile_cache/b/rank_0_0/backbone"
+    compiled.mkdir(parents=True)
+    (compiled / "cache_key_factors.json").write_text('{"env": {"VLLM_API_KEY": "LEAK"}}')
     from_text("vllm serve m")
+    assert list(compiled.iterdir()) == []
     assert list(old.parent.iterdir()) == [record]
