@@ -84,7 +84,7 @@ def filling(model: Any, is_pooling: bool) -> Iterator[None]:
     load.watchers.close()
     before = set(filter(None, map(storage_of, model.parameters())))
     writes = Writes(before)
-    claims: list[Any] = []
+    claimed: set[str] | None = None
     fill = model.load_weights
 
     def naming(weights: Any) -> Iterator[Any]:
@@ -92,13 +92,15 @@ def filling(model: Any, is_pooling: bool) -> Iterator[None]:
             yield writes.source, tensor
 
     def load_weights(weights: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal claimed
         with writes:
-            claims.append(fill(naming(weights), *args, **kwargs))
-        return claims[-1]
+            names = fill(naming(weights), *args, **kwargs)
+        # We copy them, since the loader adds each name that it has decided not to check.
+        claimed = set(names) if isinstance(names, set | list) else None
+        return names
 
     with mock.patch.object(model, "load_weights", load_weights):
         yield
-    claimed = claims[-1] if claims and isinstance(claims[-1], set | list) else None
     for name, parameter in model.named_parameters():
         storage = storage_of(parameter)
         if not storage or storage not in before or storage in load.zeroed:

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from engine_tests.families import LLAMA, MLA
+from tests.releases.test_production_files import CONFIG, on_real_gpus
 from tests.support.checkpoints import (
     EAGLE3,
     FORMATS,
@@ -88,6 +89,7 @@ LACKING = {
     ),
     "a_shard": (r"qkv_proj\.qweight \(shard 2\)", without(quantized(LLAMA, "awq"), "v_proj"), ""),
     "zero_points": (r"o_proj\.qzeros", without(quantized(LLAMA, "awq"), r"o_proj\.qzeros"), ""),
+    "a_projection": (r"o_proj\.weight", without(DENSE, r"0.*o_proj"), ""),
     "a_norm": (r"model\.norm\.weight", without(FP8, r"model\.norm"), ""),
     "a_head": (r"lm_head\.weight", without(FP8, "lm_head"), ""),
     "online": (r"o_proj\.weight", without(DENSE, r"0.*o_proj"), "--quantization=fp8"),
@@ -131,3 +133,10 @@ def test_what_no_tensor_fills_is_named(loaded, name):
     failure = loaded[f"without_{name}"]["failure"]
     assert failure["stage"] == "load"
     assert re.search(LACKING[name][0], failure["finding"]["summary"])
+
+
+def test_vllms_own_workers_are_watched_too(tmp_path):
+    lacking = without((CONFIG, tensors_of(CONFIG)), r"1\.mlp\.down_proj")
+    failure = on_real_gpus(arguments_of(tmp_path / "model", lacking, "")[0], "-tp=2")["failure"]
+    assert failure["stage"] == "load"
+    assert "no tensor fills model.layers.1.mlp.down_proj.weight," in failure["finding"]["summary"]
