@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 from pathlib import Path
 
 from pytest_vllm_guard.cli.parser import Parser
-from pytest_vllm_guard.core.cache import PARTS, cache_root
+from pytest_vllm_guard.core.cache import PARTS, cache_root, remove
+from pytest_vllm_guard.core.cache_entries import STACKS_LOCK, entries_of
 from pytest_vllm_guard.core.errors import SetupError, Status
 
 
@@ -20,28 +20,43 @@ def main(words: list[str]) -> int:
     if unknown := set(options.parts) - PARTS.keys():
         raise SetupError(f"{min(unknown)!r} is no part of the cache; use {', '.join(PARTS)}")
     root = cache_root()
-    present = [name for name in options.parts or PARTS if (root / name).is_dir()]
-    print(f"{root}{'' if present else ' holds nothing of that' if options.parts else ' is empty'}")
-    for name in present:
-        print(f"{_megabytes(root / name):>10,.0f} MB  {name:<14}{PARTS[name]}", flush=True)
-        if options.action == "clear":
-            try:
-                shutil.rmtree(root / name)
-            except OSError as error:
-                raise SetupError(
-                    f"cannot clear {root / name} ({error}); remove it by hand"
-                ) from None
-    if present and options.action == "clear":
-        print("Cleared." + " To free the wheels too, run: uv cache clean" * ("stacks" in present))
+    try:
+        present = {
+            name: entries_of(root / name)
+            for name in options.parts or PARTS
+            if (root / name).is_dir()
+        }
+        ours = {name: entries for name, (entries, _) in present.items() if entries}
+        print(f"{root}{'' if ours else ' holds nothing of that' if options.parts else ' is empty'}")
+        for name, entries in ours.items():
+            print(f"{_megabytes(entries):>10,.0f} MB  {name:<16}{PARTS[name]}", flush=True)
+            if options.action == "clear":
+                _clear(root / name, entries)
+    except OSError as error:
+        raise SetupError(f"cannot {options.action} {root} ({error}); see to it by hand") from None
+    if options.action == "clear":
+        for name, (_, others) in present.items():
+            if kept := [each.name for each in others if each.name != STACKS_LOCK]:
+                print(f"Kept in {root / name}, as we did not make them: {', '.join(kept[:10])}")
+        if ours:
+            print("Cleared." + " To free the wheels too, run: uv cache clean" * ("stacks" in ours))
     return Status.NOTHING_FOUND
 
 
-def _megabytes(folder: Path) -> float:
-    """Measures a folder. Stacks share files through hard links, which count once."""
+def _clear(part: Path, entries: list[Path]) -> None:
+    for entry in entries:
+        remove(entry)
+    with contextlib.suppress(OSError):  # it stays if it holds something else
+        part.rmdir()
+
+
+def _megabytes(entries: list[Path]) -> float:
+    """Stacks share files through hard links, which count once."""
     blocks = {}
-    for parent, _, names in os.walk(folder):
-        for name in names:
+    for entry in entries:
+        inner = (f"{parent}/{name}" for parent, _, names in os.walk(entry) for name in names)
+        for path in (str(entry), *inner):
             with contextlib.suppress(OSError):
-                status = os.lstat(f"{parent}/{name}")
+                status = os.lstat(path)
                 blocks[status.st_ino] = status.st_blocks
     return sum(blocks.values()) * 512 / 1e6

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import functools
 import os
 import shlex
 import signal
@@ -10,13 +12,13 @@ from pathlib import Path
 
 from pytest_vllm_guard.cli import arguments
 from pytest_vllm_guard.cli.parser import Parser
-from pytest_vllm_guard.core.cache import fingerprint
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.hardware.targets import choose_gpu
 from pytest_vllm_guard.report import terminal
 from pytest_vllm_guard.report.files import ReportFiles
 from pytest_vllm_guard.upgrade import images, stacks
 from pytest_vllm_guard.upgrade.plan import Plan
+from pytest_vllm_guard.upgrade.results_folder import ResultsFolder
 from pytest_vllm_guard.upgrade.steps import run_lanes, say
 
 
@@ -60,36 +62,65 @@ def _words_of(text: str) -> list[str]:
 
 def main(words: list[str]) -> int:
     options = arguments.parse_words(_parser(), words)
-    asked = arguments.cleared_report_files(options, options.file, options.config)
-    command = arguments.read_command(options, is_passed_on=True)
-    if options.old is None:
-        options.old = images.version_in(image := command.image if command else "")
-        say(f"--from is {options.old}, by the tag of {image}")
-    sources = {"old": stacks.parse("--from", options.old), "new": stacks.parse("--to", options.new)}
-    gpu = choose_gpu(options.guard_gpu, options.gpu)
+    new = stacks.parse("--to", options.new)
+    old = None if options.old is None else stacks.parse("--from", options.old)
     measuring = None if options.measure is None else _words_of(options.measure)
-    if measuring is not None and (gpu.simulated or command is None):
+    ReportFiles(options.html, options.markdown).check()
+    is_deployed = bool(options.served or options.file or options.config or options.model)
+    if old is None and not is_deployed:
+        raise SetupError("give --from, the version of vLLM that you run now")
+    gpu = choose_gpu(options.guard_gpu, options.gpu)
+    if measuring is not None and (gpu.simulated or not is_deployed):
         raise SetupError("--measure needs a deployment, and the real GPUs that it runs on")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
-    both = {side: stacks.prepare(source, gpu, say) for side, source in sources.items()}
-    folder = options.out or Path(f"vllm-guard-{both['old'].version}-to-{both['new'].version}")
-    deployment = arguments.deployment_words(options)
-    plan = Plan(both, gpu, options.tier, options.keywords, deployment, folder.absolute(), measuring)
-    lanes = [plan.steps(side) for side in both]
-    if not gpu.simulated or len(os.sched_getaffinity(0)) < 2:
-        lanes = [[step for lane in lanes for step in lane]]
-    files = ReportFiles(
-        asked.html or folder / "report.html", asked.markdown or folder / "summary.md"
-    )
-    with plan.underway(fingerprint(plan, command), options.restart):
-        files.clear(*map(plan.record_path, both), inputs=[s.path for lane in lanes for s in lane])
-        try:
-            run_lanes(lanes)
-        except KeyboardInterrupt:
-            say("Interrupted. The same command goes on from here.")
-            raise
-        verdict = plan.verdict(arguments.limits_of(options))
-        files.write(verdict)
+    with contextlib.ExitStack() as held:
+
+        @functools.cache
+        def hold(path: Path) -> ResultsFolder:
+            folder = ResultsFolder(path)
+            held.enter_context(folder.held())
+            return folder
+
+        def hold_if_known() -> None:
+            """An earlier verdict goes as soon as its folder is known, since any step may fail."""
+            if options.out or (isinstance(old, str) and isinstance(new, str)):
+                hold(_folder(options, old, new))
+
+        hold_if_known()
+        asked = arguments.cleared_report_files(options, options.file, options.config)
+        command = arguments.read_command(options, is_passed_on=True)
+        if old is None:
+            old = images.version_in(image := command.image if command else "")
+            say(f"--from is {old}, by the tag of {image}")
+            hold_if_known()
+        both = {"old": stacks.prepare(old, gpu, say), "new": stacks.prepare(new, gpu, say)}
+        folder = hold(_folder(options, both["old"].version, both["new"].version))
+        deployment = arguments.deployment_words(options)
+        plan = Plan(both, gpu, options.tier, options.keywords, deployment, folder.path, measuring)
+        usual = folder.reports
+        files = ReportFiles(asked.html or usual.html, asked.markdown or usual.markdown)
+        steps = [step for side in both for step in plan.steps(side)]
+        taken = [path for step in steps for path in (step.path, step.log)]
+        files.check(*map(plan.record_path, both), inputs=taken)
+        with folder.underway(lambda: plan.inputs(command), options.restart, plan.is_done):
+            _run(plan)
+            verdict = plan.verdict(arguments.limits_of(options))
+            files.write(verdict)
     terminal.show((*terminal.on_one_screen(verdict), f"Report: {files.html}"))
     return verdict.status
+
+
+def _folder(options: argparse.Namespace, old: object, new: object) -> Path:
+    return Path(options.out or f"vllm-guard-{old}-to-{new}").absolute()
+
+
+def _run(plan: Plan) -> None:
+    lanes = [plan.steps(side) for side in plan.stacks]
+    if not plan.gpu.simulated or len(os.sched_getaffinity(0)) < 2:
+        lanes = [[step for lane in lanes for step in lane]]
+    try:
+        run_lanes(lanes)
+    except KeyboardInterrupt:
+        say("Interrupted. The same command goes on from here.")
+        raise

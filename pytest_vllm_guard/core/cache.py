@@ -31,7 +31,7 @@ PARTS = {
     "witness": "that library, as earlier releases built it",
     "cpu-platform": "the engine suite's platform and caches",
     "models": "the tiny models",
-    "deployments": "what `check --sweep` resolved, and files that a deployment's input held",
+    "deployments": "what `check --sweep` resolved",
     "gpu-locks": "how workers share GPUs",
 }
 """We make these folders in the cache, and never delete anything else in it."""
@@ -39,7 +39,7 @@ PARTS = {
 INHERITED_VARIABLE = "GUARD_CACHE"
 """This names the cache in a process that must have no variable that vLLM would take for its own."""
 
-_CHECKSUMS = ".checksums"
+CHECKSUMS = ".checksums"
 _REMEDY = "set VLLM_GUARD_CACHE to another folder"
 _COMPILERS = {"CC": ("cc", "C", "gcc"), "CXX": ("c++", "C++", "g++")}
 
@@ -105,12 +105,12 @@ def _checksum(path: Path) -> int | str:
 def _write_checksums(folder: Path) -> None:
     files = [path for path in folder.rglob("*") if path.is_symlink() or path.is_file()]
     checksums = {str(path.relative_to(folder)): _checksum(path) for path in files}
-    (folder / _CHECKSUMS).write_text(json.dumps(checksums))
+    (folder / CHECKSUMS).write_text(json.dumps(checksums))
 
 
 def _is_whole(folder: Path) -> bool:
     try:
-        checksums = json.loads((folder / _CHECKSUMS).read_bytes())
+        checksums = json.loads((folder / CHECKSUMS).read_bytes())
         return all(_checksum(folder / name) == value for name, value in checksums.items())
     except (OSError, ValueError, AttributeError):
         return False

@@ -29,11 +29,12 @@ from pytest_vllm_guard.plugin.outputs import Outputs
 from pytest_vllm_guard.plugin.raised import RaisedErrors
 from pytest_vllm_guard.plugin.recorder import Recorder
 from pytest_vllm_guard.plugin.rehearsing import rehearses
-from pytest_vllm_guard.plugin.resuming import deselect_recorded
+from pytest_vllm_guard.plugin.resuming import SHELL, deselect_recorded
 from pytest_vllm_guard.plugin.selection import Selection
 from pytest_vllm_guard.plugin.verdicts import Judge
 from pytest_vllm_guard.simulator.commands import frozen_heap, is_simulating_a_command
 from pytest_vllm_guard.simulator.cuda import execution, log, runtime
+from pytest_vllm_guard.simulator.environment import variables_outside
 
 _FIXTURES = {
     fixtures: (*fixtures.GPU_FIXTURES, "guard_deployment", "seeded_randn", "workspace"),
@@ -73,6 +74,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None]:
+    early_config.stash[SHELL] = variables_outside()
     _heed_no_emulation(early_config, early_config.known_args_namespace)  # a conftest may launch
     if is_simulating_a_command():
         frozen_heap.keep()

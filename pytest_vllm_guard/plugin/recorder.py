@@ -46,8 +46,12 @@ class Recorder:
         if not config.getoption("help", False):
             self._outputs.clear(keeps_record=is_resumed)
         self._earlier = earlier = resuming.record_to_resume(config) if is_resumed else None
+        self._inputs = resuming.inputs_of(config) if self._outputs.record else {}
         if earlier:
             resuming.refuse_other_options(earlier, config)
+            resuming.refuse_other_inputs(earlier, self._inputs, config)
+            self._inputs |= (earlier.inputs or {}) if earlier.results else {}
+        self._files = {each.id.partition("::")[0] for each in earlier.results} if earlier else set()
         self._results = {each.id: each for each in earlier.results} if earlier else {}
         self._encoded = {name: as_json(each) for name, each in self._results.items()}
         self._tallies: dict[str, Tally] = {}
@@ -76,6 +80,7 @@ class Recorder:
         record.complete, record.exit_status = False, None
         record.min_checked = config.getoption("guard_min_checked") or record.min_checked
         record.options = resuming.deciding_options(config, arguments)
+        record.inputs, record.keywords = self._inputs, config.getoption("keyword") or None
         return record
 
     def pytest_sessionstart(self) -> None:
@@ -117,6 +122,9 @@ class Recorder:
                 self._record.metrics = sorted({*self._record.metrics, *seen.metrics})
             if verdict:
                 self._take_verdict(verdict)
+            if self._outputs.record and (file := name.partition("::")[0]) not in self._files:
+                self._files.add(file)
+                self._inputs |= resuming.inputs_of_test(self._config, file)
             if name not in self._tallies:
                 self._tallies[name] = Tally(name, functools.partial(rerun_command, self._config))
             tally = self._tallies[name]

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_vllm_guard.core.errors import SetupError
+from pytest_vllm_guard.core.files import MIB
 from pytest_vllm_guard.core.outputs import HTML, MARKDOWN, RECORD, Output, check_outputs, is_stream
 from pytest_vllm_guard.report import markdown
-from pytest_vllm_guard.report.record import RunRecord
 from pytest_vllm_guard.report.verdict import Verdict
+
+_LONGEST_HEAD = 16 * MIB
 
 
 @dataclass(frozen=True)
@@ -56,10 +58,11 @@ class ReportFiles:
 
 def refuse_a_baseline(path: Path) -> None:
     """The server that was measured may be gone, so no run could make its record again."""
-    earlier = None
-    with contextlib.suppress(SetupError):
-        earlier = RunRecord.read(path) if not is_stream(path) and RECORD.is_of(path) else None
-    if earlier and earlier.complete and earlier.measurement:
+    if is_stream(path) or not RECORD.is_of(path):
+        return
+    with path.open("rb") as file:  # as text, so that one which this release cannot read counts too
+        text = file.read(_LONGEST_HEAD)
+    if re.search(rb'"complete": ?true', text) and re.search(rb'"measurement": ?\{', text):
         raise SetupError(
             f"{path} has the measurement of a server, which may be your baseline, so it is not "
             "overwritten; choose another path, or remove it"

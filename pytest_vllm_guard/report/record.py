@@ -124,6 +124,10 @@ class RunRecord:
     options: dict[str, str] | None = None
     """These are pytest's options that can change a result. A resumed run must have the same."""
     measurement: Measurement | None = None
+    keywords: str | None = None
+    """This is the user's -k, which may have left out part of a sweep."""
+    inputs: dict[str, str] | None = None
+    """These are fingerprints of the code, files and variables that a resumed run must share."""
 
     @classmethod
     def begin(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.metadata
+import itertools
 import os
 import platform
 import subprocess
@@ -15,6 +16,7 @@ from filelock import FileLock
 from packaging.specifiers import SpecifierSet
 
 from pytest_vllm_guard.core.cache import cache_root, remove
+from pytest_vllm_guard.core.cache_entries import STACK_MARK, STACKS_LOCK, is_our_stack
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.core.files import writable
 from pytest_vllm_guard.core.text import fit_to_show
@@ -24,6 +26,7 @@ from pytest_vllm_guard.upgrade import requirements, soundness
 
 _OLDEST_PYTHON = "3.10"
 _PYTHON_OF_EVERY_RELEASE = "3.12"
+_VENV = ("venv", "--allow-existing")  # the folder has our mark
 _IMAGE_SETTINGS = ("UV_OVERRIDE", "UV_COMPILE_BYTECODE")
 
 
@@ -40,14 +43,21 @@ def install(version: str, gpu: GpuTarget, say: Callable[[str], None]) -> Path:
     def install_anew(*options: str) -> None:
         remove(folder)
         try:
+            folder.mkdir()
+            (folder / STACK_MARK).touch()
             _make_environment(version, folder, *options)
             _install_release(version, *options, "--python", python, *packages)
         except BaseException:
             remove(folder)
             raise
 
-    with FileLock(writable(folder.with_name(".lock"))):
-        if not folder.exists():
+    lock = folder.with_name(STACKS_LOCK)
+    if not lock.exists():  # once it does, it speaks for the stacks beside it that have no mark
+        _refuse_others(*folder.parent.glob("vllm-[0-9]*"))
+    with FileLock(writable(lock)):
+        if os.path.lexists(folder):
+            _refuse_others(folder)
+        else:
             say(f"installing vLLM {version}, about 10 GB, into {folder}")
             install_anew()
         if damaged := _find_damage(python, folder):
@@ -55,6 +65,14 @@ def install(version: str, gpu: GpuTarget, say: Callable[[str], None]) -> Path:
             install_anew("--no-cache")  # uv's own copy may be a hard link to the same file
         _install_release(version, "--python", python, *packages)  # quick if all is installed
     return python
+
+
+def _refuse_others(*stacks: Path) -> None:
+    for folder in itertools.filterfalse(is_our_stack, stacks):
+        raise SetupError(
+            f"{folder} is no stack that we installed, so it is left as it is; give its path in "
+            "place of a version, move it, or set VLLM_GUARD_CACHE to another folder"
+        )
 
 
 def delete_unreadable_bytecode(python: Path, folder: Path) -> None:
@@ -97,17 +115,17 @@ def _install_release(version: str, *arguments: str | Path) -> None:
 def _make_environment(version: str, folder: Path, *options: str) -> None:
     """Uses our own Python if the release supports it. uv itself ignores an upper bound."""
     if chosen := os.environ.get("UV_PYTHON"):
-        uv("venv", "--python", chosen, folder)
+        uv(*_VENV, "--python", chosen, folder)
         return
     supported = _supported_pythons(version, *options)
     if supported.contains(platform.python_version(), prereleases=True):
-        uv("venv", "--python", sys.executable, folder)
+        uv(*_VENV, "--python", sys.executable, folder)
         return
     request = ("--python", str(supported & f">={_OLDEST_PYTHON}"), folder)
     # uv's own Pythons come first, as a distribution's spare one may lack the headers for Triton.
     for preference in ("only-managed", "system"):
         try:
-            uv("venv", f"--python-preference={preference}", *request)
+            uv(*_VENV, f"--python-preference={preference}", *request)
             return
         except SetupError as error:
             reason = error

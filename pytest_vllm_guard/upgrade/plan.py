@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
+import itertools
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
+from pytest_vllm_guard.core.cache import fingerprint
+from pytest_vllm_guard.core.code_state import state_of_ours
 from pytest_vllm_guard.core.errors import SetupError
-from pytest_vllm_guard.core.files import writable
+from pytest_vllm_guard.core.secrets import hide_in_text
 from pytest_vllm_guard.core.suites import SUITES, WITHOUT_REHEARSALS, WITHOUT_THE_CHECK
+from pytest_vllm_guard.deployment import fingerprints
+from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.hardware.targets import gpu_options
 from pytest_vllm_guard.report.comparison import compare
@@ -46,6 +48,8 @@ class Plan:
         steps = [Step(f"{title} {name}", stack, first, checked)]
         options = [*gpu_options(gpu), f"--guard-tier={self.tier}", "--guard-resume"]
         options += [f"--guard-deployment={checked}"] if self.deployment else []
+        ours = itertools.takewhile("--".__ne__, self.deployment)
+        options += ["--guard-trust-code"] * ("--trust-code" in ours)
         chosen = f"{WITHOUT_THE_CHECK} and {WITHOUT_REHEARSALS}"
         options += ["-k", chosen + (f" and ({self.keywords})" if self.keywords else "")]
         for suite in SUITES:
@@ -61,25 +65,26 @@ class Plan:
     def record_path(self, side: str) -> Path:
         return self.folder / f"{side}.json"
 
-    @contextlib.contextmanager
-    def underway(self, key: str, restart: bool) -> Iterator[None]:
-        """Locks the folder, and discards its results unless an unfinished run has the same key."""
-        mark = writable(self.folder / "unfinished")
-        steps = [step for side in self.stacks for step in self.steps(side)]
-        try:
-            with FileLock(self.folder / ".lock", timeout=0):
-                if restart or not mark.exists() or mark.read_text() != key:
-                    for step in steps:
-                        step.path.unlink(missing_ok=True)
-                        step.log.unlink(missing_ok=True)
-                    mark.write_text(key)
-                yield
-                if all(step.is_done() for step in steps):
-                    mark.unlink()
-        except Timeout:
-            raise SetupError(
-                f"another upgrade is writing to {self.folder}; wait, or choose --out"
-            ) from None
+    def is_done(self) -> bool:
+        return all(step.is_done() for side in self.stacks for step in self.steps(side))
+
+    def inputs(self, command: ServeCommand | None) -> dict[str, str]:
+        """Fingerprints all that decides the results."""
+        options = (self.tier, self.keywords, self.deployment, self.measuring)
+        found = {
+            "an option": fingerprint(hide_in_text(repr(options))),
+            "the GPU": fingerprint(self.gpu),
+        }
+        if self.measuring:  # its prompts are a file
+            found |= fingerprints.of_command(ServeCommand(self.measuring, str(Path.cwd())))
+        return {
+            **found,
+            **(fingerprints.of_command(command) if command else {}),
+            **fingerprints.of_shell(os.environ),
+            "PYTEST_ADDOPTS": fingerprint(hide_in_text(os.environ.get("PYTEST_ADDOPTS", ""))),
+            "pytest-vllm-guard": state_of_ours(),
+            **{f"the {side} stack": stack.state for side, stack in self.stacks.items()},
+        }
 
     def verdict(self, limits: Limits | None = None) -> Verdict:
         old, new = map(self._merged, self.stacks)
@@ -100,7 +105,7 @@ class Plan:
         if not records:
             raise SetupError(steps[0].why_unfinished())
         merged = merge(records)
-        merged.tier = self.tier
+        merged.tier, merged.keywords = self.tier, self.keywords
         merged.complete &= len(records) == len(steps)
         merged.write(self.record_path(side))
         return merged

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.metadata
 import json
 import os
@@ -28,6 +29,7 @@ import importlib.metadata as m, json, platform
 found = {d.name: d.version for d in reversed(list(m.distributions())) if d.name}
 print(json.dumps([platform.python_version(), found]))
 """
+_STATE = "from pytest_vllm_guard.core import code_state; print(code_state.state_of_stack())"
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,19 @@ class Stack:
     """This is vLLM's version."""
     overlay: Path
     """This folder has a copy of this package, and the dependencies that the stack lacks."""
+
+    @functools.cached_property
+    def state(self) -> str:
+        """A checkout or a patch changes vLLM's files, and leaves its version as it is."""
+        done = subprocess.run(
+            [self.python, "-c", _STATE],
+            cwd="/",
+            env=self.variables,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            check=False,
+        )
+        return fingerprint(self.python, self.overlay, done.stdout.splitlines()[-1:])
 
     @property
     def command(self) -> list[str]:

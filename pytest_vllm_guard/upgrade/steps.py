@@ -12,10 +12,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_vllm_guard.core.errors import SetupError
+from pytest_vllm_guard.core.outputs import RECORD, Kind, Output
 from pytest_vllm_guard.core.relay import Relay
 from pytest_vllm_guard.isolation.processes import on_parents_death
 from pytest_vllm_guard.report.record import RunRecord
 from pytest_vllm_guard.upgrade.stacks import Stack
+
+_HEADING = "vllm-guard upgrade, the log of: "
+LOG = Kind("log of an upgrade", _HEADING.encode())
 
 _POLL_SECONDS = 0.2
 _PROGRESS_SECONDS = {True: 3.0, False: 30.0}  # by whether a terminal shows it
@@ -62,8 +66,8 @@ class _Running:
     def __init__(self, step: Step) -> None:
         self.step, self._started = step, time.monotonic()
         if step.record() is None:
-            step.path.unlink(missing_ok=True)
-        say(f"{step.title}: {'resuming' if step.path.exists() else 'started'}")
+            Output(step.path, RECORD).remove_stale()
+        say(f"{step.title}: {'resuming' if RECORD.is_of(step.path) else 'started'}")
         self.relay = Relay(self._log)
         self.process = subprocess.Popen(
             [*step.stack.command, *step.arguments],
@@ -76,7 +80,7 @@ class _Running:
             start_new_session=True,  # so that Ctrl-C reaches it once, from us
             preexec_fn=_heed_interrupts,
         )
-        self._log("")
+        self._log(f"{_HEADING}{step.title}\n")
 
     def _log(self, lines: str) -> None:
         with self.step.log.open("a", encoding="utf-8") as log:

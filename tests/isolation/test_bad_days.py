@@ -11,6 +11,11 @@ from pytest_vllm_guard.cli import main
 from tests.support.helpers import wait_until
 
 OK = "import pytest\ndef test_ok(): pass\n"
+STALE = {
+    "r.md": "## vllm-guard: Nothing failed",
+    "r.html": "<!DOCTYPE html><title>vllm-guard: Nothing failed</title>",
+    "r.xml": '<?xml version="1.0" encoding="utf-8"?><testsuites name="pytest tests">',
+}
 REPORTS = ("--guard-markdown=r.md", "--guard-html=r.html")
 BAD_DAYS = {
     "collection": ("import gone", ["--continue-on-collection-errors"], 1, "No module named"),
@@ -114,8 +119,8 @@ def test_a_killed_run_has_its_results_and_no_stale_report(write, tmp_path, passe
         def test_fails(): assert 0
         def test_hangs(): pathlib.Path("started").touch(); time.sleep(100)
     """)
-    stale = [write("Nothing failed", name) for name in ("r.md", "r.html", "r.xml")]
-    record = write("{}", "r.json")
+    stale = [write(text, name) for name, text in STALE.items()]
+    record = write('{"format_version": 1, "tool_version": "0", "results": []}', "r.json")
     command = [sys.executable, "-m", "pytest", "-q", "--guard-json=r.json", "--junitxml=r.xml"]
     with subprocess.Popen([*command, *REPORTS, *options], cwd=tmp_path) as process:
         try:
@@ -129,10 +134,10 @@ def test_a_killed_run_has_its_results_and_no_stale_report(write, tmp_path, passe
 
 def test_no_report_outlives_a_run_or_a_command_that_cannot_start(run_pytest, write, tmp_path):
     write("import gone", "conftest.py")
-    stale = write("Nothing failed", "r.md")
+    stale = write(STALE["r.md"], "r.md")
     assert (run_pytest(*REPORTS).status, stale.exists()) == (4, False)
     for command in (["compare", "gone.json", "gone.json"], ["check", "gone.sh"]):
-        write("Nothing failed", "r.md")
+        write(STALE["r.md"], "r.md")
         assert (main([*command, f"--markdown={stale}"]), stale.exists()) == (2, False)
 
 
@@ -145,7 +150,7 @@ def test_no_report_outlives_a_run_or_a_command_that_cannot_start(run_pytest, wri
         (["--guard-markdown=."], "no plain file"),
         (["--guard-json=same", "--guard-html=sub/../same"], "named twice"),
         (["--guard-json=test_it.py", "--guard-deployment=test_it.py"], "named twice"),
-        (["--guard-json", "test_it.py"], "looks like an input"),
+        (["--guard-json", "test_it.py"], "is no run record of ours"),
     ],
 )
 def test_a_bad_output_path_is_refused_before_the_run(run_pytest, write, options, message):

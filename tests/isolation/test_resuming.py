@@ -83,6 +83,29 @@ def test_a_run_with_other_options_is_not_resumed(write, tmp_path):
     assert len(RunRecord.read(tmp_path / "r.json").results) == 2
 
 
+def test_a_run_with_other_inputs_is_not_resumed(write, tmp_path):
+    files = {
+        "test_it.py": "def test_a(): pass\ndef test_b(): pass",
+        "conftest.py": "",
+        "t.jinja": "",
+    }
+    paths = [write(text, name) for name, text in files.items()]
+
+    def resume(*options, **variables):
+        command = [sys.executable, "-m", "pytest", "--guard-json=r.json", "--guard-resume"]
+        command += ["--guard-deployment=vllm serve m --chat-template t.jinja", *options]
+        variables = {**os.environ, **variables}
+        return subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
+
+    assert resume("-k", "test_a").returncode == 0
+    assert "the variable VLLM_A has changed" in resume(VLLM_A="1").stderr
+    for path in paths:
+        path.write_text(files[path.name] + "\n")
+        assert "has changed since that run" in resume().stderr, path
+        path.write_text(files[path.name])
+    assert "1 passed, 1 deselected" in resume().stdout
+
+
 def test_a_resumed_run_stays_on_its_gpu_and_owes_what_was_selected(run_pytest, write, tmp_path):
     write("import pytest\n@pytest.mark.multi_gpu\ndef test_a(): pass\ndef test_b(): pass")
     earlier = run_pytest("--guard-gpu=sim").record

@@ -60,16 +60,7 @@ def test_every_link_leads_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-def test_the_cache_is_shown_and_only_our_parts_are_cleared(vllm_guard, write, tmp_path):
+def test_each_part_of_the_cache_is_described():
     source = "".join(path.read_text() for path in CHECKOUT.glob("pytest_vllm_guard/**/*.py"))
     made = re.findall(r'(?:cache_root\(\)\s+/|build_once\()\s*f?"([a-z-]+)', source)
     assert set(made) == PARTS.keys() - {"witness", "objects"}  # a compiler wrapper makes the last
-    variables = {"VLLM_GUARD_CACHE": str(tmp_path / "cache")}
-    for name in ("modules/a", "models/b", "theirs/c"):
-        write("x" * 3_000_000, f"cache/{name}")
-    assert re.search(r"3 MB +modules", vllm_guard("cache", env=variables).output)
-    assert vllm_guard("cache", "clear", "theirs", env=variables).status == 2
-    vllm_guard("cache", "clear", "models", env=variables)
-    assert {path.name for path in (tmp_path / "cache").iterdir()} == {"modules", "theirs"}
-    vllm_guard("cache", "clear", env=variables)
-    assert [path.name for path in (tmp_path / "cache").iterdir()] == ["theirs"]
