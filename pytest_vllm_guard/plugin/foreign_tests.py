@@ -16,7 +16,7 @@ from pytest_vllm_guard.isolation.contract import RETIRES_ITS_PROCESS
 from pytest_vllm_guard.plugin.fixtures import CASE, TARGET, gpu_of, work_budget
 from pytest_vllm_guard.plugin.lacking import what_cut_it_short, what_was_lacking
 from pytest_vllm_guard.simulator.commands import budget, is_simulating_a_command
-from pytest_vllm_guard.simulator.cuda import log, runtime
+from pytest_vllm_guard.simulator.cuda import runtime
 
 _CUT_SHORT = pytest.StashKey[bool]()
 
@@ -57,7 +57,6 @@ def tearing_down(item: pytest.Item, following: pytest.Item | None) -> Iterator[N
 def _executing(item: pytest.Item) -> Iterator[None]:
     __tracebackhide__ = True
     gpu, earlier = gpu_of(item), runtime.count_launches()
-    log.take_unmeasured()
     try:
         with (
             gpu.watching(),

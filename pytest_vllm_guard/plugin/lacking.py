@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 import re
 
+import pytest
+
 from pytest_vllm_guard.core.findings import Finding, message_of
 from pytest_vllm_guard.isolation.clock import STILL_COMPILING
 from pytest_vllm_guard.isolation.deaths import OOM_KILLED
 from pytest_vllm_guard.plugin.raised import with_causes
-from pytest_vllm_guard.simulator.cuda import log
+from pytest_vllm_guard.simulator.commands import dependence
 
 _HUBS_ERRORS = {"GatedRepoError", "LocalEntryNotFoundError", "OfflineModeIsEnabled"}
 # vLLM says this of any model that it cannot get, and pydantic then drops the cause.
@@ -29,10 +31,10 @@ def what_cut_it_short(finding: Finding) -> str | None:
 
 
 def what_was_lacking(error: BaseException) -> str | None:
-    if not isinstance(error, Exception):
+    if not isinstance(error, Exception | pytest.fail.Exception):
         return None
-    if unmeasured := log.take_unmeasured():
-        return f"it failed after asking for {unmeasured[0]}, which a simulated GPU does not measure"
+    if reason := dependence.reason_for(error):
+        return reason
     if any(type(each).__name__ in _HUBS_ERRORS for each in with_causes(error)):
         return "it needs a model that the model hub did not give"
     if os.environ.get("HF_HUB_OFFLINE") and (found := _NO_MODEL.search(message_of(error))):

@@ -60,6 +60,18 @@ SUITE = """
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record(), end.record()
         assert start.elapsed_time(end) < 1e9
+    def timed(work):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record(); result = work(); end.record()
+        return result, start.elapsed_time(end)
+    def test_wrong_and_timed():
+        total, time = timed(lambda: doubled(8))
+        print(time, torch.cuda.memory_allocated())
+        assert total == 17, f"in {time} ms"
+    def test_memory():
+        before = torch.cuda.memory_allocated()
+        kept = torch.ones(8, device="cuda")
+        assert (torch.cuda.memory_allocated() - before) / 1024 > 0
     def test_links_a_module_as_flashinfers_conftest_does():
         import flashinfer, pathlib
         from flashinfer.jit.core import build_jit_specs
@@ -101,11 +113,12 @@ def test_a_suite_gets_only_results_that_its_kernels_gave(simulate, write, tmp_pa
     assert next(r["evidence"] for r in results if r["id"].endswith("wrong")) == "emulated"
     failures = {"wrong": "assert 16", "stray": "double: out-of-bounds", "crash": "SIGFPE"}
     unchecked = {"long_launch": "work budget", "long_operation": "work budget", "our_gap": "gap"}
-    unchecked["timed"] = "does not measure"
+    failures["wrong_and_timed"] = "in nan ms"
+    unchecked |= {"timed": "failed on time", "memory": "failed on the memory of tensors"}
     for name, (outcome, text) in found.items():
         assert outcome == ("failed" if name in failures else "not_checked"), name
         assert (failures | unchecked).get(name, "is machine code only") in text, name
-    assert len(found) == 14
+    assert len(found) == 16
 
 
 def test_a_script_runs_and_its_faults_are_explained(simulate, write):
@@ -126,6 +139,33 @@ def test_a_script_runs_and_its_faults_are_explained(simulate, write):
         assert text in done.output
 
 
+STRAY = "double[(1,)](torch.ones(7, device='cuda'), 8)"
+TIME = "(a := torch.cuda.Event(enable_timing=True)).record(); t = a.elapsed_time(a)"
+
+
+@pytest.mark.parametrize(
+    ("options", "code", "status", "text"),
+    [
+        ([], f"{TIME}; assert doubled(8) == 16", 0, "does not measure time"),
+        ([], f"{TIME}; assert t < 5", 3, "it failed on time"),
+        ([], STRAY, 1, "a fault in a kernel"),
+        ([], "torch.cuda._sleep(1)", 3, "not checked"),
+        (["--guard-emulate=0"], "assert doubled(8) == 16 and not count_executed()", 0, ""),
+    ],
+    ids=["timed", "too slow", "stray", "skipped", "no PTX"],
+)
+def test_what_a_child_met_decides_though_the_script_ignores_it(
+    simulate, write, options, code, status, text
+):
+    imports = "from kernels import *; from pytest_vllm_guard.simulator.cuda.runtime import *"
+    write(f"{imports}\n{code}\nprint('the end')", "child.py")
+    done = simulate(
+        "-c", "import os, sys; os.system(sys.executable + ' child.py')", options=options
+    )
+    assert (done.status, text in done.output) == (status, True)
+    assert status or "the end" in done.output
+
+
 @pytest.mark.parametrize(
     ("words", "complaint"),
     [
@@ -141,15 +181,14 @@ def test_bad_input_is_refused(vllm_guard, write, words, complaint):
     assert (done.status, complaint in done.output) == (2, True)
 
 
-def test_with_no_budget_not_even_collection_executes_ptx(simulate, write):
+def test_with_no_budget_not_even_an_early_plugin_executes_ptx(simulate, write):
     write(
         """
         from kernels import doubled
-        from pytest_vllm_guard.simulator.cuda import runtime
-        assert (doubled(8), runtime.count_executed()) == (16, 0)
-        def test_it(): pass
+        assert doubled(8) == 16 and "executor.so" not in open("/proc/self/maps").read()
     """,
-        "test_theirs.py",
+        "early.py",
     )
-    done = simulate("-m", "pytest", "--guard-emulate=0", "test_theirs.py")
+    write("def test_it(): pass", "test_theirs.py")
+    done = simulate("-m", "pytest", "-p", "early", "--guard-emulate=0", "test_theirs.py")
     assert (done.status, "--guard-emulate is 0" in done.output) == (5, True)

@@ -1,14 +1,16 @@
-"""Charges torch's operations on the simulated GPU to the work budget, and notes its statistics."""
+"""Charges torch's operations on the simulated GPU to the work budget, and marks its statistics."""
 
 from __future__ import annotations
 
+import sys
 from types import ModuleType
 from typing import Any
 
 import torch
 import wrapt
 
-from pytest_vllm_guard.simulator.commands import budget
+from pytest_vllm_guard.core.errors import NotChecked
+from pytest_vllm_guard.simulator.commands import budget, dependence, unmeasured
 from pytest_vllm_guard.simulator.cuda import runtime
 from pytest_vllm_guard.simulator.ops import aten
 
@@ -22,13 +24,29 @@ _SELECTIONS = ("aten::index", "aten::index_select", "aten::gather", "aten::_inde
 def install(_torch: ModuleType) -> None:
     aten.before_each_operation = _charge
     for name in filter(vars(torch._C).__contains__, _MEMORY_STATISTICS):
-        wrapt.wrap_function_wrapper(torch._C, name, _noting_statistics)
+        wrapt.wrap_function_wrapper(torch._C, name, _marking_statistics)
+    wrapt.wrap_function_wrapper(torch.cuda.Event, "elapsed_time", _marking_time)
+    wrapt.wrap_function_wrapper(sys, "excepthook", _excusing)
 
 
-def _noting_statistics(call: Any, _: Any, arguments: Any, options: Any) -> Any:
+def _marking_time(call: Any, _: Any, arguments: Any, options: Any) -> float:
+    call(*arguments, **options)
+    return unmeasured.no_time()
+
+
+def _excusing(call: Any, _: Any, arguments: Any, options: Any) -> None:
+    """Tells `simulate`, or the test that started this process, if it dies of a gap of ours."""
+    call(*arguments, **options)
+    error = arguments[1]
+    if reason := dependence.reason_for(error):
+        runtime.gap(reason)
+    elif isinstance(error, NotChecked) and not budget.has_stopped():  # which has been told
+        runtime.gap(str(error))
+
+
+def _marking_statistics(call: Any, _: Any, arguments: Any, options: Any) -> Any:
     """torch's caching allocator would count these, and it is off."""
-    runtime.library().guard_note_unmeasured(b"the memory of tensors")
-    return call(*arguments, **options)
+    return unmeasured.marked(call(*arguments, **options), unmeasured.MEMORY)
 
 
 def _charge(operation: str, arguments: tuple[Any, ...]) -> None:

@@ -120,14 +120,18 @@ def follow_the_parent() -> None:
     if is_executing():
         _use(os.environ[EXECUTOR_VARIABLE], None)
     elif is_forbidden() and is_simulating_a_command():
-        library().guard_swap_executor(_decline)
+        library().guard_swap_executor(_declining)
 
 
-@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.POINTER(ctypes.c_char_p))
 def _decline(_job: int, why: Any) -> int:
     """Takes the PTX executor's place, so that a script learns of each kernel that did not run."""
     why[0] = _TURNED_OFF
     return -1
+
+
+_declining = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.POINTER(ctypes.c_char_p))(
+    _decline
+)
 
 
 @contextlib.contextmanager

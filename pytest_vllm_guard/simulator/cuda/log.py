@@ -58,6 +58,7 @@ def start_afresh() -> None:
 
 def take_log() -> DeviceLog:
     _read()
+    _unread.pop("unmeasured", None)  # only `simulate` tells of these
     return DeviceLog(
         launches=tuple(map(_parse_launch, _unread.pop("launch", ()))),
         refusals=tuple(_unread.pop("refused", ())),
@@ -80,12 +81,6 @@ def watching_launches() -> Iterator[list[Launch]]:
         library().guard_watch_launches(False)
         _read()
         launches += map(_parse_launch, _unread.pop("launch", ()))
-
-
-def take_unmeasured() -> list[str]:
-    """Returns what a command has tried to measure since the last call, such as `time`."""
-    _read()
-    return _unread.pop("unmeasured", [])
 
 
 def take_endings() -> list[str]:
