@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from pytest_vllm_guard.core.evidence import falls_short
 from pytest_vllm_guard.deployment.description import MISSING
-from pytest_vllm_guard.report import green
+from pytest_vllm_guard.report import green, lost_checks
 from pytest_vllm_guard.report.changes import changes_between
 from pytest_vllm_guard.report.decision import decide
 from pytest_vllm_guard.report.failures import fails_as_before, is_broken
@@ -225,6 +225,7 @@ def _gaps(
         yield f"{sides[0] + ' run' if len(sides) == 1 else 'Both runs'}: {gap}"
     if lost := len(sorted_out[NEWLY_UNCHECKED]):
         yield f"The new run left {cases(lost)} unchecked that the old one had checked."
+    yield from lost_checks.gaps_between(old, new)
     if broken := len(sorted_out[BROKEN]):
         yield f"On both sides {cases(broken)} broke, with no verdict on vLLM."
     yield from green.gaps_in_results(sorted_out[UNCHECKED])

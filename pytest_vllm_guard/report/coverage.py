@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from pytest_vllm_guard.core.evidence import KINDS
@@ -19,20 +19,25 @@ from pytest_vllm_guard.report.verdict import Closer, Part
 NUMBERS = "numbers checked"
 RAN = "ran, no numbers"
 HOST_SIDE = "host side only"
+PARTLY = "partly checked"
 UNCHECKED = "not checked"
 
 # A kernel belongs to the first part that its name fits.
 _KERNELS = {
     "collectives": r"all_?(reduce|gather|to_?all)|all2all|reduce_?scatter|cross_device|nccl",
     "MoE": r"moe|expert|topk_?(softmax|gating|sigmoid)|grouped_(topk|gemm)|m_grouped",
+    "attention": r"attention|attn|fmha|(\b|_)(mla|xqa)|prefill|batch_?decode",
     "GEMM": r"gemm|matmul|cublas|scaled_mm|marlin|machete|(\b|_)(add|b)?mm\b|\blinear\b",
     "sampling": r"sampl|top_?[kp]|gumbel|penalt|logprob|logits|rejection",
 }
 _BACKENDS = {"MoE": ("moe",), "GEMM": ("gemm",), "collectives": ("all_reduce", "all_to_all")}
 _NO_HOST_CODE = "the attention backend's host code could not run"
 _CAPTURE = "graph capture"
+_OF_POOLING = "serve: long and short prompts"  # only a model that samples nothing has this stage
 _OUR_OPTIONS = ("--json", "--html", "--markdown", "--gpu", "--guard-gpu")
 _RECORD = "real.json"
+_WHOLE_SWEEPS = (None, "test_deployment", "test_its_attention")
+_MOST_NAMES = 4
 
 
 def parts_of(record: RunRecord, judged: list[Result]) -> list[Part]:
@@ -49,6 +54,12 @@ class _Coverage:
         self._measured = [each for each in judged if each.id.startswith(MEASURE_PREFIX)]
         gpu = record.gpus.get(record.deployment.gpu_class)
         self._is_real = gpu is not None and not gpu["simulated"]
+        self._cut_short = ""
+        """This says why the record may lack cases of a sweep."""
+        if not record.complete:
+            self._cut_short = "The run is incomplete."
+        elif record.keywords not in _WHOLE_SWEEPS:
+            self._cut_short = "Only the cases that -k chose are counted."
         self._rehearse = Closer(
             _rehearsal_on_hardware(record.arguments),
             "This starts the engine and serves with every kernel. It compares no numbers.",
@@ -65,29 +76,42 @@ class _Coverage:
         if self._names("MoE") or self._kernels("MoE"):
             yield self._by_kernels("MoE")
         yield self._by_kernels("GEMM")
-        yield self._by_kernels("sampling")
+        if all(stage.name != _OF_POOLING for stage in self._rehearsal.stages):
+            yield self._by_kernels("sampling")
+        if self._rehearsal.finished and (never_ran := _never_ran(self._kernels(None))):
+            yield self._part("other kernels", UNCHECKED, never_ran)
         if max(self._rehearsal.world_size, settings.get("gpus") or 1) > 1:
             yield self._collectives()
         if settings.get("cuda_graphs") != "NONE":
             yield self._graphs()
         yield self._scheduling()
-        yield self._whole_model()
+        if flags := self._deployment.unexercised:
+            yield Part("other flags", UNCHECKED, f"Parsed, and not exercised: {', '.join(flags)}.")
+        yield from self._whole_model()
 
-    def _whole_model(self) -> Part:
-        name = "answers, speed"
-        compared = [each for each in self._measured if each.is_checked and "[" in each.id]
-        if any("answers[" in each.id for each in compared):
-            basis = f"Both servers ran with the real weights, in {cases(len(compared))}."
-            return Part(name, NUMBERS, basis)
+    def _whole_model(self) -> Iterator[Part]:
+        answers, speed = self._measured_part("answers"), self._measured_part("speed")
+        if answers.level == speed.level == UNCHECKED and answers.basis == speed.basis:
+            yield replace(answers, name="answers, speed")
+        else:
+            yield from (answers, speed)
+
+    def _measured_part(self, name: str) -> Part:
+        own = [each for each in self._measured if each.id.startswith(f"{MEASURE_PREFIX}{name}[")]
         closer = Closer(
             "vllm-guard measure URL --json=new.json",
             "Do the same for the old server, and compare the two records. This checks the whole "
             "model with its real weights and every kernel.",
         )
+        if compared := sum(each.is_checked for each in own):
+            basis = f"With the real weights, {compared} of {cases(len(own))} could be judged."
+            return Part(name, NUMBERS if compared == len(own) else PARTLY, basis)
+        if self._measured:
+            return Part(name, UNCHECKED, "The measurement could not judge that.", closer)
         return Part(name, UNCHECKED, "They need the real weights and GPUs.", closer)
 
     def _part(self, name: str, level: str, basis: str) -> Part:
-        is_open = level in (HOST_SIDE, UNCHECKED) and not self._is_real
+        is_open = level in (HOST_SIDE, PARTLY, UNCHECKED) and not self._is_real
         return Part(name, level, basis, self._rehearse if is_open else None)
 
     def _rehearsed(self, name: str, basis: str) -> Part:
@@ -101,7 +125,7 @@ class _Coverage:
         names = [name for key in _BACKENDS.get(part, ()) for name in chosen.get(key, ())]
         return f"{', '.join(names)}. " if names else ""
 
-    def _kernels(self, part: str) -> list[KernelUse]:
+    def _kernels(self, part: str | None) -> list[KernelUse]:
         named = (use for use in self._rehearsal.kernels if not use.is_generated)
         return [use for use in named if _part_of(use.name) == part]
 
@@ -128,15 +152,18 @@ class _Coverage:
                 f"Of its {cases(len(swept))}, {len(checked)} ran, {len(compared)} with numbers. "
             )
         basis += f"No sweep has the kernels of: {', '.join(unswept)}. " * bool(unswept)
-        if compared and len(compared) == len(swept) and not unswept:
+        never_ran = _never_ran(self._kernels("attention"))
+        if any(_NO_HOST_CODE in gap for gap in self._rehearsal.gaps):
+            never_ran = never_ran or "The rehearsal could not run its host code."
+        is_whole = len(checked) == len(swept) and not (unswept or self._cut_short)
+        if compared and len(compared) == len(checked) and is_whole:
             return Part("attention", NUMBERS, (name + basis).strip())
         if checked:
-            level = RAN if self._is_real else HOST_SIDE
-        elif any(gap.startswith(_NO_HOST_CODE) for gap in self._rehearsal.gaps):
-            level, basis = (
-                UNCHECKED,
-                basis if swept else f"{basis}Its host code could not run here.",
-            )
+            has_run = is_whole or (self._rehearsal.finished and not never_ran)
+            level = (RAN if self._is_real else HOST_SIDE) if has_run else PARTLY
+            basis += self._cut_short or never_ran * (not has_run)
+        elif never_ran:
+            level, basis = UNCHECKED, basis + never_ran
         else:
             part = self._rehearsed("attention", "The rehearsal ran its steps.")
             level, basis = part.level, basis + part.basis
@@ -148,26 +175,29 @@ class _Coverage:
         )
 
     def _by_kernels(self, name: str) -> Part:
-        launches: Counter[bool] = Counter()
-        for use in self._kernels(name):
-            launches[use.evidence == "listed"] += use.launches
-        listed, audited = launches[True], launches[False]
         if self._is_real or not self._rehearsal.finished:
             return self._rehearsed(name, f"{self._names(name)}The rehearsal ran it.")
-        if not launches:
-            basis = "It ran as operations of torch, whose shapes were checked."
-        elif not listed:
-            basis = f"Its {audited:,} launches were audited."
+        uses = self._kernels(name)
+        audited = sum(use.launches for use in uses if use.evidence != "listed")
+        if never_ran := _never_ran(uses):
+            level = PARTLY if audited else UNCHECKED
+            basis = never_ran + f" {audited:,} other launches were audited." * bool(audited)
+        elif uses:
+            level, basis = HOST_SIDE, f"Its {audited:,} launches were audited."
+        elif _never_ran(self._kernels(None)):
+            level, basis = UNCHECKED, "It may be among the other kernels, which never ran."
         else:
-            basis = f"{audited:,} of {listed + audited:,} launches were audited."
-        level = UNCHECKED if listed > audited else HOST_SIDE
+            level = HOST_SIDE
+            basis = "No kernel has a name of this kind, and the rest of the step was audited."
         return self._part(name, level, self._names(name) + basis)
 
     def _collectives(self) -> Part:
         ran, size = len(self._rehearsal.ranks), self._rehearsal.world_size
-        names = self._names("collectives")
-        if self._is_real or not self._rehearsal.finished:
-            return self._rehearsed("collectives", f"{names}{ran} of {size} ranks ran.")
+        basis = f"{self._names('collectives')}{ran} of {size} ranks ran."
+        if not self._rehearsal.finished or (self._is_real and ran >= size > 1):
+            return self._rehearsed("collectives", basis)
+        if self._is_real and ran > 1:
+            return self._part("collectives", PARTLY, basis)
         basis = f"Only {ran} of {size} ranks ran, and no data passed between ranks."
         return self._part("collectives", UNCHECKED, basis)
 
@@ -176,7 +206,9 @@ class _Coverage:
         named = f"{mode}. " if mode else ""
         if self._rehearsal.finished and all(s.name != _CAPTURE for s in self._rehearsal.stages):
             return self._part("graphs", UNCHECKED, f"{named}The rehearsal captured none.")
-        return self._rehearsed("graphs", f"{named}They were captured and replayed.")
+        return self._rehearsed(
+            "graphs", f"{named}They were captured, and requests were then served."
+        )
 
     def _scheduling(self) -> Part:
         own = [each for each in self._own if "driver" in (each.case or {})]
@@ -185,8 +217,23 @@ class _Coverage:
             basis = (
                 f"A tiny model ran {cases(len(own))} with its settings, and tokens were compared."
             )
-            return Part("scheduling", NUMBERS, basis)
-        return self._rehearsed("scheduling", "The rehearsal checked its invariants at each step.")
+            level = PARTLY if self._cut_short else NUMBERS
+            return Part("scheduling", level, f"{basis} {self._cut_short}".strip())
+        if "invariants" in self._rehearsal.checks:
+            return self._rehearsed(
+                "scheduling", "The rehearsal checked its invariants at each step."
+            )
+        return self._rehearsed("scheduling", "The rehearsal ran it.")
+
+
+def _never_ran(uses: list[KernelUse]) -> str:
+    """Names the kernels that were only listed. No number of other launches stands in for them."""
+    listed = sorted(
+        (use for use in uses if use.evidence == "listed"), key=lambda use: -use.launches
+    )
+    names = list(dict.fromkeys(use.name for use in listed))
+    more = f", and {len(names) - _MOST_NAMES:,} more" * (len(names) > _MOST_NAMES)
+    return f"Only listed, and never run: {', '.join(names[:_MOST_NAMES])}{more}." * bool(names)
 
 
 def _runs_on(case: Mapping[str, Any], backend: str, kinds: list[LayerKind]) -> bool:

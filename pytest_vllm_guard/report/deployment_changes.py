@@ -122,7 +122,8 @@ def _only_in(these: list[str], those: list[str]) -> list[str]:
 
 def _split_defaults(defaults: Changes, deployment: Deployment) -> tuple[Changes, list[Changes]]:
     """A default of None is decided later, and the resolved settings show what became of it."""
-    given = {_setting(each.subject) for each in deployment.judgements if each.subject[:1] == "-"}
+    judged = [each.subject for each in deployment.judgements if each.subject[:1] == "-"]
+    given = set(map(_setting, judged + deployment.unexercised))
     groups: dict[str, list[tuple[str, str, str]]] = {RELIED_ON: [], OVERRIDDEN: [], DEFAULTS: []}
     seen = set()
     for flag, old, new in sorted(defaults.rows, key=lambda row: row[0].startswith("--no-")):

@@ -14,6 +14,7 @@ _LOOKS = {
     coverage.NUMBERS: "emulated",
     coverage.RAN: "host-only",
     coverage.HOST_SIDE: "host-only",
+    coverage.PARTLY: "unchecked",
     coverage.UNCHECKED: "unchecked",
 }
 

@@ -6,12 +6,15 @@ from dataclasses import replace
 import pytest
 
 from pytest_vllm_guard.core.findings import Finding
+from pytest_vllm_guard.core.suites import PACKAGE
 from pytest_vllm_guard.deployment.description import Judgement, LayerKind
 from pytest_vllm_guard.deployment.manifest import KernelUse, Stage
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.report import coverage, heat_maps, html, markdown, terminal
 from pytest_vllm_guard.report import verdict as words
 from pytest_vllm_guard.report.comparison import compare
+from pytest_vllm_guard.report.lost_checks import LACKS
+from pytest_vllm_guard.report.measured import results as measured
 from pytest_vllm_guard.report.record import Result
 from pytest_vllm_guard.report.rehearsal_records import record_of_rehearsal
 from tests.unit.test_rehearse import OUT_OF_MEMORY, checked, stopped, whole
@@ -182,6 +185,84 @@ def test_coverage_names_each_part_and_the_commands_for_hardware():
         "vllm-guard run kernel --guard-gpu=real --guard-deployment=real.json -k test_its_attention",
         "vllm-guard measure URL --json=new.json",
     ]
+
+
+def rows(*results, **fields):
+    record = run(*results, **fields)
+    return {part.name: part for part in compare(record, record).decision.parts}
+
+
+def test_no_number_of_helper_kernels_stands_in_for_one_that_never_ran():
+    kernels = [
+        KernelUse("_combine_sampled_tokens", 900, "executed"),
+        KernelUse("top_p_sampling", 1, "listed"),
+        KernelUse("dense_blockscaled", 5, "listed"),
+        KernelUse("batch_decode_mla", 5, "listed"),
+    ]
+    found = rows(rehearsal=whole(kernels=kernels))
+    for name, level, text in (
+        ("sampling", coverage.PARTLY, "top_p_sampling"),
+        ("other kernels", coverage.UNCHECKED, "dense_blockscaled"),
+        ("GEMM", coverage.UNCHECKED, "among the other kernels"),
+        ("attention", coverage.UNCHECKED, "batch_decode_mla"),
+    ):
+        assert (found[name].level, text in found[name].basis) == (level, True), name
+
+
+def test_what_was_never_asked_for_is_not_claimed():
+    pooling = whole(stages=[Stage("serve: long and short prompts")])
+    found = rows(rehearsal=pooling, unexercised=["--port"])
+    assert "sampling" not in found
+    assert (found["other flags"].level, "--port" in found["other flags"].basis) == (
+        coverage.UNCHECKED,
+        True,
+    )
+
+
+def test_a_few_cases_do_not_stand_in_for_the_sweep():
+    one = attention(own=True, evidence="emulated")
+    no_host_code = whole(gaps=["the attention backend's host code could not run (fmha)"])
+    found = rows(one, attention("not_checked", "b", own=True), rehearsal=no_host_code)
+    assert found["attention"].level == coverage.PARTLY
+    for change in ({"keywords": "q1-"}, {"complete": False}):
+        record = replace(run(one), **change)
+        assert levels(compare(record, record))["attention"] == coverage.HOST_SIDE
+
+
+@pytest.mark.parametrize(
+    ("speeds", "level"),
+    [
+        ([], coverage.UNCHECKED),
+        ([measured.unchecked("speed[a]", "noise")], coverage.UNCHECKED),
+        ([measured.unchecked("speed[a]", "noise"), measured.passed("speed[b]")], coverage.PARTLY),
+        ([measured.passed("speed[a]")], coverage.NUMBERS),
+    ],
+)
+def test_speed_has_numbers_only_if_it_was_judged(speeds, level):
+    found = rows(measured.passed("answers[a]"), *speeds)
+    assert (found["answers"].level, found["speed"].level) == (coverage.NUMBERS, level)
+
+
+@pytest.mark.parametrize(
+    ("more", "less", "lost"),
+    [
+        ({"checkpoint": "the headers of m"}, {}, "the checkpoint's headers"),
+        ({"checks": ["start", "plan"]}, {"checks": ["start"]}, "the check 'plan'"),
+        *(({}, {"left_out": [f"{text} ..."]}, what) for text, what in LACKS.items()),
+    ],
+)
+def test_a_check_that_the_new_rehearsal_lost_is_a_gap(more, less, lost):
+    more, less = (run(attention(), rehearsal=whole(**each)) for each in (more, less))
+    verdict = compare(more, less)
+    assert (verdict.status, f"had {lost}, and the new one did not" in screen(verdict)) == (3, True)
+    assert compare(less, more).status == compare(less, less).status == 0
+
+
+def test_a_rehearsal_still_names_its_lacks_as_records_do():
+    source = "".join(
+        path.read_text() for path in PACKAGE.rglob("*.py") if path.stem != "lost_checks"
+    )
+    assert [text for text in LACKS if text not in source] == []
 
 
 def test_a_failed_start_covers_nothing():

@@ -1,0 +1,62 @@
+"""Finds what the old stack's rehearsal checked and the new one's did not. Each is a gap."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from pytest_vllm_guard.deployment.manifest import Rehearsal
+from pytest_vllm_guard.report.record import RunRecord
+
+# These audit one attention backend, so a stack that chooses another has no use for them.
+_OF_A_BACKEND = {"plan", "launches"}
+# A record says what was lacking in a sentence that begins so.
+LACKS = {
+    "No tokenizer could be had": "the tokenizer",
+    "No processor could be had": "the processor",
+    "The model's folder lacks its": "the model's own code",
+    "The model's own code was not run": "the model's own code",
+    "The config.json of": "the drafter",
+}
+
+
+def gaps_between(old: RunRecord, new: RunRecord) -> Iterator[str]:
+    """A rehearsal that did not finish has a failure or a gap of its own."""
+    before = _finished(old)
+    for name, (now, is_real) in _finished(new).items():
+        if name in before:
+            was, was_real = before[name]
+            for lost in _lost(was, now, has_moved_to_hardware=is_real and not was_real):
+                yield f"The old rehearsal{name} had {lost}, and the new one did not."
+
+
+def _finished(record: RunRecord) -> dict[str, tuple[Rehearsal, bool]]:
+    """Returns each rehearsal, and whether its GPU was real, by the words that tell it apart."""
+    found = [("", each.gpu_class, each.rehearsal) for each in filter(None, [record.deployment])]
+    others = (each for each in record.deployments.values() if each is not record.deployment)
+    found += [(f" on {each.gpu_class}", each.gpu_class, each.rehearsal) for each in others]
+    found += [(f" in {each.id}", each.gpu or "", each.rehearsal) for each in record.results]
+    return {
+        name: (rehearsal, gpu in record.gpus and not record.gpus[gpu]["simulated"])
+        for name, gpu, rehearsal in found
+        if rehearsal and rehearsal.finished
+    }
+
+
+def _lost(was: Rehearsal, now: Rehearsal, has_moved_to_hardware: bool) -> Iterator[str]:
+    if was.checkpoint and not now.checkpoint:
+        yield "the checkpoint's headers"
+    yield from sorted(_lacked(now) - _lacked(was))
+    checks = {*was.checks} - {*now.checks}
+    if has_moved_to_hardware:  # a real GPU refuses a bad launch itself
+        checks -= {"refusals", "launches"}
+    if {*was.backends.get("attention", ())} - {*now.backends.get("attention", ())}:
+        checks -= _OF_A_BACKEND
+    yield from (f"the check {each!r}" for each in sorted(checks))
+
+
+def _lacked(rehearsal: Rehearsal) -> set[str]:
+    return {
+        what
+        for opening, what in LACKS.items()
+        if any(each.startswith(opening) for each in rehearsal.left_out)
+    }
