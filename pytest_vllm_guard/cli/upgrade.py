@@ -96,7 +96,7 @@ def main(words: list[str]) -> int:
             hold_if_known()
         both = {"old": stacks.prepare(old, gpu, say), "new": stacks.prepare(new, gpu, say)}
         folder = hold(_folder(options, both["old"].version, both["new"].version))
-        deployment = arguments.deployment_words(options)
+        deployment = arguments.deployment_words(options) if is_deployed else []
         plan = Plan(both, gpu, options.tier, options.keywords, deployment, folder.path, measuring)
         usual = folder.reports
         files = ReportFiles(asked.html or usual.html, asked.markdown or usual.markdown)

@@ -106,6 +106,12 @@ def test_a_patch_of_an_installed_library_changes_its_state(write, monkeypatch, t
     assert code_state.state_of_stack() != before
 
 
+def test_consent_reaches_every_step(run, tmp_path):
+    run("--trust-code")
+    for name, option in (("rehearsal", "--trust-code"), ("engine", "--guard-trust-code")):
+        assert option in RunRecord.read(tmp_path / f"out/new-{name}.json").arguments
+
+
 def test_a_mistyped_command_does_not_cost_the_interrupted_run(run):
     run(most=4)
     assert run("-k", "mistake", most=1) == (130, 1)
