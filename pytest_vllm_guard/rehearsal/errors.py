@@ -50,7 +50,7 @@ class Explained(Exception):
 def explain(error: BaseException, is_simulated: bool) -> Explained:
     """The finding's kind is `harness` if the error says nothing about vLLM."""
     chain = _chain_of(error)
-    root = chain[-1]
+    root, doubt = chain[-1], ledger.take_doubt()
     if isinstance(root, Explained):
         return root
     detail = shorten_paths("".join(traceback.format_exception(error)))[-_LONGEST_DETAIL:]
@@ -68,7 +68,7 @@ def explain(error: BaseException, is_simulated: bool) -> Explained:
         lacks = (lack_of_this_machine(type(each).__name__, str(each)) for each in chain)
         why = next(filter(None, lacks), None) or _why_it_is_ours(root, is_simulated)
     if not (why or isinstance(root, _out_of_memory())):
-        why = _uncomputed_cause()
+        why = doubt
     return Explained(Finding("harness", f"{why}: {finding}") if why else finding, detail)
 
 
@@ -80,12 +80,6 @@ def lack_of_this_machine(type_name: str, text: str) -> str | None:
             return lack
     module = _NO_MODULE.search(text)
     return packages.asked_for(ModuleNotFoundError(text, name=module[1] if module else None))
-
-
-def _uncomputed_cause() -> str | None:
-    if origins := ledger.take_uncomputed_reads():
-        return f"vLLM had read a result of {origins[-1]}, which a rehearsal does not compute"
-    return None
 
 
 def is_of_dynamo(error: BaseException) -> bool:

@@ -8,11 +8,13 @@ import re
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from pytest_vllm_guard.core.errors import CheckFailed
 from pytest_vllm_guard.core.files import write_whole
+from pytest_vllm_guard.core.secrets import hide_in_text
 from pytest_vllm_guard.deployment.manifest import Rehearsal, Stage
 from pytest_vllm_guard.rehearsal.headers import UNREAD
 from pytest_vllm_guard.simulator.rehearsal import ledger
@@ -38,6 +40,8 @@ class Journal:
         self._output, self._owner = output, os.getpid()
         self._saved = time.monotonic()
         self._refusals: list[str] = []
+        if is_simulated:
+            ledger.on_doubt = self.save
 
     @property
     def stage(self) -> str:
@@ -49,7 +53,7 @@ class Journal:
         if stages and self.stage == name:
             return
         self.raise_refusal()
-        ledger.take_uncomputed_reads()  # the stage in which they were read has come through
+        ledger.take_doubt()  # the stage in which it arose has come through
         earlier = next((each for each in stages if each.name == name), Stage(name))
         stages[:] = [*(each for each in stages if each is not earlier), earlier]
         self.save()
@@ -99,4 +103,17 @@ class Journal:
             problems = ledger.take_problems()
             self._refusals += problems.refusals
             self.add_gaps(problems.gaps)
-        write_whole(self._output, msgspec.json.encode(self.found).decode())
+        saved = msgspec.to_builtins(self.found)
+        if not self.found.finished and (doubt := ledger.doubt()):
+            saved["gaps"].append(doubt)  # it counts only if the process dies in this stage
+        # The file outlasts a run that is killed.
+        saved |= {key: _hidden(saved[key]) for key in ("failure", "gaps", "left_out")}
+        write_whole(self._output, msgspec.json.encode(saved).decode())
+
+
+def _hidden(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _hidden(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_hidden, value))
+    return hide_in_text(value) if isinstance(value, str) else value

@@ -6,10 +6,8 @@ from dataclasses import replace
 import pytest
 
 from engine_tests.families import FAMILIES, LLAMA, SMALLEST, Family
+from tests.long.test_rehearsal_faults import DIVIDES, IN_PROFILE, RUNNER
 from tests.support.helpers import NEWEST
-
-RUNNER = "v1/worker/gpu/model_runner.py"
-IN_PROFILE = "def profile_run(self, randomize_inputs: bool = False) -> None:"
 
 
 @pytest.fixture
@@ -51,8 +49,9 @@ def test_an_absent_package_is_a_gap(rehearse):
         ("raise ValueError('This cache is not supported')", 1, "This cache is not supported"),
         ("torch.empty(1 << 45)", 3, "this machine ran out of memory"),
         ("assert (torch.ones(1 << 20, device='cuda') > 0).any()", 3, "does not compute"),
+        (f"{DIVIDES}(1, int((torch.ones(1 << 20, device='cuda') > 0)[0]))", 3, "SIGFPE"),
     ],
-    ids=["refusal", "ram", "uncomputed"],
+    ids=["refusal", "ram", "uncomputed", "crash"],
 )
 def test_whose_fault_a_failed_start_is(rehearse, altered_vllm, statement, status, words):
     altered = altered_vllm(RUNNER, IN_PROFILE, f"{IN_PROFILE}\n        {statement}")

@@ -18,7 +18,7 @@ TESTS = """
     @pytest.fixture(autouse=True)
     def no_problem_is_left():
         yield
-        ledger.take_uncomputed_reads()
+        ledger.take_doubt()
         assert ledger.take_problems() == ledger.Problems([], [])
 
     def test_memory_is_counted_and_takes_no_ram():
@@ -86,19 +86,19 @@ TESTS = """
         assert out.tolist() == [0.5] * 4
         token = torch.full((1,), -1, device="cuda")
         pick[(1,)](token, logits, 2)
-        assert (token.item(), ledger.take_uncomputed_reads()) == (5, [])
+        assert (token.item(), ledger.take_doubt()) == (5, None)
         pick[(1,)](token.fill_(-1), logits, 1024)
-        assert (token.item(), ledger.take_uncomputed_reads()) == (-1, ["the kernel pick"])
-        assert (token.fill_(3).item(), ledger.take_uncomputed_reads()) == (3, [])
+        assert token.item() == -1 and "the kernel pick" in ledger.take_doubt()
+        assert (token.fill_(3).item(), ledger.take_doubt()) == (3, None)
 
     @pytest.mark.parametrize("read", [torch.Tensor.tolist, torch.nonzero, lambda x: bool(x[0])])
     def test_a_value_that_was_not_computed_is_followed_to_the_host(read):
         pixels = torch.ones(2, 1 << 17).cuda()
         is_bright = pixels[:, :4].sum(1) > 0
         read((pixels @ pixels.T).argmax(1) + pixels.argmax(1))  # a model's numbers may be any
-        assert ledger.take_uncomputed_reads() == []
+        assert ledger.take_doubt() is None
         read(is_bright)
-        assert ledger.take_uncomputed_reads() == ["torch's copy_ of 262,144 elements"]
+        assert "torch's copy_ of 262,144 elements" in ledger.take_doubt()
 
     def test_large_tensors_on_the_host_take_no_ram():
         class Worker:

@@ -1,6 +1,7 @@
 """Whose fault an error of a rehearsal is: vLLM's, this machine's, or ours."""
 
 import errno
+import json
 import os
 import sys
 import types
@@ -9,7 +10,7 @@ import pytest
 
 from pytest_vllm_guard.core.errors import CheckFailed
 from pytest_vllm_guard.rehearsal.errors import explain, lack_of_this_machine
-from pytest_vllm_guard.rehearsal.journal import Journal
+from pytest_vllm_guard.rehearsal.journal import Journal, casts_doubt
 from pytest_vllm_guard.simulator.rehearsal import ledger
 
 
@@ -24,7 +25,7 @@ def no_simulator(monkeypatch):
     )
     monkeypatch.setattr(ledger, "follows_a_listed_call", lambda: False)  # it asks the simulator
     yield
-    ledger.take_uncomputed_reads()
+    ledger.take_doubt()
 
 
 def finding_of(error, file="/stack/vllm/v1/worker/gpu_worker.py"):
@@ -90,6 +91,30 @@ def test_an_uncomputed_value_casts_doubt_until_its_stage_has_passed(error, tmp_p
     ledger.note_uncomputed_read("torch's eq")
     Journal(tmp_path / "journal", is_simulated=False).begin("KV cache")
     assert finding_of(error).kind != "harness"
+
+
+def test_a_crash_would_find_the_doubt_in_the_journal_and_a_whole_run_does_not(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(ledger, "take_problems", lambda: ledger.Problems([], []))
+    monkeypatch.setattr(ledger, "on_doubt", None)
+    journal = Journal(tmp_path / "journal", is_simulated=True)
+
+    def gaps():
+        return json.loads((tmp_path / "journal").read_text())["gaps"]
+
+    ledger.note_uncomputed_read("torch's eq")
+    assert casts_doubt(gaps())
+    journal.found.finished = True
+    journal.save()
+    assert gaps() == []
+
+
+def test_the_journal_holds_no_secret(tmp_path):
+    journal = Journal(tmp_path / "journal", is_simulated=False)
+    journal.add_gaps(["it could not reach redis://user:hunter2hunter2@cache"])
+    journal.save()
+    assert "hunter2" not in (tmp_path / "journal").read_text()
 
 
 def test_an_absent_package_excuses_only_an_error_that_names_it(tmp_path):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,11 +30,13 @@ class Problems:
 triton_names: set[str] = set()
 dispensable: set[str] = set()
 """These kernels also compute floats, so nothing is lost if the executor cannot finish one."""
+on_doubt: Callable[[], None] | None = None
+"""This is called before the host gets a value that was not computed, since a crash may follow."""
 
 _listed = Counter[Kernel]()
 _compiled: list[str] = []
 _launches_when_listed: int | None = None
-_uncomputed_reads: dict[str, None] = {}
+_uncomputed_read: str | None = None
 
 
 def note_listed(origin: str, name: str) -> None:
@@ -50,12 +53,22 @@ def follows_a_listed_call() -> bool:
 
 def note_uncomputed_read(origin: str) -> None:
     """The host has read a value that depends on this operation, which was not computed."""
-    _uncomputed_reads[origin] = None
+    global _uncomputed_read
+    is_new, _uncomputed_read = origin != _uncomputed_read, origin
+    if is_new and on_doubt:
+        on_doubt()
 
 
-def take_uncomputed_reads() -> list[str]:
-    taken = list(_uncomputed_reads)
-    _uncomputed_reads.clear()
+def doubt() -> str | None:
+    """Says why a failure at this point could be our doing."""
+    if _uncomputed_read is None:
+        return None
+    return f"vLLM had read a result of {_uncomputed_read}, which a rehearsal does not compute"
+
+
+def take_doubt() -> str | None:
+    global _uncomputed_read
+    taken, _uncomputed_read = doubt(), None
     return taken
 
 
