@@ -174,11 +174,11 @@ def _missing_experts(module: Any, name: str, own: list[Write]) -> list[int]:
         is_one_half = len({each.offset for each in found}) == 1 and found[0].size <= row // 2
         return has_halves and is_one_half and bool(_ONE_OF_TWO_PROJECTIONS.search(found[0].source))
 
-    missing = [n for n in range(count) if not of_expert[n] or lacks_a_half(of_expert[n])]
-    if missing and count < module.global_num_experts:  # The checkpoint has the global numbers.
-        local = module._map_global_expert_id_to_local_expert_id
-        return [n for n in range(module.global_num_experts) if local(n) in missing] or missing
-    return missing
+    missing = {n for n in range(count) if not of_expert[n] or lacks_a_half(of_expert[n])}
+    if count == module.global_num_experts or not missing:
+        return sorted(missing)
+    local = module._map_global_expert_id_to_local_expert_id  # The checkpoint has global numbers.
+    return [n for n in range(module.global_num_experts) if local(n) in missing]
 
 
 def _missing_shards(module: Any, parameter: Any, own: list[Write], writes: Writes) -> list[int]:
