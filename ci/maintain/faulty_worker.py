@@ -15,6 +15,7 @@ from typing import Any
 import wrapt
 from vllm.v1.attention.backends import triton_attn
 from vllm.v1.core import kv_cache_utils
+from vllm.v1.worker.gpu.sample import logprob
 
 from pytest_vllm_guard.simulator.cpu_platform.worker import CpuWorker
 
@@ -35,9 +36,12 @@ def _shifting(_model: Any, arguments: Any, options: Any) -> Any:
 
 def _scaling(call: Any, _: Any, arguments: Any, options: Any) -> Any:
     scale = fault.get("scale", fault.get("scale_in_batches", 1) if _requests_in_the_step > 1 else 1)
-    if fault.get("nan"):
-        scale = math.nan
     return call(*arguments, **options | {"softmax_scale": options["softmax_scale"] * scale})
+
+
+def _spoiling(call: Any, _: Any, arguments: Any, options: Any) -> Any:
+    """This leaves the tokens as they were, for NaN in the logits can end the engine."""
+    return call(*arguments, **options) * (math.nan if fault.get("nan") else 1)
 
 
 def _hashing(call: Any, _: Any, arguments: Any, options: Any) -> Any:
@@ -61,6 +65,7 @@ class FaultyWorker(CpuWorker):
         super().load_model(**options)
         self.model_runner.model.register_forward_pre_hook(_shifting, with_kwargs=True)
         wrapt.wrap_function_wrapper(triton_attn, "unified_attention", _scaling)
+        wrapt.wrap_function_wrapper(logprob, "compute_token_logprobs", _spoiling)
         wrapt.wrap_function_wrapper(kv_cache_utils, "hash_block_tokens", _hashing)
 
     def execute_model(self, scheduler_output: Any) -> Any:

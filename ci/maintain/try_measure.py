@@ -40,7 +40,7 @@ OF_ANSWERS: list[dict[str, float]] = [
     {"stale_block": 1},
     *({"scale_in_batches": each} for each in (1.2, 1.1)),
     *({"scale": each} for each in (1.1, 1.05, 1.02)),
-    {"nan": 1},  # it comes last, as it spoils the KV cache
+    {"nan": 1},
 ]
 OF_SPEED = [{"slower": each} for each in (1.5, 1.3, 1.2, 1.1)]
 OTHER_RELEASE = "vllm-0.26.0"

@@ -126,10 +126,10 @@ def main(words: list[str]) -> int:
     records = [(path, RunRecord.begin(["measure", *words], "quick")) for path in paths]
     try:
         with _servers(options, command) as (servers, notes):
-            sides = _begin(servers, wishes, options)
+            sides = _begin(servers, wishes, options, records)
             for side, (_, record) in zip(sides, records, strict=True):
                 side.measurement.notes += notes
-                record.stack, record.measurement = {"vllm": side.version}, side.measurement
+                record.measurement = side.measurement
             for stage in (each for each in STAGES if each in (options.only or STAGES)):
                 _run(stage, sides, records)
     except (CheckFailed, NotChecked) as ending:
@@ -177,12 +177,14 @@ def _servers(
 
 
 def _begin(
-    servers: list[ServerClient], wishes: Wishes, options: argparse.Namespace
+    servers: list[ServerClient], wishes: Wishes, options: argparse.Namespace, records: _Records
 ) -> list[Measuring]:
     """No server gets any load unless all are idle. One that is named twice has one count of it."""
     traffic = {each.url: Traffic(each, options.allow_busy, options.assume_idle) for each in servers}
     turns = uuid.uuid4().hex if len(servers) > 1 else None
     sides = [Measuring(traffic[each.url], wishes, turns) for each in servers]
+    for side, (_, record) in zip(sides, records, strict=True):
+        record.stack = {"vllm": side.version}
     for each in traffic.values():
         each.require_idle()
     return sides
