@@ -16,8 +16,9 @@ std::vector<ptx::Region> allocated_regions();
 bool charge(size_t size);
 void refund(size_t size);
 
-// Takes device addresses, and no memory. cudaFree gives them back.
+// Takes device addresses, and no memory. release gives them back.
 cudaError_t reserve(void** pointer, size_t size, size_t alignment);
+cudaError_t release(void* pointer);
 
 struct Location {
   char* bytes;

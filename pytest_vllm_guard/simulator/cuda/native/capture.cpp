@@ -3,6 +3,8 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -22,8 +24,9 @@ struct Capture {
   cudaStream_t origin = nullptr;
   unsigned long long id = 0;
   cudaStreamCaptureMode mode = cudaStreamCaptureModeGlobal;
-  bool is_spoiled = false;
+  std::thread::id thread = {};
   Graph* graph = nullptr;
+  bool is_spoiled = false;
   std::map<cudaStream_t, Clock> streams = {};
   std::map<cudaEvent_t, Clock> events = {};
 };
@@ -33,27 +36,92 @@ Capture& capture() {
   return *state;
 }
 
+std::set<cudaStream_t>& blocking_streams() {
+  static auto* known = new std::set<cudaStream_t>;
+  return *known;
+}
+
+// Those that were last recorded in a stream that was not capturing.
+std::set<cudaEvent_t>& outside_events() {
+  static auto* known = new std::set<cudaEvent_t>;
+  return *known;
+}
+
 thread_local cudaStreamCaptureMode thread_mode = cudaStreamCaptureModeGlobal;
 
-cudaError_t spoil(cudaError_t error, const char* call) {
+bool is_capturing(cudaStream_t stream) { return capture().streams.count(stream); }
+
+bool is_own_capture() { return capture().thread == std::this_thread::get_id(); }
+
+bool would_wait_for_capture(cudaStream_t stream) {
+  const auto is_blocking = [](const auto& each) { return blocking_streams().count(each.first); };
+  return is_legacy(stream) &&
+         std::any_of(capture().streams.begin(), capture().streams.end(), is_blocking);
+}
+
+template <typename... Parts>
+cudaError_t spoil(cudaError_t error, const Parts&... call) {
   capture().is_spoiled = true;
-  return refuse(error, call, " while a graph is being captured");
+  return refuse(error, call..., " while a graph is being captured");
+}
+
+cudaError_t refuse_if_capturing(cudaStream_t stream, const char* call) {
+  auto held = lock();
+  return is_capturing(stream) ? spoil(cudaErrorStreamCaptureUnsupported, call)
+                              : refuse_if_unusable(stream, call);
 }
 
 cudaError_t wait_for(cudaStream_t stream, const char* call) {
-  auto held = lock();
-  return capture().streams.count(stream) ? spoil(cudaErrorStreamCaptureUnsupported, call)
-                                         : cudaSuccess;
+  if (const cudaError_t refusal = refuse_if_capturing(stream, call)) return refusal;
+  return refuse_if_unsafe(call);
 }
 
 cudaError_t wait_for(cudaEvent_t event, const char* call) {
   auto held = lock();
-  return capture().events.count(event) ? spoil(cudaErrorCapturedEvent, call) : cudaSuccess;
+  if (capture().events.count(event)) return spoil(cudaErrorCapturedEvent, call);
+  return refuse_if_unsafe(call);
+}
+
+void forget(cudaEvent_t event) {
+  capture().events.erase(event);
+  outside_events().erase(event);
 }
 
 size_t cost_of(const Graph& graph) { return rates().graph + graph.size() * rates().graph_node; }
 
 }  // namespace
+
+void note_blocking(cudaStream_t stream) {
+  auto held = lock();
+  blocking_streams().insert(stream);
+}
+
+cudaError_t refuse_if_unusable(cudaStream_t stream, const char* call) {
+  auto held = lock();
+  if (would_wait_for_capture(stream)) {
+    return spoil(cudaErrorStreamCaptureImplicit, call, " on the default stream");
+  }
+  // The log has the cause already.
+  return is_capturing(stream) && capture().is_spoiled ? fail(cudaErrorStreamCaptureInvalidated)
+                                                      : cudaSuccess;
+}
+
+cudaError_t leave_out_of_capture(cudaStream_t stream, const char* call) {
+  auto held = lock();
+  if (!is_capturing(stream)) return refuse_if_unusable(stream, call);
+  return static_cast<cudaError_t>(guard_unmodelled(join(" ", call, "in a capture").c_str()));
+}
+
+cudaError_t refuse_if_unsafe(const char* call) {
+  auto held = lock();
+  if (!capture().origin || thread_mode == cudaStreamCaptureModeRelaxed) return cudaSuccess;
+  const bool is_forbidden = is_own_capture() ? capture().mode != cudaStreamCaptureModeRelaxed
+                                             : capture().mode == cudaStreamCaptureModeGlobal &&
+                                                   thread_mode == cudaStreamCaptureModeGlobal;
+  if (!is_forbidden) return cudaSuccess;
+  return spoil(cudaErrorStreamCaptureUnsupported, call,
+               is_own_capture() ? "" : " in another thread");
+}
 
 bool is_captured(cudaStream_t stream, Kernel* kernel) {
   auto held = lock();
@@ -66,13 +134,6 @@ bool is_captured(cudaStream_t stream, Kernel* kernel) {
 
 cudaStream_t capturing_stream() { return capture().origin; }
 
-cudaError_t refuse_if_unsafe(const char* call) {
-  auto held = lock();
-  const bool is_allowed = !capture().origin || thread_mode == cudaStreamCaptureModeRelaxed ||
-                          capture().mode == cudaStreamCaptureModeRelaxed;
-  return is_allowed ? cudaSuccess : spoil(cudaErrorStreamCaptureUnsupported, call);
-}
-
 }  // namespace guard
 
 using namespace guard;
@@ -81,7 +142,7 @@ extern "C" {
 
 bool guard_is_capturing() { return capturing_stream(); }
 
-cudaError_t cudaDeviceSynchronize() { return wait_for(capturing_stream(), __func__); }
+cudaError_t cudaDeviceSynchronize() { return refuse_if_capturing(capturing_stream(), __func__); }
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return wait_for(stream, __func__); }
 cudaError_t cudaStreamQuery(cudaStream_t stream) { return wait_for(stream, __func__); }
 cudaError_t cudaEventQuery(cudaEvent_t event) { return wait_for(event, __func__); }
@@ -92,35 +153,53 @@ cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
   return cudaSuccess;
 }
 
-cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
   auto held = lock();
-  capture().events.erase(event);
-  if (capture().streams.count(stream)) capture().events[event] = capture().streams[stream];
+  forget(event);
   return cudaSuccess;
 }
 
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned flags) {
-  return flags & cudaEventRecordExternal ? cudaSuccess : cudaEventRecord(event, stream);
+  auto held = lock();
+  if (const cudaError_t refusal = refuse_if_unusable(stream, "cudaEventRecord")) return refusal;
+  forget(event);
+  if (!is_capturing(stream)) {
+    outside_events().insert(event);
+  } else if (!(flags & cudaEventRecordExternal)) {
+    capture().events[event] = capture().streams[stream];
+  }
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  return cudaEventRecordWithFlags(event, stream, 0);
 }
 
 // Waiting for a captured event is how another stream joins the capture.
-cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
   auto held = lock();
+  if (const cudaError_t refusal = refuse_if_unusable(stream, __func__)) return refusal;
   if (const auto found = capture().events.find(event); found != capture().events.end()) {
     Clock& clock = capture().streams[stream];
     for (const auto& [other, node] : found->second) clock[other] = std::max(clock[other], node);
+  } else if (is_capturing(stream) && !(flags & cudaEventWaitExternal) &&
+             outside_events().count(event)) {
+    return spoil(cudaErrorStreamCaptureIsolation, "a wait for work outside the graph");
   }
   return cudaSuccess;
 }
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
   auto held = lock();
+  if (is_capturing(stream)) return refuse(cudaErrorIllegalState, "a second capture of one stream");
   if (!is_rehearsal() || capture().origin) {
     return static_cast<cudaError_t>(guard_unmodelled(
         is_rehearsal() ? "two captures at once" : "cudaStreamBeginCapture outside a rehearsal"));
   }
-  if (!stream) return refuse(cudaErrorStreamCaptureUnsupported, "a capture of the default stream");
-  capture() = {stream, capture().id + 1, mode, false, new Graph};
+  if (is_legacy(stream)) {
+    return refuse(cudaErrorStreamCaptureUnsupported, "a capture of the default stream");
+  }
+  capture() = {stream, capture().id + 1, mode, std::this_thread::get_id(), new Graph};
   capture().streams[stream];
   return cudaSuccess;
 }
@@ -128,10 +207,16 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mo
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
   auto held = lock();
   *graph = nullptr;
-  if (!stream || stream != capture().origin) {
+  if (!is_capturing(stream)) {
     return refuse(cudaErrorIllegalState, "the end of a capture that this stream did not begin");
   }
+  if (stream != capture().origin) {
+    return spoil(cudaErrorStreamCaptureUnmatched, __func__, " on a stream that only joined");
+  }
   Capture ended = std::exchange(capture(), {nullptr, capture().id});
+  if (ended.mode != cudaStreamCaptureModeRelaxed && ended.thread != std::this_thread::get_id()) {
+    return refuse(cudaErrorStreamCaptureWrongThread, "the end of another thread's capture");
+  }
   if (ended.is_spoiled) return fail(cudaErrorStreamCaptureInvalidated);
   for (auto& [other, clock] : ended.streams) {
     if (ended.streams[stream][other] < clock[other]) {
@@ -144,9 +229,10 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
   auto held = lock();
-  *status = !capture().streams.count(stream) ? cudaStreamCaptureStatusNone
-            : capture().is_spoiled           ? cudaStreamCaptureStatusInvalidated
-                                             : cudaStreamCaptureStatusActive;
+  if (would_wait_for_capture(stream)) return fail(cudaErrorStreamCaptureImplicit);
+  *status = !is_capturing(stream)  ? cudaStreamCaptureStatusNone
+            : capture().is_spoiled ? cudaStreamCaptureStatusInvalidated
+                                   : cudaStreamCaptureStatusActive;
   return cudaSuccess;
 }
 
@@ -185,8 +271,9 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* executable, cudaGraph
   return cudaSuccess;
 }
 
-cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t) {
+cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
   auto held = lock();
+  if (const cudaError_t error = leave_out_of_capture(stream, __func__)) return error;
   for (Kernel* kernel : *reinterpret_cast<Graph*>(executable)) {
     if (kernel) count_launch(*kernel);
   }

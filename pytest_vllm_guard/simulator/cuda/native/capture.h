@@ -7,14 +7,25 @@
 
 namespace guard {
 
+inline bool is_legacy(cudaStream_t stream) { return !stream || stream == cudaStreamLegacy; }
+
+// The legacy stream waits for such a stream, and so cannot be used while that one is capturing.
+void note_blocking(cudaStream_t stream);
+
+// Fails work that this stream cannot take now. Each call that takes a stream asks this first.
+cudaError_t refuse_if_unusable(cudaStream_t stream, const char* call);
+
+// The same, for work whose place in a graph is not modelled. To capture it is a gap of ours.
+cudaError_t leave_out_of_capture(cudaStream_t stream, const char* call);
+
+// Fails a call that a replay would leave out, unless this thread may make it during a capture.
+cudaError_t refuse_if_unsafe(const char* call);
+
 // Adds a node to the graph if the stream is capturing, and then the work must not be done.
 // A copy or a memset has no kernel.
 bool is_captured(cudaStream_t stream, Kernel* kernel = nullptr);
 
 // The stream on which the present capture began, if there is one.
 cudaStream_t capturing_stream();
-
-// Fails a call that may wait for the whole device, unless this thread may make it during a capture.
-cudaError_t refuse_if_unsafe(const char* call);
 
 }  // namespace guard

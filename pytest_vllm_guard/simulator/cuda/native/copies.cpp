@@ -5,6 +5,7 @@
 
 #include "allocations.h"
 #include "capture.h"
+#include "driver.h"
 #include "log.h"
 
 namespace guard {
@@ -38,6 +39,13 @@ cudaError_t fill(void* destination, int value, size_t size, bool is_made) {
   return cudaSuccess;
 }
 
+// Of the driver's CUmemcpyAttributes, which the headers before CUDA 12.8 lack.
+struct BatchAttributes {
+  unsigned source_order;
+  int hints[4];
+  unsigned flags;
+};
+
 }  // namespace
 }  // namespace guard
 
@@ -55,16 +63,19 @@ void guard_clear(void* pointer, size_t size) {
 }
 
 cudaError_t cudaMemcpy(void* destination, const void* source, size_t size, cudaMemcpyKind) {
+  if (const cudaError_t refusal = refuse_if_unusable(nullptr, __func__)) return refusal;
   return copy(destination, source, size, true);
 }
 
 cudaError_t cudaMemcpyAsync(void* destination, const void* source, size_t size, cudaMemcpyKind,
                             cudaStream_t stream) {
+  if (const cudaError_t refusal = refuse_if_unusable(stream, __func__)) return refusal;
   return copy(destination, source, size, !is_captured(stream));
 }
 
 cudaError_t cudaMemcpy2DAsync(void* to, size_t to_pitch, const void* from, size_t from_pitch,
                               size_t width, size_t height, cudaMemcpyKind, cudaStream_t stream) {
+  if (const cudaError_t refusal = refuse_if_unusable(stream, __func__)) return refusal;
   const bool is_made = !is_captured(stream) && !is_muted;
   // The last row reaches furthest, so it is enough to check that one.
   for (size_t row = is_made || !height ? 0 : height - 1; row < height; ++row) {
@@ -77,11 +88,47 @@ cudaError_t cudaMemcpy2DAsync(void* to, size_t to_pitch, const void* from, size_
   return cudaSuccess;
 }
 
+// These are named by label, as CUDA 13 dropped the index of the copy that failed.
+CUresult copy_batch(void**, void**, size_t*, size_t, void*, size_t*, size_t, size_t*,
+                    CUstream) asm("cuMemcpyBatchAsync");
+CUresult copy_batch_v2(void**, void**, size_t*, size_t, void*, size_t*, size_t,
+                       CUstream) asm("cuMemcpyBatchAsync_v2");
+
+CUresult copy_batch(void** to, void** from, size_t* sizes, size_t count, void* attributes, size_t*,
+                    size_t attribute_count, size_t* failed, CUstream stream) {
+  if (failed) *failed = SIZE_MAX;
+  return driver_call([&] {
+    const auto* given = static_cast<const BatchAttributes*>(attributes);
+    const auto is_ordered = [](const BatchAttributes& each) { return each.source_order; };
+    if (!attribute_count || !std::all_of(given, given + attribute_count, is_ordered)) {
+      return refuse(cudaErrorInvalidValue, "a batch of copies with no order of access");
+    }
+    if (is_legacy(stream)) {
+      return refuse(cudaErrorInvalidValue, "a batch of copies on the default stream");
+    }
+    if (const cudaError_t error = leave_out_of_capture(stream, "cuMemcpyBatchAsync")) return error;
+    for (size_t i = 0; i < count; ++i) {
+      if (const cudaError_t error = copy(to[i], from[i], sizes[i], true)) {
+        if (failed) *failed = i;
+        return error;
+      }
+    }
+    return cudaSuccess;
+  });
+}
+
+CUresult copy_batch_v2(void** to, void** from, size_t* sizes, size_t count, void* attributes,
+                       size_t* firsts, size_t attribute_count, CUstream stream) {
+  return copy_batch(to, from, sizes, count, attributes, firsts, attribute_count, nullptr, stream);
+}
+
 cudaError_t cudaMemset(void* destination, int value, size_t size) {
+  if (const cudaError_t refusal = refuse_if_unusable(nullptr, __func__)) return refusal;
   return fill(destination, value, size, true);
 }
 
 cudaError_t cudaMemsetAsync(void* destination, int value, size_t size, cudaStream_t stream) {
+  if (const cudaError_t refusal = refuse_if_unusable(stream, __func__)) return refusal;
   return fill(destination, value, size, !is_captured(stream));
 }
 }

@@ -6,8 +6,10 @@
 
 #include <atomic>
 #include <cstdio>
+#include <cstring>
 #include <optional>
 
+#include "capture.h"
 #include "driver.h"
 #include "log.h"
 #include "profile.h"
@@ -122,21 +124,28 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
   return answer(greatest, -5);
 }
 
-cudaError_t cudaStreamCreateWithPriority(cudaStream_t* s, unsigned, int) { return new_handle(s); }
-cudaError_t cudaStreamCreateWithFlags(cudaStream_t* s, unsigned) { return new_handle(s); }
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
+  new_handle(stream);
+  if (!(flags & cudaStreamNonBlocking)) note_blocking(*stream);
+  return cudaSuccess;
+}
 
-cudaError_t cudaStreamCreate(cudaStream_t* stream) { return new_handle(stream); }
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int) {
+  return cudaStreamCreateWithFlags(stream, flags);
+}
+
+cudaError_t cudaStreamCreate(cudaStream_t* stream) { return cudaStreamCreateWithFlags(stream, 0); }
 cudaError_t cudaStreamGetPriority(cudaStream_t, int* priority) { return answer(priority, 0); }
 
 cudaError_t cudaEventCreate(cudaEvent_t* event) { return new_handle(event); }
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { return new_handle(event); }
 
 // A rehearsal's autotuners see a tie, and one so long that they need no repetition. A command gets
-// NaN, which can be printed but satisfies no assertion.
+// NaN, which can be printed but satisfies no assertion. Its payload tells it from a kernel's.
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t, cudaEvent_t) {
   if (is_command() && !is_rehearsal()) {
     report_problem("unmeasured\ttime");
-    return answer(milliseconds, __builtin_nanf(""));
+    return answer(milliseconds, __builtin_nanf("0x2a5a5a"));
   }
   if (!is_rehearsal()) return static_cast<cudaError_t>(guard_unmodelled(__func__));
   return answer(milliseconds, 1000);
@@ -150,23 +159,25 @@ cudaError_t entry_point(const char*, void**, unsigned long long,
 cudaError_t entry_point_by_version(const char*, void**, unsigned, unsigned long long,
                                    int*) asm("cudaGetDriverEntryPointByVersion");
 
-cudaError_t entry_point(const char* name, void** function, unsigned long long, int* result) {
+cudaError_t entry_point_by_version(const char* name, void** function, unsigned version,
+                                   unsigned long long, int* result) {
   // The headers rename many calls, and the stand-in has those under their new names.
+  const bool is_older = version < 13000 && !std::strcmp(name, "cuMemcpyBatchAsync");
   *function = dlsym(RTLD_DEFAULT, join("", name, "_v2").c_str());
-  if (!is_modelled(*function)) *function = dlsym(RTLD_DEFAULT, name);
+  if (is_older || !is_modelled(*function)) *function = dlsym(RTLD_DEFAULT, name);
   return answer(result,
                 *function ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND);
 }
 
-cudaError_t entry_point_by_version(const char* name, void** function, unsigned,
-                                   unsigned long long flags, int* result) {
-  return entry_point(name, function, flags, result);
+cudaError_t entry_point(const char* name, void** function, unsigned long long flags, int* result) {
+  return entry_point_by_version(name, function, kDriverVersion, flags, result);
 }
 
 // NVIDIA's Python bindings look up every call in this way, and most are then stubs.
-CUresult cuGetProcAddress(const char* name, void** function, int, cuuint64_t,
+CUresult cuGetProcAddress(const char* name, void** function, int version, cuuint64_t,
                           CUdriverProcAddressQueryResult* result) {
-  return as_driver(entry_point(name, function, 0, reinterpret_cast<int*>(result)));
+  return as_driver(
+      entry_point_by_version(name, function, version, 0, reinterpret_cast<int*>(result)));
 }
 
 CUresult cuDeviceGetCount(int* count) { return as_driver(cudaGetDeviceCount(count)); }

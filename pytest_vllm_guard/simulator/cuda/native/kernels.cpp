@@ -112,6 +112,7 @@ cudaError_t launch(const void* handle, const LaunchShape& shape, void** argument
                     " blocks, where ", room, " fit at once");
     }
   }
+  if (const cudaError_t refusal = refuse_if_unusable(stream, "a launch")) return refusal;
   if (!is_rehearsal() || is_watched) {
     append_to_log(join("\t", "launch", kernel.name, *kernel.library, describe(grid),
                        describe(block), shared_memory));

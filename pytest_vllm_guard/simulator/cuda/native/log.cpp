@@ -58,6 +58,26 @@ Description describe(cudaError_t error) {
     case cudaErrorCapturedEvent:
       return {"cudaErrorCapturedEvent",
               "operation not permitted on an event last recorded in a capturing stream"};
+    case cudaErrorHostMemoryAlreadyRegistered:
+      return {"cudaErrorHostMemoryAlreadyRegistered",
+              "part or all of the requested memory range is already mapped"};
+    case cudaErrorHostMemoryNotRegistered:
+      return {"cudaErrorHostMemoryNotRegistered",
+              "pointer does not correspond to a registered memory region"};
+    case cudaErrorCooperativeLaunchTooLarge:
+      return {"cudaErrorCooperativeLaunchTooLarge", "too many blocks in cooperative launch"};
+    case cudaErrorStreamCaptureUnmatched:
+      return {"cudaErrorStreamCaptureUnmatched",
+              "capture was not ended in the same stream as it began"};
+    case cudaErrorStreamCaptureIsolation:
+      return {"cudaErrorStreamCaptureIsolation",
+              "dependency created on uncaptured work in another stream"};
+    case cudaErrorStreamCaptureImplicit:
+      return {"cudaErrorStreamCaptureImplicit",
+              "operation would make the legacy stream depend on a capturing blocking stream"};
+    case cudaErrorStreamCaptureWrongThread:
+      return {"cudaErrorStreamCaptureWrongThread",
+              "attempt to terminate a thread-local capture sequence from another thread"};
     default:
       return {"cudaErrorUnknown", "unknown error"};
   }

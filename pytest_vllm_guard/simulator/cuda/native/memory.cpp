@@ -23,7 +23,7 @@ struct Allocation {
   char* bytes;
   cudaMemoryType type;
   size_t charged;
-  char* mapping;
+  char* mapping;  // Null if the memory is the caller's own, and was only registered.
   size_t mapped;
 };
 
@@ -68,23 +68,18 @@ cudaError_t allocate(void** pointer, size_t size, cudaMemoryType type, size_t ch
     return fail(cudaErrorMemoryAllocation);
   }
   madvise(bytes, span, MADV_NOHUGEPAGE);  // One byte written must not take 2 MiB of RAM.
-  memory().allocations[start] = {size,  span, bytes, type, charged, static_cast<char*>(mapping),
-                                 mapped};
+  // What was registered here has been unmapped since.
+  auto& known = memory().allocations;
+  char* const first = static_cast<char*>(mapping);
+  known.erase(known.lower_bound(first), known.lower_bound(first + mapped));
+  known[start] = {size, span, bytes, type, charged, first, mapped};
   *pointer = start;
   return cudaSuccess;
 }
 
-cudaError_t release(void* pointer) {
-  if (!pointer) return cudaSuccess;
-  auto held = lock();
-  auto found = memory().allocations.find(static_cast<char*>(pointer));
-  if (found == memory().allocations.end()) {
-    return refuse(cudaErrorInvalidValue, "a pointer that was not allocated is freed");
-  }
-  refund(found->second.charged);
-  munmap(found->second.mapping, found->second.mapped);
-  memory().allocations.erase(found);
-  return cudaSuccess;
+cudaError_t free_unless_unsafe(void* pointer, const char* call) {
+  const cudaError_t refusal = pointer ? refuse_if_unsafe(call) : cudaSuccess;
+  return refusal ? refusal : release(pointer);
 }
 
 }  // namespace
@@ -103,6 +98,19 @@ void refund(size_t size) {
 
 cudaError_t reserve(void** pointer, size_t size, size_t alignment) {
   return allocate(pointer, size, cudaMemoryTypeDevice, 0, alignment);
+}
+
+cudaError_t release(void* pointer) {
+  if (!pointer) return cudaSuccess;
+  auto held = lock();
+  auto found = memory().allocations.find(static_cast<char*>(pointer));
+  if (found == memory().allocations.end() || !found->second.mapping) {
+    return refuse(cudaErrorInvalidValue, "a pointer that was not allocated is freed");
+  }
+  refund(found->second.charged);
+  munmap(found->second.mapping, found->second.mapped);
+  memory().allocations.erase(found);
+  return cudaSuccess;
 }
 
 Location locate(const void* pointer) {
@@ -159,14 +167,48 @@ cudaError_t cudaMalloc(void** pointer, size_t size) {
 }
 
 cudaError_t cudaHostAlloc(void** pointer, size_t size, unsigned) {
+  if (const cudaError_t refusal = refuse_if_unsafe(__func__)) return refusal;
   return allocate(pointer, size, cudaMemoryTypeHost, 0, page_size());
 }
 
 cudaError_t cudaMallocHost(void** pointer, size_t size) { return cudaHostAlloc(pointer, size, 0); }
 
-cudaError_t cudaFree(void* pointer) { return release(pointer); }
+cudaError_t cudaFree(void* pointer) { return free_unless_unsafe(pointer, __func__); }
 
-cudaError_t cudaFreeHost(void* pointer) { return release(pointer); }
+cudaError_t cudaFreeHost(void* pointer) { return free_unless_unsafe(pointer, __func__); }
+
+// Nothing is pinned, so the pages take no RAM until they are written. Callers expect these two
+// calls to fail at times, and go on without, so a failure is not logged.
+cudaError_t cudaHostRegister(void* pointer, size_t size, unsigned) {
+  if (const cudaError_t refusal = refuse_if_unsafe(__func__)) return refusal;
+  auto held = lock();
+  char* const start = static_cast<char*>(pointer);
+  auto& known = memory().allocations;
+  if (!start || !size) return fail(cudaErrorInvalidValue);
+  if (const auto after = known.lower_bound(start + size); after != known.begin()) {
+    const auto& [last, allocation] = *std::prev(after);
+    if (last + allocation.span > start) {
+      return fail(allocation.mapping ? cudaErrorInvalidValue
+                                     : cudaErrorHostMemoryAlreadyRegistered);
+    }
+  }
+  known[start] = {size, size, start, cudaMemoryTypeHost, 0, nullptr, 0};
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostUnregister(void* pointer) {
+  if (const cudaError_t refusal = refuse_if_unsafe(__func__)) return refusal;
+  auto held = lock();
+  if (locate(pointer).type == cudaMemoryTypeUnregistered) {
+    return fail(cudaErrorHostMemoryNotRegistered);
+  }
+  const auto found = memory().allocations.find(static_cast<char*>(pointer));
+  if (found == memory().allocations.end() || found->second.mapping) {
+    return fail(cudaErrorInvalidValue);
+  }
+  memory().allocations.erase(found);
+  return cudaSuccess;
+}
 
 cudaError_t cudaHostGetDevicePointer(void** device, void* host, unsigned) {
   *device = host;

@@ -46,7 +46,7 @@ CUresult cuMemAddressReserve(CUdeviceptr* pointer, size_t size, size_t alignment
 }
 
 CUresult cuMemAddressFree(CUdeviceptr pointer, size_t) {
-  return driver_call([&] { return cudaFree(reinterpret_cast<void*>(pointer)); });
+  return driver_call([&] { return release(reinterpret_cast<void*>(pointer)); });
 }
 
 CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t size, const CUmemAllocationProp*,
