@@ -109,6 +109,9 @@ def diagnose(logs: Mapping[str, Iterable[bytes]], version: str | None = None) ->
     found.version = version or next(filter(None, seen), None)
     found.notes += [*notes, *doubts, *_about_starts(found), *_about_pods(found, lives)]
     found.notes += _about_deaths(found)
+    other = life and life.bystander
+    if other and other is not found.error:
+        found.notes.append(f"An error outside vLLM is at line {other.line.number}: {other}")
     error, root = found.error, life and life.root
     if error and root and root.line.number < error.line.number and root.chain == error.chain:
         found.notes.append(f"It was raised in handling an earlier error: {root}")
@@ -156,9 +159,9 @@ def _of_no_crash(lives: list[Life], unread: list[Line], doubts: list[str]) -> Di
             "no fault. The server may still be starting, hang, or have been killed. If it still "
             "runs, `py-spy dump` shows where each process is."
         )
-    elif unwell := next(filter(None, (each.doubt for each in latest)), None):
-        found.fault = fault_at("unknown", Weight.UNEXPLAINED, unwell)
-        found.notes.append("Its last answer to /health was an error, and the log does not say why.")
+    elif doubt := next(filter(None, (each.doubt for each in latest)), None):
+        found.fault = fault_at("unknown", Weight.UNEXPLAINED, doubt.line)
+        found.notes.append(doubt.reason)
     elif not (ready and ready.ready):
         if error := next(filter(None, (each.suspect for each in latest)), None):
             found.fault = fault_at("unknown", Weight.SUSPECT, error.line, raised=error)

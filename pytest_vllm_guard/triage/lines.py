@@ -27,7 +27,7 @@ _LEVEL = re.compile(
 )
 # Other libraries' notices: NCCL's, glog's, Python's warnings, and the default form of `logging`.
 _ROUTINE = re.compile(
-    r" NCCL INFO |^\[?[IW]\d{3,4} \d\d:|^\[[IW] |^\S+:\d+: \w*Warning: "
+    r" NCCL INFO |^\[?[IW]\d{3,4} \d\d:|^\[[IW] |^\S+:\d+: \w*Warning: |^ *warnings\.warn\("
     r"|^(DEBUG|INFO|WARNING)[: ]| - (INFO|WARNING) - "
 )
 _TRANSPORTS = {
@@ -36,6 +36,7 @@ _TRANSPORTS = {
     r"[\w.-]+ [\w.@/-]+(?:\[\d+\])?: ",
     "a timestamp": r"\[?\d{4}-\d\d-\d\d[T ][\d:.,]+(?:Z|[+-][\d:]+)?\]?[ \t]",
     "Grafana's text": r"\d{10,19}\t",
+    "Kaggle": r"\d+\.\ds[ \t]\d+[ \t]",
     "containerd": r"std(?:out|err) [FP] ",
     "docker compose": r"([\w.-]+) +\| ",
     "logcli": r'\{(?:[^{}]*?\bpod="([^"]*)")?(?:[^{}]*="[^{}]*)?\} ',

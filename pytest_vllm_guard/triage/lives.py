@@ -5,11 +5,20 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from pytest_vllm_guard.triage import bystanders, signs
 from pytest_vllm_guard.triage.faults import Fault, Weight
 from pytest_vllm_guard.triage.lines import Line
 from pytest_vllm_guard.triage.stacks import is_of_a_start
 from pytest_vllm_guard.triage.tracebacks import Raised
+
+
+class Doubt(NamedTuple):
+    """This line is no proof of a fault, but the server has not shown since that it is well."""
+
+    line: Line
+    reason: str
 
 
 @dataclass
@@ -45,8 +54,9 @@ class Life:
     reports_since_fault: int = 0
     latest_report: str = ""
     """This is the time stamp of the newest report."""
-    doubt: Line | None = None
-    """With this line /health failed, and it has not answered well since."""
+    doubt: Doubt | None = None
+    bystander: Raised | None = None
+    """This error ended a program that is not vLLM."""
     dump: Line | None = None
     """With this line vLLM's watchdog fired."""
     survived: Fault | None = None
@@ -65,6 +75,17 @@ class Life:
     @property
     def is_empty(self) -> bool:
         return not (self.has_begun or self.ready or self.processes or self.faults)
+
+    @property
+    def is_a_library(self) -> bool:
+        """Says whether the engine runs in somebody's script, with no server."""
+        return self.ready is not None and signs.GENERATED in self.ready.message
+
+    @property
+    def has_only_a_bystander(self) -> bool:
+        errors = (each.raised for each in self.faults.values())
+        is_anonymous = all(each and bystanders.is_anonymous(each) for each in errors)
+        return bool(self.bystander) and is_anonymous and not (self.has_begun or self.ready)
 
     def is_starting(self, raised: Raised | None) -> bool | None:
         """Says whether an error is of the start. It is None if the log does not show."""

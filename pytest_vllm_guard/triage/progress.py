@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections import deque
 
-from pytest_vllm_guard.triage import signs
+from pytest_vllm_guard.triage import signs, stacks
 from pytest_vllm_guard.triage.faults import Weight, fault_at
 from pytest_vllm_guard.triage.lines import Line
-from pytest_vllm_guard.triage.lives import Life
+from pytest_vllm_guard.triage.lives import Doubt, Life
 from pytest_vllm_guard.triage.order import is_earlier
 from pytest_vllm_guard.triage.tracebacks import Raised
 
@@ -20,6 +20,7 @@ _LOAD = re.compile(r"Running: (\d+)|KV cache us(?:age|ed): ([\d.]+)")
 _STATISTICS = re.compile(rf"(?:Engine (\d+): |\d+ Engines Aggregated: )?{signs.STATISTICS}")
 _NO_TOKENS = re.compile(signs.NO_TOKENS)
 _IDLE = "put: 0.0 tok"
+_UNWELL = "Its last answer to /health was an error, and the log does not say why."
 _HANG = "hang_during_startup"
 _HANG_SECONDS = 300
 _MOST_LOSSES = 3
@@ -43,6 +44,10 @@ class Progress:
         self.lives.append(self.life)
         return self.life
 
+    @property
+    def has_seen_a_server(self) -> bool:
+        return len(self.lives) > 1 or self.life.has_begun or bool(self.life.ready or self.life.stop)
+
     def wanted(self) -> tuple[str, ...]:
         life = self.life
         wanted = _ALWAYS + (signs.IMPORTED,) * bool(life.stop)
@@ -53,7 +58,11 @@ class Progress:
             wanted += (signs.SERVED, signs.MILESTONE, *signs.WAITS)
         if not (life.losses and life.has("distributed_failure")):
             wanted += (signs.LOST_ITS_HEAD,)
-        return wanted + (signs.NOTICE,) * bool(life.wait) + (signs.WELL,) * bool(life.doubt)
+        return (
+            wanted
+            + (signs.NOTICE,) * bool(life.wait)
+            + (signs.WELL, signs.SERVED) * bool(life.doubt)
+        )
 
     def take_report(self, line: Line) -> bool:
         """Records the engine's statistics, which are by far the commonest line that is wanted."""
@@ -90,9 +99,10 @@ class Progress:
 
     def on_stop(self, line: Line, raised: Raised | None = None) -> None:
         life = self.life
+        is_starting = stacks.is_of_a_start(raised) is not False if raised else life.has_begun
         if life.ready:  # it was alive until now
             life.recover(Weight.HINT)
-        elif (life.has_begun or raised) and not (life.has(_HANG) or _is_done(life, line)):
+        elif is_starting and not (life.has(_HANG) or _is_done(life, line)):
             life.add(fault_at("stopped_during_startup", Weight.UNEXPLAINED, line, raised=raised))
         if life.stop and _says(life.stop, signs.ENGINES_STOP) and life.stop.pid != line.pid:
             life.stop = None  # a signal to the whole group may reach the engine first
@@ -102,6 +112,8 @@ class Progress:
     def _on_start(self, line: Line, version: str | None) -> None:
         life = self.life
         if line.level != "ERROR":  # a dying engine also dumps its version
+            if life.has_only_a_bystander:
+                life = self.lives[-1] = self.life = Life(life.file, life.pod)
             # An engine logs its own version midway, perhaps after an error that was handled.
             has_a_cause = any(each.weight == Weight.CAUSE for each in life.faults.values())
             is_again = life.launch is not None and (version is None or bool(life.faults))
@@ -134,8 +146,8 @@ class Progress:
         if signs.WAITS_FOR_WORKERS in line.message:
             life.stalls.setdefault("", fault_at("silent_stall", Weight.STALL, line))
         elif re.search(signs.UNWELL, line.message) and not life.stop:
-            life.doubt = line
-        elif re.search(signs.WELL, line.message):
+            life.doubt = Doubt(line, _UNWELL)
+        elif re.search(f"{signs.WELL}|{signs.SERVED}", line.message):
             life.doubt = None
 
     def _on_watchdog(self, line: Line) -> None:

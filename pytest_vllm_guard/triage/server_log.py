@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import deque
 
-from pytest_vllm_guard.triage import signs, stacks, tracebacks
+from pytest_vllm_guard.triage import bystanders, signs, stacks, tracebacks
 from pytest_vllm_guard.triage.families import (
     IN_A_SERVERS_LOG,
     Match,
@@ -16,18 +16,21 @@ from pytest_vllm_guard.triage.families import (
 from pytest_vllm_guard.triage.faults import Fault, Weight, fault_at
 from pytest_vllm_guard.triage.kernel_log import KernelLog
 from pytest_vllm_guard.triage.lines import Line
-from pytest_vllm_guard.triage.lives import Life
+from pytest_vllm_guard.triage.lives import Doubt, Life
 from pytest_vllm_guard.triage.progress import Progress
 from pytest_vllm_guard.triage.tracebacks import Raised
 
 _ALWAYS = (signs.DEATH, signs.ENDING, signs.NEVER_BEGAN, *patterns("kernel", "kernel_hints"))
 _UNTIL_EXPLAINED = (
-    *(tracebacks.START, tracebacks.FRAME, tracebacks.CHAINS, signs.FATAL),
+    *(tracebacks.START, tracebacks.FRAME, tracebacks.CHAINS, tracebacks.IGNORED, signs.FATAL),
     *IN_A_SERVERS_LOG,
 )
 _ECHO = re.compile(signs.ECHO)
 _SIGNALS = ("worker_sigfpe", "worker_segfault", "abort")
 _OF_AN_IMPORT = ("broken_install", "bad_settings")
+_MAY_BE_AN_EXIT = "vLLM logs this when a script ends well too, and no call is seen to fail."
+_SCRIPT_DIED = "The engine shows no fault, but the script that ran it died of an error of its own."
+_CLIENT_LOST_IT = "Another program got no good answer, and the server has served nothing since."
 _STACK_LINES = 12
 _MOST_PROCESSES = 4096
 
@@ -93,7 +96,10 @@ class ServerLog:
             return
         life, found = self._progress.life, match_of_line(text)
         if line.level is None and re.search(signs.NEVER_BEGAN, text):
-            self._on_refused_command(found, line)
+            if bystanders.names_the_server(text) or not self._progress.has_seen_a_server:
+                self._on_refused_command(found, line)
+        elif is_death and _may_be_a_scripts_exit(life, line):
+            life.doubt = life.doubt or (None if life.stop else Doubt(line, _MAY_BE_AN_EXIT))
         elif life.stop and life.ready:
             self._after_the_stop(found, line, is_death)
         else:
@@ -146,6 +152,8 @@ class ServerLog:
     def _on_end(self, fault: Fault) -> None:
         life = self._progress.life
         life.is_dead = True
+        if life.doubt and life.doubt.reason == _MAY_BE_AN_EXIT:  # so it was a death
+            life.add(fault_at("unknown", Weight.UNEXPLAINED, life.doubt.line, "death"))
         if fault.kind != "death":
             self._blame_the_suspect()
         elif life.suspect and not life.ready and re.search(r"code:? 1\b", fault.line.message):
@@ -201,11 +209,15 @@ class ServerLog:
         elif raised.is_harmless:
             if found and found.weight == Weight.CAUSE and life.is_dead:
                 self._on_family(found, raised.line, raised)
+        elif bystanders.has_ended_another_program(raised) and self._progress.has_seen_a_server:
+            self._on_bystander(raised)
         elif _is_of_a_later_start(life, raised, is_echo):
             self._progress.begin().has_begun = True
             self._on_exception(raised)
-        elif life.stop and not (life.ready and _is_a_fault_after_a_stop(raised, found, is_echo)):
-            if is_echo and life.ready:
+        elif life.stop and not _is_a_fault_after_a_stop(life, raised, found, is_echo):
+            if is_echo and life.is_a_library and stacks.has_ended_its_process(raised):
+                self._on_end(fault_at("unknown", Weight.UNEXPLAINED, life.stop, "signal"))
+            elif is_echo and life.ready:
                 self._on_message(raised.line)
         elif is_echo:
             life.echo = life.echo or raised
@@ -216,10 +228,21 @@ class ServerLog:
             life.forget(lambda earlier: _is_outdone(earlier, raised))
             self._on_engines_exception(raised)
             life.is_dead |= stacks.has_ended_its_process(raised)
+            if bystanders.has_ended_another_program(raised):  # it counts unless a server follows
+                life.bystander = raised
         elif found and not found.family.may_be_of_a_request:
             self._on_family(found, raised.line, raised)
         else:  # a running API server logs tracebacks for bad requests, and carries on
             life.suspect = raised
+
+    def _on_bystander(self, raised: Raised) -> None:
+        life = self._progress.life
+        life.forget(lambda link: link.raised is not None and link.raised.chain == raised.chain)
+        life.bystander, life.suspect = raised, None
+        if life.is_a_library:
+            life.doubt = Doubt(raised.line, _SCRIPT_DIED)
+        elif life.ready and not life.stop and bystanders.has_lost_the_server(raised):
+            life.doubt = Doubt(raised.line, _CLIENT_LOST_IT)
 
     def _on_engines_exception(self, raised: Raised, lightest: Weight = Weight.CAUSE) -> None:
         life = self._progress.life
@@ -235,6 +258,12 @@ def _is_an_ending(line: Line) -> bool:
     return line.level is None and bool(re.search(signs.IS_ENDING, line.message))
 
 
+def _may_be_a_scripts_exit(life: Life, line: Line) -> bool:
+    has_no_server = life.is_a_library or (life.stop and not (life.ready or line.process))
+    is_such_a_death = re.search(signs.AT_A_SCRIPTS_EXIT, line.message)
+    return bool(has_no_server and is_such_a_death) and not life.is_dead
+
+
 def _is_the_fronts(life: Life, line: Line) -> bool:
     return not (life.is_headless or stacks.ENGINE_PROCESS.match(line.process or ""))
 
@@ -244,7 +273,13 @@ def _may_be_a_complaint(found: Match) -> bool:
     return family.is_symptom or family.may_be_of_a_request or family.name == "distributed_failure"
 
 
-def _is_a_fault_after_a_stop(raised: Raised, found: Match | None, is_echo: bool) -> bool:
+def _is_a_fault_after_a_stop(
+    life: Life, raised: Raised, found: Match | None, is_echo: bool
+) -> bool:
+    if not life.ready:  # a front end that fails stops its engine, and only then says why
+        is_the_engines_stop = life.stop and re.match(signs.ENGINES_STOP, life.stop.message)
+        is_fatal = stacks.has_ended_its_process(raised) and not stacks.is_the_engines(raised)
+        return bool(is_the_engines_stop) and is_fatal and not is_echo
     if found and not found.family.may_be_of_a_request:
         return not _may_be_a_complaint(found)
     is_a_complaint = is_echo or stacks.is_a_requests(raised) or stacks.is_of_a_teardown(raised)
@@ -262,7 +297,7 @@ def _is_of_a_later_start(life: Life, raised: Raised, is_echo: bool) -> bool:
 
 def _is_a_requests(life: Life, raised: Raised) -> bool:
     if life.ready:
-        return stacks.is_a_requests(raised)
+        return stacks.is_a_requests(raised) or bystanders.is_anonymous(raised)
     return not life.is_starting(raised) and stacks.is_in_a_handler(raised)
 
 

@@ -13,7 +13,7 @@ IMPORTED = r"Automatically detected platform"
 """Older releases log this first, as does each process that they spawn."""
 NEVER_BEGAN = (
     r"(?:vllm|serve|\.py): error: |(?:vllm|python[\d.]*): (?:command )?not found"
-    r"|python[\d.]*: (?:No module named|Error while finding module|can.t open file)"
+    r"|python[\d.]*: (?:No module named .?vllm|Error while finding module|can.t open file)"
     r"|exec (?:format error|failed)|executable file not found"
 )
 """A shell, the interpreter or the parser refused the command."""
@@ -25,9 +25,10 @@ MILESTONE = (
 )
 # The second form of each of these is the Rust front end's.
 READY = r"Application startup complete|(?:OpenAI|gRPC) server is ready to accept requests"
+GENERATED = r"Processed prompts: 100%"
+"""A script that uses vLLM as a library has finished a batch."""
 SERVED = (
-    r"POST /\S+ HTTP/1.1\S* 200|method=POST (?:uri|path)=\S+ version=\S+ status=200"
-    r"|Processed prompts: 100%"
+    rf"POST /\S+ HTTP/1.1\S* 200|method=POST (?:uri|path)=\S+ version=\S+ status=200|{GENERATED}"
 )
 STATISTICS = r"Avg prompt t(?:hrough)?put: "
 NO_TOKENS = (
@@ -55,7 +56,9 @@ WAITS = {
 """A start waits for other processes after these lines. Each stands for about so many seconds."""
 NOTICE = r"INFO \d\d-\d\d "
 
-ENGINES_STOP = r"\[shutdown\] EngineCore: trigger received signal="
+ENGINES_STOP = (
+    r"(?:\[shutdown\] EngineCore: trigger received signal=|Shutdown initiated \(timeout=)"
+)
 CANCELLED = r"CANCELLED AT \S+ (?:DUE to SIGNAL \w+ )?\*\*\*"
 STOP = (
     r"(?:\[shutdown\] )?API server: shutdown triggered|Shutting down FastAPI HTTP server"
@@ -78,6 +81,8 @@ DEATH = (
     r"died unexpectedly|died(?:,| with) exit code|Engine process \(pid \d+\) died"
     r"|engine core exited unexpectedly|headless engine exited|ActorDiedError: "
 )
+AT_A_SCRIPTS_EXIT = r"died unexpectedly, shutting down client|died, exit code: -15|unexpectedly;"
+"""vLLM also reports these deaths when a script that uses it as a library ends well."""
 WRAPPER = (
     r"EngineDeadError|output_handler failed|Engine core initialization failed"
     r"|WorkerProc initialization failed|Engine process failed to start|[Gg]ot fatal signal from"

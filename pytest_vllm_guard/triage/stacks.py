@@ -56,8 +56,8 @@ def has_ended_its_process(raised: Raised) -> bool:
 
 
 def is_vllms(raised: Raised) -> bool:
-    """A job's log may also hold the errors of the server's clients."""
-    return bool(raised.vllms_frame) or "bin/vllm in " in raised.stack or is_the_engines(raised)
+    """A plugin's package counts too, such as vllm_ascend."""
+    return bool(re.search(r"^vllm|bin/vllm in ", raised.stack, re.M)) or is_the_engines(raised)
 
 
 def is_of_a_workers_step(raised: Raised) -> bool:

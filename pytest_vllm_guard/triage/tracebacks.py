@@ -12,23 +12,28 @@ from pytest_vllm_guard.triage.lines import COLOUR, Line, parse
 
 START = r"Traceback \(most recent call last\)"
 CHAINS = r"During handling of the above exception|The above exception was the direct cause"
+IGNORED = r"Exception ignored|Call stack:"
+"""Python prints the next traceback, and carries on."""
 FRAME = r", line \d+, in "
 """A log may begin within a traceback."""
 
 _START = re.compile(START)
 _FRAME = re.compile(r'File ["“]([^"”]{1,500})["”], line \d+,? in (\S{1,200})')
+_IPYTHONS_FRAME = re.compile(r"File (\S{1,500}\.py):\d+(?:, in (?:[\w<>]+\.)*([\w<>]+)|$)")
 _EXCEPTION = re.compile(r"(?:[\w<>]+\.)*((?![A-Z]+$)_?[A-Z]\w+(?::.*)?)$|(\w+\.\w*error: .*)")
 _LOOKS_RAISED = re.compile(r"[\w.]*(Error|Exception|Interrupt)(: |\(['\"]|$)")
-_INSTALLED = re.compile(r"^.*/(?:site|dist)-packages/|^.*/(?=vllm/)")
+_INSTALLED = re.compile(r"^.*/(?:site|dist)-packages/(?:[^/]*\.egg/)?|^.*/(?=vllm/)")
 _HAS_ITS_REASON_BELOW = re.compile(r"ValidationError|ExceptionGroup|(Error|Failed|Exception): .*:$")
 _HAS_SOURCE_BELOW = re.compile(r"CompilationError: at \d|in the TorchScript interpreter\.$")
 _CHAINS = re.compile(CHAINS)
-# vLLM carries on after an error in its usage report, in a plugin's import or in a clean-up.
+_IGNORED = re.compile(IGNORED)
+# vLLM survives an error in its usage report, a plugin's import, a clean-up or a log's handler.
 _IS_HARMLESS = re.compile(
     r"vllm/usage/|in load_plugins_by_group$|\A\S+ in (__del__|_exitfunc|_run_finalizers)$"
-    r"|multiprocessing/resource_tracker\.py",
+    r"|multiprocessing/resource_tracker\.py|\A\S*/logging/__init__\.py in emit$",
     re.MULTILINE,
 )
+_SOURCE = (" ", "raise ", "-> ", "--> ", "---> ", "----> ")
 _LONGEST = 600
 _PATIENCE_LINES = 200
 _MOST_FRAMES = 200
@@ -46,6 +51,7 @@ class Raised:
     """This is the innermost frame's line of source."""
     chain: int = 0
     """In this line begins the first of the tracebacks that Python printed together."""
+    was_ignored: bool = False
 
     @property
     def stack(self) -> str:
@@ -53,7 +59,7 @@ class Raised:
 
     @property
     def is_harmless(self) -> bool:
-        return bool(_IS_HARMLESS.search(self.stack))
+        return self.was_ignored or bool(_IS_HARMLESS.search(self.stack))
 
     @property
     def where(self) -> str:
@@ -71,6 +77,7 @@ class Raised:
 class _Open:
     start: Line
     chain: int
+    was_ignored: bool
     frames: deque[tuple[str, str]] = field(default_factory=lambda: deque(maxlen=_MOST_FRAMES))
     margin: int = 0
     """The exception begins in this column, past any indentation or prefix that we do not know."""
@@ -82,8 +89,9 @@ class _Open:
 
 
 def frame_in(message: str) -> tuple[str, str] | None:
-    frame = _FRAME.search(message)
-    return (_INSTALLED.sub("", frame[1].replace("\\", "/"), 1), frame[2]) if frame else None
+    if not (frame := _FRAME.search(message) or _IPYTHONS_FRAME.match(message)):
+        return None
+    return _INSTALLED.sub("", frame[1].replace("\\", "/"), 1), frame[2] or "<module>"
 
 
 class Tracebacks:
@@ -92,6 +100,8 @@ class Tracebacks:
         self._abandoned: list[Line] = []
         self._chains: dict[tuple[int | None, str | None], tuple[int, bool]] = {}
         """Each writer's last chain, and whether its next traceback belongs to it."""
+        self._ignored: Line | None = None
+        """This is the last line to announce a traceback that Python ignores."""
 
     def __bool__(self) -> bool:
         return bool(self._open)
@@ -99,7 +109,7 @@ class Tracebacks:
     def has(self, line: Line) -> bool:
         """Says whether the line is a traceback's source code, which may quote any message."""
         current = self._open.get((line.pid, line.level))
-        return current is not None and line.message[current.margin :].startswith((" ", "raise "))
+        return current is not None and line.message[current.margin :].startswith(_SOURCE)
 
     def finish(self) -> tuple[list[Raised], list[Line]]:
         """Returns the errors that still wait for a reason, and the tracebacks with no end."""
@@ -132,13 +142,20 @@ class Tracebacks:
             raised = self._within(current, line)
         elif key in self._chains and _CHAINS.search(text):
             self._chains[key] = self._chains[key][0], True
+        elif _IGNORED.match(text):
+            self._ignored = line
         if raised:
             yield raised
 
     def _begin(self, line: Line) -> _Open:
         key = line.pid, line.level
         chain, goes_on = self._chains.pop(key, (0, False))
-        self._open[key] = begun = _Open(line, chain if goes_on else line.number)
+        notice = self._ignored
+        is_ignored = notice is not None and (notice.pid, notice.number + 1) == (
+            line.pid,
+            line.number,
+        )
+        self._open[key] = begun = _Open(line, chain if goes_on else line.number, is_ignored)
         if len(self._chains) > _MOST_WRITERS:
             del self._chains[next(iter(self._chains))]
         self._chains[key] = begun.chain, False
@@ -179,9 +196,8 @@ class Tracebacks:
 
 def _raised(traceback: _Open, line: Line, message: str) -> Raised:
     text = " ".join(message.split())[:_LONGEST]
-    return Raised(
-        line, text, list(traceback.frames), traceback.statement[:_LONGEST], traceback.chain
-    )
+    frames, statement = list(traceback.frames), traceback.statement[:_LONGEST]
+    return Raised(line, text, frames, statement, traceback.chain, traceback.was_ignored)
 
 
 def _is_between_tracebacks(text: str) -> bool:
