@@ -221,6 +221,12 @@ def test_vllm_35286_qwen35_with_lora(rehearse, tmp_path):
 
 
 @rehearsed
+@pytest.mark.known_bug("vllm_47971")
+def test_vllm_47971_an_embedding_that_fills_the_context(rehearse, tmp_path):
+    rehearse(Family(LLAMA, "--enforce-eager --runner pooling --convert embed").command(tmp_path))
+
+
+@rehearsed
 @pytest.mark.known_bug("vllm_52023")
 def test_vllm_52023_a_drafter_that_is_wider_than_its_target(rehearse, tmp_path):
     family = Family(

@@ -121,7 +121,7 @@ def _for_pooling(limits: Limits, text: Callable[[int], list[int]]) -> list[Part]
     """Each request gets one result, and its prompt may fill the context."""
 
     def request(prompt: list[int], **others: Any) -> Request:
-        return Request(prompt[: limits.length], 1, **others)
+        return Request(prompt[: limits.length - 1], 1, **others)
 
     tasks = [[request(text(40), options={"task": each})] for each in limits.pooling_tasks[1:]]
     prefix = text(2 * limits.block)
@@ -129,6 +129,9 @@ def _for_pooling(limits: Limits, text: Callable[[int], list[int]]) -> list[Part]
     crowd = [request(text(1 + number % 16)) for number in range(limits.requests + 1)]
     uneven = [request(text(size)) for size in (9, 2 * limits.chunk + 1, limits.chunk // 2 + 1)]
     aborted = [request(text(9)), request(text(2 * limits.chunk), aborted_after=0)]
+    # One of these is split between two steps, if the engine splits prompts.
+    count = min(limits.chunk // limits.length + 1, limits.requests)
+    full = [Request(text(limits.length), 1) for _ in range(count)]
     parts = [
         Part("a short request", [[request(text(7))]]),
         Part("the other pooling tasks", tasks),
@@ -136,6 +139,6 @@ def _for_pooling(limits: Limits, text: Callable[[int], list[int]]) -> list[Part]
         Part("a prefix hit with a long tail", hits if limits.caches_prefixes else [], "prefix hit"),
         Part("the most requests", [crowd]),
         Part("an abort", [aborted]),
-        Part("the longest context", [[request(text(limits.length))]]),
+        Part("prompts that fill the context", [[*full[:1], request(text(9)), *full[1:]]]),
     ]
     return [part for part in parts if part.waves]
