@@ -49,6 +49,8 @@ class Explained(Exception):
 
 def explain(error: BaseException, is_simulated: bool) -> Explained:
     """The finding's kind is `harness` if the error says nothing about vLLM."""
+    if is_simulated:
+        ledger.doubt_unfinished_kernels()
     chain = _chain_of(error)
     root, doubt = chain[-1], ledger.take_doubt()
     if isinstance(root, Explained):

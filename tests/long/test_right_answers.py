@@ -27,9 +27,17 @@ def test_a_sound_deployment_passes(rehearse, family, release):
     assert rehearse(FAMILIES[family], f"vllm-{release}").status == 0
 
 
+def test_drafts_on_the_second_model_runner(rehearse):
+    variables = {"VLLM_USE_V2_MODEL_RUNNER": "1"}
+    wide = FAMILIES["ngram"].config
+    speculation = {"method": "eagle", "num_speculative_tokens": 2}
+    family = Family(wide, "--enforce-eager", speculation, wide | {"num_hidden_layers": 1})
+    assert rehearse(family, "vllm-0.26.0", variables).status == 0
+
+
 def test_a_pooling_model_gets_requests(rehearse):
     run = rehearse(FAMILIES["pooling"])
-    assert (run.status, "serve: the longest context" in run.output) == (0, True)
+    assert (run.status, "serve: prompts that fill the context" in run.output) == (0, True)
 
 
 def test_small_steps_are_not_taken_for_a_stall(rehearse):

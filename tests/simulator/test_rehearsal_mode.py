@@ -91,11 +91,31 @@ TESTS = """
         assert token.item() == -1 and "the kernel pick" in ledger.take_doubt()
         assert (token.fill_(3).item(), ledger.take_doubt()) == (3, None)
 
+    @triton.jit
+    def advance(counter, seen, SIZE: tl.constexpr):
+        before = tl.load(counter)
+        tl.store(counter, before + 1)
+        tl.store(seen + tl.arange(0, SIZE), before)
+
+    def test_every_warp_reads_a_counter_before_it_is_advanced():
+        counter, seen = torch.full((1,), 7, device="cuda"), torch.full((128,), 0, device="cuda")
+        advance[(1,)](counter, seen, 128)
+        assert (counter.item(), set(seen.tolist())) == (8, {7})
+
+    @triton.jit
+    def stray(token, logits):
+        tl.store(token, tl.load(logits + (1 << 40)).to(tl.int64))
+
+    def test_a_kernel_that_met_a_fault_casts_doubt():
+        stray[(1,)](torch.full((1,), -1, device="cuda"), torch.zeros(2, device="cuda"))
+        assert ledger.take_problems().gaps == [] and "the kernel stray" in ledger.take_doubt()
+
     @pytest.mark.parametrize("read", [torch.Tensor.tolist, torch.nonzero, lambda x: bool(x[0])])
     def test_a_value_that_was_not_computed_is_followed_to_the_host(read):
         pixels = torch.ones(2, 1 << 17).cuda()
         is_bright = pixels[:, :4].sum(1) > 0
         read((pixels @ pixels.T).argmax(1) + pixels.argmax(1))  # a model's numbers may be any
+        read(pixels.isnan().any(1) | pixels.isinf().any(1))
         assert ledger.take_doubt() is None
         read(is_bright)
         assert "torch's copy_ of 262,144 elements" in ledger.take_doubt()
@@ -153,5 +173,5 @@ def test_torch_and_triton_in_a_rehearsal(write, tmp_path, gpu):
     command = [sys.executable, "-m", "pytest", "-q", write(TESTS)]
     variables["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
-    assert "13 passed" in done.stdout, done.stdout + done.stderr
+    assert "15 passed" in done.stdout, done.stdout + done.stderr
     assert done.returncode == 0

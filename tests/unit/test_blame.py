@@ -23,7 +23,8 @@ def no_simulator(monkeypatch):
     monkeypatch.setitem(
         sys.modules, "torch", types.SimpleNamespace(OutOfMemoryError=OutOfMemoryError)
     )
-    monkeypatch.setattr(ledger, "follows_a_listed_call", lambda: False)  # it asks the simulator
+    monkeypatch.setattr(ledger, "follows_a_listed_call", lambda: False)
+    monkeypatch.setattr(ledger.log, "peek_at_endings", list)
     yield
     ledger.take_doubt()
 

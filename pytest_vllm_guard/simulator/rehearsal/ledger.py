@@ -66,6 +66,14 @@ def doubt() -> str | None:
     return f"vLLM had read a result of {_uncomputed_read}, which a rehearsal does not compute"
 
 
+def doubt_unfinished_kernels() -> None:
+    """One that met a fault has left its results half written, though that alone is no gap."""
+    global _uncomputed_read
+    for kind, kernel, _ in (line.split("\t", 2) for line in log.peek_at_endings()):
+        if kind == "fault" and kernel in dispensable:
+            _uncomputed_read = f"the kernel {kernel}"
+
+
 def take_doubt() -> str | None:
     global _uncomputed_read
     taken, _uncomputed_read = doubt(), None
@@ -112,6 +120,7 @@ def _origin(symbol: str, library: str) -> str:
 
 def take_problems() -> Problems:
     """Returns what this process and its descendants have met since the last call."""
+    doubt_unfinished_kernels()
     gaps = []
     for line in log.take_endings():
         _, kernel, why = line.split("\t", 2)

@@ -6,6 +6,7 @@ are checked and not made.
 
 from __future__ import annotations
 
+import math
 import threading
 import warnings
 from collections.abc import Callable, Iterable
@@ -189,7 +190,9 @@ class _Rehearsed:
         overwrites = self._packet in _OVERWRITING
         inputs = _tensors(args[overwrites:])
         has_numbers = any(each.is_cuda and not effort.holds_indices(each) for each in inputs)
-        if has_numbers and self._packet in _PICKING:
+        # isinf() is a comparison with infinity. A model's numbers may well be finite.
+        seeks_overflow = self._packet == "isnan" or (self._packet == "eq" and _is_inf(args[1]))
+        if has_numbers and (self._packet in _PICKING or seeks_overflow):
             return
         origin = unknowns.origin_of(inputs)
         if not is_known and (not has_numbers or any(map(effort.holds_indices, outputs))):
@@ -218,6 +221,10 @@ def _convolve(image: Any, weight: Any, padding: Any, stride: Any, dilation: Any,
     described = (image.to("meta"), weight.to("meta"), None, stride, padding, dilation)
     shape = torch.convolution(*described, False, [0] * len(stride), rest[0]).shape
     return image.new_zeros(shape)
+
+
+def _is_inf(value: Any) -> bool:
+    return isinstance(value, float) and math.isinf(value)
 
 
 def _as_tensor(number: Any, args: tuple[Any, ...]) -> torch.Tensor:

@@ -25,6 +25,8 @@ from pytest_vllm_guard.simulator.triton import autotuner
 _TAKES_FLOATS = re.compile(r"tt\.func public.*(tt\.ptr<b?f|tensordesc)")
 _STORES_INTEGERS = re.compile(r"tt\.(store|atomic\w+) .*tt\.ptr<i\d")
 _LOADS_FLOATS = re.compile(r"tt\.load .* tensor<([\dx]+)x!tt\.ptr<b?f")
+_UPDATES_A_SCALAR = re.compile(r"tt\.load (%\w+) : !tt\.ptr.*tt\.store \1,", re.DOTALL)
+_STORE = re.compile(r"^\s*(@\S+ )?st\.global", re.MULTILINE)
 _WORKS_ON_TILES = re.compile(r"tt\.dot|tensordesc")
 # A light kernel picks out a few floats for each request, however large their tensors are.
 _LIGHT_LOAD, _LIGHT_GRID = 256, 4096
@@ -68,7 +70,12 @@ def _loading(kernel: Any) -> None:
 
 @functools.cache
 def _attach(kernel: Any) -> None:
-    execution.execute_at_every_launch(kernel.function, kernel.asm["ptx"])
+    ptx = kernel.asm["ptx"]
+    if _UPDATES_A_SCALAR.search(_source_of(kernel)):
+        # Every warp loads it, and one stores it. A GPU's warps nearly always win that race, but
+        # the executor runs one warp to its end before the next.
+        ptx = _STORE.sub(r"bar.sync 0;\n\g<0>", ptx)
+    execution.execute_at_every_launch(kernel.function, ptx)
     if _TAKES_FLOATS.search(_source_of(kernel)):
         ledger.dispensable.add(kernel.name)
 
