@@ -9,12 +9,14 @@ import contextlib
 import logging
 import os
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 
 import msgspec
 
 from pytest_vllm_guard.core.findings import Finding
+from pytest_vllm_guard.core.secrets import hide_in_text
 from pytest_vllm_guard.fence.inside import on_import_everywhere
 from pytest_vllm_guard.rehearsal.errors import Explained, explain
 
@@ -42,9 +44,10 @@ def _keep(record: logging.LogRecord) -> bool:
     error = record.exc_info[1] if record.exc_info else None
     if error and "Worker" in str(record.processName):
         explained = explain(error, is_simulated=False)
+        finding = replace(explained.finding, summary=hide_in_text(explained.finding.summary))
         detail = f"In {record.processName}:\n{explained.detail}"
         with contextlib.suppress(OSError), tempfile.NamedTemporaryFile(buffering=0) as draft:
-            draft.write(msgspec.json.encode((explained.finding, detail)))
+            draft.write(msgspec.json.encode((finding, hide_in_text(detail))))
             os.link(draft.name, _place())
     return True
 
