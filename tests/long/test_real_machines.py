@@ -56,7 +56,7 @@ def old_driver(node, libraries, mock_nvml, write, tmp_path):
 def test_forward_compatibility_gives_check_the_newer_driver(check, old_driver):
     machine, package = old_driver
     asking = ("VLLM_ENABLE_CUDA_COMPATIBILITY=1", f"VLLM_CUDA_COMPATIBILITY_PATH={package}")
-    run = check("--", *asking, *SERVE, env=machine)
+    run = check("--trust-code", "--", *asking, *SERVE, env=machine)
     assert (run.status, run.problems) == (0, {})
     # This is CUDA's total, where the mock of NVML says 95,400 MiB.
     share = run.deployment["settings"]["gpu_memory_utilization"]

@@ -109,7 +109,8 @@ def test_the_driver_of_a_compatibility_package_is_the_one_judged(check, machine_
     library = source.with_name("libcuda.so.1")
     subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library], check=True)
     asking = ("VLLM_ENABLE_CUDA_COMPATIBILITY=1", "VLLM_CUDA_COMPATIBILITY_PATH=compat")
-    run = check("--", *asking, "vllm", "serve", MOE, env=machine_with("NVIDIA H100 80GB HBM3"))
+    machine = machine_with("NVIDIA H100 80GB HBM3")
+    run = check("--trust-code", "--", *asking, "vllm", "serve", MOE, env=machine)
     assert "this GPU has no forward compatibility" in run.problems["driver"]
 
 

@@ -26,7 +26,7 @@ def test_the_log_of_an_upgrades_step(write, tmp_path, monkeypatch):
     write("import os\nraise SystemExit('refused: ' + os.environ['HF_TOKEN'])", "vllm_guard.py")
     step = Step("a step", Stack(sys.executable, "1", tmp_path), ["check"], tmp_path / "step.json")
     run_lanes([[step]])
-    assert step.log.read_text() == "refused: HIDDEN\n"
+    assert step.log.read_text() == "vllm-guard upgrade, the log of: a step\nrefused: HIDDEN\n"
 
 
 @pytest.mark.parametrize("command", [["watch", "url"], ["triage"], ["report", "a.json"]])

@@ -90,7 +90,9 @@ def test_an_earlier_output_is_replaced_and_never_outlives_a_failed_run(tmp_path)
     assert contents(tmp_path) == {}
 
 
-@pytest.mark.parametrize("release", CHECKOUT.glob("tests/support/releases/*"), ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "release", sorted(CHECKOUT.glob("tests/support/releases/*")), ids=lambda p: p.name
+)
 def test_the_records_of_earlier_releases_are_ours(release, write):
     texts = [path.read_text() for path in release.rglob("*.json")]
     records = [text for text in texts if "tool_version" in text[:99]]

@@ -14,6 +14,8 @@ from pytest_vllm_guard.deployment.private_places import move_to_private_places
 from pytest_vllm_guard.deployment.screening import named_paths, screen
 from pytest_vllm_guard.deployment.starting import Start
 from pytest_vllm_guard.hardware.gpus import GpuTarget
+from pytest_vllm_guard.hardware.profiles import PROFILES
+from pytest_vllm_guard.rehearsal import supervising
 
 REAL = GpuTarget("h100", "NVIDIA H100", (9, 0), 81559, simulated=False)
 
@@ -90,6 +92,14 @@ def test_real_gpus_are_those_that_the_deployment_chooses(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     assert start_of({}, cards="4,5").variables["CUDA_VISIBLE_DEVICES"] == "4,5"
     assert start_of({}).variables["CUDA_VISIBLE_DEVICES"] == "0"
+
+
+def test_with_no_ptx_a_simulated_engine_is_never_started(monkeypatch):
+    monkeypatch.setenv("GUARD_NO_PTX", "1")
+    monkeypatch.setattr(supervising.installed, "require_installed", lambda _: None)
+    monkeypatch.setattr(supervising, "start_of", lambda *_: pytest.fail("it was started"))
+    found = supervising.rehearse(ServeCommand(["m"], "."), PROFILES["h100"].simulated(), 0, print)
+    assert (found.stages, "--guard-emulate=0" in found.gaps[0]) == ([], True)
 
 
 def test_a_mounted_cache_of_the_hub_is_read_and_never_written(write, tmp_path):
