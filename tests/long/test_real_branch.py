@@ -17,6 +17,14 @@ def test_the_ranks_of_several_nodes_start_and_serve_here(model, stack, flag):
     assert not any("we refused" in each for each in rehearsal["left_out"])
 
 
+def test_cards_that_a_server_holds_are_left_to_it(model, mock_nvml, write, monkeypatch):
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(mock_nvml.parent))
+    monkeypatch.setenv("USED_MIB", str(write("70000", "used")))
+    rehearsal = on_real_gpus(model, variables=["CUDA_VISIBLE_DEVICES=2"])
+    assert rehearsal["failure"] is None
+    assert "70000 MiB of GPU-card2 are in use" in rehearsal["gaps"][0]
+
+
 def test_more_ranks_than_this_machine_has_gpus_is_no_fault_of_the_deployment(model):
     rehearsal = on_real_gpus(model, "-tp=4", "--nnodes=2")
     assert rehearsal["failure"] is None

@@ -65,11 +65,12 @@ def test_a_rehearsal_touches_nothing_that_the_file_names(
     assert "we refused" not in run.output
 
 
-def on_real_gpus(model, *flags, stack=NEWEST):
+def on_real_gpus(model, *flags, stack=NEWEST, variables=()):
     script = CHECKOUT / "tests/support/real_branch.py"
-    words = [python_of(stack), script, "vllm", "serve", model, *SMALL, "--dtype=float32", *flags]
-    variables = os.environ | {"HF_HUB_OFFLINE": "1"}
-    return json.loads(subprocess.check_output(words, env=variables, timeout=1500))
+    words = [*variables, "vllm", "serve", model, *SMALL, "--dtype=float32", *flags]
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    command = [python_of(stack), script, *words]
+    return json.loads(subprocess.check_output(command, env=offline, timeout=1500))
 
 
 def test_on_real_gpus_a_failed_worker_keeps_its_cause(model):
