@@ -76,5 +76,6 @@ def _private_address(address: str) -> str | None:
     if "*" in address or "::" in address:  # vLLM binds these
         return address
     _held.append(held := socket.socket())
+    held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # vLLM may listen there itself
     held.bind(("127.0.0.1", 0))
     return f"{parts['scheme'] or ''}127.0.0.1:{held.getsockname()[1]}{parts['rest'] or ''}"

@@ -19,6 +19,7 @@ from pytest_vllm_guard.core.text import fit_to_show
 from pytest_vllm_guard.deployment import consent
 from pytest_vllm_guard.deployment.description import Deployment, Judgement, ServeCommand
 from pytest_vllm_guard.deployment.starting import Start
+from pytest_vllm_guard.deployment.variables import LOGGING_VARIABLE
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.hardware.variables import real_variables, toolkit_for
 from pytest_vllm_guard.isolation.processes import on_parents_death
@@ -26,6 +27,7 @@ from pytest_vllm_guard.simulator.environment import simulated_variables
 
 _LIMIT_SECONDS = 900
 _POLL_SECONDS = 0.1
+_LOGGING_LEFT_OUT = "It was left out, as it names the server's logs and may name code."
 _MAY_REACH_OUT = ("command line", "configuration", "model")
 
 
@@ -57,6 +59,10 @@ def resolve(command: ServeCommand, gpu: GpuTarget, shows_log: bool = False) -> D
             )
     found.notes += start.theirs.notes
     found.judgements += map(consent.judgement_of, start.theirs.withheld)
+    if command.variables.get(LOGGING_VARIABLE):
+        passed = Judgement(LOGGING_VARIABLE, "passed")
+        untried = Judgement(LOGGING_VARIABLE, "not_checked", _LOGGING_LEFT_OUT)
+        found.judgements = [untried if each == passed else each for each in found.judgements]
     if refused:
         _allow_for(refused, found)
     if ending:

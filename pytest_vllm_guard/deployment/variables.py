@@ -15,6 +15,8 @@ from pytest_vllm_guard.deployment.description import ServeCommand
 
 OTHER_HUB_VARIABLE = "GUARD_OTHER_HUB"
 """This is set if the deployment's tokens are meant for a hub that we do not ask."""
+LOGGING_VARIABLE = "VLLM_LOGGING_CONFIG_PATH"
+"""The file that this names is never applied, since its logs belong to the server."""
 
 _ALLOCATOR = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 # A script's other variables, such as LD_PRELOAD and PYTHONPATH, could run its code.
@@ -63,7 +65,7 @@ class Variables:
                 private.append(name)
             elif _HOST.fullmatch(name):
                 found.given[name] = "127.0.0.1"
-            elif name == "VLLM_LOGGING_CONFIG_PATH":  # that file and its logs belong to the server
+            elif name == LOGGING_VARIABLE:
                 found.given[name] = ""
             elif not _HUB.fullmatch(name):
                 found.given[name] = value

@@ -195,6 +195,7 @@ def test_a_clients_gate_is_open_for_its_own_repository_alone(fenced, write):
         """,
         "site/requests/sessions.py",
     )
+    write("", "site/requests/__init__.py")
 
     class Answers(http.server.BaseHTTPRequestHandler):
         def do_GET(self):

@@ -121,7 +121,7 @@ def test_which_rehearsals_the_suite_chooses(run_pytest, write):
         return [line.partition("::")[2] for line in listed.splitlines() if "::" in line]
 
     assert chosen() == ["test_a_small_dense_model[b200]"]
-    assert len(chosen("--guard-tier=full")) == 10
+    assert len(chosen("--guard-tier=full")) == 13
     assert chosen("--guard-tier=full", "-k", "not guard_rehearsal") == []
     record = write(json.dumps({}), "check.json")
     assert chosen(f"--guard-deployment={record}") == ["test_the_deployment[b200]"]

@@ -23,7 +23,7 @@ SMALL = shlex.split("--enforce-eager --max-model-len 256 --max-num-seqs 4")
 @pytest.fixture
 def listeners():
     with contextlib.ExitStack() as stack:
-        names = ("events", "traces", "hub")
+        names = ("events", "replay", "traces", "hub")
         yield {name: stack.enter_context(socket.create_server(("127.0.0.1", 0))) for name in names}
 
 
@@ -32,26 +32,30 @@ def model(tmp_path):
     return write_files(tmp_path / "model", {"config.json": json.dumps(CONFIG).encode()})
 
 
+@pytest.mark.parametrize("stack", [NEWEST])
 def test_a_rehearsal_touches_nothing_that_the_file_names(
-    vllm_guard, write, model, listeners, tmp_path
+    vllm_guard, write, model, listeners, tmp_path, stack
 ):
     port = {name: each.getsockname()[1] for name, each in listeners.items()}
     (store := tmp_path / "store").mkdir()
     plugin = write(f"open('{tmp_path}/ran', 'w')", "model/parser.py")
     events = {"enable_kv_cache_events": True, "endpoint": f"tcp://127.0.0.1:{port['events']}"}
+    events["replay_endpoint"] = f"tcp://127.0.0.1:{port['replay']}"
     connector = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
     connector["kv_connector_extra_config"] = {"shared_storage_path": str(store)}
     words = [
         *(f"HF_ENDPOINT=http://127.0.0.1:{port['hub']}", f"VLLM_CACHE_ROOT={store}"),
+        f"VLLM_LOGGING_CONFIG_PATH={write('{}', 'logging.json')}",
         *("vllm", "serve", str(model), *SMALL, "--attention-backend=TRITON_ATTN"),
         *("--num-gpu-blocks-override=256", "--trust-remote-code"),
+        "--no-enable-prefix-caching",  # with it, older vLLM has this connector count negative hits
         f"--otlp-traces-endpoint=http://127.0.0.1:{port['traces']}",
         f"--kv-events-config={json.dumps(events)}",
         f"--kv-transfer-config={json.dumps(connector)}",
         f"--reasoning-parser-plugin={plugin}",
     ]
     script = write(shlex.join(words), "serve.sh")
-    run = vllm_guard("rehearse", "--gpu=h100", "--json=r.json", script, stack=NEWEST)
+    run = vllm_guard("rehearse", "--gpu=h100", "--json=r.json", script, stack=stack)
 
     assert select.select(listeners.values(), [], [], 0)[0] == []
     assert (list(store.iterdir()), (tmp_path / "ran").exists()) == ([], False)
@@ -59,7 +63,8 @@ def test_a_rehearsal_touches_nothing_that_the_file_names(
     rehearsal = deployment["rehearsal"]
     assert (run.status, rehearsal["finished"], rehearsal["gaps"]) == (3, True, [])
     unchecked = [each for each in deployment["judgements"] if each["outcome"] != "passed"]
-    assert [each["subject"] for each in unchecked] == ["code of --reasoning-parser-plugin"]
+    left_out = ["VLLM_LOGGING_CONFIG_PATH", "code of --reasoning-parser-plugin"]
+    assert [each["subject"] for each in unchecked] == left_out
     (moved,) = (each for each in rehearsal["left_out"] if "private place" in each)
     assert all(name in moved for name in ("--otlp", "--kv-events-config", "shared_storage_path"))
     assert "we refused" not in run.output

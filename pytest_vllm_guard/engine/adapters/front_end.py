@@ -67,7 +67,8 @@ def _lack_of_shared_memory(config: Any) -> str | None:
 
 
 def start(config: Any) -> Any:
-    return AsyncLLM.from_vllm_config(config, disable_log_stats=True)
+    is_traced = bool(config.observability_config.otlp_traces_endpoint)  # a span is made of stats
+    return AsyncLLM.from_vllm_config(config, disable_log_stats=not is_traced)
 
 
 @contextlib.contextmanager
