@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Callable
 from dataclasses import replace
 
-from pytest_vllm_guard.core.errors import NotChecked
-from pytest_vllm_guard.deployment.description import Deployment
-from pytest_vllm_guard.engine.setups import EngineSetup
+from pytest_vllm_guard.datatypes.engines import EngineSetup
+from pytest_vllm_guard.datatypes.errors import NotChecked
+from pytest_vllm_guard.engine.judgements import Deployment
 from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM, GpuTarget
 
 Setups = Callable[[GpuTarget, str], list[EngineSetup]]

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from pytest_vllm_guard.core.errors import Stalled, StartFailed
+from pytest_vllm_guard.datatypes.errors import Stalled, StartFailed
 
 from . import SUITE_MARKS, setups
 

@@ -8,13 +8,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from pytest_vllm_guard.core.errors import NotChecked
-from pytest_vllm_guard.deployment.description import Deployment, LayerKind
-from pytest_vllm_guard.hardware.gpus import GpuTarget
-from pytest_vllm_guard.kernels.attention.case import (
+from pytest_vllm_guard.datatypes.cases import (
     DEFAULT_WORKSPACE_MIB,
     VLLM_BACKENDS,
 )
+from pytest_vllm_guard.datatypes.errors import NotChecked
+from pytest_vllm_guard.engine.judgements import Deployment, LayerKind
+from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.kernels.mla import MlaCase
 from pytest_vllm_guard.kernels.protocol import KernelCase
 from pytest_vllm_guard.kernels.recurrent import RecurrentCase

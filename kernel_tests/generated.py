@@ -5,8 +5,8 @@ from __future__ import annotations
 import random
 from collections.abc import Iterator
 
+from pytest_vllm_guard.datatypes.cases import UNPAGED_APIS, Api, AttentionCase
 from pytest_vllm_guard.hardware.gpus import GpuTarget
-from pytest_vllm_guard.kernels.attention.case import UNPAGED_APIS, Api, AttentionCase
 from pytest_vllm_guard.kernels.attention.flashinfer_support import decode_backends, prefill_backends
 
 from . import geometry

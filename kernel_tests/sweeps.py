@@ -8,8 +8,8 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from pytest_vllm_guard.datatypes.cases import UNPAGED_APIS, Api, AttentionCase
 from pytest_vllm_guard.hardware.gpus import GpuTarget
-from pytest_vllm_guard.kernels.attention.case import UNPAGED_APIS, Api, AttentionCase
 from pytest_vllm_guard.kernels.attention.flashinfer_support import (
     TRTLLM_SMALL_PAGES,
     decode_backends,

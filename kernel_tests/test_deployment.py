@@ -2,7 +2,7 @@
 
 import pytest
 
-from pytest_vllm_guard.core.errors import CheckFailed, NotChecked
+from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 
 from . import SUITE_MARKS, deployment_sweeps
 

@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from pytest_vllm_guard.datatypes.cases import AttentionCase
 from pytest_vllm_guard.hardware.gpus import GpuTarget
-from pytest_vllm_guard.kernels.attention.case import AttentionCase
 
 from . import geometry
 from .geometry import HEADS, PAGE_ORDERS, PAGE_SIZES, Batch

@@ -8,8 +8,8 @@ import textwrap
 import pytest
 
 from ci import OFFLINE
-from ci.maintain.altering import alter
-from ci.maintain.running import CHECKOUT, python_of
+from ci.maintain.altered_copies import alter
+from ci.maintain.suite_runs import CHECKOUT, python_of
 from pytest_vllm_guard.core.variables import changed_variables
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.hardware.toolkit import find_toolkit

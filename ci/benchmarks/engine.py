@@ -16,8 +16,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ci.benchmarks.measuring import measure, report
-from ci.maintain.running import CHECKOUT
+from ci.benchmarks.costs import measure, report
+from ci.maintain.suite_runs import CHECKOUT
 
 CRASHES = 10
 TESTS = f"""

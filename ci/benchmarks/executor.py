@@ -16,9 +16,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from ci.benchmarks.measuring import report
+from ci.benchmarks.costs import report
+from pytest_vllm_guard.datatypes.cases import AttentionCase
 from pytest_vllm_guard.hardware.profiles import PROFILES
-from pytest_vllm_guard.kernels.attention.case import AttentionCase
 from pytest_vllm_guard.kernels.gpu import Gpu
 from pytest_vllm_guard.simulator import activate
 from pytest_vllm_guard.simulator.build.executor import build_executor, vector_sets
@@ -48,9 +48,9 @@ def kernel_seconds(
     case: AttentionCase, gpu: Gpu, ways: dict[str, dict[str, Any]]
 ) -> dict[str, float]:
     """Times the call with each set of options, and subtracts its time with no kernel run."""
-    from pytest_vllm_guard.kernels import checking
+    from pytest_vllm_guard.kernels import checks
 
-    call = checking.prepare(case, gpu)
+    call = checks.prepare(case, gpu)
 
     def timed() -> float:
         started = time.perf_counter()
@@ -68,14 +68,14 @@ def kernel_seconds(
 
 
 def benchmark(others: list[Path]) -> bool:
-    from pytest_vllm_guard.kernels import checking
+    from pytest_vllm_guard.kernels import checks
 
     importlib.import_module("flashinfer")  # first, since it probes for what is not modelled
     log.start_afresh()
     gpu, chance = Gpu(PROFILE.simulated()), random.Random(0)
     cases = [random_case(chance) for _ in range(CASES)]
     for case in cases:  # compiles and decodes, and shows that what is timed is right
-        checking.check_kernel(case, gpu, budget=float("inf"))
+        checks.check_kernel(case, gpu, budget=float("inf"))
     ways: dict[str, dict[str, Any]] = {
         "one thread": {"threads": 1},
         "every core": {},

@@ -16,7 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from ci.benchmarks.measuring import report
+from ci.benchmarks.costs import report
 
 TESTS = 500
 ROUNDS = 3

@@ -19,8 +19,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ci.benchmarks.measuring import measure, report
-from ci.maintain.running import CHECKOUT
+from ci.benchmarks.costs import measure, report
+from ci.maintain.suite_runs import CHECKOUT
 from pytest_vllm_guard.core import installed
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.simulator.environment import simulated_variables

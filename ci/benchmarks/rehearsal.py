@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from ci import OFFLINE
-from ci.benchmarks.measuring import measure, report
+from ci.benchmarks.costs import measure, report
 from pytest_vllm_guard.core.errors import Status
 
 GUARD = [sys.executable, "-m", "pytest_vllm_guard"]

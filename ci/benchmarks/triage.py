@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from ci.benchmarks.measuring import report
+from ci.benchmarks.costs import report
 from pytest_vllm_guard.triage.families import patterns
 
 LOGS = Path(__file__).parents[2] / "tests/support/logs"

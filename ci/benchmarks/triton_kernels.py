@@ -11,9 +11,9 @@ import contextlib
 import sys
 import time
 
-from ci.benchmarks.measuring import report
+from ci.benchmarks.costs import report
+from pytest_vllm_guard.datatypes.cases import AttentionCase
 from pytest_vllm_guard.hardware.profiles import PROFILES
-from pytest_vllm_guard.kernels.attention.case import AttentionCase
 from pytest_vllm_guard.kernels.mla.case import MlaCase
 from pytest_vllm_guard.kernels.moe.case import MoeCase
 from pytest_vllm_guard.kernels.protocol import KernelCase
@@ -32,11 +32,11 @@ CASES: dict[str, KernelCase] = {
 
 def seconds(case: KernelCase, interprets: bool) -> float:
     """Times the whole call, with its inputs. The first of three rounds compiles."""
-    from pytest_vllm_guard.kernels import checking
+    from pytest_vllm_guard.kernels import checks
     from pytest_vllm_guard.kernels.gpu import Gpu
 
     gpu, times = Gpu(PROFILES["a100"].simulated()), []
-    call = checking.prepare(case, gpu)
+    call = checks.prepare(case, gpu)
     from pytest_vllm_guard.simulator.triton import from_ptx  # once Triton has been imported
 
     with gpu.emulating(threads=1), from_ptx.avoiding() if interprets else contextlib.nullcontext():

@@ -11,10 +11,10 @@ import time
 from pathlib import Path
 
 from ci.benchmarks.browser import open_page
-from ci.benchmarks.measuring import measure, report
+from ci.benchmarks.costs import measure, report
 from pytest_vllm_guard.core.findings import Finding
+from pytest_vllm_guard.datatypes.cases import AttentionCase
 from pytest_vllm_guard.hardware.profiles import PROFILES
-from pytest_vllm_guard.kernels.attention.case import AttentionCase
 from pytest_vllm_guard.report.record import Result, RunRecord
 from pytest_vllm_guard.simulator.environment import count_variables, simulated_variables
 

@@ -10,9 +10,9 @@ import random
 from collections import Counter
 from collections.abc import Iterator
 
+from pytest_vllm_guard.live.measure.turns import take_turns
 from pytest_vllm_guard.live.measurement import Level, Measurement, Round
-from pytest_vllm_guard.live.measuring.turns import take_turns
-from pytest_vllm_guard.report.measured.judging import Limits, judge
+from pytest_vllm_guard.report.measured.verdicts import Limits, judge
 
 # Each has the noise of a round, and the chance that something disturbs one.
 MACHINES = {"quiet": (0.02, 0.0), "noisy": (0.08, 0.05)}

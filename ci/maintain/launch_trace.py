@@ -14,8 +14,8 @@ from typing import Any
 import pytest
 
 from kernel_tests import SUITE_MARKS, sweeps
+from pytest_vllm_guard.datatypes.cases import AttentionCase
 from pytest_vllm_guard.hardware.gpus import GpuTarget
-from pytest_vllm_guard.kernels.attention.case import AttentionCase
 from pytest_vllm_guard.kernels.attention.flashinfer_support import explaining_refusals
 from pytest_vllm_guard.kernels.gpu import Gpu
 
@@ -33,10 +33,10 @@ def mixed_cases(gpu: GpuTarget, tier: str) -> list[AttentionCase]:
 def test_launches(
     case: AttentionCase, gpu: Gpu, tmp_path: Path, record_property: Callable[[str, Any], None]
 ) -> None:
-    from pytest_vllm_guard.kernels import checking
+    from pytest_vllm_guard.kernels import checks
 
     with explaining_refusals(case):
-        call = checking.prepare(case, gpu)
+        call = checks.prepare(case, gpu)
         gpu.take_log()
         call.run()
     launches = _profile(call.run, tmp_path) if not gpu.simulated else _read_log(gpu)

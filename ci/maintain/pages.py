@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from ci.maintain.running import CHECKOUT, suite_of
+from ci.maintain.suite_runs import CHECKOUT, suite_of
 from pytest_vllm_guard.known_bugs import KnownBug, catalogue
 
 BUGS = CHECKOUT / "docs" / "known-bugs.md"

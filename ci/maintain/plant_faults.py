@@ -8,8 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ci.maintain.altering import alter
-from ci.maintain.running import options_with_results, python_of, run_suite
+from ci.maintain.altered_copies import alter
+from ci.maintain.suite_runs import options_with_results, python_of, run_suite
 from pytest_vllm_guard.core.toml import read_toml
 from pytest_vllm_guard.report.record import RunRecord
 

@@ -14,8 +14,8 @@ import tempfile
 from pathlib import Path
 
 from ci.maintain import survey
-from ci.maintain.altering import alter
-from ci.maintain.running import options_with_results
+from ci.maintain.altered_copies import alter
+from ci.maintain.suite_runs import options_with_results
 from pytest_vllm_guard.core.toml import read_toml
 
 FAULTS = read_toml(Path(__file__).with_name("upstream_faults.toml"))["fault"]

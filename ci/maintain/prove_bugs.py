@@ -19,7 +19,8 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from ci.maintain.running import (
+from ci.maintain.sightings import save_sightings
+from ci.maintain.suite_runs import (
     CHECKOUT,
     borrowed,
     is_installed,
@@ -27,7 +28,6 @@ from ci.maintain.running import (
     run_suite,
     suite_of,
 )
-from ci.maintain.sightings import save_sightings
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.known_bugs import KnownBug, catalogue
 from pytest_vllm_guard.report.record import Result

@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 from ci.maintain.pages import table, with_part
-from ci.maintain.running import borrowed, options_with_results, python_of
+from ci.maintain.suite_runs import borrowed, options_with_results, python_of
 from ci.maintain.support_window import PAGE, finished_record, unexplained
 from engine_tests.families import FAMILIES
 from pytest_vllm_guard.core.errors import Status

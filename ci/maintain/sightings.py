@@ -6,7 +6,7 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ci.maintain.running import CHECKOUT
+from ci.maintain.suite_runs import CHECKOUT
 from pytest_vllm_guard.core.findings import Finding
 from pytest_vllm_guard.known_bugs import KnownBug
 from pytest_vllm_guard.report.record import RunRecord

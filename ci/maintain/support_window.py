@@ -11,7 +11,7 @@ from collections import Counter
 from pathlib import Path
 
 from ci.maintain.pages import table, with_part
-from ci.maintain.running import CHECKOUT, borrowed, options_with_results, run_suite
+from ci.maintain.suite_runs import CHECKOUT, borrowed, options_with_results, run_suite
 from pytest_vllm_guard.hardware.profiles import CLASSES
 from pytest_vllm_guard.report.record import RunRecord
 

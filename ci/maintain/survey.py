@@ -19,7 +19,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ci.maintain.running import CHECKOUT, options_with_results
+from ci.maintain.suite_runs import CHECKOUT, options_with_results
 from pytest_vllm_guard.report.record import Result, RunRecord
 
 FOLDERS = (

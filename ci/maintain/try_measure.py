@@ -19,10 +19,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 
-from ci.maintain.running import CHECKOUT, options_with_results, python_of
-from pytest_vllm_guard.engine.server import Server
+from ci.maintain.suite_runs import CHECKOUT, options_with_results, python_of
+from pytest_vllm_guard.engine.drivers.server import Server
 from pytest_vllm_guard.hardware.variables import QUIET_VARIABLES
-from pytest_vllm_guard.live.measuring.stages import STAGES
+from pytest_vllm_guard.live.measure.stages import STAGES
 from pytest_vllm_guard.report.comparison import compare
 from pytest_vllm_guard.report.measured.speed import figures_of
 from pytest_vllm_guard.report.record import RunRecord

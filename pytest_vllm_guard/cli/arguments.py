@@ -10,11 +10,11 @@ from pytest_vllm_guard.core import numbers
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.deployment import commands, texts
 from pytest_vllm_guard.deployment.description import ServeCommand
-from pytest_vllm_guard.deployment.screening import screen
+from pytest_vllm_guard.deployment.input_screen import screen
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.hardware.targets import GPU_OPTION
 from pytest_vllm_guard.report.files import ReportFiles
-from pytest_vllm_guard.report.measured.judging import Limits
+from pytest_vllm_guard.report.measured.verdicts import Limits
 from pytest_vllm_guard.simulator.cuda.execution import NO_PTX_VARIABLE
 
 _FILE = (

@@ -12,8 +12,9 @@ from pytest_vllm_guard.core.cache import cache_root, fingerprint
 from pytest_vllm_guard.core.errors import SetupError, Status
 from pytest_vllm_guard.core.suites import WITHOUT_THE_CHECK
 from pytest_vllm_guard.deployment.commands import FORMS
-from pytest_vllm_guard.deployment.description import Deployment, ServeCommand
-from pytest_vllm_guard.deployment.resolving import resolve
+from pytest_vllm_guard.deployment.description import ServeCommand
+from pytest_vllm_guard.engine.judgements import Deployment
+from pytest_vllm_guard.engine.start.resolver import resolve
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.hardware.targets import choose_gpu, gpu_options
 from pytest_vllm_guard.report import terminal

@@ -14,16 +14,17 @@ from pathlib import Path
 from pytest_vllm_guard.cli import arguments
 from pytest_vllm_guard.cli.parser import Parser
 from pytest_vllm_guard.core import numbers
-from pytest_vllm_guard.core.errors import CheckFailed, NotChecked, SetupError, Status
+from pytest_vllm_guard.core.errors import SetupError, Status
 from pytest_vllm_guard.core.text import say
+from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.live import addresses
 from pytest_vllm_guard.live.client import PROBE_SECONDS, ServerClient
-from pytest_vllm_guard.live.measuring.answers import MOST_SCORED
-from pytest_vllm_guard.live.measuring.prompts import read_prompts
-from pytest_vllm_guard.live.measuring.stages import SHORTEST, STAGES, Measuring, Wishes
-from pytest_vllm_guard.live.measuring.traffic import Traffic
-from pytest_vllm_guard.live.measuring.turns import take_turns
+from pytest_vllm_guard.live.measure.answers import MOST_SCORED
+from pytest_vllm_guard.live.measure.prompts import read_prompts
+from pytest_vllm_guard.live.measure.stages import SHORTEST, STAGES, Measuring, Wishes
+from pytest_vllm_guard.live.measure.traffic import Traffic
+from pytest_vllm_guard.live.measure.turns import take_turns
 from pytest_vllm_guard.report import terminal
 from pytest_vllm_guard.report.comparison import compare
 from pytest_vllm_guard.report.files import ReportFiles
@@ -170,7 +171,7 @@ def _servers(
         ]
         yield servers, []
         return
-    from pytest_vllm_guard.upgrade.serving import serving
+    from pytest_vllm_guard.upgrade.own_server import serving
 
     with serving(command, options.max_seconds) as (server, notes):
         yield [server], notes

@@ -7,8 +7,8 @@ import sys
 from pytest_vllm_guard.cli import check
 from pytest_vllm_guard.core import numbers
 from pytest_vllm_guard.core.errors import Status
-from pytest_vllm_guard.deployment import resolving, settling
-from pytest_vllm_guard.rehearsal import supervising
+from pytest_vllm_guard.engine import supervisor
+from pytest_vllm_guard.engine.start import resolver, settlement
 from pytest_vllm_guard.report import manifests, terminal
 from pytest_vllm_guard.report.rehearsal_records import record_of_rehearsal
 from pytest_vllm_guard.report.verdict import judge_run
@@ -20,20 +20,20 @@ def main(words: list[str]) -> int:
     parser.add_argument(
         "--timeout",
         type=numbers.limit_seconds,
-        default=supervising.DEFAULT_TIMEOUT,
+        default=supervisor.DEFAULT_TIMEOUT,
         metavar="SECONDS",
         help="how long the engine may show no sign of life, apart from compiling (default: 600)",
     )
     options, files, command, gpu = check.parse(parser, words, "rehearse")
 
     _say("checking the command line")
-    deployment = resolving.resolve(command, gpu, options.verbose)
-    if not settling.obstacle(deployment):
+    deployment = resolver.resolve(command, gpu, options.verbose)
+    if not settlement.obstacle(deployment):
         _say(f"starting the engine on the {gpu}")
-        rehearsal = supervising.rehearse(
+        rehearsal = supervisor.rehearse(
             command, gpu, options.seed, _say, options.verbose, options.timeout
         )
-        deployment = settling.settle(deployment, rehearsal)
+        deployment = settlement.settle(deployment, rehearsal)
     record = record_of_rehearsal(deployment, gpu, ["rehearse", *words])
     check.show(record, deployment, gpu)
     terminal.show(

@@ -13,27 +13,28 @@ from pytest_vllm_guard.core import numbers
 from pytest_vllm_guard.core.text import say
 from pytest_vllm_guard.hardware.targets import choose_gpu
 from pytest_vllm_guard.isolation.foreground import run_in_the_foreground
-from pytest_vllm_guard.simulator.commands import COMMAND_VARIABLE, problems
+from pytest_vllm_guard.simulator import problems
 from pytest_vllm_guard.simulator.cuda.execution import (
     NO_PTX_VARIABLE,
     executor_variables,
     is_forbidden,
 )
 from pytest_vllm_guard.simulator.environment import simulated_variables
-from pytest_vllm_guard.simulator.sources import SOURCE_VARIABLE, finding
+from pytest_vllm_guard.simulator.policy import COMMAND_VARIABLE
+from pytest_vllm_guard.simulator.sources import SOURCE_VARIABLE, csrc_folder
 
 
 def main(arguments: list[str]) -> int:
     parser = Parser(prog="vllm-guard simulate", description=__doc__)
     add_gpu_class(parser)
-    parser.add_argument("--source", type=Path, metavar="PATH", help=finding.HELP)
+    parser.add_argument("--source", type=Path, metavar="PATH", help=csrc_folder.HELP)
     parser.add_argument("--guard-emulate", type=numbers.work, choices=[0], help="execute no PTX")
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND")
     options = parser.parse_args(arguments)
     if not (command := options.command[options.command[:1] == ["--"] :]):
         parser.error("give the command after --, as in: -- pytest tests/kernels/core")
     is_off = options.guard_emulate == 0 or _turns_emulation_off(command) or is_forbidden()
-    csrc = finding.find_csrc(options.source, Path.cwd(), *Path.cwd().parents)
+    csrc = csrc_folder.find_csrc(options.source, Path.cwd(), *Path.cwd().parents)
     gpu = choose_gpu("sim", options.gpu)
     variables = {
         **os.environ,

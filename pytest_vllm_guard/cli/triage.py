@@ -11,7 +11,7 @@ from packaging.version import InvalidVersion, Version
 from pytest_vllm_guard.cli.parser import Parser
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.report.terminal import show
-from pytest_vllm_guard.triage import sources, wording
+from pytest_vllm_guard.triage import output, sources
 from pytest_vllm_guard.triage.diagnosis import diagnose
 
 
@@ -46,7 +46,7 @@ def main(words: list[str]) -> int:
         raise empty[0]
     found.notes += [f"{error}." for error in empty]
     if options.json:
-        print(wording.as_json(found), flush=True)
+        print(output.as_json(found), flush=True)
     else:
-        show(wording.as_text(found))
+        show(output.as_text(found))
     return found.status

@@ -12,7 +12,7 @@ from pytest_vllm_guard.core.errors import SetupError, Status
 from pytest_vllm_guard.core.numbers import positive_seconds
 from pytest_vllm_guard.live import addresses
 from pytest_vllm_guard.live.client import PROBE_SECONDS
-from pytest_vllm_guard.live.watching import Watch
+from pytest_vllm_guard.live.watch import Watch
 from pytest_vllm_guard.report.terminal import show
 
 

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypedDict
 
-from pytest_vllm_guard.core.errors import CheckFailed
+from pytest_vllm_guard.datatypes.errors import CheckFailed
 
 FindingKind = Literal["crash", "hang", "check", "exception", "harness"]
 

@@ -1,1 +1,1 @@
-"""The import paths that users' tests may rely on. Each type is defined with its subject."""
+"""Defines the types that users' tests import."""

@@ -1,5 +1,110 @@
-"""The set-up that `guard_engine(setups=...)` takes."""
+"""Describes an engine's set-up, and the actions of a scenario."""
 
-from pytest_vllm_guard.engine.setups import EngineSetup
+from __future__ import annotations
 
-__all__ = ["EngineSetup"]
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args, get_type_hints
+
+from pytest_vllm_guard.core.errors import SetupError
+from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM, GpuTarget
+
+BLOCK_SIZE = 16
+PROCESS_VARIABLES = {
+    "PYTHONHASHSEED": "0",  # the scheduler keeps request ids in sets
+    "VLLM_LOGGING_COLOR": "0",
+}
+"""These must be set before an engine's Python starts, and are the same for every set-up."""
+
+
+Driver = Literal["stepped", "async_llm", "server"]
+Speculation = Literal[None, "ngram", "accepted", "rejected", "mixed", "eagle", "mtp"]
+
+
+@dataclass(frozen=True)
+class EngineSetup:
+    """docs/engine-suite.md describes the fields."""
+
+    driver: Driver = "stepped"
+    scheduling: Literal["async", "sync"] = "async"
+    speculation: Speculation = None
+    drafts: int = 3
+    token_budget: int = 16
+    max_requests: int = 8
+    max_model_len: int = 128
+    prefix_caching: bool = False
+    kv_blocks: int | None = None
+    runner: Literal[None, "v1", "v2"] = None
+    random_ids: bool = True
+    tensor_parallel: int = 1
+    cuda_graphs: bool = False
+    fp8: bool = False
+
+    @classmethod
+    def of(cls, fields: dict[str, Any]) -> EngineSetup:
+        """Builds a set-up from a marker's arguments."""
+        if unknown := fields.keys() - _FIELDS.keys():
+            raise SetupError(f"{min(unknown)!r} is no setting; use {', '.join(_FIELDS)}")
+        return cls(**fields)
+
+    def check(self) -> None:
+        for name, kind in _FIELDS.items():
+            value = getattr(self, name)
+            if kind in (int, int | None):
+                if not ((type(value) is int and value > 0) or (value is None and kind is not int)):
+                    raise SetupError(f"{name} is {value!r}; use a whole number above 0")
+            elif value not in (choices := get_args(kind) or (False, True)):
+                raise SetupError(f"{name} is {value!r}; use one of {choices}")
+        if self.driver == "stepped" and (self.tensor_parallel > 1 or self.cuda_graphs):
+            raise SetupError("a stepped engine is one eager process; use `server`")
+        if self.driver != "server" and self.fp8:
+            raise SetupError("fp8 tokens differ from the reference's; use `server`")
+
+    @property
+    def id(self) -> str:
+        parts = (
+            self.driver if self.driver == "async_llm" else None,
+            self.scheduling,
+            self.speculation and f"{self.speculation}{self.drafts}",
+            f"budget{self.token_budget}",
+            self.max_model_len != EngineSetup.max_model_len and f"len{self.max_model_len}",
+            self.prefix_caching and "cached",
+            self.kv_blocks and f"blocks{self.kv_blocks}",
+            self.runner,
+            not self.random_ids and "ownids",
+            self.tensor_parallel > 1 and f"tp{self.tensor_parallel}",
+            self.cuda_graphs and "graphs",
+            self.fp8 and "fp8",
+        )
+        return "-".join(part for part in parts if part)
+
+    def is_forked_on(self, target: GpuTarget) -> bool:
+        """Says whether tests fork a started engine. CUDA and subprocesses do not survive that."""
+        return self.driver == "stepped" and target == CPU_PLATFORM
+
+    def facts(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def as_marker(self) -> str:
+        changed = {k: v for k, v in self.facts().items() if v != getattr(EngineSetup, k)}
+        return _call("@pytest.mark.guard_engine", (), changed)
+
+
+_FIELDS = get_type_hints(EngineSetup)
+
+
+@dataclass(frozen=True)
+class Action:
+    """Holds one line of a scenario: a method of the `engine` fixture, and its arguments."""
+
+    verb: str
+    arguments: tuple[Any, ...] = ()
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return _call(f"engine.{self.verb}", self.arguments, self.options)
+
+
+def _call(function: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> str:
+    words = [*map(repr, arguments), *(f"{name}={value!r}" for name, value in options.items())]
+    return f"{function}({', '.join(words)})"

@@ -1,4 +1,4 @@
-"""Describes a `vllm serve` command line, and what the installed vLLM makes of it."""
+"""Describes a `vllm serve` command line."""
 
 from __future__ import annotations
 
@@ -6,16 +6,10 @@ import os
 import re
 import shlex
 from dataclasses import dataclass, field
-from typing import Any, Literal
 
 from pytest_vllm_guard.core.secrets import hide_secrets
 from pytest_vllm_guard.deployment.held_files import hold_as
-from pytest_vllm_guard.deployment.manifest import Rehearsal
 
-GIB = 1 << 30
-MISSING = "missing "
-"""The subject of a judgement begins so if it is of a file that this machine lacks."""
-NO_TOKENIZER, NO_CODE = f"{MISSING}tokenizer", f"{MISSING}remote code"
 _PATH = re.compile(r"""^/.*|(?<=[="])/[^"]*""")
 
 
@@ -83,84 +77,3 @@ class ServeCommand:
     def __str__(self) -> str:
         ours = [f"{name}={value}" for name, value in self.variables.items() if name[:5] == "VLLM_"]
         return shlex.join(hide_secrets([*ours, "vllm", "serve", *self.arguments]))
-
-
-@dataclass(frozen=True)
-class Judgement:
-    """Holds the result of checking one flag, one variable or one stage of a start."""
-
-    subject: str
-    outcome: Literal["passed", "failed", "not_checked"]
-    text: str = ""
-
-
-@dataclass(frozen=True)
-class LayerKind:
-    """Describes layers whose attention is alike. The head counts are for one rank."""
-
-    name: str
-    backend: str
-    is_plain: bool = False
-    """Plain attention is causal, over keys and values, with at most a window and a soft cap."""
-    query_heads: int = 0
-    kv_heads: int = 0
-    head_size: int = 0
-    window: int | None = None
-    """A query sees this many keys before its own."""
-    soft_cap: float | None = None
-    has_only_sinks: bool = False
-    """It would be plain, but for its sinks."""
-    form: str = ""
-    """This is `mla` or a RecurrentCase's layer, if those families know such a layer."""
-    key_size: int = 0
-    value_size: int = 0
-    """A layer that has a `form` has heads of these sizes."""
-
-    @property
-    def can_be_swept(self) -> bool:
-        return self.is_plain or self.has_only_sinks or bool(self.form)
-
-
-@dataclass(frozen=True)
-class MemoryEstimate:
-    """Sizes are in GiB, for the fullest GPU."""
-
-    usable: float
-    weights: float
-    overhead: float
-    kv_available: float
-    kv_needed: float
-    """One request of `max_model_len` tokens needs this much."""
-    longest_length: int
-    unknowns: list[str] = field(default_factory=list)
-    """These also take memory, and only a start can tell how much."""
-
-
-@dataclass
-class Deployment:
-    """docs/run-record.md describes the fields."""
-
-    command: str
-    gpu_class: str = ""
-    judgements: list[Judgement] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    variables: dict[str, str] = field(default_factory=dict)
-    settings: dict[str, Any] = field(default_factory=dict)
-    layers: list[LayerKind] = field(default_factory=list)
-    memory: MemoryEstimate | None = None
-    flag_defaults: dict[str, str] = field(default_factory=dict)
-    known_variables: list[str] = field(default_factory=list)
-    metrics: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    rehearsal: Rehearsal | None = None
-    unexercised: list[str] = field(default_factory=list)
-    """vLLM parsed these flags, and nothing that ran acted on them."""
-
-    @property
-    def flags(self) -> list[str]:
-        """These are all the flags that vLLM's parser took."""
-        passed = [each.subject for each in self.those("passed") if each.subject.startswith("-")]
-        return passed + self.unexercised
-
-    def those(self, outcome: str) -> list[Judgement]:
-        return [each for each in self.judgements if each.outcome == outcome]

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.core.secrets import hide_in_text
-from pytest_vllm_guard.deployment.choosing import choose
 from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.deployment.formats import detection
 from pytest_vllm_guard.deployment.held_files import remove_old_copies
 from pytest_vllm_guard.deployment.launchers import FORMS
+from pytest_vllm_guard.deployment.server_choice import choose
 from pytest_vllm_guard.deployment.shell import slurm
 from pytest_vllm_guard.deployment.shell.reader import Reader
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
 import importlib.machinery
 import os
 import sys
@@ -15,6 +14,8 @@ from typing import Any
 
 import wrapt
 
+from pytest_vllm_guard import seams
+
 FOLDER_VARIABLE = "GUARD_FENCE"
 TRUST = "trusts-code"
 
@@ -23,8 +24,8 @@ _KERNELS = os.environ.get("FLASHINFER_CUBINS_REPOSITORY") or "https://edge.urm.n
 
 
 def install() -> None:
-    wrapt.register_post_import_hook(_open_for_the_hub, "huggingface_hub.utils._http")
-    wrapt.register_post_import_hook(_open_for_kernels, "requests.sessions")
+    seams.on_import("fence.hub_client", lambda _: seams.around("fence.hub_client", _gated_client))
+    seams.on_import("fence.downloads", lambda _: seams.around("fence.downloads", _send_request))
     for entry in os.environ.get(_HOOKS_VARIABLE, "").split():
         wrapt.register_post_import_hook(*entry.split("@"))
     if not trusts_code():
@@ -53,25 +54,19 @@ def _through_the_gate(send: Callable[..., Any], *arguments: Any, **options: Any)
         open_gate(was_open)
 
 
-def _open_for_the_hub(http: ModuleType) -> None:
+def _gated_client(get: Callable[[], Any]) -> Any:
     """This client asks only our own shell's hub, and follows its redirects and our proxy."""
-
-    @wrapt.patch_function_wrapper(http, "get_session")
-    def _(get: Callable[[], Any], *_: Any) -> Any:
-        client = get()
-        if "send" not in vars(client):
-            client.send = functools.partial(_through_the_gate, client.send)
-        return client
+    client = get()
+    if "send" not in vars(client):
+        seams.around("fence.hub_requests", _through_the_gate, on=client)
+    return client
 
 
-def _open_for_kernels(sessions: ModuleType) -> None:
+def _send_request(send: Callable[..., Any], session: Any, request: Any, **options: Any) -> Any:
     """FlashInfer downloads its kernels with this, and vLLM asks whether it could."""
-
-    @wrapt.patch_function_wrapper(sessions, "Session.send")
-    def _(send: Callable[..., Any], _: Any, arguments: Any, options: Any) -> Any:
-        if _origin(arguments[0].url) == _origin(_KERNELS):
-            return _through_the_gate(send, *arguments, **options)
-        return send(*arguments, **options)
+    if _origin(request.url) == _origin(_KERNELS):
+        return _through_the_gate(send, session, request, **options)
+    return send(session, request, **options)
 
 
 def _origin(url: str) -> list[str]:
@@ -79,7 +74,7 @@ def _origin(url: str) -> list[str]:
 
 
 def _refuse_named_code(folder: Path) -> None:
-    """This stands behind deployment/consent.py, for the options that it does not know."""
+    """This stands behind engine/safety/consent.py, for the options that it does not know."""
     rules = os.fsdecode((folder / "rules").read_bytes()).split("\0")[:-1]
     is_named = {rule[1:]: rule[0] == "-" for rule in rules}
     is_named |= {os.path.realpath(entry): False for entry in sys.path if entry}

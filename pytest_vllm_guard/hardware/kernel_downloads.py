@@ -15,9 +15,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from pytest_vllm_guard.core.errors import NotChecked
+from pytest_vllm_guard.core.download_marker import downloading
 from pytest_vllm_guard.core.log_filter import hide_in_log
-from pytest_vllm_guard.core.waiting import downloading
+from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.hardware import kernel_repository
 
 _LOADER = "flashinfer.jit.cubin_loader"

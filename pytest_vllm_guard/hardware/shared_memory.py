@@ -11,7 +11,7 @@ import shutil
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_vllm_guard.core.probing import find, require
+from pytest_vllm_guard.seams.signatures import find, require
 
 SUBJECT = "/dev/shm"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from pytest_vllm_guard.core.waiting import DOWNLOADING
+from pytest_vllm_guard.core.download_marker import DOWNLOADING
 
 _COMPILERS = {"cc1", "cc1plus", "cicc", "ninja", "nvcc", "ptxas"}
 

@@ -21,7 +21,7 @@ import pytest
 from pytest_vllm_guard.core.findings import Leak
 from pytest_vllm_guard.isolation import (
     crash_recorder,
-    forking,
+    fork_safety,
     identity,
     output,
     processes,
@@ -118,7 +118,9 @@ class ForkServer:
             test_process.serve(self._role["test_process"])
         self._tell("collecting", path=None)
         if order := self._wire.receive():
-            hazard = forking.thread_hazard(self._threads)  # our own imports are known to be safe
+            hazard = fork_safety.thread_hazard(
+                self._threads
+            )  # our own imports are known to be safe
             if first := tests.get(order["test"]):
                 self._environments.prepare_fork_server(first)
             while order and order["branch"]:
@@ -139,8 +141,8 @@ class ForkServer:
     ) -> None:
         """Forks a branch, which takes our place on the wire until it is told to leave."""
         assert self._wire
-        forking.prepare()
-        if (pid := forking.fork()) == 0:
+        fork_safety.prepare()
+        if (pid := fork_safety.fork()) == 0:
             status = 1
             try:
                 processes.on_parents_death(signal.SIGKILL)
@@ -162,7 +164,7 @@ class ForkServer:
     def _serve(
         self, config: pytest.Config, wire: Wire, test_process: IsolatedProcess, hazard: str | None
     ) -> None:
-        forking.prepare()
+        fork_safety.prepare()
         processes.adopt_orphans()
         hazard = hazard or processes.ask_a_fork(self._environments.fork_hazard)
         # Processes that a conftest started serve every test, so they are not leaks.
@@ -171,7 +173,7 @@ class ForkServer:
 
         def fork() -> tuple[int, socket.socket]:
             supervisors_end, process_end = socket.socketpair()
-            if (pid := forking.fork()) == 0:
+            if (pid := fork_safety.fork()) == 0:
                 wire.close()
                 supervisors_end.close()
                 if hazard:

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from pytest_vllm_guard.core.demangling import shorten
+from pytest_vllm_guard.core.symbols import shorten
 from pytest_vllm_guard.isolation.crash_recorder import STACKS_SIGNAL
 from pytest_vllm_guard.isolation.processes import command_of
 from pytest_vllm_guard.isolation.records import read_records

@@ -17,8 +17,8 @@ import pytest
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.isolation import crash_recorder, output, pytest_internals
 from pytest_vllm_guard.isolation.contract import Environments
-from pytest_vllm_guard.isolation.forwarding import Forwarder
 from pytest_vllm_guard.isolation.processes import on_parents_death
+from pytest_vllm_guard.isolation.report_channel import Forwarder
 from pytest_vllm_guard.isolation.wire import WIRE_LOST_STATUS, Message, Wire
 
 _COVERAGE_SECONDS = 1.0

@@ -9,7 +9,7 @@ import struct
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_vllm_guard.core.demangling import readable_names
+from pytest_vllm_guard.core.symbols import readable_names
 from pytest_vllm_guard.isolation.stacks import NativeFrame
 
 _MAPPING = re.compile(r"^(\w+)-(\w+) ..x. (\w+) \S+ \d+ +(.+)$", re.MULTILINE)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from pytest_vllm_guard.core.errors import CheckFailed
+from pytest_vllm_guard.datatypes.errors import CheckFailed
 
 RELATIVE = " of the row's largest value"
 

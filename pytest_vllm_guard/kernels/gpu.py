@@ -6,8 +6,9 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from pytest_vllm_guard.core.errors import CheckFailed, HarnessError, NotChecked
+from pytest_vllm_guard.core.errors import HarnessError
 from pytest_vllm_guard.core.evidence import Check
+from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.simulator.build.compilers import explain_build_failure
 from pytest_vllm_guard.simulator.cuda import execution, log, runtime
@@ -84,7 +85,7 @@ class Gpu:
         """Returns the same bytes where torch is fastest. They are valid while `tensor` lives."""
         if not self.simulated:
             return tensor
-        from pytest_vllm_guard.simulator.ops.shadows import shadow
+        from pytest_vllm_guard.simulator.torch.shadows import shadow
 
         return shadow(tensor)
 
@@ -96,7 +97,7 @@ class Gpu:
     def read(self, tensor: torch.Tensor) -> NDArray[Any]:
         """Returns an integer tensor's contents. On a simulated GPU it is a view, not a copy."""
         if self.simulated and tensor.is_cuda:
-            from pytest_vllm_guard.simulator.ops.shadows import as_array
+            from pytest_vllm_guard.simulator.torch.shadows import as_array
 
             return as_array(tensor)
         contents: NDArray[Any] = tensor.cpu().numpy()

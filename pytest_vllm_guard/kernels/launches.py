@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from pytest_vllm_guard.core.errors import CheckFailed
+from pytest_vllm_guard.datatypes.errors import CheckFailed
 from pytest_vllm_guard.simulator.cuda.log import DeviceLog, Launch
 
 

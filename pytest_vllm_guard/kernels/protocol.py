@@ -1,4 +1,4 @@
-"""Defines what a kernel family provides. kernels/checking.py does the rest, for all of them."""
+"""Defines what a kernel family provides. kernels/checks.py does the rest, for all of them."""
 
 from __future__ import annotations
 

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from pytest_vllm_guard.core.errors import CheckFailed, HarnessError, NotChecked
+from pytest_vllm_guard.core.errors import HarnessError
 from pytest_vllm_guard.core.findings import fail_with, locate
+from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.kernels.protocol import KernelCall, KernelFamily
 from pytest_vllm_guard.simulator.cuda.log import DeviceLog
 

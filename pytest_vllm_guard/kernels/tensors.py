@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from pytest_vllm_guard.core.errors import NotChecked
+from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.kernels.gpu import Gpu
 from pytest_vllm_guard.kernels.seeds import seed_for
 

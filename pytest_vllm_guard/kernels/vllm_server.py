@@ -16,10 +16,10 @@ from vllm import ModelRegistry, envs
 from vllm.distributed import parallel_state
 from vllm.engine.arg_utils import EngineArgs
 
-from pytest_vllm_guard.core.errors import NotChecked
-from pytest_vllm_guard.core.probing import call_with_known, find, require
 from pytest_vllm_guard.core.variables import changed_variables
-from pytest_vllm_guard.simulator.cluster import join_absent_ranks
+from pytest_vllm_guard.datatypes.errors import NotChecked
+from pytest_vllm_guard.seams.signatures import call_with_known, find, require
+from pytest_vllm_guard.simulator.ranks.cluster import join_absent_ranks
 
 BACKEND_UTILS = "vllm.v1.attention.backends.utils"
 _BACKEND_MODULES = ("vllm.v1.attention.backend", BACKEND_UTILS)

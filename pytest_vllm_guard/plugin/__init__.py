@@ -17,24 +17,24 @@ from pytest_vllm_guard.hardware.profiles import GENERATIONS, PROFILES
 from pytest_vllm_guard.isolation import fork_server, identity, reaper
 from pytest_vllm_guard.isolation.contract import Placement
 from pytest_vllm_guard.isolation.supervisor import PLACEMENT, Supervisor
-from pytest_vllm_guard.plugin import engine_fixtures, fixtures, rehearsing
+from pytest_vllm_guard.plugin import engine_fixtures, fixtures, frozen_heap, rehearse_fixture
 from pytest_vllm_guard.plugin.collection import SimulateOnImport, is_simulated_only_to_collect
 from pytest_vllm_guard.plugin.deployment_selection import share_stream
 from pytest_vllm_guard.plugin.engine_fixtures import SETUP
 from pytest_vllm_guard.plugin.environments import GpuEnvironments, kernel_variables
 from pytest_vllm_guard.plugin.fixtures import TARGET, exclusive_gpus
-from pytest_vllm_guard.plugin.observing import Observer
+from pytest_vllm_guard.plugin.observer import Observer
 from pytest_vllm_guard.plugin.options import MODES, add_options
 from pytest_vllm_guard.plugin.outputs import Outputs
 from pytest_vllm_guard.plugin.raised import RaisedErrors
 from pytest_vllm_guard.plugin.recorder import Recorder
-from pytest_vllm_guard.plugin.rehearsing import rehearses
-from pytest_vllm_guard.plugin.resuming import SHELL, deselect_recorded
+from pytest_vllm_guard.plugin.rehearse_fixture import rehearses
+from pytest_vllm_guard.plugin.resume import SHELL, deselect_recorded
 from pytest_vllm_guard.plugin.selection import Selection
 from pytest_vllm_guard.plugin.verdicts import Judge
-from pytest_vllm_guard.simulator.commands import frozen_heap, is_simulating_a_command
 from pytest_vllm_guard.simulator.cuda import execution, log, runtime
 from pytest_vllm_guard.simulator.environment import variables_outside
+from pytest_vllm_guard.simulator.policy import is_simulating_a_command
 
 _FIXTURES = {
     fixtures: (*fixtures.GPU_FIXTURES, "guard_deployment", "seeded_randn", "workspace"),
@@ -48,7 +48,7 @@ _FIXTURES = {
         "server_load",
         "start_server",
     ),
-    rehearsing: ("rehearse",),
+    rehearse_fixture: ("rehearse",),
 }
 _ROLE = pytest.StashKey[dict[str, Any]]()
 _SELECTION = pytest.StashKey[Selection]()
@@ -191,7 +191,7 @@ def pytest_collection_modifyitems(
 ) -> Generator[None]:
     if waiting := config.stash.get(_ON_IMPORT, None):
         waiting.stop()
-    rehearsing.deselect_idle(config, items)
+    rehearse_fixture.deselect_idle(config, items)
     yield
     try:
         _prepare(config, items)

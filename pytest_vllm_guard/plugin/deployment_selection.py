@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 
 from pytest_vllm_guard.core.errors import SetupError
-from pytest_vllm_guard.deployment.description import Deployment
+from pytest_vllm_guard.engine.judgements import Deployment
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 
 
@@ -61,7 +61,8 @@ class Deployments:
         return found
 
     def _resolve(self, gpu: GpuTarget) -> Deployment:
-        from pytest_vllm_guard.deployment import commands, resolving, screening
+        from pytest_vllm_guard.deployment import commands, input_screen
+        from pytest_vllm_guard.engine.start import resolver
         from pytest_vllm_guard.report import check_records
 
         source = self._config.getoption("guard_deployment")
@@ -71,8 +72,8 @@ class Deployments:
             return check_records.recorded_deployment(Path(source), gpu)
         command = commands.from_text(source, self._config.getoption("guard_server"))
         command.trusts_code = self._config.getoption("guard_trust_code")
-        screening.screen(command)
-        return resolving.resolve(command, gpu)
+        input_screen.screen(command)
+        return resolver.resolve(command, gpu)
 
     def for_fork_servers(self) -> dict[str, Any]:
         """Leaves out the long lists, because the result travels in an environment variable."""

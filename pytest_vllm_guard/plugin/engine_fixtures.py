@@ -13,18 +13,19 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_vllm_guard import known_bugs
-from pytest_vllm_guard.core.errors import CheckFailed, HarnessError, NotChecked
+from pytest_vllm_guard.core.errors import HarnessError
 from pytest_vllm_guard.core.findings import Finding
 from pytest_vllm_guard.core.installed import versions
 from pytest_vllm_guard.core.variables import changed_variables
-from pytest_vllm_guard.engine.setups import Driver, EngineSetup
+from pytest_vllm_guard.datatypes.engines import Driver, EngineSetup
+from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.plugin.fixtures import TARGET, uses_fixture_of
 
 if TYPE_CHECKING:
-    from pytest_vllm_guard.engine.injection import Detection
-    from pytest_vllm_guard.engine.load import Load
-    from pytest_vllm_guard.engine.scenario import Scenario
-    from pytest_vllm_guard.engine.server import Server
+    from pytest_vllm_guard.engine.drivers.server import Server
+    from pytest_vllm_guard.engine.workloads.injection import Detection
+    from pytest_vllm_guard.engine.workloads.load import Load
+    from pytest_vllm_guard.engine.workloads.scenario import Scenario
 
 SETUP = pytest.StashKey[EngineSetup]()
 SCENARIO = pytest.StashKey["Scenario"]()
@@ -52,7 +53,7 @@ def extra_seconds(item: pytest.Item) -> float:
 
 def compares_tokens(item: pytest.Item) -> bool:
     if uses_fixture_of(__name__, "server", item):
-        from pytest_vllm_guard.engine.adapters.settings import is_exact
+        from pytest_vllm_guard.engine.drivers.settings import is_exact
 
         is_ours = not item.config.getoption("guard_serve")
         return is_ours and is_exact(item.stash[SETUP], item.stash[TARGET])
@@ -78,7 +79,8 @@ def guard_running() -> Iterator[dict[Any, Server]]:
     servers: dict[Any, Server] = {}
     yield servers
     _stop_all(servers)
-    if starts := sys.modules.get("pytest_vllm_guard.engine.starts"):  # importing it imports vLLM
+    # Importing that module would import vLLM.
+    if starts := sys.modules.get("pytest_vllm_guard.engine.drivers.tiny_engine"):
         starts.stop_free_engines()
 
 
@@ -88,9 +90,9 @@ def _stop_all(servers: dict[Any, Server]) -> None:
 
 
 def _scenario(request: pytest.FixtureRequest) -> Iterator[Scenario]:
-    from pytest_vllm_guard.engine.adapters.settings import engine_variables
-    from pytest_vllm_guard.engine.scenario import Scenario
-    from pytest_vllm_guard.engine.starts import driver_for
+    from pytest_vllm_guard.engine.drivers.settings import engine_variables
+    from pytest_vllm_guard.engine.drivers.tiny_engine import driver_for
+    from pytest_vllm_guard.engine.workloads.scenario import Scenario
 
     setup = _setup_of(request)
     with changed_variables(engine_variables(setup)):  # vLLM reads some at each request
@@ -115,7 +117,7 @@ def async_engine(request: pytest.FixtureRequest, guard_running: object) -> Itera
 @pytest.fixture
 def search_scenarios(request: pytest.FixtureRequest, engine: Scenario) -> Callable[[], None]:
     """Plays generated scenarios, and fails with the smallest that breaks an invariant."""
-    from pytest_vllm_guard.engine.search import Search
+    from pytest_vllm_guard.engine.workloads.search import Search
 
     option, target = request.config.getoption, request.node.stash[TARGET]
 
@@ -138,8 +140,8 @@ def search_scenarios(request: pytest.FixtureRequest, engine: Scenario) -> Callab
 
 
 def _new_server(request: pytest.FixtureRequest, own: str | None, *extra: str) -> Server:
-    from pytest_vllm_guard.engine.adapters import front_end, settings
-    from pytest_vllm_guard.engine.server import Server
+    from pytest_vllm_guard.engine.drivers import front_end, settings
+    from pytest_vllm_guard.engine.drivers.server import Server
 
     setup, target = _setup_of(request), request.node.stash[TARGET]
     if own:
@@ -174,7 +176,7 @@ def server(request: pytest.FixtureRequest, guard_running: dict[Any, Server]) -> 
 
 
 def _check_smoke(server: Server, is_ours: bool) -> None:
-    from pytest_vllm_guard.engine.load import Load
+    from pytest_vllm_guard.engine.workloads.load import Load
 
     try:
         server.await_ready()
@@ -208,7 +210,7 @@ def start_server(
 @pytest.fixture
 def server_load(request: pytest.FixtureRequest, server: Server) -> Load:
     """Sends checked requests to `server`, and watches its progress."""
-    from pytest_vllm_guard.engine.load import Load
+    from pytest_vllm_guard.engine.workloads.load import Load
 
     return Load(server, request.config.getoption("guard_stall"))
 
@@ -216,8 +218,8 @@ def server_load(request: pytest.FixtureRequest, server: Server) -> Load:
 @pytest.fixture
 def inject_fault(request: pytest.FixtureRequest, server: Server) -> Callable[..., Any]:
     """`with inject_fault(title, signal) as detection`: signals a process of the busy server."""
-    from pytest_vllm_guard.engine.injection import inject
-    from pytest_vllm_guard.engine.load import Load
+    from pytest_vllm_guard.engine.workloads.injection import inject
+    from pytest_vllm_guard.engine.workloads.load import Load
 
     @contextlib.contextmanager
     def injecting(

@@ -8,8 +8,9 @@ from typing import Any
 
 import pytest
 
-from pytest_vllm_guard.core.errors import NotChecked, SetupError
-from pytest_vllm_guard.engine.setups import EngineSetup
+from pytest_vllm_guard.core.errors import SetupError
+from pytest_vllm_guard.datatypes.engines import EngineSetup
+from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.plugin import engine_fixtures
 from pytest_vllm_guard.plugin.fixtures import uses_fixture_of
 

@@ -17,21 +17,21 @@ from pytest_vllm_guard import kernels
 from pytest_vllm_guard.core import installed
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.core.findings import message_of, origin_of
-from pytest_vllm_guard.engine.setups import PROCESS_VARIABLES
+from pytest_vllm_guard.datatypes.engines import PROCESS_VARIABLES
 from pytest_vllm_guard.hardware import kernel_repository, memory
 from pytest_vllm_guard.hardware.driver import compatibility_variables
 from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM, GpuTarget
 from pytest_vllm_guard.hardware.machine import Machine
-from pytest_vllm_guard.hardware.sharing import GpuShare
 from pytest_vllm_guard.hardware.toolkit import find_toolkit
 from pytest_vllm_guard.hardware.variables import common_variables, real_variables, real_workspace
+from pytest_vllm_guard.hardware.worker_gpus import GpuShare
 from pytest_vllm_guard.isolation.processes import ask_a_fork
 from pytest_vllm_guard.kernels.registry import family_of
-from pytest_vllm_guard.plugin import building_ahead, gpu_process
+from pytest_vllm_guard.plugin import early_builds, gpu_process
 from pytest_vllm_guard.plugin.collection import is_simulated_only_to_collect
 from pytest_vllm_guard.plugin.engine_fixtures import SETUP
 from pytest_vllm_guard.plugin.fixtures import CASE, DEPLOYMENT, TARGET, exclusive_gpus
-from pytest_vllm_guard.plugin.rehearsing import rehearses
+from pytest_vllm_guard.plugin.rehearse_fixture import rehearses
 from pytest_vllm_guard.simulator import cpu_platform
 from pytest_vllm_guard.simulator.build.executor import build_executor
 from pytest_vllm_guard.simulator.cuda import execution
@@ -40,7 +40,7 @@ from pytest_vllm_guard.simulator.environment import (
     simulated_workspace,
     variables_outside,
 )
-from pytest_vllm_guard.simulator.sources import SOURCE_VARIABLE, finding
+from pytest_vllm_guard.simulator.sources import SOURCE_VARIABLE, csrc_folder
 
 
 class GpuEnvironments:
@@ -136,7 +136,7 @@ class GpuEnvironments:
         if SETUP in item.stash:
             if target == CPU_PLATFORM:
                 with _as_a_head_start():
-                    from pytest_vllm_guard.engine.starts import import_for_cpu_platform
+                    from pytest_vllm_guard.engine.drivers.tiny_engine import import_for_cpu_platform
 
                     import_for_cpu_platform()
             return
@@ -149,13 +149,13 @@ class GpuEnvironments:
                 break
             _import_early(module)
         if target.simulated and not hasattr(item.config, "workerinput"):
-            building_ahead.start(item)
+            early_builds.start(item)
 
     def prepare_branch(self, item: pytest.Item) -> None:
         setup, target = item.stash[SETUP], item.stash[TARGET]
         if setup.is_forked_on(target):
             with _as_a_head_start():
-                from pytest_vllm_guard.engine.starts import driver_for
+                from pytest_vllm_guard.engine.drivers.tiny_engine import driver_for
 
                 driver_for(setup, target)
 
@@ -186,7 +186,7 @@ def _source(config: pytest.Config) -> dict[str, str]:
     given: Path | None = config.getoption("guard_source")
     if given is None and SOURCE_VARIABLE in os.environ:  # `simulate` has chosen
         return {}
-    csrc = finding.find_csrc(given and config.invocation_params.dir / given)
+    csrc = csrc_folder.find_csrc(given and config.invocation_params.dir / given)
     return {SOURCE_VARIABLE: str(csrc or "")}
 
 

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_vllm_guard.core.demangling import kernel_names
-from pytest_vllm_guard.deployment.description import Deployment
+from pytest_vllm_guard.core.symbols import kernel_names
+from pytest_vllm_guard.datatypes.cases import DEFAULT_WORKSPACE_MIB
+from pytest_vllm_guard.engine.judgements import Deployment
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.isolation import pytest_internals
-from pytest_vllm_guard.kernels.attention.case import DEFAULT_WORKSPACE_MIB
 from pytest_vllm_guard.kernels.protocol import KernelCase
 from pytest_vllm_guard.simulator.cuda import execution
 
@@ -115,13 +115,13 @@ def work_budget(config: pytest.Config, tier: str | None = None) -> float:
 
 
 def _checker(request: pytest.FixtureRequest) -> Callable[[KernelCase], None]:
-    from pytest_vllm_guard.kernels import checking
+    from pytest_vllm_guard.kernels import checks
 
     gpu, budget = _gpu_of(request), work_budget(request.config)
 
     def check(case: KernelCase) -> None:
         __tracebackhide__ = True
-        share = checking.check_kernel(case, gpu, budget)
+        share = checks.check_kernel(case, gpu, budget)
         if share is not None:
             request.node.user_properties.append(("guard_tolerance_used", round(share, 3)))
         if DEPLOYMENT in request.node.stash and gpu.launched:

@@ -10,13 +10,15 @@ from collections.abc import Generator, Iterator
 
 import pytest
 
-from pytest_vllm_guard.core.errors import CheckFailed, HarnessError, NotChecked
+from pytest_vllm_guard.core.errors import HarnessError
+from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.isolation.attachments import FINDING
 from pytest_vllm_guard.isolation.contract import RETIRES_ITS_PROCESS
 from pytest_vllm_guard.plugin.fixtures import CASE, TARGET, gpu_of, work_budget
-from pytest_vllm_guard.plugin.lacking import what_cut_it_short, what_was_lacking
-from pytest_vllm_guard.simulator.commands import budget, is_simulating_a_command
+from pytest_vllm_guard.plugin.missing_resources import what_cut_it_short, what_was_lacking
+from pytest_vllm_guard.simulator import budget
 from pytest_vllm_guard.simulator.cuda import runtime
+from pytest_vllm_guard.simulator.policy import is_simulating_a_command
 
 _CUT_SHORT = pytest.StashKey[bool]()
 

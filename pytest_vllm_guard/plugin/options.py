@@ -10,7 +10,7 @@ import pytest
 
 from pytest_vllm_guard.core import numbers
 from pytest_vllm_guard.hardware.targets import GPU_OPTION
-from pytest_vllm_guard.simulator.sources import finding
+from pytest_vllm_guard.simulator.sources import csrc_folder
 
 MODES = ("fresh", "reuse")
 
@@ -37,7 +37,7 @@ def add_options(parser: pytest.Parser) -> None:
         help="with no GPU, execute the kernels of cases up to so many billion multiplications "
         "(default: 1, or 20 in the full tier; 0 for none)",
     )
-    add("--guard-source", type=Path, metavar="PATH", help=finding.HELP)
+    add("--guard-source", type=Path, metavar="PATH", help=csrc_folder.HELP)
     add(
         "--guard-known",
         choices=("auto", "fail"),

@@ -15,12 +15,12 @@ from pytest_vllm_guard.core.findings import Leak
 from pytest_vllm_guard.core.secrets import remember_secrets
 from pytest_vllm_guard.core.text import fit_to_show
 from pytest_vllm_guard.isolation.attachments import FINDING, LEAKS
-from pytest_vllm_guard.plugin import resuming
+from pytest_vllm_guard.plugin import resume
 from pytest_vllm_guard.plugin.checkpoints import Checkpoints
 from pytest_vllm_guard.plugin.fixtures import TARGET
-from pytest_vllm_guard.plugin.observing import OBSERVATION
+from pytest_vllm_guard.plugin.observer import OBSERVATION
 from pytest_vllm_guard.plugin.outputs import Outputs
-from pytest_vllm_guard.plugin.redacting import redact
+from pytest_vllm_guard.plugin.redaction import redact
 from pytest_vllm_guard.plugin.rerun import rerun_command
 from pytest_vllm_guard.plugin.tally import Tally, outcome_of
 from pytest_vllm_guard.plugin.verdicts import VERDICT, CaseVerdict
@@ -45,11 +45,11 @@ class Recorder:
         is_resumed = config.getoption("guard_resume")
         if not config.getoption("help", False):
             self._outputs.clear(keeps_record=is_resumed)
-        self._earlier = earlier = resuming.record_to_resume(config) if is_resumed else None
-        self._inputs = resuming.inputs_of(config) if self._outputs.record else {}
+        self._earlier = earlier = resume.record_to_resume(config) if is_resumed else None
+        self._inputs = resume.inputs_of(config) if self._outputs.record else {}
         if earlier:
-            resuming.refuse_other_options(earlier, config)
-            resuming.refuse_other_inputs(earlier, self._inputs, config)
+            resume.refuse_other_options(earlier, config)
+            resume.refuse_other_inputs(earlier, self._inputs, config)
             self._inputs |= (earlier.inputs or {}) if earlier.results else {}
         self._files = {each.id.partition("::")[0] for each in earlier.results} if earlier else set()
         self._results = {each.id: each for each in earlier.results} if earlier else {}
@@ -79,7 +79,7 @@ class Recorder:
         record = self._earlier or RunRecord.begin(arguments, tier, self._started)
         record.complete, record.exit_status = False, None
         record.min_checked = config.getoption("guard_min_checked") or record.min_checked
-        record.options = resuming.deciding_options(config, arguments)
+        record.options = resume.deciding_options(config, arguments)
         record.inputs, record.keywords = self._inputs, config.getoption("keyword") or None
         return record
 
@@ -124,7 +124,7 @@ class Recorder:
                 self._take_verdict(verdict)
             if self._outputs.record and (file := name.partition("::")[0]) not in self._files:
                 self._files.add(file)
-                self._inputs |= resuming.inputs_of_test(self._config, file)
+                self._inputs |= resume.inputs_of_test(self._config, file)
             if name not in self._tallies:
                 self._tallies[name] = Tally(name, functools.partial(rerun_command, self._config))
             tally = self._tallies[name]

@@ -11,16 +11,17 @@ from typing import Any
 
 import pytest
 
-from pytest_vllm_guard.core.errors import NotChecked, SetupError
-from pytest_vllm_guard.deployment.description import Deployment
-from pytest_vllm_guard.engine.setups import EngineSetup
+from pytest_vllm_guard.core.errors import SetupError
+from pytest_vllm_guard.datatypes.engines import EngineSetup
+from pytest_vllm_guard.datatypes.errors import NotChecked
+from pytest_vllm_guard.engine.judgements import Deployment
 from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM, GpuTarget
 from pytest_vllm_guard.hardware.machine import Machine, inspect_machine
 from pytest_vllm_guard.hardware.profiles import GENERATIONS, HARDWARE_MARKERS, PROFILES
 from pytest_vllm_guard.hardware.targets import Targets, choose_targets
 from pytest_vllm_guard.kernels.protocol import KernelCase
 from pytest_vllm_guard.known_bugs import catalogue
-from pytest_vllm_guard.plugin import fixtures, rehearsing
+from pytest_vllm_guard.plugin import fixtures, rehearse_fixture
 from pytest_vllm_guard.plugin.deployment_selection import Deployments
 from pytest_vllm_guard.plugin.engine_fixtures import SETUP
 from pytest_vllm_guard.plugin.engine_selection import engine_fixture_of, setups_for
@@ -31,7 +32,7 @@ from pytest_vllm_guard.plugin.fixtures import (
     exclusive_gpus,
     uses_fixture_of,
 )
-from pytest_vllm_guard.simulator.commands import is_simulating_a_command
+from pytest_vllm_guard.simulator.policy import is_simulating_a_command
 
 _TARGET_PARAMETER = "guard_target"
 _SETUP_PARAMETER = "guard_setup"
@@ -155,7 +156,7 @@ class Selection:
                 "use the other GPU and engine fixtures in another test"
             )
         try:
-            if not rehearsing.prepare(item):
+            if not rehearse_fixture.prepare(item):
                 return
         except SetupError as error:
             self._misuse = error
@@ -186,7 +187,7 @@ class Selection:
             self._misuse = SetupError(f"{item.nodeid}: multi_gpu's count must be a whole number")
             return
         item.stash[TARGET] = target
-        if rehearsing.rehearses(item):
+        if rehearse_fixture.rehearses(item):
             self._assign_rehearsal(item, target)
         elif _wants_deployment(item):
             item.stash[DEPLOYMENT] = self._deployment(target)
@@ -267,7 +268,9 @@ def _hardware_marks(node: pytest.Item) -> set[str]:
 def _wants_gpu(node: pytest.Item) -> bool:
     if any(mark.name in _GPU_MARKERS for mark in node.iter_markers()):
         return True
-    return bool(engine_fixture_of(node)) or _uses_gpu_fixture(node) or rehearsing.rehearses(node)
+    return (
+        bool(engine_fixture_of(node)) or _uses_gpu_fixture(node) or rehearse_fixture.rehearses(node)
+    )
 
 
 def _uses_gpu_fixture(node: pytest.Item) -> bool:

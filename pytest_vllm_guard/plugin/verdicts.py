@@ -12,9 +12,9 @@ from pytest_vllm_guard import known_bugs
 from pytest_vllm_guard.core.evidence import Check, Evidence, Outputs, Place, evidence_for
 from pytest_vllm_guard.core.findings import Finding
 from pytest_vllm_guard.core.installed import versions
-from pytest_vllm_guard.deployment import settling
-from pytest_vllm_guard.deployment.description import Deployment
-from pytest_vllm_guard.deployment.manifest import Rehearsal
+from pytest_vllm_guard.engine.judgements import Deployment
+from pytest_vllm_guard.engine.manifest import Rehearsal
+from pytest_vllm_guard.engine.start import settlement
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.isolation.attachments import FINDING, Attachment
 from pytest_vllm_guard.kernels.registry import facts_of
@@ -23,8 +23,8 @@ from pytest_vllm_guard.plugin import foreign_tests
 from pytest_vllm_guard.plugin.causes import lead_with_cause
 from pytest_vllm_guard.plugin.engine_fixtures import SETUP, compares_tokens
 from pytest_vllm_guard.plugin.fixtures import CASE, DEPLOYMENT, TARGET
-from pytest_vllm_guard.plugin.observing import OBSERVATION, Observation
-from pytest_vllm_guard.plugin.rehearsing import rehearses
+from pytest_vllm_guard.plugin.observer import OBSERVATION, Observation
+from pytest_vllm_guard.plugin.rehearse_fixture import rehearses
 
 
 @dataclass
@@ -144,7 +144,7 @@ class Judge:
             self._described.add(target.gpu_class)  # under xdist, only a worker has resolved it
             verdict.deployment = item.stash[DEPLOYMENT]
         if seen.rehearsal and DEPLOYMENT in item.stash:
-            verdict.deployment = settling.settle(item.stash[DEPLOYMENT], seen.rehearsal)
+            verdict.deployment = settlement.settle(item.stash[DEPLOYMENT], seen.rehearsal)
         else:
             verdict.rehearsal = seen.rehearsal
         if report.failed:

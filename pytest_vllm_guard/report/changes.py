@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from pytest_vllm_guard.core.findings import without_numbers
-from pytest_vllm_guard.deployment.description import Deployment
-from pytest_vllm_guard.deployment.manifest import Rehearsal
+from pytest_vllm_guard.engine.judgements import Deployment
+from pytest_vllm_guard.engine.manifest import Rehearsal
 from pytest_vllm_guard.report import manifests
 from pytest_vllm_guard.report.record import RunRecord
 from pytest_vllm_guard.report.verdict import ABSENT, PRESENT, Changes

@@ -9,7 +9,7 @@ from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.core.evidence import evidence_for
 from pytest_vllm_guard.core.findings import Finding
 from pytest_vllm_guard.core.installed import versions
-from pytest_vllm_guard.deployment.description import Deployment, Judgement
+from pytest_vllm_guard.engine.judgements import Deployment, Judgement
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.report.commands import in_this_python
 from pytest_vllm_guard.report.record import CHECK_PREFIX, Result, RunRecord

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from pytest_vllm_guard.core.evidence import falls_short
-from pytest_vllm_guard.deployment.description import MISSING
+from pytest_vllm_guard.engine.judgements import MISSING
 from pytest_vllm_guard.report import green, lost_checks
 from pytest_vllm_guard.report.changes import changes_between
 from pytest_vllm_guard.report.decision import decide
 from pytest_vllm_guard.report.failures import fails_as_before, is_broken
 from pytest_vllm_guard.report.green import cases
-from pytest_vllm_guard.report.measured import judging
+from pytest_vllm_guard.report.measured import verdicts
 from pytest_vllm_guard.report.measured.results import passed
 from pytest_vllm_guard.report.reach import Reach
 from pytest_vllm_guard.report.record import (
@@ -47,9 +47,9 @@ _TONES = {
 _GIVEN = tuple(CHECK_PREFIX + start for start in ("-", "VLLM_", MISSING))
 
 
-def compare(old: RunRecord, new: RunRecord, limits: judging.Limits | None = None) -> Verdict:
+def compare(old: RunRecord, new: RunRecord, limits: verdicts.Limits | None = None) -> Verdict:
     """If the new run rehearsed a deployment, only the cases that it reaches are judged."""
-    measured = judging.judge(old.measurement, new.measurement, limits or judging.Limits())
+    measured = verdicts.judge(old.measurement, new.measurement, limits or verdicts.Limits())
     standard = [passed(each.id.removeprefix(MEASURE_PREFIX)) for each in measured.results]
     old = replace(old, results=old.results + standard)
     new = replace(new, results=new.results + measured.results)

@@ -9,9 +9,9 @@ from dataclasses import replace
 from typing import Any
 
 from pytest_vllm_guard.core.evidence import KINDS
-from pytest_vllm_guard.deployment.description import Deployment, LayerKind
-from pytest_vllm_guard.deployment.manifest import KernelUse, Rehearsal
-from pytest_vllm_guard.kernels.attention.case import VLLM_BACKENDS
+from pytest_vllm_guard.datatypes.cases import VLLM_BACKENDS
+from pytest_vllm_guard.engine.judgements import Deployment, LayerKind
+from pytest_vllm_guard.engine.manifest import KernelUse, Rehearsal
 from pytest_vllm_guard.report.green import cases
 from pytest_vllm_guard.report.record import MEASURE_PREFIX, Result, RunRecord
 from pytest_vllm_guard.report.verdict import Closer, Part

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pytest_vllm_guard.deployment.description import Deployment
-from pytest_vllm_guard.deployment.manifest import Rehearsal
+from pytest_vllm_guard.engine.judgements import Deployment
+from pytest_vllm_guard.engine.manifest import Rehearsal
 from pytest_vllm_guard.report import manifests
 from pytest_vllm_guard.report.changes import (
     DEFAULTS,
@@ -17,7 +17,7 @@ from pytest_vllm_guard.report.changes import (
     differences,
     texts_only_in,
 )
-from pytest_vllm_guard.report.measured.judging import SPEED
+from pytest_vllm_guard.report.measured.verdicts import SPEED
 from pytest_vllm_guard.report.record import RunRecord
 from pytest_vllm_guard.report.verdict import ABSENT, PRESENT, Changes
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from pytest_vllm_guard.deployment.description import Deployment, MemoryEstimate
+from pytest_vllm_guard.engine.judgements import Deployment, MemoryEstimate
 
 _LEFT = "left for the KV cache"
 _LONGEST = "largest max_model_len that fits"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pytest_vllm_guard.core.evidence import KINDS
-from pytest_vllm_guard.kernels.attention.case import UNPAGED_APIS, VLLM_BACKENDS
+from pytest_vllm_guard.datatypes.cases import UNPAGED_APIS, VLLM_BACKENDS
 from pytest_vllm_guard.report.record import Result, RunRecord
 
 LENGTHS = {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from pytest_vllm_guard.deployment.manifest import Rehearsal
+from pytest_vllm_guard.engine.manifest import Rehearsal
 from pytest_vllm_guard.report.record import RunRecord
 
 # These audit one attention backend, so a stack that chooses another has no use for them.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from pytest_vllm_guard.deployment.manifest import KernelUse, Rehearsal
+from pytest_vllm_guard.engine.manifest import KernelUse, Rehearsal
 from pytest_vllm_guard.report.record import RunRecord
 
 GAPS = "Gaps"

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from pytest_vllm_guard import known_bugs
-from pytest_vllm_guard.deployment.description import Deployment
-from pytest_vllm_guard.kernels.attention.case import VLLM_BACKENDS
+from pytest_vllm_guard.datatypes.cases import VLLM_BACKENDS
+from pytest_vllm_guard.engine.judgements import Deployment
 from pytest_vllm_guard.kernels.mla.case import FLASHINFER_BACKENDS
 from pytest_vllm_guard.report.record import Result, RunRecord
 

@@ -17,8 +17,8 @@ from pytest_vllm_guard.core.findings import Finding, Leak
 from pytest_vllm_guard.core.installed import versions
 from pytest_vllm_guard.core.outputs import RECORD, Output, is_stream
 from pytest_vllm_guard.core.secrets import hide_secrets
-from pytest_vllm_guard.deployment.description import Deployment
-from pytest_vllm_guard.deployment.manifest import Rehearsal
+from pytest_vllm_guard.engine.judgements import Deployment
+from pytest_vllm_guard.engine.manifest import Rehearsal
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.known_bugs.bug import is_rehearsal
 from pytest_vllm_guard.live.measurement import Measurement

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from pytest_vllm_guard import known_bugs
 from pytest_vllm_guard.core.evidence import evidence_for
-from pytest_vllm_guard.deployment import settling
-from pytest_vllm_guard.deployment.description import Deployment
-from pytest_vllm_guard.deployment.manifest import Rehearsal
+from pytest_vllm_guard.engine.judgements import Deployment
+from pytest_vllm_guard.engine.manifest import Rehearsal
+from pytest_vllm_guard.engine.start import settlement
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.report.check_records import record_of, rerun_of
 from pytest_vllm_guard.report.record import (
@@ -33,7 +33,9 @@ def record_of_rehearsal(
         evidence = evidence_for(gpu.place, "not compared").name
         passed = replace(unchecked, outcome="passed", evidence=evidence, ran_on=gpu.place)
         passed.checks = rehearsal.checks
-        settled = {each.subject for each in deployment.judgements if each.text == settling.SETTLED}
+        settled = {
+            each.subject for each in deployment.judgements if each.text == settlement.SETTLED
+        }
         for result in record.results:
             if result.id.removeprefix(CHECK_PREFIX) in settled:
                 result.evidence = evidence
@@ -47,7 +49,7 @@ def record_of_rehearsal(
         elif not rehearsal.failure:
             record.results.append(passed)
     else:
-        reason = f"Nothing was rehearsed, as {settling.obstacle(deployment)}."
+        reason = f"Nothing was rehearsed, as {settlement.obstacle(deployment)}."
         record.results.append(replace(unchecked, reason=reason))
     record.selected = len(record.results)
     record.exit_status = int(judge_run(record).status)
@@ -55,7 +57,7 @@ def record_of_rehearsal(
 
 
 def _passed_stages(rehearsal: Rehearsal, passed: Result) -> Iterator[Result]:
-    for name in settling.passed_stages(rehearsal):
+    for name in settlement.passed_stages(rehearsal):
         yield replace(passed, id=REHEARSAL_PREFIX + name, seconds=_seconds_in(name, rehearsal))
 
 
@@ -68,7 +70,7 @@ def _explained(failed: Result, deployment: Deployment, gpu: GpuTarget, record: R
     assert deployment.rehearsal
     failure = deployment.rehearsal.failure
     assert failure
-    facts = settling.facts_of(deployment)
+    facts = settlement.facts_of(deployment)
     bug = known_bugs.identify(facts, gpu, failure.finding, record.stack)
     if bug:
         advice = bug.advice(record.stack)

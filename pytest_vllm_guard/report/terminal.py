@@ -10,8 +10,8 @@ from pytest_vllm_guard.report import manifests, screen
 from pytest_vllm_guard.report.changes import SETTINGS, VERSIONS
 from pytest_vllm_guard.report.failures import what_happened
 from pytest_vllm_guard.report.green import cases
-from pytest_vllm_guard.report.measured.judging import SPEED
 from pytest_vllm_guard.report.measured.speed import figures_of
+from pytest_vllm_guard.report.measured.verdicts import SPEED
 from pytest_vllm_guard.report.record import REHEARSAL_PREFIX, RunRecord
 from pytest_vllm_guard.report.verdict import (
     ABSENT,

@@ -9,45 +9,46 @@ import sys
 
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.hardware.gpus import SIMULATED_CLASS_VARIABLE, GpuTarget
-from pytest_vllm_guard.simulator.commands import is_simulating_a_command
+from pytest_vllm_guard.simulator.policy import is_simulating_a_command
 
-_PARTS_IN_TORCH = ("ops.allocator:install", "ops.aten:install", "sources.compiling:install")
+_PARTS_IN_TORCH = ("torch.allocator:install", "torch.aten:install", "sources.kernel_builds:install")
 # Each part of the simulator is installed when the library that it concerns has been imported.
 _PARTS = {
-    "torch": (*_PARTS_IN_TORCH, "ops.cache_write:install"),
-    "cutlass.cute": ("cute_dsl:install",),
-    "flashinfer.jit.env": ("flashinfer_paths:install",),
+    "torch": (*_PARTS_IN_TORCH, "libraries.cache_write:install"),
+    "cutlass.cute": ("libraries.cute_dsl:install",),
+    "flashinfer.jit.env": ("libraries.flashinfer_paths:install",),
     "triton": ("triton.launches:install",),
 }
 # A command's own tests may be of the cache write itself, so torch does not stand in for that.
 _PARTS_OF_A_COMMAND = {
     **_PARTS,
-    "torch": (*_PARTS_IN_TORCH, "commands.torch_work:install"),
-    "flashinfer.jit.core": ("commands.flashinfer_builds:install",),
+    "torch": (*_PARTS_IN_TORCH, "torch.torch_work:install"),
+    "flashinfer.jit.core": ("libraries.flashinfer_builds:install",),
 }
 _PARTS_OF_A_REHEARSAL = {
     "torch": tuple(
-        f"rehearsal.{name}:install" for name in ("allowance", "handles", "operations", "ranks")
+        f"{name}:install"
+        for name in ("torch.allowance", "cuda.handles", "torch.operations", "ranks.collectives")
     ),
     "torch._inductor.runtime.triton_heuristics": ("triton.autotuner:install_in_inductor",),
-    "torch.distributed._symmetric_memory": ("rehearsal.peers:install_in_torch",),
-    "cuda.bindings.runtime": ("rehearsal.peers:install_in_cuda_python",),
-    "cudnn": ("rehearsal.unbuilt:install_in_cudnn",),
-    "cutlass.cute": ("rehearsal.unbuilt:install_in_cute_dsl",),
-    "flashinfer": ("rehearsal.unbuilt:install_in_flashinfer",),
-    "flashinfer.comm.trtllm_ar": ("rehearsal.peers:install_in_flashinfer",),
-    "flashinfer.comm.trtllm_mnnvl_ar": ("rehearsal.peers:install_in_flashinfer",),
-    "flashinfer.jit.env": ("flashinfer_paths:install",),
-    "tilelang.jit": ("rehearsal.unbuilt:install_in_tilelang",),
-    "triton": ("rehearsal.triton_kernels:install",),
+    "torch.distributed._symmetric_memory": ("ranks.peers:install_in_torch",),
+    "cuda.bindings.runtime": ("ranks.peers:install_in_cuda_python",),
+    "cudnn": ("libraries.unbuilt:install_in_cudnn",),
+    "cutlass.cute": ("libraries.unbuilt:install_in_cute_dsl",),
+    "flashinfer": ("libraries.unbuilt:install_in_flashinfer",),
+    "flashinfer.comm.trtllm_ar": ("ranks.peers:install_in_flashinfer",),
+    "flashinfer.comm.trtllm_mnnvl_ar": ("ranks.peers:install_in_flashinfer",),
+    "flashinfer.jit.env": ("libraries.flashinfer_paths:install",),
+    "tilelang.jit": ("libraries.unbuilt:install_in_tilelang",),
+    "triton": ("triton.triton_kernels:install",),
     "vllm.distributed.device_communicators.shm_broadcast": (
-        "rehearsal.ranks:install_in_vllms_queues",
+        "ranks.collectives:install_in_vllms_queues",
     ),
-    "vllm.distributed.utils": ("rehearsal.ranks:install_in_vllms_sums",),
-    "vllm.forward_context": ("rehearsal.effort:install_in_forward_context",),
+    "vllm.distributed.utils": ("ranks.collectives:install_in_vllms_sums",),
+    "vllm.forward_context": ("torch.effort:install_in_forward_context",),
     "vllm.v1.worker.gpu_worker": (
-        "rehearsal.effort:install_in_worker",
-        "rehearsal.host_tensors:install_in_worker",
+        "torch.effort:install_in_worker",
+        "torch.host_tensors:install_in_worker",
     ),
 }
 REHEARSAL_VARIABLE = "GUARD_SIMULATED_REHEARSAL"  # as in cuda/native/profile.h

@@ -9,15 +9,15 @@ from dataclasses import dataclass, field
 
 from pytest_vllm_guard import known_bugs
 from pytest_vllm_guard.core.errors import Status
-from pytest_vllm_guard.triage import rehearsing, signs
+from pytest_vllm_guard.triage import rehearsal_command, signs
+from pytest_vllm_guard.triage.crashes import Crash, crashes_of
 from pytest_vllm_guard.triage.families import FAMILIES, advice_on_an_exception
 from pytest_vllm_guard.triage.faults import Fault, Weight, fault_at
-from pytest_vllm_guard.triage.joining import Crash, crashes_of
 from pytest_vllm_guard.triage.kernel_log import KernelLog
 from pytest_vllm_guard.triage.lines import Line
 from pytest_vllm_guard.triage.lives import Life
 from pytest_vllm_guard.triage.pods import Pods
-from pytest_vllm_guard.triage.scanning import scan
+from pytest_vllm_guard.triage.scanner import scan
 from pytest_vllm_guard.triage.sources import CutArchive
 from pytest_vllm_guard.triage.tracebacks import Raised
 
@@ -74,7 +74,12 @@ class Diagnosis:
             steps, is_rehearsed = advice_on_an_exception(is_starting, self.version), is_starting
         elif self.family == "cuda_oom":  # a rehearsal has the GPU to itself
             is_rehearsed = is_starting and "Free memory" not in line
-        if is_rehearsed and life and life.launch and (step := rehearsing.step_for(life.launch)):
+        if (
+            is_rehearsed
+            and life
+            and life.launch
+            and (step := rehearsal_command.step_for(life.launch))
+        ):
             steps.append(step)
         return steps
 

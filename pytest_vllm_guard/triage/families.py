@@ -13,7 +13,7 @@ from packaging.version import Version
 from pytest_vllm_guard.core.toml import read_toml
 from pytest_vllm_guard.triage import stacks
 from pytest_vllm_guard.triage.faults import Weight
-from pytest_vllm_guard.triage.scanning import any_of
+from pytest_vllm_guard.triage.scanner import any_of
 from pytest_vllm_guard.triage.tracebacks import Raised
 
 Step = str | dict[str, str]

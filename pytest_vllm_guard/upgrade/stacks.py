@@ -20,7 +20,7 @@ from pytest_vllm_guard.core.cache import build_once, fingerprint
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.core.suites import PACKAGE, SUITES, suites_root
 from pytest_vllm_guard.hardware.gpus import GpuTarget
-from pytest_vllm_guard.upgrade import installing
+from pytest_vllm_guard.upgrade import installer
 
 _DISTRIBUTION = "pytest-vllm-guard"
 _VERSION = re.compile(r"v?(\d+\.\d+(?:\.\d+)*(?:rc\d+|\.post\d+)?)")
@@ -76,7 +76,7 @@ def parse(option: str, text: str) -> str | Path:
 
 
 def prepare(source: str | Path, gpu: GpuTarget, say: Callable[[str], None]) -> Stack:
-    python = source if isinstance(source, Path) else installing.install(source, gpu, say)
+    python = source if isinstance(source, Path) else installer.install(source, gpu, say)
     python_version, installed = _describe(python)
     if "vllm" not in installed:
         raise SetupError(f"{python} has no vLLM; install it there, or give a version in its place")
@@ -126,7 +126,7 @@ def _overlay(python: Path, python_version: str, installed: dict[str, str]) -> Pa
                 "".join(f"{name}=={installed[name]}\n" for name in installed.keys() - replaced)
             )
             names = (f"{each.name}{each.specifier}" for each in missing)
-            installing.uv(
+            installer.uv(
                 "pip",
                 "install",
                 "--python",
@@ -142,7 +142,7 @@ def _overlay(python: Path, python_version: str, installed: dict[str, str]) -> Pa
     contents = [(name, source.read_bytes()) for name, source in files.items()]
     key = fingerprint(python, python_version, sorted(installed.items()), ours.requires, contents)
     overlay = build_once(f"overlays/{key}", build)
-    installing.delete_unreadable_bytecode(python, overlay)  # it is written after the build
+    installer.delete_unreadable_bytecode(python, overlay)  # it is written after the build
     return overlay
 
 

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from pytest_vllm_guard.core.demangling import shorten
+from pytest_vllm_guard.core.symbols import shorten
 from pytest_vllm_guard.isolation.deaths import explain_signal
 from pytest_vllm_guard.isolation.records import Delivery
 from tests.support.helpers import MODES

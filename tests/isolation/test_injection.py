@@ -4,8 +4,8 @@ import pytest
 
 FAST_SERVER = """
     import signal, subprocess, psutil
-    from pytest_vllm_guard.engine.injection import inject
-    from pytest_vllm_guard.engine.load import Load
+    from pytest_vllm_guard.engine.workloads.injection import inject
+    from pytest_vllm_guard.engine.workloads.load import Load
     from pytest_vllm_guard.live.client import RequestFailed
     from pytest_vllm_guard.live.metrics import Metrics
 

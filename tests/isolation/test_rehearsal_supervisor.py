@@ -11,9 +11,9 @@ import pytest
 
 from pytest_vllm_guard.core.errors import HARNESS_EXIT_STATUS
 from pytest_vllm_guard.deployment.description import ServeCommand
-from pytest_vllm_guard.deployment.starting import Start
+from pytest_vllm_guard.engine import supervisor
+from pytest_vllm_guard.engine.start.launch import Start
 from pytest_vllm_guard.hardware.gpus import GpuTarget
-from pytest_vllm_guard.rehearsal import supervising
 from tests.support.helpers import is_gone, wait_until
 
 ENGINE = """
@@ -58,7 +58,7 @@ def engine(faults, write, tmp_path, monkeypatch):
 def supervise(engine):
     def run(body, timeout=30):
         run.said = []
-        return supervising.supervise(engine(body), b"the request", run.said.append, False, timeout)
+        return supervisor.supervise(engine(body), b"the request", run.said.append, False, timeout)
 
     return run
 
@@ -127,8 +127,8 @@ def test_steps_output_and_compilers_are_no_hang(supervise, life):
 
 
 def test_a_long_stage_shows_progress_and_an_endless_compiler_is_a_gap(supervise, monkeypatch):
-    monkeypatch.setattr(supervising, "_PROGRESS_SECONDS", 0.5)
-    monkeypatch.setattr(supervising, "_LONGEST_COMPILATION", 1)
+    monkeypatch.setattr(supervisor, "_PROGRESS_SECONDS", 0.5)
+    monkeypatch.setattr(supervisor, "_LONGEST_COMPILATION", 1)
     found = supervise("""
         begin("warm-up")
         subprocess.run([shutil.copy(shutil.which("sleep"), "./ptxas"), "60"])
@@ -174,9 +174,9 @@ def test_no_process_and_no_scratch_file_outlives_it(engine, tmp_path, number):
         note(os.getpid(), int(daemon))
         time.sleep({60 if number else 0})
     """)
-    source = f"""if True:
+    source = """if True:
         import os, signal
-        from {supervising.__name__} import Start, supervise
+        from pytest_vllm_guard.engine.supervisor import Start, supervise
         signal.signal(signal.SIGINT, signal.default_int_handler)
         supervise(Start("engine", dict(os.environ, PYTHONPATH="."), None), b"", print, False, 60)
     """
@@ -193,6 +193,6 @@ def test_the_engine_gets_the_commands_allocator_and_nothing_that_runs_its_code(m
     given = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True", "VLLM_X": "1"}
     command = ServeCommand(["m"], ".", given | {"LD_AUDIT": "theirs.so", "VLLM_GUARD_X": "1"})
     gpu = GpuTarget("h100", "NVIDIA H100", (9, 0), 81559, simulated=False)
-    variables = supervising.start_of(command, gpu).variables
+    variables = supervisor.start_of(command, gpu).variables
     assert given.items() <= variables.items()
     assert not variables.keys() & {"PYTORCH_ALLOC_CONF", "LD_AUDIT", "VLLM_GUARD_X"}

@@ -4,13 +4,13 @@ import json
 
 import pytest
 
-from ci.maintain.running import CHECKOUT
+from ci.maintain.suite_runs import CHECKOUT
 
 CONFTEST = """
     import os
-    from pytest_vllm_guard.deployment import resolving
-    from pytest_vllm_guard.deployment.description import Deployment, Judgement
-    from pytest_vllm_guard.rehearsal import supervising
+    from pytest_vllm_guard.engine.start import resolver
+    from pytest_vllm_guard.engine.judgements import Deployment, Judgement
+    from pytest_vllm_guard.engine import supervisor
 
     def resolve(command, gpu):
         found = [Judgement("configuration", "passed"), Judgement("memory", "failed", "a guess")]
@@ -18,8 +18,8 @@ CONFTEST = """
         settings = {"cascade_attention": True}
         return Deployment(str(command), gpu.gpu_class, found, settings=settings, metrics=["kept"])
 
-    resolving.resolve = resolve
-    supervising.start_of = lambda *_: supervising.Start("engine", dict(os.environ), None)
+    resolver.resolve = resolve
+    supervisor.start_of = lambda *_: supervisor.Start("engine", dict(os.environ), None)
 """
 ENGINE = """
     import json, sys

@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 import pytest
 import uv
 
-from ci.maintain.running import CHECKOUT, python_of
+from ci.maintain.suite_runs import CHECKOUT, python_of
 from tests.support.helpers import NEWEST
 
 UV = uv.find_uv_bin()

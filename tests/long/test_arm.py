@@ -12,7 +12,7 @@ import subprocess
 
 import pytest
 
-from ci.maintain.running import CHECKOUT
+from ci.maintain.suite_runs import CHECKOUT
 from pytest_vllm_guard.core.variables import changed_variables
 from pytest_vllm_guard.hardware.toolkit import find_toolkit
 from pytest_vllm_guard.isolation.crash_recorder import CrashRecorder

@@ -78,12 +78,12 @@ def test_the_audit_sees_queries_divided_wrongly_with_no_kernel_run(run_suite, al
 
 WHAT_THE_KERNELS_GET = """
 import pytest
-from pytest_vllm_guard.kernels.attention.case import AttentionCase
+from pytest_vllm_guard.datatypes.cases import AttentionCase
 
 @pytest.mark.b200
 def test_it(gpu, record_property):
     from pytest_vllm_guard.kernels.attention.vllm_step import build_step
-    from pytest_vllm_guard.kernels.checking import prepare
+    from pytest_vllm_guard.kernels.checks import prepare
 
     drafts = AttentionCase("vllm", "default", (4, 4), (40, 300), drafts=3)
     record_property("decodes", build_step(drafts, gpu).metadata.num_decodes)

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from ci.maintain.running import CHECKOUT, python_of
+from ci.maintain.suite_runs import CHECKOUT, python_of
 from tests.support.helpers import MIDDLE, MODELS, OLD, model_like
 
 MOE = MODELS / "moe"

@@ -6,9 +6,9 @@ import textwrap
 
 import pytest
 
-from ci.maintain.running import CHECKOUT, python_of
+from ci.maintain.suite_runs import CHECKOUT, python_of
+from pytest_vllm_guard.datatypes.engines import EngineSetup
 from pytest_vllm_guard.engine.oracles.tiny_models import folder_of
-from pytest_vllm_guard.engine.setups import EngineSetup
 from pytest_vllm_guard.hardware.variables import common_variables
 from pytest_vllm_guard.simulator import cpu_platform
 from tests.support.helpers import MIDDLE, NEWEST
@@ -56,7 +56,7 @@ def test_a_users_own_server_is_soaked_and_a_harmless_signal_is_no_fault(run_pyte
     setup = EngineSetup(driver="server", token_budget=512, max_requests=64)
     source = f"""
 import shlex
-from pytest_vllm_guard.engine.adapters.settings import serve_arguments
+from pytest_vllm_guard.engine.drivers.settings import serve_arguments
 from pytest_vllm_guard.datatypes.engines import EngineSetup
 from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM
 print(shlex.join(serve_arguments({setup!r}, CPU_PLATFORM)))

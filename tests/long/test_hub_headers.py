@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from ci.maintain.running import CHECKOUT, python_of
+from ci.maintain.suite_runs import CHECKOUT, python_of
 from tests.support.helpers import MIDDLE, NEWEST
 from tests.support.shards import INDEX, header_of, index_of, shard_of, write_files
 
@@ -22,8 +22,8 @@ STACKS = pytest.mark.parametrize("stack", [MIDDLE, NEWEST])  # with two clients 
 
 COPY = """
 import json, pathlib, sys
-from pytest_vllm_guard.rehearsal.headers import NoHeaders, copy_hollow
-from pytest_vllm_guard.rehearsal.hub import Hub
+from pytest_vllm_guard.engine.weights.headers import NoHeaders, copy_hollow
+from pytest_vllm_guard.engine.weights.hub import Hub
 try:
     print(json.dumps(copy_hollow(Hub("a/b", "v2", "key", []), "auto", pathlib.Path(sys.argv[1]))))
 except NoHeaders as why:
@@ -40,8 +40,8 @@ def model(name):
 
 def prepared(name, scratch, draft=None):
     from vllm.config import LoadConfig
-    from pytest_vllm_guard.rehearsal.checkpoint import prepare
-    from pytest_vllm_guard.rehearsal.journal import Journal
+    from pytest_vllm_guard.engine.weights.checkpoint import prepare
+    from pytest_vllm_guard.engine.journal import Journal
     load = LoadConfig(safetensors_load_strategy="eager")
     speculation = Record(draft_model_config=draft and model(draft))
     config = Record(model_config=model(name), load_config=load, speculative_config=speculation)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from ci.maintain.running import CHECKOUT, python_of
+from ci.maintain.suite_runs import CHECKOUT, python_of
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.simulator.environment import stand_in_variables
 from tests.support import image as likeness
@@ -144,7 +144,7 @@ def test_check_looks_at_shared_memory_only_on_a_real_machine(shell, libraries, t
 def test_with_64_mib_a_server_test_works_or_gives_the_remedy(shell, write):
     write("""
         import signal, pytest
-        from pytest_vllm_guard.core.errors import StartFailed
+        from pytest_vllm_guard.datatypes.errors import StartFailed
         def test_one_rank(server_load):
             server_load.send(2)
             server_load.watch()

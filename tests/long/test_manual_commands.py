@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from ci.maintain.running import CHECKOUT, python_of
+from ci.maintain.suite_runs import CHECKOUT, python_of
 from tests.support.helpers import MODELS, NEWEST
 
 FEW = "flashinfer_4002 or (deployment and fa2-longest_decode) or (49377 and not async_llm)"

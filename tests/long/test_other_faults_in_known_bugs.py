@@ -6,10 +6,10 @@ from collections import defaultdict
 import pytest
 
 from ci.maintain.prove_bugs import class_of, stack_of
-from ci.maintain.running import CHECKOUT, python_of, run_suite, suite_of
+from ci.maintain.suite_runs import CHECKOUT, python_of, run_suite, suite_of
 from pytest_vllm_guard.known_bugs import catalogue
 from tests.support.helpers import FLASHINFER_ALONE, MIDDLE, NEWEST, OLD
-from tests.support.planting import faults_for
+from tests.support.planted_faults import faults_for
 
 
 def place_of(bug):
@@ -32,7 +32,7 @@ def results_at(tmp_path_factory):
     def run(stack, suite, gpu):
         chosen = f"({' or '.join(tests[stack, suite, gpu])}) and not async_llm"
         record = tmp_path_factory.mktemp("planted") / "record.json"
-        options = ["-p", "tests.support.planting", "-m", gpu, "-k", chosen]
+        options = ["-p", "tests.support.planted_faults", "-m", gpu, "-k", chosen]
         return run_suite(stack, record, suite, *options).results
 
     return run
@@ -60,7 +60,7 @@ def test_only_its_own_wrong_output_is_put_down_to_fa3s_ragged_bug(run_pytest, wr
     write("""
         import pytest
         from pytest_vllm_guard.datatypes.cases import AttentionCase
-        from tests.support.planting import a_wrong_head
+        from tests.support.planted_faults import a_wrong_head
 
         @pytest.mark.parametrize("is_planted", [False, True])
         @pytest.mark.guard_cases(

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from ci.maintain.running import CHECKOUT, python_of
+from ci.maintain.suite_runs import CHECKOUT, python_of
 from tests.support.helpers import MIDDLE, MODELS, NEWEST
 
 SERVE = ("vllm", "serve", MODELS / "windowed", "--max-model-len", "4096")

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from ci.maintain.running import python_of
+from ci.maintain.suite_runs import python_of
 from engine_tests.families import FAMILIES, SMALLEST, Family
 from tests.support.helpers import NEWEST
 
@@ -16,7 +16,7 @@ REHEARSE = """
 import sys, msgspec
 from pytest_vllm_guard.deployment.commands import from_text
 from pytest_vllm_guard.hardware.profiles import PROFILES
-from pytest_vllm_guard.rehearsal.supervising import rehearse
+from pytest_vllm_guard.engine.supervisor import rehearse
 found = rehearse(from_text(sys.argv[1]), PROFILES["h100"].simulated(), 0, len, timeout=45)
 sys.stdout.buffer.write(msgspec.json.encode(found))
 """

@@ -4,7 +4,7 @@ import tarfile
 
 import pytest
 
-from ci.maintain.running import CHECKOUT, python_of, source_distribution_of
+from ci.maintain.suite_runs import CHECKOUT, python_of, source_distribution_of
 from tests.support.helpers import NEWEST
 
 THEIRS = """

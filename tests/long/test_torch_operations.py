@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 
-from ci.maintain.running import CHECKOUT
+from ci.maintain.suite_runs import CHECKOUT
 
 CANNOT_BE_COMPARED = {
     "as_strided.partial_views",  # it reads beyond the view, which a copy to the CPU loses

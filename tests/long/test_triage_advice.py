@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from ci.maintain.running import python_of
+from ci.maintain.suite_runs import python_of
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.simulator.environment import simulated_variables
 from pytest_vllm_guard.triage.families import FAMILIES
@@ -15,7 +15,7 @@ from tests.support.helpers import MIDDLE, NEWEST, OLD
 
 KNOWS = """
 import json, pathlib, subprocess, sys, vllm
-from pytest_vllm_guard.deployment import vllm_serve
+from pytest_vllm_guard.engine.start import vllm_serve
 from vllm import envs
 names, site = json.load(sys.stdin), pathlib.Path(vllm.__file__).parents[1]
 parser = vllm_serve.ServeParser()

@@ -12,7 +12,7 @@ from collections import Counter
 import pytest
 import uv
 
-from ci.maintain.running import CHECKOUT, python_of
+from ci.maintain.suite_runs import CHECKOUT, python_of
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.simulator.environment import stand_in_variables
 from tests.support import launcher_calls

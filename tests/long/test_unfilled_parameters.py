@@ -19,7 +19,7 @@ from tests.support.checkpoints import (
     tensors_of,
 )
 from tests.support.helpers import MIDDLE, NEWEST
-from tests.support.loading import load_all
+from tests.support.load_stage import load_all
 from tests.support.shards import header_of, write_files
 
 SMALL = "--enforce-eager --max-model-len=512 --max-num-seqs=4"

@@ -3,7 +3,7 @@
 import signal
 import subprocess
 
-from ci.maintain.running import python_of
+from ci.maintain.suite_runs import python_of
 from tests.support.helpers import MIDDLE, NEWEST, wait_until
 
 BUGS = "flashinfer_4002 or 4267 or (42655 and not async_llm)"

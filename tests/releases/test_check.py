@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
-from pytest_vllm_guard.deployment import resolving
 from pytest_vllm_guard.deployment.description import ServeCommand
+from pytest_vllm_guard.engine.start import resolver
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from tests.support.helpers import MIDDLE, MODELS, OLD
 
@@ -79,8 +79,8 @@ def test_a_model_that_cannot_be_had_is_not_checked(check):
 def test_a_process_that_dies_or_hangs_is_not_checked(write, tmp_path, monkeypatch, end, note):
     write(f"import os, time; print('last words', flush=True); {end}", "broken/torch.py")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "broken"))
-    monkeypatch.setattr(resolving, "_LIMIT_SECONDS", 10)
-    found = resolving.resolve(ServeCommand(["m"], "."), PROFILES["b200"].simulated())
+    monkeypatch.setattr(resolver, "_LIMIT_SECONDS", 10)
+    found = resolver.resolve(ServeCommand(["m"], "."), PROFILES["b200"].simulated())
     assert [(each.subject, each.outcome) for each in found.judgements] == [("torch", "not_checked")]
     assert found.notes == [f"vLLM's process {note}. Its last line: last words"]
 

@@ -9,7 +9,7 @@ import pytest
 
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.hardware.profiles import PROFILES
-from pytest_vllm_guard.upgrade import installing
+from pytest_vllm_guard.upgrade import installer
 from tests.support.damage import DAMAGES
 
 SOURCE = "answer = " + " + ".join(["1"] * 42)
@@ -33,7 +33,7 @@ def install(monkeypatch, tmp_path):
     """Installs the stack, and returns its Python and what the user was told."""
     for name in ("vllm", "flashinfer_python"):
         write_wheel(tmp_path, name)
-    monkeypatch.setattr(installing, "COMPILER_WHEELS", "vllm")
+    monkeypatch.setattr(installer, "COMPILER_WHEELS", "vllm")
     for name, value in {
         "VLLM_GUARD_CACHE": tmp_path / "cache",
         "UV_CACHE_DIR": tmp_path / "uv",
@@ -46,7 +46,7 @@ def install(monkeypatch, tmp_path):
 
     def run():
         said = []
-        return installing.install("9.9", PROFILES["b200"].simulated(), said.append), said
+        return installer.install("9.9", PROFILES["b200"].simulated(), said.append), said
 
     return run
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from ci.maintain.running import python_of
+from ci.maintain.suite_runs import python_of
 from tests.support.helpers import FLASHINFER_ALONE, NEWEST, OLD
 from tests.support.repository import with_a_jit_cache
 

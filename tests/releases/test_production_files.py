@@ -10,7 +10,7 @@ import subprocess
 
 import pytest
 
-from ci.maintain.running import CHECKOUT, python_of
+from ci.maintain.suite_runs import CHECKOUT, python_of
 from engine_tests.families import LLAMA
 from tests.support.checkpoints import tensors_of
 from tests.support.helpers import NEWEST

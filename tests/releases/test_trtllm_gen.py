@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from ci.maintain.running import python_of
+from ci.maintain.suite_runs import python_of
 from tests.support import launcher_calls
 from tests.support.helpers import FLASHINFER_ALONE, MIDDLE, NEWEST, OLD
 from tests.support.repository import Repository, installed

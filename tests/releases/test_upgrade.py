@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from ci.maintain.running import python_of
+from ci.maintain.suite_runs import python_of
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.upgrade import stacks
 

@@ -4,7 +4,7 @@ import subprocess
 
 import uv
 
-from ci.maintain.running import CHECKOUT, python_of
+from ci.maintain.suite_runs import CHECKOUT, python_of
 from tests.support.helpers import NEWEST
 
 

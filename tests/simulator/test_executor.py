@@ -8,7 +8,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from ci.maintain.running import CHECKOUT
+from ci.maintain.suite_runs import CHECKOUT
 from pytest_vllm_guard.hardware.toolkit import find_toolkit
 from pytest_vllm_guard.simulator.build.executor import FLAGS, SOURCES
 from pytest_vllm_guard.simulator.cuda.execution import short_name

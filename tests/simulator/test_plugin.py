@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from ci.maintain.running import CHECKOUT, python_of
+from ci.maintain.suite_runs import CHECKOUT, python_of
 from pytest_vllm_guard.plugin.selection import names_in
 
 GPU_TESTS = """

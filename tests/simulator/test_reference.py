@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from pytest_vllm_guard.core.errors import CheckFailed
+from pytest_vllm_guard.datatypes.cases import AttentionCase
+from pytest_vllm_guard.datatypes.errors import CheckFailed
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.kernels.attention import reference
-from pytest_vllm_guard.kernels.attention.case import AttentionCase
 from pytest_vllm_guard.kernels.attention.inputs import Inputs, PageTable
 from pytest_vllm_guard.kernels.comparison import tolerance
 from pytest_vllm_guard.kernels.rms_norm import oracles as rms_norm

@@ -13,7 +13,8 @@ TESTS = """
     import resource, types, pytest, torch, triton, triton.language as tl
     import torch.distributed as dist
     from pytest_vllm_guard.simulator.cuda import execution
-    from pytest_vllm_guard.simulator.rehearsal import allowance, host_tensors, ledger
+    from pytest_vllm_guard.simulator.torch import allowance, host_tensors
+    from pytest_vllm_guard.simulator.cuda import ledger
 
     @pytest.fixture(autouse=True)
     def no_problem_is_left():

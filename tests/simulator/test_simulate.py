@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from ci.maintain.running import python_of
+from ci.maintain.suite_runs import python_of
 from tests.support.helpers import NEWEST
 
 KERNELS = """

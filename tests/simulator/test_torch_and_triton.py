@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from ci.maintain.running import python_of
+from ci.maintain.suite_runs import python_of
 from tests.support.helpers import NEWEST, OLD
 
 TORCH = """
@@ -105,7 +105,7 @@ TORCH = """
         with gpu.emulating(): ctypes.CDLL(None).cublasGemmEx()
     def test_bad_cublas_call(): ctypes.CDLL(None).cublasSaxpy_v2()
     def test_bad_check_after_a_gap():
-        from pytest_vllm_guard.core.errors import CheckFailed
+        from pytest_vllm_guard.datatypes.errors import CheckFailed
         ctypes.CDLL(None).cublasSaxpy_v2()
         raise CheckFailed("output", "it is what the missing call left")
     def test_bad_ranks():

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import psutil
 import pytest
 
-from ci.maintain.running import CHECKOUT
+from ci.maintain.suite_runs import CHECKOUT
 
 MODELS = CHECKOUT / "tests/support/models"
 OLD, MIDDLE, FLASHINFER_ALONE = "vllm-0.10.2", "vllm-0.17.1", "flashinfer-0.6.4"

@@ -10,8 +10,8 @@ import sys
 import msgspec
 
 from pytest_vllm_guard.deployment import commands
+from pytest_vllm_guard.engine import supervisor
 from pytest_vllm_guard.hardware.gpus import GpuTarget
-from pytest_vllm_guard.rehearsal import supervising
 from pytest_vllm_guard.simulator import cpu_platform
 
 if __name__ == "__main__":
@@ -19,5 +19,5 @@ if __name__ == "__main__":
     del os.environ["VLLM_WORKER_MULTIPROC_METHOD"]  # so that workers start as a server's do
     gpu = GpuTarget("h100", "NVIDIA H100", (9, 0), 81559, simulated=False, count=2)
     command = commands.from_words(sys.argv[1:], None)
-    found = supervising.rehearse(command, gpu, 0, lambda _: None, shows_log=True)
+    found = supervisor.rehearse(command, gpu, 0, lambda _: None, shows_log=True)
     print(msgspec.json.encode(found).decode())

@@ -8,7 +8,7 @@ import threading
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from ci.maintain.running import python_of
+from ci.maintain.suite_runs import python_of
 
 
 def installed(stack, package):

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from pytest_vllm_guard.cli import main
-from pytest_vllm_guard.live.measuring import traffic
+from pytest_vllm_guard.live.measure import traffic
 from pytest_vllm_guard.report.record import RunRecord
 
 SMALL = ["--concurrency=1,2", "--input-tokens=8", "--output-tokens=3"]

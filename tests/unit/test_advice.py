@@ -2,9 +2,9 @@
 
 import pytest
 
-from pytest_vllm_guard.deployment import packages, successors
-from pytest_vllm_guard.deployment.description import GIB
-from pytest_vllm_guard.deployment.memory import Share, judge_memory
+from pytest_vllm_guard.engine.judgements import GIB
+from pytest_vllm_guard.engine.start import packages, successors
+from pytest_vllm_guard.engine.start.memory import Share, judge_memory
 from pytest_vllm_guard.report.deployment_text import memory_rows
 
 VALID = [

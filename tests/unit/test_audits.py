@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from pytest_vllm_guard.core.errors import CheckFailed, HarnessError, NotChecked
-from pytest_vllm_guard.kernels.attention.case import AttentionCase
+from pytest_vllm_guard.core.errors import HarnessError
+from pytest_vllm_guard.datatypes.cases import AttentionCase
+from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.kernels.attention.launch_audit import audit_launches
 from pytest_vllm_guard.kernels.attention.plan_audit import audit_plan
 from pytest_vllm_guard.kernels.attention.plans import (

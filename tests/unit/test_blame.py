@@ -8,10 +8,10 @@ import types
 
 import pytest
 
-from pytest_vllm_guard.core.errors import CheckFailed
-from pytest_vllm_guard.rehearsal.errors import explain, lack_of_this_machine
-from pytest_vllm_guard.rehearsal.journal import Journal, casts_doubt
-from pytest_vllm_guard.simulator.rehearsal import ledger
+from pytest_vllm_guard.datatypes.errors import CheckFailed
+from pytest_vllm_guard.engine.journal import Journal, casts_doubt
+from pytest_vllm_guard.engine.start.errors import explain, lack_of_this_machine
+from pytest_vllm_guard.simulator.cuda import ledger
 
 
 class OutOfMemoryError(RuntimeError):

@@ -7,8 +7,8 @@ import pytest
 
 from pytest_vllm_guard.core.findings import Finding
 from pytest_vllm_guard.core.suites import PACKAGE
-from pytest_vllm_guard.deployment.description import Judgement, LayerKind
-from pytest_vllm_guard.deployment.manifest import KernelUse, Stage
+from pytest_vllm_guard.engine.judgements import Judgement, LayerKind
+from pytest_vllm_guard.engine.manifest import KernelUse, Stage
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.report import coverage, heat_maps, html, markdown, terminal
 from pytest_vllm_guard.report import verdict as words

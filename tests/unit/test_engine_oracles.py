@@ -4,14 +4,21 @@ import dataclasses
 
 import pytest
 
-from pytest_vllm_guard.core.errors import CheckFailed
 from pytest_vllm_guard.core.findings import Finding
+from pytest_vllm_guard.datatypes.engines import EngineSetup
+from pytest_vllm_guard.datatypes.errors import CheckFailed
 from pytest_vllm_guard.engine.oracles.invariants import Invariants, check_nothing_is_held
 from pytest_vllm_guard.engine.oracles.reference_model import Context, greedy
+from pytest_vllm_guard.engine.oracles.state import (
+    Batch,
+    Holdings,
+    Order,
+    RequestState,
+    Row,
+    StepReport,
+)
 from pytest_vllm_guard.engine.oracles.tiny_models import seeded_tokens
 from pytest_vllm_guard.engine.oracles.transcript import Transcript
-from pytest_vllm_guard.engine.setups import EngineSetup
-from pytest_vllm_guard.engine.state import Batch, Holdings, Order, RequestState, Row, StepReport
 from pytest_vllm_guard.live.metrics import Metrics
 from pytest_vllm_guard.live.watchdog import Watchdog
 from pytest_vllm_guard.triage.tracebacks import first_exception

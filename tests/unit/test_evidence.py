@@ -9,7 +9,7 @@ from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM, GpuTarget
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.plugin import engine_fixtures, verdicts
 from pytest_vllm_guard.plugin.fixtures import TARGET
-from pytest_vllm_guard.plugin.observing import Observation
+from pytest_vllm_guard.plugin.observer import Observation
 
 REAL = GpuTarget("h100", "NVIDIA H100", (9, 0), 81559, simulated=False)
 SIMULATED = PROFILES["h100"].simulated()

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from ci.maintain.running import CHECKOUT
+from ci.maintain.suite_runs import CHECKOUT
 from pytest_vllm_guard.hardware.profiles import PROFILES, classify, models_of
 from pytest_vllm_guard.hardware.targets import Targets
 from pytest_vllm_guard.known_bugs import catalogue

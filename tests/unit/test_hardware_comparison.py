@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from ci.maintain.running import CHECKOUT
+from ci.maintain.suite_runs import CHECKOUT
 from pytest_vllm_guard.core.findings import Finding
 from pytest_vllm_guard.report.record import Result, RunRecord
 

@@ -4,7 +4,7 @@ import struct
 
 import pytest
 
-from pytest_vllm_guard.rehearsal.headers import Folder, LostHeaders, NoHeaders, copy_hollow
+from pytest_vllm_guard.engine.weights.headers import Folder, LostHeaders, NoHeaders, copy_hollow
 from tests.support.shards import INDEX, header_of, index_of, shard_of, write_files
 
 TENSORS = {"up.weight": ("BF16", [64, 64])}

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from pytest_vllm_guard.core.errors import NotChecked
-from pytest_vllm_guard.deployment.hollow_errors import without_weights
+from pytest_vllm_guard.datatypes.errors import NotChecked
+from pytest_vllm_guard.engine.start.hollow_errors import without_weights
 
 MODEL, PROCESSOR = "/vllm/model_executor/models/a.py", "/vllm/transformers_utils/processor.py"
 TOKENIZER = "/vllm/tokenizers/hf.py"

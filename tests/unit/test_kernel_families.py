@@ -1,5 +1,6 @@
 """What every kernel family gets from the registry, and what it owes to it."""
 
+import importlib
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ from pytest_vllm_guard.kernels.sparse_index import SparseIndexCase
 
 @pytest.mark.parametrize("family", families(), ids=lambda family: family.name)
 def test_a_family_has_a_case_and_is_named_for_its_folder(family):
-    assert family.case_type.__module__.split(".")[-2] == family.name
+    assert family is importlib.import_module(f"pytest_vllm_guard.kernels.{family.name}").FAMILY
     assert all(hasattr(family.case_type, name) for name in ("id", "size", "facts"))
 
 

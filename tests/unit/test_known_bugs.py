@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import pytest
 
-from ci.maintain.running import suite_of
 from ci.maintain.sightings import sightings_of
+from ci.maintain.suite_runs import suite_of
 from pytest_vllm_guard import known_bugs
 from pytest_vllm_guard.core.evidence import KINDS
 from pytest_vllm_guard.core.findings import Finding, message_of

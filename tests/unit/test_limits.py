@@ -8,7 +8,7 @@ import pytest
 from pytest_vllm_guard.cli import main
 from pytest_vllm_guard.core import secrets
 from pytest_vllm_guard.deployment.commands import from_words
-from pytest_vllm_guard.deployment.screening import screen
+from pytest_vllm_guard.deployment.input_screen import screen
 from pytest_vllm_guard.deployment.shell import variables
 from pytest_vllm_guard.triage import sources
 

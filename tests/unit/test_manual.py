@@ -7,7 +7,7 @@ import pytest
 from packaging.version import Version
 
 from ci.maintain import pages
-from ci.maintain.running import CHECKOUT
+from ci.maintain.suite_runs import CHECKOUT
 from pytest_vllm_guard.core.cache import PARTS
 from pytest_vllm_guard.core.evidence import KINDS, Check, Place
 from pytest_vllm_guard.core.toml import read_toml

@@ -11,10 +11,10 @@ import pytest
 
 from pytest_vllm_guard.cli import main
 from pytest_vllm_guard.hardware.profiles import PROFILES
+from pytest_vllm_guard.live.measure.texts import harbour_log
 from pytest_vllm_guard.live.measurement import ALONE, IN_A_BATCH
-from pytest_vllm_guard.live.measuring.texts import harbour_log
 from pytest_vllm_guard.report.comparison import compare
-from pytest_vllm_guard.report.measured.judging import Limits
+from pytest_vllm_guard.report.measured.verdicts import Limits
 from pytest_vllm_guard.upgrade.plan import Plan
 from tests.support.scripted_server import said, server  # noqa: F401
 

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from pytest_vllm_guard.cli import main
-from pytest_vllm_guard.live.measuring import answers
+from pytest_vllm_guard.live.measure import answers
 from tests.support.scripted_server import Scripted, server  # noqa: F401
 
 KEY = "Key-0123456789"

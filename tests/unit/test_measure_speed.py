@@ -7,7 +7,7 @@ import pytest
 
 from ci.maintain.drift import MACHINES, verdicts
 from pytest_vllm_guard.cli import main
-from pytest_vllm_guard.live.measuring import speed
+from pytest_vllm_guard.live.measure import speed
 from tests.support.scripted_server import Scripted, server  # noqa: F401
 
 

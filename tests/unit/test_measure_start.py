@@ -12,7 +12,7 @@ from pytest_vllm_guard.cli import main
 from pytest_vllm_guard.hardware.machine import Machine
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.hardware.toolkit import Toolkit
-from pytest_vllm_guard.upgrade import serving
+from pytest_vllm_guard.upgrade import own_server
 
 
 @pytest.fixture
@@ -22,10 +22,10 @@ def start(tmp_path, monkeypatch, capsys):
     (ours := tmp_path / "ours").mkdir()
     (theirs := tmp_path / "theirs").mkdir()
     monkeypatch.setenv("PYTHONPATH", str(ours))
-    monkeypatch.setattr(serving, "_PROGRAM", "program")
-    monkeypatch.setattr(serving, "require_installed", lambda _: None)
-    monkeypatch.setattr(serving, "inspect_machine", lambda setting: Machine(gpu))
-    monkeypatch.setattr(serving, "toolkit_for", lambda _: Toolkit(Path("/wheels"), "13", True))
+    monkeypatch.setattr(own_server, "_PROGRAM", "program")
+    monkeypatch.setattr(own_server, "require_installed", lambda _: None)
+    monkeypatch.setattr(own_server, "inspect_machine", lambda setting: Machine(gpu))
+    monkeypatch.setattr(own_server, "toolkit_for", lambda _: Toolkit(Path("/wheels"), "13", True))
 
     def run(code, script="vllm serve m", *words):
         (ours / "program.py").write_text(f"import json, os, socket, time\ndef main(): {code}\n")

@@ -15,7 +15,7 @@ from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.live.measurement import Measurement
 from pytest_vllm_guard.report.record import Result, RunRecord
-from pytest_vllm_guard.upgrade import installing
+from pytest_vllm_guard.upgrade import installer
 from tests.support.helpers import CHECKOUT
 
 KEY = fingerprint("a key")
@@ -163,5 +163,5 @@ def test_a_folder_of_the_users_is_never_taken_for_a_damaged_stack(write, tmp_pat
     write("home = /\nuv = 1", f"cache/{name}")
     before = contents(tmp_path)
     with pytest.raises(SetupError, match="is no stack that we installed"):
-        installing.install("1.0", PROFILES["b200"].simulated(), print)
+        installer.install("1.0", PROFILES["b200"].simulated(), print)
     assert contents(tmp_path) == before

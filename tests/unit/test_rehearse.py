@@ -8,16 +8,11 @@ from ci.maintain.sightings import sightings_of
 from pytest_vllm_guard import known_bugs
 from pytest_vllm_guard.cli import main
 from pytest_vllm_guard.cli import rehearse as command
-from pytest_vllm_guard.core.errors import NotChecked
 from pytest_vllm_guard.core.findings import Finding
-from pytest_vllm_guard.deployment import judging, settling
-from pytest_vllm_guard.deployment.description import (
-    Deployment,
-    Judgement,
-    LayerKind,
-    MemoryEstimate,
-)
-from pytest_vllm_guard.deployment.manifest import Failure, KernelUse, Rehearsal, Stage
+from pytest_vllm_guard.datatypes.errors import NotChecked
+from pytest_vllm_guard.engine.judgements import Deployment, Judgement, LayerKind, MemoryEstimate
+from pytest_vllm_guard.engine.manifest import Failure, KernelUse, Rehearsal, Stage
+from pytest_vllm_guard.engine.start import checks, settlement
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.report import record as records
 from pytest_vllm_guard.report.record import RunRecord
@@ -110,7 +105,7 @@ def test_the_exit_status(rehearse, rehearsal, outcomes, status):
 
 
 def test_nothing_is_rehearsed_without_a_configuration(rehearse):
-    with pytest.raises(NotChecked) as missing, judging._finding_the_model("/absent"):
+    with pytest.raises(NotChecked) as missing, checks._finding_the_model("/absent"):
         pass
     for how, status in ((("not_checked", str(missing.value)), 3), (("failed", "no"), 1), (None, 3)):
         run = rehearse(whole(), checked(configuration=how))
@@ -120,7 +115,7 @@ def test_nothing_is_rehearsed_without_a_configuration(rehearse):
 
 def test_a_stage_has_not_passed_while_another_runs_inside_it():
     stages = list(map(Stage, ["load", "compile", "profile", "warm-up", "graph capture"]))
-    assert settling.passed_stages(Rehearsal(stages)) == ["load", "compile", "profile"]
+    assert settlement.passed_stages(Rehearsal(stages)) == ["load", "compile", "profile"]
 
 
 def test_a_pass_is_labelled_and_replaces_the_estimate(rehearse):
@@ -137,7 +132,7 @@ def test_a_pass_is_labelled_and_replaces_the_estimate(rehearse):
 
 def test_on_a_real_gpu_the_evidence_is_served():
     real = replace(PROFILES["b200"].simulated(), simulated=False)
-    record = command.record_of_rehearsal(settling.settle(checked(), whole()), real, [])
+    record = command.record_of_rehearsal(settlement.settle(checked(), whole()), real, [])
     assert (record.results[-1].evidence, record.results[-1].ran_on) == ("served", "gpu")
 
 

@@ -5,7 +5,7 @@ import html.parser
 import pytest
 
 from pytest_vllm_guard.core.findings import Finding
-from pytest_vllm_guard.deployment.description import Deployment
+from pytest_vllm_guard.engine.judgements import Deployment
 from pytest_vllm_guard.report import comparison
 from pytest_vllm_guard.report.record import BugStatus, Result, RunRecord
 

@@ -8,14 +8,15 @@ from pathlib import Path
 
 import pytest
 
-from pytest_vllm_guard.deployment import consent, hub_cache
+from pytest_vllm_guard.deployment import hub_cache
 from pytest_vllm_guard.deployment.description import ServeCommand
-from pytest_vllm_guard.deployment.private_places import move_to_private_places
-from pytest_vllm_guard.deployment.screening import named_paths, screen
-from pytest_vllm_guard.deployment.starting import Start
+from pytest_vllm_guard.deployment.input_screen import named_paths, screen
+from pytest_vllm_guard.engine import supervisor
+from pytest_vllm_guard.engine.safety import consent
+from pytest_vllm_guard.engine.safety.private_places import move_to_private_places
+from pytest_vllm_guard.engine.start.launch import Start
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.hardware.profiles import PROFILES
-from pytest_vllm_guard.rehearsal import supervising
 
 REAL = GpuTarget("h100", "NVIDIA H100", (9, 0), 81559, simulated=False)
 
@@ -96,9 +97,9 @@ def test_real_gpus_are_those_that_the_deployment_chooses(monkeypatch):
 
 def test_with_no_ptx_a_simulated_engine_is_never_started(monkeypatch):
     monkeypatch.setenv("GUARD_NO_PTX", "1")
-    monkeypatch.setattr(supervising.installed, "require_installed", lambda _: None)
-    monkeypatch.setattr(supervising, "start_of", lambda *_: pytest.fail("it was started"))
-    found = supervising.rehearse(ServeCommand(["m"], "."), PROFILES["h100"].simulated(), 0, print)
+    monkeypatch.setattr(supervisor.installed, "require_installed", lambda _: None)
+    monkeypatch.setattr(supervisor, "start_of", lambda *_: pytest.fail("it was started"))
+    found = supervisor.rehearse(ServeCommand(["m"], "."), PROFILES["h100"].simulated(), 0, print)
     assert (found.stages, "--guard-emulate=0" in found.gaps[0]) == ([], True)
 
 

@@ -6,7 +6,7 @@ import tarfile
 import pytest
 
 from pytest_vllm_guard.core.errors import SetupError
-from pytest_vllm_guard.simulator.sources import finding
+from pytest_vllm_guard.simulator.sources import csrc_folder
 from pytest_vllm_guard.simulator.sources.files import files_for
 
 
@@ -37,13 +37,13 @@ def packed(path, files):
 
 def test_only_the_kernels_of_the_installed_release_are_unpacked(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_GUARD_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(finding, "versions", lambda: {"vllm": "1.2+cu130"})
+    monkeypatch.setattr(csrc_folder, "versions", lambda: {"vllm": "1.2+cu130"})
     files = {"csrc/torch_bindings.cpp": "", "csrc/../../out": "", "setup.py": ""}
-    csrc = finding.find_csrc(packed(tmp_path / "a.tgz", files | {"PKG-INFO": "Version: 1.2"}))
+    csrc = csrc_folder.find_csrc(packed(tmp_path / "a.tgz", files | {"PKG-INFO": "Version: 1.2"}))
     assert {each.name for each in csrc.parent.glob("[!.]*")} == {"csrc", "PKG-INFO"}
     assert not list(tmp_path.rglob("out"))
     with pytest.raises(SetupError, match=r"is of vLLM 1\.3, but 1\.2"):
-        finding.find_csrc(packed(tmp_path / "b.tgz", files | {"PKG-INFO": "Version: 1.3"}))
+        csrc_folder.find_csrc(packed(tmp_path / "b.tgz", files | {"PKG-INFO": "Version: 1.3"}))
     (tmp_path / "cut.tgz").write_bytes((tmp_path / "a.tgz").read_bytes()[:90])
     with pytest.raises(SetupError, match="cannot unpack"):
-        finding.find_csrc(tmp_path / "cut.tgz")
+        csrc_folder.find_csrc(tmp_path / "cut.tgz")

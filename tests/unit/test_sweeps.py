@@ -6,8 +6,8 @@ import pytest
 
 from kernel_tests import sweeps, vllm_sweeps
 from kernel_tests.pairwise import cover_pairs
+from pytest_vllm_guard.datatypes.cases import AttentionCase
 from pytest_vllm_guard.hardware.profiles import PROFILES
-from pytest_vllm_guard.kernels.attention.case import AttentionCase
 
 SWEEPS = (
     *(sweeps.lengths, sweeps.edges, sweeps.paged_prefill, sweeps.ragged_prefill, sweeps.cascade),

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from ci.maintain.running import CHECKOUT
+from ci.maintain.suite_runs import CHECKOUT
 from pytest_vllm_guard.cli import main
 
 LOGS = CHECKOUT / "tests/support/logs"

@@ -1,8 +1,8 @@
 """A flag that only the API server acts on is no case, and that is no loss against an older run."""
 
 from pytest_vllm_guard.core.errors import Status
-from pytest_vllm_guard.deployment.description import Deployment, Judgement
-from pytest_vllm_guard.deployment.settling import facts_of
+from pytest_vllm_guard.engine.judgements import Deployment, Judgement
+from pytest_vllm_guard.engine.start.settlement import facts_of
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.report.check_records import record_of
 from pytest_vllm_guard.report.comparison import compare

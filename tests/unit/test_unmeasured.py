@@ -10,8 +10,8 @@ import unittest
 import numpy as np
 import pytest
 
-from pytest_vllm_guard.simulator.commands.dependence import reason_for
-from pytest_vllm_guard.simulator.commands.unmeasured import MEMORY, marked, no_time
+from pytest_vllm_guard.simulator.torch.dependence import reason_for
+from pytest_vllm_guard.simulator.torch.unmeasured import MEMORY, marked, no_time
 
 OURS = [
     "assert time() < 5",

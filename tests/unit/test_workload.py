@@ -3,7 +3,7 @@ from dataclasses import replace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_vllm_guard.rehearsal.workload import Limits, draw
+from pytest_vllm_guard.engine.workloads.workload import Limits, draw
 
 LIMITS = st.builds(
     Limits,

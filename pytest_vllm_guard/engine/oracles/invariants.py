@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from pytest_vllm_guard.core.errors import CheckFailed
 from pytest_vllm_guard.core.findings import fail_with
-from pytest_vllm_guard.engine.setups import BLOCK_SIZE, EngineSetup
-from pytest_vllm_guard.engine.state import Batch, Holdings, Order, Row, StepReport
+from pytest_vllm_guard.datatypes.engines import BLOCK_SIZE, EngineSetup
+from pytest_vllm_guard.datatypes.errors import CheckFailed
+from pytest_vllm_guard.engine.oracles.state import Batch, Holdings, Order, Row, StepReport
 
 
 class Invariants:

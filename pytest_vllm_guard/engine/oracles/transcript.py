@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_vllm_guard.core.errors import CheckFailed
+from pytest_vllm_guard.datatypes.errors import CheckFailed
 from pytest_vllm_guard.engine.oracles.reference_model import Array, Context, log_softmax
 from pytest_vllm_guard.engine.oracles.tiny_models import VOCABULARY, text_of
 

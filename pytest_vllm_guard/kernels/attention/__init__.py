@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from pytest_vllm_guard.kernels.attention.case import AttentionCase
+from pytest_vllm_guard.datatypes.cases import AttentionCase
 from pytest_vllm_guard.kernels.attention.flashinfer_support import explaining_refusals
 from pytest_vllm_guard.kernels.protocol import Adapter, KernelFamily
 

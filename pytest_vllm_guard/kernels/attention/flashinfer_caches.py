@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import torch
 
-from pytest_vllm_guard.core.paging import write_rows
+from pytest_vllm_guard.core.paged_cache import write_rows
 from pytest_vllm_guard.kernels.attention.inputs import Inputs, PageTable
 
 # trtllm-gen and XQA load whole pages and weigh the unused rows by zero, which NaN would defeat.

@@ -9,11 +9,10 @@ import flashinfer
 import numpy as np
 import torch
 
-from pytest_vllm_guard.core.errors import NotChecked
-from pytest_vllm_guard.core.probing import accepts
+from pytest_vllm_guard.datatypes.cases import AttentionCase
+from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.kernels.attention import trtllm_kernels
 from pytest_vllm_guard.kernels.attention.call import Attended, PlannedCall
-from pytest_vllm_guard.kernels.attention.case import AttentionCase
 from pytest_vllm_guard.kernels.attention.flashinfer_caches import (
     FINITE_POISON,
     PagedCache,
@@ -35,6 +34,7 @@ from pytest_vllm_guard.kernels.attention.inputs import (
 )
 from pytest_vllm_guard.kernels.attention.plans import NoSchedule, Plan, Requests
 from pytest_vllm_guard.kernels.gpu import Gpu
+from pytest_vllm_guard.seams.signatures import accepts
 
 
 def prepare(case: AttentionCase, gpu: Gpu, packs_cache: bool = False) -> PlannedCall:

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pytest_vllm_guard.core.errors import NotChecked
-from pytest_vllm_guard.core.probing import unrecognised
+from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.kernels.attention.inputs import Inputs
 from pytest_vllm_guard.kernels.attention.plans import (
     NoSchedule,
@@ -21,6 +20,7 @@ from pytest_vllm_guard.kernels.attention.plans import (
     TiledSchedule,
 )
 from pytest_vllm_guard.kernels.gpu import Gpu
+from pytest_vllm_guard.seams.signatures import unrecognised
 
 # These list the members of PrefillPlanInfo, PrefillPlanSM90Info and DecodePlanInfo (scheduler.cuh).
 _FA2_FIELDS = (

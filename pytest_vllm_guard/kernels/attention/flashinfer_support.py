@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from pytest_vllm_guard.core.errors import NotChecked
+from pytest_vllm_guard.datatypes.cases import AttentionCase
+from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.hardware.gpus import GpuTarget
-from pytest_vllm_guard.kernels.attention.case import AttentionCase
 
 TRTLLM_KERNEL = "fmha"
 

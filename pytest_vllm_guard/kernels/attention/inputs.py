@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from pytest_vllm_guard.kernels.attention.case import AttentionCase
+from pytest_vllm_guard.datatypes.cases import AttentionCase
 from pytest_vllm_guard.kernels.attention.plans import Requests
 from pytest_vllm_guard.kernels.attention.stress import Side, stress
 from pytest_vllm_guard.kernels.gpu import Gpu

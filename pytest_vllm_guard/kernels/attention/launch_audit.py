@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from pytest_vllm_guard.core.errors import CheckFailed, HarnessError, NotChecked
-from pytest_vllm_guard.kernels.attention.case import AttentionCase
+from pytest_vllm_guard.core.errors import HarnessError
+from pytest_vllm_guard.datatypes.cases import AttentionCase
+from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.kernels.attention.plans import (
     PersistentSchedule,
     Plan,

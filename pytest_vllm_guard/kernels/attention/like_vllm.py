@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import torch
 
+from pytest_vllm_guard.datatypes.cases import AttentionCase
 from pytest_vllm_guard.kernels.attention import flashinfer_calls
 from pytest_vllm_guard.kernels.attention.call import PlannedCall
-from pytest_vllm_guard.kernels.attention.case import AttentionCase
 from pytest_vllm_guard.kernels.attention.inputs import Inputs
 from pytest_vllm_guard.kernels.attention.vllm_config import LayerSettings, settings_for
 from pytest_vllm_guard.kernels.attention.vllm_layer import layer_for

@@ -12,10 +12,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from pytest_vllm_guard.core.errors import CheckFailed
+from pytest_vllm_guard.datatypes.cases import AttentionCase
+from pytest_vllm_guard.datatypes.errors import CheckFailed
 from pytest_vllm_guard.kernels.attention import reference
 from pytest_vllm_guard.kernels.attention.call import Attended, PlannedCall
-from pytest_vllm_guard.kernels.attention.case import AttentionCase
 from pytest_vllm_guard.kernels.attention.plans import Plan, TiledSchedule
 from pytest_vllm_guard.kernels.comparison import row_errors, tolerance
 

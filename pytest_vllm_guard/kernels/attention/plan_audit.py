@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pytest_vllm_guard.core.errors import CheckFailed
-from pytest_vllm_guard.kernels.attention.case import AttentionCase
+from pytest_vllm_guard.datatypes.cases import AttentionCase
+from pytest_vllm_guard.datatypes.errors import CheckFailed
 from pytest_vllm_guard.kernels.attention.plans import (
     PersistentSchedule,
     Plan,

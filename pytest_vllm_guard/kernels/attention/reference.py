@@ -8,8 +8,8 @@ import random
 
 import torch
 
-from pytest_vllm_guard.core.errors import CheckFailed
-from pytest_vllm_guard.kernels.attention.case import AttentionCase, sink_logits
+from pytest_vllm_guard.datatypes.cases import AttentionCase, sink_logits
+from pytest_vllm_guard.datatypes.errors import CheckFailed
 from pytest_vllm_guard.kernels.comparison import RELATIVE, largest_share, row_errors
 
 _ALL_ROWS_UP_TO = 256

@@ -7,7 +7,7 @@ from typing import Literal
 
 import torch
 
-from pytest_vllm_guard.kernels.attention.case import AttentionCase
+from pytest_vllm_guard.datatypes.cases import AttentionCase
 
 Side = Literal["query", "keys", "values"]
 

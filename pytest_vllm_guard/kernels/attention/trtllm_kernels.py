@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import re
 
-from pytest_vllm_guard.core.errors import NotChecked
-from pytest_vllm_guard.core.probing import require
+from pytest_vllm_guard.datatypes.cases import AttentionCase
+from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.hardware import kernel_downloads
-from pytest_vllm_guard.kernels.attention.case import AttentionCase
 from pytest_vllm_guard.kernels.attention.flashinfer_support import (
     HEAD_SIZE_ALWAYS_SUPPORTED,
     TRTLLM_SMALL_PAGES,
 )
+from pytest_vllm_guard.seams.signatures import require
 
 
 @functools.cache

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from vllm.forward_context import set_forward_context
 
-from pytest_vllm_guard.core.errors import NotChecked
-from pytest_vllm_guard.core.probing import call_with_known, find
+from pytest_vllm_guard.datatypes.cases import AttentionCase
+from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.kernels.attention import trtllm_kernels
 from pytest_vllm_guard.kernels.attention.call import Attended, PlannedCall
-from pytest_vllm_guard.kernels.attention.case import AttentionCase
 from pytest_vllm_guard.kernels.attention.flashinfer_caches import FINITE_POISON
 from pytest_vllm_guard.kernels.attention.flashinfer_support import TRTLLM_KERNEL
 from pytest_vllm_guard.kernels.attention.inputs import FP8, Inputs, PageTable
@@ -20,6 +19,7 @@ from pytest_vllm_guard.kernels.attention.vllm_layer import KEY_FACTOR, LAYER_NAM
 from pytest_vllm_guard.kernels.attention.vllm_plans import ONE_KERNEL, XQA_KERNEL, read_plans
 from pytest_vllm_guard.kernels.attention.vllm_step import Step, build_step, computed_lens
 from pytest_vllm_guard.kernels.gpu import Gpu
+from pytest_vllm_guard.seams.signatures import call_with_known, find
 
 _TRITONS_SLOWNESS = 4
 

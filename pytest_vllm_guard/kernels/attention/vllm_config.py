@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from vllm.engine.arg_utils import EngineArgs
 
-from pytest_vllm_guard.core.probing import find, require
 from pytest_vllm_guard.core.variables import changed_variables
-from pytest_vllm_guard.kernels.attention.case import DEFAULT_WORKSPACE_MIB, VLLM_BACKENDS
+from pytest_vllm_guard.datatypes.cases import DEFAULT_WORKSPACE_MIB, VLLM_BACKENDS
 from pytest_vllm_guard.kernels.attention.inputs import Inputs
 from pytest_vllm_guard.kernels.vllm_server import engine_config, engine_variables
+from pytest_vllm_guard.seams.signatures import find, require
 
 _USUAL_CONTEXT = 1 << 17
 _USUAL_REQUESTS = 32

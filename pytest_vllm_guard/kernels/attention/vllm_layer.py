@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from vllm.config import set_current_vllm_config
 
-from pytest_vllm_guard.core.errors import NotChecked
-from pytest_vllm_guard.core.probing import call_with_known, find, require
 from pytest_vllm_guard.core.variables import changed_variables
-from pytest_vllm_guard.kernels.attention.case import sink_logits
+from pytest_vllm_guard.datatypes.cases import sink_logits
+from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.kernels.attention.vllm_config import LayerSettings, configure
 from pytest_vllm_guard.kernels.vllm_server import BACKEND_UTILS, default_dtype
+from pytest_vllm_guard.seams.signatures import call_with_known, find, require
 
 LAYER_NAME = "model.layers.0.self_attn.attn"
 # The layer gets keys and values multiplied by these factors, and scales that undo that exactly.

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from pytest_vllm_guard.core.probing import accepts, call_with_known
-from pytest_vllm_guard.kernels.attention.case import AttentionCase
+from pytest_vllm_guard.datatypes.cases import AttentionCase
 from pytest_vllm_guard.kernels.attention.inputs import Inputs, PageTable
 from pytest_vllm_guard.kernels.attention.vllm_config import settings_for
 from pytest_vllm_guard.kernels.attention.vllm_layer import Layer, layer_for
 from pytest_vllm_guard.kernels.attention.vllm_plans import BuiltStep
 from pytest_vllm_guard.kernels.gpu import Gpu
 from pytest_vllm_guard.kernels.vllm_server import common_metadata_class, describe_step
+from pytest_vllm_guard.seams.signatures import accepts, call_with_known
 
 _NO_SLOT = -1
 

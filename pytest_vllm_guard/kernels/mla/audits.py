@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_vllm_guard.core.errors import CheckFailed
+from pytest_vllm_guard.datatypes.errors import CheckFailed
 from pytest_vllm_guard.kernels.attention.vllm_step import Step, computed_lens
 from pytest_vllm_guard.kernels.launches import require_launches
 from pytest_vllm_guard.simulator.cuda.log import DeviceLog

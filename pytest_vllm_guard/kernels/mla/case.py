@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from pytest_vllm_guard.kernels.attention.case import AttentionCase, DataType, PageOrder
-from pytest_vllm_guard.kernels.fields import abbreviate, id_of, require_choices, require_positive
+from pytest_vllm_guard.core.case_fields import abbreviate, id_of, require_choices, require_positive
+from pytest_vllm_guard.datatypes.cases import AttentionCase, DataType, PageOrder
 
 FlashInferBackend = Literal["fa2", "fa3"]
 VllmBackend = Literal["TRITON_MLA", "FLASH_ATTN_MLA", "FLASHMLA", "CUTLASS_MLA", "FLASHINFER_MLA"]

@@ -6,7 +6,7 @@ import flashinfer
 import numpy as np
 import torch
 
-from pytest_vllm_guard.core.errors import NotChecked
+from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.kernels.attention.inputs import Inputs, PageTable, int32, offsets
 from pytest_vllm_guard.kernels.comparison import tolerance
 from pytest_vllm_guard.kernels.gpu import Gpu

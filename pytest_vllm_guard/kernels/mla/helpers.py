@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import torch
 
-from pytest_vllm_guard.core.paging import write_rows
-from pytest_vllm_guard.core.probing import require
-from pytest_vllm_guard.simulator.ops.cache_write import as_cached
-from pytest_vllm_guard.simulator.ops.replacing import Substitutes
-from pytest_vllm_guard.simulator.ops.shadows import shadow
+from pytest_vllm_guard.core.paged_cache import write_rows
+from pytest_vllm_guard.seams.signatures import require
+from pytest_vllm_guard.simulator.libraries.cache_write import as_cached
+from pytest_vllm_guard.simulator.libraries.vllm_helpers import Substitutes
+from pytest_vllm_guard.simulator.torch.shadows import shadow
 
 
 def _write_cache(

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from pytest_vllm_guard.core.errors import CheckFailed
-from pytest_vllm_guard.kernels.attention.case import AttentionCase
+from pytest_vllm_guard.datatypes.cases import AttentionCase
+from pytest_vllm_guard.datatypes.errors import CheckFailed
 from pytest_vllm_guard.kernels.attention.reference import compare_rows, rows_to_check
 from pytest_vllm_guard.kernels.mla.case import LATENT_SIZE, ROPE_SIZE
 

@@ -8,7 +8,6 @@ import torch
 from vllm import _custom_ops
 from vllm.forward_context import set_forward_context
 
-from pytest_vllm_guard.core.probing import call_with_known
 from pytest_vllm_guard.kernels.attention import trtllm_kernels
 from pytest_vllm_guard.kernels.attention.flashinfer_caches import FINITE_POISON
 from pytest_vllm_guard.kernels.attention.vllm_layer import LAYER_NAME
@@ -19,8 +18,9 @@ from pytest_vllm_guard.kernels.mla import audits, helpers, reference
 from pytest_vllm_guard.kernels.mla.case import LATENT_SIZE, ROPE_SIZE, MlaCase
 from pytest_vllm_guard.kernels.mla.vllm_layer import layer_for
 from pytest_vllm_guard.kernels.tensors import drawn_on
+from pytest_vllm_guard.seams.signatures import call_with_known
 from pytest_vllm_guard.simulator.cuda.log import DeviceLog
-from pytest_vllm_guard.simulator.ops.replacing import replacing
+from pytest_vllm_guard.simulator.libraries.vllm_helpers import replacing
 
 # The projections before and after the kernel each round once more.
 _ROUNDINGS = 5

@@ -10,9 +10,8 @@ import torch
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.linear import ColumnParallelLinear
 
-from pytest_vllm_guard.core.errors import NotChecked
-from pytest_vllm_guard.core.probing import call_with_known, find
 from pytest_vllm_guard.core.variables import changed_variables
+from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.kernels.attention.inputs import Inputs
 from pytest_vllm_guard.kernels.attention.vllm_config import LayerSettings, configure, settings_for
 from pytest_vllm_guard.kernels.attention.vllm_layer import (
@@ -27,6 +26,7 @@ from pytest_vllm_guard.kernels.gpu import Gpu
 from pytest_vllm_guard.kernels.mla.case import LATENT_SIZE, ROPE_SIZE, MlaCase
 from pytest_vllm_guard.kernels.tensors import draw
 from pytest_vllm_guard.kernels.vllm_server import become_the_only_rank, default_dtype
+from pytest_vllm_guard.seams.signatures import call_with_known, find
 
 
 def layer_for(case: MlaCase, gpu: Gpu) -> Layer:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pytest_vllm_guard.kernels.fields import DataType, id_of, require_choices, require_positive
+from pytest_vllm_guard.core.case_fields import DataType, id_of, require_choices, require_positive
 
 Routing = Literal["given", "softmax", "grouped", "grouped_in_torch"]
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch.nn.functional import pad, silu
 
-from pytest_vllm_guard.simulator.ops.replacing import Substitutes
-from pytest_vllm_guard.simulator.ops.shadows import shadow
+from pytest_vllm_guard.simulator.libraries.vllm_helpers import Substitutes
+from pytest_vllm_guard.simulator.torch.shadows import shadow
 
 _NO_EXPERT = -1
 

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import torch
 
-from pytest_vllm_guard.core.probing import require
 from pytest_vllm_guard.core.variables import changed_variables
 from pytest_vllm_guard.kernels.comparison import largest_share, row_errors, tolerance
 from pytest_vllm_guard.kernels.gpu import Gpu
@@ -17,8 +16,9 @@ from pytest_vllm_guard.kernels.launches import require_launches
 from pytest_vllm_guard.kernels.moe import helpers, reference
 from pytest_vllm_guard.kernels.moe.case import CHOSEN_GROUPS, GROUPS, MoeCase
 from pytest_vllm_guard.kernels.tensors import draw, drawn_on, torch_type
+from pytest_vllm_guard.seams.signatures import require
 from pytest_vllm_guard.simulator.cuda.log import DeviceLog
-from pytest_vllm_guard.simulator.ops.replacing import replacing
+from pytest_vllm_guard.simulator.libraries.vllm_helpers import replacing
 
 _PACKAGE = "vllm.model_executor.layers.fused_moe"
 _MODULES = tuple(

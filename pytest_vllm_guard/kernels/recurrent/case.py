@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from pytest_vllm_guard.kernels.fields import (
+from pytest_vllm_guard.core.case_fields import (
     DataType,
     abbreviate,
     id_of,

@@ -12,8 +12,7 @@ import torch
 from vllm.config import set_current_vllm_config
 from vllm.forward_context import set_forward_context
 
-from pytest_vllm_guard.core.errors import CheckFailed
-from pytest_vllm_guard.core.probing import accepts, call_with_known, find
+from pytest_vllm_guard.datatypes.errors import CheckFailed
 from pytest_vllm_guard.kernels.comparison import largest_share, row_errors, tolerance
 from pytest_vllm_guard.kernels.gpu import Gpu
 from pytest_vllm_guard.kernels.launches import require_launches
@@ -22,6 +21,7 @@ from pytest_vllm_guard.kernels.recurrent.case import RecurrentCase, Turn
 from pytest_vllm_guard.kernels.recurrent.vllm_layer import HIDDEN_SIZE, LAYER_NAME, layer_for
 from pytest_vllm_guard.kernels.tensors import draw, drawn_on, generator_for, torch_type
 from pytest_vllm_guard.kernels.vllm_server import BACKEND_UTILS, describe_step
+from pytest_vllm_guard.seams.signatures import accepts, call_with_known, find
 from pytest_vllm_guard.simulator.cuda.log import DeviceLog
 
 # A value is rounded after the convolution, in three products of a chunk or in the stored state, as

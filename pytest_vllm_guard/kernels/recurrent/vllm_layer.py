@@ -12,11 +12,11 @@ import torch
 from vllm.config import CompilationConfig, set_current_vllm_config
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 
-from pytest_vllm_guard.core.errors import NotChecked
-from pytest_vllm_guard.core.probing import call_with_known, find, require
+from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.kernels.recurrent.case import CONVOLUTION_WIDTH, EPSILON, RecurrentCase
 from pytest_vllm_guard.kernels.tensors import draw
 from pytest_vllm_guard.kernels.vllm_server import become_the_only_rank, default_dtype, engine_config
+from pytest_vllm_guard.seams.signatures import call_with_known, find, require
 
 LAYER_NAME = "model.layers.0.mixer"
 HIDDEN_SIZE = 256

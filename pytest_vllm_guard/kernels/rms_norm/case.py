@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pytest_vllm_guard.kernels.fields import DataType, require_choices
+from pytest_vllm_guard.core.case_fields import DataType, require_choices
 
 Backend = Literal["cuda", "triton"]
 

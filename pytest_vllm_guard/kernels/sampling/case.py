@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pytest_vllm_guard.kernels.fields import id_of, require_choices, require_positive
+from pytest_vllm_guard.core.case_fields import id_of, require_choices, require_positive
 
 Sampler = Literal["mask", "flashinfer", "rejection"]
 Logits = Literal["peaked", "flat", "constrained"]

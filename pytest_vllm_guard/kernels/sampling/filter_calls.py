@@ -5,12 +5,12 @@ from __future__ import annotations
 import torch
 from vllm.v1.sample.ops import topk_topp_sampler
 
-from pytest_vllm_guard.core.probing import call_with_known
 from pytest_vllm_guard.kernels.gpu import Gpu
 from pytest_vllm_guard.kernels.launches import require_launches
 from pytest_vllm_guard.kernels.sampling import oracles
 from pytest_vllm_guard.kernels.sampling.case import SamplingCase
 from pytest_vllm_guard.kernels.seeds import seed_for
+from pytest_vllm_guard.seams.signatures import call_with_known
 from pytest_vllm_guard.simulator.cuda.log import DeviceLog
 
 # A kernel reads each logit many times, as it searches for the threshold.

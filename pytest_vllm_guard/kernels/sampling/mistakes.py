@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from pytest_vllm_guard.core.errors import CheckFailed, NotChecked
+from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.kernels.sampling.filter_calls import Masking
 from pytest_vllm_guard.simulator.triton import from_ptx
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from pytest_vllm_guard.core.errors import CheckFailed
+from pytest_vllm_guard.datatypes.errors import CheckFailed
 from pytest_vllm_guard.kernels.sampling.case import LIKELY_TOKENS, SamplingCase
 from pytest_vllm_guard.kernels.tensors import draw, generator_for
 

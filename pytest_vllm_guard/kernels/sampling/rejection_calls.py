@@ -12,14 +12,14 @@ from typing import Any
 
 import torch
 
-from pytest_vllm_guard.core.errors import CheckFailed
-from pytest_vllm_guard.core.probing import call_with_known, find, require
+from pytest_vllm_guard.datatypes.errors import CheckFailed
 from pytest_vllm_guard.kernels.gpu import Gpu
 from pytest_vllm_guard.kernels.launches import require_launches
 from pytest_vllm_guard.kernels.sampling import oracles
 from pytest_vllm_guard.kernels.sampling.case import SamplingCase
 from pytest_vllm_guard.kernels.seeds import seed_for
 from pytest_vllm_guard.kernels.tensors import generator_for
+from pytest_vllm_guard.seams.signatures import call_with_known, find, require
 from pytest_vllm_guard.simulator.cuda.log import DeviceLog
 
 _FIRST_RUNNERS = "vllm.v1.sample.rejection_sampler"

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_vllm_guard.kernels.attention.case import AttentionCase, PageOrder
-from pytest_vllm_guard.kernels.fields import abbreviate, id_of
+from pytest_vllm_guard.core.case_fields import abbreviate, id_of
+from pytest_vllm_guard.datatypes.cases import AttentionCase, PageOrder
 
 TILE = 128
 

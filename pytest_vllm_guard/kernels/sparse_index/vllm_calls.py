@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from pytest_vllm_guard.core.errors import CheckFailed, NotChecked
-from pytest_vllm_guard.core.probing import accepts, find
+from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.kernels.attention.inputs import PageTable
 from pytest_vllm_guard.kernels.gpu import Gpu
 from pytest_vllm_guard.kernels.launches import require_launches
 from pytest_vllm_guard.kernels.sparse_index.case import SparseIndexCase
 from pytest_vllm_guard.kernels.tensors import generator_for
+from pytest_vllm_guard.seams.signatures import accepts, find
 from pytest_vllm_guard.simulator.cuda.log import DeviceLog
 
 _MODULES = tuple(f"vllm.v1.attention.backends.mla.{n}" for n in ("sparse_utils", "flashmla_sparse"))

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from pytest_vllm_guard.core.errors import CheckFailed
 from pytest_vllm_guard.core.evidence import MEASURED
 from pytest_vllm_guard.core.findings import Finding
+from pytest_vllm_guard.datatypes.errors import CheckFailed
 from pytest_vllm_guard.report.record import MEASURE_PREFIX, Result
 
 

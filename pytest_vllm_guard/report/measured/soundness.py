@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from statistics import median
 from typing import NamedTuple
 
-from pytest_vllm_guard.core.errors import CheckFailed, NotChecked
+from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
+from pytest_vllm_guard.live.measure.stages import ANSWERS, SHAPES
 from pytest_vllm_guard.live.measurement import (
     AFTER_A_WHOLE_HIT,
     ALONE,
@@ -18,7 +19,6 @@ from pytest_vllm_guard.live.measurement import (
     Measurement,
     Probe,
 )
-from pytest_vllm_guard.live.measuring.stages import ANSWERS, SHAPES
 from pytest_vllm_guard.report.measured import results
 from pytest_vllm_guard.report.measured.distances import (
     CONTINUATION,

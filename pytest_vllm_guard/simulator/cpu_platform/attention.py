@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from pytest_vllm_guard.core.paging import write_rows
+from pytest_vllm_guard.core.paged_cache import write_rows
 
 
 def attend(

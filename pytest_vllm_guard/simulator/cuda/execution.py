@@ -13,13 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from pytest_vllm_guard.core.cores import share_of_cores
-from pytest_vllm_guard.core.demangling import readable_names
-from pytest_vllm_guard.core.errors import CheckFailed, HarnessError, NoPtx, NotChecked, SetupError
+from pytest_vllm_guard.core.errors import HarnessError, NoPtx, SetupError
+from pytest_vllm_guard.core.symbols import readable_names
 from pytest_vllm_guard.core.variables import changed_variables
+from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.hardware.gpus import SIMULATED_CLASS_VARIABLE
-from pytest_vllm_guard.simulator.commands import is_simulating_a_command
 from pytest_vllm_guard.simulator.cuda import log
 from pytest_vllm_guard.simulator.cuda.runtime import library
+from pytest_vllm_guard.simulator.policy import is_simulating_a_command
 
 _MOST_THREADS = 8
 _MOST_STEPS = 1 << 28

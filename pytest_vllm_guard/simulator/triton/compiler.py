@@ -22,8 +22,8 @@ from triton.compiler import CompiledKernel
 from triton.runtime import jit
 
 from pytest_vllm_guard.core.cache import cache_root, fingerprint
-from pytest_vllm_guard.core.probing import call_with_known
 from pytest_vllm_guard.core.variables import changed_variables
+from pytest_vllm_guard.seams.signatures import call_with_known
 from pytest_vllm_guard.simulator.cuda.runtime import gap
 
 _WARP_SIZE = 32

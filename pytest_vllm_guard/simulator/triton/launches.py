@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from triton.runtime import JITFunction
 
-from pytest_vllm_guard.core.errors import NotChecked
-from pytest_vllm_guard.simulator.commands import budget, is_simulating_a_command
+from pytest_vllm_guard.datatypes.errors import NotChecked
+from pytest_vllm_guard.simulator import budget
 from pytest_vllm_guard.simulator.cuda import execution, runtime
+from pytest_vllm_guard.simulator.policy import is_simulating_a_command
 from pytest_vllm_guard.simulator.triton import autotuner, compiler, from_ptx
 
 _WORK_OF_AN_INTERPRETED_BLOCK = 1e8

@@ -1,4 +1,4 @@
-// Memory that a real GPU spends outside any allocation. rehearsal/allowance.py has the figures.
+// Memory that a real GPU spends outside any allocation. torch/allowance.py has the figures.
 #pragma once
 
 #include <cstddef>

@@ -37,7 +37,7 @@ Memory& memory() {
   return *state;
 }
 
-// It throws torch's OutOfMemoryError. See ops/allocator.py.
+// It throws torch's OutOfMemoryError. See torch/allocator.py.
 using Raiser = void (*)(size_t size);
 Raiser (*find_raiser)() = nullptr;
 

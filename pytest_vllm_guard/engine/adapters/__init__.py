@@ -1,1 +1,0 @@
-"""Holds the engine suite's calls into vLLM. They probe each release and compare no versions."""

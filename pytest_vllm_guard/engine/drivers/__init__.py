@@ -1,0 +1,1 @@
+"""Drives an engine: stepped, free or over HTTP."""

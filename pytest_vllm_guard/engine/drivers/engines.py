@@ -1,0 +1,196 @@
+"""Drives an AsyncLLM, either one step at a time or freely with its core in another process."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import re
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from typing import IO, Any, Protocol
+
+from pytest_vllm_guard.core.errors import HarnessError
+from pytest_vllm_guard.core.findings import locate, message_of
+from pytest_vllm_guard.engine.drivers import front_end, stepped_core
+from pytest_vllm_guard.engine.drivers.step_recorder import StepRecorder
+from pytest_vllm_guard.engine.oracles.state import Holdings, StepReport
+from pytest_vllm_guard.seams.signatures import recognising
+from pytest_vllm_guard.triage.tracebacks import first_exception
+
+_POLL_SECONDS = 0.005
+_IDLE_SECONDS = 0.1
+_STALL_SECONDS = 15.0
+# In a traceback, a line of carets may stand between the statement and the error.
+_BARE_ASSERT = re.compile(r"  (assert .*)\n(?:.*\^\n)?.*\bAssertionError$", re.MULTILINE)
+
+
+class Driver(Protocol):
+    llm: Any
+    loop: asyncio.AbstractEventLoop
+    error: BaseException | None
+    """This is what the core raised, if it ran in this process."""
+
+    def begin(self) -> None:
+        """Prepares for a scenario."""
+
+    def end(self) -> None:
+        """Cleans up after a scenario, whether it passed or failed."""
+
+    def settle(self) -> None:
+        """Lets the front end do all that it can without the core."""
+
+    def advance(self, is_awaited: bool, has_news: Callable[[], bool]) -> bool:
+        """Lets the core work, and returns whether it did anything."""
+
+    def take_report(self) -> StepReport | None:
+        """Reports the latest step, or returns None if the core is in another process."""
+
+    def holdings(self) -> Holdings | None:
+        """Lists what the engine holds, or returns None if the core is in another process."""
+
+    def death(self) -> str | None:
+        """Says what killed the core, if it is dead."""
+
+
+class ThreadlessLoop(asyncio.SelectorEventLoop):
+    _ready: Any
+
+    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
+        async def call() -> Any:
+            return func(*args)
+
+        return self.create_task(call())
+
+    def run_until_idle(self) -> None:
+        while self._ready:
+            self.stop()
+            self.run_forever()
+
+
+class SteppedDriver:
+    loop: Any
+
+    def __init__(self, config: Any) -> None:
+        self.llm = stepped_core.start(config)
+        self.error: BaseException | None = None
+        self._recorder = StepRecorder(self.llm)
+
+    def begin(self) -> None:
+        """Makes a new event loop, since a fork cannot share its parent's."""
+        self.loop = ThreadlessLoop()
+        self.llm.engine_core.use_a_new_loop()
+        self._recorder.forget_names()
+
+    def end(self) -> None:
+        for task in asyncio.all_tasks(self.loop):
+            task.cancel()
+        self.settle()
+        self.loop.close()
+        self.llm.output_handler = None
+
+    def settle(self) -> None:
+        self.loop.run_until_idle()
+
+    def advance(self, is_awaited: bool, has_news: Callable[[], bool]) -> bool:
+        if self.error:
+            return False
+        try:
+            with recognising():
+                moved: bool = self.llm.engine_core.step()
+        except HarnessError:
+            raise
+        except Exception as error:
+            self.error = error
+            return True
+        self.settle()
+        return moved
+
+    def take_report(self) -> StepReport:
+        with recognising():
+            return self._recorder.take_report()
+
+    def holdings(self) -> Holdings:
+        with recognising():
+            return self._recorder.holdings()
+
+    def death(self) -> str | None:
+        return locate(self.error) if self.error else None
+
+
+class FreeDriver:
+    """Runs an unmodified AsyncLLM. Nothing inside vLLM is replaced or watched."""
+
+    error: BaseException | None = None
+
+    def __init__(self, config: Any) -> None:
+        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        self.loop = asyncio.new_event_loop()
+        try:
+            with _output_to(self._log):
+                self.llm = front_end.start(config)
+        except BaseException:
+            self.end()
+            raise
+
+    def begin(self) -> None:
+        self._log.truncate(0)
+
+    def end(self) -> None:
+        print(self._read_log())
+
+    def settle(self) -> None:
+        self.loop.run_until_complete(asyncio.sleep(_POLL_SECONDS))
+
+    def advance(self, is_awaited: bool, has_news: Callable[[], bool]) -> bool:
+        deadline = time.monotonic() + (_STALL_SECONDS if is_awaited else _IDLE_SECONDS)
+        while not has_news() and time.monotonic() < deadline:
+            self.settle()
+        return has_news()
+
+    def take_report(self) -> None:
+        return None
+
+    def holdings(self) -> None:
+        return None
+
+    def death(self) -> str | None:
+        if not self.llm.engine_core.resources.engine_dead:
+            return None
+        log = self._read_log()
+        death = first_exception(log) or "something that it did not log"
+        if statement := _BARE_ASSERT.search(log):
+            return death.replace("AssertionError (at", f"AssertionError: {statement[1]} (at")
+        return death
+
+    def _read_log(self) -> str:
+        self._log.seek(0)
+        return self._log.read().decode(errors="replace")
+
+
+def describe(error: BaseException) -> str:
+    return message_of(error)[:300]
+
+
+@contextlib.contextmanager
+def _output_to(log: IO[bytes]) -> Iterator[None]:
+    """Sends the output of processes started in this context to `log`.
+
+    It also redirects the descriptors of sys.stdout and sys.stderr, which a fork would keep using.
+    """
+    descriptors = {1, 2}
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+        with contextlib.suppress(OSError):
+            descriptors.add(stream.fileno())
+    saved = {descriptor: os.dup(descriptor) for descriptor in descriptors}
+    for descriptor in descriptors:
+        os.dup2(log.fileno(), descriptor)
+    try:
+        yield
+    finally:
+        for descriptor, copy in saved.items():
+            os.dup2(copy, descriptor)
+            os.close(copy)

@@ -1,0 +1,163 @@
+"""Uses vLLM's public AsyncLLM as a client does."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import importlib.util
+import re
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from typing import Any
+
+from vllm import AsyncEngineArgs, PoolingParams, SamplingParams, sampling_params
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from pytest_vllm_guard.core.variables import changed_variables
+from pytest_vllm_guard.datatypes.engines import EngineSetup
+from pytest_vllm_guard.datatypes.errors import NotChecked
+from pytest_vllm_guard.engine.drivers.settings import engine_arguments, engine_variables
+from pytest_vllm_guard.hardware.gpus import GpuTarget
+from pytest_vllm_guard.hardware.shared_memory import largest_segment
+from pytest_vllm_guard.seams.signatures import find
+
+_REFUSAL = re.compile(r"[^\n.]*(?:only supported|not (?:yet )?support|not compatible)[^\n.]*")
+_RUNNERS = {"v1": "vllm.v1.worker.gpu_model_runner", "v2": "vllm.v1.worker.gpu.model_runner"}
+_NEEDED_BY_EVERY_START = (
+    *_RUNNERS.values(),
+    "vllm.model_executor.models.llama",
+    "vllm.model_executor.model_loader",
+    "vllm.v1.core.sched.async_scheduler",
+    "vllm.v1.executor.uniproc_executor",
+)
+StreamingInput = find("StreamingInput", "vllm.engine.protocol", "vllm.v1.engine.async_llm")
+
+
+def import_what_starts_need() -> None:
+    for module in _NEEDED_BY_EVERY_START:
+        find("__name__", module)
+
+
+def check_features(setup: EngineSetup, target: GpuTarget) -> str | None:
+    """Raises NotChecked as `configure` does. Returns why a lone worker can have no process."""
+    with changed_variables(engine_variables(setup)):
+        return _lack_of_shared_memory(configure(setup, target))
+
+
+def configure(setup: EngineSetup, target: GpuTarget) -> Any:
+    """Returns vLLM's configuration, or raises NotChecked if this release lacks a needed feature.
+
+    Call it, and use the engine, under the set-up's `engine_variables`.
+    """
+    if StreamingInput is None:
+        raise NotChecked("this vLLM has no streaming input; the engine suite needs 0.17.1")
+    if setup.runner and not importlib.util.find_spec(_RUNNERS[setup.runner]):
+        raise NotChecked(f"this vLLM has no {setup.runner.upper()} model runner")
+    with heeding_refusals():
+        config = AsyncEngineArgs(**engine_arguments(setup, target)).create_engine_config()
+    if bool(config.scheduler_config.async_scheduling) != (setup.scheduling == "async"):
+        raise NotChecked(f"this vLLM has no {setup.scheduling} scheduling with {setup.speculation}")
+    if setup.tensor_parallel > 1 and (lack := _lack_of_shared_memory(config)):
+        raise NotChecked(lack)
+    return config
+
+
+def _lack_of_shared_memory(config: Any) -> str | None:
+    segment = largest_segment(config)
+    return segment.shortage() if segment and segment.is_enforced else None
+
+
+def start(config: Any) -> Any:
+    is_traced = bool(config.observability_config.otlp_traces_endpoint)  # a span is made of stats
+    return AsyncLLM.from_vllm_config(config, disable_log_stats=not is_traced)
+
+
+@contextlib.contextmanager
+def heeding_refusals() -> Iterator[None]:
+    """Only for our own set-ups. Where vLLM refuses a user's deployment, that is its verdict."""
+    try:
+        yield
+    except (NotImplementedError, ValueError) as error:
+        if refusal := _REFUSAL.search(str(error)):
+            raise NotChecked(f"vLLM says: {refusal[0].strip()}") from error
+        raise
+
+
+def _parameters(options: Mapping[str, Any]) -> Any:
+    fields = {"temperature": 0, "ignore_eos": True, **options}
+    if pattern := fields.pop("regex", None):
+        fields["structured_outputs"] = sampling_params.StructuredOutputsParams(regex=pattern)
+    return SamplingParams(output_kind=sampling_params.RequestOutputKind.DELTA, **fields)
+
+
+class Call:
+    """Makes one call of `generate`, and reads its outputs in a task on the event loop."""
+
+    def __init__(
+        self,
+        llm: Any,
+        loop: asyncio.AbstractEventLoop,
+        name: str,
+        prompt: Sequence[int] | dict[str, Any] | None,
+        options: Mapping[str, Any],
+    ) -> None:
+        """If `prompt` is None, the call is a stream, and `send` gives it its chunks."""
+        self.received: list[tuple[int, float | None]] = []
+        """Each entry is a token and its log probability, if vLLM gave one."""
+        self._chunks: asyncio.Queue[Any] = asyncio.Queue()
+        source: Any = self._stream() if prompt is None else prompt
+        if isinstance(prompt, Sequence):
+            source = {"prompt_token_ids": list(prompt)}
+        self._task = loop.create_task(self._read(self._ask(llm, source, options, name)))
+
+    def _ask(self, llm: Any, source: Any, options: Mapping[str, Any], name: str) -> Any:
+        return llm.generate(source, _parameters(options), name)
+
+    @property
+    def has_ended(self) -> bool:
+        return self._task.done()
+
+    @property
+    def error(self) -> BaseException | None:
+        return self._task.exception() if self.has_ended and not self._task.cancelled() else None
+
+    def send(self, prompt: Sequence[int], options: Mapping[str, Any]) -> None:
+        chunk = StreamingInput({"prompt_token_ids": list(prompt)}, _parameters(options))
+        self._chunks.put_nowait(chunk)
+
+    def close(self) -> None:
+        self._chunks.put_nowait(None)
+
+    def abort(self) -> None:
+        """Cancels the call, as happens when a client hangs up."""
+        self._task.cancel()
+
+    async def _stream(self) -> AsyncGenerator[Any]:
+        while chunk := await self._chunks.get():
+            yield chunk
+
+    async def _read(self, outputs: AsyncGenerator[Any]) -> None:
+        async for output in outputs:
+            for part in output.outputs:
+                tables = part.logprobs or ()
+                for index, token in enumerate(part.token_ids):
+                    entry = tables[index].get(token) if len(tables) == len(part.token_ids) else None
+                    self.received.append((token, entry.logprob if entry else None))
+
+
+class PoolingCall(Call):
+    """Makes one call of `encode`. Its result counts as one token."""
+
+    def _ask(self, llm: Any, source: Any, options: Mapping[str, Any], name: str) -> Any:
+        return llm.encode(source, PoolingParams(**options), name)
+
+    async def _read(self, outputs: AsyncGenerator[Any]) -> None:
+        async for output in outputs:
+            if output.outputs.data.numel():
+                self.received.append((0, None))
+
+
+def is_lack_of_support(error: BaseException) -> bool:
+    """Whether validation turned a request away for an option that this release lacks."""
+    error = getattr(error, "cause", error)  # a stream wraps it
+    is_validation = type(error).__name__ == "VLLMValidationError" or type(error) is ValueError
+    return is_validation and "not yet supported" in str(error)

@@ -1,0 +1,93 @@
+"""Translates an EngineSetup into vLLM's arguments and variables, without importing vLLM."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from pytest_vllm_guard.datatypes.engines import BLOCK_SIZE, EngineSetup
+from pytest_vllm_guard.datatypes.errors import NotChecked
+from pytest_vllm_guard.engine.oracles.tiny_models import folder_of
+from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM, GpuTarget
+
+_KV_BYTES = 32 << 20
+_GPU_SHARE = 0.1
+
+
+def is_exact(setup: EngineSetup, target: GpuTarget) -> bool:
+    """Says whether the engine runs in float32, and so must give the reference's tokens.
+
+    A server on a GPU runs the default backend and data type instead, as in production.
+    """
+    return target == CPU_PLATFORM or setup.driver != "server"
+
+
+def engine_arguments(setup: EngineSetup, target: GpuTarget) -> dict[str, Any]:
+    if target == CPU_PLATFORM and (setup.cuda_graphs or setup.fp8):
+        raise NotChecked("CUDA graphs and fp8 need a real GPU")
+    arguments: dict[str, Any] = {
+        "model": str(folder_of("mtp" if setup.speculation == "mtp" else "target")),
+        "dtype": "float32"
+        if is_exact(setup, target)
+        else "bfloat16"
+        if target.has_bf16
+        else "half",
+        "enforce_eager": not setup.cuda_graphs,
+        "async_scheduling": setup.scheduling == "async",
+        "speculative_config": _speculation(setup),
+        "max_num_batched_tokens": setup.token_budget,
+        "max_num_seqs": setup.max_requests,
+        "max_model_len": setup.max_model_len,
+        "enable_prefix_caching": setup.prefix_caching,
+        "block_size": BLOCK_SIZE,
+        "kv_cache_memory_bytes": _KV_BYTES,
+        "num_gpu_blocks_override": setup.kv_blocks,
+        "tensor_parallel_size": setup.tensor_parallel,
+        # Even one worker gets a process of its own, so that a fault can be put there.
+        "distributed_executor_backend": "mp" if setup.driver == "server" else None,
+        "kv_cache_dtype": "fp8" if setup.fp8 else None,
+    }
+    if target != CPU_PLATFORM:
+        arguments["gpu_memory_utilization"] = _GPU_SHARE
+        arguments["attention_backend"] = "TRITON_ATTN" if is_exact(setup, target) else None
+    return {name: value for name, value in arguments.items() if value is not None}
+
+
+def _speculation(setup: EngineSetup) -> dict[str, Any] | None:
+    kind = setup.speculation
+    if kind is None:
+        return None
+    method: dict[str, Any] = {"method": kind}
+    if kind == "ngram":
+        method |= {"prompt_lookup_min": 1, "prompt_lookup_max": 3}
+    elif kind != "mtp":
+        method = {
+            "method": kind if kind == "eagle" else "draft_model",
+            "model": str(folder_of(kind)),
+        }
+    return {**method, "num_speculative_tokens": setup.drafts}
+
+
+def serve_arguments(setup: EngineSetup, target: GpuTarget, has_workers: bool = True) -> list[str]:
+    """Returns the arguments that follow `vllm serve`. With no workers, the core runs the model."""
+    arguments = engine_arguments(setup, target)
+    if not has_workers:
+        arguments["distributed_executor_backend"] = "uni"
+    words = [arguments.pop("model")]
+    for name, value in arguments.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            words.append(f"--{flag}" if value else f"--no-{flag}")
+        else:
+            words += [f"--{flag}", json.dumps(value) if isinstance(value, dict) else str(value)]
+    return words
+
+
+def engine_variables(setup: EngineSetup) -> dict[str, str]:
+    variables = {
+        "VLLM_DISABLE_REQUEST_ID_RANDOMIZATION": str(int(not setup.random_ids)),
+        "TRITON_F32_DEFAULT": "ieee",  # not TF32, whose error is above the tolerance
+    }
+    if setup.runner:
+        variables["VLLM_USE_V2_MODEL_RUNNER"] = str(int(setup.runner == "v2"))
+    return variables

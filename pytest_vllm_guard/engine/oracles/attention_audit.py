@@ -1,0 +1,177 @@
+"""Gives FlashInfer's attention the kernel suite's plan and launch audits while an engine serves."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pytest_vllm_guard.core.errors import HarnessError
+from pytest_vllm_guard.datatypes.cases import AttentionCase
+from pytest_vllm_guard.datatypes.errors import NotChecked
+from pytest_vllm_guard.engine.journal import UNAUDITED, Journal
+from pytest_vllm_guard.engine.start.workers import runner_in_this_process
+from pytest_vllm_guard.hardware.gpus import GpuTarget
+from pytest_vllm_guard.kernels.attention.inputs import Inputs, PagedRequests
+from pytest_vllm_guard.kernels.attention.launch_audit import audit_launches
+from pytest_vllm_guard.kernels.attention.plan_audit import audit_plan
+from pytest_vllm_guard.kernels.attention.plans import Plan
+from pytest_vllm_guard.kernels.gpu import Gpu
+from pytest_vllm_guard.seams.signatures import recognising
+from pytest_vllm_guard.simulator.cuda import ledger, log, runtime
+
+_BACKEND = "vllm.v1.attention.backends.flashinfer"
+
+
+@contextlib.contextmanager
+def auditing(executor: Any, gpu: GpuTarget, journal: Journal) -> Iterator[None]:
+    if not runner_in_this_process(executor):
+        if "FLASHINFER" in journal.found.backends.get("attention", ()):
+            journal.leave_out("The workers had their own processes, so no plan was audited.")
+        yield
+        return
+    executor.collective_rpc(_begin, args=(gpu, journal))
+    yield
+    for checks in executor.collective_rpc(_checks_of):  # other stages have copies of the journal
+        journal.found.checks += [each for each in checks if each not in journal.found.checks]
+
+
+def _begin(worker: Any, gpu: GpuTarget, journal: Journal) -> None:
+    worker.guard_journal = journal
+    if backend := sys.modules.get(_BACKEND):
+        auditor = _Auditor(worker.vllm_config, Gpu(gpu), journal)
+        builder, impl = backend.FlashInferMetadataBuilder, backend.FlashInferImpl
+        builder.build = auditor.around_build(builder.build)
+        if gpu.simulated:
+            impl.forward = auditor.around_forward(impl.forward)
+
+
+def _checks_of(worker: Any) -> list[str]:
+    return list(worker.guard_journal.found.checks)
+
+
+class _Planned(NamedTuple):
+    metadata: Any
+    case: AttentionCase
+    plans: list[Plan]
+
+
+class _Auditor:
+    def __init__(self, config: Any, gpu: Gpu, journal: Journal) -> None:
+        self._layers = config.compilation_config.static_forward_context
+        self._gpu, self._journal = gpu, journal
+        self._unlaunched: dict[Any, _Planned] = {}
+        """This has each builder's last plans until a layer runs them. In a replay, none does."""
+
+    def around_build(self, build: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(build)
+        def building(
+            builder: Any, common_prefix_len: int, common_attn_metadata: Any, *rest: Any, **more: Any
+        ) -> Any:
+            self._unlaunched.pop(builder, None)
+            metadata = build(builder, common_prefix_len, common_attn_metadata, *rest, **more)
+            with self._noting_gaps():
+                planned = self._read(builder, common_prefix_len, common_attn_metadata, metadata)
+                self._note("plan")
+                for plan in planned.plans:
+                    audit_plan(planned.case, plan)
+                self._unlaunched[builder] = planned
+            return metadata
+
+        return building
+
+    def around_forward(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(forward)
+        def running(*arguments: Any, **options: Any) -> Any:
+            planned = self._take_planned({*map(id, (*arguments, *options.values()))})
+            if not planned:
+                return forward(*arguments, **options)
+            counted, launched = ledger.count_launches(), runtime.count_launches()
+            with log.watching_launches() as launches:
+                result = forward(*arguments, **options)
+            # A launcher that is not built launches nothing, and has reported that gap itself.
+            if ledger.count_launches() - counted == runtime.count_launches() - launched:
+                seen = tuple(each for each in launches if "/libtorch_" not in each.library)
+                with self._noting_gaps():
+                    self._note("launches")
+                    audit_launches(planned.case, planned.plans, log.DeviceLog(seen))
+            return result
+
+        return running
+
+    def _take_planned(self, arguments: set[int]) -> _Planned | None:
+        for builder, planned in self._unlaunched.items():
+            if id(planned.metadata) in arguments:
+                return self._unlaunched.pop(builder)
+        return None
+
+    def _read(self, builder: Any, prefix: int, batch: Any, metadata: Any) -> _Planned:
+        # This imports FlashInfer, which a deployment with another backend need not have.
+        from pytest_vllm_guard.kernels.attention.vllm_plans import BuiltStep, read_plans
+
+        if getattr(builder, "dcp_world_size", 1) > 1:
+            raise NotChecked("we cannot read the plans of decode context parallelism")
+        graph_size = _graph_size(metadata)
+        table = self._table_of(builder, prefix, batch, metadata, graph_size)
+        inputs = Inputs(table.case, self._gpu)
+        step = BuiltStep(inputs, table, bool(graph_size), batch.num_reqs, metadata)
+        return _Planned(metadata, table.case, read_plans(step))
+
+    def _table_of(
+        self, builder: Any, prefix: int, batch: Any, metadata: Any, graph_size: int
+    ) -> PagedRequests:
+        """Reads the step from the device. With drafts, the host's lengths are only upper bounds."""
+        read, count, page_size = self._gpu.read, batch.num_reqs, builder.kv_cache_spec.block_size
+        queries = np.diff(read(batch.query_start_loc)[: count + 1])
+        keys = read(batch.seq_lens)[:count]
+        counts = -(-keys // page_size)
+        rows = read(batch.block_table_tensor[:count, : int(counts.max())])
+        pages = tuple(row[:used].copy() for row, used in zip(rows, counts, strict=True))
+        # Padding among the decodes has rows that nobody reads.
+        if decodes := metadata.num_decodes:
+            queries[:decodes][keys[:decodes] == 0] = metadata.num_decode_tokens // decodes
+        padding = max(graph_size - count, 0)  # an older builder adds it by itself
+        # A builder may plan with the model's heads for a layer that has others.
+        names = getattr(builder, "layer_names", None)
+        query_heads = self._layers[names[0]].num_heads if names else builder.num_qo_heads
+        case = AttentionCase(
+            "paged_prefill",
+            "auto",
+            (*queries.tolist(), *[1] * padding),
+            (*keys.tolist(), *[0] * padding),
+            head_size=builder.kv_cache_spec.head_size,
+            query_heads=query_heads,
+            kv_heads=builder.kv_cache_spec.num_kv_heads,
+            shared_prefix=prefix,
+            window=builder.window_left if builder.window_left >= 0 else None,
+        )
+        return PagedRequests(case, page_size, (*pages, *[pages[0][:0]] * padding))
+
+    def _note(self, check: str) -> None:
+        if check not in self._journal.found.checks:
+            self._journal.found.checks.append(check)
+
+    @contextlib.contextmanager
+    def _noting_gaps(self) -> Iterator[None]:
+        """The engine goes on, since nothing that it does depends on an audit."""
+        try:
+            with recognising():
+                yield
+        except (HarnessError, NotChecked) as error:
+            if self._gpu.simulated:
+                runtime.gap(f"{UNAUDITED}: {error}")  # this reaches the journal from any stage
+            else:
+                self._journal.add_gaps([f"{UNAUDITED}: {error}"])
+
+
+def _graph_size(metadata: Any) -> int:
+    """Counts the requests for which a graph's decode wrapper has planned, if the step has one."""
+    if hasattr(metadata, "decode"):
+        wrapper = getattr(metadata.decode, "wrapper", None)
+    else:
+        wrapper = metadata.decode_wrapper
+    return int(wrapper._fixed_batch_size) if wrapper and wrapper.is_cuda_graph_enabled else 0

@@ -1,0 +1,1 @@
+"""Keeps a deployment from touching what it names."""

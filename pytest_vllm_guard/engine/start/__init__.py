@@ -1,0 +1,1 @@
+"""Starts vLLM on a command line, in stages. `check` stops after the first ones."""

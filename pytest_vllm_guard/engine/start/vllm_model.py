@@ -1,0 +1,237 @@
+"""Builds one rank's share of vLLM's own model, with shapes and no weights."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.distributed import parallel_state
+from vllm.model_executor.model_loader.utils import get_model_architecture, initialize_model
+from vllm.platforms import current_platform
+
+from pytest_vllm_guard.datatypes.errors import NotChecked
+from pytest_vllm_guard.engine.judgements import LayerKind
+from pytest_vllm_guard.kernels.attention.vllm_layer import (
+    cache_description,
+    resolve_layout,
+)
+from pytest_vllm_guard.kernels.mla.case import LATENT_SIZE, MLA_BACKENDS, ROPE_SIZE
+from pytest_vllm_guard.kernels.vllm_server import BACKEND_UTILS, default_dtype
+from pytest_vllm_guard.seams.signatures import call_with_known, find, require
+from pytest_vllm_guard.simulator.ranks.cluster import join_absent_ranks
+
+_SINKS = "attention with sinks"
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Describes one pipeline stage on one GPU."""
+
+    weight_bytes: int
+    layers: list[Any]
+    has_fp4: bool
+
+
+def takes_streams(config: Any) -> bool:
+    """A server streams input only through /v1/realtime, which few models have."""
+    model_class, _ = get_model_architecture(config.model_config)
+    return bool(getattr(model_class, "supports_realtime", False))
+
+
+def build_stages(config: Any) -> list[Stage]:
+    stages: list[Stage] = []
+    with set_current_vllm_config(config):
+        _lay_out_groups(config.parallel_config)
+        pipeline = parallel_state.get_pp_group()
+        for index, rank in enumerate(pipeline.ranks):
+            pipeline.rank, pipeline.rank_in_group = rank, index
+            earlier = len(attention_layers(config))
+            with default_dtype(config.model_config.dtype), torch.device("meta"):
+                model = initialize_model(config)
+            layers = attention_layers(config)[earlier:]
+            methods = (type(getattr(each, "quant_method", None)) for each in model.modules())
+            has_fp4 = any("fp4" in each.__name__.lower() for each in methods)
+            stages.append(Stage(_weight_bytes(model, config), layers, has_fp4))
+    return stages
+
+
+def _lay_out_groups(parallel: Any) -> None:
+    """vLLM makes its own process groups, as it would if the other ranks were there."""
+    if getattr(parallel, "enable_elastic_ep", False):
+        raise NotChecked("elastic expert parallelism needs its other ranks")
+    join_absent_ranks(parallel.world_size * parallel.data_parallel_size)
+    call_with_known(
+        parallel_state.initialize_model_parallel,
+        tensor_model_parallel_size=parallel.tensor_parallel_size,
+        pipeline_model_parallel_size=parallel.pipeline_parallel_size,
+        prefill_context_model_parallel_size=getattr(parallel, "prefill_context_parallel_size", 1),
+        decode_context_model_parallel_size=parallel.decode_context_parallel_size,
+    )
+
+
+def _weight_bytes(model: Any, config: Any) -> int:
+    described = getattr(config.model_config.hf_config, "quantization_config", None)
+    shrinks_on_loading = config.model_config.quantization == "fp8" and not described
+    sizes = {}
+    for module in model.modules():
+        is_quantised = "Fp8" in type(getattr(module, "quant_method", None)).__name__
+        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+            shrinks = shrinks_on_loading and is_quantised and tensor.dim() > 1
+            sizes[id(tensor)] = tensor.numel() * (1 if shrinks else tensor.element_size())
+    return sum(sizes.values())
+
+
+def attention_layers(config: Any) -> list[Any]:
+    """Lists the attention layers, including those that keep a state instead, such as Mamba's."""
+    base = require("AttentionLayerBase", "vllm.model_executor.layers.attention_layer_base")
+    built = config.compilation_config.static_forward_context.values()
+    return [layer for layer in built if isinstance(layer, base)]
+
+
+def cache_settings(config: Any) -> dict[str, Any]:
+    """Returns the settings that are fixed only once the layers have chosen their backends."""
+    layers = attention_layers(config)
+    with set_current_vllm_config(config):
+        if hasattr(type(current_platform), "update_block_size_for_backend"):
+            current_platform.update_block_size_for_backend(config)
+        backends = list(dict.fromkeys(layer.get_attn_backend() for layer in layers))
+        if layout := resolve_layout(config, backends, _cache_descriptions(config, layers)):
+            name = layout.name
+        else:
+            name = require("get_kv_cache_layout", BACKEND_UTILS)()
+        return {
+            "backend": ", ".join(sorted({_kind_of(layer).backend for layer in layers})),
+            "trtllm_attention": any(map(_may_use_trtllm, layers)),
+            "block_size": config.cache_config.block_size,
+            # Newer releases name the layer and block axes too.
+            "kv_cache_layout": "NHD" if name.find("N") < name.find("H") else "HND",
+        }
+
+
+def _may_use_trtllm(layer: Any) -> bool:
+    if _kind_of(layer).backend != "FLASHINFER":
+        return False
+    if can_use := find("can_use_trtllm_attention", "vllm.utils.flashinfer"):
+        return bool(can_use(layer.num_heads, layer.num_kv_heads))
+    supported = require("supports_trtllm_attention", "vllm.utils.flashinfer")()
+    return bool(supported[0] if isinstance(supported, tuple) else supported)
+
+
+def layer_kinds(config: Any) -> list[LayerKind]:
+    return list(dict.fromkeys(map(_kind_of, attention_layers(config))))
+
+
+def backend_name(layer: Any) -> str:
+    backend = layer.get_attn_backend()
+    try:
+        return str(backend.get_name().removesuffix("_VLLM_V1"))
+    except NotImplementedError:
+        return str(backend.__name__)
+
+
+def _kind_of(layer: Any) -> LayerKind:
+    name, impl = backend_name(layer), getattr(layer, "impl", None)
+    if impl is None:
+        return LayerKind(f"{type(layer).__name__} layers", name, **_recurrent_form(layer))
+    window = getattr(layer, "sliding_window", None)
+    extras = {
+        "MLA": "MLA" in name or "MLA" in type(layer).__name__,
+        type(layer).__name__: type(layer).__name__ != "Attention",
+        f"{getattr(layer, 'attn_type', '')} attention": getattr(layer, "attn_type", "")
+        != "decoder",
+        _SINKS: getattr(impl, "sinks", None) is not None,
+        "attention with ALiBi": getattr(impl, "alibi_slopes", None) is not None,
+        "attention with narrower values": getattr(layer, "head_size_v", layer.head_size)
+        != layer.head_size,
+    }
+    special = [label for label, applies in extras.items() if applies]
+    usual = "sliding-window attention" if window else "full attention"
+    return LayerKind(
+        special[0] if special else usual,
+        name,
+        is_plain=not special,
+        query_heads=layer.num_heads,
+        kv_heads=layer.num_kv_heads,
+        head_size=layer.head_size,
+        window=window - 1 if window else None,
+        soft_cap=getattr(impl, "logits_soft_cap", None) or None,
+        has_only_sinks=special == [_SINKS],
+        **_latent_form(layer, name),
+    )
+
+
+def _latent_form(layer: Any, backend: str) -> dict[str, Any]:
+    sizes = tuple(getattr(layer, name, None) for name in ("kv_lora_rank", "qk_rope_head_dim"))
+    is_usual = sizes == (LATENT_SIZE, ROPE_SIZE) and not getattr(layer, "sliding_window", None)
+    if not (is_usual and backend in MLA_BACKENDS):
+        return {}
+    return {"form": "mla", "key_size": layer.qk_nope_head_dim, "value_size": layer.v_head_dim}
+
+
+def _recurrent_form(layer: Any) -> dict[str, Any]:
+    name = type(layer).__name__
+    if name == "MambaMixer2":
+        form = "mamba2"
+        sizes = (layer.num_heads, layer.n_groups, layer.ssm_state_size, layer.head_dim)
+    elif re.fullmatch(r"(Qwen\w*)?GatedDeltaNet(Attention)?", name):
+        is_interleaved = getattr(layer, "gqa_interleaved_layout", name.startswith("Qwen3Next"))
+        form = "gdn_interleaved" if is_interleaved else "gdn"
+        sizes = (layer.num_v_heads, layer.num_k_heads, layer.head_k_dim, layer.head_v_dim)
+    else:
+        return {}
+    return {
+        "form": form,
+        "query_heads": sizes[0] // layer.tp_size,
+        "kv_heads": max(1, sizes[1] // layer.tp_size),
+        "key_size": sizes[2],
+        "value_size": sizes[3],
+    }
+
+
+def _cache_descriptions(config: Any, layers: list[Any]) -> list[Any]:
+    owners = (each for each in layers if not getattr(each, "kv_sharing_target_layer_name", None))
+    return [found for layer in owners if (found := cache_description(layer, config))]
+
+
+def kv_bytes(config: Any, stage: Stage, length: int) -> int:
+    """Returns the KV cache that one request of this length needs, by vLLM's own cache specs."""
+    with _longest_length(config.model_config, length), set_current_vllm_config(config):
+        described = _cache_descriptions(config, stage.layers)
+        return sum(each.max_memory_usage_bytes(config) for each in described)
+
+
+@contextlib.contextmanager
+def _longest_length(model: Any, length: int) -> Iterator[None]:
+    original, model.max_model_len = model.max_model_len, length
+    try:
+        yield
+    finally:
+        model.max_model_len = original
+
+
+def memory_unknowns(config: Any, stages: list[Stage]) -> list[str]:
+    images = config.model_config.multimodal_config
+    is_there = {
+        "the padding that its 4-bit weights get on loading": any(each.has_fp4 for each in stages),
+        "its encoder's activations": images and not getattr(images, "language_model_only", False),
+        "its LoRA adapters": config.lora_config,
+    }
+    return [name for name, found in is_there.items() if found]
+
+
+def memory_settings(config: Any) -> dict[str, Any]:
+    model, cache = config.model_config, config.cache_config
+    offload = getattr(getattr(config, "offload_config", None), "uva", cache)
+    return {
+        "model_limit": model.get_and_verify_max_len(None),
+        "hidden_size": model.get_hidden_size(),
+        "vocabulary": model.get_vocab_size(),
+        "offloaded_gib": getattr(offload, "cpu_offload_gb", 0),
+        "fixed_kv_bytes": getattr(cache, "kv_cache_memory_bytes", None),
+        "fits_its_length": getattr(model, "original_max_model_len", None) == -1,
+    }

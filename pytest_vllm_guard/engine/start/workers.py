@@ -1,0 +1,127 @@
+"""Asks vLLM's workers what they have built and launched, for the manifest."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm.distributed import parallel_state
+
+from pytest_vllm_guard.engine.journal import Journal
+from pytest_vllm_guard.engine.judgements import GIB
+from pytest_vllm_guard.engine.manifest import KernelUse
+from pytest_vllm_guard.engine.start import vllm_model
+from pytest_vllm_guard.simulator.cuda import ledger
+from pytest_vllm_guard.simulator.torch import allowance
+
+# Releases keep the object that computes a layer under these names, each within the one before.
+_INNER = (
+    *("scheme", "moe_kernel", "moe_mk", "kernel", "fp8_linear", "w8a8_block_fp8_linear"),
+    *("impl", "fused_experts"),
+)
+_ALL_REDUCES = ("fi_ar_comm", "ca_comm", "symm_mem_comm", "pynccl_comm")
+
+
+@dataclass
+class _Facts:
+    implementation: str
+    backends: dict[str, set[str]]
+    sizes: dict[str, int | None]
+    kernels: Counter[ledger.Kernel] = field(default_factory=Counter)
+
+
+def runner_in_this_process(executor: Any) -> Any:
+    wrapper = getattr(executor, "driver_worker", None)
+    return wrapper.worker.model_runner if wrapper else None
+
+
+def describe(executor: Any, journal: Journal) -> None:
+    answers: list[_Facts] = executor.collective_rpc(_facts_of, args=(journal.is_simulated,))
+    found, first = journal.found, answers[0]
+    found.implementation = first.implementation
+    found.backends = {
+        kind: sorted(set().union(*(each.backends.get(kind, ()) for each in answers)))
+        for kind in dict.fromkeys(kind for each in answers for kind in each.backends)
+    }
+    for name, size in first.sizes.items():
+        if size is not None:
+            setattr(found, name, round(size / GIB, 2))
+    note_kernels(sum((each.kernels for each in answers), Counter()), journal)
+
+
+def note_kernels(kernels: Counter[ledger.Kernel], journal: Journal) -> None:
+    journal.found.kernels = [
+        KernelUse(kernel.name, launches, kernel.evidence, kernel.origin)
+        for kernel, launches in kernels.most_common()
+    ]
+
+
+def count_launches(executor: Any) -> int:
+    return sum(executor.collective_rpc(_count_launches))
+
+
+def take_compiled(executor: Any) -> list[str]:
+    return [name for names in executor.collective_rpc(_take_compiled) for name in names]
+
+
+def _count_launches(_worker: Any) -> int:
+    return ledger.count_launches()
+
+
+def _take_compiled(_worker: Any) -> list[str]:
+    return ledger.take_compiled()
+
+
+def _facts_of(worker: Any, is_simulated: bool) -> _Facts:
+    runner = worker.model_runner
+    model = runner.get_model()
+    backends: dict[str, set[str]] = defaultdict(set)
+    for kind, name in (*_layer_backends(worker.vllm_config, model), *_communicators()):
+        backends[kind].add(name)
+    # Such a cache gets its final size from what the warm-up has left.
+    extensible = getattr(runner, "extensible_kv_cache", None)
+    sizes = {
+        "kv_available_gib": extensible.physical_bytes if extensible else None,
+        "weights_gib": runner.model_memory_usage,
+        "activations_gib": getattr(worker, "peak_activation_memory", None),
+        "non_torch_gib": getattr(worker, "non_torch_memory", None),
+        "allowance_gib": allowance.charged_bytes() if is_simulated else None,
+    }
+    facts = _Facts(f"{type(model).__module__}.{type(model).__name__}", dict(backends), sizes)
+    if is_simulated:
+        facts.kernels = ledger.tally()
+    return facts
+
+
+def _layer_backends(config: Any, model: Any) -> Iterator[tuple[str, str]]:
+    for layer in vllm_model.attention_layers(config):
+        yield "attention", vllm_model.backend_name(layer)
+    for module in model.modules():
+        if method := getattr(module, "quant_method", None):
+            names = " ".join(each.__name__ for each in type(method).__mro__)
+            if "MoEMethod" in names:
+                yield "moe", _computing(module, method)
+            elif "LinearMethod" in names:
+                yield "gemm", _computing(module, method)
+
+
+def _computing(module: Any, method: Any) -> str:
+    def inner(owner: Any, name: str) -> Any:
+        found = getattr(owner, name, None)
+        return owner if found is None or not hasattr(found, "__dict__") else found
+
+    chosen = type(functools.reduce(inner, _INNER, getattr(module, "scheme", None) or method))
+    return str(type(method).__name__ if chosen.__module__ == "builtins" else chosen.__name__)
+
+
+def _communicators() -> Iterator[tuple[str, str]]:
+    experts = getattr(parallel_state._EP, "device_communicator", None)
+    if manager := getattr(experts, "all2all_manager", None):
+        yield "all_to_all", type(manager).__name__
+    tensors = parallel_state.get_tp_group().device_communicator
+    for name in _ALL_REDUCES:
+        if (each := getattr(tensors, name, None)) and not each.disabled:
+            yield "all_reduce", type(each).__name__

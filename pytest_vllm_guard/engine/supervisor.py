@@ -1,0 +1,292 @@
+"""Runs the engine's process from outside, so that its crash or its hang is explained."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import re
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import psutil
+
+from pytest_vllm_guard.core import installed
+from pytest_vllm_guard.core.cache import cache_root
+from pytest_vllm_guard.core.errors import HARNESS_EXIT_STATUS
+from pytest_vllm_guard.core.relay import Relay
+from pytest_vllm_guard.core.text import fit_to_show
+from pytest_vllm_guard.deployment.description import ServeCommand
+from pytest_vllm_guard.engine.journal import casts_doubt
+from pytest_vllm_guard.engine.manifest import Failure, Rehearsal
+from pytest_vllm_guard.engine.start.launch import Start
+from pytest_vllm_guard.engine.start.vllm_warnings import Warnings
+from pytest_vllm_guard.fence.folder import Fence
+from pytest_vllm_guard.hardware.gpus import GpuTarget
+from pytest_vllm_guard.hardware.variables import real_variables, real_workspace, toolkit_for
+from pytest_vllm_guard.isolation.compilers import compiling, is_downloading
+from pytest_vllm_guard.isolation.deaths import FAULTS, Explanation
+from pytest_vllm_guard.isolation.programs import Program
+from pytest_vllm_guard.simulator import environment
+from pytest_vllm_guard.simulator.cuda import execution
+from pytest_vllm_guard.triage.lines import parse
+
+DEFAULT_TIMEOUT = 600.0
+
+_NEEDS_PTX = (
+    "On a simulated GPU the engine cannot run without its Triton kernels, and --guard-emulate=0 "
+    "forbids executing their PTX"
+)
+_LONGEST_COMPILATION = 3600.0
+_PATIENCE_AFTER_A_REFUSAL = 120.0
+_LEAST_FREE_BYTES = 8 << 20
+_POLL_SECONDS = 0.25
+_PROGRESS_SECONDS = 30.0
+_LONGEST_LINE = 400
+# vLLM repeats this for as long as a worker hangs.
+_STILL_WAITING = "No available shared memory broadcast block"
+_UNCAUGHT = re.compile(r'Traceback \(most recent call last\):\n  File "<string>", line 1, in <mod')
+_KILLED = re.compile(r"(Killed|A descendant was killed) with ")
+
+
+def rehearse(
+    command: ServeCommand,
+    gpu: GpuTarget,
+    seed: int,
+    say: Callable[[str], object],
+    shows_log: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+    preloads: bool = True,
+) -> Rehearsal:
+    """`say` is told of progress. A hang is `timeout` seconds of silence; 0 means no limit."""
+    installed.require_installed("vllm")
+    if gpu.simulated and execution.is_forbidden():
+        return Rehearsal(gaps=[_NEEDS_PTX])
+    request = msgspec.json.encode((command, gpu, seed))
+    return supervise(start_of(command, gpu), request, say, shows_log, timeout, preloads)
+
+
+def start_of(command: ServeCommand, gpu: GpuTarget) -> Start:
+    if gpu.simulated:
+        ours = environment.rehearsal_variables(gpu)
+    else:
+        ours = real_variables(gpu, toolkit_for(gpu))
+    return Start.of(f"{__package__}.start.process", command, gpu, ours)
+
+
+def supervise(
+    start: Start,
+    request: bytes,
+    say: Callable[[str], object],
+    shows_log: bool,
+    timeout: float,
+    preloads: bool = True,
+) -> Rehearsal:
+    log = _Log(shows_log)
+    with (
+        contextlib.closing(Relay(log.hear)) as relay,
+        contextlib.closing(
+            Program(request, relay.file, environment.variables_outside(), preloads)
+        ) as program,
+        start.fenced(program.scratch) as (fence, variables),
+    ):
+        watch = _Watch(program, relay, log, say, fence)
+        program.start(start.words(watch.output), variables, start.folder)
+        why = watch.until_the_end(timeout or math.inf, _compile_cache(start))
+        refused, full = fence.refused(), _full_disk(program.scratch, cache_root())
+    rehearsal = watch.saved
+    if why:
+        _take_explanation(rehearsal, why, log.last_line)
+    if rehearsal.finished and not rehearsal.failure:
+        rehearsal.left_out += [f"{refused}."] if refused else []
+    elif cause := full or refused:
+        _put_down_to(cause, rehearsal)
+    if not (rehearsal.finished or rehearsal.failure or rehearsal.gaps):
+        rehearsal.gaps.append(f"The engine's process ended early. Its last line: {log.last_line}")
+    rehearsal.warnings = log.warnings.found
+    return msgspec.convert(_fit(msgspec.to_builtins(rehearsal)), Rehearsal)
+
+
+def _compile_cache(start: Start) -> Path:
+    """The engine may wait for a module that another process builds in this folder."""
+    return Path(start.variables.get("FLASHINFER_WORKSPACE_BASE") or real_workspace())
+
+
+def _full_disk(*folders: Path) -> str | None:
+    """A compiler that runs out of room fails in many ways, and seldom says why."""
+    for folder, variable in zip(folders, ("TMPDIR", "VLLM_GUARD_CACHE"), strict=True):
+        with contextlib.suppress(OSError):
+            status = os.statvfs(folder)
+            lacks_inodes = status.f_files and not status.f_favail
+            if lacks_inodes or status.f_bavail * status.f_frsize < _LEAST_FREE_BYTES:
+                return f"The disk of {folder} is full; make room, or set {variable}"
+    return None
+
+
+def _put_down_to(cause: str, rehearsal: Rehearsal) -> None:
+    rehearsal.gaps.insert(0, cause)
+    if failure := rehearsal.failure:
+        rehearsal.gaps.append(f"after that, at {failure.stage}: {failure.finding}")
+    rehearsal.failure = None
+
+
+class _Log:
+    def __init__(self, is_shown: bool) -> None:
+        self._is_shown = is_shown
+        self.warnings = Warnings()
+        self.last_line = ""
+        self.has_uncaught_error = False
+        self.only_waits = False
+        """The latest lines said no more than that vLLM is waiting."""
+
+    def hear(self, text: str) -> None:
+        if self._is_shown:
+            print(text, end="", file=sys.stderr, flush=True)
+        lines = text.strip().split("\n")
+        self.last_line = lines[-1][:_LONGEST_LINE] or self.last_line
+        self.has_uncaught_error |= bool(_UNCAUGHT.search(text))
+        self.only_waits = all(_STILL_WAITING in line for line in lines)
+        # A progress bar of any length may stand in front of a warning.
+        for line in (line[line.find("WARNING ") :] for line in lines if "WARNING " in line):
+            for each in parse(line, "", 0):
+                if each.level == "WARNING":
+                    self.warnings.add(each.message)
+
+
+class _Watch:
+    def __init__(
+        self, program: Program, relay: Relay, log: _Log, say: Callable[[str], object], fence: Fence
+    ) -> None:
+        self._program, self._relay, self._log, self._say = program, relay, log, say
+        self._fence = fence
+        self.output = program.scratch / "rehearsal.json"
+        self.saved = Rehearsal()
+        self._version: object = None
+        self._log_bytes = 0
+        self._last_said = time.monotonic()
+        self._began = {_last_stage(self.saved): self._last_said}
+
+    def until_the_end(self, timeout: float, compile_cache: Path) -> Explanation | None:
+        """Returns what went wrong, if the process could not say that itself."""
+        program, quiet, waited, last = self._program, 0.0, 0.0, time.monotonic()
+        while not program.has_ended(_POLL_SECONDS):
+            below = program.descendants()
+            program.diagnosis.note(below)
+            source = compiling(program.pid, below, compile_cache)
+            downloads = is_downloading(program.pid, below)
+            activity = f"compiling {source}" if source else "downloading" if downloads else ""
+            passed, last = time.monotonic() - last, time.monotonic()
+            if self._shows_life():
+                quiet = waited = 0.0
+            elif activity:
+                waited += passed
+            else:
+                quiet += passed
+            if waited > _LONGEST_COMPILATION:
+                text = f"We gave up after {_LONGEST_COMPILATION:g} s of {activity}"
+                return Explanation.of_harness_error(text)
+            if quiet > _PATIENCE_AFTER_A_REFUSAL and self._fence.refused_a_connection():
+                return Explanation.of_harness_error(f"The engine waited for {quiet:.0f} s")
+            if quiet > timeout:
+                with contextlib.suppress(psutil.NoSuchProcess):  # it has just ended
+                    return self._explain_hang(psutil.Process(program.pid), below, timeout)
+            self._show_progress(activity)
+        self._shows_life()
+        self._relay.pass_on(has_ended=True)
+        return self._explain_end()
+
+    def _shows_life(self) -> bool:
+        log_bytes, earlier = self._relay.size(), (self._version, self._log_bytes)
+        self._log.only_waits = False
+        self._relay.pass_on()
+        self._read_output()
+        self._log_bytes = log_bytes
+        return self._version != earlier[0] or (log_bytes > earlier[1] and not self._log.only_waits)
+
+    def _read_output(self) -> None:
+        if (version := _version_of(self.output)) == self._version:
+            return
+        self._version, known = version, {stage.name for stage in self.saved.stages}
+        try:
+            self.saved = msgspec.json.decode(self.output.read_bytes(), type=Rehearsal)
+        except (OSError, msgspec.DecodeError) as error:
+            self.saved.gaps.append(f"Harness error: the manifest could not be read ({error})")
+        for stage in self.saved.stages:  # one that comes again moves to the end
+            if stage.name not in known:
+                self._began[stage.name] = self._last_said = time.monotonic()
+                self._say(fit_to_show(stage.name))
+
+    def _show_progress(self, activity: str) -> None:
+        if (now := time.monotonic()) - self._last_said >= _PROGRESS_SECONDS:
+            self._last_said, stage = now, _last_stage(self.saved)
+            parts = (stage, f"{now - self._began[stage]:.0f} s so far", activity)
+            self._say(fit_to_show(", ".join(filter(None, parts))))
+
+    def _explain_hang(
+        self, process: psutil.Process, below: list[psutil.Process], timeout: float
+    ) -> Explanation:
+        summary = f"Timeout: no sign of life for {timeout:g} s"
+        why = self._program.diagnosis.explain_hang(process, below, "hang", summary)
+        return self._with_first_cause(why)
+
+    def _explain_end(self) -> Explanation | None:
+        program = self._program
+        if not program.status:
+            return self._dead_descendant()
+        why = program.diagnosis.explain_end(program.pid, program.status)
+        if program.status == 1 and self._log.has_uncaught_error:  # it catches all that vLLM raises
+            why = Explanation.of_harness_error("Harness error: the engine's process failed")
+        is_a_cause = program.status == HARNESS_EXIT_STATUS or -program.status in FAULTS
+        return why if is_a_cause else self._with_first_cause(why)
+
+    def _dead_descendant(self) -> Explanation | None:
+        why = self._program.diagnosis.explain_failure(self._program.pid, [])
+        return why if why and why.finding else None
+
+    def _with_first_cause(self, why: Explanation) -> Explanation:
+        """An engine that has lost a worker waits or exits, and that is only a symptom."""
+        dead = self._dead_descendant()
+        return Explanation(dead.finding, why.text) if dead else why
+
+
+def _version_of(path: Path) -> object:
+    with contextlib.suppress(FileNotFoundError):
+        status = path.stat()
+        return status.st_ino, status.st_mtime_ns, status.st_size
+    return None
+
+
+def _last_stage(rehearsal: Rehearsal) -> str:
+    return rehearsal.stages[-1].name if rehearsal.stages else "start"
+
+
+def _is_ours(why: Explanation) -> bool:
+    """A kill comes from this machine, as from its OOM killer, and says nothing about vLLM."""
+    finding = why.finding
+    return finding is None or finding.kind == "harness" or bool(_KILLED.match(finding.summary))
+
+
+def _take_explanation(rehearsal: Rehearsal, why: Explanation, last_line: str) -> None:
+    assert why.finding
+    stage, earlier = _last_stage(rehearsal), rehearsal.failure
+    # What the engine raised is the root, unless it was raised because a descendant had died.
+    if earlier and not why.finding.summary.startswith("A descendant"):
+        return
+    if _is_ours(why) or casts_doubt(rehearsal.gaps) or not rehearsal.stages:
+        rehearsal.failure = None
+        rehearsal.gaps.append(f"{why.finding}, in the stage {stage!r}. The last line: {last_line}")
+        return
+    then = f"\n\nThen the engine failed: {earlier.finding}\n{earlier.detail}" if earlier else ""
+    rehearsal.failure = Failure(earlier.stage if earlier else stage, why.finding, why.text + then)
+
+
+def _fit(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {fit_to_show(name): _fit(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_fit, value))
+    return fit_to_show(value) if isinstance(value, str) else value

@@ -1,0 +1,1 @@
+"""Gives vLLM's loader a checkpoint, and watches what it fills."""

@@ -1,0 +1,1 @@
+"""Says what an engine is asked to do."""

@@ -1,0 +1,87 @@
+"""Tracks what one request of a scenario sent, and checks what comes back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pytest_vllm_guard.core.findings import locate
+from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
+from pytest_vllm_guard.engine.drivers.front_end import Call, is_lack_of_support
+from pytest_vllm_guard.engine.oracles.transcript import Transcript
+
+
+class Request:
+    def __init__(self, name: str, call: Call, is_stream: bool, transcript: Transcript) -> None:
+        self.name = name
+        self.call = call
+        self.is_stream = is_stream
+        self.is_open = is_stream
+        self.is_aborted = False
+        self.chunks: list[Mapping[str, Any]] = []
+        """This holds the sampling options of each chunk."""
+        self.transcript = transcript
+        self._judged = 0
+        self._end_was_judged = False
+
+    @property
+    def is_live(self) -> bool:
+        return not (self.is_aborted or self._end_was_judged)
+
+    @property
+    def is_awaited(self) -> bool:
+        """Says whether its client waits for a token, or for the request to end."""
+        return self.is_live and (self.transcript.is_owed or not self.is_open)
+
+    @property
+    def has_news(self) -> bool:
+        return self.is_live and (self.call.has_ended or len(self.call.received) > self._judged)
+
+    def send(self, prompt: Sequence[int], options: Mapping[str, Any]) -> None:
+        if self.is_stream:
+            self.call.send(prompt, options)
+        self.chunks.append(options)
+        self.transcript.send(prompt, options)
+
+    def close(self) -> None:
+        self.is_open = False
+        self.call.close()
+
+    def abort(self) -> None:
+        self.is_aborted, self.is_open = True, False
+        self.call.abort()
+
+    def take_news(self) -> tuple[list[tuple[int, float | None]], bool]:
+        """Returns the tokens received since the last call, and whether the request has ended."""
+        news, self._judged = self.call.received[self._judged :], len(self.call.received)
+        self._end_was_judged = self.call.has_ended
+        return news, self._end_was_judged
+
+    def judge_end(self) -> None:
+        if self.transcript.overflowed:
+            return
+        if error := self.call.error:
+            cause = error.__cause__ or error
+            if is_lack_of_support(cause):
+                raise NotChecked(f"this vLLM declines the request: {cause}")
+            raise CheckFailed("harm", f"{self.name!r} was valid, and failed with {locate(cause)}")
+        if self.transcript.is_owed:
+            raise CheckFailed("tokens", f"{self.name!r} ended with tokens still owed{self.clue()}")
+        if self.is_open:
+            raise CheckFailed("harm", f"the stream {self.name!r} was ended while it was open")
+
+    def clue(self) -> str:
+        """Names a mistake that would leave it with as many tokens as it has, if there is one."""
+        limit = self.chunks[0]["max_tokens"]
+        is_stale = limit and len(self.call.received) == limit * len(self.chunks)
+        if is_stale and "max_tokens" in self.changed_options():
+            return "; each chunk got as many tokens as the first asked for"
+        return ""
+
+    def changed_options(self) -> set[str]:
+        names = {name for chunk in self.chunks for name in chunk}
+        return {
+            name
+            for name in names
+            if any(c.get(name) != self.chunks[0].get(name) for c in self.chunks)
+        }

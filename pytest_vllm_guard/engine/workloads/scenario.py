@@ -1,0 +1,305 @@
+"""Implements the `engine` fixture: a scenario's verbs, and the checks that follow each step."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Any, NoReturn, TypeVar
+
+from pytest_vllm_guard.core.errors import HarnessError
+from pytest_vllm_guard.core.evidence import Check
+from pytest_vllm_guard.core.findings import BEFORE, fail_with, locate, symptoms_in
+from pytest_vllm_guard.datatypes.engines import Action, EngineSetup
+from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
+from pytest_vllm_guard.engine.drivers.engines import Driver
+from pytest_vllm_guard.engine.drivers.front_end import Call
+from pytest_vllm_guard.engine.oracles import reference_model
+from pytest_vllm_guard.engine.oracles.invariants import Invariants, check_nothing_is_held
+from pytest_vllm_guard.engine.oracles.tiny_models import VOCABULARY, seeded_tokens
+from pytest_vllm_guard.engine.oracles.transcript import Transcript
+from pytest_vllm_guard.engine.workloads.facts import facts_of, outgrow_the_cache
+from pytest_vllm_guard.engine.workloads.history import History
+from pytest_vllm_guard.engine.workloads.requests import Request
+from pytest_vllm_guard.simulator.cpu_platform import is_our_gap
+
+T = TypeVar("T")
+Prompt = int | Sequence[int]
+
+_DEFAULT_MAX_TOKENS = 4
+_SLACK_STEPS = 20
+_STEPS_IN_FLIGHT = 2
+# A fault repeats step after step with other numbers. Those of an answer or a name set it apart.
+_REPEATING_NUMBER = re.compile(r"(?<!answer )(?<!placeholder: token )(?<=[ \[])-?[\d.]+")
+
+
+class Scenario:
+    """docs/engine-suite.md describes the methods."""
+
+    def __init__(self, setup: EngineSetup, driver: Driver) -> None:
+        self.setup = setup
+        self.llm = driver.llm
+        self.driver = driver
+        self.checks: set[Check] = {"progress", "tokens"}
+        if setup.driver == "stepped":
+            self.checks.add("invariants")
+        # Preemption may make each request compute the longest prompt again, so allow for that.
+        prompt_steps = math.ceil(setup.max_model_len / setup.token_budget)
+        self._step_budget = _SLACK_STEPS + setup.max_requests * prompt_steps
+        self._begin()
+
+    def _begin(self) -> None:
+        self.history = History(self.setup)
+        self._invariants = Invariants(self.setup)
+        self._requests: list[Request] = []
+        self._steps_without_news = 0
+        self._broken: dict[str, CheckFailed] = {}
+        self._has_outgrown_the_cache = False
+        self._has_failed = False
+        self.driver.begin()
+
+    def start_over(self) -> None:
+        """Starts another scenario on the same engine. Call it once this one has finished."""
+        self.driver.end()
+        self._begin()
+
+    def add(self, name: str, prompt: Prompt, **options: Any) -> None:
+        if any(request.name == name and request.is_live for request in self._requests):
+            raise ValueError(f"{name!r} is still running; choose another name")
+        self._send(Action("add", (name, prompt), options), None)
+
+    def update(self, name: str, prompt: Prompt, **options: Any) -> None:
+        """The first update of a name opens its stream."""
+        known = any(request.name == name and not request.is_aborted for request in self._requests)
+        self._send(Action("update", (name, prompt), options), self._stream(name) if known else None)
+
+    def close(self, name: str) -> None:
+        __tracebackhide__ = True
+        self._act(Action("close", (name,)), self._stream(name).close)
+
+    def abort(self, name: str) -> None:
+        __tracebackhide__ = True
+        self._act(Action("abort", (name,)), self._named(name).abort)
+
+    def preempt(self) -> None:
+        __tracebackhide__ = True
+        self._act(Action("preempt"), lambda: self._reset_cache(reset_running_requests=True))
+
+    def step(self, count: int = 1) -> None:
+        __tracebackhide__ = True
+        self._act(Action("step", (count,)), lambda: [self._advance() for _ in range(count)])
+
+    def wait(self) -> None:
+        __tracebackhide__ = True
+        self._act(Action("wait"), self._await_answers)
+
+    def finish(self) -> None:
+        """Closes open streams and drains the engine. It follows each test that has not failed."""
+        __tracebackhide__ = True
+        if not self._has_failed:
+            for request in self._requests:
+                if request.is_open:
+                    self.close(request.name)
+            self._act(None, self._drain)
+            self.raise_if_broken()
+
+    def _drain(self) -> None:
+        self._await_answers()
+        while self._advance():
+            pass
+        if holdings := self.driver.holdings():
+            self._check(check_nothing_is_held, holdings)
+        if self.setup.prefix_caching:  # or cached blocks would reach the next scenario
+            self._reset_cache()
+            self._advance()
+
+    def _reset_cache(self, **options: bool) -> None:
+        self.run(self.llm.reset_prefix_cache(**options))
+
+    def play(self, actions: Iterable[Action]) -> None:
+        __tracebackhide__ = True
+        for action in actions:
+            getattr(self, action.verb)(*action.arguments, **action.options)
+        self.finish()
+
+    def run(self, awaitable: Awaitable[T]) -> T:
+        return self.driver.loop.run_until_complete(awaitable)
+
+    def tokens(self, name: str) -> list[int]:
+        return [token for token, _ in self._named(name).call.received]
+
+    prompt = staticmethod(seeded_tokens)
+    greedy = staticmethod(reference_model.greedy)
+
+    def facts(self) -> dict[str, Any]:
+        """Returns the facts that known bugs are matched on."""
+        facts = facts_of(self.setup, self._requests, self.history)
+        return {**facts, "outgrows_the_cache": self._has_outgrown_the_cache}
+
+    def _named(self, name: str) -> Request:
+        for request in reversed(self._requests):
+            if request.name == name:
+                return request
+        raise ValueError(f"no request is called {name!r}; start one with add() or update()")
+
+    def _stream(self, name: str) -> Request:
+        request = self._named(name)
+        if not request.is_open:
+            raise ValueError(f"{name!r} is no open stream; open one with update() and a new name")
+        return request
+
+    def _send(self, action: Action, request: Request | None) -> None:
+        __tracebackhide__ = True
+        name, prompt = action.arguments
+        options = {"max_tokens": _DEFAULT_MAX_TOKENS, **action.options}
+        shared = options.pop("shared", 0)
+        if isinstance(prompt, int):
+            prompt = seeded_tokens(f"{name}/{len(request.chunks) if request else 0}", prompt)
+        prompt = [*seeded_tokens("shared", shared), *prompt]
+        if not prompt or not all(token in range(VOCABULARY) for token in prompt):
+            raise ValueError(f"the prompt of {name!r} needs one or more tokens below {VOCABULARY}")
+        if request is None:
+            is_stream = action.verb == "update"
+            call = Call(self.llm, self.driver.loop, name, None if is_stream else prompt, options)
+            transcript = Transcript(name, self.setup.max_model_len, self._strays_for(name))
+            request = Request(name, call, is_stream, transcript)
+            self._requests.append(request)
+        self._act(action, functools.partial(request.send, prompt, options))
+
+    def _strays_for(self, name: str) -> Iterable[int]:
+        """Returns the tokens that may still be on their way to an aborted request of this name."""
+        last = next((r for r in reversed(self._requests) if r.name == name), None)
+        if last is None or not last.is_aborted or self.setup.random_ids:
+            return ()
+        in_flight = _STEPS_IN_FLIGHT * (1 + (self.setup.drafts if self.setup.speculation else 0))
+        is_stepped = self.setup.driver == "stepped"  # or the core may have run far ahead
+        return last.transcript.next_tokens(in_flight if is_stepped else self.setup.max_model_len)
+
+    def _act(self, action: Action | None, work: Callable[[], object]) -> None:
+        __tracebackhide__ = True
+        if action:
+            self.history.note_action(action)
+        self._steps_without_news = 0
+        try:
+            work()
+            self.driver.settle()
+            self._judge_news()
+        except _CannotGoOn as end:
+            ending: CheckFailed = end
+        else:
+            return
+        if ending.check == "progress" and self._goes_on_alone():
+            ending = CheckFailed(
+                "progress", f"{ending.message}; it goes on with the cache to itself"
+            )
+        self._fail(ending)
+
+    def _goes_on_alone(self) -> bool:
+        """Tells a request that waits for others' KV blocks from one that the engine has lost."""
+        if not (self._awaited() and outgrow_the_cache(self.setup, self._requests)):
+            return False
+        first = self._awaited()[0]
+        others = [request for request in self._requests if request.is_live and request is not first]
+        self.history.note(f"to see what {first.name!r} waits for, the others are aborted")
+        for request in others:
+            request.abort()
+        self._steps_without_news = 0
+        try:
+            self.driver.settle()
+            self._await_answers()
+        except _CannotGoOn as end:
+            if end.check != "progress":
+                self._note_broken(end)
+            return False
+        return bool(others)
+
+    def _awaited(self) -> list[Request]:
+        return [request for request in self._requests if request.is_awaited]
+
+    def _who_waits(self) -> str:
+        return "".join(f" while {r.name!r} waits{r.clue()}" for r in self._awaited()[:1])
+
+    def _has_news(self) -> bool:
+        return any(request.has_news for request in self._requests)
+
+    def _await_answers(self) -> None:
+        while self._awaited():
+            if not self._advance() and self._awaited():
+                raise _CannotGoOn("progress", f"the engine is silent{self._who_waits()}")
+
+    def _advance(self) -> bool:
+        moved = self.driver.advance(bool(self._awaited()), self._has_news)
+        self._steps_without_news = 0 if self._has_news() else self._steps_without_news + moved
+        if moved and (step := self.driver.take_report()):
+            self.history.note_step(step)
+            self._check(self._invariants.after_step, step)
+        self._judge_news()
+        if self._steps_without_news > self._step_budget:
+            text = f"{self._step_budget} steps gave no token{self._who_waits()}"
+            raise _CannotGoOn("progress", text)
+        return moved
+
+    def _check(self, check: Callable[..., object], *arguments: Any) -> None:
+        """The scenario goes on past a broken invariant, to show what a user would have met."""
+        try:
+            check(*arguments)
+        except CheckFailed as broken:
+            self._note_broken(broken)
+
+    def _note_broken(self, failure: CheckFailed) -> None:
+        for symptom in symptoms_in(failure):
+            if (kind := _REPEATING_NUMBER.sub("", symptom)) not in self._broken:
+                self._broken[kind] = CheckFailed(*symptom.split(": ", 1))
+                self.history.note(f"BROKEN: {symptom}")
+
+    def _judge_news(self) -> None:
+        self._has_outgrown_the_cache |= outgrow_the_cache(self.setup, self._requests)
+        if death := self._death():
+            if is_our_gap(death) and not self._broken:
+                self._has_failed = True
+                raise HarnessError(
+                    f"the CPU platform cannot run this: {death}"
+                ) from self.driver.error
+            victims = [r.name for r in self._requests if r.is_live]
+            self.history.note(f"the engine dies, and with it {victims}")
+            raise _CannotGoOn("engine died", death)
+        for request in filter(lambda each: each.has_news, self._requests):
+            tokens, has_ended = request.take_news()
+            self.history.note_news(request.name, [token for token, _ in tokens], has_ended)
+            for token, logprob in tokens:
+                self._check(request.transcript.receive, token, logprob)
+            if has_ended:
+                self._check(request.judge_end)
+
+    def _death(self) -> str | None:
+        """Says why the engine died, if it did.
+
+        Either the core can die, or the front end's one task that hands out all requests' outputs.
+        """
+        if death := self.driver.death():
+            return death
+        errors = (request.call.error for request in self._requests)
+        error = next(filter(None, errors), None) if self.llm.errored else None
+        return locate(error.__cause__ or error) if error else None
+
+    def raise_if_broken(self, error: Exception | None = None) -> None:
+        """`error` is what the test itself raised. A broken invariant is its likely cause."""
+        __tracebackhide__ = True
+        if self._broken and not self._has_failed:
+            if error and not isinstance(error, HarnessError | NotChecked):
+                self._note_broken(CheckFailed("the test", locate(error)))
+            self._fail()
+
+    def _fail(self, ending: CheckFailed | None = None) -> NoReturn:
+        __tracebackhide__ = True
+        self._has_failed = True
+        failures = list(self._broken.values())
+        if ending:
+            before = "".join(f"{BEFORE}{first}" for first in failures[:1])
+            failures[:1] = [CheckFailed(ending.check, ending.message + before)]
+        raise fail_with(failures, str(self.history)) from self.driver.error
+
+
+class _CannotGoOn(CheckFailed):
+    pass

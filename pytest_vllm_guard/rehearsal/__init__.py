@@ -1,1 +1,0 @@
-"""Starts a deployment's real engine without its weights, and sends it requests."""

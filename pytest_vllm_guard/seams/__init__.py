@@ -1,0 +1,21 @@
+"""Holds each place where we depend on the inside of another library, as a row of one table."""
+
+from pytest_vllm_guard.seams.notes import NOTES_VARIABLE, note_use, read_notes
+from pytest_vllm_guard.seams.patches import around, on_import, patch, replace
+from pytest_vllm_guard.seams.rows import pattern, table
+from pytest_vllm_guard.seams.targets import BrokenSeam, find, get
+
+__all__ = [
+    "NOTES_VARIABLE",
+    "BrokenSeam",
+    "around",
+    "find",
+    "get",
+    "note_use",
+    "on_import",
+    "patch",
+    "pattern",
+    "read_notes",
+    "replace",
+    "table",
+]

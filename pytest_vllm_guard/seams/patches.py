@@ -1,0 +1,98 @@
+"""Changes another library. Nothing else in this package does."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from importlib.machinery import PathFinder
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import wrapt
+
+from pytest_vllm_guard.seams.notes import note_use
+from pytest_vllm_guard.seams.rows import Seam, table
+from pytest_vllm_guard.seams.targets import broken, resolve
+
+_ABSENT = object()
+
+
+def patch(
+    seam_id: str, make: Callable[[Any], Any], *, on: Any = None, name: str = ""
+) -> contextlib.ExitStack[Any]:
+    """Puts `make(original)` in the target's place. In a `with`, that lasts until its end.
+
+    `on` is an instance or a subclass to change in place of the target's owner, and `name` chooses
+    one of the row's `names`.
+    """
+    seam, undo = table()[seam_id], contextlib.ExitStack()
+    assert seam.form == "patch"
+    assert not name or name in seam.names
+    owner, names = _owner_of(seam, [name] if name else seam.names, on)
+    if owner is None and seam.is_required:
+        raise broken(seam)
+    for each in names:
+        held = inspect.getattr_static(owner, each, None)
+        if isinstance(held, staticmethod | classmethod):
+            new = type(held)(make(held.__func__))
+        else:
+            new = make(getattr(owner, each))
+        undo.callback(_restore, owner, each, getattr(owner, "__dict__", {}).get(each, _ABSENT))
+        setattr(owner, each, new)
+        note_use(seam_id)
+    return undo
+
+
+def replace(seam_id: str, value: Any, **where: Any) -> contextlib.ExitStack[Any]:
+    return patch(seam_id, lambda _: value, **where)
+
+
+def around(seam_id: str, wrapper: Callable[..., Any], **where: Any) -> contextlib.ExitStack[Any]:
+    """Each call of the target becomes `wrapper(original, *arguments, **options)`."""
+
+    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.wraps(original)(lambda *args, **kw: wrapper(original, *args, **kw))
+
+    return patch(seam_id, wrap, **where)
+
+
+def on_import(seam_id: str, hook: Callable[[ModuleType], object] | str) -> None:
+    """Calls a function, or `module:function`, once the target's module has been imported."""
+    seam = table()[seam_id]
+    modules = dict.fromkeys(place.partition(":")[0] for place in seam.places)
+
+    def require_a_module(package: ModuleType) -> None:
+        """A hook on a module that has moved would never fire."""
+        if not any(_exists_in(package, module) for module in modules) and seam.is_required:
+            raise broken(seam)
+
+    wrapt.register_post_import_hook(require_a_module, next(iter(modules)).partition(".")[0])
+    for module in modules:
+        wrapt.register_post_import_hook(hook, module)
+
+
+def _owner_of(seam: Seam, names: Sequence[str], on: Any) -> tuple[Any, Sequence[str]]:
+    for place in seam.places:
+        module, _, path = place.partition(":")
+        above, _, last = (path, "", "") if names else path.rpartition(".")
+        owner = resolve(f"{module}:{above}") if on is None else on
+        if owner is not None and all(hasattr(owner, each) for each in names or [last]):
+            return owner, names or [last]
+    return None, ()
+
+
+def _restore(owner: Any, name: str, held: Any) -> None:
+    if held is _ABSENT:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, held)
+
+
+def _exists_in(package: ModuleType, module: str) -> bool:
+    """Importing the module to find out would import it too early."""
+    *above, last = module.split(".")[1:] or [""]
+    folders = [str(Path(folder, *above)) for folder in getattr(package, "__path__", ())]
+    return not last or PathFinder.find_spec(last, folders) is not None

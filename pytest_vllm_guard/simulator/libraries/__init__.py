@@ -1,0 +1,1 @@
+"""Fits vLLM, FlashInfer and the other kernel libraries to the simulated GPU."""

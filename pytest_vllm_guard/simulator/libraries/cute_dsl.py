@@ -1,0 +1,22 @@
+"""Stops the CuTe DSL before it generates code, because NVIDIA's terms restrict running it."""
+
+from __future__ import annotations
+
+from types import ModuleType
+from typing import Any, NoReturn
+
+from pytest_vllm_guard.core.errors import NoPtx
+from pytest_vllm_guard.simulator.cuda import execution
+from pytest_vllm_guard.simulator.policy import is_simulating_a_command
+
+
+def install(_cutlass: ModuleType) -> None:
+    from cutlass.base_dsl.dsl import BaseDSL
+
+    BaseDSL._func = _decline  # both `cute.compile` and a direct call go through this
+
+
+def _decline(_dsl: Any, function: Any, *_: Any, **__: Any) -> NoReturn:
+    name = getattr(function, "__qualname__", type(function).__name__)
+    reason = f"{name} is written in the CuTe DSL, whose kernels need a real GPU"
+    raise execution.stop("declined", name, reason) if is_simulating_a_command() else NoPtx(reason)

@@ -1,0 +1,186 @@
+"""Stands in for kernels that libraries would compile at run time. A call of one is only listed.
+
+FlashInfer's attention is the exception: it is built as for the kernel suite.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from pytest_vllm_guard.datatypes.errors import NotChecked
+from pytest_vllm_guard.hardware.kernel_downloads import explaining_shortages
+from pytest_vllm_guard.simulator.cuda import ledger, runtime
+
+_BUILT = re.compile(r"(batch|single)_(prefill|decode|mla|attention)_|xqa_|(cascade|page|fmha_gen)$")
+_ATTENTION = re.compile(r"fmha|xqa|(?<!concat_)mla|flash_?att|flash_?fwd|sdpa", re.IGNORECASE)
+# With this many arguments, these launchers return a new tensor that is shaped like the hidden
+# states, whose position is given. Later ones, which take more, write into an argument.
+_RETURNS_HIDDEN_STATES = {
+    ("trtllm_bf16_moe", 18): 2,
+    ("trtllm_fp8_per_tensor_scale_moe", 22): 2,
+    ("trtllm_fp8_block_scale_moe", 25): 4,
+}
+
+
+class UnbuiltResult(int):
+    """What an unbuilt function returns: no tactics, no bytes of workspace, no tensors."""
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(())
+
+    def __len__(self) -> int:
+        return 0
+
+
+class Unbuilt:
+    """A module, a function of one, or a kernel."""
+
+    __iter__ = None  # or Python would iterate through __getitem__
+
+    def __init__(self, origin: str, name: str, why: str) -> None:
+        self._origin, self._name, self._why = origin, name, why
+
+    def __getattr__(self, function: str) -> Unbuilt:
+        if function.startswith("__"):
+            raise AttributeError(function)
+        return Unbuilt(self._origin, f"{self._name}.{function}", self._why)
+
+    def __getitem__(self, function: str) -> Unbuilt:
+        return self.__getattr__(function)
+
+    def __call__(self, *arguments: Any, **_: Any) -> Any:
+        if self._name.endswith(".init"):  # it makes an object whose methods launch the kernels
+            return Unbuilt(self._origin, self._name.removesuffix(".init"), self._why)
+        ledger.note_listed(self._origin, self._name)
+        _report_if_attention(
+            self._name.partition(".")[0] if self._is_module else self._name, self._why
+        )
+        if position := _RETURNS_HIDDEN_STATES.get((self._name.rpartition(".")[2], len(arguments))):
+            import torch
+
+            return torch.empty_like(arguments[position], dtype=torch.bfloat16)
+        return UnbuiltResult()
+
+    @property
+    def _is_module(self) -> bool:
+        return self._origin == "FlashInfer"
+
+
+@functools.cache
+def _report_if_attention(name: str, why: str) -> None:
+    if _ATTENTION.search(name):
+        runtime.gap(f"the attention backend's host code could not run ({name}): {why}")
+
+
+class _UnbuiltSpec:
+    """Takes the place of a module that cannot even be described without a download."""
+
+    def __init__(self, name: str, why: str) -> None:
+        self.name, self._why = name, why
+
+    def build_and_load(self) -> Unbuilt:
+        return Unbuilt("FlashInfer", self.name, self._why)
+
+    def get_library_path(self) -> str:
+        return self.name
+
+    def get_library_paths(self) -> tuple[str]:
+        return (self.name,)
+
+
+def install_in_flashinfer(_flashinfer: ModuleType) -> None:
+    from flashinfer.jit.core import JitSpec
+
+    build = JitSpec.build_and_load
+
+    def building(spec: Any, *arguments: Any, **options: Any) -> Any:
+        name = re.sub(r"_[0-9a-f]{16,}$", "", spec.name).replace("/", ".")
+        ledger.note_compiled(name)
+        if _BUILT.match(name) and hasattr(spec, "sources"):
+            return build(spec, *arguments, **options)
+        return Unbuilt("FlashInfer", name, "this module is not built for a simulated GPU")
+
+    JitSpec.build_and_load = building
+    for name, module in list(sys.modules.items()):
+        members = vars(module) if module and name.partition(".")[0] == "flashinfer" else {}
+        for key, value in list(members.items()):
+            if re.fullmatch(r"(trtllm_)?gen_\w+_module\w*", key) and callable(value):
+                members[key] = _describing(value)
+            elif key == "setup_cubin_loader":
+                members[key] = functools.partial(_set_up_if_built, value)
+
+
+@functools.cache
+def _describing(describe: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(describe)
+    def described(*arguments: Any, **options: Any) -> Any:
+        try:
+            with explaining_shortages():
+                return describe(*arguments, **options)
+        except NotChecked as shortage:
+            return _UnbuiltSpec(re.sub("^gen_|_module", "", describe.__name__), str(shortage))
+
+    return described
+
+
+def _set_up_if_built(set_up: Callable[[str], None], library: str) -> None:
+    if Path(library).is_file():
+        set_up(library)
+
+
+def install_in_cute_dsl(_cutlass: ModuleType) -> None:
+    """NVIDIA's terms restrict running what it generates, so it generates nothing."""
+    from cutlass.base_dsl.compiler import CompileCallable
+    from cutlass.base_dsl.dsl import BaseDSL
+
+    def unbuilt(function: Any) -> Unbuilt:
+        owner = function if hasattr(function, "__qualname__") else type(function)
+        name = f"{owner.__module__}.{owner.__qualname__}"
+        return Unbuilt("CuTe DSL", name, "it is written in the CuTe DSL, which needs a real GPU")
+
+    def compiling(_compiler: Any, function: Any, *_: Any, **__: Any) -> Unbuilt:
+        kernel = unbuilt(function)
+        ledger.note_compiled(kernel._name)
+        return kernel
+
+    CompileCallable._compile = compiling
+    BaseDSL._func = lambda _dsl, function, *_, **__: unbuilt(function)()
+
+
+def install_in_tilelang(jit: ModuleType) -> None:
+    """The kernel's Python is still traced, with its assertions."""
+
+    def compiling(func: Any, **_: Any) -> Unbuilt:
+        name = str(func.attrs["global_symbol"])
+        ledger.note_compiled(name)
+        return Unbuilt("TileLang", name, "TileLang's kernels are not built for a simulated GPU")
+
+    vars(jit)["cached"] = compiling
+
+
+class _CudnnGraph:
+    """Stands for a graph of cuDNN's front end, and for each of its tensors. It has no plans."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        self._name = "graph"
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        if method.startswith("_"):
+            raise AttributeError(method)
+        if method.startswith("execute"):
+            return Unbuilt("cuDNN", self._name, "cuDNN needs a real GPU")
+        if method.startswith(("matmul", "sdpa")):
+            self._name = f"cudnn.{method}"
+        result: Any = (self, self) if method.startswith("sdpa") else self
+        return lambda *_, **__: UnbuiltResult() if method.startswith("get_") else result
+
+
+def install_in_cudnn(cudnn: ModuleType) -> None:
+    """cuDNN has a CUDA runtime of its own inside, which finds no GPU."""
+    vars(cudnn).update(create_handle=object, set_stream=lambda *_, **__: None, pygraph=_CudnnGraph)

@@ -1,1 +1,0 @@
-"""Runs torch's operations on the simulated GPU's memory."""

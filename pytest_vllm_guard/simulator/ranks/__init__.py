@@ -1,0 +1,1 @@
+"""Stands in for the ranks that do not run."""

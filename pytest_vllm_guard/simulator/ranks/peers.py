@@ -1,0 +1,105 @@
+"""Stands in for memory that all ranks map, so that vLLM's all-reduce backends stay on.
+
+The real thing passes file descriptors between the ranks. Here one local buffer serves for all.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from pytest_vllm_guard.simulator.cuda import ledger, runtime
+
+_ALL_REDUCES = ("multimem_all_reduce_", "two_shot_all_reduce_")
+_MULTICAST_GRANULE = 512 << 20  # real start-ups show it, and FlashInfer rounds each buffer up to it
+
+_library: Any = None
+
+
+class _SharedBuffer:
+    """Has the members of both torch's handle and FlashInfer's."""
+
+    rank = 0
+
+    def __init__(self, tensor: torch.Tensor, ranks: int) -> None:
+        self._tensor, self.world_size, self.mcast_device_memory = tensor, ranks, self
+        self.buf_size = self.buffer_size = tensor.nbytes
+        self.multicast_ptr = self.buffer_ptrs_dev = self.signal_pad_ptrs_dev = tensor.data_ptr()
+        self.buffer_ptrs = self.signal_pad_ptrs = self.uc_ptrs = [tensor.data_ptr()] * ranks
+
+    def get_buffer(self, _rank: int, shape: Any, dtype: Any, storage_offset: int = 0) -> Any:
+        flat = self._tensor.view(-1).view(dtype)
+        return flat[storage_offset : storage_offset + math.prod(shape)].view(shape)
+
+    def get_buffer_ptrs_host(self) -> list[int]:
+        return self.buffer_ptrs
+
+    def get_usable_buffer_size(self) -> int:
+        return int(self.buf_size)
+
+    def get_multicast_ptr(self, *_: Any) -> int:
+        return int(self.multicast_ptr)
+
+    def barrier(self, *_: Any, **__: Any) -> None:
+        pass
+
+    get_buffer_ptrs_dev = get_unicast_ptr = get_multicast_ptr
+    lamport_initialize = barrier
+
+
+def install_in_torch(symmetric_memory: ModuleType) -> None:
+    global _library
+    vars(symmetric_memory).update(empty=_empty, rendezvous=_rendezvous)
+    symmetric_memory._SymmetricMemory.has_multicast_support = staticmethod(lambda *_: True)
+    _library = torch.library.Library("symm_mem", "IMPL")
+    for name in _ALL_REDUCES:
+        _library.m.impl(f"symm_mem::{name}", "CUDA", functools.partial(_reduce, name), False)
+
+
+def _empty(*size: Any, dtype: Any = None, device: Any = None) -> torch.Tensor:
+    """This memory lies outside torch's allocator, and is never given back."""
+    described = torch.empty(*size, dtype=dtype, device="meta")
+    if not (address := runtime.allocate(described.nbytes)):
+        raise torch.OutOfMemoryError("CUDA out of memory: no room for memory that the ranks share")
+    gpu = torch.device("cuda", 0)
+    memory = torch._C._construct_storage_from_data_pointer(address, gpu, described.nbytes)
+    return torch.empty(0, dtype=dtype, device=gpu).set_(memory, 0, described.shape)
+
+
+def _rendezvous(tensor: torch.Tensor, group: Any) -> _SharedBuffer:
+    if isinstance(group, str):
+        group = torch.distributed.distributed_c10d._resolve_process_group(group)
+    return _SharedBuffer(tensor, group.size())
+
+
+def _reduce(name: str, tensor: torch.Tensor, *_: Any) -> torch.Tensor:
+    ledger.note_listed("symmetric memory", name)
+    return tensor
+
+
+class _AllocatedBuffer(_SharedBuffer):
+    mapped = True
+
+    def __init__(self, buf_size: int, group_size: int, *_: Any, **__: Any) -> None:
+        size = -(-buf_size // _MULTICAST_GRANULE) * _MULTICAST_GRANULE
+        super().__init__(_empty(size, dtype=torch.uint8)[:buf_size], group_size)
+
+
+def install_in_flashinfer(all_reduce: ModuleType) -> None:
+    for name in {"McastGPUBuffer", "SymmDeviceMemory"} & vars(all_reduce).keys():
+        vars(all_reduce)[name] = _AllocatedBuffer
+
+
+def install_in_cuda_python(bindings: ModuleType) -> None:
+    """These bindings carry their own CUDA runtime, which only a real driver can start."""
+
+    def copy(to: int, source: int, size: int, kind: int, stream: int) -> tuple[Any]:
+        words = map(ctypes.c_void_p, (to, source, size, int(kind), int(stream)))
+        return (bindings.cudaError_t(runtime.library().cudaMemcpyAsync(*words)),)
+
+    vars(bindings)["cudaMemcpyAsync"] = copy
