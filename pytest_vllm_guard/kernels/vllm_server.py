@@ -47,7 +47,9 @@ def engine_config(
         # Without its type, vLLM asks the hub.
         Path(folder, "config.json").write_text(json.dumps({**model, "torch_dtype": name}))
         try:
-            return call_with_known(EngineArgs, model=folder, **options).create_engine_config()
+            optional = ("swap_space", "disable_cascade_attn")
+            arguments = call_with_known(EngineArgs, *optional, model=folder, **options)
+            return arguments.create_engine_config()
         except NotImplementedError as error:
             if not str(error).startswith("VLLM_USE_V1=1 is not supported"):
                 raise
@@ -99,6 +101,7 @@ def describe_step(
     lengths = torch.tensor(kv_lens, dtype=torch.int32)
     return call_with_known(
         common_metadata_class(),
+        *("seq_lens_cpu", "num_computed_tokens_cpu", "seq_lens_cpu_upper_bound", "is_prefilling"),
         query_start_loc=starts.to(device),
         query_start_loc_cpu=starts,
         seq_lens=lengths.to(device),

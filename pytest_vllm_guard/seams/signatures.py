@@ -38,10 +38,15 @@ def accepts(function: Callable[..., Any], parameter: str) -> bool:
     return parameter in inspect.signature(function).parameters
 
 
-def call_with_known(function: Callable[..., Any], **offered: Any) -> Any:
-    """Calls a function with only those arguments that it takes in this release."""
-    parameters = inspect.signature(function).parameters
-    return function(**{name: value for name, value in offered.items() if name in parameters})
+def call_with_known(function: Callable[..., Any], /, *optional: str, **offered: Any) -> Any:
+    """Leaves out those of the `optional` arguments that this release does not take.
+
+    It must take the others, or a renamed option would leave a case to run on its default.
+    """
+    unknown = offered.keys() - inspect.signature(function).parameters.keys()
+    if lacked := sorted(unknown.difference(optional)):
+        raise unrecognised(f"{function.__qualname__} does not take {', '.join(lacked)}")
+    return function(**{name: value for name, value in offered.items() if name not in unknown})
 
 
 def find(name: str, *modules: str) -> Any:

@@ -67,6 +67,7 @@ def _lay_out_groups(parallel: Any) -> None:
     join_absent_ranks(parallel.world_size * parallel.data_parallel_size)
     call_with_known(
         parallel_state.initialize_model_parallel,
+        "prefill_context_model_parallel_size",
         tensor_model_parallel_size=parallel.tensor_parallel_size,
         pipeline_model_parallel_size=parallel.pipeline_parallel_size,
         prefill_context_model_parallel_size=getattr(parallel, "prefill_context_parallel_size", 1),

@@ -16,7 +16,6 @@ from pytest_vllm_guard.engine.oracles.scheduler_invariants import Invariants
 from pytest_vllm_guard.engine.start import workers
 from pytest_vllm_guard.engine.workloads import workload
 from pytest_vllm_guard.engine.workloads.workload import Limits, Part, Request
-from pytest_vllm_guard.seams.signatures import call_with_known
 
 _MOST_IDLE_STEPS = 50
 _MOST_CHUNKS_IN_FULL = 16
@@ -209,8 +208,7 @@ def _encoder_prompt(llm: Any) -> dict[str, Any] | None:
         return None
     processor = llm.renderer.get_mm_processor()
     modality = next(iter(processor.info.allowed_mm_limits))
-    media = call_with_known(
-        processor.dummy_inputs.get_dummy_mm_data,
+    media = processor.dummy_inputs.get_dummy_mm_data(
         seq_len=config.max_model_len,
         mm_counts={modality: 1},
         mm_options=config.get_multimodal_config().limit_per_prompt,

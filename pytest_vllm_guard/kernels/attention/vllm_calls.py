@@ -79,6 +79,7 @@ def _forward(step: Step, poison: float) -> torch.Tensor:
                 side[: len(rows)] = rows
         with call_with_known(
             set_forward_context,
+            "slot_mapping",
             attn_metadata={LAYER_NAME: step.metadata},
             vllm_config=layer.config,
             slot_mapping={LAYER_NAME: step.slots},

@@ -114,7 +114,9 @@ def _build_layer(
         if settings.backend not in (chosen := module.attn_backend.get_name()):
             raise NotChecked(f"vLLM uses {chosen} here, whatever backend is asked for")
         if settings.sinks:  # a backend may convert them once they are loaded
-            call_with_known(module.process_weights_after_loading, act_dtype=settings.dtype)
+            call_with_known(
+                module.process_weights_after_loading, "act_dtype", act_dtype=settings.dtype
+            )
         if settings.fp8_cache:
             for side, factor in (("k", KEY_FACTOR), ("v", VALUE_FACTOR)):
                 set_scale(module, f"_{side}_scale", factor)
@@ -157,6 +159,7 @@ def cache_description(module: Any, config: Any) -> Any:
     kind = "SlidingWindowSpec" if module.sliding_window else "FullAttentionSpec"
     return call_with_known(
         require(kind, "vllm.v1.kv_cache_interface"),
+        "use_mla",
         block_size=config.cache_config.block_size,
         num_kv_heads=module.num_kv_heads,
         head_size=module.head_size,
@@ -183,8 +186,7 @@ def _kernel_page_size(spec: Any, backend: Any) -> int:
         select = getattr(runner, "select_common_block_size", None)
     if select is None:
         return int(spec.block_size)
-    group = call_with_known(
-        require("AttentionGroup", "vllm.v1.worker.utils"),
+    group = require("AttentionGroup", "vllm.v1.worker.utils")(
         backend=backend,
         layer_names=[LAYER_NAME],
         kv_cache_spec=spec,
@@ -192,6 +194,11 @@ def _kernel_page_size(spec: Any, backend: Any) -> int:
     )
     return int(
         call_with_known(
-            select, kv_manager_block_size=spec.block_size, backends=[backend], attn_groups=[group]
+            select,
+            "backends",
+            "attn_groups",
+            kv_manager_block_size=spec.block_size,
+            backends=[backend],
+            attn_groups=[group],
         )
     )

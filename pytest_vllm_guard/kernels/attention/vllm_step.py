@@ -16,7 +16,7 @@ from pytest_vllm_guard.kernels.attention.vllm_layer import Layer, layer_for
 from pytest_vllm_guard.kernels.attention.vllm_plans import BuiltStep
 from pytest_vllm_guard.kernels.gpu import Gpu
 from pytest_vllm_guard.kernels.vllm_server import common_metadata_class, describe_step
-from pytest_vllm_guard.seams.signatures import accepts, call_with_known
+from pytest_vllm_guard.seams.signatures import accepts
 
 _NO_SLOT = -1
 
@@ -98,7 +98,7 @@ def _build(
     queries, keys = case.query_lens[:requests], case.kv_lens[:requests]
     prefilling = [count > 1 + case.drafts for count in queries]
     batch = describe_step(queries, keys, block_table, slots, prefilling)
-    return call_with_known(builder.build, common_prefix_len=prefix, common_attn_metadata=batch)
+    return builder.build(common_prefix_len=prefix, common_attn_metadata=batch)
 
 
 def _cascade_prefix(builder: Any, table: PageTable, device: torch.device) -> int:

@@ -63,6 +63,7 @@ class VllmCall:
             latent, rotary = fresh.split((LATENT_SIZE, ROPE_SIZE), -1)
             with call_with_known(
                 set_forward_context,
+                "slot_mapping",
                 attn_metadata={LAYER_NAME: step.metadata},
                 vllm_config=layer.config,
                 slot_mapping={LAYER_NAME: step.slots},

@@ -68,7 +68,7 @@ def _build(settings: LayerSettings, key_size: int, value_size: int, device: torc
                 prefix=LAYER_NAME,
                 **sizes,
             )
-        call_with_known(module.process_weights_after_loading, act_dtype=settings.dtype)
+        call_with_known(module.process_weights_after_loading, "act_dtype", act_dtype=settings.dtype)
         if settings.fp8_cache:
             set_scale(module, "_k_scale", 1 / KEY_FACTOR)
         return Layer(settings, variables, config, module, *cache_format(module, config))

@@ -21,7 +21,7 @@ from pytest_vllm_guard.kernels.recurrent.case import RecurrentCase, Turn
 from pytest_vllm_guard.kernels.recurrent.vllm_layer import HIDDEN_SIZE, LAYER_NAME, layer_for
 from pytest_vllm_guard.kernels.tensors import draw, drawn_on, generator_for, torch_type
 from pytest_vllm_guard.kernels.vllm_server import BACKEND_UTILS, describe_step
-from pytest_vllm_guard.seams.signatures import accepts, call_with_known, find
+from pytest_vllm_guard.seams.signatures import accepts, find
 from pytest_vllm_guard.simulator.cuda.log import DeviceLog
 
 # A value is rounded after the convolution, in three products of a chunk or in the stored state, as
@@ -101,9 +101,8 @@ class RecurrentCall:
     def _forward(self, hidden: torch.Tensor, metadata: Any) -> torch.Tensor:
         """Returns what the layer gives its last projection, where heads are still apart."""
         module, seen = self._layer.module, []
-        context = {"attn_metadata": {LAYER_NAME: metadata}, "vllm_config": self._layer.config}
         with (
-            call_with_known(set_forward_context, **context),
+            set_forward_context({LAYER_NAME: metadata}, self._layer.config),
             module.out_proj.register_forward_pre_hook(lambda _, given: seen.append(given[0])),
         ):
             module(

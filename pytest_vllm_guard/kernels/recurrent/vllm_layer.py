@@ -121,6 +121,8 @@ def _delta_net(case: RecurrentCase, config: Any) -> Any:
         raise NotChecked("this vLLM has only the interleaved gated delta net")
     module = call_with_known(
         layer,
+        *("vllm_config", "model_config", "cache_config", "speculative_config"),
+        "gqa_interleaved_layout",
         config=config.model_config.hf_config,
         vllm_config=config,
         model_config=config.model_config,

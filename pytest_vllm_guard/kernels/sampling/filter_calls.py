@@ -10,7 +10,6 @@ from pytest_vllm_guard.kernels.launches import require_launches
 from pytest_vllm_guard.kernels.sampling import oracles
 from pytest_vllm_guard.kernels.sampling.case import SamplingCase
 from pytest_vllm_guard.kernels.seeds import seed_for
-from pytest_vllm_guard.seams.signatures import call_with_known
 from pytest_vllm_guard.simulator.cuda.log import DeviceLog
 
 # A kernel reads each logit many times, as it searches for the threshold.
@@ -73,7 +72,7 @@ class Drawing(Masking):
     def run(self) -> torch.Tensor:
         torch.cuda.manual_seed(seed_for(self._case.id))
         draw = topk_topp_sampler.flashinfer_sample
-        tokens: torch.Tensor = call_with_known(draw, **self._arguments(), generators={})
+        tokens: torch.Tensor = draw(**self._arguments(), generators={})
         return tokens
 
     def audit_launches(self, log: DeviceLog) -> None:

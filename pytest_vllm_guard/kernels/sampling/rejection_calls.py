@@ -78,6 +78,7 @@ class RejectionCall:
         temperature = self._on_gpu([not case.greedy] * case.requests, torch.float32)
         return call_with_known(
             sample,
+            *("target_logits", "target_probs"),
             draft_token_ids=self._on_gpu(list(itertools.chain(*self._drafts))),
             num_draft_tokens=counts,
             max_spec_len=case.drafts,
@@ -102,6 +103,7 @@ class RejectionCall:
         seeds = torch.randint(1 << 62, (case.requests,), generator=generator_for(case.id))
         return call_with_known(
             sample,
+            *("draft_logits", "draft_logits_cache"),
             target_logits=self._rows(places),
             draft_logits=None,
             draft_logits_cache=None,

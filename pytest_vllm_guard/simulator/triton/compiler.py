@@ -68,7 +68,7 @@ def _count_registers(compiled: Any) -> None:
 def _run_ptxas(
     ptx: str, architecture: int, kind: str, *options: str
 ) -> subprocess.CompletedProcess[str]:
-    ptxas = call_with_known(nvidia.get_ptxas, arch=architecture).path
+    ptxas = call_with_known(nvidia.get_ptxas, "arch", arch=architecture).path
     target = nvidia.sm_arch_from_capability(architecture).replace("sm_", kind)
     with TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(ptx)
