@@ -14,13 +14,9 @@ from pytest_vllm_guard.core.text import say
 from pytest_vllm_guard.hardware.targets import choose_gpu
 from pytest_vllm_guard.isolation.foreground import run_in_the_foreground
 from pytest_vllm_guard.simulator import problems
-from pytest_vllm_guard.simulator.cuda.execution import (
-    NO_PTX_VARIABLE,
-    executor_variables,
-    is_forbidden,
-)
+from pytest_vllm_guard.simulator.cuda.execution import NO_PTX_VARIABLE, is_forbidden
 from pytest_vllm_guard.simulator.environment import simulated_variables
-from pytest_vllm_guard.simulator.policy import COMMAND_VARIABLE
+from pytest_vllm_guard.simulator.policy import SIMULATE
 from pytest_vllm_guard.simulator.sources import SOURCE_VARIABLE, csrc_folder
 
 
@@ -33,15 +29,14 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
     if not (command := options.command[options.command[:1] == ["--"] :]):
         parser.error("give the command after --, as in: -- pytest tests/kernels/core")
-    is_off = options.guard_emulate == 0 or _turns_emulation_off(command) or is_forbidden()
+    if options.guard_emulate == 0 or _turns_emulation_off(command):
+        os.environ[NO_PTX_VARIABLE] = "1"
     csrc = csrc_folder.find_csrc(options.source, Path.cwd(), *Path.cwd().parents)
     gpu = choose_gpu("sim", options.gpu)
     variables = {
         **os.environ,
-        **simulated_variables(gpu),
-        **({NO_PTX_VARIABLE: "1"} if is_off else executor_variables()),
-        COMMAND_VARIABLE: "1",
-        SOURCE_VARIABLE: "" if is_off else str(csrc or ""),
+        **simulated_variables(gpu, SIMULATE),
+        SOURCE_VARIABLE: "" if is_forbidden() else str(csrc or ""),
     }
     say(f"{gpu}, with " + (f"vLLM's C++ kernels from {csrc}" if csrc else "no source of vLLM"))
     with problems.collecting(variables) as met:

@@ -33,6 +33,7 @@ from pytest_vllm_guard.isolation.deaths import FAULTS, Explanation
 from pytest_vllm_guard.isolation.programs import Program
 from pytest_vllm_guard.simulator import environment
 from pytest_vllm_guard.simulator.cuda import execution
+from pytest_vllm_guard.simulator.policy import REHEARSAL
 from pytest_vllm_guard.triage.lines import parse
 
 DEFAULT_TIMEOUT = 600.0
@@ -72,7 +73,7 @@ def rehearse(
 
 def start_of(command: ServeCommand, gpu: GpuTarget) -> Start:
     if gpu.simulated:
-        ours = environment.rehearsal_variables(gpu)
+        ours = environment.simulated_variables(gpu, REHEARSAL)
     else:
         ours = real_variables(gpu, toolkit_for(gpu))
     return Start.of(f"{__package__}.start.process", command, gpu, ours)

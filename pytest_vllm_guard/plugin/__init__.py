@@ -34,7 +34,7 @@ from pytest_vllm_guard.plugin.selection import Selection
 from pytest_vllm_guard.plugin.verdicts import Judge
 from pytest_vllm_guard.simulator.cuda import execution, log, runtime
 from pytest_vllm_guard.simulator.environment import variables_outside
-from pytest_vllm_guard.simulator.policy import is_simulating_a_command
+from pytest_vllm_guard.simulator.policy import policy
 
 _FIXTURES = {
     fixtures: (*fixtures.GPU_FIXTURES, "guard_deployment", "seeded_randn", "workspace"),
@@ -76,7 +76,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None]:
     early_config.stash[SHELL] = variables_outside()
     _heed_no_emulation(early_config, early_config.known_args_namespace)  # a conftest may launch
-    if is_simulating_a_command():
+    if policy().foreign:
         frozen_heap.keep()
     if role := reaper.take_role():
         early_config.stash[_ROLE] = role
@@ -84,7 +84,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
         if SIMULATED_CLASS_VARIABLE in os.environ:  # a conftest may start CUDA
             runtime.allow_forks(True)
         return (yield)
-    if is_simulating_a_command():  # its tests report for themselves, and collection only probes
+    if policy().foreign:  # its tests report for themselves, and collection only probes
         log.start_afresh()
     options = early_config.known_args_namespace
     waiting = SimulateOnImport(getattr(options, "guard_gpu", "auto"), options.markexpr)
@@ -257,7 +257,7 @@ def _placement(item: pytest.Item) -> Placement | None:
         return None  # it runs no code, and must not depend on a GPU that works
     options = mark.kwargs if mark else {}
     mode = config.getoption("guard_mode") or options.get(
-        "mode", "reuse" if is_simulating_a_command() else "fresh"
+        "mode", "reuse" if policy().foreign else "fresh"
     )
     if mode not in MODES:
         raise SetupError(f"{item.nodeid}: guard's mode is {mode!r}; use 'fresh' or 'reuse'")

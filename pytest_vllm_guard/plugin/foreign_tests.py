@@ -18,14 +18,14 @@ from pytest_vllm_guard.plugin.fixtures import CASE, TARGET, gpu_of, work_budget
 from pytest_vllm_guard.plugin.missing_resources import what_cut_it_short, what_was_lacking
 from pytest_vllm_guard.simulator import budget
 from pytest_vllm_guard.simulator.cuda import runtime
-from pytest_vllm_guard.simulator.policy import is_simulating_a_command
+from pytest_vllm_guard.simulator.policy import policy
 
 _CUT_SHORT = pytest.StashKey[bool]()
 
 
 def is_foreign(item: pytest.Item) -> bool:
     """A kernel family's case chooses for itself what is executed."""
-    return is_simulating_a_command() and TARGET in item.stash and CASE not in item.stash
+    return policy().foreign and TARGET in item.stash and CASE not in item.stash
 
 
 @contextlib.contextmanager

@@ -23,7 +23,7 @@ from pytest_vllm_guard.plugin.causes import LoggedCause, cause_in_log
 from pytest_vllm_guard.plugin.engine_fixtures import METRICS, SCENARIO, SERVER, SETUP
 from pytest_vllm_guard.plugin.fixtures import GPU, TARGET, gpu_of
 from pytest_vllm_guard.plugin.rehearse_fixture import REHEARSED, RehearsalFailed, rehearses
-from pytest_vllm_guard.simulator.policy import is_simulating_a_command
+from pytest_vllm_guard.simulator.policy import policy
 from pytest_vllm_guard.simulator.sources import compiled_files
 
 _SUMMARY_LENGTH = 400
@@ -49,7 +49,7 @@ OBSERVATION = Attachment("guard_observation", Observation)
 class Observer:
     def __init__(self, config: pytest.Config) -> None:
         self._fixtures = foreign_tests.SharedFixtures()
-        if is_simulating_a_command():
+        if policy().foreign:
             config.pluginmanager.register(self._fixtures)
 
     @pytest.hookimpl(wrapper=True, trylast=True)

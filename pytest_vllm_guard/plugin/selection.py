@@ -32,7 +32,7 @@ from pytest_vllm_guard.plugin.fixtures import (
     exclusive_gpus,
     uses_fixture_of,
 )
-from pytest_vllm_guard.simulator.policy import is_simulating_a_command
+from pytest_vllm_guard.simulator.policy import policy
 
 _TARGET_PARAMETER = "guard_target"
 _SETUP_PARAMETER = "guard_setup"
@@ -168,7 +168,7 @@ class Selection:
     def assign(self, item: pytest.Item) -> None:
         """Gives the test its GPU. It runs before -m is applied, so -m sees that GPU's markers."""
         self._applied.update(mark.name for mark in item.iter_markers())
-        if not (_wants_gpu(item) or is_simulating_a_command()):
+        if not (_wants_gpu(item) or policy().foreign):
             return
         self._has_gpu_tests = True
         marked = _hardware_marks(item)

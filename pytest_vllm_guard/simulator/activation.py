@@ -6,52 +6,64 @@ import ctypes
 import functools
 import os
 import sys
+from collections.abc import Iterator
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.hardware.gpus import SIMULATED_CLASS_VARIABLE, GpuTarget
-from pytest_vllm_guard.simulator.policy import is_simulating_a_command
+from pytest_vllm_guard.simulator.policy import Policy, policy
 
-_PARTS_IN_TORCH = ("torch.allocator:install", "torch.aten:install", "sources.kernel_builds:install")
-# Each part of the simulator is installed when the library that it concerns has been imported.
-_PARTS = {
-    "torch": (*_PARTS_IN_TORCH, "libraries.cache_write:install"),
-    "cutlass.cute": ("libraries.cute_dsl:install",),
-    "flashinfer.jit.env": ("libraries.flashinfer_paths:install",),
-    "triton": ("triton.launches:install",),
-}
-# A command's own tests may be of the cache write itself, so torch does not stand in for that.
-_PARTS_OF_A_COMMAND = {
-    **_PARTS,
-    "torch": (*_PARTS_IN_TORCH, "torch.torch_work:install"),
-    "flashinfer.jit.core": ("libraries.flashinfer_builds:install",),
-}
-_PARTS_OF_A_REHEARSAL = {
-    "torch": tuple(
-        f"{name}:install"
-        for name in ("torch.allowance", "cuda.handles", "torch.operations", "ranks.collectives")
-    ),
-    "torch._inductor.runtime.triton_heuristics": ("triton.autotuner:install_in_inductor",),
-    "torch.distributed._symmetric_memory": ("ranks.peers:install_in_torch",),
-    "cuda.bindings.runtime": ("ranks.peers:install_in_cuda_python",),
-    "cudnn": ("libraries.unbuilt:install_in_cudnn",),
-    "cutlass.cute": ("libraries.unbuilt:install_in_cute_dsl",),
-    "flashinfer": ("libraries.unbuilt:install_in_flashinfer",),
-    "flashinfer.comm.trtllm_ar": ("ranks.peers:install_in_flashinfer",),
-    "flashinfer.comm.trtllm_mnnvl_ar": ("ranks.peers:install_in_flashinfer",),
-    "flashinfer.jit.env": ("libraries.flashinfer_paths:install",),
-    "tilelang.jit": ("libraries.unbuilt:install_in_tilelang",),
-    "triton": ("triton.triton_kernels:install",),
-    "vllm.distributed.device_communicators.shm_broadcast": (
-        "ranks.collectives:install_in_vllms_queues",
-    ),
-    "vllm.distributed.utils": ("ranks.collectives:install_in_vllms_sums",),
-    "vllm.forward_context": ("torch.effort:install_in_forward_context",),
-    "vllm.v1.worker.gpu_worker": (
-        "torch.effort:install_in_worker",
-        "torch.host_tensors:install_in_worker",
-    ),
-}
-REHEARSAL_VARIABLE = "GUARD_SIMULATED_REHEARSAL"  # as in cuda/native/profile.h
+
+def _parts(chosen: Policy) -> Iterator[tuple[str, str]]:
+    """Yields each part of the simulator, after the seam whose module it waits for."""
+    yield "flashinfer.jit.env", "libraries.flashinfer_paths:install"
+    if chosen.allocator == "exact":
+        yield "torch", "torch.allocator:install"
+    else:
+        yield "torch", "torch.allowance:install"
+    if chosen.torch_kernels == "replaced":
+        yield "torch", "torch.aten:install"
+    else:
+        yield "torch", "cuda.handles:install"
+        yield "torch", "torch.operations:install"
+    if chosen.compute == "all":
+        yield "torch", "sources.kernel_builds:install"
+    else:
+        yield "vllm.forward_context", "torch.effort:install_in_forward_context"
+        yield "vllm.v1.worker.gpu_worker", "torch.effort:install_in_worker"
+        yield "vllm.v1.worker.gpu_worker", "torch.host_tensors:install_in_worker"
+    if chosen.foreign:
+        yield "torch", "torch.torch_work:install"
+        yield "flashinfer.jit.core", "libraries.flashinfer_builds:install"
+    elif chosen.compute == "all":  # a foreign test may be of the cache write itself
+        yield "torch", "libraries.cache_write:install"
+    if chosen.libraries == "built":
+        yield "cutlass.cute", "libraries.cute_dsl:install"
+    else:
+        yield "cudnn", "libraries.unbuilt:install_in_cudnn"
+        yield "cutlass.cute", "libraries.unbuilt:install_in_cute_dsl"
+        yield "flashinfer", "libraries.unbuilt:install_in_flashinfer"
+        yield "tilelang.jit", "libraries.unbuilt:install_in_tilelang"
+    yield from _parts_of_triton_and_ranks(chosen)
+
+
+def _parts_of_triton_and_ranks(chosen: Policy) -> Iterator[tuple[str, str]]:
+    if chosen.torch_kernels == "replaced":
+        yield "triton", "triton.launches:install"
+    else:
+        yield "triton", "triton.triton_kernels:install"
+        yield "torch._inductor.runtime.triton_heuristics", "triton.autotuner:install_in_inductor"
+    if chosen.ranks == "absent":
+        yield "torch", "ranks.collectives:install"
+        yield "torch.distributed._symmetric_memory", "ranks.peers:install_in_torch"
+        yield "cuda.bindings.runtime", "ranks.peers:install_in_cuda_python"
+        yield "flashinfer.comm.trtllm_ar", "ranks.peers:install_in_flashinfer"
+        yield "flashinfer.comm.trtllm_mnnvl_ar", "ranks.peers:install_in_flashinfer"
+        yield (
+            "vllm.distributed.device_communicators.shm_broadcast",
+            "ranks.collectives:install_in_vllms_queues",
+        )
+        yield "vllm.distributed.utils", "ranks.collectives:install_in_vllms_sums"
 
 
 def activate(gpu_class: str | GpuTarget) -> None:
@@ -96,8 +108,10 @@ def _install_parts() -> None:
     execution.follow_the_parent()
     downloads = "pytest_vllm_guard.hardware.kernel_downloads:attach"
     wrapt.register_post_import_hook(downloads, "flashinfer.jit.cubin_loader")
-    chosen = _PARTS_OF_A_COMMAND if is_simulating_a_command() else _PARTS
-    chosen = _PARTS_OF_A_REHEARSAL if REHEARSAL_VARIABLE in os.environ else chosen
-    for library, parts in chosen.items():
-        for part in parts:
-            wrapt.register_post_import_hook(f"{__package__}.{part}", library)
+    for seam_id, part in _parts(policy()):
+        register = (
+            seams.on_import
+            if seam_id in seams.table()
+            else lambda at, hook: wrapt.register_post_import_hook(hook, at)
+        )
+        register(seam_id, f"{__package__}.{part}")

@@ -21,11 +21,11 @@ from pytest_vllm_guard.hardware.gpus import (
 from pytest_vllm_guard.hardware.profiles import Profile, profile_of
 from pytest_vllm_guard.hardware.toolkit import find_toolkit
 from pytest_vllm_guard.hardware.variables import common_variables, flashinfer_architecture, prepend
-from pytest_vllm_guard.simulator.activation import REHEARSAL_VARIABLE
 from pytest_vllm_guard.simulator.build import repairs
 from pytest_vllm_guard.simulator.build.compilers import build_tools
 from pytest_vllm_guard.simulator.build.stand_in import build_libraries
 from pytest_vllm_guard.simulator.cuda.execution import executor_variables
+from pytest_vllm_guard.simulator.policy import Policy, policy
 
 _REPLACED = "GUARD_SIMULATOR_REPLACED"
 
@@ -54,18 +54,16 @@ def stand_in_variables(profile: Profile, libraries: Path) -> dict[str, str]:
         "LD_PRELOAD": prepend("LD_PRELOAD", libraries / "libcuda.so.1"),
         "LD_LIBRARY_PATH": prepend("LD_LIBRARY_PATH", libraries),
         **count_variables(1),
-        "PYTORCH_CUDA_ALLOC_CONF": "backend:native",
-        "PYTORCH_ALLOC_CONF": "backend:native",
         "TRITON_INTERPRET": "0",  # the simulator compiles each kernel before it runs it
-        "TORCHDYNAMO_DISABLE": "1",
         "OMP_NUM_THREADS": "1",
     }
 
 
-def simulated_variables(target: GpuTarget) -> dict[str, str]:
+def simulated_variables(target: GpuTarget, chosen: Policy | None = None) -> dict[str, str]:
     """Returns the variables for this simulated GPU, and builds the simulator if need be.
 
-    Modules built for it would break a real server, so every cache is our own.
+    Modules built for it would break a real server, so every cache is our own. The policy is this
+    process's, unless another is chosen.
     """
     toolkit = find_toolkit(target.capability)
     tools, workspace, common = build_tools(toolkit), simulated_workspace(target), common_variables()
@@ -73,12 +71,13 @@ def simulated_variables(target: GpuTarget) -> dict[str, str]:
     repairs.remove_outdated_recipes(workspace)
     addons = _shared_folder("tvm-ffi", "apache-tvm-ffi", "torch")
     repairs.remove_broken_libraries(addons)
+    libraries = build_libraries(toolkit)
     variables = {
         **common,
         SIMULATED_CLASS_VARIABLE: target.gpu_class,
         SIMULATED_TARGET_VARIABLE: json.dumps(dataclasses.asdict(target)),
         "PYTHONPATH": prepend("PYTHONPATH", Path(__file__).with_name("startup")),
-        **stand_in_variables(profile_of(target), build_libraries(toolkit)),
+        **stand_in_variables(profile_of(target), libraries),
         "PATH": os.pathsep.join((str(tools), common["PATH"])),
         "CUDA_HOME": str(toolkit.home),
         "FLASHINFER_CUDA_ARCH_LIST": flashinfer_architecture(target),
@@ -93,28 +92,30 @@ def simulated_variables(target: GpuTarget) -> dict[str, str]:
         "TRITON_CACHE_DIR": str(_shared_folder("triton", "triton")),
         "TVM_FFI_CACHE_DIR": str(addons),
     }
+    variables |= _variables_of(chosen or policy(), workspace, tools, libraries)
     outside = variables_outside()
     return {**variables, _REPLACED: json.dumps({name: outside.get(name) for name in variables})}
 
 
-def rehearsal_variables(target: GpuTarget) -> dict[str, str]:
-    """Returns the variables for a rehearsal, in which torch caches its memory and compiles."""
-    variables = simulated_variables(target)
-    for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "TORCHDYNAMO_DISABLE"):
-        del variables[name]
-    caches = simulated_workspace(target) / "rehearsal"  # their "cubins" are no machine code
+def _variables_of(chosen: Policy, workspace: Path, tools: Path, libraries: Path) -> dict[str, str]:
+    variables = chosen.variables()
+    if chosen.execution == "from_the_start":
+        variables |= executor_variables()
+    if chosen.allocator == "exact":
+        variables["PYTORCH_CUDA_ALLOC_CONF"] = variables["PYTORCH_ALLOC_CONF"] = "backend:native"
+    if chosen.torch_kernels == "replaced":
+        return variables | {"TORCHDYNAMO_DISABLE": "1"}
+    caches = workspace / "rehearsal"  # their "cubins" are no machine code
     return variables | {
-        REHEARSAL_VARIABLE: "1",
-        **executor_variables(),
         "DG_JIT_CACHE_DIR": str(caches / "deep_gemm"),
-        "DG_JIT_NVCC_COMPILER": str(Path(variables["FLASHINFER_NVCC"]).with_name("naming_nvcc")),
+        "DG_JIT_NVCC_COMPILER": str(tools / "naming_nvcc"),
         # An older Triton links with -lcuda, and our tools have a library of that name.
-        "LIBRARY_PATH": prepend("LIBRARY_PATH", Path(variables["FLASHINFER_NVCC"]).parent),
+        "LIBRARY_PATH": prepend("LIBRARY_PATH", tools),
         "TILELANG_CACHE_DIR": str(caches / "tilelang"),
         "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"),
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
         "TRITON_CACHE_DIR": str(_shared_folder("rehearsal-triton", "triton")),
-        "TRITON_LIBCUDA_PATH": variables["LD_LIBRARY_PATH"].partition(os.pathsep)[0],
+        "TRITON_LIBCUDA_PATH": str(libraries),
         "VLLM_CACHE_ROOT": str(caches / "vllm"),
     }
 

@@ -1,9 +1,58 @@
-"""Fits the simulated GPU to a command that knows nothing of it: `vllm-guard simulate`."""
+"""Says how the simulated GPU behaves. Code reads the field that it depends on, never a preset."""
 
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
 import os
+from typing import Literal
 
-COMMAND_VARIABLE = "GUARD_SIMULATED_COMMAND"  # as in cuda/native/profile.h
+POLICY_VARIABLE = "GUARD_SIMULATED_POLICY"  # as in cuda/native/policy.h
 
 
-def is_simulating_a_command() -> bool:
-    return COMMAND_VARIABLE in os.environ
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    compute: Literal["all", "steering"] = "all"
+    """Steering is the integers that an engine decides by, and few floats."""
+    execution: Literal["on_request", "from_the_start"] = "on_request"
+    """This is when a process loads the PTX executor. Under --guard-emulate=0, none ever does."""
+    torch_kernels: Literal["replaced", "launched"] = "replaced"
+    """The CPU computes either way. If they are launched too, torch.compile works."""
+    libraries: Literal["built", "listed"] = "built"
+    """Of what libraries compile at run time, `listed` builds only attention."""
+    allocator: Literal["exact", "caching"] = "exact"
+    """An allocation for each tensor shows an overrun. torch's caching allocator counts memory."""
+    launches: Literal["logged", "tallied"] = "logged"
+    graphs: Literal["refused", "counted"] = "refused"
+    ranks: Literal["refused", "absent"] = "refused"
+    timers: Literal["refused", "unmeasured", "tied"] = "refused"
+    budget: bool = False
+    """torch's operations and Triton's interpreter are charged to a test's budget, as PTX is."""
+    foreign: bool = False
+    """The program knows nothing of us, so all its tests get the GPU, and we judge what they met."""
+
+    def variables(self) -> dict[str, str]:
+        """A process that starts with these has this policy, in Python and in C++."""
+        return {POLICY_VARIABLE: json.dumps(dataclasses.asdict(self))}
+
+
+SUITE = Policy()
+SIMULATE = Policy(execution="from_the_start", timers="unmeasured", budget=True, foreign=True)
+REHEARSAL = Policy(
+    compute="steering",
+    execution="from_the_start",
+    torch_kernels="launched",
+    libraries="listed",
+    allocator="caching",
+    launches="tallied",
+    graphs="counted",
+    ranks="absent",
+    timers="tied",
+)
+
+
+@functools.cache
+def policy() -> Policy:
+    """Returns what this process was started with, which is the default off the simulated GPU."""
+    return Policy(**json.loads(os.environ.get(POLICY_VARIABLE, "{}")))

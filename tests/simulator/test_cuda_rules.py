@@ -6,8 +6,8 @@ import subprocess
 from ci.maintain.suite_runs import CHECKOUT
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.hardware.toolkit import find_toolkit
-from pytest_vllm_guard.simulator.activation import REHEARSAL_VARIABLE
 from pytest_vllm_guard.simulator.environment import stand_in_variables
+from pytest_vllm_guard.simulator.policy import REHEARSAL
 
 SUPPORT = CHECKOUT / "tests/support"
 
@@ -21,7 +21,7 @@ def test_the_stand_in_gives_cudas_answers(libraries, tmp_path):
     build = [find_toolkit((9, 0)).nvcc, "-std=c++20", "-arch=sm_90", "-cudart=none", "-o", probe]
     build += [SUPPORT / "cuda_probe.cu", "-Xlinker", libraries / "libcuda.so.1"]
     subprocess.run(build, check=True)
-    variables = {**stand_in_variables(PROFILES["h200"], libraries), REHEARSAL_VARIABLE: "1"}
+    variables = {**stand_in_variables(PROFILES["h200"], libraries), **REHEARSAL.variables()}
     found = rows_of(subprocess.check_output(probe, env=os.environ | variables, text=True))
     expected = rows_of((SUPPORT / "cuda_answers.txt").read_text())
     assert {name: found[name] for name in expected} == expected

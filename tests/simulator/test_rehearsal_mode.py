@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from pytest_vllm_guard.hardware.profiles import PROFILES
-from pytest_vllm_guard.simulator.environment import rehearsal_variables
+from pytest_vllm_guard.simulator.environment import simulated_variables
+from pytest_vllm_guard.simulator.policy import REHEARSAL
 
 TESTS = """
     import resource, types, pytest, torch, triton, triton.language as tl
@@ -170,7 +171,7 @@ TESTS = """
 # torch has no code for the L40S's own architecture, so it runs that of an older one.
 @pytest.mark.parametrize("gpu", ["h100", "l40s"])
 def test_torch_and_triton_in_a_rehearsal(write, tmp_path, gpu):
-    variables = {**os.environ, **rehearsal_variables(PROFILES[gpu].simulated())}
+    variables = {**os.environ, **simulated_variables(PROFILES[gpu].simulated(), REHEARSAL)}
     command = [sys.executable, "-m", "pytest", "-q", write(TESTS)]
     variables["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)

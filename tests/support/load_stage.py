@@ -45,9 +45,10 @@ def _load(words, output):
 def _main(gpu, commands, folder):
     from pytest_vllm_guard.hardware.profiles import PROFILES
     from pytest_vllm_guard.simulator import environment
+    from pytest_vllm_guard.simulator.policy import REHEARSAL, policy
 
-    if environment.REHEARSAL_VARIABLE not in os.environ:
-        variables = environment.rehearsal_variables(PROFILES[gpu].simulated())
+    if policy() != REHEARSAL:
+        variables = environment.simulated_variables(PROFILES[gpu].simulated(), REHEARSAL)
         os.execve(sys.executable, sys.orig_argv, os.environ | variables)
 
     from pytest_vllm_guard.simulator.cuda import log, runtime

@@ -20,7 +20,7 @@ from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.hardware.gpus import SIMULATED_CLASS_VARIABLE
 from pytest_vllm_guard.simulator.cuda import log
 from pytest_vllm_guard.simulator.cuda.runtime import library
-from pytest_vllm_guard.simulator.policy import is_simulating_a_command
+from pytest_vllm_guard.simulator.policy import policy
 
 _MOST_THREADS = 8
 _MOST_STEPS = 1 << 28
@@ -120,7 +120,7 @@ def follow_the_parent() -> None:
     library()
     if is_executing():
         _use(os.environ[EXECUTOR_VARIABLE], None)
-    elif is_forbidden() and is_simulating_a_command():
+    elif is_forbidden() and policy().foreign:
         library().guard_swap_executor(_declining)
 
 

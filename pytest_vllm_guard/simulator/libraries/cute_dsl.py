@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from pytest_vllm_guard.core.errors import NoPtx
 from pytest_vllm_guard.simulator.cuda import execution
-from pytest_vllm_guard.simulator.policy import is_simulating_a_command
+from pytest_vllm_guard.simulator.policy import policy
 
 
 def install(_cutlass: ModuleType) -> None:
@@ -19,4 +19,4 @@ def install(_cutlass: ModuleType) -> None:
 def _decline(_dsl: Any, function: Any, *_: Any, **__: Any) -> NoReturn:
     name = getattr(function, "__qualname__", type(function).__name__)
     reason = f"{name} is written in the CuTe DSL, whose kernels need a real GPU"
-    raise execution.stop("declined", name, reason) if is_simulating_a_command() else NoPtx(reason)
+    raise execution.stop("declined", name, reason) if policy().foreign else NoPtx(reason)

@@ -8,7 +8,7 @@ from types import ModuleType
 from pytest_vllm_guard.core.variables import changed_variables
 from pytest_vllm_guard.hardware.variables import real_workspace
 from pytest_vllm_guard.simulator.environment import variables_outside
-from pytest_vllm_guard.simulator.policy import is_simulating_a_command
+from pytest_vllm_guard.simulator.policy import policy
 
 _WORKSPACE = "FLASHINFER_WORKSPACE_BASE"
 
@@ -24,7 +24,7 @@ def _hide_prebuilt_modules(paths: ModuleType) -> None:
     FlashInfer has looked at them by now, so it still refuses those of another release.
     """
     # FlashInfer's own tests link modules into that folder, which our suites must never load.
-    name = "unused-links" if is_simulating_a_command() else "no-prebuilt-modules"
+    name = "unused-links" if policy().foreign else "no-prebuilt-modules"
     nowhere = paths.FLASHINFER_CACHE_DIR / name
     vars(paths).update(
         FLASHINFER_AOT_DIR=nowhere, FLASHINFER_AOT_DIRS=(nowhere,), FLASHINFER_AOT_PROVIDERS=()

@@ -17,7 +17,7 @@ from triton.runtime import JITFunction
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.simulator import budget
 from pytest_vllm_guard.simulator.cuda import execution, runtime
-from pytest_vllm_guard.simulator.policy import is_simulating_a_command
+from pytest_vllm_guard.simulator.policy import policy
 from pytest_vllm_guard.simulator.triton import autotuner, compiler, from_ptx
 
 _WORK_OF_AN_INTERPRETED_BLOCK = 1e8
@@ -60,7 +60,7 @@ def _launch(kernel: Any, *positional: Any, grid: Any, warmup: bool, **named: Any
                 raise NotChecked(
                     f"Triton's interpreter cannot run {kernel.fn.__name__}'s blocks at once"
                 )
-            if is_simulating_a_command():
+            if policy().budget:
                 budget.spend(math.prod(size) * _WORK_OF_AN_INTERPRETED_BLOCK, kernel.fn.__name__)
             interpret(kernel, size, arguments)
     return None

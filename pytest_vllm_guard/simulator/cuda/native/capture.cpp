@@ -192,9 +192,9 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
   auto held = lock();
   if (is_capturing(stream)) return refuse(cudaErrorIllegalState, "a second capture of one stream");
-  if (!is_rehearsal() || capture().origin) {
+  if (!policy().captures_graphs || capture().origin) {
     return static_cast<cudaError_t>(guard_unmodelled(
-        is_rehearsal() ? "two captures at once" : "cudaStreamBeginCapture outside a rehearsal"));
+        capture().origin ? "two captures at once" : "cudaStreamBeginCapture outside a rehearsal"));
   }
   if (is_legacy(stream)) {
     return refuse(cudaErrorStreamCaptureUnsupported, "a capture of the default stream");

@@ -69,7 +69,7 @@ Status ncclGetUniqueId(UniqueId* id) {
 Status ncclCommInitRank(Communicator** communicator, int ranks, UniqueId, int) {
   *communicator = new Communicator{ranks};
   if (ranks == 1) return kSuccess;
-  if (!is_rehearsal()) return unmodelled("an NCCL communicator of several ranks");
+  if (!policy().has_absent_ranks) return unmodelled("an NCCL communicator of several ranks");
   return allow_for(rates().communicator) ? kSuccess : kCudaError;
 }
 

@@ -140,14 +140,14 @@ cudaError_t cudaStreamGetPriority(cudaStream_t, int* priority) { return answer(p
 cudaError_t cudaEventCreate(cudaEvent_t* event) { return new_handle(event); }
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { return new_handle(event); }
 
-// A rehearsal's autotuners see a tie, and one so long that they need no repetition. A command gets
+// Autotuners see a tie, and one so long that they need no repetition. An unmeasured time is
 // NaN, which can be printed but satisfies no assertion. Its payload tells it from a kernel's.
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t, cudaEvent_t) {
-  if (is_command() && !is_rehearsal()) {
+  if (policy().has_unmeasured_timers) {
     report_problem("unmeasured\ttime");
     return answer(milliseconds, __builtin_nanf("0x2a5a5a"));
   }
-  if (!is_rehearsal()) return static_cast<cudaError_t>(guard_unmodelled(__func__));
+  if (!policy().has_tied_timers) return static_cast<cudaError_t>(guard_unmodelled(__func__));
   return answer(milliseconds, 1000);
 }
 

@@ -138,7 +138,7 @@ CUresult cuKernelSetAttribute(CUfunction_attribute which, int value, CUkernel ke
 }
 
 CUresult cuFuncGetAttribute(int* value, CUfunction_attribute which, CUfunction) {
-  if (!is_rehearsal()) return driver_gap(__func__);
+  if (!policy().launches_torch) return driver_gap(__func__);
   *value = which == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? kMaxThreadsPerBlock
            : which == CU_FUNC_ATTRIBUTE_NUM_REGS            ? kAssumedResources.registers
                                                             : 0;

@@ -47,9 +47,9 @@ std::vector<ptx::Region> visible_regions() {
   return regions;
 }
 
-// Later kernels would read what this one did not write. In a rehearsal most do so anyway.
+// Later kernels would read what this one did not write. If few are computed, most do so anyway.
 void stop(const char* kind, const char* kernel, const char* why) {
-  if (!is_rehearsal()) executor = nullptr;
+  if (!policy().computes_only_steering) executor = nullptr;
   has_stopped = true;
   report_problem(join("\t", "ending", kind, kernel, why));
 }
@@ -58,7 +58,7 @@ void stop(const char* kind, const char* kernel, const char* why) {
 
 void execute(Kernel& kernel, const LaunchShape& shape, void** arguments) {
   auto held = lock();  // No other thread may free what the kernel uses.
-  if (!executor || paused || (is_rehearsal() && !kernel.ptx)) return;
+  if (!executor || paused || (policy().computes_only_steering && !kernel.ptx)) return;
   if (!kernel.ptx && find_in_source) {
     kernel.ptx = find_in_source(kernel.name, kernel.library->c_str());
     if (!executor) return;  // Its source does not compile.

@@ -70,14 +70,14 @@ unsigned largest_cluster(const Kernel& kernel) {
 cudaError_t launch(const void* handle, const LaunchShape& shape, void** arguments) {
   Kernel& kernel = kernel_at(handle);
   const auto& [grid, block, shared_memory, stream, cluster, is_cooperative] = shape;
-  if (is_rehearsal() && !kernel.launches) {  // CUDA loads a kernel at its first launch.
+  if (policy().launches_torch && !kernel.launches) {  // CUDA loads a kernel at its first launch.
     if (!may_run_here(kernel.fat_binary)) {
       return refuse(cudaErrorNoKernelImageForDevice,
                     "a kernel built for other GPUs: ", kernel.name);
     }
     if (kernel.fat_binary && !allow_for(rates().kernel)) return fail(cudaErrorMemoryAllocation);
   }
-  if (!is_rehearsal() && kernel.library->find("/libtorch_") != std::string::npos) {
+  if (!policy().launches_torch && kernel.library->find("/libtorch_") != std::string::npos) {
     report_problem(join("\t", "escaped", kernel.name));
     return cudaSuccess;
   }
@@ -113,7 +113,7 @@ cudaError_t launch(const void* handle, const LaunchShape& shape, void** argument
     }
   }
   if (const cudaError_t refusal = refuse_if_unusable(stream, "a launch")) return refusal;
-  if (!is_rehearsal() || is_watched) {
+  if (policy().logs_launches || is_watched) {
     append_to_log(join("\t", "launch", kernel.name, *kernel.library, describe(grid),
                        describe(block), shared_memory));
   }
@@ -150,14 +150,14 @@ cudaError_t set_kernel_attribute(const void* handle, int attribute, int value) {
 
 }  // namespace guard
 
-// A rehearsal logs a thread's launches only while it is watched.
+// Where launches are only tallied, a thread's are logged while it is watched.
 extern "C" void guard_watch_launches(bool watch) { guard::is_watched = watch; }
 
 // CUB asks this of an empty kernel, to learn which architecture its module was built for.
 extern "C" cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* function) {
   using namespace guard;
   const Kernel& kernel = kernel_at(function);
-  if (!kernel.resources && !is_rehearsal()) {
+  if (!kernel.resources && !policy().launches_torch) {
     return static_cast<cudaError_t>(guard_unmodelled("the attributes of a prebuilt kernel"));
   }
   const auto [registers, shared_memory] = kernel.resources.value_or(kAssumedResources);

@@ -125,7 +125,8 @@ cudaError_t cudaFuncSetAttribute(const void* function, cudaFuncAttribute attribu
 cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, const void* function,
                                                           int threads, size_t shared) {
   const Kernel& kernel = kernel_at(function);
-  if (!kernel.resources && !is_rehearsal()) append_to_log(join("\t", "estimated", kernel.name));
+  if (!kernel.resources && policy().logs_launches)
+    append_to_log(join("\t", "estimated", kernel.name));
   *blocks = resident_blocks(kernel, threads, shared);
   if (*blocks < 0)
     return refuse(cudaErrorInvalidValue, "an occupancy query for ", threads, " threads");

@@ -158,7 +158,7 @@ void guard_on_out_of_memory(Raiser (*find)()) { find_raiser = find; }
 cudaError_t cudaMalloc(void** pointer, size_t size) {
   if (const cudaError_t refusal = refuse_if_unsafe(__func__)) return refusal;
   const cudaError_t error = allocate(pointer, size, cudaMemoryTypeDevice, size,
-                                     is_rehearsal() ? kAlignment : page_size());
+                                     policy().caches_memory ? kAlignment : page_size());
   if (error && find_raiser && is_torchs_allocator(__builtin_return_address(0))) {
     cudaGetLastError();  // torch's allocator checks that none is pending.
     if (const Raiser raise = find_raiser()) raise(size);

@@ -18,7 +18,7 @@ struct SharedMemory {
 
 // Work on a stream is done at once, so a flag has nothing to order. Only its address is checked.
 CUresult use_flag(const char* call, CUdeviceptr address) {
-  if (!is_rehearsal()) return driver_gap(call);
+  if (!policy().has_absent_ranks) return driver_gap(call);
   const Location found = locate(reinterpret_cast<void*>(address));
   if (found.type == cudaMemoryTypeUnregistered || found.room < sizeof(cuuint64_t)) {
     return driver_refusal(cudaErrorInvalidValue, call, " on memory that is not allocated");
@@ -34,7 +34,7 @@ using namespace guard;
 extern "C" {
 
 cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t* handle, void* pointer) {
-  if (!is_rehearsal()) return static_cast<cudaError_t>(guard_unmodelled(__func__));
+  if (!policy().has_absent_ranks) return static_cast<cudaError_t>(guard_unmodelled(__func__));
   const SharedMemory shared = {pointer, locate(pointer).room, getpid()};
   *handle = {};
   std::memcpy(handle, &shared, sizeof shared);
@@ -43,7 +43,7 @@ cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t* handle, void* pointer) {
 
 // An absent rank's memory is this rank's own. Another pipeline stage's has its size, and no data.
 cudaError_t cudaIpcOpenMemHandle(void** pointer, cudaIpcMemHandle_t handle, unsigned) {
-  if (!is_rehearsal()) return static_cast<cudaError_t>(guard_unmodelled(__func__));
+  if (!policy().has_absent_ranks) return static_cast<cudaError_t>(guard_unmodelled(__func__));
   SharedMemory shared;
   std::memcpy(&shared, &handle, sizeof shared);
   if (shared.owner != getpid()) return reserve(pointer, shared.size, getpagesize());

@@ -4,6 +4,8 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "policy.h"
+
 namespace guard {
 
 constexpr int kWarpSize = 32;
@@ -45,14 +47,6 @@ inline int device_count() {
   const char* text = std::getenv("GUARD_SIMULATED_COUNT");
   return text ? std::atoi(text) : 1;
 }
-
-// In a rehearsal torch launches its own kernels, other ranks are absent, and few kernels execute.
-inline bool is_rehearsal() {
-  static const bool is_set = std::getenv("GUARD_SIMULATED_REHEARSAL");
-  return is_set;
-}
-
-inline bool is_command() { return std::getenv("GUARD_SIMULATED_COMMAND"); }
 
 inline bool is_device(int index) { return index >= 0 && index < device_count(); }
 
