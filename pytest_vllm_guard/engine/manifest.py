@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass, field
 
 from pytest_vllm_guard.core.findings import Finding
+from pytest_vllm_guard.seams.kernel_roles import role_of
 
 
 @dataclass
@@ -24,11 +24,13 @@ class KernelUse:
     """It is `executed` (from its PTX), `audited` (its host code ran, and its launch was checked)
     or `listed` (its library was not built, so only the call was seen)."""
     origin: str = ""
+    role: str = ""
+    traits: tuple[str, ...] = ()
+    """These two are decided when the kernel is first seen. Reports go by what the record says."""
 
-    @property
-    def is_generated(self) -> bool:
-        """torch.compile names such a kernel after the operations near it, anew in each release."""
-        return bool(re.match(r"triton_((poi|red|per|tem|for|unk)_|$)", self.name))
+    def __post_init__(self) -> None:
+        if not self.role:
+            vars(self)["role"], vars(self)["traits"] = role_of(self.name)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -22,16 +21,7 @@ HOST_SIDE = "host side only"
 PARTLY = "partly checked"
 UNCHECKED = "not checked"
 
-# A kernel belongs to the first part that its name fits.
-_KERNELS = {
-    "collectives": r"all_?(reduce|gather|to_?all)|all2all|reduce_?scatter|cross_device|nccl",
-    "MoE": r"moe|expert|topk_?(softmax|gating|sigmoid)|grouped_(topk|gemm)|m_grouped",
-    "attention": r"attention|attn|fmha|(\b|_)(mla|xqa)|prefill|batch_?decode",
-    "GEMM": r"gemm|matmul|cublas|scaled_mm|marlin|machete|(\b|_)(add|b)?mm\b|\blinear\b",
-    "sampling": r"sampl|top_?[kp]|gumbel|penalt|logprob|logits|rejection",
-}
 _BACKENDS = {"MoE": ("moe",), "GEMM": ("gemm",), "collectives": ("all_reduce", "all_to_all")}
-_NO_HOST_CODE = "the attention backend's host code could not run"
 _CAPTURE = "graph capture"
 _OF_POOLING = "serve: long and short prompts"  # only a model that samples nothing has this stage
 _OUR_OPTIONS = ("--json", "--html", "--markdown", "--gpu", "--guard-gpu")
@@ -78,7 +68,7 @@ class _Coverage:
         yield self._by_kernels("GEMM")
         if all(stage.name != _OF_POOLING for stage in self._rehearsal.stages):
             yield self._by_kernels("sampling")
-        if self._rehearsal.finished and (never_ran := _never_ran(self._kernels(None))):
+        if self._rehearsal.finished and (never_ran := _never_ran(self._kernels("other"))):
             yield self._part("other kernels", UNCHECKED, never_ran)
         if max(self._rehearsal.world_size, settings.get("gpus") or 1) > 1:
             yield self._collectives()
@@ -125,9 +115,8 @@ class _Coverage:
         names = [name for key in _BACKENDS.get(part, ()) for name in chosen.get(key, ())]
         return f"{', '.join(names)}. " if names else ""
 
-    def _kernels(self, part: str | None) -> list[KernelUse]:
-        named = (use for use in self._rehearsal.kernels if not use.is_generated)
-        return [use for use in named if _part_of(use.name) == part]
+    def _kernels(self, part: str) -> list[KernelUse]:
+        return [use for use in self._rehearsal.kernels if use.role == part]
 
     def _attention(self) -> Iterator[Part]:
         layers = self._deployment.layers
@@ -153,7 +142,8 @@ class _Coverage:
             )
         basis += f"No sweep has the kernels of: {', '.join(unswept)}. " * bool(unswept)
         never_ran = _never_ran(self._kernels("attention"))
-        if any(_NO_HOST_CODE in gap for gap in self._rehearsal.gaps):
+        listed = (use for use in self._rehearsal.kernels if use.evidence == "listed")
+        if any("attends" in use.traits for use in listed):
             never_ran = never_ran or "The rehearsal could not run its host code."
         is_whole = len(checked) == len(swept) and not (unswept or self._cut_short)
         if compared and len(compared) == len(checked) and is_whole:
@@ -184,7 +174,7 @@ class _Coverage:
             basis = never_ran + f" {audited:,} other launches were audited." * bool(audited)
         elif uses:
             level, basis = HOST_SIDE, f"Its {audited:,} launches were audited."
-        elif _never_ran(self._kernels(None)):
+        elif _never_ran(self._kernels("other")):
             level, basis = UNCHECKED, "It may be among the other kernels, which never ran."
         else:
             level = HOST_SIDE
@@ -244,11 +234,6 @@ def _runs_on(case: Mapping[str, Any], backend: str, kinds: list[LayerKind]) -> b
         return bool(case["backend"] == backend)
     named = VLLM_BACKENDS.get(str(case.get("backend")))
     return case.get("api") == "vllm" and named is not None and backend.startswith(named)
-
-
-def _part_of(kernel: str) -> str | None:
-    fitting = (part for part, names in _KERNELS.items() if re.search(names, kernel, re.IGNORECASE))
-    return next(fitting, None)
 
 
 def _has_numbers(result: Result) -> bool:

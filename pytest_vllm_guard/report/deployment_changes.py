@@ -111,7 +111,7 @@ def _kernels(old: Rehearsal | None, new: Rehearsal | None) -> Iterator[Changes]:
 
 
 def _kernel_names(rehearsal: Rehearsal) -> list[str]:
-    named = (use for use in rehearsal.kernels if not use.is_generated)
+    named = (use for use in rehearsal.kernels if use.role != "generated")
     return [use.name for use in sorted(named, key=lambda use: -use.launches)]
 
 

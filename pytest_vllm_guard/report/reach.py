@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,7 +15,6 @@ FLASHINFER = "FLASHINFER"
 
 _DATA_TYPES = {"bfloat16": "bf16", "float16": "fp16", "fp8": "fp8"}
 _OWN_BACKENDS = ("native", "fa2", "fa3", "auto")
-_OWN_KERNELS = re.compile(r"(Prefill|Decode)With\w*KVCache")
 _DRAFTERS = ("ngram", "eagle", "mtp")
 _CONTEXT_PARALLEL = ("--decode-context-parallel-size", "-dcp")
 _OF_STREAMS = ("streams", "chunks", "changed_options", "overflows")
@@ -59,7 +57,7 @@ class _Paths:
         self._has_only_trtllm = (
             bool(kernels)
             and self._settings.get("trtllm_attention") is True
-            and not any(_OWN_KERNELS.search(use.name) for use in kernels)
+            and not any("planned" in use.traits for use in kernels)
         )
 
     def include(self, case: Mapping[str, Any], bug: str | None) -> bool:

@@ -11,8 +11,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import wrapt
-
 from pytest_vllm_guard.seams.notes import note_use
 from pytest_vllm_guard.seams.rows import Seam, table
 from pytest_vllm_guard.seams.targets import broken, resolve
@@ -61,6 +59,8 @@ def around(seam_id: str, wrapper: Callable[..., Any], **where: Any) -> contextli
 
 def on_import(seam_id: str, hook: Callable[[ModuleType], object] | str) -> None:
     """Calls a function, or `module:function`, once the target's module has been imported."""
+    import wrapt  # here, as it brings asyncio, and every run of pytest imports this module
+
     seam = table()[seam_id]
     modules = dict.fromkeys(place.partition(":")[0] for place in seam.places)
 

@@ -168,9 +168,12 @@ def test_attention_has_numbers_only_if_its_own_backend_had(results, level):
 
 def test_coverage_names_each_part_and_the_commands_for_hardware():
     rehearsal = whole(
-        kernels=[KernelUse("fused_moe", 9, "listed"), KernelUse("cutlass_gemm", 9, "audited")],
+        kernels=[
+            KernelUse("fused_moe", 9, "listed"),
+            KernelUse("cutlass_gemm", 9, "audited"),
+            KernelUse("fmha", 9, "listed"),
+        ],
         stages=[Stage("graph capture")],
-        gaps=["the attention backend's host code could not run (fmha)"],
         ranks=[0],
         world_size=8,
     )
@@ -221,7 +224,7 @@ def test_what_was_never_asked_for_is_not_claimed():
 
 def test_a_few_cases_do_not_stand_in_for_the_sweep():
     one = attention(own=True, evidence="emulated")
-    no_host_code = whole(gaps=["the attention backend's host code could not run (fmha)"])
+    no_host_code = whole(kernels=[KernelUse("cudnn.sdpa", 1, "listed")])
     found = rows(one, attention("not_checked", "b", own=True), rehearsal=no_host_code)
     assert found["attention"].level == coverage.PARTLY
     for change in ({"keywords": "q1-"}, {"complete": False}):

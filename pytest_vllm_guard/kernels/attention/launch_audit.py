@@ -14,19 +14,13 @@ from pytest_vllm_guard.kernels.attention.plans import (
     Schedule,
     TiledSchedule,
 )
+from pytest_vllm_guard.seams.kernel_roles import role_of
 from pytest_vllm_guard.simulator.cuda.log import DeviceLog, Launch
-
-_MERGE = re.compile("MergeStates")
-# These kernels run around attention and have no plan: merges, the cache write, quantisation.
-_HELPER = re.compile(
-    "[mM]erge|[cC]ombine|reshape_and_cache|quant|[rR]eduction|reduce_segments|prepare_varlen"
-)
-_MERGE_OF_LEVELS = re.compile("MergeStateInPlace|merge_attn_states")
 
 
 def audit_launches(case: AttentionCase, plans: Sequence[Plan], log: DeviceLog) -> None:
     # The merge kernel loops over its work, so its occupancy only sizes its grid.
-    if any(not _MERGE.search(kernel) for kernel in log.estimated_occupancy):
+    if any("merges chunks" not in role_of(kernel).traits for kernel in log.estimated_occupancy):
         raise NotChecked("the plan depends on the registers of a kernel that was not compiled here")
     remaining = list(log.launches)
     for plan in plans:
@@ -39,13 +33,13 @@ def audit_launches(case: AttentionCase, plans: Sequence[Plan], log: DeviceLog) -
             raise _fault(f"{schedule.kernel} was planned and not launched")
         _audit_grid(case, schedule, remaining.pop(0))
         splits = isinstance(schedule, TiledSchedule) and schedule.scratch is not None
-        if splits and not (remaining and _MERGE.search(remaining[0].kernel)):
+        if splits and not (remaining and "merges chunks" in remaining[0].role.traits):
             raise _fault("the keys were split into chunks whose results are never merged")
     for launch in remaining:
         _allow_helper(launch)
     passes = sum(sum(plan.wanted.query_lens) for plan in plans)
     is_cascade = passes > sum(case.query_lens)
-    if is_cascade and not any(_MERGE_OF_LEVELS.search(each.kernel) for each in remaining):
+    if is_cascade and not any("merges levels" in each.role.traits for each in remaining):
         raise _fault("the levels of a cascade are never merged")
 
 
@@ -54,7 +48,7 @@ def _fault(message: str) -> CheckFailed:
 
 
 def _allow_helper(launch: Launch) -> None:
-    if not _HELPER.search(launch.kernel):
+    if "helps" not in launch.role.traits:
         raise HarnessError(f"the launch audit did not expect the kernel {launch.kernel[:160]}")
 
 

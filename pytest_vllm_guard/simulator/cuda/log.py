@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from pytest_vllm_guard.seams.kernel_roles import Role, role_of
 from pytest_vllm_guard.simulator.cuda.runtime import library
 
 CHILDREN_VARIABLE = "GUARD_SIMULATED_LOG"  # as in native/log.cpp
@@ -27,6 +28,10 @@ class Launch:
     grid: tuple[int, int, int]
     block: tuple[int, int, int]
     shared_memory: int
+
+    @property
+    def role(self) -> Role:
+        return role_of(self.kernel)
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,9 @@ from typing import Any
 
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.hardware.kernel_downloads import explaining_shortages
+from pytest_vllm_guard.seams.kernel_roles import role_of
 from pytest_vllm_guard.simulator.cuda import ledger, runtime
 
-_BUILT = re.compile(r"(batch|single)_(prefill|decode|mla|attention)_|xqa_|(cascade|page|fmha_gen)$")
-_ATTENTION = re.compile(r"fmha|xqa|(?<!concat_)mla|flash_?att|flash_?fwd|sdpa", re.IGNORECASE)
 # With this many arguments, these launchers return a new tensor that is shaped like the hidden
 # states, whose position is given. Later ones, which take more, write into an argument.
 _RETURNS_HIDDEN_STATES = {
@@ -74,7 +73,7 @@ class Unbuilt:
 
 @functools.cache
 def _report_if_attention(name: str, why: str) -> None:
-    if _ATTENTION.search(name):
+    if "attends" in role_of(name).traits:
         runtime.gap(f"the attention backend's host code could not run ({name}): {why}")
 
 
@@ -102,7 +101,7 @@ def install_in_flashinfer(_flashinfer: ModuleType) -> None:
     def building(spec: Any, *arguments: Any, **options: Any) -> Any:
         name = re.sub(r"_[0-9a-f]{16,}$", "", spec.name).replace("/", ".")
         ledger.note_compiled(name)
-        if _BUILT.match(name) and hasattr(spec, "sources"):
+        if "buildable" in role_of(name).traits and hasattr(spec, "sources"):
             return build(spec, *arguments, **options)
         return Unbuilt("FlashInfer", name, "this module is not built for a simulated GPU")
 

@@ -1,0 +1,51 @@
+"""Says what a kernel is for. Only its name tells, and other libraries choose that name."""
+
+from __future__ import annotations
+
+import functools
+import re
+from typing import Literal, NamedTuple
+
+Part = Literal["generated", "collectives", "MoE", "attention", "GEMM", "sampling", "other"]
+Trait = Literal[
+    "attends", "planned", "trtllm-gen", "helps", "merges chunks", "merges levels", "buildable"
+]
+
+# A kernel belongs to the first part that its name fits.
+_PARTS: dict[Part, str] = {
+    # torch.compile names a kernel after the operations near it, anew in each release.
+    "generated": r"^triton_((poi|red|per|tem|for|unk)_|$)",
+    "collectives": r"all_?(reduce|gather|to_?all)|all2all|reduce_?scatter|cross_device|nccl",
+    "MoE": r"moe|expert|topk_?(softmax|gating|sigmoid)|grouped_(topk|gemm)|m_grouped",
+    "attention": r"attention|attn|fmha|(\b|_)(mla|xqa)|prefill|batch_?decode",
+    "GEMM": r"gemm|matmul|cublas|scaled_mm|marlin|machete|(\b|_)(add|b)?mm\b|\blinear\b",
+    "sampling": r"sampl|top_?[kp]|gumbel|penalt|logprob|logits|rejection",
+}
+_TRAITS: dict[Trait, str] = {
+    # It computes attention itself, so without it the backend's host code has not run.
+    "attends": r"(?i:fmha|xqa|(?<!concat_)mla|flash_?att|flash_?fwd|sdpa)",
+    # These are FlashInfer's own attention kernels, which vLLM uses where trtllm-gen's do not serve.
+    "planned": r"(Prefill|Decode)With\w*KVCache",
+    "trtllm-gen": r"^trtllm_gen_fmha",
+    # These run around attention and have no plan: merges, the cache write, quantisation.
+    "helps": (
+        "[mM]erge|[cC]ombine|reshape_and_cache|quant|[rR]eduction|reduce_segments|prepare_varlen"
+    ),
+    "merges chunks": "MergeStates",
+    "merges levels": "MergeStateInPlace|merge_attn_states",
+    # A rehearsal builds these modules of FlashInfer, as the kernel suite does.
+    "buildable": r"^((batch|single)_(prefill|decode|mla|attention)_|xqa_|(cascade|page|fmha_gen)$)",
+}
+
+
+class Role(NamedTuple):
+    part: Part
+    traits: tuple[Trait, ...]
+
+
+@functools.cache
+def role_of(name: str) -> Role:
+    """The name is that of a kernel, or of a module that a library would compile."""
+    parts = (part for part, names in _PARTS.items() if re.search(names, name, re.IGNORECASE))
+    traits = tuple(trait for trait, names in _TRAITS.items() if re.search(names, name))
+    return Role(next(parts, "other"), traits)
