@@ -14,11 +14,11 @@ import time
 from ci.benchmarks.costs import report
 from pytest_vllm_guard.datatypes.cases import AttentionCase
 from pytest_vllm_guard.hardware.profiles import PROFILES
-from pytest_vllm_guard.kernels.mla.case import MlaCase
-from pytest_vllm_guard.kernels.moe.case import MoeCase
+from pytest_vllm_guard.kernels.mla import MlaCase
+from pytest_vllm_guard.kernels.moe import MoeCase
 from pytest_vllm_guard.kernels.protocol import KernelCase
-from pytest_vllm_guard.kernels.recurrent.case import RecurrentCase
-from pytest_vllm_guard.kernels.sampling.case import SamplingCase
+from pytest_vllm_guard.kernels.recurrent import RecurrentCase
+from pytest_vllm_guard.kernels.sampling import SamplingCase
 from pytest_vllm_guard.simulator import activate
 
 CASES: dict[str, KernelCase] = {

@@ -20,7 +20,7 @@ def with_clues(
     failure: CheckFailed, family: KernelFamily, finder: str, *arguments: Any
 ) -> CheckFailed:
     """Adds what `finder` says in the family's module `mistakes`, which a family need not have."""
-    module = f"{family.case_type.__module__.rpartition('.')[0]}.mistakes"
+    module = f"{__package__}.{family.name}.mistakes"
     clues: list[str] = []
     if importlib.util.find_spec(module):
         with contextlib.suppress(torch.OutOfMemoryError):  # the failure stands without them

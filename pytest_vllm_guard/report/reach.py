@@ -8,7 +8,7 @@ from typing import Any
 from pytest_vllm_guard import known_bugs
 from pytest_vllm_guard.datatypes.cases import VLLM_BACKENDS
 from pytest_vllm_guard.engine.judgements import Deployment
-from pytest_vllm_guard.kernels.mla.case import FLASHINFER_BACKENDS
+from pytest_vllm_guard.kernels.mla import FLASHINFER_BACKENDS
 from pytest_vllm_guard.report.record import Result, RunRecord
 
 FLASHINFER = "FLASHINFER"

@@ -20,7 +20,7 @@ from pytest_vllm_guard.kernels.attention.vllm_layer import (
     cache_description,
     resolve_layout,
 )
-from pytest_vllm_guard.kernels.mla.case import LATENT_SIZE, MLA_BACKENDS, ROPE_SIZE
+from pytest_vllm_guard.kernels.mla import LATENT_SIZE, MLA_BACKENDS, ROPE_SIZE
 from pytest_vllm_guard.kernels.vllm_server import BACKEND_UTILS, default_dtype
 from pytest_vllm_guard.seams.signatures import call_with_known, find, require
 from pytest_vllm_guard.simulator.ranks.cluster import join_absent_ranks

@@ -11,8 +11,7 @@ from pytest_vllm_guard.kernels.attention.inputs import Inputs, PageTable, int32,
 from pytest_vllm_guard.kernels.comparison import tolerance
 from pytest_vllm_guard.kernels.gpu import Gpu
 from pytest_vllm_guard.kernels.launches import require_launches
-from pytest_vllm_guard.kernels.mla import reference
-from pytest_vllm_guard.kernels.mla.case import LATENT_SIZE, ROPE_SIZE, MlaCase
+from pytest_vllm_guard.kernels.mla import LATENT_SIZE, ROPE_SIZE, MlaCase, reference
 from pytest_vllm_guard.simulator.cuda.log import DeviceLog
 
 _WIDTH = LATENT_SIZE + ROPE_SIZE

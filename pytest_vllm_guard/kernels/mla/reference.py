@@ -9,7 +9,7 @@ import torch
 from pytest_vllm_guard.datatypes.cases import AttentionCase
 from pytest_vllm_guard.datatypes.errors import CheckFailed
 from pytest_vllm_guard.kernels.attention.reference import compare_rows, rows_to_check
-from pytest_vllm_guard.kernels.mla.case import LATENT_SIZE, ROPE_SIZE
+from pytest_vllm_guard.kernels.mla import LATENT_SIZE, ROPE_SIZE
 
 
 class Projections(NamedTuple):

@@ -14,8 +14,14 @@ from pytest_vllm_guard.kernels.attention.vllm_layer import LAYER_NAME
 from pytest_vllm_guard.kernels.attention.vllm_step import build_step, computed_lens
 from pytest_vllm_guard.kernels.comparison import tolerance
 from pytest_vllm_guard.kernels.gpu import Gpu
-from pytest_vllm_guard.kernels.mla import audits, helpers, reference
-from pytest_vllm_guard.kernels.mla.case import LATENT_SIZE, ROPE_SIZE, MlaCase
+from pytest_vllm_guard.kernels.mla import (
+    LATENT_SIZE,
+    ROPE_SIZE,
+    MlaCase,
+    audits,
+    helpers,
+    reference,
+)
 from pytest_vllm_guard.kernels.mla.vllm_layer import layer_for
 from pytest_vllm_guard.kernels.tensors import drawn_on
 from pytest_vllm_guard.seams.signatures import call_with_known

@@ -23,7 +23,7 @@ from pytest_vllm_guard.kernels.attention.vllm_layer import (
     set_scale,
 )
 from pytest_vllm_guard.kernels.gpu import Gpu
-from pytest_vllm_guard.kernels.mla.case import LATENT_SIZE, ROPE_SIZE, MlaCase
+from pytest_vllm_guard.kernels.mla import LATENT_SIZE, ROPE_SIZE, MlaCase
 from pytest_vllm_guard.kernels.tensors import draw
 from pytest_vllm_guard.kernels.vllm_server import become_the_only_rank, default_dtype
 from pytest_vllm_guard.seams.signatures import call_with_known, find

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch.nn.functional import silu
 
-from pytest_vllm_guard.kernels.moe.case import CHOSEN_GROUPS, GROUPS, MoeCase
+from pytest_vllm_guard.kernels.moe import CHOSEN_GROUPS, GROUPS, MoeCase
 
 
 def route(case: MoeCase, logits: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:

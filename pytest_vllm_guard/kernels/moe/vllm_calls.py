@@ -13,8 +13,7 @@ from pytest_vllm_guard.core.variables import changed_variables
 from pytest_vllm_guard.kernels.comparison import largest_share, row_errors, tolerance
 from pytest_vllm_guard.kernels.gpu import Gpu
 from pytest_vllm_guard.kernels.launches import require_launches
-from pytest_vllm_guard.kernels.moe import helpers, reference
-from pytest_vllm_guard.kernels.moe.case import CHOSEN_GROUPS, GROUPS, MoeCase
+from pytest_vllm_guard.kernels.moe import CHOSEN_GROUPS, GROUPS, MoeCase, helpers, reference
 from pytest_vllm_guard.kernels.tensors import draw, drawn_on, torch_type
 from pytest_vllm_guard.seams.signatures import require
 from pytest_vllm_guard.simulator.cuda.log import DeviceLog

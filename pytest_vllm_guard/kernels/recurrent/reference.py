@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch.nn.functional import normalize, silu, softplus
 
-from pytest_vllm_guard.kernels.recurrent.case import CONVOLUTION_WIDTH, EPSILON, RecurrentCase
+from pytest_vllm_guard.kernels.recurrent import CONVOLUTION_WIDTH, EPSILON, RecurrentCase
 
 
 class Request:

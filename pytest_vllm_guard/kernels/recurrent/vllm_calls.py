@@ -16,8 +16,7 @@ from pytest_vllm_guard.datatypes.errors import CheckFailed
 from pytest_vllm_guard.kernels.comparison import largest_share, row_errors, tolerance
 from pytest_vllm_guard.kernels.gpu import Gpu
 from pytest_vllm_guard.kernels.launches import require_launches
-from pytest_vllm_guard.kernels.recurrent import reference
-from pytest_vllm_guard.kernels.recurrent.case import RecurrentCase, Turn
+from pytest_vllm_guard.kernels.recurrent import RecurrentCase, Turn, reference
 from pytest_vllm_guard.kernels.recurrent.vllm_layer import HIDDEN_SIZE, LAYER_NAME, layer_for
 from pytest_vllm_guard.kernels.tensors import draw, drawn_on, generator_for, torch_type
 from pytest_vllm_guard.kernels.vllm_server import BACKEND_UTILS, describe_step

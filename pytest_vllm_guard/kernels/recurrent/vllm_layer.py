@@ -13,7 +13,7 @@ from vllm.config import CompilationConfig, set_current_vllm_config
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 
 from pytest_vllm_guard.datatypes.errors import NotChecked
-from pytest_vllm_guard.kernels.recurrent.case import CONVOLUTION_WIDTH, EPSILON, RecurrentCase
+from pytest_vllm_guard.kernels.recurrent import CONVOLUTION_WIDTH, EPSILON, RecurrentCase
 from pytest_vllm_guard.kernels.tensors import draw
 from pytest_vllm_guard.kernels.vllm_server import become_the_only_rank, default_dtype, engine_config
 from pytest_vllm_guard.seams.signatures import call_with_known, find, require

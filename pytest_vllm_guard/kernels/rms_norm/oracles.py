@@ -9,7 +9,7 @@ import torch
 from pytest_vllm_guard.core.errors import HarnessError
 from pytest_vllm_guard.datatypes.errors import CheckFailed
 from pytest_vllm_guard.kernels.comparison import largest_share, row_errors, tolerance
-from pytest_vllm_guard.kernels.rms_norm.case import EPSILON, RmsNormCase
+from pytest_vllm_guard.kernels.rms_norm import EPSILON, RmsNormCase
 from pytest_vllm_guard.simulator.cuda.log import DeviceLog
 
 

@@ -12,8 +12,7 @@ from vllm import _custom_ops
 
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.kernels.gpu import Gpu
-from pytest_vllm_guard.kernels.rms_norm import oracles
-from pytest_vllm_guard.kernels.rms_norm.case import EPSILON, RmsNormCase
+from pytest_vllm_guard.kernels.rms_norm import EPSILON, RmsNormCase, oracles
 from pytest_vllm_guard.kernels.tensors import draw, drawn_on, torch_type
 from pytest_vllm_guard.seams.signatures import find, require
 from pytest_vllm_guard.simulator.cuda.log import DeviceLog

@@ -1,7 +1,67 @@
 """Checks top-k and top-p, and the rejection sampler that verifies drafts."""
 
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pytest_vllm_guard.core.case_fields import id_of, require_choices, require_positive
 from pytest_vllm_guard.kernels.protocol import Adapter, KernelFamily
-from pytest_vllm_guard.kernels.sampling.case import SamplingCase
+
+Sampler = Literal["mask", "flashinfer", "rejection"]
+Logits = Literal["peaked", "flat", "constrained"]
+
+LIKELY_TOKENS = 6
+
+
+@dataclass(frozen=True)
+class SamplingCase:
+    """Implements KernelCase. docs/writing-tests.md describes the fields."""
+
+    sampler: Sampler
+    requests: int
+    vocabulary: int
+    top_k: int | None = None
+    top_p: float | None = None
+    logits: Logits = "peaked"
+    drafts: int = 0
+    greedy: bool = False
+
+    def __post_init__(self) -> None:
+        require_choices(self, sampler=Sampler, logits=Logits)
+        require_positive(self, "requests")
+        if self.vocabulary < 2 * LIKELY_TOKENS:
+            raise ValueError(f"vocabulary must be at least {2 * LIKELY_TOKENS}")
+        if not (self.top_k is None or 0 < self.top_k <= self.vocabulary):
+            raise ValueError("top_k must be from 1 to the vocabulary's size")
+        if not (self.top_p is None or 0 < self.top_p <= 1):
+            raise ValueError("top_p must be over 0, and at most 1")
+        filters = bool(self.top_k or self.top_p)
+        if self.sampler == "rejection" and (filters or self.drafts < 1):
+            raise ValueError("the rejection sampler needs drafts, and takes no top_k or top_p")
+        if self.sampler != "rejection" and (self.drafts or self.greedy or not filters):
+            raise ValueError(f"{self.sampler} needs top_k or top_p, and takes no drafts or greedy")
+
+    @property
+    def id(self) -> str:
+        return id_of(
+            self.sampler,
+            f"r{self.requests}",
+            f"v{self.vocabulary}",
+            self.top_k and f"k{self.top_k}",
+            self.top_p and f"p{self.top_p:g}",
+            self.logits,
+            self.drafts > 0 and f"drafts{self.drafts}",
+            self.greedy and "greedy",
+        )
+
+    @property
+    def size(self) -> int:
+        return self.requests * (1 + self.drafts) * self.vocabulary
+
+    def facts(self) -> dict[str, Any]:
+        return dict(vars(self))
+
 
 _FILTERS = Adapter(f"{__name__}.filter_calls", "vllm")
 _REJECTION = Adapter(f"{__name__}.rejection_calls", "vllm")

@@ -7,8 +7,7 @@ from vllm.v1.sample.ops import topk_topp_sampler
 
 from pytest_vllm_guard.kernels.gpu import Gpu
 from pytest_vllm_guard.kernels.launches import require_launches
-from pytest_vllm_guard.kernels.sampling import oracles
-from pytest_vllm_guard.kernels.sampling.case import SamplingCase
+from pytest_vllm_guard.kernels.sampling import SamplingCase, oracles
 from pytest_vllm_guard.kernels.seeds import seed_for
 from pytest_vllm_guard.simulator.cuda.log import DeviceLog
 

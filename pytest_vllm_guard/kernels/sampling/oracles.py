@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from pytest_vllm_guard.datatypes.errors import CheckFailed
-from pytest_vllm_guard.kernels.sampling.case import LIKELY_TOKENS, SamplingCase
+from pytest_vllm_guard.kernels.sampling import LIKELY_TOKENS, SamplingCase
 from pytest_vllm_guard.kernels.tensors import draw, generator_for
 
 # A kernel sums up to a vocabulary's probabilities in fp32, in an order of its own.

@@ -15,8 +15,7 @@ import torch
 from pytest_vllm_guard.datatypes.errors import CheckFailed
 from pytest_vllm_guard.kernels.gpu import Gpu
 from pytest_vllm_guard.kernels.launches import require_launches
-from pytest_vllm_guard.kernels.sampling import oracles
-from pytest_vllm_guard.kernels.sampling.case import SamplingCase
+from pytest_vllm_guard.kernels.sampling import SamplingCase, oracles
 from pytest_vllm_guard.kernels.seeds import seed_for
 from pytest_vllm_guard.kernels.tensors import generator_for
 from pytest_vllm_guard.seams.signatures import call_with_known, find, require

@@ -11,7 +11,7 @@ from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.kernels.attention.inputs import PageTable
 from pytest_vllm_guard.kernels.gpu import Gpu
 from pytest_vllm_guard.kernels.launches import require_launches
-from pytest_vllm_guard.kernels.sparse_index.case import SparseIndexCase
+from pytest_vllm_guard.kernels.sparse_index import SparseIndexCase
 from pytest_vllm_guard.kernels.tensors import generator_for
 from pytest_vllm_guard.seams.signatures import accepts, find
 from pytest_vllm_guard.simulator.cuda.log import DeviceLog
