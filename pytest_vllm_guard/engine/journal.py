@@ -1,47 +1,75 @@
-"""Writes down a rehearsal as it goes, so that a crash or a hang loses nothing."""
+"""Writes down a rehearsal as it goes, so that a crash or a hang loses nothing.
+
+The process that starts the engine saves the whole manifest. Any process may append a note to it.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import json
 import os
-import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
 from pytest_vllm_guard.core.files import write_whole
 from pytest_vllm_guard.core.secrets import hide_in_text
 from pytest_vllm_guard.datatypes.errors import CheckFailed
-from pytest_vllm_guard.engine.manifest import Rehearsal, Stage
-from pytest_vllm_guard.engine.weights.headers import UNREAD
+from pytest_vllm_guard.engine.manifest import Rehearsal, Stage, add_new
 from pytest_vllm_guard.simulator.cuda import ledger
 
 _SECONDS_BETWEEN_SAVES = 1.0
 _MOST_GAPS = 20
-UNAUDITED = "FlashInfer's attention could not be audited"
-# An audit only looks on. trtllm-gen's launcher writes only attention's output, which stays zero.
-_CHANGES_NOTHING = re.compile(rf"{UNAUDITED}|{UNREAD}|.* host code could not run \(trtllm_gen_fmha")
+_VARIABLE = "GUARD_JOURNAL"
 
 
-def casts_doubt(gaps: Iterable[str]) -> bool:
-    """Whether a failure after these gaps could be a result of one."""
-    return not all(map(_CHANGES_NOTHING.match, gaps))
+class _Note(NamedTuple):
+    kind: Literal["gap", "left out", "check"]
+    text: str
+    code: str = ""
+
+
+def take_notes(output: Path, found: Rehearsal) -> None:
+    """Adds what any process has noted beside this journal. A note counts once."""
+    with contextlib.suppress(FileNotFoundError):
+        for line in output.with_suffix(".notes").read_bytes().split(b"\n")[:-1]:
+            with contextlib.suppress(msgspec.DecodeError):  # a full disk cuts a note short
+                kind, text, code = msgspec.json.decode(line, type=_Note)
+                if kind == "gap":
+                    found.add_gap(text if len(found.gaps) < _MOST_GAPS else "", code)
+                elif kind == "left out":
+                    add_new(found.left_out, text)
+                    add_new(found.left_out_codes, code)
+                else:
+                    add_new(found.checks, text)
 
 
 class Journal:
-    def __init__(self, output: Path, is_simulated: bool) -> None:
+    def __init__(self, output: Path, is_simulated: bool, is_owner: bool = True) -> None:
         self.found = Rehearsal()
+        """A change to this counts only in the owner's process."""
         self.is_simulated = is_simulated
         self.absent_packages: dict[str, str] = {}
         """The deployment needs these. Each name has a sentence that says so."""
-        self._output, self._owner = output, os.getpid()
+        self._output, self._owner = output, os.getpid() if is_owner else None
+        self._noted: set[_Note] = set()
         self._saved = time.monotonic()
         self._refusals: list[str] = []
-        if is_simulated:
-            ledger.on_doubt = self.save
+        if is_owner:
+            os.environ[_VARIABLE] = json.dumps([str(output), is_simulated])
+            ledger.on_doubt = self.save if is_simulated else None
+
+    @classmethod
+    def reopen(cls) -> Journal:
+        """Lets any process below the owner add gaps, checks and what it left out."""
+        output, is_simulated = json.loads(os.environ[_VARIABLE])
+        return cls(Path(output), is_simulated, is_owner=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Journal.reopen, ()
 
     @property
     def stage(self) -> str:
@@ -66,12 +94,22 @@ class Journal:
         yield
         self.begin(outer)
 
-    def add_gaps(self, gaps: Iterable[str]) -> None:
-        self.found.gaps = list(dict.fromkeys([*self.found.gaps, *gaps]))[:_MOST_GAPS]
+    def add_gap(self, text: str, code: str) -> None:
+        self._note(_Note("gap", text, code))
 
-    def leave_out(self, sentence: str) -> None:
-        if sentence not in self.found.left_out:
-            self.found.left_out.append(sentence)
+    def leave_out(self, sentence: str, code: str = "") -> None:
+        self._note(_Note("left out", sentence, code))
+
+    def note_check(self, name: str) -> None:
+        self._note(_Note("check", name))
+
+    def _note(self, note: _Note) -> None:
+        if note not in self._noted:
+            self._noted.add(note)
+            line = msgspec.json.encode(note._replace(text=hide_in_text(note.text))) + b"\n"
+            with self._output.with_suffix(".notes").open("ab", buffering=0) as notes:
+                notes.write(line)  # one appending write, so that no other process splits it
+            take_notes(self._output, self.found)
 
     def absent_package_in(self, error: str) -> str | None:
         """vLLM has no one way to say that a package is missing, but the error or frame names it."""
@@ -102,10 +140,14 @@ class Journal:
         if self.is_simulated:
             problems = ledger.take_problems()
             self._refusals += problems.refusals
-            self.add_gaps(problems.gaps)
+            for gap in problems.gaps:
+                self.add_gap(gap, "simulator")
+        take_notes(self._output, self.found)
         saved = msgspec.to_builtins(self.found)
         if not self.found.finished and (doubt := ledger.doubt()):
-            saved["gaps"].append(doubt)  # it counts only if the process dies in this stage
+            # It counts only if the process dies in this stage.
+            saved["gaps"].append(doubt)
+            saved["gap_codes"].append("uncomputed_read")
         # The file outlasts a run that is killed.
         saved |= {key: _hidden(saved[key]) for key in ("failure", "gaps", "left_out")}
         write_whole(self._output, msgspec.json.encode(saved).decode())

@@ -20,6 +20,8 @@ class Judgement:
     subject: str
     outcome: Literal["passed", "failed", "not_checked"]
     text: str = ""
+    code: str = ""
+    """This names the reason, where something depends on it."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 from pytest_vllm_guard.core.findings import Finding
 from pytest_vllm_guard.seams.kernel_roles import role_of
 
+# An audit only looks on. trtllm-gen's launcher writes only attention's output, which stays zero.
+_CHANGE_NOTHING = frozenset({"unaudited", "headers_unread", "attention_output_unwritten"})
+
 
 @dataclass
 class Stage:
@@ -41,6 +44,14 @@ class Failure:
     """This is the traceback, or the stacks of a crash or a hang."""
 
 
+@dataclass(frozen=True)
+class Substitute:
+    """A row of the table of seams that replaced code under test."""
+
+    seam: str
+    why: str
+
+
 @dataclass
 class Rehearsal:
     """Sizes are in GiB, for the first rank. One that the start did not reach is None."""
@@ -52,8 +63,13 @@ class Rehearsal:
     """This is a fault of vLLM or of the deployment. One that follows a gap is listed as a gap."""
     gaps: list[str] = field(default_factory=list)
     """Each is a reason why the rehearsal cannot say that the deployment holds."""
+    gap_codes: list[str] = field(default_factory=list)
+    """These name the kinds of gap that there are, each once."""
     left_out: list[str] = field(default_factory=list)
     """These sentences name what was not rehearsed. They do not change the answer."""
+    left_out_codes: list[str] = field(default_factory=list)
+    """These name the files that it did without, such as `no_tokenizer`."""
+    substitutes: list[Substitute] = field(default_factory=list)
     checks: list[str] = field(default_factory=list)
     ranks: list[int] = field(default_factory=list)
     """These ranks ran, out of `world_size`."""
@@ -75,3 +91,17 @@ class Rehearsal:
     launches_per_decode_step: int | None = None
     compiled_while_serving: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+    def add_gap(self, text: str, code: str) -> None:
+        add_new(self.gaps, text)
+        add_new(self.gap_codes, code)
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether a failure after its gaps could be a result of one."""
+        return not _CHANGE_NOTHING.issuperset(self.gap_codes)
+
+
+def add_new(found: list[str], text: str) -> None:
+    if text and text not in found:
+        found.append(text)

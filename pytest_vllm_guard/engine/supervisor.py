@@ -21,7 +21,7 @@ from pytest_vllm_guard.core.errors import HARNESS_EXIT_STATUS
 from pytest_vllm_guard.core.relay import Relay
 from pytest_vllm_guard.core.text import fit_to_show
 from pytest_vllm_guard.deployment.description import ServeCommand
-from pytest_vllm_guard.engine.journal import casts_doubt
+from pytest_vllm_guard.engine.journal import take_notes
 from pytest_vllm_guard.engine.manifest import Failure, Rehearsal
 from pytest_vllm_guard.engine.start.launch import Start
 from pytest_vllm_guard.engine.start.vllm_warnings import Warnings
@@ -98,6 +98,7 @@ def supervise(
         watch = _Watch(program, relay, log, say, fence)
         program.start(start.words(watch.output), variables, start.folder)
         why = watch.until_the_end(timeout or math.inf, _compile_cache(start))
+        take_notes(watch.output, watch.saved)
         refused, full = fence.refused(), _full_disk(program.scratch, cache_root())
     rehearsal = watch.saved
     if why:
@@ -277,7 +278,7 @@ def _take_explanation(rehearsal: Rehearsal, why: Explanation, last_line: str) ->
     # What the engine raised is the root, unless it was raised because a descendant had died.
     if earlier and not why.finding.summary.startswith("A descendant"):
         return
-    if _is_ours(why) or casts_doubt(rehearsal.gaps) or not rehearsal.stages:
+    if _is_ours(why) or rehearsal.is_in_doubt or not rehearsal.stages:
         rehearsal.failure = None
         rehearsal.gaps.append(f"{why.finding}, in the stage {stage!r}. The last line: {last_line}")
         return

@@ -32,6 +32,9 @@ def begin(name):
     found["stages"] = [each for each in found["stages"] if each["name"] != name] + [{"name": name}]
     save()
 
+def gap(text, code="simulator"):
+    save(gaps=[text], gap_codes=[code])
+
 def note(*pids):
     with open("pids.draft", "w") as file:
         print(os.path.dirname(sys.argv[1]), *pids, file=file)
@@ -145,8 +148,8 @@ def test_a_long_stage_shows_progress_and_an_endless_compiler_is_a_gap(supervise,
         ('begin("load"); raise KeyError("ours")', "KeyError: 'ours'"),
         ('begin("load")', "ended early"),
         ('faults.python_site("site_divide")', "Crashed with SIGFPE"),
-        ('begin("load"); save(gaps=["x"]); faults.python_site("site_divide")', "site_divide"),
-        ('begin("load"); save(gaps=["x"]); time.sleep(60)', "no sign of life"),
+        ('begin("load"); gap("x"); faults.python_site("site_divide")', "site_divide"),
+        ('begin("load"); gap("x"); time.sleep(60)', "no sign of life"),
         ("save(finished=True, stages=3)", "could not be read"),
     ],
 )
@@ -158,7 +161,8 @@ def test_what_is_ours_or_follows_a_gap_is_no_failure(supervise, body, text):
 
 def test_a_crash_stands_after_a_launcher_that_only_writes_attentions_output(supervise):
     gap = "the attention backend's host code could not run (trtllm_gen_fmha): it is a download"
-    found = supervise(f'begin("load"); save(gaps=[{gap!r}]); faults.python_site("site_divide")')
+    code = "attention_output_unwritten"
+    found = supervise(f'begin("load"); gap({gap!r}, {code!r}); faults.python_site("site_divide")')
     assert (found.failure.finding.kind, found.gaps) == ("crash", [gap])
 
 

@@ -3,13 +3,15 @@
 import errno
 import json
 import os
+import pickle
+import subprocess
 import sys
 import types
 
 import pytest
 
 from pytest_vllm_guard.datatypes.errors import CheckFailed
-from pytest_vllm_guard.engine.journal import Journal, casts_doubt
+from pytest_vllm_guard.engine.journal import Journal
 from pytest_vllm_guard.engine.start.errors import explain, lack_of_this_machine
 from pytest_vllm_guard.simulator.cuda import ledger
 
@@ -105,7 +107,7 @@ def test_a_crash_would_find_the_doubt_in_the_journal_and_a_whole_run_does_not(
         return json.loads((tmp_path / "journal").read_text())["gaps"]
 
     ledger.note_uncomputed_read("torch's eq")
-    assert casts_doubt(gaps())
+    assert "torch's eq" in gaps()[0]
     journal.found.finished = True
     journal.save()
     assert gaps() == []
@@ -113,9 +115,28 @@ def test_a_crash_would_find_the_doubt_in_the_journal_and_a_whole_run_does_not(
 
 def test_the_journal_holds_no_secret(tmp_path):
     journal = Journal(tmp_path / "journal", is_simulated=False)
-    journal.add_gaps(["it could not reach redis://user:hunter2hunter2@cache"])
+    journal.add_gap("it could not reach redis://user:hunter2hunter2@cache", "harness")
     journal.save()
-    assert "hunter2" not in (tmp_path / "journal").read_text()
+    assert "hunter2" not in "".join(each.read_text() for each in tmp_path.glob("journal*"))
+
+
+def test_another_process_writes_to_the_journal(tmp_path):
+    journal = Journal(tmp_path / "journal", is_simulated=False)
+    source = """if True:
+        import pickle, sys
+        journal = pickle.load(sys.stdin.buffer)
+        journal.add_gap("no plan", "unaudited")
+        journal.leave_out("No processor.", "no_processor")
+        journal.note_check("plan")
+        journal.save()
+    """
+    journal.begin("load")
+    subprocess.run([sys.executable, "-c", source], input=pickle.dumps(journal), check=True)
+    assert '"load"' in (tmp_path / "journal").read_text()
+    journal.save()
+    found = journal.found
+    assert (found.gaps, found.is_in_doubt, found.checks) == (["no plan"], False, ["plan"])
+    assert (found.left_out, found.left_out_codes) == (["No processor."], ["no_processor"])
 
 
 def test_an_absent_package_excuses_only_an_error_that_names_it(tmp_path):

@@ -13,7 +13,7 @@ import numpy as np
 from pytest_vllm_guard.core.errors import HarnessError
 from pytest_vllm_guard.datatypes.cases import AttentionCase
 from pytest_vllm_guard.datatypes.errors import NotChecked
-from pytest_vllm_guard.engine.journal import UNAUDITED, Journal
+from pytest_vllm_guard.engine.journal import Journal
 from pytest_vllm_guard.engine.start.workers import runner_in_this_process
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.kernels.attention.inputs import Inputs, PagedRequests
@@ -36,22 +36,15 @@ def auditing(executor: Any, gpu: GpuTarget, journal: Journal) -> Iterator[None]:
         return
     executor.collective_rpc(_begin, args=(gpu, journal))
     yield
-    for checks in executor.collective_rpc(_checks_of):  # other stages have copies of the journal
-        journal.found.checks += [each for each in checks if each not in journal.found.checks]
 
 
 def _begin(worker: Any, gpu: GpuTarget, journal: Journal) -> None:
-    worker.guard_journal = journal
     if backend := sys.modules.get(_BACKEND):
         auditor = _Auditor(worker.vllm_config, Gpu(gpu), journal)
         builder, impl = backend.FlashInferMetadataBuilder, backend.FlashInferImpl
         builder.build = auditor.around_build(builder.build)
         if gpu.simulated:
             impl.forward = auditor.around_forward(impl.forward)
-
-
-def _checks_of(worker: Any) -> list[str]:
-    return list(worker.guard_journal.found.checks)
 
 
 class _Planned(NamedTuple):
@@ -152,8 +145,7 @@ class _Auditor:
         return PagedRequests(case, page_size, (*pages, *[pages[0][:0]] * padding))
 
     def _note(self, check: str) -> None:
-        if check not in self._journal.found.checks:
-            self._journal.found.checks.append(check)
+        self._journal.note_check(check)
 
     @contextlib.contextmanager
     def _noting_gaps(self) -> Iterator[None]:
@@ -162,10 +154,8 @@ class _Auditor:
             with recognising():
                 yield
         except (HarnessError, NotChecked) as error:
-            if self._gpu.simulated:
-                runtime.gap(f"{UNAUDITED}: {error}")  # this reaches the journal from any stage
-            else:
-                self._journal.add_gaps([f"{UNAUDITED}: {error}"])
+            text = f"FlashInfer's attention could not be audited: {error}"
+            self._journal.add_gap(text, "unaudited")
 
 
 def _graph_size(metadata: Any) -> int:

@@ -19,6 +19,10 @@ from pytest_vllm_guard.engine.start import nodes, vllm_serve
 from pytest_vllm_guard.engine.start.missing_files import Lacks
 from pytest_vllm_guard.simulator.environment import count_variables
 
+_CODES = {
+    f"missing {n}": f"no_{n.replace(' ', '_')}" for n in ("tokenizer", "remote code", "drafter")
+}
+
 
 def configure(command: ServeCommand, journal: Journal, real_gpus: int = 1) -> Any:
     """Goes on without the flags and variables that vLLM rejects, which `check` has reported."""
@@ -38,7 +42,8 @@ def configure(command: ServeCommand, journal: Journal, real_gpus: int = 1) -> An
     elif sentence := nodes.gather_here(options):
         journal.leave_out(sentence)
     lacks = Lacks(options)
-    journal.add_gaps(lacks.doubts)
+    for doubt in lacks.doubts:
+        journal.add_gap(doubt, "withheld_code")
     if lacks.withholds_remote_code:
         journal.absent_packages["trust_remote_code"] = consent.NEEDS_REMOTE_CODE
     if sentence := describe_moves(lacks.moved):
@@ -48,8 +53,8 @@ def configure(command: ServeCommand, journal: Journal, real_gpus: int = 1) -> An
     if not (has_processor or journal.is_simulated):  # vLLM's own workers would look for it
         options.limit_mm_per_prompt = dict.fromkeys(("image", "video", "audio"), 0)
     config = lacks.configure()
-    for sentence in lacks.found.values():
-        journal.leave_out(sentence)
+    for subject, sentence in lacks.found.items():
+        journal.leave_out(sentence, _CODES.get(subject, ""))
     if config.model_config.is_multimodal_model:
         if not config.model_config.is_encoder_decoder:
             _allow_for_media(has_processor, options, journal)
@@ -68,7 +73,8 @@ def _allow_for_media(has_processor: bool, options: argparse.Namespace, journal: 
         return
     journal.leave_out(
         "No processor could be had, so the encoder never ran, and the memory that it and its "
-        "cache would take was not counted."
+        "cache would take was not counted.",
+        "no_processor",
     )
     # The model still builds its encoder, so that its weights count.
     if hasattr(ModelConfig, "supports_multimodal_inputs"):

@@ -12,7 +12,7 @@ import msgspec
 from pytest_vllm_guard.core.findings import Finding
 from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.deployment.input_screen import screen
-from pytest_vllm_guard.engine.journal import Journal, casts_doubt
+from pytest_vllm_guard.engine.journal import Journal
 from pytest_vllm_guard.engine.manifest import Failure
 from pytest_vllm_guard.engine.start import packages, worker_errors
 from pytest_vllm_guard.engine.start.errors import explain, is_of_dynamo
@@ -68,9 +68,9 @@ def _note_error(error: Exception, journal: Journal) -> None:
     if finding.kind == "exception" and (lack := journal.absent_package_in(str(finding))):
         finding = Finding("harness", f"{lack} {finding}")
     if finding.kind == "harness":
-        journal.add_gaps([f"at {stage}: {finding}"])
-    elif casts_doubt(journal.found.gaps):
-        journal.found.gaps.append(f"after that, at {stage}: {finding}")
+        journal.add_gap(f"at {stage}: {finding}", "harness")
+    elif journal.found.is_in_doubt:
+        journal.found.add_gap(f"after that, at {stage}: {finding}", "doubted_failure")
     else:
         journal.found.failure = Failure(stage, finding, explained.detail)
     if journal.is_simulated and journal.found.implementation:

@@ -22,7 +22,6 @@ from pytest_vllm_guard.engine.journal import Journal
 from pytest_vllm_guard.engine.weights import unfilled
 from pytest_vllm_guard.engine.weights.headers import (
     LARGEST_VALUE,
-    UNREAD,
     Folder,
     LostHeaders,
     NoHeaders,
@@ -83,7 +82,8 @@ def prepare(config: Any, scratch: Path, journal: Journal) -> None:
 def _note_absence(subject: str, why: NoHeaders, journal: Journal) -> None:
     if isinstance(why, LostHeaders):
         remedy = "--load-format dummy rehearses without them"
-        journal.add_gaps([f"{UNREAD} for the {subject}, because {why}; {remedy}"])
+        text = f"dummy weights stood in for the {subject}, because {why}; {remedy}"
+        journal.add_gap(text, "headers_unread")
     else:
         journal.leave_out(
             f"The {subject}'s names, shapes and types were not checked, because {why}."

@@ -19,8 +19,6 @@ from typing import Any, Protocol
 
 LARGEST_HEADER = 100_000_000  # safetensors refuses a larger one
 MOST_FILES = 4096
-UNREAD = "dummy weights stood in"
-"""A gap for headers that were lost begins so."""
 
 _INDEX = "model.safetensors.index.json"
 _MISTRAL_INDEX = "consolidated.safetensors.index.json"
