@@ -6,6 +6,8 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import msgspec
+
 from ci.maintain.suite_runs import CHECKOUT
 from pytest_vllm_guard.core.findings import Finding
 from pytest_vllm_guard.known_bugs import KnownBug
@@ -36,5 +38,5 @@ def save_sightings(bug: KnownBug, record: RunRecord) -> None:
 
 
 def sightings_of(bug: KnownBug) -> list[Sighting]:
-    saved = map(json.loads, (_FOLDER / f"{bug.id}.jsonl").read_text().splitlines())
-    return [Sighting(**each | {"finding": Finding(**each["finding"])}) for each in saved]
+    saved = (_FOLDER / f"{bug.id}.jsonl").read_text().splitlines()
+    return [msgspec.json.decode(each, type=Sighting) for each in saved]

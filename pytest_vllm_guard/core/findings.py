@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import itertools
 import linecache
 import re
 import sys
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypedDict
 
-from pytest_vllm_guard.datatypes.errors import CheckFailed
+from pytest_vllm_guard.datatypes.errors import CheckFailed, Symptom
 
 FindingKind = Literal["crash", "hang", "check", "exception", "harness"]
 
 _LONGEST_MESSAGE = 300
 
-BEFORE = "; before that, "
-_ALSO = "also, "
-_NEXT_SYMPTOM = re.compile(f"{BEFORE}|; {_ALSO}")
+CRASHED, KILLED, STILL_COMPILING = "crashed", "killed", "timeout.compiling"
+"""These are codes. The first two have the values `signal` and `cause`."""
+BY_THE_OOM_KILLER = "oom"
+OF_A_DESCENDANT = "descendant"
+
 # A number that says which fault it is stays. So does one inside a name, as in `fa3` or `int32`.
 _NAMING_NUMBER = r"(?i:\b(?:status|signal|code|errno|error|xid)\b[ :=(]*-?\d+)"
 _VARYING_NUMBER = r"\b0x[0-9a-f]+|-[0-9a-f]{8}\b|-?\b\d+(?:\.\d+)?(?:e[-+]\d+|(?:x\d+)+)?"
@@ -35,38 +36,78 @@ class Finding:
 
     kind: FindingKind
     summary: str
+    """This has the text of each symptom."""
     where: str = ""
     """This is the innermost Python frame, written as `file in function`."""
     library: str = ""
     function: str = ""
     """This and `library` name the native frame that crashed or hung."""
+    code: str = ""
+    """This is the code of the first symptom."""
+    symptoms: tuple[Symptom, ...] = ()
+    """The one that ended the test comes first."""
+
+    def __post_init__(self) -> None:
+        if not self.symptoms:
+            vars(self)["symptoms"] = (Symptom(self.summary, self.code),)
 
     @classmethod
-    def of_check(cls, failure: AssertionError) -> Finding:
-        return cls("check", shorten_paths(f"; {_ALSO}".join(symptoms_in(failure))))
+    def of(cls, kind: FindingKind, symptom: Symptom, where: str = "") -> Finding:
+        return cls(kind, "", where).having([symptom])
+
+    @classmethod
+    def of_check(cls, failure: CheckFailed, where: str = "") -> Finding:
+        return cls("check", "", where).having(failure.symptoms).rewritten(shorten_paths)
+
+    def having(self, symptoms: Sequence[Symptom]) -> Finding:
+        summary = _in_words(symptoms, "; ")
+        return replace(self, summary=summary, code=symptoms[0].code, symptoms=tuple(symptoms))
+
+    def rewritten(self, rewrite: Callable[[str], str]) -> Finding:
+        """Changes each text that it quotes, as to hide a secret."""
+
+        def of(symptom: Symptom) -> Symptom:
+            values = {name: rewrite(value) for name, value in symptom.values.items()}
+            return replace(symptom, text=rewrite(symptom.text), values=values)
+
+        return self.having([of(each) for each in self.symptoms])
 
     @property
-    def symptoms(self) -> list[Finding]:
-        """Returns each thing that went wrong, the one that ended the test first."""
-        first, *others = _NEXT_SYMPTOM.split(self.summary)
-        return [replace(self, summary=first), *(Finding("check", each) for each in others)]
+    def parts(self) -> list[Finding]:
+        """Returns a finding for each symptom. The kind and the frames are those of the first."""
+        first, *others = (replace(each, came_first=False) for each in self.symptoms)
+        return [self.having([first]), *(Finding.of("check", each) for each in others)]
 
     @property
-    def symptoms_in_order(self) -> list[Finding]:
-        first, *others = self.symptoms
-        return [*others, first] if BEFORE in self.summary else [first, *others]
+    def parts_in_order(self) -> list[Finding]:
+        first, *others = self.parts
+        return [*others, first] if any(e.came_first for e in self.symptoms) else [first, *others]
 
-    def adding(self, symptoms: Iterable[Finding]) -> Finding:
-        return replace(self, summary=f"; {_ALSO}".join([self.summary, *map(str, symptoms)]))
+    def adding(self, parts: Iterable[Finding]) -> Finding:
+        more = (replace(each.symptoms[0], text=str(each)) for each in parts)
+        return self.having([*self.symptoms, *more])
 
     def abridged(self) -> Finding:
         """Keeps only what ended the test, and what had gone wrong first."""
-        return replace(self, summary=self.summary.partition(f"; {_ALSO}")[0])
+        return self.having([self.symptoms[0], *(e for e in self.symptoms if e.came_first)])
 
     @property
     def cause(self) -> str:
         """Returns a key that is equal for failures that differ only in their numbers."""
-        return f"{self.kind}: {without_numbers(self.summary)} {self.function} {self.where}"
+        return f"{self.kind}: {'; '.join(map(key_of, self.symptoms))} {self.function} {self.where}"
+
+    @property
+    def was_killed(self) -> bool:
+        """Whether a signal ended a process that had made no fault of its own."""
+        return self.code == KILLED
+
+    @property
+    def ran_out_of_memory(self) -> bool:
+        return any(each.values.get("cause") == BY_THE_OOM_KILLER for each in self.symptoms)
+
+    @property
+    def is_of_a_descendant(self) -> bool:
+        return OF_A_DESCENDANT in self.symptoms[0].clues
 
     @property
     def headline(self) -> str:
@@ -89,17 +130,30 @@ def without_numbers(text: str) -> str:
     return _NUMBER.sub(lambda number: number[1] or "N", text)
 
 
-def fail_with(failures: Sequence[CheckFailed], details: str = "") -> CheckFailed:
+def key_of(symptom: Symptom) -> str:
+    """Only words that are not ours are part of the key."""
+    if not symptom.code:
+        return without_numbers(symptom.text)
+    values = (f"{name}={value}" for name, value in sorted(symptom.values.items()))
+    return without_numbers(" ".join([symptom.code, *symptom.clues, *values]))
+
+
+def fail_with(failures: Iterable[CheckFailed | Symptom], details: str = "") -> CheckFailed:
     """Makes one failure of several, with a line for each. A known bug must explain them all."""
-    first, *others = dict.fromkeys(each for failure in failures for each in symptoms_in(failure))
-    lines = f"\n{_ALSO}".join([first.removeprefix(f"{failures[0].check}: "), *others])
-    return CheckFailed(failures[0].check, f"{lines}\n\n{details}".rstrip())
+    lists = ([each] if isinstance(each, Symptom) else each.symptoms for each in failures)
+    symptoms = list(dict.fromkeys(each for listed in lists for each in listed))
+    lines = _in_words(symptoms, "\n").removeprefix(f"{symptoms[0].check}: ")
+    joined = CheckFailed(symptoms[0].check, f"{lines}\n\n{details}".rstrip())
+    joined.symptoms = symptoms
+    return joined
 
 
-def symptoms_in(failure: AssertionError) -> list[str]:
-    first, *rest = str(failure).split("\n")
-    others = itertools.takewhile(lambda line: line.startswith(_ALSO), rest)
-    return [first, *(line.removeprefix(_ALSO) for line in others)]
+def _in_words(symptoms: Sequence[Symptom], separator: str) -> str:
+    first, *others = symptoms
+    return first.text + "".join(
+        f"; before that, {each.text}" if each.came_first else f"{separator}also, {each.text}"
+        for each in others
+    )
 
 
 def shorten_paths(text: str) -> str:
@@ -142,6 +196,10 @@ def _assertion_at(frame: traceback.FrameSummary) -> str:
 
 def locate(error: BaseException) -> str:
     return f"{message_of(error)[:_LONGEST_MESSAGE]} (at {origin_of(error)})"
+
+
+def raised_in(check: str, error: BaseException) -> CheckFailed:
+    return CheckFailed(check, locate(error), "raised", error=locate(error))
 
 
 def origin_of(error: BaseException) -> str:

@@ -20,6 +20,7 @@ from pytest_vllm_guard.core.secrets import hide_in_text
 from pytest_vllm_guard.datatypes.errors import CheckFailed
 from pytest_vllm_guard.engine.manifest import Rehearsal, Stage, add_new
 from pytest_vllm_guard.simulator.cuda import ledger
+from pytest_vllm_guard.simulator.cuda.log import refusal_of
 
 _SECONDS_BETWEEN_SAVES = 1.0
 _MOST_GAPS = 20
@@ -124,11 +125,11 @@ class Journal:
         """vLLM does not read the status of every launch, so a refused one may raise nothing."""
         self.save()
         if self.refusal:
-            raise CheckFailed("launch audit", self.refusal)
+            raise self.refusal
 
     @property
-    def refusal(self) -> str | None:
-        return f"the GPU would refuse {self._refusals[0]}" if self._refusals else None
+    def refusal(self) -> CheckFailed | None:
+        return refusal_of(self._refusals[0]) if self._refusals else None
 
     def save(self) -> None:
         if os.getpid() != self._owner:  # another pipeline stage, whose problems reach the owner

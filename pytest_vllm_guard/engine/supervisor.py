@@ -20,6 +20,7 @@ from pytest_vllm_guard.core.cache import cache_root
 from pytest_vllm_guard.core.errors import HARNESS_EXIT_STATUS
 from pytest_vllm_guard.core.relay import Relay
 from pytest_vllm_guard.core.text import fit_to_show
+from pytest_vllm_guard.datatypes.errors import Symptom
 from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.engine.journal import take_notes
 from pytest_vllm_guard.engine.manifest import Failure, Rehearsal
@@ -51,7 +52,6 @@ _LONGEST_LINE = 400
 # vLLM repeats this for as long as a worker hangs.
 _STILL_WAITING = "No available shared memory broadcast block"
 _UNCAUGHT = re.compile(r'Traceback \(most recent call last\):\n  File "<string>", line 1, in <mod')
-_KILLED = re.compile(r"(Killed|A descendant was killed) with ")
 
 
 def rehearse(
@@ -231,8 +231,8 @@ class _Watch:
     def _explain_hang(
         self, process: psutil.Process, below: list[psutil.Process], timeout: float
     ) -> Explanation:
-        summary = f"Timeout: no sign of life for {timeout:g} s"
-        why = self._program.diagnosis.explain_hang(process, below, "hang", summary)
+        silence = Symptom(f"Timeout: no sign of life for {timeout:g} s", "timeout.silence")
+        why = self._program.diagnosis.explain_hang(process, below, "hang", silence)
         return self._with_first_cause(why)
 
     def _explain_end(self) -> Explanation | None:
@@ -269,14 +269,14 @@ def _last_stage(rehearsal: Rehearsal) -> str:
 def _is_ours(why: Explanation) -> bool:
     """A kill comes from this machine, as from its OOM killer, and says nothing about vLLM."""
     finding = why.finding
-    return finding is None or finding.kind == "harness" or bool(_KILLED.match(finding.summary))
+    return finding is None or finding.kind == "harness" or finding.was_killed
 
 
 def _take_explanation(rehearsal: Rehearsal, why: Explanation, last_line: str) -> None:
     assert why.finding
     stage, earlier = _last_stage(rehearsal), rehearsal.failure
     # What the engine raised is the root, unless it was raised because a descendant had died.
-    if earlier and not why.finding.summary.startswith("A descendant"):
+    if earlier and not why.finding.is_of_a_descendant:
         return
     if _is_ours(why) or rehearsal.is_in_doubt or not rehearsal.stages:
         rehearsal.failure = None

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from pytest_vllm_guard.core.errors import SetupError
+from pytest_vllm_guard.datatypes.errors import Symptom
 from pytest_vllm_guard.isolation import pytest_internals, reports
 from pytest_vllm_guard.isolation.clock import Clock
 from pytest_vllm_guard.isolation.compilers import compiling, is_downloading
@@ -140,7 +141,8 @@ class Attempt:
         test_process, limit = self._test_process, max(self._clock.limit or 0, _EXIT_SECONDS)
         why = None
         if not test_process.has_ended(limit):
-            why = test_process.stop("hang", f"Timeout: the process did not exit within {limit:g} s")
+            text = f"Timeout: the process did not exit within {limit:g} s"
+            why = test_process.stop("hang", Symptom(text, "timeout.exit"))
         elif test_process.status:
             why = test_process.death()
         output = self._fork_server.output.take()

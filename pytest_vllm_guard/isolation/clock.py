@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import time
 
-STILL_COMPILING = "Timeout: still compiling"
+from pytest_vllm_guard.core.findings import STILL_COMPILING
+from pytest_vllm_guard.datatypes.errors import Symptom
 
 _START_SECONDS = 600.0
 
@@ -49,12 +50,10 @@ class Clock:
             self._test_time += self.since_charged()
         self.skip()
 
-    def overrun(self) -> str | None:
+    def overrun(self) -> Symptom | None:
         if self._compile_limit and self.compile_time > self._compile_limit:
-            return (
-                f"{STILL_COMPILING} after {self._compile_limit:g} s; "
-                "--guard-compile-timeout raises this limit"
-            )
+            text = f"Timeout: still compiling after {self._compile_limit:g} s"
+            return Symptom(f"{text}; --guard-compile-timeout raises this limit", STILL_COMPILING)
         if self._current_limit and self._test_time > self._current_limit:
-            return f"Timeout: no result after {self._current_limit:g} s"
+            return Symptom(f"Timeout: no result after {self._current_limit:g} s", "timeout.result")
         return None

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
 import signal
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
 from pytest_vllm_guard.core.findings import Finding, FindingKind
+from pytest_vllm_guard.datatypes.errors import Symptom
 from pytest_vllm_guard.isolation import crash_recorder, deaths
 from pytest_vllm_guard.isolation.crash_recorder import CrashRecorder
 from pytest_vllm_guard.isolation.deaths import Explanation
@@ -58,21 +59,26 @@ class Diagnosis:
         if status >= 0:
             exits = (record.stacks() for record in records if record.kind == "exited")
             stacks = next(exits, ProcessStacks(pid, missing=["its stacks, which it did not write"]))
-            kind, summary = deaths.explain_exit(status)
+            kind, symptom = deaths.explain_exit(status)
             if status == WIRE_LOST_STATUS:  # the stack trace would show only where we noticed
                 stacks = ProcessStacks(pid)
         else:
             kind = "crash"
-            stacks, summary = self._examine(pid, Delivery(-status), records)
-        return self._with_descendants(stacks, kind, summary, [])
+            stacks, delivery = self._examine(pid, Delivery(-status), records)
+            symptom = deaths.explain_signal(pid, delivery, self._ran_out_of_memory())
+        return self._with_descendants(stacks, kind, symptom, [])
 
     def explain_hang(
-        self, process: psutil.Process, others: list[psutil.Process], kind: FindingKind, summary: str
+        self,
+        process: psutil.Process,
+        others: list[psutil.Process],
+        kind: FindingKind,
+        symptom: Symptom,
     ) -> Explanation:
         if is_stopped(process):
-            summary += "; the process is stopped, as by SIGSTOP"
+            symptom = symptom.with_clue("stopped", "the process is stopped, as by SIGSTOP")
         stacks, *living = look_at([process, *_worth_a_look(others)], self._records)
-        return self._with_descendants(stacks, kind, summary, living)
+        return self._with_descendants(stacks, kind, symptom, living)
 
     def explain_failure(self, pid: int, others: list[psutil.Process]) -> Explanation | None:
         """Looks for a descendant that may explain an ordinary test failure."""
@@ -80,12 +86,18 @@ class Diagnosis:
         return Explanation(cause, "\n\n".join(blocks)) if blocks else None
 
     def _with_descendants(
-        self, stacks: ProcessStacks, kind: FindingKind, summary: str, living: list[ProcessStacks]
+        self,
+        stacks: ProcessStacks,
+        kind: FindingKind,
+        symptom: Symptom,
+        living: list[ProcessStacks],
     ) -> Explanation:
-        finding = stacks.finding(kind, summary)
+        finding = stacks.finding(kind, symptom)
         cause, blocks = self._descendants(stacks.pid, living)
         if cause and kind == "hang":  # it is waiting for a process that died
-            finding = dataclasses.replace(cause, kind=kind, summary=f"{summary}. {cause.summary}")
+            text, death = f"{symptom.text}. {cause.summary}", cause.symptoms[0]
+            symptom = Symptom(text, symptom.code, death.values, symptom.clues)
+            finding = replace(cause, kind=kind).having([symptom])
         if self._crash_recorder.lack:
             lack = "a crash's native stack, and word of descendants that died"
             stacks.missing.append(f"{lack}: {self._crash_recorder.lack}")
@@ -98,15 +110,15 @@ class Diagnosis:
         """Returns the first crash during this test, and a description of each descendant."""
         cause, blocks = None, []
         for record, delivery, records in self._deaths_below(pid):
-            stacks, summary = self._examine(record.pid, delivery, records)
-            finding = stacks.finding("crash", summary)
+            stacks, own = self._examine(record.pid, delivery, records)
+            death = (record.pid, own, self._ran_out_of_memory())
+            finding = stacks.finding("crash", deaths.explain_signal(*death))
             is_recent = record.nanoseconds >= self._started
             title = f"A descendant died{'' if is_recent else ' before this test'}, {stacks.name}"
             blocks.append(f"{title}:\n{finding.headline}\n\n{stacks.describe()}")
             starved = delivery.number == signal.SIGKILL and self._ran_out_of_memory()
             if cause is None and is_recent and (delivery.number in deaths.FAULTS or starved):
-                fate = summary.replace("Crashed", "crashed", 1).replace("Killed", "was killed", 1)
-                cause = dataclasses.replace(finding, summary=f"A descendant {fate}")
+                cause = finding.having([deaths.explain_signal(*death, of_a_descendant=True)])
         blocks += [f"A descendant is {p.state}, {p.name}:\n\n{p.describe()}" for p in living]
         return cause, blocks
 
@@ -130,7 +142,7 @@ class Diagnosis:
 
     def _examine(
         self, pid: int, delivery: Delivery, records: list[Record]
-    ) -> tuple[ProcessStacks, str]:
+    ) -> tuple[ProcessStacks, Delivery]:
         stacks = ProcessStacks(pid)
         for record in records:
             own = record.delivery()
@@ -145,7 +157,7 @@ class Diagnosis:
             stacks.missing.append(f"its stacks, which {why}")
         elif "python" in stacks.command and not any(t.python for t in stacks.threads):
             stacks.missing.append("its Python stack, as after -I, -S or a new PYTHONPATH")
-        return stacks, deaths.explain_signal(pid, delivery, self._ran_out_of_memory())
+        return stacks, delivery
 
     def _ran_out_of_memory(self) -> bool | None:
         now = deaths.count_oom_kills()

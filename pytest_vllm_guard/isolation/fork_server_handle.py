@@ -18,6 +18,7 @@ from typing import Any
 import psutil
 import pytest
 
+from pytest_vllm_guard.datatypes.errors import Symptom
 from pytest_vllm_guard.isolation import reaper
 from pytest_vllm_guard.isolation.crash_recorder import CrashRecorder
 from pytest_vllm_guard.isolation.deaths import Explanation
@@ -116,9 +117,9 @@ class ForkServerHandle:
         if self.status is not None:
             why = self.diagnosis.explain_end(self.pid, self.status)
         else:
-            summary = f"Timeout: no start after {limit:g} s; --guard-compile-timeout raises this"
-            process = psutil.Process(self.pid)
-            why = self.diagnosis.explain_hang(process, descendants(self.pid), "hang", summary)
+            text = f"Timeout: no start after {limit:g} s; --guard-compile-timeout raises this"
+            process, late = psutil.Process(self.pid), Symptom(text, "timeout.start")
+            why = self.diagnosis.explain_hang(process, descendants(self.pid), "hang", late)
         doing = f"collected {self.collecting}" if self.collecting else "started"
         log = take_text(self._log.fileno())
         return Explanation(

@@ -10,6 +10,7 @@ import socket
 import psutil
 
 from pytest_vllm_guard.core.findings import FindingKind, Leak
+from pytest_vllm_guard.datatypes.errors import Symptom
 from pytest_vllm_guard.isolation.deaths import CLOSED_OUR_DESCRIPTORS, Explanation
 from pytest_vllm_guard.isolation.fork_server_handle import ForkServerHandle
 from pytest_vllm_guard.isolation.processes import GRACE_SECONDS, descendants
@@ -77,12 +78,12 @@ class IsolatedProcessHandle:
             why.finding, f"{why.text}\n\nThat was the fork server, the test's parent."
         )
 
-    def stop(self, kind: FindingKind, summary: str) -> Explanation:
+    def stop(self, kind: FindingKind, symptom: Symptom) -> Explanation:
         """Takes stack traces, then sends SIGTERM and SIGKILL. The fork server ends descendants."""
         process = self._process()
         if process is None:
             return self.death()
-        why = self.fork_server.diagnosis.explain_hang(process, self.descendants(), kind, summary)
+        why = self.fork_server.diagnosis.explain_hang(process, self.descendants(), kind, symptom)
         self._signal(signal.SIGTERM, signal.SIGCONT)
         if not self.has_ended(GRACE_SECONDS):
             self._signal(signal.SIGKILL)

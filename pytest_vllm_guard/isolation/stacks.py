@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from pytest_vllm_guard.core.findings import Finding, FindingKind, blame
 from pytest_vllm_guard.core.secrets import hide_secrets
+from pytest_vllm_guard.datatypes.errors import Symptom
 from pytest_vllm_guard.isolation.reaper import ROLE_VARIABLE
 
 _MOST_FRAMES = 20
@@ -91,13 +92,15 @@ class ProcessStacks:
     def name(self) -> str:
         return f"process {self.pid}" + (f" ({one_line(self.command)})" if self.command else "")
 
-    def finding(self, kind: FindingKind, summary: str) -> Finding:
+    def finding(self, kind: FindingKind, symptom: Symptom) -> Finding:
         frames = (frame for thread in self.threads for frame in thread.python)
         where = blame((frame.path, frame.function) for frame in frames)
         culprit = self.threads[0].culprit if self.threads else None
         if culprit is None or culprit.is_in(_INTERPRETER):
-            return Finding(kind, summary, where)
-        return Finding(kind, summary, where, Path(culprit.library).name, culprit.function)
+            return Finding.of(kind, symptom, where)
+        return Finding(kind, "", where, Path(culprit.library).name, culprit.function).having(
+            [symptom]
+        )
 
     def describe(self) -> str:
         texts = ["\n".join(thread.lines()) for thread in self.threads]

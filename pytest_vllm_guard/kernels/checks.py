@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from pytest_vllm_guard.core.errors import HarnessError, NoPtx, root_cause
-from pytest_vllm_guard.core.findings import fail_with, locate
+from pytest_vllm_guard.core.findings import fail_with, raised_in
 from pytest_vllm_guard.core.installed import is_installed
 from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.kernels.gpu import TOO_LITTLE_MEMORY, Gpu, audit_refusals
@@ -74,7 +74,7 @@ def _audit_plan(family: KernelFamily, call: KernelCall[Any], gpu: Gpu) -> None:
         except CheckFailed as later:
             faults.append(later)
         except Exception as error:
-            faults.append(CheckFailed("run", locate(error)))
+            faults.append(raised_in("run", error))
     raise fail_with(faults)
 
 
@@ -142,4 +142,5 @@ def _naming_causes(gpu: Gpu) -> Iterator[None]:
         if not type(error).__module__.startswith("triton.compiler"):
             raise
         reason = str(root_cause(error)).strip().rpartition("\n")[2]
-        raise CheckFailed("compilation", f"a Triton kernel does not compile: {reason}") from error
+        message = f"a Triton kernel does not compile: {reason}"
+        raise CheckFailed("compilation", message, "triton", error=reason) from error

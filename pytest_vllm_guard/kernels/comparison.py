@@ -36,14 +36,13 @@ def largest_share(
     limits: torch.Tensor,
     name_place: Callable[..., str],
     unit: str = RELATIVE,
+    code: str = "off",
 ) -> float:
     """Fails if an error is over its limit. `name_place` is given the worst error's indices."""
     shares = (errors / limits).nan_to_num(torch.inf, torch.inf)
     if (share := float(shares.max())) > 1:
         place = tuple((shares == share).nonzero()[0].tolist())
-        raise CheckFailed(
-            check,
-            f"{name_place(*place)} is off by {errors[place]:.4f}{unit}; "
-            f"{limits[place]:.4f} is allowed",
-        )
+        off = f"{errors[place]:.4f}"
+        message = f"{name_place(*place)} is off by {off}{unit}; {limits[place]:.4f} is allowed"
+        raise CheckFailed(check, message, code, off_by=off)
     return share

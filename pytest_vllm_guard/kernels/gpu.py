@@ -12,7 +12,7 @@ from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.simulator.build.compilers import explain_build_failure
 from pytest_vllm_guard.simulator.cuda import execution, log, runtime
-from pytest_vllm_guard.simulator.cuda.log import DeviceLog
+from pytest_vllm_guard.simulator.cuda.log import DeviceLog, refusal_of
 
 if TYPE_CHECKING:
     import torch
@@ -178,4 +178,4 @@ def _is_out_of_memory(error: Exception) -> bool:
 
 def audit_refusals(seen: DeviceLog) -> None:
     if seen.refusals:
-        raise CheckFailed("launch audit", f"the GPU would refuse {seen.refusals[0]}")
+        raise refusal_of(seen.refusals[0])

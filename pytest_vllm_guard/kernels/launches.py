@@ -11,5 +11,10 @@ from pytest_vllm_guard.simulator.cuda.log import DeviceLog, Launch
 def require_launches(log: DeviceLog, pattern: str, least: int, purpose: str) -> list[Launch]:
     found = [each for each in log.launches if re.search(pattern, each.kernel)]
     if len(found) < least:
-        raise CheckFailed("launch audit", f"{purpose} got {len(found)} launches, not {least}")
+        raise CheckFailed(
+            "launch audit",
+            f"{purpose} got {len(found)} launches, not {least}",
+            "too_few",
+            kernel=pattern,
+        )
     return found

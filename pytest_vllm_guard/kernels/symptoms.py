@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from pytest_vllm_guard.core.errors import HarnessError
-from pytest_vllm_guard.core.findings import fail_with, locate
+from pytest_vllm_guard.core.findings import fail_with, raised_in
 from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.kernels.protocol import KernelCall, KernelFamily
-from pytest_vllm_guard.simulator.cuda.log import DeviceLog
+from pytest_vllm_guard.simulator.cuda.log import DeviceLog, refusal_of
 
 
 def with_clues(
@@ -21,17 +21,17 @@ def with_clues(
 ) -> CheckFailed:
     """Adds what `finder` says in the family's module `mistakes`, which a family need not have."""
     module = f"{__package__}.{family.name}.mistakes"
-    clues: list[str] = []
     if importlib.util.find_spec(module):
         with contextlib.suppress(torch.OutOfMemoryError):  # the failure stands without them
-            clues += getattr(importlib.import_module(module), finder)(*arguments)
-    return CheckFailed(failure.check, "; ".join([failure.message, *clues])) if clues else failure
+            for code, words in getattr(importlib.import_module(module), finder)(*arguments):
+                failure = failure.with_clue(code, words)
+    return failure
 
 
 def of_refused_run(call: KernelCall[Any] | None, log: DeviceLog, error: Exception) -> CheckFailed:
     """Lists every refusal, the error that the library made of it, and any fault of the launches."""
-    faults = [CheckFailed("launch audit", f"the GPU would refuse {each}") for each in log.refusals]
-    faults.append(CheckFailed("run", locate(error)))
+    faults = [refusal_of(each) for each in log.refusals]
+    faults.append(raised_in("run", error))
     if call is not None:
         try:
             call.audit_launches(log)

@@ -39,8 +39,8 @@ def identify(
     def likelihood(bug: KnownBug) -> tuple[bool, bool, bool, int]:
         return (
             bug.id == expected,
-            finding.symptoms[0] in bug.explained(finding, facts),
-            any(bug.has_symptom(each, facts, must_be_exact=True) for each in finding.symptoms),
+            finding.parts[0] in bug.explained(finding, facts),
+            any(bug.has_symptom(each, facts, must_be_exact=True) for each in finding.parts),
             len(bug.conditions(facts) or ()),
         )
 
@@ -62,7 +62,7 @@ def _present(
             return False
         # A crash loses a scenario's facts, so the test's marker is trusted for the missing ones.
         return bug.can_show(facts, gpu, trusts_missing_facts=is_own_test) and any(
-            bug.has_symptom(symptom, facts, must_be_exact=is_fixed) for symptom in finding.symptoms
+            bug.has_symptom(symptom, facts, must_be_exact=is_fixed) for symptom in finding.parts
         )
 
     return list(filter(is_present, catalogue().values()))
@@ -70,7 +70,7 @@ def _present(
 
 def _left_by(bugs: Sequence[KnownBug], facts: Facts, finding: Finding) -> list[Finding]:
     explained = {each for bug in bugs for each in bug.explained(finding, facts)}
-    return [each for each in finding.symptoms if each not in explained]
+    return [each for each in finding.parts if each not in explained]
 
 
 def in_log(family: str, text: str) -> list[KnownBug]:

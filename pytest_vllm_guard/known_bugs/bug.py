@@ -33,7 +33,7 @@ class KnownBug:
     seen_in: str
     """The bug's test shows it on this release of the package."""
     symptoms: list[dict[str, Any]]
-    """A failure must have one of these. Each has a finding's `kind`, and a `pattern` for its text.
+    """A failure must have one of these. Each has a finding's `kind`, and patterns as `_fits` says.
 
     One that has a `scenario` of its own shows only there.
     One that `is_vague` could have another cause, so it never shows that a fixed bug has come back.
@@ -45,9 +45,9 @@ class KnownBug:
     """
     rehearsal: dict[str, Any] | None = None
     """These are like `scenario`, on the facts of a rehearsal. Without them, none shows the bug."""
-    consequences: list[str] = field(default_factory=list)
+    consequences: list[str | dict[str, Any]] = field(default_factory=list)
     """The bug explains a failed check that has one of these patterns, but only after a symptom."""
-    forerunners: list[str] = field(default_factory=list)
+    forerunners: list[str | dict[str, Any]] = field(default_factory=list)
     """These are like consequences, but come before a symptom."""
     kernel_family: str | None = None
     """Only this kernel family's cases can show the bug. It is None for a bug of the engine."""
@@ -85,18 +85,21 @@ class KnownBug:
         return any(
             own["kind"] == symptom.kind
             and _holds(own.get("scenario", {}), facts)
-            and _fits(own["pattern"], symptom, facts)
+            and _fits(own, symptom, facts)
             for own in self.symptoms
             if not (must_be_exact and own.get("is_vague"))
         )
 
     def explained(self, finding: Finding, facts: Facts) -> list[Finding]:
         """Returns the symptoms of a failure that this bug accounts for."""
-        symptoms = finding.symptoms_in_order
+        symptoms = finding.parts_in_order
         own = [index for index, each in enumerate(symptoms) if self.has_symptom(each, facts)]
 
         def is_related(index: int, symptom: Finding) -> bool:
-            patterns = self.consequences * (index > own[0]) + self.forerunners * (index < own[-1])
+            patterns = [
+                *(self.consequences if index > own[0] else ()),
+                *(self.forerunners if index < own[-1] else ()),
+            ]
             return symptom.kind == "check" and any(_fits(each, symptom, facts) for each in patterns)
 
         return [s for i, s in enumerate(symptoms) if own and (i in own or is_related(i, s))]
@@ -137,15 +140,30 @@ def is_rehearsal(facts: Facts) -> bool:
     return facts.get("driver") == REHEARSAL
 
 
-def _fits(pattern: str, symptom: Finding, facts: Facts) -> bool:
-    """The pattern must cover the whole text. `${fact}` stands for any of that fact's values."""
+def _fits(wanted: str | Mapping[str, Any], part: Finding, facts: Facts) -> bool:
+    """Each pattern must cover the whole of its text. `${fact}` stands for any value of that fact.
+
+    Words that are not ours have a `pattern`. Ours have patterns for the `code`, and maybe for
+    `values` and the frame `where`. Such a symptom has no clues, unless `clues` says which.
+    """
 
     def values_of(name: re.Match[str]) -> str:
         fact = facts.get(name[1], [])
         values = [re.escape(str(each)) for each in (fact if isinstance(fact, list) else [fact])]
         return f"(?:{'|'.join(values) or '(?!)'})"
 
-    return bool(re.fullmatch(FACT_IN_A_PATTERN.sub(values_of, pattern), str(symptom)))
+    def covers(pattern: str, text: str) -> bool:
+        return bool(re.fullmatch(FACT_IN_A_PATTERN.sub(values_of, pattern), text))
+
+    if isinstance(wanted, str) or "pattern" in wanted:
+        return covers(wanted if isinstance(wanted, str) else wanted["pattern"], str(part))
+    symptom, values = part.symptoms[0], wanted.get("values", {})
+    return (
+        covers(wanted["code"], symptom.code)
+        and covers(wanted.get("clues", ""), " ".join(symptom.clues))
+        and covers(wanted.get("where", ".*"), part.where)
+        and all(covers(pattern, symptom.values.get(name, "")) for name, pattern in values.items())
+    )
 
 
 def _holds(scenario: Mapping[str, Any], facts: Facts) -> bool:

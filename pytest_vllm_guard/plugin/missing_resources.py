@@ -7,9 +7,7 @@ import re
 
 import pytest
 
-from pytest_vllm_guard.core.findings import Finding, message_of
-from pytest_vllm_guard.isolation.clock import STILL_COMPILING
-from pytest_vllm_guard.isolation.deaths import OOM_KILLED
+from pytest_vllm_guard.core.findings import STILL_COMPILING, Finding, message_of
 from pytest_vllm_guard.plugin.raised import with_causes
 from pytest_vllm_guard.simulator.torch import dependence
 
@@ -21,9 +19,9 @@ _WORKS_FOR_THE_GPU = re.compile(r"executor\.so|libtorch_cpu|libtriton|simulator/
 
 def what_cut_it_short(finding: Finding) -> str | None:
     """Here a GPU's memory is the host's, and its work takes far longer."""
-    if OOM_KILLED in finding.summary:
+    if finding.ran_out_of_memory:
         return "this machine has too little RAM for its tensors"
-    if finding.summary.startswith(STILL_COMPILING):
+    if finding.code == STILL_COMPILING:
         return finding.summary
     if finding.kind == "hang" and _WORKS_FOR_THE_GPU.search(f"{finding.library} {finding.where}"):
         return "its time was up while the simulated GPU still worked; --timeout raises that limit"

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 import pytest
 
 from pytest_vllm_guard.core.text import fit_to_show
@@ -16,7 +14,7 @@ def redact(report: pytest.TestReport) -> None:
     if report.passed:
         return
     if finding := FINDING.get(report):
-        FINDING.put(report, dataclasses.replace(finding, summary=fit_to_show(finding.summary)))
+        FINDING.put(report, finding.rewritten(fit_to_show))
     if hasattr(report, "wasxfail"):
         report.wasxfail = fit_to_show(report.wasxfail)
     if isinstance(report.longrepr, tuple):

@@ -128,7 +128,8 @@ def _judge(deployment: Deployment) -> Rehearsal:
 
     rehearsal = deployment.rehearsal
     if problems := listed("failed"):  # first, so that no known bug excuses them
-        raise CheckFailed("command line", "; ".join(problems))
+        subjects = [each.subject for each in deployment.those("failed")]
+        raise CheckFailed("command line", "; ".join(problems), "refused", subjects=subjects)
     if rehearsal is None:
         raise NotChecked("; ".join(listed("not_checked")) or settlement.obstacle(deployment))
     if rehearsal.failure:

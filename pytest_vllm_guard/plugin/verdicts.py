@@ -84,10 +84,10 @@ def _explain(
     """Returns the known bug, and a finding that is short but shows what no known bug explains."""
     bug = known_bugs.identify(facts, target, finding, versions(), expected)
     if bug and raised and raised != finding:  # a descendant crashed, and the test failed too
-        finding = finding.adding(raised.symptoms)
+        finding = finding.adding(raised.parts)
         bug = known_bugs.identify(facts, target, finding, versions(), expected)
     short = finding.abridged()
-    shown = {symptom.cause for symptom in short.symptoms}
+    shown = {symptom.cause for symptom in short.parts}
     new = known_bugs.unexplained(facts, target, finding, versions(), expected)
     further = {symptom.cause: symptom for symptom in new if symptom.cause not in shown}
     return bug, short.adding(list(further.values())[:_MOST_FURTHER_SYMPTOMS])

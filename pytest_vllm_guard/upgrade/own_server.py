@@ -82,7 +82,8 @@ def _await(server: Server, seconds: float, gpu: GpuTarget | None, fence: Fence) 
             raise _not_tried(server.log().strip().rpartition("\n")[2]) from None
         if why := fence.refused() or _why_it_is_ours(failure.cause or "", server.log(), gpu):
             raise _not_tried(f"{why}; {failure.message}") from None
-        raise CheckFailed(failure.check, fit_to_show(failure.message)) from None
+        cause = failure.cause and fit_to_show(failure.cause)
+        raise StartFailed(failure.status, cause, failure.seconds) from None
     except CheckFailed as late:  # a download or a compiler may take any time
         raise _not_tried(f"{late.message}; {fence.refused() or 'raise --max-seconds'}") from None
 

@@ -214,7 +214,7 @@ def test_the_oom_killer_is_named(run_pytest, write):
 
 
 def test_a_kernel_that_counts_no_oom_kills_gets_no_verdict():
-    assert "this kernel does not say" in explain_signal(1, Delivery(9), out_of_memory=None)
+    assert "this kernel does not say" in explain_signal(1, Delivery(9), out_of_memory=None).text
 
 
 @pytest.mark.parametrize(

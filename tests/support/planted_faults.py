@@ -109,9 +109,10 @@ def faults_for(bug):
             a_negative_counter: "counters: num_waiting_for_streaming_input",
         }
     faults = {an_error_in_the_plan: WORDS}
-    if any(symptom["pattern"].startswith("plan audit") for symptom in bug.symptoms):
+    codes = [symptom.get("code", "") for symptom in bug.symptoms]
+    if any(code.startswith("plan_audit") for code in codes):
         faults[an_error_in_the_run] = WORDS
-    if any(symptom["pattern"].startswith(("output", "log-sum-exp")) for symptom in bug.symptoms):
+    if any(code.startswith(("output", "log-sum-exp")) for code in codes):
         faults |= {a_wrong_head: "output: "} if bug.in_kernel else {}
     return faults
 

@@ -148,7 +148,7 @@ def test_every_invariant_that_a_step_breaks_is_reported():
     with pytest.raises(CheckFailed) as failure:
         Invariants(EngineSetup()).after_step(step(foreign_tokens=[-1], counters={"num_y": -1}))
     symptoms = Finding.of_check(failure.value).symptoms
-    assert [each.summary.partition(":")[0] for each in symptoms] == ["placeholder", "counters"]
+    assert [each.code for each in symptoms] == ["placeholder.embedded", "counters.negative"]
 
 
 @pytest.mark.parametrize("held", [Holdings({"the worker": ["a"]}, 0), Holdings({}, 2)])

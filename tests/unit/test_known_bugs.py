@@ -3,6 +3,7 @@
 import platform
 import re
 import runpy
+import signal
 from dataclasses import replace
 
 import pytest
@@ -12,8 +13,11 @@ from ci.maintain.suite_runs import suite_of
 from pytest_vllm_guard import known_bugs
 from pytest_vllm_guard.core.evidence import KINDS
 from pytest_vllm_guard.core.findings import Finding, message_of
+from pytest_vllm_guard.datatypes.errors import CheckFailed
 from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM
 from pytest_vllm_guard.hardware.profiles import PROFILES
+from pytest_vllm_guard.isolation.deaths import explain_signal
+from pytest_vllm_guard.isolation.records import Delivery
 from pytest_vllm_guard.kernels.registry import families
 from pytest_vllm_guard.known_bugs.bug import FACT_IN_A_PATTERN, REHEARSAL, is_rehearsal
 from pytest_vllm_guard.triage.families import FAMILIES
@@ -24,31 +28,33 @@ every_bug = pytest.mark.parametrize("bug", BUGS.values(), ids=BUGS)
 
 SCHEDULER = "vllm/v1/core/sched/scheduler.py"
 PREFILL = "flashinfer/prefill.py in paged_run"
-OFF = "request 0, query 0, head 0 is off by 0.9000 of the row's largest value; 0.0234 is allowed"
-OTHER_CHECKS = [
-    "output: request 0 has values that are not finite",
-    f"output: {OFF}",
-    "log-sum-exp: request 0, query 0, head 0 is off by inf; 0.0234 is allowed",
-    "plan audit: 7 blocks will run, for 9 tiles of work",
-    "launch audit: launched with 3 KV heads, planned 8",
-    "launch audit: the GPU would refuse a block of 2048x1x1 threads",
-    "kernel: PrefillWithKVCacheKernel: out-of-bounds access, at ld.global.f32",
-    f"engine died: KeyError: 'talk' (at {SCHEDULER} in update_from_output)",
-    f"engine died: AssertionError: assert request.status (at {SCHEDULER} in schedule)",
-    "engine died: AssertionError (at vllm/v1/core/sched/async_scheduler.py in _update_after)",
-    "progress: 84 steps gave no token",
-    "tokens: token 1 of answer 2 to 'other' is 5; the reference has 6",
-    "logprobs: token 1 of answer 1 to 'talk' has none, though they were asked for",
-    "counters: num_output_placeholders of 'other' is -1",
-    "placeholder: token 999 reached the model",
-    "leak: 2 KV blocks are in use, and no request is",
-]
+
+
+def failed(check, code, **values):
+    return Finding.of_check(CheckFailed(check, "any words", code, **values))
+
+
 OTHER_FAULTS = [
-    *(Finding("check", each) for each in OTHER_CHECKS),
+    failed("output", "not_finite"),
+    failed("output", "off", off_by="0.9000"),
+    failed("log-sum-exp", "off", off_by="inf"),
+    failed("plan audit", "tile_count"),
+    failed("launch audit", "kv_heads", launched=3, planned=8),
+    failed("launch audit", "refused", call="a block of 2048x1x1 threads"),
+    failed("kernel", "fault", kernel="PrefillWithKVCacheKernel", fault="out-of-bounds access"),
+    failed("engine died", "error", error=f"KeyError: 'talk' (at {SCHEDULER} in schedule)"),
+    failed("engine died", "error", error=f"AssertionError: assert x (at {SCHEDULER} in schedule)"),
+    failed("engine died", "error", error="AssertionError (at vllm/async_scheduler.py in _update)"),
+    failed("progress", "no_token"),
+    failed("tokens", "wrong", request="other", answer=2, position=1),
+    failed("logprobs", "missing", request="talk", answer=1, position=1),
+    failed("counters", "negative", counter="num_output_placeholders", request="other"),
+    failed("placeholder", "embedded", token=999),
+    failed("leak", "blocks"),
     Finding("exception", "AssertionError: assert q.dim() == 3", PREFILL),
     Finding("exception", "KeyError: 'batch_prefill_tmp_v'", PREFILL),
-    Finding("crash", "Crashed with SIGSEGV", PREFILL),
-    Finding("hang", "Timeout: no result after 60 s", PREFILL),
+    Finding.of("crash", explain_signal(1, Delivery(signal.SIGSEGV), False), PREFILL),
+    Finding("hang", "Timeout: no result after 60 s", PREFILL, code="timeout.result"),
 ]
 
 
@@ -64,16 +70,21 @@ def identify(bug, seen, finding=None, *, release=None, facts=None, gpu=None, in_
     return known_bugs.identify(*arguments, bug.id if in_own_test else None)
 
 
+def _matched_by(kind):
+    """Only an exception's words are not ours."""
+    return ["pattern"] if kind == "exception" else ["code", "clues", "values", "where"]
+
+
 @every_bug
 def test_each_bug_is_well_formed_and_has_a_test(bug):
-    patterns = [each["pattern"] for each in bug.symptoms] + bug.consequences + bug.forerunners
+    patterns = [str(each) for each in bug.symptoms + bug.consequences + bug.forerunners]
     named = {name for each in patterns for name in FACT_IN_A_PATTERN.findall(each)}
     facts = sightings_of(bug)[0].facts
     named.update(bug.conditions(facts), *(each.get("scenario", ()) for each in bug.symptoms))
     assert named <= facts.keys()
     assert bug.rehearsal is None or {"stage"} < bug.rehearsal.keys(), "say where it shows"
     for symptom in bug.symptoms:
-        assert symptom.keys() <= {"kind", "pattern", "scenario", "is_vague"}
+        assert symptom.keys() <= {"kind", "scenario", "is_vague", *_matched_by(symptom["kind"])}
         assert symptom["kind"] in ("crash", "hang", "check", "exception")
         assert bug.fixed_in or not symptom.get("is_vague"), "a vague symptom must not be an xfail"
     assert bug.divides_by_zero == any("SIGFPE" in each for each in patterns)
@@ -87,6 +98,15 @@ def test_a_bug_explains_its_real_failures(bug):
     for seen in sightings_of(bug):
         assert identify(bug, seen) == bug
         assert identify(bug, seen, in_own_test=False)
+        reworded = [replace(e, text="other words") if e.code else e for e in seen.finding.symptoms]
+        assert identify(bug, seen, seen.finding.having(reworded)) == bug
+
+
+def test_a_bug_may_still_be_described_by_a_pattern_of_the_whole_text():
+    symptom = {"kind": "check", "pattern": r"tokens: token 1 of answer 1 to '${reused_names}' .*"}
+    bug = replace(BUGS["vllm_42492"], symptoms=[symptom], consequences=["agreement: .*"])
+    seen = sightings_of(bug)[0]
+    assert bug.explained(seen.finding, seen.facts) == seen.finding.parts[:2]
 
 
 @every_bug
@@ -94,8 +114,8 @@ def test_another_fault_in_its_scenario_is_new_whether_alone_or_beside_the_bug(bu
     for seen in sightings_of(bug):
         for fault in OTHER_FAULTS:
             assert identify(bug, seen, fault) is None, fault
-            assert identify(bug, seen, fault.adding(seen.finding.symptoms)) is None, fault
-            if fault.summary not in seen.finding.summary:
+            assert identify(bug, seen, fault.adding(seen.finding.parts)) is None, fault
+            if fault.cause not in [each.cause for each in seen.finding.parts]:
                 assert identify(bug, seen, seen.finding.adding([fault])) is None, fault
 
 
@@ -127,14 +147,13 @@ def test_rehearsals_and_other_cases_each_have_their_own_conditions(bug):
 def test_a_near_miss_of_a_bug_with_no_fix_is_no_xfail(bug):
     bug = BUGS[bug]
     for seen in sightings_of(bug):
-        summary, where = seen.finding.summary, seen.finding.where
-        without_clue = replace(seen.finding, summary=re.sub(r"; (it|only) [^;]*", "", summary))
+        found = seen.finding
+        without_clue = found.having([replace(each, clues=()) for each in found.symptoms])
         elsewhere = replace(
-            seen.finding,
-            summary=re.sub(r" in \w+\)", " in other)", summary),
-            where=re.sub(r" in \w+", " in other", where),
+            found.rewritten(lambda text: re.sub(r" in \w+\)", " in other)", text)),
+            where=re.sub(r" in \w+", " in other", found.where),
         )
-        other_shape = replace(seen.finding, summary=re.sub(r"x\d+x", "x2x", summary))
+        other_shape = found.rewritten(lambda text: re.sub(r"x\d+x", "x2x", text))
         near_misses = {without_clue, elsewhere, other_shape} - {seen.finding}
         assert near_misses
         assert [identify(bug, seen, each) for each in near_misses] == [None] * len(near_misses)
@@ -152,7 +171,7 @@ def test_a_bug_is_named_only_on_releases_that_can_have_it(bug):
 def test_a_fixed_bug_has_come_back_only_by_an_exact_symptom_in_its_own_test():
     bug = BUGS["vllm_update_max_tokens"]
     seen = sightings_of(bug)[0]
-    vague = Finding("check", "tokens: 'talk' ended with tokens still owed")
+    vague = failed("tokens", "owed", request="talk")
     assert identify(bug, seen, release=FUTURE) == bug
     assert identify(bug, seen, vague) == bug
     assert identify(bug, seen, vague, release=FUTURE) is None
@@ -161,9 +180,9 @@ def test_a_fixed_bug_has_come_back_only_by_an_exact_symptom_in_its_own_test():
 def test_a_consequence_is_explained_only_after_a_symptom():
     bug = BUGS["vllm_42492"]
     seen = sightings_of(bug)[0]
-    wrong = Finding("check", "tokens: token 2 of answer 1 to 'a' is 5; the reference has 6")
+    wrong = failed("tokens", "wrong", request="a", answer=1, position=2)
     assert identify(bug, seen, seen.finding.adding([wrong])) == bug
-    assert identify(bug, seen, wrong.adding(seen.finding.symptoms)) is None
+    assert identify(bug, seen, wrong.adding(seen.finding.parts)) is None
     assert identify(bug, seen, wrong) is None
 
 

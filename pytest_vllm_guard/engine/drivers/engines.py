@@ -24,6 +24,7 @@ _POLL_SECONDS = 0.005
 _IDLE_SECONDS = 0.1
 _STALL_SECONDS = 15.0
 # In a traceback, a line of carets may stand between the statement and the error.
+UNLOGGED = "something that it did not log"
 _BARE_ASSERT = re.compile(r"  (assert .*)\n(?:.*\^\n)?.*\bAssertionError$", re.MULTILINE)
 
 
@@ -160,7 +161,7 @@ class FreeDriver:
         if not self.llm.engine_core.resources.engine_dead:
             return None
         log = self._read_log()
-        death = first_exception(log) or "something that it did not log"
+        death = first_exception(log) or UNLOGGED
         if statement := _BARE_ASSERT.search(log):
             return death.replace("AssertionError (at", f"AssertionError: {statement[1]} (at")
         return death

@@ -75,7 +75,9 @@ class Server(ServerClient):
                 cause = first_exception(self.log())
                 raise StartFailed(status, cause, time.monotonic() - self._started)
             if time.monotonic() - self._started > seconds:
-                raise CheckFailed("start", f"the server had not come up after {seconds:g} s")
+                raise CheckFailed(
+                    "start", f"the server had not come up after {seconds:g} s", "late"
+                )
             time.sleep(_POLL_SECONDS)
         self.processes()
 

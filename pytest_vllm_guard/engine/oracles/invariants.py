@@ -23,66 +23,89 @@ class Invariants:
 
     def _broken_by(self, step: StepReport) -> Iterator[CheckFailed]:
         for token in step.foreign_tokens:
-            yield CheckFailed("placeholder", f"token {token} reached the model")
+            yield CheckFailed(
+                "placeholder", f"token {token} reached the model", "embedded", token=token
+            )
         for batch in step.completed:
             yield from self._disagreements(batch)
         yield from negative_counters("the scheduler", step.counters)
         for name, request in step.requests.items():
-            yield from negative_counters(repr(name), request.counters)
+            yield from negative_counters(repr(name), request.counters, name)
             if len(request.tokens) > self._max_model_len:
                 message = f"{name!r} has {len(request.tokens)} tokens, beyond max_model_len"
-                yield CheckFailed("length", message)
+                yield CheckFailed("length", message, "of_request", request=name)
             for index, digest in enumerate(request.block_hashes):
                 prefix = request.tokens[: (index + 1) * BLOCK_SIZE]
                 if self._hashed.setdefault(digest, prefix) != prefix:
                     message = f"block {index} of {name!r} has the hash of other tokens"
-                    yield CheckFailed("block hashes", message)
+                    yield CheckFailed("block hashes", message, "stale", request=name)
             if len(set(request.blocks)) != len(request.blocks):
-                yield CheckFailed("blocks", f"{name!r} holds a block twice: {request.blocks}")
+                yield CheckFailed(
+                    "blocks",
+                    f"{name!r} holds a block twice: {request.blocks}",
+                    "twice",
+                    request=name,
+                )
 
     def _disagreements(self, batch: Batch) -> Iterator[CheckFailed]:
         if sorted(batch.row_owners) != sorted(batch.orders) or len(batch.rows) != len(batch.orders):
             ran = f"{len(batch.rows)} rows for {batch.row_owners}"
-            yield CheckFailed("agreement", f"the worker ran {ran}, not {list(batch.orders)}")
+            yield CheckFailed(
+                "agreement", f"the worker ran {ran}, not {list(batch.orders)}", "rows"
+            )
             return
         for name, row in zip(batch.row_owners, batch.rows, strict=True):
             if difference := self._difference(batch.orders[name], row):
-                yield CheckFailed("agreement", f"the worker's row for {name!r} has {difference}")
+                code, words = difference
+                message = f"the worker's row for {name!r} has {words}"
+                yield CheckFailed("agreement", message, code, request=name)
 
-    def _difference(self, order: Order, row: Row) -> str | None:
+    def _difference(self, order: Order, row: Row) -> tuple[str, str] | None:
         if len(row.tokens) != order.count:
-            return f"{len(row.tokens)} tokens; the scheduler ordered {order.count}"
+            return "count", f"{len(row.tokens)} tokens; the scheduler ordered {order.count}"
         start = row.positions[0]
         is_one_run = row.positions == list(range(start, start + order.count))
         if not (is_one_run and order.start - self._optimism <= start <= order.start):
-            return (
-                f"positions {start} to {row.positions[-1]}; the scheduler's start at {order.start}"
-            )
+            ran = f"positions {start} to {row.positions[-1]}"
+            return "positions", f"{ran}; the scheduler's start at {order.start}"
         for position, token, known in zip(
             row.positions, row.tokens, order.tokens[start:], strict=False
         ):
             if token != known:
-                return f"token {token} at position {position}; the scheduler has {known}"
+                return "token", f"token {token} at position {position}; the scheduler has {known}"
         needed = row.positions[-1] // BLOCK_SIZE + 1
         if row.blocks[:needed] != order.blocks[:needed]:
-            return f"blocks {row.blocks[:needed]}; the scheduler has {order.blocks}"
+            return "blocks", f"blocks {row.blocks[:needed]}; the scheduler has {order.blocks}"
         return None
 
 
 def check_nothing_is_held(holdings: Holdings) -> None:
     """Checks for leaks, once every request has ended and the engine is idle."""
     leaks = [
-        f"{holder} still holds {name!r}, which has ended"
+        CheckFailed(
+            "leak",
+            f"{holder} still holds {name!r}, which has ended",
+            "request",
+            holder=holder,
+            request=name,
+        )
         for holder, names in holdings.requests.items()
         for name in names
     ]
     if holdings.blocks:
-        leaks.append(f"{holdings.blocks} KV blocks are in use, and no request is")
+        leaks.append(
+            CheckFailed(
+                "leak", f"{holdings.blocks} KV blocks are in use, and no request is", "blocks"
+            )
+        )
     if leaks:
-        raise fail_with([CheckFailed("leak", each) for each in leaks])
+        raise fail_with(leaks)
 
 
-def negative_counters(owner: str, counters: dict[str, int]) -> Iterator[CheckFailed]:
+def negative_counters(
+    owner: str, counters: dict[str, int], request: str = ""
+) -> Iterator[CheckFailed]:
     for name, value in counters.items():
         if value < 0:
-            yield CheckFailed("counters", f"{name} of {owner} is {value}")
+            message = f"{name} of {owner} is {value}"
+            yield CheckFailed("counters", message, "negative", counter=name, request=request)

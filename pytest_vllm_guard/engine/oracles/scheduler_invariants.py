@@ -45,29 +45,31 @@ class Invariants:
     def _broken_by_orders(self, output: Any) -> Iterator[CheckFailed]:
         yield from negative_counters("the scheduler", counters_of(self._scheduler))
         if (total := output.total_num_scheduled_tokens) > self._limits.chunk:
-            yield CheckFailed("length", f"a step has {total} tokens, beyond max_num_batched_tokens")
+            yield CheckFailed(
+                "length", f"a step has {total} tokens, beyond max_num_batched_tokens", "of_step"
+            )
         for key in output.num_scheduled_tokens:
             request = self._scheduler.requests[key]
             yield from negative_counters("a request", counters_of(request))
             if request.num_tokens > self._limits.length:
                 message = f"a request has {request.num_tokens} tokens, beyond max_model_len"
-                yield CheckFailed("length", message)
+                yield CheckFailed("length", message, "of_request")
             for group in self._scheduler.kv_cache_manager.get_block_ids(key):
                 blocks = list(
                     filter(None, group)
                 )  # the null block stands for those outside a window
                 if len(set(blocks)) != len(blocks):
-                    yield CheckFailed("blocks", "a request holds a block twice")
+                    yield CheckFailed("blocks", "a request holds a block twice", "twice")
 
     def _broken_by_results(self, output: Any, result: Any) -> Iterator[CheckFailed]:
         ordered = output.num_scheduled_tokens.keys()
         if ordered and sorted(result.req_ids) != sorted(ordered):
             ran = f"{len(result.req_ids)} rows, and not the {len(ordered)} requests of the step"
-            yield CheckFailed("agreement", f"the worker ran {ran}")
+            yield CheckFailed("agreement", f"the worker ran {ran}", "rows")
         for tokens in result.sampled_token_ids or ():
             for token in tokens:
                 if not 0 <= token < self._limits.vocabulary:
-                    yield CheckFailed("placeholder", f"token {token} was sampled")
+                    yield CheckFailed("placeholder", f"token {token} was sampled", "sampled")
 
     def check_when_idle(self) -> None:
         runner = runner_in_this_process(self._llm.engine_core.core.model_executor)

@@ -76,7 +76,8 @@ class Transcript:
         if options is None:
             if self.overflowed:
                 return
-            raise CheckFailed("tokens", f"{self._name!r} got {token} after its answer had ended")
+            message = f"{self._name!r} got {token} after its answer had ended"
+            raise CheckFailed("tokens", message, "extra", request=self._name)
         try:
             self._judge(token, logprob, options)
         finally:  # later tokens are judged as continuations of a wrong one
@@ -125,36 +126,46 @@ class Transcript:
                 self._turn += 1
 
     def _judge(self, token: int, logprob: float | None, options: Mapping[str, Any]) -> None:
-        where = f"token {len(self._answer) + 1} of answer {self._turn} to {self._name!r}"
+        position = len(self._answer) + 1
+
+        def fault(check: str, words: str, code: str) -> CheckFailed:
+            message = f"token {position} of answer {self._turn} to {self._name!r} {words}"
+            place = {"request": self._name, "answer": self._turn, "position": position}
+            return CheckFailed(check, message, code, **place)
+
         if not 0 <= token < VOCABULARY:
-            raise CheckFailed("tokens", f"{where} is {token}, which is not in the vocabulary")
+            raise fault("tokens", f"is {token}, which is not in the vocabulary", "unknown")
         if token not in self._choices(options):
-            text = f"{where} is {token}; the reference has {self._constrain(options).argmax()}"
-            raise CheckFailed("tokens", "; ".join([text, *self._clues(token, options)]))
+            right = self._constrain(options).argmax()
+            failure = fault("tokens", f"is {token}; the reference has {right}", "wrong")
+            for code, words in self._clues(token, options):
+                failure = failure.with_clue(code, words)
+            raise failure
         if options.get("logprobs") is not None:
             expected = log_softmax(self._logits)[token]
             if logprob is None:
-                text = f"{where} has none, though they were asked for"
+                failure = fault("logprobs", "has none, though they were asked for", "missing")
                 is_turned_off = self._waiting and self._waiting[0][1].get("logprobs") is None
                 if is_turned_off and self._ends_the_answer(token, options):
-                    text += "; it is the last before a chunk that asks for none"
-                raise CheckFailed("logprobs", text)
+                    words = "it is the last before a chunk that asks for none"
+                    raise failure.with_clue("next_options", words)
+                raise failure
             if not abs(logprob - expected) <= _TOLERANCE:
-                raise CheckFailed("logprobs", f"{where} has {logprob:.3f}, not {expected:.3f}")
+                raise fault("logprobs", f"has {logprob:.3f}, not {expected:.3f}", "wrong")
 
-    def _clues(self, token: int, options: Mapping[str, Any]) -> Iterator[str]:
+    def _clues(self, token: int, options: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         """Says which mistakes would give this token, which tells one bug from another."""
         first = {**options, "regex": self._first_options.get("regex")}
         if first["regex"] != options.get("regex"):
             choices = self._choices(first, self._received)
             if token in choices or not choices:
                 verdict = "it is right" if choices else "no token is allowed"
-                yield f"{verdict} under the first chunk's structured output"
+                yield "first_grammar", f"{verdict} under the first chunk's structured output"
         longer = {**options, "min_tokens": options.get("min_tokens", 0) + 1}
         if "min_tokens" in options and token in self._choices(longer):
-            yield "it is right if min_tokens is one more"
+            yield "min_tokens", "it is right if min_tokens is one more"
         if token in self._strays:
-            yield "it was owed to the aborted request of that name"
+            yield "stray", "it was owed to the aborted request of that name"
 
     def _choices(self, options: Mapping[str, Any], parsed: list[int] | None = None) -> list[int]:
         if not options.keys() <= (_MODELLED | _PENALTIES if self._turn == 1 else _MODELLED):

@@ -64,7 +64,7 @@ def _note_error(error: Exception, journal: Journal) -> None:
     journal.save()
     finding, stage = explained.finding, journal.stage
     if journal.refusal and finding.kind == "exception":  # CUDA's own error names no cause
-        finding = Finding("check", f"launch audit: {journal.refusal}", finding.where)
+        finding = Finding.of_check(journal.refusal, finding.where)
     if finding.kind == "exception" and (lack := journal.absent_package_in(str(finding))):
         finding = Finding("harness", f"{lack} {finding}")
     if finding.kind == "harness":

@@ -9,7 +9,6 @@ import contextlib
 import logging
 import os
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 
@@ -44,7 +43,7 @@ def _keep(record: logging.LogRecord) -> bool:
     error = record.exc_info[1] if record.exc_info else None
     if error and "Worker" in str(record.processName):
         explained = explain(error, is_simulated=False)
-        finding = replace(explained.finding, summary=hide_in_text(explained.finding.summary))
+        finding = explained.finding.rewritten(hide_in_text)
         detail = f"In {record.processName}:\n{explained.detail}"
         with contextlib.suppress(OSError), tempfile.NamedTemporaryFile(buffering=0) as draft:
             draft.write(msgspec.json.encode((finding, hide_in_text(detail))))

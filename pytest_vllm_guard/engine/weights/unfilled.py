@@ -222,7 +222,12 @@ def refuse(executor: Any) -> None:
     """Runs in the engine's process, once every worker has its model and its drafter."""
     found = list(dict.fromkeys(itertools.chain(*executor.collective_rpc(_still_in_use))))
     if found:
-        raise CheckFailed("checkpoint", f"no tensor fills {_some(found)}, and vLLM starts anyway")
+        raise CheckFailed(
+            "checkpoint",
+            f"no tensor fills {_some(found)}, and vLLM starts anyway",
+            "unfilled",
+            parameters=_some(found),
+        )
 
 
 def _still_in_use(_worker: Any) -> list[str]:

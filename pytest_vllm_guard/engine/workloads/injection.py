@@ -54,7 +54,13 @@ def inject(server: Server, load: Load, title: str, fault: signal.Signals) -> Ite
             name, victim.pid, fault.name, symptom, seconds, found.text if found else ""
         )
     else:
-        raise CheckFailed("injection", f"{fault.name} to {name} had no effect")
+        raise CheckFailed(
+            "injection",
+            f"{fault.name} to {name} had no effect",
+            "no_effect",
+            signal=fault.name,
+            process=name,
+        )
     try:
         yield detection
     finally:

@@ -67,10 +67,14 @@ class Load:
     def _judge(self, reply: Future[list[int]], name: str, prompt: list[int], count: int) -> None:
         __tracebackhide__ = True
         if error := reply.exception():
-            raise CheckFailed("harm", f"{name} was valid, and got {error}") from error
+            raise CheckFailed(
+                "harm", f"{name} was valid, and got {error}", "failed", request=name, error=error
+            ) from error
         tokens = reply.result()
         if len(tokens) != count:
-            raise CheckFailed("tokens", f"{name} got {len(tokens)} tokens, not {count}")
+            raise CheckFailed(
+                "tokens", f"{name} got {len(tokens)} tokens, not {count}", "count", request=name
+            )
         if self._server.is_exact:
             self._server.checks.add("tokens")
             transcript = Transcript(name, max_model_len=len(prompt) + count)

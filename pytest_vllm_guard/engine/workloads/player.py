@@ -88,7 +88,9 @@ class Server:
                 idle += 1
             tokens = seen["tokens"]
             if idle > _MOST_IDLE_STEPS:
-                raise CheckFailed("progress", f"no token in {idle} steps, with {len(live)} waiting")
+                raise CheckFailed(
+                    "progress", f"no token in {idle} steps, with {len(live)} waiting", "idle"
+                )
         self._release_blocks()
 
     def _send(self, request: Request) -> Call:
@@ -221,4 +223,6 @@ def _judge_end(call: Call, request: Request) -> None:
         raise call.error
     owed = request.answer * request.options.get("n", 1)
     if len(call.received) != owed:
-        raise CheckFailed("tokens", f"a request for {owed} tokens ended with {len(call.received)}")
+        raise CheckFailed(
+            "tokens", f"a request for {owed} tokens ended with {len(call.received)}", "count"
+        )

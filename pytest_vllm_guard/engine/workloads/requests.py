@@ -64,19 +64,23 @@ class Request:
             cause = error.__cause__ or error
             if is_lack_of_support(cause):
                 raise NotChecked(f"this vLLM declines the request: {cause}")
-            raise CheckFailed("harm", f"{self.name!r} was valid, and failed with {locate(cause)}")
+            message = f"{self.name!r} was valid, and failed with {locate(cause)}"
+            raise CheckFailed("harm", message, "failed", request=self.name, error=locate(cause))
         if self.transcript.is_owed:
-            raise CheckFailed("tokens", f"{self.name!r} ended with tokens still owed{self.clue()}")
+            message = f"{self.name!r} ended with tokens still owed"
+            raise self.with_clue(CheckFailed("tokens", message, "owed", request=self.name))
         if self.is_open:
-            raise CheckFailed("harm", f"the stream {self.name!r} was ended while it was open")
+            message = f"the stream {self.name!r} was ended while it was open"
+            raise CheckFailed("harm", message, "ended", request=self.name)
 
-    def clue(self) -> str:
+    def with_clue(self, failure: CheckFailed) -> CheckFailed:
         """Names a mistake that would leave it with as many tokens as it has, if there is one."""
         limit = self.chunks[0]["max_tokens"]
         is_stale = limit and len(self.call.received) == limit * len(self.chunks)
         if is_stale and "max_tokens" in self.changed_options():
-            return "; each chunk got as many tokens as the first asked for"
-        return ""
+            words = "each chunk got as many tokens as the first asked for"
+            return failure.with_clue("first_max_tokens", words)
+        return failure
 
     def changed_options(self) -> set[str]:
         names = {name for chunk in self.chunks for name in chunk}

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import functools
 import math
-import re
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
 
 from pytest_vllm_guard.core.errors import HarnessError
 from pytest_vllm_guard.core.evidence import Check
-from pytest_vllm_guard.core.findings import BEFORE, fail_with, locate, symptoms_in
+from pytest_vllm_guard.core.findings import fail_with, key_of, locate, raised_in
 from pytest_vllm_guard.datatypes.engines import Action, EngineSetup
-from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
-from pytest_vllm_guard.engine.drivers.engines import Driver
+from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked, Symptom
+from pytest_vllm_guard.engine.drivers.engines import UNLOGGED, Driver
 from pytest_vllm_guard.engine.drivers.front_end import Call
 from pytest_vllm_guard.engine.oracles import reference_model
 from pytest_vllm_guard.engine.oracles.invariants import Invariants, check_nothing_is_held
@@ -30,8 +30,6 @@ Prompt = int | Sequence[int]
 _DEFAULT_MAX_TOKENS = 4
 _SLACK_STEPS = 20
 _STEPS_IN_FLIGHT = 2
-# A fault repeats step after step with other numbers. Those of an answer or a name set it apart.
-_REPEATING_NUMBER = re.compile(r"(?<!answer )(?<!placeholder: token )(?<=[ \[])-?[\d.]+")
 
 
 class Scenario:
@@ -54,7 +52,7 @@ class Scenario:
         self._invariants = Invariants(self.setup)
         self._requests: list[Request] = []
         self._steps_without_news = 0
-        self._broken: dict[str, CheckFailed] = {}
+        self._broken: dict[object, Symptom] = {}
         self._has_outgrown_the_cache = False
         self._has_failed = False
         self.driver.begin()
@@ -190,9 +188,7 @@ class Scenario:
         else:
             return
         if ending.check == "progress" and self._goes_on_alone():
-            ending = CheckFailed(
-                "progress", f"{ending.message}; it goes on with the cache to itself"
-            )
+            ending = ending.with_clue("goes_on_alone", "it goes on with the cache to itself")
         self._fail(ending)
 
     def _goes_on_alone(self) -> bool:
@@ -217,8 +213,11 @@ class Scenario:
     def _awaited(self) -> list[Request]:
         return [request for request in self._requests if request.is_awaited]
 
-    def _who_waits(self) -> str:
-        return "".join(f" while {r.name!r} waits{r.clue()}" for r in self._awaited()[:1])
+    def _stall(self, words: str, code: str) -> CheckFailed:
+        for first in self._awaited():
+            words += f" while {first.name!r} waits"
+            return first.with_clue(_CannotGoOn("progress", words, code, request=first.name))
+        return _CannotGoOn("progress", words, code)
 
     def _has_news(self) -> bool:
         return any(request.has_news for request in self._requests)
@@ -226,7 +225,7 @@ class Scenario:
     def _await_answers(self) -> None:
         while self._awaited():
             if not self._advance() and self._awaited():
-                raise _CannotGoOn("progress", f"the engine is silent{self._who_waits()}")
+                raise self._stall("the engine is silent", "silent")
 
     def _advance(self) -> bool:
         moved = self.driver.advance(bool(self._awaited()), self._has_news)
@@ -236,8 +235,7 @@ class Scenario:
             self._check(self._invariants.after_step, step)
         self._judge_news()
         if self._steps_without_news > self._step_budget:
-            text = f"{self._step_budget} steps gave no token{self._who_waits()}"
-            raise _CannotGoOn("progress", text)
+            raise self._stall(f"{self._step_budget} steps gave no token", "no_token")
         return moved
 
     def _check(self, check: Callable[..., object], *arguments: Any) -> None:
@@ -248,10 +246,12 @@ class Scenario:
             self._note_broken(broken)
 
     def _note_broken(self, failure: CheckFailed) -> None:
-        for symptom in symptoms_in(failure):
-            if (kind := _REPEATING_NUMBER.sub("", symptom)) not in self._broken:
-                self._broken[kind] = CheckFailed(*symptom.split(": ", 1))
-                self.history.note(f"BROKEN: {symptom}")
+        for symptom in failure.symptoms:
+            # A fault repeats step after step with other numbers. Only these two set it apart.
+            kind = key_of(symptom), symptom.values.get("answer"), symptom.values.get("token")
+            if kind not in self._broken:
+                self._broken[kind] = symptom
+                self.history.note(f"BROKEN: {symptom.text}")
 
     def _judge_news(self) -> None:
         self._has_outgrown_the_cache |= outgrow_the_cache(self.setup, self._requests)
@@ -263,7 +263,9 @@ class Scenario:
                 ) from self.driver.error
             victims = [r.name for r in self._requests if r.is_live]
             self.history.note(f"the engine dies, and with it {victims}")
-            raise _CannotGoOn("engine died", death)
+            raise _CannotGoOn(
+                "engine died", death, "error", error="" if death == UNLOGGED else death
+            )
         for request in filter(lambda each: each.has_news, self._requests):
             tokens, has_ended = request.take_news()
             self.history.note_news(request.name, [token for token, _ in tokens], has_ended)
@@ -288,7 +290,7 @@ class Scenario:
         __tracebackhide__ = True
         if self._broken and not self._has_failed:
             if error and not isinstance(error, HarnessError | NotChecked):
-                self._note_broken(CheckFailed("the test", locate(error)))
+                self._note_broken(raised_in("the test", error))
             self._fail()
 
     def _fail(self, ending: CheckFailed | None = None) -> NoReturn:
@@ -296,8 +298,7 @@ class Scenario:
         self._has_failed = True
         failures = list(self._broken.values())
         if ending:
-            before = "".join(f"{BEFORE}{first}" for first in failures[:1])
-            failures[:1] = [CheckFailed(ending.check, ending.message + before)]
+            failures[:1] = [*ending.symptoms, *(replace(e, came_first=True) for e in failures[:1])]
         raise fail_with(failures, str(self.history)) from self.driver.error
 
 

@@ -111,7 +111,9 @@ class Search:
             if (smallest := self._smallest(is_sought, examples, seed, shrink_seconds)) is not None:
                 self._scenario.play(smallest)
                 raise CheckFailed(
-                    "search", f"a scenario failed once, then passed\n\n{self._scenario.history}"
+                    "search",
+                    f"a scenario failed once, then passed\n\n{self._scenario.history}",
+                    "flaky",
                 )
         return None
 

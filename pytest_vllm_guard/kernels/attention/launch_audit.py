@@ -30,21 +30,25 @@ def audit_launches(case: AttentionCase, plans: Sequence[Plan], log: DeviceLog) -
         while remaining and not re.search(schedule.kernel, remaining[0].kernel):
             _allow_helper(remaining.pop(0))
         if not remaining:
-            raise _fault(f"{schedule.kernel} was planned and not launched")
+            raise _fault(
+                f"{schedule.kernel} was planned and not launched", "missing", kernel=schedule.kernel
+            )
         _audit_grid(case, schedule, remaining.pop(0))
         splits = isinstance(schedule, TiledSchedule) and schedule.scratch is not None
         if splits and not (remaining and "merges chunks" in remaining[0].role.traits):
-            raise _fault("the keys were split into chunks whose results are never merged")
+            raise _fault(
+                "the keys were split into chunks whose results are never merged", "chunks_unmerged"
+            )
     for launch in remaining:
         _allow_helper(launch)
     passes = sum(sum(plan.wanted.query_lens) for plan in plans)
     is_cascade = passes > sum(case.query_lens)
     if is_cascade and not any("merges levels" in each.role.traits for each in remaining):
-        raise _fault("the levels of a cascade are never merged")
+        raise _fault("the levels of a cascade are never merged", "levels_unmerged")
 
 
-def _fault(message: str) -> CheckFailed:
-    return CheckFailed("launch audit", message)
+def _fault(message: str, code: str, **values: object) -> CheckFailed:
+    return CheckFailed("launch audit", message, code, **values)
 
 
 def _allow_helper(launch: Launch) -> None:
@@ -57,10 +61,13 @@ def _audit_grid(case: AttentionCase, schedule: Schedule, launch: Launch) -> None
         heads = case.query_heads if schedule.same_for_all_heads else 1
         planned = (len(schedule.work_indptr) - 1, heads, 1)
         if launch.grid != planned:
-            raise _fault(f"launched a grid of {launch.grid}, planned {planned}")
+            raise _fault(f"launched a grid of {launch.grid}, planned {planned}", "grid")
         return
     if schedule.heads_axis is not None and launch.grid[schedule.heads_axis] != case.kv_heads:
         launched = launch.grid[schedule.heads_axis]
-        raise _fault(f"launched with {launched} KV heads, planned {case.kv_heads}")
+        message = f"launched with {launched} KV heads, planned {case.kv_heads}"
+        raise _fault(message, "kv_heads", launched=launched, planned=case.kv_heads)
     if isinstance(schedule, TiledSchedule) and launch.grid[0] != schedule.blocks:
-        raise _fault(f"launched {launch.grid[0]} blocks a head, planned {schedule.blocks}")
+        raise _fault(
+            f"launched {launch.grid[0]} blocks a head, planned {schedule.blocks}", "blocks"
+        )

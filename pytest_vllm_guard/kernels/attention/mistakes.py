@@ -23,15 +23,15 @@ _MOST_BLOCKS_A_MULTIPROCESSOR = 32
 _QUERIES_AT_ONCE = 64
 
 
-def in_plan(call: PlannedCall) -> Iterator[str]:
-    for clue, mend in (
-        ("the others are padding, and the rest of the plan is right", _without_padding),
-        ("only a last tile for each empty request is missing", _with_the_last_tiles),
-        ("it is the right plan for one query a request", _for_one_query_each),
+def in_plan(call: PlannedCall) -> Iterator[tuple[str, str]]:
+    for code, words, mend in (
+        ("padding", "the others are padding, and the rest of the plan is right", _without_padding),
+        ("last_tiles", "only a last tile for each empty request is missing", _with_the_last_tiles),
+        ("one_query", "it is the right plan for one query a request", _for_one_query_each),
     ):
         mended = replace(call, plans=[mend(call.inputs.case, plan) for plan in call.plans])
         if _passes(mended.audit_plan):
-            yield clue
+            yield code, words
 
 
 def _without_padding(case: AttentionCase, plan: Plan) -> Plan:
@@ -81,7 +81,7 @@ class _Result:
         return _passes(lambda: reference.compare(*vars(self).values()))
 
 
-def in_output(call: PlannedCall, attended: Attended) -> Iterator[str]:
+def in_output(call: PlannedCall, attended: Attended) -> Iterator[tuple[str, str]]:
     inputs, case = call.inputs, call.inputs.case
     if attended.output.shape != inputs.query.shape:
         return
@@ -94,20 +94,21 @@ def in_output(call: PlannedCall, attended: Attended) -> Iterator[str]:
     requests = zip(output.split(case.query_lens), case.kv_lens, strict=True)
     read = torch.cat([own[: len(own) if length else 0] for own, length in requests])
     if _is_right_with_sizes_swapped(result):
-        yield "it is right if the counts of keys and of KV heads change places"
+        yield "swapped_sizes", "it is right if the counts of keys and of KV heads change places"
     elif not read.any():
-        yield "so is every request's"
+        yield "all_requests", "so is every request's"
     elif not read.isfinite().all():
         written, unwritten = output.tensor_split([len(case.query_lens)])
         if written.isfinite().all() and unwritten.isnan().all():
-            yield "only as many queries were answered as there are requests"
+            yield "one_query", "only as many queries were answered as there are requests"
     elif _is_right_where_keys_are_seen(result):
-        yield "only the rows that see no key are wrong"
+        yield "blind_rows", "only the rows that see no key are wrong"
     elif _is_right_without_scales(result):
-        yield "it is right if the cache's scales are left out"
+        yield "no_scales", "it is right if the cache's scales are left out"
     elif (rows := _right_rows_at_the_end(result, processors)) >= processors:
         each, rest = divmod(rows, processors)
-        yield f"the last {rows} rows are right" + f", {each} a multiprocessor" * (not rest)
+        words = f"the last {rows} rows are right"
+        yield ("last_rows", words) if rest else ("last_wave", f"{words}, {each} a multiprocessor")
 
 
 def _is_right_where_keys_are_seen(result: _Result) -> bool:

@@ -70,7 +70,9 @@ def compare(
 ) -> float:
     """Returns the largest error as a share of the allowed one."""
     if output.shape != query.shape:
-        raise CheckFailed("output", f"its shape is {tuple(output.shape)}, not {tuple(query.shape)}")
+        raise CheckFailed(
+            "output", f"its shape is {tuple(output.shape)}, not {tuple(query.shape)}", "shape"
+        )
     torch.set_float32_matmul_precision("highest")
     sums = None if log2_sums is None else log2_sums * math.log(2)
     requests = zip(
@@ -85,7 +87,9 @@ def compare(
         if not len(tokens) or not len(own_keys):  # padding, whose output nobody reads
             continue
         if not own_output.isfinite().all():
-            raise CheckFailed("output", f"request {index} has values that are not finite")
+            raise CheckFailed(
+                "output", f"request {index} has values that are not finite", "not_finite"
+            )
         rows = torch.tensor(rows_to_check(len(tokens)), device=query.device)
         # As bytes, because torch cannot index every fp8 type.
         chosen = query.view(torch.uint8)[tokens[rows]].view(query.dtype)
@@ -109,9 +113,11 @@ def compare_rows(
     expected: torch.Tensor,
     limits: torch.Tensor,
 ) -> float:
-    unit = RELATIVE + ("" if got.float().any() else " (the request's output is all zeros)")
+    unit, code = RELATIVE, "off"
+    if not got.float().any():
+        unit, code = f"{unit} (the request's output is all zeros)", "zeros"
     name_place = functools.partial(_name_place, request, rows)
-    return largest_share("output", row_errors(got, expected), limits, name_place, unit)
+    return largest_share("output", row_errors(got, expected), limits, name_place, unit, code)
 
 
 def _name_place(request: int, rows: torch.Tensor, row: int, head: int) -> str:

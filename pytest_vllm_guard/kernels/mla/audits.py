@@ -25,27 +25,46 @@ _PREFILL_KERNEL = "flash_fwd_(splitkv_)?kernel|FlashAttnFwdSm|[fF]mha|PrefillWit
 def audit_metadata(step: Step) -> None:
     metadata, case, read = step.metadata, step.table.case, step.inputs.gpu.read
     decodes = metadata.num_decodes
-    _expect("the tokens of decodes", metadata.num_decode_tokens, sum(case.query_lens[:decodes]))
+    _expect(
+        "decode_tokens",
+        "the tokens of decodes",
+        metadata.num_decode_tokens,
+        sum(case.query_lens[:decodes]),
+    )
     if decodes:
         lengths = read(metadata.decode.seq_lens).tolist()
-        _expect("the decodes' lengths", lengths, list(case.kv_lens[:decodes]))
+        _expect("decode_lengths", "the decodes' lengths", lengths, list(case.kv_lens[:decodes]))
         _audit_pages(step, read(metadata.decode.block_table), 0, decodes)
     if decodes == step.requests:
         return
     prefill = metadata.prefill
     queries = np.diff(read(prefill.query_start_loc)).tolist()
-    _expect("the prefills' queries", queries, list(case.query_lens[decodes : step.requests]))
+    _expect(
+        "prefill_queries",
+        "the prefills' queries",
+        queries,
+        list(case.query_lens[decodes : step.requests]),
+    )
     _audit_pages(step, read(prefill.block_table), decodes, step.requests)
     covered = [0] * (step.requests - decodes)
     for chunk in _context_chunks(step):
         room = len(prefill.chunked_context.workspace)
         if (tokens := sum(length for _, _, length in chunk)) > room:
-            raise CheckFailed("plan audit", f"a chunk of {tokens} tokens has a workspace of {room}")
+            raise CheckFailed(
+                "plan audit", f"a chunk of {tokens} tokens has a workspace of {room}", "workspace"
+            )
         for request, start, length in chunk:
             if length:
-                _expect(f"the start of a chunk of prefill {request}", start, covered[request])
+                _expect(
+                    "chunk_start",
+                    f"the start of a chunk of prefill {request}",
+                    start,
+                    covered[request],
+                )
             covered[request] += length
-    _expect("the prefills' contexts", covered, computed_lens(case)[decodes : step.requests])
+    _expect(
+        "contexts", "the prefills' contexts", covered, computed_lens(case)[decodes : step.requests]
+    )
 
 
 def audit_launches(step: Step, log: DeviceLog) -> None:
@@ -78,10 +97,12 @@ def _audit_pages(step: Step, block_table: Any, first: int, end: int) -> None:
         given = block_table[request - first, : len(pages)]
         if not np.array_equal(given, pages):
             raise CheckFailed(
-                "plan audit", f"request {request} is given pages that are not its own"
+                "plan audit", f"request {request} is given pages that are not its own", "pages"
             )
 
 
-def _expect(what: str, given: object, wanted: object) -> None:
+def _expect(code: str, what: str, given: object, wanted: object) -> None:
     if given != wanted:
-        raise CheckFailed("plan audit", f"{what}: the builder says {given}, not {wanted}"[:300])
+        raise CheckFailed(
+            "plan audit", f"{what}: the builder says {given}, not {wanted}"[:300], code
+        )

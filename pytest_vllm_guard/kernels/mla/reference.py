@@ -59,7 +59,9 @@ def compare(
         if not len(queries) or not len(keys):  # padding, whose output nobody reads
             continue
         if not got.isfinite().all():
-            raise CheckFailed("output", f"request {index} has values that are not finite")
+            raise CheckFailed(
+                "output", f"request {index} has values that are not finite", "not_finite"
+            )
         rows = torch.tensor(rows_to_check(len(queries)), device=query.device)
         expected = attend(queries[rows], rows + len(keys) - len(queries), keys, scale, projections)
         limits = expected.new_full(expected.shape[:-1], allowed)

@@ -125,7 +125,9 @@ class RecurrentCall:
             for turn, given, got in zip(turns, *parts, strict=True):
                 where = f"step {number}, request {turn.request}"
                 if not got.isfinite().all():
-                    raise CheckFailed("output", f"{where} has values that are not finite")
+                    raise CheckFailed(
+                        "output", f"{where} has values that are not finite", "not_finite"
+                    )
                 expected = requests[turn.request].advance(given, turn.kept)
                 errors = row_errors(got, expected.flatten(1))
                 limits = torch.full_like(errors, tolerance(self._dtype, roundings=_ROUNDINGS))

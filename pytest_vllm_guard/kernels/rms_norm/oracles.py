@@ -20,7 +20,9 @@ def audit_launches(case: RmsNormCase, log: DeviceLog) -> None:
             raise HarnessError(f"the launch audit did not expect the kernel {launch.kernel[:160]}")
     blocks = sum(math.prod(launch.grid) for launch in log.launches)
     if blocks != case.tokens:
-        raise CheckFailed("launch audit", f"launched {blocks} blocks for {case.tokens} tokens")
+        raise CheckFailed(
+            "launch audit", f"launched {blocks} blocks for {case.tokens} tokens", "blocks"
+        )
 
 
 def normalise(hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
@@ -31,7 +33,9 @@ def normalise(hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 
 def compare(check: str, got: torch.Tensor, expected: torch.Tensor) -> float:
     if got.shape != expected.shape:
-        raise CheckFailed(check, f"its shape is {tuple(got.shape)}, not {tuple(expected.shape)}")
+        raise CheckFailed(
+            check, f"its shape is {tuple(got.shape)}, not {tuple(expected.shape)}", "shape"
+        )
     errors = row_errors(got, expected)
     limits = torch.full_like(errors, tolerance(got.dtype))
     return largest_share(check, errors, limits, lambda token: f"token {token}")

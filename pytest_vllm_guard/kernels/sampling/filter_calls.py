@@ -55,10 +55,14 @@ class Masking:
         must, may = oracles.kept_tokens(logits, *self._limits)
         is_kept = got != -torch.inf
         oracles.require_none(
-            must & ~is_kept, "request {} lost token {}, which is within its limits"
+            must & ~is_kept, "request {} lost token {}, which is within its limits", "lost_token"
         )
-        oracles.require_none(is_kept & ~may, "request {} kept token {}, which is past its limits")
-        oracles.require_none(is_kept & (got != logits), "request {} has a new logit for token {}")
+        oracles.require_none(
+            is_kept & ~may, "request {} kept token {}, which is past its limits", "kept_token"
+        )
+        oracles.require_none(
+            is_kept & (got != logits), "request {} has a new logit for token {}", "new_logit"
+        )
         return 0.0
 
 
@@ -81,8 +85,10 @@ class Drawing(Masking):
         logits, tokens = self._logits(), output.cpu().long()
         _, may = oracles.kept_tokens(logits, *self._limits)
         is_token = (tokens >= 0) & (tokens < self._case.vocabulary)
-        oracles.require_none(~is_token, "request {} got a number that is no token")
+        oracles.require_none(~is_token, "request {} got a number that is no token", "no_token")
         is_allowed = may.gather(1, tokens[:, None])
-        oracles.require_none(~is_allowed, "request {} got a token that is past its limits")
+        oracles.require_none(
+            ~is_allowed, "request {} got a token that is past its limits", "banned_token"
+        )
         chances = logits[0].masked_fill(~may[0], -torch.inf).softmax(0)
         return oracles.compare_frequencies("the sample", tokens[(may == may[0]).all(1)], chances)

@@ -11,10 +11,10 @@ from pytest_vllm_guard.kernels.sampling.filter_calls import Masking
 from pytest_vllm_guard.simulator.triton import from_ptx
 
 
-def in_output(call: Any, _output: Any) -> Iterator[str]:
+def in_output(call: Any, _output: Any) -> Iterator[tuple[str, str]]:
     if type(call) is Masking and call.gpu.simulated:
         with contextlib.suppress(CheckFailed, NotChecked):
             with call.gpu.emulating(), from_ptx.avoiding():
                 again = call.run()
             call.compare(again)
-            yield "it is right when a block's warps keep in step"
+            yield "race", "it is right when a block's warps keep in step"

@@ -62,10 +62,10 @@ def kept_tokens(
     return must.scatter(1, order, must), may.scatter(1, order, may)
 
 
-def require_none(faults: torch.Tensor, message: str) -> None:
+def require_none(faults: torch.Tensor, message: str, code: str) -> None:
     """`message` is given the indices of the first fault."""
     if faults.any():
-        raise CheckFailed("output", message.format(*faults.nonzero()[0].tolist()))
+        raise CheckFailed("output", message.format(*faults.nonzero()[0].tolist()), code)
 
 
 def compare_frequencies(what: str, tokens: torch.Tensor, chances: torch.Tensor) -> float:
@@ -87,5 +87,6 @@ def compare_frequencies(what: str, tokens: torch.Tensor, chances: torch.Tensor) 
             "distribution",
             f"{what} was {name} in {seen[worst]:.3f} of {len(tokens)} draws, "
             f"where its probability is {wanted[worst]:.3f}",
+            "likely" if worst < LIKELY_TOKENS else "unlikely",
         )
     return float(share)

@@ -129,7 +129,7 @@ class RejectionCall:
             if not follows or stops_early or (self._case.greedy and tokens != best[: len(tokens)]):
                 wanted = f", and the model's own are {best}" * self._case.greedy
                 message = f"request {request} got {tokens} for the drafts {drafts}{wanted}"
-                raise CheckFailed("output", message)
+                raise CheckFailed("output", message, "drafts")
         if self._case.greedy:
             return 0.0
         return max(

@@ -97,12 +97,14 @@ class SparseIndexCall:
         rows, counts = (each.cpu() for each in output) if case.counted else (output.cpu(), None)
         if counts is not None:
             rows = rows.masked_fill(torch.arange(case.top_k) >= counts[:, None], _NOTHING)
-            _require_equal("the count of rows", counts[:, None], (positions >= 0).sum(1, True))
-        _require_equal("a row of the cache", rows.sort().values, expected.sort().values)
+            _require_equal(
+                "row_count", "the count of rows", counts[:, None], (positions >= 0).sum(1, True)
+            )
+        _require_equal("row", "a row of the cache", rows.sort().values, expected.sort().values)
         return 0.0
 
 
-def _require_equal(what: str, got: torch.Tensor, expected: torch.Tensor) -> None:
+def _require_equal(code: str, what: str, got: torch.Tensor, expected: torch.Tensor) -> None:
     for token, place in (got != expected).nonzero()[:1].tolist():
         wrong, right = int(got[token, place]), int(expected[token, place])
-        raise CheckFailed("output", f"for token {token}, {what} is {wrong}, not {right}")
+        raise CheckFailed("output", f"for token {token}, {what} is {wrong}, not {right}", code)

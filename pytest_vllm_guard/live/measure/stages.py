@@ -100,11 +100,12 @@ class Measuring:
         is_private = failure.body and self._wishes.prompts and stage == ANSWERS
         got = f"HTTP {failure.status}" if is_private else str(failure)
         if _NAN_IN_JSON in failure.body:
-            return CheckFailed("numbers", f"the server computed NaN or infinity {when}: {got}")
+            message = f"the server computed NaN or infinity {when}: {got}"
+            return CheckFailed("numbers", message, "not_finite", error=got)
         if failure.timed_out:
             self._has_broken_down = True
             waited = f"no whole reply in {self._wishes.stall_seconds:g} s (see --stall-after)"
-            return CheckFailed("progress", f"the server stalled {when}: {waited}")
+            return CheckFailed("progress", f"the server stalled {when}: {waited}", "no_reply")
         if failure.status is not None and (
             failure.status < 500 or shapes.lacks_a_template(failure)
         ):
@@ -113,8 +114,9 @@ class Measuring:
         if health == 200 and failure.status == 503:
             return NotChecked(f"the server was too busy {when}: {got}")
         self._has_broken_down = health != 200
-        fate = "failed a request" if health == 200 else "died"
-        return CheckFailed("progress", f"the server {fate} {when}: {got}; give its log to triage")
+        code, fate = ("failed", "failed a request") if health == 200 else ("died", "died")
+        message = f"the server {fate} {when}: {got}; give its log to triage"
+        return CheckFailed("progress", message, code, error=got)
 
 
 def _first_model(server: ServerClient) -> dict[str, Any]:

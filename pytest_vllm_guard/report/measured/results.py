@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from pytest_vllm_guard.core.evidence import MEASURED
 from pytest_vllm_guard.core.findings import Finding
 from pytest_vllm_guard.datatypes.errors import CheckFailed
@@ -28,6 +30,7 @@ def result_of_stage(stage: str, ending: Exception | None, seconds: float = 0) ->
         result = passed(stage)
     elif isinstance(ending, CheckFailed):
         result = failed(stage, ending.message)
+        result.finding = Finding.of("check", replace(ending.symptoms[0], text=ending.message))
     else:
         result = unchecked(stage, str(ending))
     result.seconds = round(seconds, 1)

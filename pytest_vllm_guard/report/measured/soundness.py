@@ -41,6 +41,7 @@ _HOW = {EMPTY: "is empty", GARBLED: "has raw pieces of tokens or broken characte
 
 class Flaw(NamedTuple):
     text: str
+    code: str = ""
     is_fault: bool = True
     """Otherwise it only keeps us from telling."""
 
@@ -60,9 +61,9 @@ def ending_of(stage: str, measurement: Measurement, stop: Exception | None) -> E
     flaws = [
         flaw for name, flaw in flaws_of(measurement).items() if name in _OF_STAGE.get(stage, ())
     ]
-    faults = [each.text for each in flaws if each.is_fault]
+    faults = [each for each in flaws if each.is_fault]
     if faults and not isinstance(stop, CheckFailed):
-        return CheckFailed(stage, faults[0])
+        return CheckFailed(stage, faults[0].text, faults[0].code)
     return stop or (NotChecked(flaws[0].text) if flaws else None)
 
 
@@ -98,9 +99,11 @@ def _of_numbers(probes: list[Probe]) -> Flaw | None:
             place = f"at {probe.name}, {condition}"
             for answer in probe.under(condition):
                 if answer.not_numbers:
-                    return Flaw(f"log-probabilities are NaN or infinite, first {place}")
+                    return Flaw(f"log-probabilities are NaN or infinite, first {place}", "nan")
                 if not answer.steps or not all(each.logprobs for each in answer.steps):
-                    return Flaw(f"a reply has no tokens or no log-probabilities, first {place}")
+                    return Flaw(
+                        f"a reply has no tokens or no log-probabilities, first {place}", "empty"
+                    )
                 if any(max(e.logprobs.values()) <= LOWEST_LOGPROB for e in answer.steps):
                     return Flaw(f"no log-probability of a step is usable, {place}", is_fault=False)
     steps = [[*s.logprobs.values()] for p in probes for a in p.all_answers for s in a.steps]
@@ -120,7 +123,10 @@ def _of_text(probes: list[Probe]) -> Flaw | None:
                 for probe in fixed
             )
             if count > len(fixed) / 2:
-                return Flaw(f"the text {how}, for {count} of {len(fixed)} prompts {condition}")
+                return Flaw(
+                    f"the text {how}, for {count} of {len(fixed)} prompts {condition}",
+                    f"{flaw}_text",
+                )
     return None
 
 
@@ -130,12 +136,14 @@ def _of_replies(measurement: Measurement) -> Flaw | None:
     for name, text in texts.items():
         whole = texts.get(name.removeprefix("streamed "), text)
         if text.flaw == GARBLED:
-            return Flaw(f"the text of a {name} {_HOW[GARBLED]}")
+            return Flaw(f"the text of a {name} {_HOW[GARBLED]}", "garbled")
         # A chat's parsers may hold a piece back, or trim it, in only one of the two forms.
         is_lost = text.flaw == EMPTY and not whole.flaw
         is_changed = text.tokens_hash == whole.tokens_hash and text.hash != whole.hash
         if name.endswith("completion") and (is_lost or is_changed):
-            return Flaw(f"the text of a {name} is not the text that comes without streaming")
+            return Flaw(
+                f"the text of a {name} is not the text that comes without streaming", "streamed"
+            )
     return None
 
 
@@ -153,7 +161,8 @@ def _of_steadiness(probes: list[Probe]) -> Flaw | None:
         usual = median(noise(each.under(ALONE), CONTINUATION) for each in met)
         if apart > max(_GROSS_NATS, _GROSS_MARGIN * usual):
             return Flaw(
-                f"answers {condition} differ from those alone, typically by {apart:.2f} nats"
+                f"answers {condition} differ from those alone, typically by {apart:.2f} nats",
+                "unsteady",
             )
     most = max(noise(each.all_answers, part) for each in probes for part in PARTS)
     if most > MOST_NOISE:

@@ -44,7 +44,9 @@ class Ending:
 
     def error(self) -> Exception:
         if self.kind == "fault":
-            return CheckFailed("kernel", f"{self.kernel}: {self.why}")
+            return CheckFailed(
+                "kernel", f"{self.kernel}: {self.why}", "fault", kernel=self.kernel, fault=self.why
+            )
         if self.kind == "binary":
             return NoPtx(f"the kernel {self.kernel} is machine code only")
         if self.why == _TURNED_OFF.decode():

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from pytest_vllm_guard.datatypes.errors import CheckFailed
 from pytest_vllm_guard.seams.kernel_roles import Role, role_of
 from pytest_vllm_guard.simulator.cuda.runtime import library
 
@@ -49,6 +50,10 @@ class DeviceLog:
     estimated_occupancy: tuple[str, ...] = ()
     """The occupancy of these kernels was asked for while their register count was unknown."""
     asked_about_clusters: bool = False
+
+
+def refusal_of(call: str) -> CheckFailed:
+    return CheckFailed("launch audit", f"the GPU would refuse {call}", "refused", call=call)
 
 
 def start_afresh() -> None:

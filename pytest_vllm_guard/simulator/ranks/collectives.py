@@ -166,7 +166,7 @@ def _unpack(tensor: torch.Tensor, rank: int, group: Any) -> None:
         message = (
             f"rank {rank} sent {size} bytes, and rank {dist.get_rank()} awaited {tensor.nbytes}"
         )
-        raise CheckFailed("ranks", message)
+        raise CheckFailed("ranks", message, "sizes")
     if contents:
         values = torch.frombuffer(bytearray(contents), dtype=tensor.dtype)
         shadow(tensor).copy_(values.view(tensor.shape))
