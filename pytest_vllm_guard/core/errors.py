@@ -1,6 +1,7 @@
 """Defines the ways in which a check can end other than by passing."""
 
 import enum
+from typing import NamedTuple
 
 from pytest_vllm_guard.datatypes.errors import NotChecked
 
@@ -20,6 +21,13 @@ class SetupError(Exception):
 
 class HarnessError(Exception):
     """This package has a gap. The error says nothing about vLLM or FlashInfer."""
+
+
+class Gap(NamedTuple):
+    """Something that this package could not do. The text is for people, and the code for code."""
+
+    text: str
+    code: str = ""
 
 
 class NoPtx(NotChecked):

@@ -142,7 +142,7 @@ class Journal:
             problems = ledger.take_problems()
             self._refusals += problems.refusals
             for gap in problems.gaps:
-                self.add_gap(gap, "simulator")
+                self.add_gap(gap.text, gap.code)
         take_notes(self._output, self.found)
         saved = msgspec.to_builtins(self.found)
         if not self.found.finished and (doubt := ledger.doubt()):

@@ -119,19 +119,18 @@ class Gpu:
         if not self.simulated and torch.cuda.memory_reserved() > _MOST_CACHED_BYTES:
             torch.cuda.empty_cache()
 
-    def take_log(self) -> DeviceLog:
-        """Returns what a simulated GPU saw since the last call. A real one keeps no log."""
+    def take_log(self, heeded: str | None = None) -> DeviceLog:
+        """Returns what a simulated GPU saw since the last call. A real one keeps no log.
+
+        It raises the first gap, or the first with the `heeded` code.
+        """
         if not self.simulated:
             return DeviceLog()
         taken = log.take_log()
         self.launched.update(each.kernel for each in taken.launches)
-        if taken.escapes:
-            name = execution.short_name(taken.escapes[0])
-            raise Escaped(f"torch launched its own {name}, which the simulated GPU cannot run")
-        if taken.gaps:
-            raise HarnessError(taken.gaps[0])
-        if taken.unmodelled:
-            raise HarnessError(f"the simulated GPU does not model {taken.unmodelled[0]}")
+        for gap in taken.gaps:
+            if heeded in (None, gap.code):
+                raise HarnessError(gap.text)
         return taken
 
     @contextlib.contextmanager
@@ -147,12 +146,7 @@ class Gpu:
             self.take_log()  # after a gap of ours, the check saw values that were never computed
             raise
         except (HarnessError, NotChecked):
-            try:
-                self.take_log()
-            except Escaped:  # it names the operation, where the error names only a kernel
-                raise
-            except HarnessError:
-                pass
+            self.take_log(log.ESCAPED)  # it names the operation, where the error names a kernel
             raise
         except Exception as error:
             taken = self.take_log()
@@ -164,10 +158,6 @@ class Gpu:
             audit_refusals(taken)
             raise
         audit_refusals(self.take_log())
-
-
-class Escaped(HarnessError):
-    """An operation of torch went past the simulator, so its result is garbage."""
 
 
 def _is_out_of_memory(error: Exception) -> bool:

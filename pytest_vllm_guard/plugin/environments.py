@@ -143,7 +143,7 @@ class GpuEnvironments:
         _drop_log_capture_if_unused(item)
         cases = (each.stash[CASE] for each in item.session.items if CASE in each.stash)
         adapters = {family.adapter(case) for case in cases if (family := family_of(case))}
-        for module in [f"{kernels.__name__}.checking", *sorted(each.module for each in adapters)]:
+        for module in [f"{kernels.__name__}.checks", *sorted(each.module for each in adapters)]:
             # Some FlashInfer releases start CUDA on import, and a real driver cannot then fork.
             if not target.simulated and ask_a_fork(functools.partial(_import_hazard, module)):
                 break

@@ -34,7 +34,7 @@ def spend(work: float, name: str) -> None:
     """Call it before the work. It raises if that is too much, or would read a missing output."""
     __tracebackhide__ = True
     if has_stopped():
-        endings = map(execution.parse_ending, log.peek_at_endings())
+        endings = map(execution.parse_ending, log.peek("ending"))
         raise next((each.error() for each in endings), NotChecked("an earlier kernel did not run"))
     steps_left = library().guard_steps_left()
     steps_left[0] -= work / _WORK_OF_A_STEP

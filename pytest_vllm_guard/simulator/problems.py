@@ -6,19 +6,18 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from pytest_vllm_guard.core.errors import Status
-from pytest_vllm_guard.simulator.cuda import execution
-from pytest_vllm_guard.simulator.cuda.log import CHILDREN_VARIABLE
+from pytest_vllm_guard.simulator.cuda import execution, log
 
 _MOST_SHOWN = 10
 _WORST_FIRST = (Status.FOUND, Status.NOT_CHECKED, Status.NOTHING_FOUND)
 
 
-@dataclass(frozen=True)
-class Problem:
+class Problem(NamedTuple):
     status: Status
+    code: str
     text: str
 
 
@@ -27,7 +26,7 @@ def collecting(variables: dict[str, str]) -> Iterator[list[Problem]]:
     """Adds to the command's variables. Once this has ended, the list has the worst problems."""
     met: list[Problem] = []
     with tempfile.NamedTemporaryFile("r", errors="replace") as file:
-        variables[CHILDREN_VARIABLE] = f"{os.getpid()}:{file.name}"
+        variables[log.CHILDREN_VARIABLE] = f"{os.getpid()}:{file.name}"
         yield met
         every = map(_parse, dict.fromkeys(file.read().splitlines()))
         met += sorted(every, key=lambda each: _WORST_FIRST.index(each.status))[:_MOST_SHOWN]
@@ -36,17 +35,15 @@ def collecting(variables: dict[str, str]) -> Iterator[list[Problem]]:
 def _parse(line: str) -> Problem:
     kind, _, text = line.partition("\t")
     if kind == "refused":
-        return Problem(Status.FOUND, f"a real GPU would refuse {text}")
+        return Problem(Status.FOUND, kind, f"a real GPU would refuse {text}")
     if kind == "unmeasured":
         note = f"the simulated GPU does not measure {text}, so it gave NaN"
-        return Problem(Status.NOTHING_FOUND, note)
+        return Problem(Status.NOTHING_FOUND, kind, note)
     if kind == "ending":
         ending = execution.parse_ending(text)
-        if ending.kind == "fault":
-            return Problem(Status.FOUND, f"a fault in a {ending.error()}")
-        text = str(ending.error())
-    elif kind == "unmodelled":
-        text = f"the simulated GPU does not model {text}"
-    elif kind == "escaped":
-        text = f"torch launched its own {execution.short_name(text)}, which did not run"
-    return Problem(Status.NOT_CHECKED, f"not checked: {text}")
+        text, code = str(ending.error()), ending.kind
+    else:
+        text, code = log.parse_gap(kind, text)
+    if code == "fault":
+        return Problem(Status.FOUND, code, f"a fault in a {text}")
+    return Problem(Status.NOT_CHECKED, code, f"not checked: {text}")

@@ -11,7 +11,7 @@ import pytest
 from ci.maintain.suite_runs import CHECKOUT
 from pytest_vllm_guard.hardware.toolkit import find_toolkit
 from pytest_vllm_guard.simulator.build.executor import FLAGS, SOURCES
-from pytest_vllm_guard.simulator.cuda.execution import short_name
+from pytest_vllm_guard.simulator.cuda.log import short_name
 from tests.support.executor_driver import address_of, launch
 
 LANES = np.arange(32)

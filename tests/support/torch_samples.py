@@ -38,8 +38,8 @@ def verdict_on(operation, dtype):
         verdict = "harness error"
     except Exception as error:
         verdict = f"wrong: {error!r}"[:200]
-    seen = log.take_log()
-    return "harness error" if seen.escapes or seen.unmodelled else verdict
+    codes = {gap.code for gap in log.take_log().gaps}
+    return "harness error" if codes & {log.ESCAPED, "unmodelled"} else verdict
 
 
 def is_random(operation):

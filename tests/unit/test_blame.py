@@ -26,7 +26,7 @@ def no_simulator(monkeypatch):
         sys.modules, "torch", types.SimpleNamespace(OutOfMemoryError=OutOfMemoryError)
     )
     monkeypatch.setattr(ledger, "follows_a_listed_call", lambda: False)
-    monkeypatch.setattr(ledger.log, "peek_at_endings", list)
+    monkeypatch.setattr(ledger.log, "peek", lambda _kind: [])
     yield
     ledger.take_doubt()
 

@@ -14,7 +14,6 @@ from typing import Any
 
 from pytest_vllm_guard.core.cores import share_of_cores
 from pytest_vllm_guard.core.errors import HarnessError, NoPtx, SetupError
-from pytest_vllm_guard.core.symbols import readable_names
 from pytest_vllm_guard.core.variables import changed_variables
 from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.hardware.gpus import SIMULATED_CLASS_VARIABLE
@@ -95,7 +94,7 @@ def executing(threads: int | None = None, executor: Path | None = None) -> Itera
 
 
 def execute_at_every_launch(function: int, ptx: str) -> None:
-    """In a rehearsal, only the kernels that are named in this way are executed."""
+    """Where only steering is computed, no other kernel is executed."""
     _texts.append(ptx.encode())
     library().guard_attach_ptx(ctypes.c_void_p(function), _texts[-1])
 
@@ -163,12 +162,12 @@ def is_skipping() -> bool:
 
 def take_ending() -> Ending | None:
     """Returns the first kernel that ended early since the last call."""
-    return next(map(parse_ending, log.take_endings()), None)
+    return next(map(parse_ending, log.take("ending")), None)
 
 
 def parse_ending(line: str) -> Ending:
     kind, kernel, why = line.split("\t", 2)
-    return Ending(kind, short_name(kernel), why)
+    return Ending(kind, log.short_name(kernel), why)
 
 
 def stop(kind: str, name: str, why: str = "") -> Exception:
@@ -176,12 +175,6 @@ def stop(kind: str, name: str, why: str = "") -> Exception:
     why = " ".join(why.split())
     library().guard_stop(kind.encode(), name.encode(), why.encode(errors="replace"))
     return Ending(kind, name, why).error()
-
-
-def short_name(mangled: str) -> str:
-    """Returns a kernel's name without its namespaces and template arguments."""
-    (name,) = readable_names([mangled])
-    return name.rpartition("::")[2]
 
 
 def _use(executor: str, threads: int | None) -> int | None:

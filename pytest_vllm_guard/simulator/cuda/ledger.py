@@ -8,8 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from pytest_vllm_guard.core.errors import Gap
 from pytest_vllm_guard.core.symbols import kernel_names
-from pytest_vllm_guard.simulator.cuda import execution, log, runtime
+from pytest_vllm_guard.simulator.cuda import log, runtime
 
 _LIBRARIES = {"cublas": "cuBLAS", "nccl": "NCCL"}
 
@@ -24,7 +25,7 @@ class Kernel:
 @dataclass(frozen=True)
 class Problems:
     refusals: list[str]
-    gaps: list[str]
+    gaps: list[Gap]
 
 
 triton_names: set[str] = set()
@@ -69,7 +70,7 @@ def doubt() -> str | None:
 def doubt_unfinished_kernels() -> None:
     """One that met a fault has left its results half written, though that alone is no gap."""
     global _uncomputed_read
-    for kind, kernel, _ in (line.split("\t", 2) for line in log.peek_at_endings()):
+    for kind, kernel, _ in (line.split("\t", 2) for line in log.peek("ending")):
         if kind == "fault" and kernel in dispensable:
             _uncomputed_read = f"the kernel {kernel}"
 
@@ -85,7 +86,7 @@ def note_compiled(name: str) -> None:
 
 
 def take_compiled() -> list[str]:
-    taken = [*_compiled, *log.take_compiled()]
+    taken = [*_compiled, *log.take("compiled")]
     _compiled.clear()
     return taken
 
@@ -122,11 +123,11 @@ def take_problems() -> Problems:
     """Returns what this process and its descendants have met since the last call."""
     doubt_unfinished_kernels()
     gaps = []
-    for line in log.take_endings():
+    for line in log.take("ending"):
         _, kernel, why = line.split("\t", 2)
         if kernel not in dispensable:
             # Its input may come from a kernel that did not run, so a fault may be ours too.
-            gaps.append(f"the PTX executor could not finish {execution.short_name(kernel)}: {why}")
+            text = f"the PTX executor could not finish {log.short_name(kernel)}: {why}"
+            gaps.append(Gap(text, "unfinished_kernel"))
     seen = log.take_log()
-    gaps += [*seen.gaps, *(f"the simulated GPU does not model {each}" for each in seen.unmodelled)]
-    return Problems(list(seen.refusals), gaps)
+    return Problems(list(seen.refusals), [*gaps, *seen.gaps])

@@ -10,11 +10,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from pytest_vllm_guard.core.errors import Gap
+from pytest_vllm_guard.core.symbols import readable_names
 from pytest_vllm_guard.datatypes.errors import CheckFailed
 from pytest_vllm_guard.seams.kernel_roles import Role, role_of
 from pytest_vllm_guard.simulator.cuda.runtime import library
 
 CHILDREN_VARIABLE = "GUARD_SIMULATED_LOG"  # as in native/log.cpp
+ESCAPED = "escaped"
+"""A kernel of torch was launched instead of run on the CPU, so it computed nothing."""
+BROKEN_SEAM = "broken_seam"
 
 _unread: dict[str, list[str]] = defaultdict(list)
 _from_children: int | None = None
@@ -42,11 +47,7 @@ class DeviceLog:
     launches: tuple[Launch, ...] = ()
     refusals: tuple[str, ...] = ()
     """A real GPU of this class would have failed these calls."""
-    unmodelled: tuple[str, ...] = ()
-    escapes: tuple[str, ...] = ()
-    """These kernels of torch were launched instead of run on the CPU, so they computed nothing."""
-    gaps: tuple[str, ...] = ()
-    """These are the messages of the harness errors that the simulator has raised."""
+    gaps: tuple[Gap, ...] = ()
     estimated_occupancy: tuple[str, ...] = ()
     """The occupancy of these kernels was asked for while their register count was unknown."""
     asked_about_clusters: bool = False
@@ -62,7 +63,9 @@ def start_afresh() -> None:
     _from_children, path = tempfile.mkstemp()  # conda's Python has no os.memfd_create
     Path(path).unlink()
     os.environ[CHILDREN_VARIABLE] = f"{os.getpid()}:/proc/{os.getpid()}/fd/{_from_children}"
-    take_log()
+    for each in take_log().gaps:
+        if each.code == BROKEN_SEAM:  # a library may have swallowed the error, and gone on without
+            _unread["gap"].append(f"{each.code}\t{each.text}")
     library().cudaGetLastError()
 
 
@@ -72,9 +75,11 @@ def take_log() -> DeviceLog:
     return DeviceLog(
         launches=tuple(map(_parse_launch, _unread.pop("launch", ()))),
         refusals=tuple(_unread.pop("refused", ())),
-        unmodelled=tuple(_unread.pop("unmodelled", ())),
-        escapes=tuple(_unread.pop("escaped", ())),
-        gaps=tuple(_unread.pop("gap", ())),
+        gaps=tuple(
+            parse_gap(kind, text)
+            for kind in (ESCAPED, "gap", "unmodelled")  # the first says most
+            for text in _unread.pop(kind, ())
+        ),
         estimated_occupancy=tuple(_unread.pop("estimated", ())),
         asked_about_clusters=bool(_unread.pop("clusters", ())),
     )
@@ -82,32 +87,42 @@ def take_log() -> DeviceLog:
 
 @contextlib.contextmanager
 def watching_launches() -> Iterator[list[Launch]]:
-    """A rehearsal logs launches only within this. The list has this thread's once it has ended."""
+    """Tallied launches are logged within this. The list has this thread's once it has ended."""
     launches: list[Launch] = []
     library().guard_watch_launches(True)
     try:
         yield launches
     finally:
         library().guard_watch_launches(False)
-        _read()
-        launches += map(_parse_launch, _unread.pop("launch", ()))
+        launches += map(_parse_launch, take("launch"))
 
 
-def take_endings() -> list[str]:
-    """Returns one line for each kernel that the PTX executor could not finish."""
+def take(kind: str) -> list[str]:
+    """An `ending` is a kernel that the PTX executor could not finish, and `compiled` is one that
+    a library has compiled for itself, as DeepGEMM does."""
     _read()
-    return _unread.pop("ending", [])
+    return _unread.pop(kind, [])
 
 
-def peek_at_endings() -> list[str]:
+def peek(kind: str) -> list[str]:
     _read()
-    return _unread.get("ending", [])
+    return _unread.get(kind, [])
 
 
-def take_compiled() -> list[str]:
-    """Returns the kernels that a library has compiled for itself, as DeepGEMM does."""
-    _read()
-    return _unread.pop("compiled", [])
+def parse_gap(kind: str, text: str) -> Gap:
+    if kind == ESCAPED:
+        name = short_name(text)
+        return Gap(f"torch launched its own {name}, which the simulated GPU cannot run", kind)
+    if kind == "unmodelled":
+        return Gap(f"the simulated GPU does not model {text}", kind)
+    code, _, text = text.partition("\t")
+    return Gap(text, code)
+
+
+def short_name(mangled: str) -> str:
+    """Returns a kernel's name without its namespaces and template arguments."""
+    (name,) = readable_names([mangled])
+    return name.rpartition("::")[2]
 
 
 def _read() -> None:

@@ -96,7 +96,8 @@ def count_executed() -> int:
     return int(library().guard_count_executed())
 
 
-def gap(message: str) -> HarnessError:
+def gap(message: str, code: str = "simulator") -> HarnessError:
     """Logs it too, so the test learns of it from a child process, or if the error is caught."""
-    library().guard_report_gap(" ".join(message.split()).encode(errors="replace"))
+    line = " ".join(message.split())
+    library().guard_report_gap(f"{code}\t{line}".encode(errors="replace"))
     return HarnessError(message)

@@ -73,8 +73,9 @@ class Unbuilt:
 
 @functools.cache
 def _report_if_attention(name: str, why: str) -> None:
-    if "attends" in role_of(name).traits:
-        runtime.gap(f"the attention backend's host code could not run ({name}): {why}")
+    if "attends" in (traits := role_of(name).traits):
+        code = "attention_output_unwritten" if "trtllm-gen" in traits else "attention_unbuilt"
+        runtime.gap(f"the attention backend's host code could not run ({name}): {why}", code)
 
 
 class _UnbuiltSpec:

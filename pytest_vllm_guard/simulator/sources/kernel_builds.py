@@ -15,7 +15,7 @@ from types import ModuleType
 import torch
 
 from pytest_vllm_guard.core.symbols import full_names
-from pytest_vllm_guard.simulator.cuda import execution, runtime
+from pytest_vllm_guard.simulator.cuda import execution, log, runtime
 from pytest_vllm_guard.simulator.sources import SOURCE_VARIABLE, file_of, has_source
 from pytest_vllm_guard.simulator.sources.files import files_for
 
@@ -42,7 +42,7 @@ def _find(symbol: str) -> bytes | Exception | None:
     # A symbol in an anonymous namespace has a hash of its file, which its full name has not.
     (wanted,) = full_names([symbol])
     failure = None
-    for path in files_for(execution.short_name(symbol), csrc)[:_MOST_FILES]:
+    for path in files_for(log.short_name(symbol), csrc)[:_MOST_FILES]:
         built = _compile(path, csrc)
         if isinstance(built, Exception):
             failure = failure or built

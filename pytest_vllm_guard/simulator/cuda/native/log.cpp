@@ -123,10 +123,6 @@ void guard_report_gap(const char* message) {
   guard::report_problem(guard::join("\t", "gap", message));
 }
 
-void guard_note_unmeasured(const char* what) {
-  guard::append_to_log(guard::join("\t", "unmeasured", what));
-}
-
 // For a call of the driver or a library. The driver gives "not supported" the runtime's number.
 int guard_unmodelled_elsewhere(const char* call) {
   guard::report_problem(guard::join("\t", "unmodelled", call));
