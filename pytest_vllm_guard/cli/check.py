@@ -17,10 +17,12 @@ from pytest_vllm_guard.engine.judgements import Deployment
 from pytest_vllm_guard.engine.start.resolver import resolve
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.hardware.targets import choose_gpu, gpu_options
-from pytest_vllm_guard.report import terminal
 from pytest_vllm_guard.report.check_records import record_of
 from pytest_vllm_guard.report.deployment_text import describe_deployment
+from pytest_vllm_guard.report.document import Paragraph
 from pytest_vllm_guard.report.files import ReportFiles
+from pytest_vllm_guard.report.layout import closing, rehearsal_of
+from pytest_vllm_guard.report.printers import terminal
 from pytest_vllm_guard.report.record import RunRecord, merge
 from pytest_vllm_guard.report.verdict import Verdict, describe_stack, judge_run
 
@@ -67,8 +69,8 @@ def parse(
 
 
 def show(record: RunRecord, deployment: Deployment, gpu: GpuTarget) -> None:
-    heading = (f"Stack: {describe_stack(record)}", f"GPU: {gpu}")
-    terminal.show((*heading, *describe_deployment(deployment)))
+    heading = Paragraph(describe_stack(record), "Stack:"), Paragraph(str(gpu), "GPU:")
+    terminal.show(*heading, *describe_deployment(deployment), *rehearsal_of(record))
 
 
 def conclude(
@@ -78,7 +80,7 @@ def conclude(
         record.exit_status = int(verdict.status)
         record.write(options.json)
     files.write(verdict)
-    terminal.show(terminal.closing(verdict))
+    terminal.show(*closing(verdict))
     return verdict.status
 
 

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from pytest_vllm_guard.cli import arguments
 from pytest_vllm_guard.cli.parser import Parser
-from pytest_vllm_guard.report import terminal
 from pytest_vllm_guard.report.comparison import compare
+from pytest_vllm_guard.report.layout import report_of
+from pytest_vllm_guard.report.printers import terminal
 from pytest_vllm_guard.report.record import RunRecord
 
 
@@ -25,5 +26,5 @@ def main(words: list[str]) -> int:
         RunRecord.read(options.old), RunRecord.read(options.new), arguments.limits_of(options)
     )
     files.write(verdict)
-    terminal.show(terminal.in_full(verdict))
+    terminal.show_report(report_of(verdict))
     return verdict.status

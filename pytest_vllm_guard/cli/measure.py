@@ -25,11 +25,12 @@ from pytest_vllm_guard.live.measure.prompts import read_prompts
 from pytest_vllm_guard.live.measure.stages import SHORTEST, STAGES, Measuring, Wishes
 from pytest_vllm_guard.live.measure.traffic import Traffic
 from pytest_vllm_guard.live.measure.turns import take_turns
-from pytest_vllm_guard.report import terminal
 from pytest_vllm_guard.report.comparison import compare
 from pytest_vllm_guard.report.files import ReportFiles
+from pytest_vllm_guard.report.layout import report_of
 from pytest_vllm_guard.report.measured import soundness
 from pytest_vllm_guard.report.measured.results import result_of_stage
+from pytest_vllm_guard.report.printers import terminal
 from pytest_vllm_guard.report.record import RunRecord
 from pytest_vllm_guard.report.verdict import Verdict, judge_run
 
@@ -138,7 +139,7 @@ def main(words: list[str]) -> int:
             record.results.append(result_of_stage("start", ending))
     verdict = _conclude(records, options)
     files.write(verdict)
-    terminal.show(terminal.in_full(verdict))
+    terminal.show_report(report_of(verdict))
     return verdict.status
 
 

@@ -9,7 +9,7 @@ from pytest_vllm_guard.core import numbers
 from pytest_vllm_guard.core.errors import Status
 from pytest_vllm_guard.engine import supervisor
 from pytest_vllm_guard.engine.start import resolver, settlement
-from pytest_vllm_guard.report import manifests, terminal
+from pytest_vllm_guard.report import manifests
 from pytest_vllm_guard.report.rehearsal_records import record_of_rehearsal
 from pytest_vllm_guard.report.verdict import judge_run
 
@@ -36,9 +36,6 @@ def main(words: list[str]) -> int:
         deployment = settlement.settle(deployment, rehearsal)
     record = record_of_rehearsal(deployment, gpu, ["rehearse", *words])
     check.show(record, deployment, gpu)
-    terminal.show(
-        (*terminal.describe_rehearsals(record), *terminal.describe_failed_stage(record), "")
-    )
     verdict = judge_run(record)
     where = manifests.place_of(gpu.name, gpu.simulated)
     if deployment.rehearsal and (failure := deployment.rehearsal.failure):

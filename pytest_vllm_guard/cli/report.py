@@ -7,7 +7,8 @@ from pathlib import Path
 
 from pytest_vllm_guard.cli import arguments
 from pytest_vllm_guard.cli.parser import Parser
-from pytest_vllm_guard.report import terminal
+from pytest_vllm_guard.report.layout import report_of
+from pytest_vllm_guard.report.printers import terminal
 from pytest_vllm_guard.report.record import RunRecord
 from pytest_vllm_guard.report.verdict import judge_run
 
@@ -21,5 +22,5 @@ def main(words: list[str]) -> int:
     files = arguments.cleared_report_files(options, options.record)
     verdict = judge_run(RunRecord.read(options.record))
     files.write(verdict)
-    terminal.show(terminal.in_full(verdict))
+    terminal.show_report(report_of(verdict))
     return verdict.status

@@ -10,7 +10,7 @@ from packaging.version import InvalidVersion, Version
 
 from pytest_vllm_guard.cli.parser import Parser
 from pytest_vllm_guard.core.errors import SetupError
-from pytest_vllm_guard.report.terminal import show
+from pytest_vllm_guard.core.text import show_lines
 from pytest_vllm_guard.triage import output, sources
 from pytest_vllm_guard.triage.diagnosis import diagnose
 
@@ -48,5 +48,5 @@ def main(words: list[str]) -> int:
     if options.json:
         print(output.as_json(found), flush=True)
     else:
-        show(output.as_text(found))
+        show_lines(output.as_text(found))
     return found.status

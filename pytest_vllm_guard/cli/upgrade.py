@@ -13,9 +13,11 @@ from pathlib import Path
 from pytest_vllm_guard.cli import arguments
 from pytest_vllm_guard.cli.parser import Parser
 from pytest_vllm_guard.core.errors import SetupError
+from pytest_vllm_guard.core.text import show_lines
 from pytest_vllm_guard.hardware.targets import choose_gpu
-from pytest_vllm_guard.report import terminal
 from pytest_vllm_guard.report.files import ReportFiles
+from pytest_vllm_guard.report.layout import report_of
+from pytest_vllm_guard.report.printers import terminal
 from pytest_vllm_guard.upgrade import images, stacks
 from pytest_vllm_guard.upgrade.plan import Plan
 from pytest_vllm_guard.upgrade.results_folder import ResultsFolder
@@ -107,7 +109,8 @@ def main(words: list[str]) -> int:
             _run(plan)
             verdict = plan.verdict(arguments.limits_of(options))
             files.write(verdict)
-    terminal.show((*terminal.on_one_screen(verdict), f"Report: {files.html}"))
+    terminal.show_report(report_of(verdict), terminal.ONE_SCREEN)
+    show_lines([f"Report: {files.html}"])
     return verdict.status
 
 

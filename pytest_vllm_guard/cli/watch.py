@@ -10,10 +10,10 @@ import psutil
 from pytest_vllm_guard.cli.parser import Parser
 from pytest_vllm_guard.core.errors import SetupError, Status
 from pytest_vllm_guard.core.numbers import positive_seconds
+from pytest_vllm_guard.core.text import show_lines
 from pytest_vllm_guard.live import addresses
 from pytest_vllm_guard.live.client import PROBE_SECONDS
 from pytest_vllm_guard.live.watch import Watch
-from pytest_vllm_guard.report.terminal import show
 
 
 def main(words: list[str]) -> int:
@@ -48,12 +48,12 @@ def main(words: list[str]) -> int:
     root = _process(options.pid) if options.pid is not None else None
     probe_seconds = min(PROBE_SECONDS, max(options.stall_after, 1))
     server = addresses.client_for(options.url, probe_seconds, options.send_key_unverified)
-    status, text = Watch(server, options.stall_after, lambda line: show([line])).run(
+    status, text = Watch(server, options.stall_after, lambda line: show_lines([line])).run(
         options.seconds
     )
-    show([text])
+    show_lines([text])
     if root and status == Status.FOUND:
-        show(_stacks(root))
+        show_lines(_stacks(root))
     return status
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
+from collections.abc import Iterable
 
 from pytest_vllm_guard.core.secrets import hide_in_text
 
@@ -17,6 +18,11 @@ _UNPRINTABLE = re.compile(
 def fit_to_show(text: str) -> str:
     """Hides secrets, drops colours, and blanks all else that could steer a terminal."""
     return hide_in_text(_UNPRINTABLE.sub(" ", _COLOUR.sub("", text)))
+
+
+def show_lines(lines: Iterable[str]) -> None:
+    """Text from a log or a record must not steer the terminal, or give a secret away."""
+    print(fit_to_show("\n".join(lines)), flush=True)
 
 
 def say(text: str) -> None:

@@ -24,8 +24,9 @@ from pytest_vllm_guard.plugin.redaction import redact
 from pytest_vllm_guard.plugin.rerun import rerun_command
 from pytest_vllm_guard.plugin.tally import Tally, outcome_of
 from pytest_vllm_guard.plugin.verdicts import VERDICT, CaseVerdict
-from pytest_vllm_guard.report import terminal
 from pytest_vllm_guard.report.failures import errors_in
+from pytest_vllm_guard.report.layout import closing
+from pytest_vllm_guard.report.printers import terminal
 from pytest_vllm_guard.report.record import BugStatus, Result, RunRecord, as_json
 from pytest_vllm_guard.report.summary import group_by_cause, summarise
 from pytest_vllm_guard.report.verdict import Verdict, judge_run
@@ -231,8 +232,7 @@ class Recorder:
         finally:
             stats.update(complete)
         if self._verdict and (self._record.gpus or self._verdict.status == Status.NOT_CHECKED):
-            rehearsed = terminal.describe_rehearsals(self._record)
-            summary = [*summarise(self._record), *rehearsed, ""] if self._record.gpus else []
-            section("vllm-guard", (*summary, *terminal.closing(self._verdict)))
+            summary = summarise(self._record) if self._record.gpus else ()
+            section("vllm-guard", terminal.lines([*summary, *closing(self._verdict)]))
         if self._unwritten:
             terminalreporter.write_line(f"ERROR: {self._unwritten}", red=True)

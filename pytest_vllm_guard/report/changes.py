@@ -20,7 +20,7 @@ DEFAULTS = "Defaults of flags"
 METRICS_GONE = "Metrics that are gone"
 
 # Some defaults, such as the name of a buffer in shared memory, are drawn anew at each start.
-_RANDOM = re.compile(r"[0-9a-f]{32}|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_RANDOM = re.compile(r"[0-9a-f]{32}|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?<=_mm_)[\w-]{22}")
 
 
 def changes_between(old: RunRecord, new: RunRecord) -> list[Changes]:

@@ -53,6 +53,7 @@ class _Coverage:
         self._rehearse = Closer(
             _rehearsal_on_hardware(record.arguments),
             "This starts the engine and serves with every kernel. It compares no numbers.",
+            comes_first=True,
         )
         self._sweep = Closer(
             f"vllm-guard run kernel --guard-gpu=real --guard-deployment={_RECORD} "

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from pytest_vllm_guard.report import coverage, deployment_changes
+from pytest_vllm_guard.report.document import Code, Paragraph
 from pytest_vllm_guard.report.green import cases
 from pytest_vllm_guard.report.record import WHOLE_REHEARSAL, Result, RunRecord
 from pytest_vllm_guard.report.remedies import remedy_for
@@ -29,7 +30,6 @@ def decide(
 
     changes = deployment_changes.sort_out(old, new, verdict.changes)
     return Decision(
-        facts=list(_facts(old, new)),
         breaks=[_with_remedies(each, old, new) for each in those("bad")],
         no_break=f"Nothing new, in the {cases(on_both)} that it reaches and both stacks checked.",
         lasting=those("known"),
@@ -45,16 +45,17 @@ def decide(
     )
 
 
-def _facts(old: RunRecord, new: RunRecord) -> Iterator[tuple[str, str]]:
+def facts_of(old: RunRecord, new: RunRecord) -> Iterator[Paragraph]:
     assert new.deployment
-    yield "Deployment", new.deployment.command
+    yield Code(new.deployment.command, "Deployment:")
     if old.deployment and old.deployment.command != new.deployment.command:
-        yield "Before", old.deployment.command
+        yield Code(old.deployment.command, "Before:")
     was, now = _gpus(old), _gpus(new)
-    yield "GPU", now if was in ("", now) else f"{was} for the old stack; {now} for the new one"
+    gpus = now if was in ("", now) else f"{was} for the old stack; {now} for the new one"
+    yield Paragraph(gpus, "GPU:")
     for name, record in (("Old", old), ("New", new)):
         stack = (f"{each} {record.stack[each]}" for each in _LIBRARIES if each in record.stack)
-        yield name, f"{', '.join(stack)}. {_how_it_went(record)}"
+        yield Paragraph(f"{', '.join(stack)}. {_how_it_went(record)}", f"{name}:")
 
 
 def _gpus(record: RunRecord) -> str:
@@ -63,7 +64,7 @@ def _gpus(record: RunRecord) -> str:
         return ""
     count = record.deployment.settings.get("gpus")
     kind = "SIMULATED" if gpu["simulated"] else "real"
-    return f"{count} x " * bool(count) + f"{gpu['name']}, {kind}"
+    return f"{count} x {gpu['name']}, {kind}" if count else f"{gpu['name']}, {kind}"
 
 
 def _how_it_went(record: RunRecord) -> str:

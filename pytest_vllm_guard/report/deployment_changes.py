@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.engine.judgements import Deployment
 from pytest_vllm_guard.engine.manifest import Rehearsal
 from pytest_vllm_guard.report import manifests
@@ -27,7 +28,6 @@ OVERRIDDEN = "Defaults of flags that it sets itself"
 NEW_WARNINGS = "New warnings"
 
 _TRANSFORMERS = ".models.transformers"
-_HAS_ITS_OWN_LIST = "JIT compilation during inference"
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ def _results(rehearsal: Rehearsal | None) -> dict[str, Any]:
     found = manifests.settings_of(rehearsal)
     if name := found.get("implementation"):
         # The module is left out, as a class that has only moved is the same implementation.
-        backend = " (Transformers backend)" * (_TRANSFORMERS in name)
+        backend = " (Transformers backend)" if _TRANSFORMERS in name else ""
         found["implementation"] = name.rpartition(".")[2] + backend
     return found
 
@@ -145,7 +145,8 @@ def _setting(flag: str) -> str:
 
 def _warnings(deployment: Deployment) -> list[str]:
     rehearsed = deployment.rehearsal.warnings if deployment.rehearsal else ()
-    return [text for text in (*deployment.warnings, *rehearsed) if _HAS_ITS_OWN_LIST not in text]
+    late = seams.pattern("report.compiled_while_serving")
+    return [text for text in (*deployment.warnings, *rehearsed) if not late.search(text)]
 
 
 def _new_texts(old: list[str], new: list[str]) -> list[tuple[str, str, str]]:

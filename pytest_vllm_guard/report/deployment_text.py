@@ -4,50 +4,46 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from pytest_vllm_guard.engine.judgements import Deployment, MemoryEstimate
-
-_LEFT = "left for the KV cache"
-_LONGEST = "largest max_model_len that fits"
+from pytest_vllm_guard.engine.judgements import Deployment, LayerKind, MemoryEstimate
+from pytest_vllm_guard.report.document import Aside, Block, Code, Detail, Paragraph, Section, Table
 
 
-def describe_deployment(deployment: Deployment) -> Iterator[str]:
-    yield f"Command: {deployment.command}"
-    if deployment.layers:
-        yield "\nAttention:"
-    for kind in deployment.layers:
-        heads = f", {kind.query_heads}/{kind.kv_heads} heads a rank of size {kind.head_size}"
-        window = f", window {kind.window + 1}" if kind.window else ""
-        yield f"  {kind.name}: {kind.backend}{heads if kind.head_size else ''}{window}"
-    if "dtype" in deployment.settings:
-        yield "\nResolved settings:"
-        yield from (f"  {name:<24}{value}" for name, value in deployment.settings.items())
-    if deployment.memory:
-        yield "\nMemory of the fullest GPU (an ESTIMATE):"
-        yield from (f"  {name:<40}{value:>12}" for name, value in memory_rows(deployment.memory))
+def describe_deployment(deployment: Deployment) -> Iterator[Block]:
+    yield Code(deployment.command, "Command:")
+    yield Section("Attention", [*map(_layer, deployment.layers)])
+    settings = Table([(name, str(value)) for name, value in deployment.settings.items()])
+    detail = Detail.TERMINAL if "dtype" in deployment.settings else Detail.PAGE
+    yield Section("Resolved settings", [settings], detail=detail)
+    if memory := deployment.memory:
+        yield Section("Memory of the fullest GPU (an ESTIMATE)", [Table(memory_rows(memory))])
     for title, outcome in (("Problems", "failed"), ("Not checked", "not_checked")):
-        if chosen := deployment.those(outcome):
-            yield f"\n{title}:"
-            yield from (f"  {each.subject}: {each.text}" for each in chosen)
+        chosen = deployment.those(outcome)
+        yield Section(title, [Paragraph(f"{each.subject}: {each.text}") for each in chosen])
     if deployment.unexercised:
-        yield f"\nParsed, and not exercised: {', '.join(deployment.unexercised)}"
-    # A rehearsal lists its own, which are these and more.
-    if deployment.warnings and not deployment.rehearsal:
-        yield "\nvLLM's warnings:"
-        yield from (f"  {text}" for text in deployment.warnings)
-    yield ""
-    yield from (f"Note: {note}" for note in deployment.notes)
+        yield Paragraph(", ".join(deployment.unexercised), "Parsed, and not exercised:")
+    if not deployment.rehearsal:  # a rehearsal lists its own, which are these and more
+        yield Section("vLLM's warnings", [*map(Paragraph, deployment.warnings)])
+    yield from (Aside(note, "Note:") for note in deployment.notes)
+
+
+def _layer(kind: LayerKind) -> Paragraph:
+    heads = f", {kind.query_heads}/{kind.kv_heads} heads a rank of size {kind.head_size}"
+    window = f", window {kind.window + 1}" if kind.window else ""
+    return Paragraph(f"{kind.backend}{heads if kind.head_size else ''}{window}", f"{kind.name}:")
 
 
 def memory_rows(memory: MemoryEstimate) -> list[tuple[str, str]]:
-    sizes = {
-        "vLLM may use": memory.usable,
-        "weights": memory.weights,
-        "activations and runtime": memory.overhead,
-        _LEFT: memory.kv_available,
-        "KV cache for one request of full length": memory.kv_needed,
-    }
-    rows = {name: f"{size:.1f} GiB" for name, size in sizes.items()}
-    rows[_LONGEST] = str(memory.longest_length)
+    """Only the records of earlier releases guess at an overhead. The others give a bound."""
+    at_most, fits = ("", "fits") if memory.overhead else (", at most", "could fit")
+    left, longest = f"{memory.kv_available:.1f} GiB", str(memory.longest_length)
     if memory.unknowns:
-        rows[_LEFT] = rows[_LONGEST] = "not known"
-    return list(rows.items())
+        left = longest = "not known"
+    uncounted = "not counted; `rehearse` measures them"
+    return [
+        ("vLLM may use", f"{memory.usable:.1f} GiB"),
+        ("weights", f"{memory.weights:.1f} GiB"),
+        ("activations and runtime", f"{memory.overhead:.1f} GiB" if memory.overhead else uncounted),
+        (f"left for the KV cache{at_most}", left),
+        ("KV cache for one request of full length", f"{memory.kv_needed:.1f} GiB"),
+        (f"largest max_model_len that {fits}", longest),
+    ]

@@ -10,7 +10,8 @@ from pathlib import Path
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.core.files import MIB
 from pytest_vllm_guard.core.outputs import HTML, MARKDOWN, RECORD, Output, check_outputs, is_stream
-from pytest_vllm_guard.report import markdown
+from pytest_vllm_guard.report.layout import report_of
+from pytest_vllm_guard.report.printers import markdown
 from pytest_vllm_guard.report.verdict import Verdict
 
 _LONGEST_HEAD = 16 * MIB
@@ -48,12 +49,15 @@ class ReportFiles:
         return bool(self.html or self.markdown)
 
     def write(self, verdict: Verdict) -> None:
+        if not self:
+            return
+        report = report_of(verdict)
         if self.html:
-            from pytest_vllm_guard.report import html
+            from pytest_vllm_guard.report.printers import html
 
-            Output(self.html, HTML).write(html.render(verdict))
+            Output(self.html, HTML).write(html.render(report))
         if self.markdown:
-            Output(self.markdown, MARKDOWN).write(markdown.render(verdict))
+            Output(self.markdown, MARKDOWN).write(markdown.render(report))
 
 
 def refuse_a_baseline(path: Path) -> None:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import bisect
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 from pytest_vllm_guard.core.evidence import KINDS
 from pytest_vllm_guard.datatypes.cases import UNPAGED_APIS, VLLM_BACKENDS
+from pytest_vllm_guard.report.document import Aside, Badge, Block, Figure
+from pytest_vllm_guard.report.green import cases
 from pytest_vllm_guard.report.record import Result, RunRecord
 
 LENGTHS = {
@@ -36,92 +37,72 @@ STATES = {  # a cell shows the first of these that it has
 
 _USUAL_PAGES = (1, 16, 32, 64, 128, 256)
 _PAGES = [*map(str, _USUAL_PAGES), "other", "none"]
-_THROUGH_VLLM = "vLLM's "
 _MOST_MAPS = 48
 _MOST_ROWS = 64
 
 
-@dataclass(frozen=True)
-class Cell:
-    state: str
-    count: int
-    """This counts only the cases that are in `state`."""
-    title: str
+class _Backend(NamedTuple):
+    """Maps are drawn in this order."""
 
-
-@dataclass(frozen=True)
-class HeatMap:
     gpu: str
-    backend: str
-    rows: dict[tuple[int, str], list[Cell | None]]
-    """Each key is a head size and a page size."""
-
-    @property
-    def cells(self) -> list[Cell]:
-        return [cell for row in self.rows.values() for cell in row if cell]
-
-    @property
-    def has_run(self) -> bool:
-        return any(cell.state != "unchecked" for cell in self.cells)
+    is_called_directly: bool
+    name: str
+    remark: str = ""
 
 
-def heat_maps(record: RunRecord, left_out: Collection[str] = ()) -> list[HeatMap]:
-    """A backend of the record's deployment has a map even if no case is of that backend."""
-    maps = _maps(each for each in record.results if each.id not in left_out)
-    return sorted(maps + list(_missing(record, maps)), key=_place)[:_MOST_MAPS]
+_Counts = dict[tuple[int, str], dict[int, Counter[str]]]
+"""This counts the states, by head size and page size, and then by column."""
 
 
-def maps_of_only(record: RunRecord, names: Collection[str]) -> list[HeatMap]:
-    maps = _maps(each for each in record.results if each.id in names)
-    return sorted(maps, key=_place)[:_MOST_MAPS]
-
-
-def _place(chart: HeatMap) -> tuple[str, bool, str]:
-    return chart.gpu, not chart.backend.startswith(_THROUGH_VLLM), chart.backend
-
-
-def _maps(results: Iterable[Result]) -> list[HeatMap]:
+def heat_maps(results: Iterable[Result], label: str, wanted: RunRecord | None) -> list[Figure]:
+    """A backend of the deployment of `wanted` has a map even if no case is of that backend."""
+    counts: dict[_Backend, _Counts] = defaultdict(lambda: defaultdict(lambda: defaultdict(Counter)))
     limits = list(LENGTHS.values())
-    counts: dict[tuple[str, str], dict[tuple[int, str], dict[int, Counter[str]]]]
-    counts = defaultdict(lambda: defaultdict(lambda: defaultdict(Counter)))
     for result in filter(_is_mapped, results):
         case = result.case or {}
         page = str(case["page_size"]) if case.get("page_size") in _USUAL_PAGES else "other"
         row = case["head_size"], "none" if case.get("api") in UNPAGED_APIS else page
         column = bisect.bisect_left(limits, case["longest_kv"])
-        counts[result.gpu or "", _backend(case)][row][column][_state(result)] += 1
+        counts[_backend(result.gpu or "", case)][row][column][_state(result)] += 1
+    if wanted and any(map(_is_mapped, wanted.results)):  # `check` alone sweeps nothing
+        drawn = {each._replace(remark="") for each in counts}
+        for gpu, deployment in wanted.deployments.items():
+            used = {_Backend(gpu, False, f"vLLM's {kind.backend}") for kind in deployment.layers}
+            counts.update({each: {} for each in used - drawn})
     return [
-        HeatMap(
-            gpu,
-            backend,
-            {
-                row: [_cell(rows[row].get(column)) for column in range(len(COLUMNS))]
-                for row in sorted(rows, key=lambda row: (row[0], _PAGES.index(row[1])))[:_MOST_ROWS]
-            },
+        Figure(
+            _rows(counts[each]),
+            f"{label}{each.name}{each.remark}, on {each.gpu}",
+            look="map",
+            header=["head", "page", *COLUMNS],
         )
-        for (gpu, backend), rows in counts.items()
+        for each in sorted(counts)[:_MOST_MAPS]
     ]
 
 
-def _backend(case: Mapping[str, Any]) -> str:
+def _rows(counts: _Counts) -> list[list[str | Badge]]:
+    states = sum((cell for row in counts.values() for cell in row.values()), Counter[str]())
+    if set(states) <= {"unchecked"}:
+        why = f": {cases(states.total())} not checked" if states else ""
+        return [[Badge(f"No case ran on this backend{why}.", "unchecked")]]
+    rows = sorted(counts, key=lambda row: (row[0], _PAGES.index(row[1])))[:_MOST_ROWS]
+    columns = range(len(COLUMNS))
+    return [[*map(str, row), *(_cell(counts[row][each]) for each in columns)] for row in rows]
+
+
+def _cell(counts: Counter[str]) -> Badge | str:
+    if not (present := [state for state in STATES if counts[state]]):
+        return ""
+    hint = "; ".join(f"{counts[state]} {STATES[state][1]}" for state in present)
+    return Badge(f"{STATES[present[0]][0]} {counts[present[0]]}", present[0], hint)
+
+
+def _backend(gpu: str, case: Mapping[str, Any]) -> _Backend:
     name = str(case.get("backend") or "an unnamed backend")
     if case.get("api") != "vllm":
-        return f"FlashInfer's {name}" if "backend" in case else name
-    return (
-        _THROUGH_VLLM + VLLM_BACKENDS.get(name, name) + " without trtllm-gen" * (name == "native")
-    )
-
-
-def _missing(record: RunRecord, maps: list[HeatMap]) -> Iterator[HeatMap]:
-    if not any(map(_is_mapped, record.results)):  # as after `check` alone, which sweeps nothing
-        return
-    for gpu, deployment in record.deployments.items():
-        drawn = {
-            each.backend.removesuffix(" without trtllm-gen") for each in maps if each.gpu == gpu
-        }
-        for name in dict.fromkeys(_THROUGH_VLLM + kind.backend for kind in deployment.layers):
-            if name not in drawn:
-                yield HeatMap(gpu, name, {})
+        return _Backend(gpu, True, f"FlashInfer's {name}" if "backend" in case else name)
+    remark = " without trtllm-gen" if name == "native" else ""
+    return _Backend(gpu, False, f"vLLM's {VLLM_BACKENDS.get(name, name)}", remark)
 
 
 def _state(result: Result) -> str:
@@ -132,21 +113,18 @@ def _state(result: Result) -> str:
     return result.evidence if result.evidence in KINDS else "other"
 
 
-def legend(records: Iterable[RunRecord]) -> dict[str, tuple[str, str]]:
-    """Returns the states that occur in the heat maps of these runs."""
+def legend(records: Iterable[RunRecord]) -> list[Block]:
+    """Explains the states that occur in the heat maps of these runs."""
     mapped = (result for record in records for result in record.results if _is_mapped(result))
     present = set(map(_state, mapped))
-    return {state: look for state, look in STATES.items() if state in present}
+    badges = [Badge(" ".join(look), state) for state, look in STATES.items() if state in present]
+    how = (
+        "The columns are the longest context. A cell has the first of these that it holds, and "
+        "the number of such cases. Point at it for the rest."
+    )
+    return [Figure([badges], look="legend"), Aside(how)]
 
 
 def _is_mapped(result: Result) -> bool:
     case = result.case or {}
     return isinstance(case.get("head_size"), int) and isinstance(case.get("longest_kv"), int)
-
-
-def _cell(counts: Counter[str] | None) -> Cell | None:
-    if not counts:
-        return None
-    present = [state for state in STATES if counts[state]]
-    title = "; ".join(f"{counts[state]} {STATES[state][1]}" for state in present)
-    return Cell(present[0], counts[present[0]], title)

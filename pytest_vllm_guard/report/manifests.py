@@ -1,4 +1,4 @@
-"""Words the manifest of a rehearsal, whether the terminal, Markdown or HTML shows it."""
+"""Words the manifest of a rehearsal."""
 
 from __future__ import annotations
 
@@ -6,14 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pytest_vllm_guard.engine.manifest import KernelUse, Rehearsal
+from pytest_vllm_guard.report.document import Detail, Items, Names, Paragraph, Section, Table
 from pytest_vllm_guard.report.record import RunRecord
 
-GAPS = "Gaps"
-LEFT_OUT = "Not rehearsed"
-ONLY_LISTED = "Kernels that were only listed, as their host code did not run"
-
+_ONLY_LISTED = "Kernels that were only listed, as their host code did not run"
 _PARTS = {"moe": "MoE", "gemm": "GEMM", "all_to_all": "all-to-all", "all_reduce": "all-reduce"}
-_MOST_RANKS = 8
 
 
 @dataclass(frozen=True)
@@ -28,14 +25,12 @@ class Manifest:
     def title(self) -> str:
         return f"Rehearsal{f' in {self.test},' if self.test else ''} {self.place}"
 
-    @property
-    def rows(self) -> list[tuple[str, str]]:
+    def _rows(self) -> list[tuple[str, str]]:
         found = self.rehearsal
         seconds = sum(stage.seconds for stage in found.stages)
         last = found.stages[-1].name if found.stages else "start"
         ending = "finished" if found.finished else f"stopped in {last!r}"
-        ranks = ", ".join(map(str, found.ranks[:_MOST_RANKS]))
-        ranks += ", ..." * (len(found.ranks) > _MOST_RANKS)
+        ranks = ", ".join(map(str, found.ranks))
         weights = "dummy" if found.weights_gib is not None else None
         rows = {
             "stages": f"{len(found.stages)} in {seconds:.0f} s; it {ending}",
@@ -53,22 +48,28 @@ class Manifest:
         }
         return [(name, text) for name, text in rows.items() if text]
 
-    @property
-    def lists(self) -> dict[str, list[str]]:
-        found = self.rehearsal
-        listed = [use.name for use in self._by_evidence().get("listed", ())]
-        lists = {
-            GAPS: found.gaps,
-            LEFT_OUT: found.left_out,
-            ONLY_LISTED: listed,
-            "Compiled while serving": found.compiled_while_serving,
-            "vLLM's warnings": found.warnings,
-        }
-        return {title: each for title, each in lists.items() if each}
-
-    @property
-    def kernels(self) -> list[KernelUse]:
-        return [use for uses in self._by_evidence().values() for use in uses]
+    def section(self, label: str = "", detail: Detail = Detail.TERMINAL) -> Section:
+        found, by_evidence = self.rehearsal, self._by_evidence()
+        listed = [use.name for use in by_evidence.get("listed", ())]
+        substitutes = [Paragraph(each.why, name=each.seam) for each in found.substitutes]
+        stages = [(stage.name, f"{stage.seconds:.1f} s") for stage in found.stages]
+        kernels = [
+            (use.name, f"{use.launches:,} launches", use.evidence, use.origin)
+            for uses in by_evidence.values()
+            for use in uses
+        ]
+        blocks = [
+            Table(self._rows()),
+            Items([*map(Paragraph, found.gaps)], "Gaps"),
+            Items([*map(Paragraph, found.left_out)], "Not rehearsed"),
+            Items(substitutes, "Code under test that we replaced", Detail.COMMENT),
+            Names(listed, _ONLY_LISTED, Detail.COMMENT),
+            Names(found.compiled_while_serving, "Compiled while serving", Detail.COMMENT),
+            Items([*map(Paragraph, found.warnings)], "vLLM's warnings", Detail.COMMENT),
+            Table(stages, "Stages", detail=Detail.PAGE),
+            Table(kernels, "Kernels", detail=Detail.COMMENT),
+        ]
+        return Section(label + self.title, blocks, detail=Detail.PAGE if self.test else detail)
 
     def _by_evidence(self) -> dict[str, list[KernelUse]]:
         groups: dict[str, list[KernelUse]] = {"listed": [], "audited": [], "executed": []}

@@ -7,8 +7,10 @@ from collections.abc import Iterable, Iterator
 
 from pytest_vllm_guard.core.evidence import KINDS
 from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM
+from pytest_vllm_guard.report.document import Block, Code, Link, Paragraph, Section
 from pytest_vllm_guard.report.failures import what_happened
 from pytest_vllm_guard.report.green import cases
+from pytest_vllm_guard.report.manifests import manifests_of
 from pytest_vllm_guard.report.record import Result, RunRecord
 from pytest_vllm_guard.report.verdict import describe_gpus, describe_stack
 
@@ -22,34 +24,35 @@ def group_by_cause(results: Iterable[Result]) -> list[list[Result]]:
     return [sorted(group, key=lambda result: result.size) for group in groups.values()]
 
 
-def summarise(record: RunRecord) -> Iterator[str]:
+def summarise(record: RunRecord) -> Iterator[Block]:
     results = [result for result in record.results if result.gpu]
-    yield f"Stack: {describe_stack(record)}"
-    yield from (f"GPU: {gpu}" for gpu in describe_gpus(record))
-    yield from _counts(results, record.tier)
+    yield Paragraph(describe_stack(record), "Stack:")
+    yield from (Paragraph(gpu, "GPU:") for gpu in describe_gpus(record))
+    yield from map(Paragraph, _counts(results, record.tier))
 
     groups = group_by_cause(results)
     for bug_id, bug in record.known_bugs.items():
         if bug.status == "present":
-            yield f"\nKnown bug {bug_id}: {bug.advice}"
-            yield from (f"  {line}" for line in (bug.title, *bug.links))
-            yield from _groups([g for g in groups if g[0].known_bug == bug_id])
+            its_own = [_group(g) for g in groups if g[0].known_bug == bug_id]
+            blocks = [Paragraph(bug.title), *map(Link, bug.links), *its_own]
+            yield Section(f"Known bug {bug_id}", blocks, bug.advice or "")
     for title, ours in (("Failures", False), ("Harness errors, which are our own", True)):
         chosen = [g for g in groups if not g[0].known_bug and g[0].is_harness_error == ours]
-        if chosen:
-            yield f"\n{title}:"
-            yield from _groups(chosen)
+        yield Section(title, [*map(_group, chosen)])
     if fixed := [name for name, bug in record.known_bugs.items() if bug.status == "fixed"]:
-        yield f"\nKnown bugs that are fixed here: {', '.join(fixed)}"
-    if injected := [text for r in results if (text := r.properties.get("guard_injected"))]:
-        yield "\nFaults that we injected, which have the symptom and not the upstream cause:"
-        yield from (f"  {text}" for text in injected)
-    if files := {name for r in results for name in r.properties.get("guard_compiled_from", ())}:
-        yield "\nThe kernels of these files were checked as their source has them, not the wheel:"
-        yield from (f"  {name}" for name in sorted(files))
-    if reasons := Counter(r.reason for r in results if r.outcome == "not_checked"):
-        yield "\nNot checked:"
-        yield from (f"  {cases(count)}: {reason}" for reason, count in reasons.most_common())
+        yield Paragraph(", ".join(fixed), "Known bugs that are fixed here:")
+    injected = [text for r in results if (text := r.properties.get("guard_injected"))]
+    files = {name for r in results for name in r.properties.get("guard_compiled_from", ())}
+    reasons = Counter(r.reason for r in results if r.outcome == "not_checked").most_common()
+    lists = {
+        "Faults that we injected, which have the symptom and not the upstream cause": injected,
+        "The kernels of these files were checked as their source has them, not the wheel": sorted(
+            files
+        ),
+        "Not checked": [f"{cases(count)}: {reason}" for reason, count in reasons],
+    }
+    yield from (Section(title, [*map(Paragraph, texts)]) for title, texts in lists.items())
+    yield from (each.section() for each in manifests_of(record))
 
 
 def _counts(results: list[Result], tier: str) -> Iterator[str]:
@@ -64,7 +67,6 @@ def _counts(results: list[Result], tier: str) -> Iterator[str]:
     yield from (kind.caveat for name, kind in KINDS.items() if name in on_gpus and kind.caveat)
 
 
-def _groups(groups: list[list[Result]]) -> Iterator[str]:
-    for group in groups:
-        yield f"  {cases(len(group))}: {what_happened(group[0])}"
-        yield f"    {'smallest' if len(group) > 1 else 'rerun'}: {group[0].rerun}"
+def _group(group: list[Result]) -> Paragraph:
+    rerun = Code(str(group[0].rerun), "smallest:" if len(group) > 1 else "rerun:")
+    return Paragraph(what_happened(group[0]), f"{cases(len(group))}:", [rerun])

@@ -10,20 +10,13 @@ from dataclasses import dataclass, field
 from pytest_vllm_guard.core.errors import Status
 from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM
 from pytest_vllm_guard.report import green
+from pytest_vllm_guard.report.document import Figure
 from pytest_vllm_guard.report.failures import cause_of, what_happened
 from pytest_vllm_guard.report.green import cases
 from pytest_vllm_guard.report.measured import speed
-from pytest_vllm_guard.report.plots import Plot
 from pytest_vllm_guard.report.record import Result, RunRecord
 
 PRESENT, ABSENT = "present", "absent"
-BREAKS = "What breaks this deployment"
-CHANGES = "What changes for it"
-COVERAGE = "What was checked on the new stack"
-CLOSERS = "To check more, run these beside the new stack on the real GPUs"
-UNREACHED = "What it does not reach"
-COMMANDS = ("Deployment", "Before")
-"""These facts of a decision are command lines."""
 
 _TRACKED = re.compile(r"(vllm|flashinfer)_(\d+)")
 
@@ -83,14 +76,14 @@ class Closer:
 
     command: str
     effect: str
+    comes_first: bool = False
+    """The other commands read the record that this one writes."""
 
 
 @dataclass
 class Decision:
     """Holds a comparison in the order in which it decides on one deployment's upgrade."""
 
-    facts: list[tuple[str, str]]
-    """These name the deployment, its GPUs and the two stacks."""
     breaks: list[Section]
     no_break: str
     """This sentence stands in for `breaks` if that is empty."""
@@ -107,9 +100,8 @@ class Decision:
 
     @property
     def closers(self) -> list[Closer]:
-        """The rehearsal comes first, as the other commands read its record."""
         found = dict.fromkeys(part.closer for part in self.parts if part.closer)
-        return sorted(found, key=lambda closer: " rehearse " not in closer.command)
+        return sorted(found, key=lambda closer: not closer.comes_first)
 
     def number_of(self, closer: Closer | None) -> str:
         return f"[{self.closers.index(closer) + 1}]" if closer else ""
@@ -128,7 +120,7 @@ class Verdict:
     """Each says why too little was checked for a green verdict."""
     decision: Decision | None = None
     """A comparison has this if the new run rehearsed a deployment, or tried to."""
-    plots: list[Plot] = field(default_factory=list)
+    plots: list[Figure] = field(default_factory=list)
 
 
 def bug_name(bug_id: str) -> str:
@@ -145,9 +137,8 @@ def section(title: str, tone: str, results: Iterable[Result], record: RunRecord)
         group.sort(key=lambda result: result.size)
         bug_id = group[0].known_bug
         if bug_id and (bug := record.known_bugs.get(bug_id)):
-            links = [link for link in bug.links if re.fullmatch(r"https://[\w./#?=%-]+", link)]
             advice = None if tone == "good" else bug.advice
-            causes.append(Cause(bug.title, group, bug_name(bug_id), advice, links))
+            causes.append(Cause(bug.title, group, bug_name(bug_id), advice, bug.links))
         else:
             causes.append(Cause(what_happened(group[0]), group))
     causes.sort(key=lambda cause: (not cause.results[0].of_deployment, -len(cause.results)))
@@ -168,23 +159,11 @@ def describe_gpus(record: RunRecord) -> list[str]:
     ]
 
 
-def describe_evidence(record: RunRecord) -> str:
-    return count_evidence(record.results)
-
-
 def count_evidence(results: Iterable[Result]) -> str:
     counts = Counter(
         result.evidence or "checked" if result.is_checked else "not checked" for result in results
     )
     return ", ".join(f"{count:,} {name}" for name, count in counts.most_common()) or "no results"
-
-
-def describe_unreached(decision: Decision) -> str:
-    """Counts what is folded away."""
-    of_cases = ", ".join(f"{each.title.lower()}: {each.count:,}" for each in decision.unreached)
-    lists = [f"{each.title.lower()}: {len(each.rows):,}" for each in decision.other_changes]
-    text = f"{cases(len(decision.unreached_ids))}" + f" ({of_cases})" * bool(of_cases)
-    return "; ".join([text, *lists]) + "."
 
 
 def judge_run(record: RunRecord) -> Verdict:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pytest_vllm_guard.core.errors import HARNESS_EXIT_STATUS, SetupError
 from pytest_vllm_guard.core.installed import require_installed
-from pytest_vllm_guard.core.text import fit_to_show, say
+from pytest_vllm_guard.core.text import fit_to_show, say, show_lines
 from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked, StartFailed
 from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.engine.drivers.server import Server, free_port
@@ -23,7 +23,6 @@ from pytest_vllm_guard.fence.folder import Fence
 from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM, GpuTarget
 from pytest_vllm_guard.hardware.machine import inspect_machine
 from pytest_vllm_guard.hardware.variables import common_variables, real_variables, toolkit_for
-from pytest_vllm_guard.report.terminal import show
 
 _KEY = "vllm-guard"
 _PROGRAM = "pytest_vllm_guard.engine.safety.server"
@@ -63,7 +62,7 @@ def serving(command: ServeCommand, seconds: float) -> Iterator[tuple[Server, lis
         finally:
             server.stop()
             with contextlib.redirect_stdout(sys.stderr):
-                show(["The server's log:", server.log()])
+                show_lines(["The server's log:", server.log()])
 
 
 def _gpu_for(command: ServeCommand) -> GpuTarget | None:

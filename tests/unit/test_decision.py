@@ -1,5 +1,7 @@
 """The comparison of two runs that rehearsed a deployment: what decides it, and how it is shown."""
 
+import contextlib
+import io
 import re
 from dataclasses import replace
 
@@ -10,11 +12,13 @@ from pytest_vllm_guard.core.suites import PACKAGE
 from pytest_vllm_guard.engine.judgements import Judgement, LayerKind
 from pytest_vllm_guard.engine.manifest import KernelUse, Stage
 from pytest_vllm_guard.hardware.profiles import PROFILES
-from pytest_vllm_guard.report import coverage, heat_maps, html, markdown, terminal
-from pytest_vllm_guard.report import verdict as words
+from pytest_vllm_guard.report import coverage, layout
 from pytest_vllm_guard.report.comparison import compare
+from pytest_vllm_guard.report.heat_maps import heat_maps
+from pytest_vllm_guard.report.layout import report_of
 from pytest_vllm_guard.report.lost_checks import LACKS
 from pytest_vllm_guard.report.measured import results as measured
+from pytest_vllm_guard.report.printers import html, markdown, terminal
 from pytest_vllm_guard.report.record import Result
 from pytest_vllm_guard.report.rehearsal_records import record_of_rehearsal
 from tests.unit.test_rehearse import OUT_OF_MEMORY, checked, stopped, whole
@@ -54,7 +58,9 @@ def run(*results, rehearsal=None, release="0.17.1", words=("--gpu=b200", "serve.
 
 
 def screen(verdict):
-    return " ".join("\n".join(terminal.on_one_screen(verdict)).split())
+    with contextlib.redirect_stdout(io.StringIO()) as shown:
+        terminal.show_report(report_of(verdict), terminal.ONE_SCREEN)
+    return " ".join(shown.getvalue().split())
 
 
 def levels(verdict):
@@ -277,12 +283,13 @@ def test_a_backend_with_no_case_run_is_drawn_as_such():
     layers = [*checked().layers, LayerKind("MLA", "FLASHMLA")]
     on_fa2 = attention(name="b", api="paged_prefill", backend="fa2")
     record = run(attention("not_checked"), on_fa2, layers=layers)
-    assert [(each.backend, each.has_run) for each in heat_maps.heat_maps(record)] == [
-        ("vLLM's FLASHINFER", False),
-        ("vLLM's FLASHMLA", False),
-        ("FlashInfer's fa2", True),
+    maps = heat_maps(record.results, "", record)
+    assert [(each.title, len(each.rows[0]) > 1) for each in maps] == [
+        ("vLLM's FLASHINFER, on b200", False),
+        ("vLLM's FLASHMLA, on b200", False),
+        ("FlashInfer's fa2, on b200", True),
     ]
-    shown, _, folded = html.render(compare(record, record)).partition(words.UNREACHED)
+    shown, _, folded = html.render(report_of(compare(record, record))).partition(layout.UNREACHED)
     assert shown.count("No case ran on this backend") == 4
     assert ("fa2, on b200" in shown, "fa2, on b200" in folded) == (False, True)
 
@@ -294,10 +301,14 @@ def test_all_three_reports_have_one_order_and_the_same_counts():
         return run(*reached, *others, attention("not_checked", "c"))
 
     verdict = compare(side("passed"), side("failed"))
-    order = ["vllm serve m", words.BREAKS, "Regressed: 3 cases", words.CHANGES, words.COVERAGE]
-    order += [verdict.decision.evidence, "Not checked on either: 1 case", words.UNREACHED]
+    order = ["vllm serve m", layout.BREAKS, "Regressed: 3 cases", layout.CHANGES, layout.COVERAGE]
+    order += [verdict.decision.evidence, "Not checked on either: 1 case", layout.UNREACHED]
     order += ["1,200 cases (regressed: 1,200)"]
-    for text in (screen(verdict), markdown.render(verdict), Page(html.render(verdict)).text):
+    for text in (
+        screen(verdict),
+        markdown.render(report_of(verdict)),
+        Page(html.render(report_of(verdict))).text,
+    ):
         assert re.search(".*".join(map(re.escape, order)), text, re.DOTALL)
         assert "3 cases that this deployment reaches regressed." in text
 
@@ -316,12 +327,12 @@ def test_a_huge_and_hostile_decision_stays_text_and_fits_a_comment(capsys):
         backends={"moe": [hostile(0)], "attention": list(map(hostile, range(30)))},
     )
     verdict = compare(run(), run(*failures, rehearsal=rehearsal, command=hostile(1)))
-    comment = markdown.render(verdict)
+    comment = markdown.render(report_of(verdict))
     assert len(comment) < 65536
-    assert comment.endswith("</details>\n")
+    assert comment.endswith(f"{layout.UNREACHED}\n\n0 cases.\n\n")
     assert all(
         "`" in line.partition("<script>")[0] for line in comment.split("\n") if "<script>" in line
     )
-    assert not {tag for tag, _ in Page(html.render(verdict)).tags} & {"script", "img"}
-    terminal.show(terminal.in_full(verdict))
+    assert not {tag for tag, _ in Page(html.render(report_of(verdict))).tags} & {"script", "img"}
+    terminal.show_report(report_of(verdict))
     assert "\x1b" not in capsys.readouterr().out

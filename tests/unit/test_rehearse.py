@@ -65,8 +65,8 @@ def rehearse(cli, monkeypatch, tmp_path):
 
     def run(rehearsal, deployment=None, *words, name="new.json", release="0.10.2"):
         monkeypatch.setattr(records, "versions", lambda: {"vllm": release})
-        monkeypatch.setattr(command.resolving, "resolve", lambda *_: deployment or checked())
-        monkeypatch.setattr(command.supervising, "rehearse", lambda *_: rehearsal)
+        monkeypatch.setattr(command.resolver, "resolve", lambda *_: deployment or checked())
+        monkeypatch.setattr(command.supervisor, "rehearse", lambda *_: rehearsal)
         options = ["--gpu=b200", "--guard-gpu=sim", f"--json={name}", *words]
         done = cli("rehearse", *options, "--", "vllm", "serve", "m")
         done.record = RunRecord.read(tmp_path / name)
@@ -122,7 +122,7 @@ def test_a_pass_is_labelled_and_replaces_the_estimate(rehearse):
     run = rehearse(whole())
     assert "Rehearsal on a SIMULATED NVIDIA B200:" in run.output
     assert "1 listed (2 launches), 1 audited (9 launches)" in run.output
-    assert "did not run:\n  fused_moe\n" in run.output
+    assert "did not run (1): fused_moe\n" in run.output
     assert "ESTIMATE" not in run.output
     assert "SIMULATED" in run.output.splitlines()[-1]
     evidence = {result.id: result.evidence for result in run.record.results}
@@ -193,7 +193,7 @@ def test_what_changed_between_two_manifests_is_listed(rehearse, cli):
     run = cli("compare", "old.json", "new.json")
     changes = run.output.partition("What changes for it:")[2].partition("\n\n")[0]
     assert [" ".join(line.split()) for line in changes.strip().splitlines()] == [
-        "How it runs:",
+        "How it runs (4):",
         "attention backend FLASHINFER -> FLASH_ATTN",
         "weights 2.00 GiB -> 2.50 GiB",
         "tokens of KV cache 99 -> 50",

@@ -16,6 +16,7 @@ from pytest_vllm_guard.live.measurement import (
     Measurement,
     Probe,
 )
+from pytest_vllm_guard.report.document import Figure
 from pytest_vllm_guard.report.measured import results
 from pytest_vllm_guard.report.measured.distances import (
     MOST_NOISE,
@@ -25,7 +26,7 @@ from pytest_vllm_guard.report.measured.distances import (
     differences,
     noise,
 )
-from pytest_vllm_guard.report.plots import Bar, Plot
+from pytest_vllm_guard.report.plots import Bar, plot
 from pytest_vllm_guard.report.record import Result
 
 FLOOR = 0.1
@@ -86,14 +87,14 @@ class Answers:
         for condition in _COMPARED:
             yield from self._results_under(condition)
 
-    def plots(self) -> Iterator[Plot]:
+    def plots(self) -> Iterator[Figure]:
         for condition in _COMPARED:
             rows = {
                 name: [Bar("limit", each.limit), Bar("apart", each.nats)]
                 for (under, name), each in self._partings.items()
                 if each and under == condition
             }
-            yield from [Plot(f"Answers {condition}: old against new", "nats", rows)] * bool(rows)
+            yield plot(f"Answers {condition}: old against new", "nats", rows)
 
     def _results_under(self, condition: str) -> Iterator[Result]:
         """The shortest prompt that parts names the finding of all, so they are listed together."""
@@ -111,7 +112,8 @@ class Answers:
                 f"{parting.limit:.2f} is allowed"
             )
             alone = self._partings.get((ALONE, probe.name))
-            what = what or own + " (alone they agree)" * bool(alone and alone.position is None)
+            remark = " (alone they agree)" if alone and alone.position is None else ""
+            what = what or own + remark
             yield results.failed(name, what, own, probe.length)
 
     def _parting(self, old: Probe, new: Probe, condition: str) -> _Parting | None:

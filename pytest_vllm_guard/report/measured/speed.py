@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from pytest_vllm_guard.live.measurement import ROUNDS, ROUNDS_IN_TURNS, Level, Measurement
+from pytest_vllm_guard.report import document
 from pytest_vllm_guard.report.measured import results
-from pytest_vllm_guard.report.plots import Bar, Plot
+from pytest_vllm_guard.report.plots import Bar, plot
 from pytest_vllm_guard.report.record import Result
 
 SLOWER_PERCENT = 10.0
@@ -78,7 +79,7 @@ def _standard_error(values: Sequence[float]) -> float:
     return math.sqrt(fmean((each - mean) ** 2 for each in values) / (count - 1))
 
 
-def plots_of(measurements: dict[str, Measurement]) -> Iterator[Plot]:
+def plots_of(measurements: dict[str, Measurement]) -> Iterator[document.Figure]:
     figures = {name: figures_of(each) for name, each in measurements.items()}
     for kind, (unit, more_is_better) in _KINDS.items():
         rows: dict[str, list[Bar]] = {}
@@ -86,7 +87,7 @@ def plots_of(measurements: dict[str, Measurement]) -> Iterator[Plot]:
             for level in (level for its_kind, level in found if its_kind == kind):
                 rows.setdefault(level, []).append(found[kind, level].bar(name.lower()))
         title = f"{kind.capitalize()} ({'more' if more_is_better else 'less'} is better)"
-        yield from [Plot(title, unit, rows)] * bool(rows)
+        yield plot(title, unit, rows)
 
 
 def took_turns(old: Measurement, new: Measurement) -> bool:

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pytest_vllm_guard.live.measure.shapes import NULL
 from pytest_vllm_guard.live.measurement import Measurement
 from pytest_vllm_guard.report.changes import differences
+from pytest_vllm_guard.report.document import Figure
 from pytest_vllm_guard.report.measured import answers, results, soundness, speed, texts
-from pytest_vllm_guard.report.plots import Plot
 from pytest_vllm_guard.report.record import Result
 from pytest_vllm_guard.report.verdict import Changes
 
@@ -33,7 +33,7 @@ class Judged:
     gaps: list[str] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)
     changes: list[Changes] = field(default_factory=list)
-    plots: list[Plot] = field(default_factory=list)
+    plots: list[Figure] = field(default_factory=list)
 
 
 def judge(old: Measurement | None, new: Measurement | None, limits: Limits) -> Judged:

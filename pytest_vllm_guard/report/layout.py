@@ -1,0 +1,215 @@
+"""Lays a verdict out as a document: in lists of cases, or as the decision on an upgrade."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from pytest_vllm_guard.core.errors import Status
+from pytest_vllm_guard.report import coverage
+from pytest_vllm_guard.report import document as doc
+from pytest_vllm_guard.report.changes import SETTINGS, VERSIONS
+from pytest_vllm_guard.report.decision import facts_of
+from pytest_vllm_guard.report.deployment_text import describe_deployment
+from pytest_vllm_guard.report.document import Block, Code, Detail, Paragraph
+from pytest_vllm_guard.report.failures import what_happened
+from pytest_vllm_guard.report.green import cases
+from pytest_vllm_guard.report.heat_maps import heat_maps, legend
+from pytest_vllm_guard.report.manifests import manifests_of
+from pytest_vllm_guard.report.measured import speed, verdicts
+from pytest_vllm_guard.report.record import REHEARSAL_PREFIX, Result, RunRecord
+from pytest_vllm_guard.report.verdict import (
+    Cause,
+    Changes,
+    Decision,
+    Section,
+    Verdict,
+    bug_name,
+    count_evidence,
+    describe_gpus,
+    describe_stack,
+)
+
+BREAKS = "What breaks this deployment"
+CHANGES = "What changes for it"
+COVERAGE = "What was checked on the new stack"
+UNREACHED = "What it does not reach"
+
+_TONES = {Status.NOTHING_FOUND: "good", Status.FOUND: "bad", Status.NOT_CHECKED: "unchecked"}
+_LOOKS = {coverage.NUMBERS: "emulated", coverage.RAN: "host-only", coverage.HOST_SIDE: "host-only"}
+_LOOKS |= dict.fromkeys((coverage.PARTLY, coverage.UNCHECKED), "unchecked")
+
+
+def report_of(verdict: Verdict) -> doc.Report:
+    if decision := verdict.decision:
+        facts, blocks = facts_of(*verdict.runs.values()), _decision(verdict, decision)
+    else:
+        facts, blocks = _facts(verdict), _lists(verdict)
+    tone, doubts = _TONES[verdict.status], closing(verdict)[:-1]
+    return doc.Report(verdict.headline, tone, [*facts], doubts, [*blocks], bool(decision))
+
+
+def closing(verdict: Verdict) -> list[Paragraph]:
+    return [
+        *(Paragraph(caveat, "Note:") for caveat in verdict.caveats),
+        *(Paragraph(gap, "Gap:") for gap in verdict.gaps),
+        Paragraph(verdict.headline, "Verdict:"),
+    ]
+
+
+def rehearsal_of(record: RunRecord) -> Iterator[Block]:
+    """Yields the manifest, and how the rehearsal failed or why there was none."""
+    manifests = [each.section() for each in manifests_of(record)]
+    yield from manifests
+    for result in (each for each in record.results if each.id.startswith(REHEARSAL_PREFIX)):
+        if result.finding:
+            yield Paragraph(what_happened(result), "Failed", _trace(result, Detail.TERMINAL))
+            if bug := record.known_bugs.get(name := result.known_bug or ""):
+                about = [Paragraph(bug.title), *map(doc.Link, bug.links)]
+                yield Paragraph(bug.advice or "", f"Known bug {bug_name(name)}:", about)
+        elif not manifests:
+            yield Paragraph(str(result.reason))
+
+
+def _facts(verdict: Verdict) -> Iterator[Paragraph]:
+    for name, record in verdict.runs.items():
+        body = [doc.Aside(gpu, "GPU:") for gpu in describe_gpus(record)]
+        body.append(doc.Aside(count_evidence(record.results), "Evidence:"))
+        yield Paragraph(describe_stack(record), f"{name}:", body)
+
+
+def _lists(verdict: Verdict) -> Iterator[Block]:
+    yield from (_causes(each) for each in verdict.sections if each.tone == "bad")
+    measured: list[Block] = [doc.Section("", verdict.plots, is_side_by_side=True)]
+    if len(verdict.runs) == 1 and (measurement := verdict.runs["Run"].measurement):
+        figures = speed.figures_of(measurement).items()
+        measured.append(doc.Table([(", ".join(k), str(v)) for k, v in figures], verdicts.SPEED))
+    yield doc.Section("What was measured", measured)
+    yield _maps("Attention cases, by backend", verdict, set())
+    yield from (_causes(each) for each in verdict.sections if each.tone != "bad")
+    changes = [_changes(each, is_vital=each.title == SETTINGS) for each in verdict.changes]
+    for each in changes:
+        if each.title == VERSIONS:  # one screen has them in its first lines
+            each.detail = Detail.TERMINAL
+    yield doc.Section("Changes", changes)
+    yield from _runs_in_full(verdict)
+
+
+def _decision(verdict: Verdict, decision: Decision) -> Iterator[Block]:
+    breaks: list[Block] = [*map(_causes, decision.breaks)] or [Paragraph(decision.no_break)]
+    yield doc.Section(BREAKS, [*breaks, *map(_causes, decision.lasting)])
+    changes = [
+        *map(Paragraph, decision.change_notes),
+        *(_changes(each, is_vital=not each.is_list) for each in decision.changes),
+        doc.Section("", verdict.plots, is_side_by_side=True),
+        *map(_causes, decision.fixed),
+    ]
+    yield doc.Section(CHANGES, changes)
+    yield doc.Section(COVERAGE, [*_coverage(verdict, decision)])
+    folded = [
+        *map(_causes, decision.unreached),
+        *map(_changes, decision.other_changes),
+        _maps("Attention cases, by backend", verdict, decision.unreached_ids, only_those=True),
+    ]
+    rest = doc.Section("Those cases and changes", folded, is_folded=True, detail=Detail.COMMENT)
+    yield doc.Section(UNREACHED, [Paragraph(_count_unreached(decision)), rest])
+    runs = [*_runs_in_full(verdict)]
+    yield doc.Section("The two rehearsals in full", runs, is_folded=True, detail=Detail.PAGE)
+
+
+def _coverage(verdict: Verdict, decision: Decision) -> Iterator[Block]:
+    number = decision.number_of
+    rows = [
+        (each.name, doc.Badge(each.level, _LOOKS[each.level]), number(each.closer), each.basis)
+        for each in decision.parts
+    ]
+    yield doc.Table(rows)
+    yield Paragraph(decision.evidence)
+    closers = [
+        Code(each.command, number(each), [doc.Aside(each.effect, detail=Detail.TERMINAL)])
+        for each in decision.closers
+    ]
+    yield doc.Section("To check more, run these beside the new stack on the real GPUs", closers)
+    yield _maps("The attention cases that it reaches, by backend", verdict, decision.unreached_ids)
+    yield from map(_causes, decision.unchecked)
+
+
+def _count_unreached(decision: Decision) -> str:
+    of_cases = ", ".join(f"{each.title.lower()}: {each.count:,}" for each in decision.unreached)
+    lists = [f"{each.title.lower()}: {len(each.rows):,}" for each in decision.other_changes]
+    count = cases(len(decision.unreached_ids))
+    return "; ".join([f"{count} ({of_cases})" if of_cases else count, *lists]) + "."
+
+
+def _causes(section: Section) -> Block:
+    """An operator must act on a cause that has a remedy, so even one screen has it whole."""
+    items = [
+        Paragraph(e.text, f"{cases(len(e.results))}:", [*_about(e, section.tone)], e.bug or "")
+        for e in section.causes
+    ]
+    whole_from = Detail.SCREEN if section.causes[0].remedy else Detail.TERMINAL
+    listing = doc.Items(items, "", whole_from)
+    return doc.Section(section.title, [listing], cases(section.count), section.tone)
+
+
+def _about(cause: Cause, tone: str) -> Iterator[Block]:
+    first, detail = cause.results[0], Detail.TERMINAL if tone == "bad" else Detail.PAGE
+    if cause.remedy:
+        yield Paragraph(cause.remedy, "Remedy:")
+    elif cause.advice:
+        yield doc.Aside(cause.advice)
+    yield from map(doc.Link, cause.links)
+    if cause.bug:
+        yield Paragraph(what_happened(first), detail=detail)
+    yield Code(first.rerun or first.id, "rerun:" if first.rerun else "test:", detail=detail)
+    yield from _trace(first, Detail.PAGE)
+    tests = [doc.Aside(_with_evidence(each)) for each in cause.results]
+    yield doc.Items(tests, "", Detail.RECORD, detail=Detail.PAGE)
+
+
+def _trace(result: Result, detail: Detail) -> list[Block]:
+    # A traceback has its innermost frame last, and a stack has it first.
+    is_stack = result.finding is not None and result.finding.kind in ("crash", "hang")
+    trace = doc.Trace(result.detail or "", is_innermost_first=is_stack, detail=detail)
+    return [trace] if result.detail else []
+
+
+def _with_evidence(result: Result) -> str:
+    checks = f": {', '.join(result.checks)}" if result.checks else ""
+    return f"{result.id} ({result.evidence}{checks})" if result.evidence else result.id
+
+
+def _changes(changes: Changes, is_vital: bool = False) -> doc.Listing:
+    whole_from = Detail.SCREEN if is_vital else Detail.TERMINAL
+    if not changes.is_list:
+        rows = [(name, old, doc.ARROW, new) for name, old, new in changes.rows]
+        return doc.Table(rows, changes.title, whole_from)
+    names = [name for name, *_ in changes.rows]
+    if changes.are_sentences:
+        return doc.Items([*map(Paragraph, names)], changes.title, whole_from)
+    return doc.Names(names, changes.title, whole_from)
+
+
+def _maps(title: str, verdict: Verdict, apart: set[str], only_those: bool = False) -> Block:
+    """Draws the cases that are not `apart`, or only those. Each run has a column."""
+    columns: list[Block] = []
+    for name, record in verdict.runs.items():
+        results = (each for each in record.results if (each.id in apart) == only_those)
+        label = f"{name}: " if len(verdict.runs) > 1 else ""
+        maps = heat_maps(results, label, None if only_those else record)
+        columns += [doc.Section("", maps)] if label and maps else maps
+    blocks = [*legend(verdict.runs.values()), doc.Section("", columns, is_side_by_side=True)]
+    return doc.Section(title, blocks if columns else [], detail=Detail.PAGE)
+
+
+def _runs_in_full(verdict: Verdict) -> Iterator[Block]:
+    """A terminal has the manifest of a single run, and a comment that of the newer of two."""
+    manifests, deployments = [], []
+    details = {"Run": Detail.TERMINAL, "Old": Detail.PAGE, "New": Detail.COMMENT}
+    for name, record in verdict.runs.items():
+        label = f"{name}: " if len(verdict.runs) > 1 else ""
+        manifests += [each.section(label, details[name]) for each in manifests_of(record)]
+        for gpu, each in record.deployments.items():
+            blocks = [*describe_deployment(each)]
+            deployments.append(doc.Section(f"{label}The deployment on {gpu}", blocks))
+    yield doc.Section("", manifests, is_side_by_side=True)
+    yield doc.Section("", deployments, is_side_by_side=True, detail=Detail.PAGE)

@@ -1,0 +1,1 @@
+"""Prints a document. Only this package escapes its text or shortens it."""
