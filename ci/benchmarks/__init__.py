@@ -1,1 +1,1 @@
-"""The benchmarks of docs/benchmarks.md."""
+"""The benchmarks of docs/trials.md."""

@@ -1,4 +1,4 @@
-"""Counts the verdicts on speed under simulated drift, for the table in docs/measure.md.
+"""Counts the verdicts on speed under simulated drift, for the table in docs/trials.md.
 
 $(ci/stack unit) -m ci.maintain.drift
 """

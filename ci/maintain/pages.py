@@ -1,43 +1,140 @@
-"""Writes the generated parts of the manual. Run it to update the tables of known bugs."""
+"""Writes the generated parts of the manual: the options, the known bugs and the trials."""
 
 from __future__ import annotations
 
+import argparse
+import contextlib
+import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
 
 from ci.maintain.suite_runs import CHECKOUT, suite_of
+from pytest_vllm_guard import cli
+from pytest_vllm_guard.cli.parser import Parser
+from pytest_vllm_guard.core.toml import read_toml
+from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.known_bugs import KnownBug, catalogue
+from pytest_vllm_guard.plugin.options import add_options
 
-BUGS = CHECKOUT / "docs" / "known-bugs.md"
+DOCS = CHECKOUT / "docs"
+TRIALS = Path(__file__).with_name("trials.toml")
 _NAMES = {"vllm": "vLLM", "flashinfer-python": "FlashInfer"}
+_TRIALS_OPENING = """\
+# Trials and benchmarks
+
+This page is generated from `ci/maintain/trials.toml`. None of these trials used a GPU; see
+[what has run on hardware](hardware.md#what-has-run-on-hardware). Run the scripts that it names as
+`$(ci/stack vllm) -m ci.maintain.SCRIPT`.
+"""
 
 
 def table(heading: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
-    lines = [f"| {' | '.join(map(str, row))} |\n" for row in (heading, *rows)]
-    return "".join([lines[0], re.sub(r"[^|\n]+", "---", lines[0]), *lines[1:]])
+    cells = [[str(cell).replace("|", r"\|") for cell in row] for row in (heading, *rows)]
+    lines = [f"| {' | '.join(row)} |\n" for row in cells]
+    return "".join([lines[0], "|---" * len(cells[0]) + "|\n", *lines[1:]])
 
 
-def with_part(page: str, name: str, text: str) -> str:
-    start, end = f"<!-- {name} -->\n", "<!-- end -->\n"
-    before, _, rest = page.partition(start)
-    return before + start + text + rest[rest.index(end) :]
+def _with_parts(name: str, **parts: str) -> str:
+    page = (DOCS / name).read_text()
+    for part, text in parts.items():
+        before, start, rest = page.partition(f"<!-- {part} -->\n")
+        page = before + start + text + rest[rest.index("<!-- end -->\n") :]
+    return page
 
 
-def _row(bug: KnownBug) -> list[str]:
+def _row_of_a_bug(bug: KnownBug) -> list[str]:
     name = f"[`{bug.id}`]({bug.links[0]})" if bug.links else f"`{bug.id}`"
     fix = (bug.fixed_in or "None") + (f", by {bug.unproven}" if bug.unproven else "")
     return [name, bug.trigger, bug.effect, f"{_NAMES[bug.package]} {bug.seen_in}", fix]
 
 
-def page_of_bugs() -> str:
-    page = BUGS.read_text()
-    for suite in ("kernel_tests", "engine_tests"):
-        rows = (_row(bug) for bug in catalogue().values() if suite_of(bug).startswith(suite))
-        page = with_part(
-            page, suite, table(("Id", "Trigger", "Symptom", "Seen in", "First fixed"), rows)
-        )
-    return page
+def _table_of_bugs(suite: str) -> str:
+    rows = (_row_of_a_bug(bug) for bug in catalogue().values() if suite_of(bug).startswith(suite))
+    return table(("Id", "Trigger", "Symptom", "Seen in", "First fixed"), rows)
+
+
+def _options_of(parser: argparse.ArgumentParser) -> Iterator[tuple[str, str]]:
+    for action in parser._actions:
+        if action.option_strings and action.dest != "help":
+            value = (
+                action.metavar or "|".join(map(str, action.choices or ())) or action.dest.upper()
+            )
+            name = ", ".join(action.option_strings) + ("" if action.nargs == 0 else f" {value}")
+            meaning = (action.help or "") % vars(action)
+            meaning = meaning.replace(", ".join(PROFILES), "[the classes](hardware.md#gpu-classes)")
+            yield f"`{name}`", meaning
+
+
+def _table_of_plugin_options() -> str:
+    parser = argparse.ArgumentParser()
+    group = SimpleNamespace(addoption=parser.add_argument)
+    recorder: Any = SimpleNamespace(getgroup=lambda _: group)
+    add_options(recorder)
+    return table(("Option", "Meaning"), _options_of(parser))
+
+
+def _parser_of(*words: str) -> argparse.ArgumentParser:
+    """A command builds its parser as it starts, so this catches the one that answers --help."""
+    with (
+        mock.patch.object(Parser, "print_help", autospec=True) as print_help,
+        contextlib.suppress(SystemExit),
+    ):
+        cli.main([*words, "--help"])
+    parser: Parser = print_help.call_args.args[0]
+    return parser
+
+
+def _table_of_command_options() -> str:
+    takers: dict[tuple[str, str], list[str]] = {}
+    for command in (name for name in cli.COMMANDS if name != "run"):  # `run` takes pytest's
+        for option in _options_of(_parser_of(command)):
+            takers.setdefault(option, []).append(command)
+    shared_first = sorted(takers.items(), key=lambda each: -len(each[1]))
+    rows = ((name, ", ".join(commands), meaning) for (name, meaning), commands in shared_first)
+    return table(("Option", "Commands", "Meaning"), rows)
+
+
+def _page_of_trials() -> str:
+    blocks = [_TRIALS_OPENING]
+    for trial in read_toml(TRIALS).values():
+        blocks += [f"## {trial['title']}\n", f"{trial['method']}\n"]
+        if "rows" in trial:
+            width = len(trial["columns"])  # further cells are for the script that wrote the row
+            blocks.append(table(trial["columns"], (row[:width] for row in trial["rows"])))
+        if "remark" in trial:
+            blocks.append(f"{trial['remark']}\n")
+    return "\n".join(blocks)
+
+
+def generated() -> dict[Path, str]:
+    bugs = {suite: _table_of_bugs(suite) for suite in ("kernel_tests", "engine_tests")}
+    options = {"plugin": _table_of_plugin_options(), "commands": _table_of_command_options()}
+    return {
+        DOCS / "known-bugs.md": _with_parts("known-bugs.md", **bugs),
+        DOCS / "options.md": _with_parts("options.md", **options),
+        DOCS / "trials.md": _page_of_trials(),
+    }
+
+
+def write_pages() -> None:
+    for path, text in generated().items():
+        path.write_text(text)
+
+
+def rows_of(trial: str) -> list[list[str]]:
+    rows: list[list[str]] = read_toml(TRIALS)[trial]["rows"]
+    return rows
+
+
+def store_rows(trial: str, rows: Iterable[list[str]]) -> None:
+    lines = "".join(f"  {json.dumps(row, ensure_ascii=False)},\n" for row in rows)
+    old_rows = re.compile(rf"(?ms)(^\[{trial}\]$.*?^rows = \[\n).*?^\]$")
+    TRIALS.write_text(old_rows.sub(lambda found: f"{found[1]}{lines}]", TRIALS.read_text(), 1))
 
 
 if __name__ == "__main__":
-    BUGS.write_text(page_of_bugs())
+    write_pages()

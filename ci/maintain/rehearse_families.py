@@ -12,9 +12,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ci.maintain.pages import table, with_part
+from ci.maintain import pages
 from ci.maintain.suite_runs import borrowed, options_with_results, python_of
-from ci.maintain.support_window import PAGE, finished_record, unexplained
+from ci.maintain.support_window import finished_record, unexplained
 from engine_tests.families import FAMILIES
 from pytest_vllm_guard.core.errors import Status
 from pytest_vllm_guard.report.record import RunRecord
@@ -51,17 +51,15 @@ def reason_of(record: RunRecord) -> str:
     return ""
 
 
-def table_of(folder: Path) -> str:
-    rows, reasons = [], []
+def row_of(release: str, folder: Path) -> list[str]:
+    others = []
     for family in FAMILIES:
-        row = [f"`{family}`"]
-        for release in RELEASES:
-            record = finished_record(path_of(release, family, folder))
-            row.append(str(record.exit_status) if record else "not run")
-            if record and (reason := reason_of(record)):
-                reasons.append(f"- `{family}` on {release}: {reason}\n")
-        rows.append(row)
-    return "\n".join(filter(None, [table(("Family", *RELEASES), rows), "".join(reasons)]))
+        record = finished_record(path_of(release, family, folder))
+        if record is None:
+            others.append(f"`{family}` has not run")
+        elif record.exit_status != Status.NOTHING_FOUND:
+            others.append(f"`{family}` gives {record.exit_status}: {reason_of(record)}")
+    return [release, f"{len(FAMILIES) - len(others)} of {len(FAMILIES)}", "; ".join(others)]
 
 
 def main(options: argparse.Namespace) -> bool:
@@ -77,15 +75,17 @@ def main(options: argparse.Namespace) -> bool:
                 )
                 print(*cell, record.exit_status, reason_of(record), file=sys.stderr)
                 is_clean &= not unexplained(record)
-    print(text := table_of(options.out), end="")
+    rows = [row_of(release, options.out) for release in RELEASES]
+    print(*("  ".join(row) for row in rows), sep="\n")
     if options.publish:
-        PAGE.write_text(with_part(PAGE.read_text(), "families", text))
+        pages.store_rows("families", rows)
+        pages.write_pages()
     return is_clean
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="?", default="", help="only those with these, as 0.26.0-mtp")
-    parser.add_argument("--publish", action="store_true", help=f"write the table to {PAGE.name}")
+    parser.add_argument("--publish", action="store_true", help="write the table to docs/trials.md")
     with options_with_results(parser) as given:
         sys.exit(not main(given))

@@ -6,49 +6,44 @@ Exits with 1 if any failure is not a known bug.
 from __future__ import annotations
 
 import argparse
+import hashlib
 import sys
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 
-from ci.maintain.pages import table, with_part
-from ci.maintain.suite_runs import CHECKOUT, borrowed, options_with_results, run_suite
+from packaging.version import Version
+
+from ci.maintain import pages
+from ci.maintain.suite_runs import borrowed, options_with_results, run_suite
+from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.hardware.profiles import CLASSES
 from pytest_vllm_guard.report.record import RunRecord
 
-PAGE = CHECKOUT / "docs" / "support.md"
-RELEASES = ("0.10.2", "0.17.1", "0.20.2", "0.23.0", "0.26.0", "0.31.0", "0.35.0")
+RELEASES = {
+    "0.10.2": "0.3.1",
+    "0.17.1": "0.6.4",
+    "0.20.2": "0.6.8.post1",
+    "0.23.0": "0.6.12",
+    "0.26.0": "0.6.14",
+    "0.31.0": "0.7.0.post1",
+    "0.35.0": "0.7.6.post1",
+    "0.36.0": "0.7.6.post1",
+}
+"""These are the supported releases of vLLM, oldest first, each with its FlashInfer."""
 NO_ENGINE_SUITE = ("0.10.2",)
-NEWEST = "vllm"
 Run = tuple[str, str, str]
 """A run is a stack, a suite and a GPU class."""
 
-PARTS: dict[str, list[Run]] = {
-    "releases": [
-        (stack, suite, "b200")
-        for stack in (*(f"vllm-{each}" for each in RELEASES), NEWEST)
+RUNS: list[Run] = [
+    *(
+        (f"vllm-{release}", suite, "b200")
+        for release in RELEASES
         for suite in ("kernel", "engine")
-        if suite == "kernel" or stack.removeprefix("vllm-") not in NO_ENGINE_SUITE
-    ],
-    "classes": [(NEWEST, "kernel", name) for name in CLASSES],
-}
-HEADING = (
-    "vLLM",
-    "FlashInfer",
-    "Suite",
-    "Passed",
-    "Of those, with numbers",
-    "Not checked",
-    "Known bugs (cases)",
-    "Other failures",
-)
-
-
-def path_of(run: Run, folder: Path) -> Path:
-    return folder / f"{'-'.join(run)}.json"
-
-
-def finished(run: Run, folder: Path) -> RunRecord | None:
-    return finished_record(path_of(run, folder))
+        if suite == "kernel" or release not in NO_ENGINE_SUITE
+    ),
+    *((f"vllm-{[*RELEASES][-1]}", "kernel", name) for name in CLASSES if name != "b200"),
+]
 
 
 def finished_record(path: Path) -> RunRecord | None:
@@ -61,47 +56,76 @@ def unexplained(record: RunRecord) -> list[str]:
     return [f"{each.id}: {each.finding}" for each in failures if not each.known_bug]
 
 
-def row(run: Run, record: RunRecord) -> list[object]:
+def row_of(record: RunRecord) -> list[str]:
+    """The last cell is not shown. It identifies the tests that ran."""
     passed = Counter(each.evidence for each in record.results if each.outcome == "passed")
     bugs = [each.known_bug for each in record.results if each.known_bug]
+    ids = sorted(each.id for each in record.results)
+    is_of_kernels = any(each.startswith("kernel_tests/") for each in ids)
     return [
-        *map(record.stack.get, ("vllm", "flashinfer-python")),
-        f"kernel, {run[2]}" if run[1] == "kernel" else "engine",
+        record.stack["vllm"],
+        record.stack["flashinfer-python"],
+        f"kernel, {', '.join(record.gpus)}" if is_of_kernels else "engine",
         f"{passed.total():,}",
-        f"{passed.total() - passed['host-only']:,}",
-        sum(each.outcome == "not_checked" for each in record.results),
+        f"{passed.total() - passed['host-only'] - passed['rehearsed']:,}",
+        f"{sum(each.outcome == 'not_checked' for each in record.results):,}",
         f"{len(set(bugs))} ({len(bugs)})",
-        len(unexplained(record)),
+        str(len(unexplained(record))),
+        hashlib.sha256("\n".join(ids).encode()).hexdigest()[:12],
     ]
 
 
-def publish(folder: Path) -> None:
-    page = PAGE.read_text()
-    for name, runs in PARTS.items():
-        rows = []
-        for run in runs:
-            if (record := finished(run, folder)) is None:
-                sys.exit(f"{'-'.join(run)} has not finished, so {PAGE.name} is left as it was")
-            rows.append(row(run, record))
-        page = with_part(page, name, table(HEADING, rows))
-    PAGE.write_text(page)
+def is_a_whole_quick_tier(record: RunRecord) -> bool:
+    suites = {each.id.partition("/")[0] for each in record.results}
+    return (
+        record.complete
+        and record.tier == "quick"
+        and suites in ({"kernel_tests"}, {"engine_tests"})
+        and not (record.keywords or record.deployments)
+        and not any(".py" in argument for argument in record.arguments)
+        and all(each.ran_on != "gpu" for each in record.results)
+    )
+
+
+def with_row(rows: list[list[str]], new: list[str]) -> list[list[str]]:
+    """Rows of other tests cannot be compared, so a suite that has changed loses its old rows."""
+    release, _, run, *_, tests = new
+    if any(row[2] == run and row[-1] != tests for row in rows):
+        rows = [row for row in rows if not row[2].startswith(run.partition(",")[0])]
+    kept = [row for row in rows if (row[0], row[2]) != (release, run)]
+    return sorted([*kept, new], key=lambda row: (Version(row[0]), row[2]))
+
+
+def publish(paths: Iterable[Path]) -> None:
+    rows = pages.rows_of("releases")
+    for path in paths:
+        if not is_a_whole_quick_tier(record := RunRecord.read(path)):
+            raise SetupError(f"{path} is not the whole quick tier of one suite, run with no GPU")
+        rows = with_row(rows, row_of(record))
+    pages.store_rows("releases", rows)
+    pages.write_pages()
+    print(*("  ".join(row[:-1]) for row in rows), sep="\n")
 
 
 def main(options: argparse.Namespace) -> bool:
-    runs = [run for runs in PARTS.values() for run in runs if options.words in "-".join(run)]
+    if options.add:
+        publish(options.add)
+        return not any(unexplained(RunRecord.read(path)) for path in options.add)
+    runs = {run: options.out / f"{'-'.join(run)}.json" for run in RUNS}
+    runs = {run: path for run, path in runs.items() if options.words in path.stem}
     if not runs:
         sys.exit(f"no run has {options.words!r}; they are named as vllm-0.26.0-engine-b200")
     is_clean = True
     for stack in dict.fromkeys(run[0] for run in runs):
         with borrowed(stack):
-            for run in dict.fromkeys(run for run in runs if run[0] == stack):
-                record = finished(run, options.out) or run_suite(
-                    stack, path_of(run, options.out), f"{run[1]}_tests", "-m", run[2]
+            for (_, suite, gpu), path in (each for each in runs.items() if each[0][0] == stack):
+                record = finished_record(path) or run_suite(
+                    stack, path, f"{suite}_tests", "-m", gpu
                 )
-                print(*row(run, record), *unexplained(record), sep="  ", flush=True)
+                print(*row_of(record)[:-1], *unexplained(record), sep="  ", flush=True)
                 is_clean &= record.complete and not unexplained(record)
     if options.publish:
-        publish(options.out)
+        publish(runs.values())
     return is_clean
 
 
@@ -110,6 +134,12 @@ if __name__ == "__main__":
     parser.add_argument(
         "words", nargs="?", default="", help="only runs with these, as 0.26.0-engine"
     )
-    parser.add_argument("--publish", action="store_true", help=f"write them to {PAGE.name}")
+    parser.add_argument("--publish", action="store_true", help="write them to docs/trials.md")
+    parser.add_argument(
+        "--add", nargs="+", type=Path, metavar="RECORD", help="run nothing, and publish these"
+    )
     with options_with_results(parser) as given:
-        sys.exit(not main(given))
+        try:
+            sys.exit(not main(given))
+        except SetupError as error:
+            sys.exit(str(error))

@@ -14,7 +14,7 @@ from pytest_vllm_guard.core.errors import SetupError, Status
 from pytest_vllm_guard.core.secrets import remember_secrets
 from pytest_vllm_guard.core.text import fit_to_show
 
-_COMMANDS = {
+COMMANDS = {
     "run": "run the shipped suites, from any folder",
     "check": "will this `vllm serve` start on the installed vLLM, and with what?",
     "rehearse": "start this `vllm serve`'s real engine without its weights, and send it requests",
@@ -33,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     parser = Parser(prog="vllm-guard")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, summary in _COMMANDS.items():
+    for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)
     # What follows the command is its own: argparse would take some of pytest's options.
     name = parser.parse_args(words[:1]).command

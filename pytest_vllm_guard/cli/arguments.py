@@ -61,7 +61,7 @@ def add_limits(parser: argparse.ArgumentParser) -> None:
         type=numbers.above_zero,
         default=Limits.floor,
         metavar="NATS",
-        help="measured answers that differ by less are always the same (default: %(default)g)",
+        help="ignore smaller differences between measured answers (default: %(default)g)",
     )
 
 
@@ -82,10 +82,10 @@ def add_gpu_class(parser: argparse.ArgumentParser) -> None:
 def add_deployment_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", nargs="?", metavar="FILE", help=_FILE)
-    add("--server", metavar="NUMBER|NAME", help="which one to take, if the file starts several")
+    add("--server", metavar="NUMBER|NAME", help="which server to take, if there are several")
     add_gpu_class(parser)
     add("--guard-gpu", **GPU_OPTION)
-    add("--config", metavar="YAML", help="vLLM's own, in place of a command line")
+    add("--config", metavar="YAML", help="read vLLM's own YAML in place of a command line")
     add(
         "--model",
         type=Path,

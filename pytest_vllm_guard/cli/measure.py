@@ -83,14 +83,14 @@ def _parser(starts: bool) -> argparse.ArgumentParser:
         parser.set_defaults(old_json=None, allow_busy=False, assume_idle=True)
     else:
         _add_options_of_addresses(parser)
-    add("--json", type=Path, required=True, metavar="PATH", help="write the record to this file")
+    add("--json", type=Path, required=True, metavar="PATH", help="write the run record")
     add("--start", action="store_true", help="start this deployment on loopback, with its weights")
-    add("--prompts", type=Path, metavar="JSONL", help="also measure these; no record holds them")
+    add("--prompts", type=Path, metavar="JSONL", help="also measure the prompts in this file")
     for name, lowest, default, meaning in (
-        ("--longest", SHORTEST, 32768, "of the longest prompt, with its continuation"),
-        ("--scored-tokens", 1, MOST_SCORED, "of prompts whose log-probabilities are asked at once"),
-        ("--input-tokens", 1, 512, "of a timed prompt"),
-        ("--output-tokens", 2, 128, "of a timed reply"),
+        ("--longest", SHORTEST, 32768, "the length of the longest prompt, with its reply"),
+        ("--scored-tokens", 1, MOST_SCORED, "how many prompt log-probabilities to ask for at once"),
+        ("--input-tokens", 1, 512, "the length of a timed prompt"),
+        ("--output-tokens", 2, 128, "the length of a timed reply"),
     ):
         add(
             name,
@@ -99,11 +99,12 @@ def _parser(starts: bool) -> argparse.ArgumentParser:
             metavar="TOKENS",
             help=f"{meaning} (default: {default})",
         )
-    add("--concurrency", type=_levels, default=[1, 4, 16], metavar="N,N", help="default: 1,4,16")
+    purpose = "the numbers of simultaneous requests to time (default: 1,4,16)"
+    add("--concurrency", type=_levels, default=[1, 4, 16], metavar="N,N", help=purpose)
     add("--only", choices=STAGES, action="append", help="run only this stage; may be repeated")
     for name, default, meaning in (
-        ("--max-seconds", 1800, "for all requests"),
-        ("--stall-after", 300, "for one request"),
+        ("--max-seconds", 1800, "the time limit of all requests together"),
+        ("--stall-after", 300, "the time limit of one request"),
     ):
         purpose = f"{meaning} (default: {default})"
         add(name, type=numbers.positive_seconds, default=default, metavar="SECONDS", help=purpose)

@@ -16,7 +16,7 @@ from pytest_vllm_guard.report.verdict import judge_run
 
 def main(words: list[str]) -> int:
     parser = check.parser_for("rehearse", __doc__)
-    parser.add_argument("--seed", type=int, default=0, help="of the workload (default: 0)")
+    parser.add_argument("--seed", type=int, default=0, help="seed the workload (default: 0)")
     parser.add_argument(
         "--timeout",
         type=numbers.limit_seconds,

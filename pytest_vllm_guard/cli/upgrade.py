@@ -46,7 +46,7 @@ def _parser() -> argparse.ArgumentParser:
         "options",
     )
     arguments.add_limits(parser)
-    add("--out", type=Path, metavar="FOLDER", help="default: vllm-guard-OLD-to-NEW")
+    add("--out", type=Path, metavar="FOLDER", help="for results (default: vllm-guard-OLD-to-NEW)")
     add("--restart", action="store_true", help="discard the results of an interrupted run")
     arguments.add_report_options(parser)
     return parser

@@ -29,19 +29,19 @@ def main(words: list[str]) -> int:
         type=positive_seconds,
         default=60.0,
         metavar="SECONDS",
-        help="with work to do and no progress (default: 60)",
+        help="how long a busy engine may make no progress (default: 60)",
     )
     add(
         "--for",
         dest="seconds",
         type=positive_seconds,
         metavar="SECONDS",
-        help="default: until a stall",
+        help="how long to watch (default: until a stall)",
     )
     add(
         "--pid",
         type=int,
-        help="the server's, on this machine: a stall prints its processes' stacks",
+        help="on a stall, print the stacks of this process and its descendants",
     )
     addresses.add_key_option(parser)
     options = parser.parse_args(words)

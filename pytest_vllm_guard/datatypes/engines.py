@@ -23,7 +23,7 @@ Speculation = Literal[None, "ngram", "accepted", "rejected", "mixed", "eagle", "
 
 @dataclass(frozen=True)
 class EngineSetup:
-    """docs/engine-suite.md describes the fields."""
+    """docs/writing-tests.md describes the fields."""
 
     driver: Driver = "stepped"
     scheduling: Literal["async", "sync"] = "async"

@@ -21,7 +21,7 @@ def add_options(parser: pytest.Parser) -> None:
     add(
         "--guard-mode",
         choices=MODES,
-        help="a process for each test (default), or one kept until something goes wrong",
+        help="give each test a new process (default), or keep one until a test fails",
     )
     add("--guard-gpu", **GPU_OPTION)
     add(
@@ -89,10 +89,10 @@ def add_options(parser: pytest.Parser) -> None:
         "--guard-examples",
         type=numbers.count,
         metavar="COUNT",
-        help="generated scenarios for each engine (default: 12, or 300 in the full tier), and "
-        "generated geometries (100, or 3000)",
+        help="how many scenarios to generate for each engine (default: 12, or 300 in the full "
+        "tier), and how many attention shapes (100, or 3000)",
     )
-    add("--guard-seed", type=int, default=0, metavar="SEED", help="of what is generated")
+    add("--guard-seed", type=int, default=0, metavar="SEED", help="seed what is generated")
     add(
         "--guard-serve",
         type=_command_line,

@@ -18,7 +18,7 @@ from tests.support import image as likeness
 from tests.support.damage import DAMAGES
 from tests.support.helpers import MODELS, NEWEST, Run
 
-SECTION = (CHECKOUT / "docs/ci.md").read_text().partition("## In vLLM's image")[2]
+SECTION = (CHECKOUT / "docs/suites.md").read_text().partition("## In vLLM's image")[2]
 WITH_GPUS, WITHOUT_GPUS, INSTALL, CHECK, UPGRADE = (
     line
     for block in re.findall(r"```sh\n(.*?)```", SECTION, re.DOTALL)

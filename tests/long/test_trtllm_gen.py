@@ -12,7 +12,8 @@ from collections import Counter
 import pytest
 import uv
 
-from ci.maintain.suite_runs import CHECKOUT, python_of
+from ci.maintain.suite_runs import python_of
+from ci.maintain.support_window import RELEASES
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.simulator.environment import stand_in_variables
 from tests.support import launcher_calls
@@ -21,7 +22,7 @@ from tests.support.repository import Repository, installed, on_the_path
 
 WITH_CUBINS = "flashinfer-0.6.11"
 FLASHINFERS_TRIES = 4
-SUPPORTED = re.findall(r"^\| [\d.]+ \| (\S+) \|", (CHECKOUT / "docs/support.md").read_text(), re.M)
+SUPPORTED = [*RELEASES.values()]
 ASKS_TWICE = """
     import pytest
     from flashinfer.jit.attention import gen_trtllm_gen_fmha_module

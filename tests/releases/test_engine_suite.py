@@ -115,9 +115,9 @@ def test_others_fixtures_of_the_same_names_are_left_alone(run_pytest, write):
 
 
 def test_the_manuals_examples_run(run_pytest, write):
-    page = (CHECKOUT / "docs/engine-suite.md").read_text()
-    write(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], "test_engine.py")
     page = (CHECKOUT / "docs/writing-tests.md").read_text()
-    write(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], "test_kernel.py")
+    kernel, _, engine = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    write(engine, "test_engine.py")
+    write(kernel, "test_kernel.py")
     run = run_pytest("--guard-gpu=sim", python=python_of(NEWEST))
     assert list(run.outcomes.values()) == ["passed"] * 5

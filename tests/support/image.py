@@ -1,6 +1,13 @@
 """Builds a likeness of vllm/vllm-openai, after docker/Dockerfile in vLLM's source distribution.
 
-docs/ci.md says how the two differ.
+It has Python 3.14 with no virtual environment, CUDA 13.2's compiler, uv, no git, the image's
+variables and a /dev/shm of its own. It differs from the image in these ways:
+
+- It uses this machine's distribution and C++ compiler, and Docker's limits do not apply.
+- Its Python comes from conda-forge, its toolkit from NVIDIA's wheels, and its torch is built for
+  CUDA 13.0.
+- flashinfer-jit-cache and flashinfer-cubin have the real layout and no kernels, so no case of
+  trtllm-gen runs.
 """
 
 import os

@@ -33,7 +33,7 @@ _STEPS_IN_FLIGHT = 2
 
 
 class Scenario:
-    """docs/engine-suite.md describes the methods."""
+    """docs/writing-tests.md describes the methods."""
 
     def __init__(self, setup: EngineSetup, driver: Driver) -> None:
         self.setup = setup

@@ -1,6 +1,6 @@
 """Charges the simulated GPU for memory that a real one spends outside torch's allocator.
 
-docs/rehearsal.md says which real start-ups these figures were fitted to.
+docs/trials.md says which real start-ups these figures were fitted to.
 """
 
 from __future__ import annotations
