@@ -12,6 +12,8 @@ from pytest_vllm_guard.deployment.held_files import hold_as
 
 _PATH = re.compile(r"""^/.*|(?<=[="])/[^"]*""")
 
+UNKNOWN_VALUE = "{} was left out, as its value is not known."
+
 
 @dataclass(frozen=True)
 class Allotment:

@@ -12,7 +12,7 @@ from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.deployment.formats import detection
 from pytest_vllm_guard.deployment.held_files import remove_old_copies
 from pytest_vllm_guard.deployment.launchers import FORMS
-from pytest_vllm_guard.deployment.server_choice import choose
+from pytest_vllm_guard.deployment.server_choice import NoServerChosen, choose
 from pytest_vllm_guard.deployment.shell import slurm
 from pytest_vllm_guard.deployment.shell.reader import Reader
 
@@ -49,7 +49,7 @@ def read_containers(
     try:
         return _read(start, path, f"{name} starts no vLLM server", server, _ATTEMPTS[1:])
     except SetupError as error:
-        if "several servers" not in str(error) and "kubectl get pod" not in str(error):
+        if not isinstance(error, NoServerChosen) and detection.GIVE_THE_POD not in str(error):
             detection.refuse_template(text, name)
         raise
 

@@ -13,6 +13,10 @@ _MOST_LISTED = 20
 _HOW = "choose one with --server NUMBER, or in pytest with --guard-server"
 
 
+class NoServerChosen(SetupError):
+    """The input has servers, and the user must say which is meant."""
+
+
 def choose(servers: list[Server], wanted: str | None) -> ServeCommand:
     """Servers are one if their arguments, image, variables of vLLM and allotments are the same."""
     alike: dict[object, list[Server]] = {}
@@ -31,12 +35,12 @@ def choose(servers: list[Server], wanted: str | None) -> ServeCommand:
             command.assumptions.append(note)
         return command
     places = " and ".join(group[0].place for group in groups[:2])
-    problem = f"there are several servers, at {places}{' and more' * (len(groups) > 2)}"
+    problem = f"there are several servers, at {places}{' and more' if len(groups) > 2 else ''}"
     if wanted is not None:
         problem = f"{wanted[:80]!r} is not the number or the name of exactly one server"
     lines = [_line(number, group[0]) for number, group in enumerate(groups[:_MOST_LISTED], 1)]
     lines += [f"  and {len(groups) - _MOST_LISTED} more"] if len(groups) > _MOST_LISTED else []
-    raise SetupError("\n".join([f"{problem}; {_HOW}:", *lines]))
+    raise NoServerChosen("\n".join([f"{problem}; {_HOW}:", *lines]))
 
 
 def _identity(server: Server) -> object:

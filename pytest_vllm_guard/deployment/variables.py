@@ -11,7 +11,7 @@ from pathlib import Path
 from pytest_vllm_guard.core.cache import cache_root
 from pytest_vllm_guard.core.secrets import is_secret
 from pytest_vllm_guard.deployment import hub_cache
-from pytest_vllm_guard.deployment.description import ServeCommand
+from pytest_vllm_guard.deployment.description import UNKNOWN_VALUE, ServeCommand
 
 OTHER_HUB_VARIABLE = "GUARD_OTHER_HUB"
 """This is set if the deployment's tokens are meant for a hub that we do not ask."""
@@ -130,7 +130,7 @@ def _notes_on_the_rest(command: ServeCommand) -> list[str]:
     groups = {
         "Set, but not passed to the server, which therefore lacks them": command.left_behind,
         "Left out, as their values are not known": [
-            name for name in command.unknown_variables if f"{name} was left out" not in named
+            name for name in command.unknown_variables if UNKNOWN_VALUE.format(name) not in named
         ],
         "Not applied here, as they may name the server's files or run its code": sorted(
             kept_back - {*command.own_variables, *_ALLOCATOR, "CUDA_VISIBLE_DEVICES"}

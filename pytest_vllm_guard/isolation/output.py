@@ -14,6 +14,7 @@ from typing import Any
 
 import pytest
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.isolation.processes import libc
 from pytest_vllm_guard.isolation.pytest_internals import DescriptorCapture
 
@@ -99,9 +100,7 @@ class Redirection:
             os.ftruncate(self._log, 0)
 
     def _copy_records_of(self, handler: Any) -> None:
-        keep_in_memory = handler.emit
-
-        def emit(record: logging.LogRecord) -> None:
+        def emit(keep_in_memory: Any, record: logging.LogRecord) -> None:
             start = handler.stream.tell()
             keep_in_memory(record)
             handler.stream.seek(start)
@@ -109,7 +108,7 @@ class Redirection:
             with contextlib.suppress(OSError):
                 os.write(self._log, handler.stream.read().encode(errors="replace"))
 
-        handler.emit = emit
+        seams.around("isolation.log_records", emit, on=handler)
 
 
 def stop_buffering() -> None:

@@ -12,6 +12,8 @@ from _pytest import junitxml
 from _pytest._code import code
 from _pytest.skipping import evaluate_xfail_marks
 
+from pytest_vllm_guard import seams
+
 
 def fixture_module(node: pytest.Item, name: str) -> str | None:
     """Names the module that defines this test's fixture `name`, if the test uses one."""
@@ -45,12 +47,12 @@ def base_temp(config: pytest.Config) -> Path | None:
 def share_base_temp(config: pytest.Config, folder: str) -> None:
     """Sets the folder directly, because the --basetemp option would empty it first."""
     if factory := getattr(config, "_tmp_path_factory", None):
-        factory._basetemp = Path(folder)
+        seams.replace("isolation.base_temp", Path(folder), on=factory)
 
 
 def redirect_terminal(config: pytest.Config, file: TextIO) -> None:
     if reporter := config.pluginmanager.get_plugin("terminalreporter"):
-        reporter._tw._file = file
+        seams.replace("isolation.terminal", file, on=reporter._tw)
 
 
 def writes_junit(config: pytest.Config) -> bool:
@@ -72,7 +74,7 @@ def stand_in_for_junit(
 
         def node_reporter(self, report: Any) -> Any:
             reporter = super().node_reporter(report)
-            vars(reporter)["add_attribute"] = on_attribute
+            seams.replace("isolation.junit_attribute", on_attribute, on=reporter)
             return reporter
 
     config.stash[junitxml.xml_key] = Writer(os.devnull, None, family=config.getini("junit_family"))
@@ -103,7 +105,7 @@ class DescriptorCapture:
         return cls(capture) if hasattr(capture, "targetfd_save") else None
 
     def read_with(self, take_text: Callable[[], str]) -> None:
-        self._capture.snap = take_text
+        seams.replace("isolation.capture", take_text, on=self._capture)
 
 
 def unconditional_xfail(item: pytest.Item) -> str | None:

@@ -95,17 +95,12 @@ class Observer:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if TARGET in item.stash and (report.when == "call" or not report.passed):
-            if (
-                hasattr(report, "wasxfail")
-                and call.excinfo
-                and call.excinfo.errisinstance(HarnessError)
-            ):
-                report.outcome = (
-                    "failed"  # the marker expects a fault of vLLM's, and not one of ours
-                )
+            error = call.excinfo.value if call.excinfo else None
+            # The marker expects a fault of vLLM's, and not one of ours.
+            if hasattr(report, "wasxfail") and isinstance(error, HarnessError):
+                report.outcome = "failed"
                 del report.wasxfail
-            error = call.excinfo.value if report.failed and call.excinfo else None
-            finding = None if error is None else _finding(error)
+            finding = _finding(error) if report.failed and error is not None else None
             if finding:
                 FINDING.put(report, finding)
             OBSERVATION.put(report, _observe(item, finding))

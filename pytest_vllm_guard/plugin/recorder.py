@@ -161,7 +161,7 @@ class Recorder:
     def _bug_statuses(self, results: list[Result]) -> dict[str, BugStatus]:
         present = {result.known_bug for result in results}
         return {
-            name: BugStatus("present", bug.title, bug.links, bug.advice(self._record.stack))
+            name: BugStatus.present(bug, self._record.stack)
             if name in present
             else BugStatus("fixed", bug.title, bug.links, None)
             for name, bug in known_bugs.catalogue().items()

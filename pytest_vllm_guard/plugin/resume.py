@@ -71,16 +71,17 @@ def record_to_resume(config: pytest.Config) -> RunRecord | None:
         raise SetupError("--guard-resume needs the record's path; add --guard-json=PATH")
     if is_stream(path):
         raise SetupError(f"--guard-resume cannot read {path} back; {_REMEDY}")
-    return RunRecord.read(path) if RECORD.is_of(path) else None  # any other file has been refused
+    earlier = RunRecord.read(path) if RECORD.is_of(path) else None  # any other file was refused
+    if earlier and earlier.results and earlier.inputs is None:
+        raise SetupError(f"--guard-resume: an earlier release of ours wrote the record; {_REMEDY}")
+    return earlier
 
 
 def refuse_other_options(earlier: RunRecord, config: pytest.Config) -> None:
     if (earlier.stack, earlier.tier) != (versions(), config.getoption("guard_tier")):
         raise SetupError(f"--guard-resume: the record is of another stack or tier; {_REMEDY}")
     now = deciding_options(config, config.invocation_params.args)
-    was = earlier.options
-    if was is None:  # the first release's records have only the arguments
-        was = deciding_options(config, earlier.arguments)
+    was = earlier.options or {}
     for name in sorted({*was, *now}):
         before, after = (repr(each[name]) if name in each else "not given" for each in (was, now))
         if before != after:
@@ -122,11 +123,10 @@ def refuse_other_inputs(earlier: RunRecord, now: dict[str, str], config: pytest.
 
     if not earlier.results:
         return
-    if earlier.inputs is None:
-        raise SetupError(f"--guard-resume: an earlier release of ours wrote the record; {_REMEDY}")
-    for name in filter(lambda each: each.startswith(_TESTS), earlier.inputs):
+    was = earlier.inputs or {}
+    for name in filter(lambda each: each.startswith(_TESTS), was):
         now = now | inputs_of_test(config, name.removeprefix(_TESTS))
-    if changed := fingerprints.changes(earlier.inputs, now):
+    if changed := fingerprints.changes(was, now):
         raise SetupError(f"--guard-resume: {changed[0]} has changed since that run; {_REMEDY}")
 
 

@@ -15,6 +15,7 @@ from pytest_vllm_guard.report.failures import fails_as_before, is_broken
 from pytest_vllm_guard.report.green import cases
 from pytest_vllm_guard.report.measured import verdicts
 from pytest_vllm_guard.report.measured.results import passed
+from pytest_vllm_guard.report.migration import in_common_terms
 from pytest_vllm_guard.report.reach import Reach
 from pytest_vllm_guard.report.record import (
     CHECK_PREFIX,
@@ -167,7 +168,7 @@ def _place(
     if not new.is_checked:
         return NEWLY_UNCHECKED if was_checked else UNCHECKED, new
     if new.is_failing:
-        if old and fails_as_before(old, new, stack):
+        if old and fails_as_before(*in_common_terms(old, new), stack):
             return BROKEN if is_broken(new) else BOTH, new
         return REGRESSED if was_checked else NEWLY_FAILING, new
     if old is None or not was_checked:
@@ -193,7 +194,7 @@ def _found(sorted_out: Mapping[str, list[Result]], new: RunRecord) -> list[str]:
         found.append("The rehearsal fails on both stacks.")
     elif any(map(_is_its_rehearsal, (*regressed, *newly_failing))):
         found.append("The rehearsal fails on the new stack.")
-    reached = " that this deployment reaches" * new.has_rehearsal
+    reached = " that this deployment reaches" if new.has_rehearsal else ""
     if regressed:
         found.append(f"{cases(len(regressed))}{reached} regressed.")
     if newly_failing:
@@ -208,7 +209,7 @@ def _nothing_found(on_both: int, gaps: list[str], is_deciding: bool) -> str:
         return "Nothing that this deployment reaches regressed, but not all of it was checked."
     if gaps:
         return "Nothing regressed, but not all that is needed was checked."
-    reached = " that this deployment reaches," * is_deciding
+    reached = " that this deployment reaches," if is_deciding else ""
     return f"No regression in the {cases(on_both)}{reached} checked on both."
 
 

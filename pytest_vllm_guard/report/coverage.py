@@ -131,17 +131,18 @@ class _Coverage:
     def _one_backend(self, backend: str) -> Part:
         kinds = [kind for kind in self._deployment.layers if kind.backend == backend]
         has_trtllm = backend == "FLASHINFER" and self._deployment.settings.get("trtllm_attention")
-        name = f"{backend}{' with TRT-LLM kernels' * bool(has_trtllm)}. "
+        name = f"{backend} with TRT-LLM kernels. " if has_trtllm else f"{backend}. "
         swept = [each for each in self._own if _runs_on(each.case or {}, backend, kinds)]
         checked = [each for each in swept if each.is_checked]
         compared = list(filter(_has_numbers, checked))
         unswept = dict.fromkeys(kind.name for kind in kinds if not kind.can_be_swept)
-        basis = "No case of its sweep ran. " * bool(swept)
+        basis = "No case of its sweep ran. " if swept else ""
         if checked:
             basis = (
                 f"Of its {cases(len(swept))}, {len(checked)} ran, {len(compared)} with numbers. "
             )
-        basis += f"No sweep has the kernels of: {', '.join(unswept)}. " * bool(unswept)
+        if unswept:
+            basis += f"No sweep has the kernels of: {', '.join(unswept)}. "
         never_ran = _never_ran(self._kernels("attention"))
         listed = (use for use in self._rehearsal.kernels if use.evidence == "listed")
         if any("attends" in use.traits for use in listed):
@@ -152,7 +153,7 @@ class _Coverage:
         if checked:
             has_run = is_whole or (self._rehearsal.finished and not never_ran)
             level = (RAN if self._is_real else HOST_SIDE) if has_run else PARTLY
-            basis += self._cut_short or never_ran * (not has_run)
+            basis += self._cut_short or ("" if has_run else never_ran)
         elif never_ran:
             level, basis = UNCHECKED, basis + never_ran
         else:
@@ -171,8 +172,9 @@ class _Coverage:
         uses = self._kernels(name)
         audited = sum(use.launches for use in uses if use.evidence != "listed")
         if never_ran := _never_ran(uses):
-            level = PARTLY if audited else UNCHECKED
-            basis = never_ran + f" {audited:,} other launches were audited." * bool(audited)
+            level, basis = UNCHECKED, never_ran
+            if audited:
+                level, basis = PARTLY, f"{never_ran} {audited:,} other launches were audited."
         elif uses:
             level, basis = HOST_SIDE, f"Its {audited:,} launches were audited."
         elif _never_ran(self._kernels("other")):
@@ -223,8 +225,8 @@ def _never_ran(uses: list[KernelUse]) -> str:
         (use for use in uses if use.evidence == "listed"), key=lambda use: -use.launches
     )
     names = list(dict.fromkeys(use.name for use in listed))
-    more = f", and {len(names) - _MOST_NAMES:,} more" * (len(names) > _MOST_NAMES)
-    return f"Only listed, and never run: {', '.join(names[:_MOST_NAMES])}{more}." * bool(names)
+    more = f", and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
+    return f"Only listed, and never run: {', '.join(names[:_MOST_NAMES])}{more}." if names else ""
 
 
 def _runs_on(case: Mapping[str, Any], backend: str, kinds: list[LayerKind]) -> bool:

@@ -9,7 +9,6 @@ from pytest_vllm_guard import known_bugs
 from pytest_vllm_guard.report.record import REHEARSAL_PREFIX, Result
 
 _FIRST_ERROR_LINES = re.compile(r"^E +(.*)(?:\nE\b.*)*", re.MULTILINE)
-_FAILING_LINES = re.compile(r"^> +(.*)", re.MULTILINE)
 DIFFERS_BY_RUN = re.compile(r"0x[0-9a-f]+|pytest-\d+(?:/popen-gw\d+)?")
 _OF_THE_MACHINE = re.compile(
     r"(Import|ModuleNotFound|OS|FileNotFound|Permission|Connection\w*|Memory)Error\b"
@@ -45,23 +44,17 @@ def signature(result: Result) -> str:
     """Returns a key that is equal for one failure in two runs."""
     if result.finding:
         return result.finding.cause
-    return "\n".join(result.raised) or _printed(result)
+    return "\n".join(result.raised) or printed(result)
 
 
-def _printed(result: Result) -> str:
+def printed(result: Result) -> str:
     return DIFFERS_BY_RUN.sub("N", "\n".join(errors_in(result.detail or "")))
 
 
 def _is_alike(old: Result, new: Result) -> bool:
-    if old.finding or new.finding:
-        has_causes = old.raised and new.raised and new.finding and new.finding.kind == "exception"
-        same_causes = not has_causes or old.raised[1:-1] == new.raised[1:-1]
-        return signature(old) == signature(new) and same_causes
-    if old.raised and new.raised:
-        return old.raised == new.raised
-    # A record of the first release has only pytest's text.
-    lines = [_FAILING_LINES.findall(each.detail or "") for each in (old, new)]
-    return _printed(old) == _printed(new) and (not all(lines) or lines[0][0] == lines[1][0])
+    has_causes = old.raised and new.raised and new.finding and new.finding.kind == "exception"
+    same_causes = not has_causes or old.raised[1:-1] == new.raised[1:-1]
+    return signature(old) == signature(new) and same_causes
 
 
 def fails_as_before(old: Result, new: Result, stack: Mapping[str, str]) -> bool:

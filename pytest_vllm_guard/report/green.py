@@ -46,7 +46,7 @@ def gaps_in_the_run(record: RunRecord) -> Iterator[str]:
         out_of = f" of {record.selected:,}" if (record.selected or 0) > len(results) else ""
         yield f"The run is incomplete: it stopped after {len(results):,}{out_of} tests."
     elif record.exit_status == 1 and not record.uncollected and not any(map(_is_red, results)):
-        # The first release's records have no other trace of a file that was not collected.
+        # Another plugin may fail a run, as pytest-cov does for too little coverage.
         yield "pytest failed for a reason that no result shows, such as an error in collection."
     if record.suites_selected == 0:
         what = "was rehearsed" if record.has_rehearsal else "was checked"

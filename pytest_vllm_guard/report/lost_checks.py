@@ -9,13 +9,11 @@ from pytest_vllm_guard.report.record import RunRecord
 
 # These audit one attention backend, so a stack that chooses another has no use for them.
 _OF_A_BACKEND = {"plan", "launches"}
-# A record says what was lacking in a sentence that begins so.
-LACKS = {
-    "No tokenizer could be had": "the tokenizer",
-    "No processor could be had": "the processor",
-    "The model's folder lacks its": "the model's own code",
-    "The model's own code was not run": "the model's own code",
-    "The config.json of": "the drafter",
+_LACKS = {
+    "no_tokenizer": "the tokenizer",
+    "no_processor": "the processor",
+    "no_remote_code": "the model's own code",
+    "no_drafter": "the drafter",
 }
 
 
@@ -45,18 +43,11 @@ def _finished(record: RunRecord) -> dict[str, tuple[Rehearsal, bool]]:
 def _lost(was: Rehearsal, now: Rehearsal, has_moved_to_hardware: bool) -> Iterator[str]:
     if was.checkpoint and not now.checkpoint:
         yield "the checkpoint's headers"
-    yield from sorted(_lacked(now) - _lacked(was))
+    lacked = {*now.left_out_codes} - {*was.left_out_codes}
+    yield from sorted(what for code, what in _LACKS.items() if code in lacked)
     checks = {*was.checks} - {*now.checks}
     if has_moved_to_hardware:  # a real GPU refuses a bad launch itself
         checks -= {"refusals", "launches"}
     if {*was.backends.get("attention", ())} - {*now.backends.get("attention", ())}:
         checks -= _OF_A_BACKEND
     yield from (f"the check {each!r}" for each in sorted(checks))
-
-
-def _lacked(rehearsal: Rehearsal) -> set[str]:
-    return {
-        what
-        for opening, what in LACKS.items()
-        if any(each.startswith(opening) for each in rehearsal.left_out)
-    }

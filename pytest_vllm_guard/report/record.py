@@ -20,7 +20,7 @@ from pytest_vllm_guard.core.secrets import hide_secrets
 from pytest_vllm_guard.engine.judgements import Deployment
 from pytest_vllm_guard.engine.manifest import Rehearsal
 from pytest_vllm_guard.hardware.gpus import GpuTarget
-from pytest_vllm_guard.known_bugs.bug import is_rehearsal
+from pytest_vllm_guard.known_bugs.bug import KnownBug, Versions, is_rehearsal
 from pytest_vllm_guard.live.measurement import Measurement
 
 FORMAT_VERSION = 1
@@ -89,6 +89,12 @@ class BugStatus:
     title: str
     links: list[str]
     advice: str | None
+    has_later_fix: bool = False
+
+    @classmethod
+    def present(cls, bug: KnownBug, stack: Versions) -> BugStatus:
+        has_later_fix = bool(bug.fixed_in) and not bug.is_fixed_in(stack)
+        return cls("present", bug.title, bug.links, bug.advice(stack), has_later_fix)
 
 
 class Gpu(TypedDict):
@@ -169,6 +175,8 @@ class RunRecord:
     def read(cls, path: Path) -> RunRecord:
         import msgspec
 
+        from pytest_vllm_guard.report.migration import migrate
+
         remedy = "write it again with --guard-json"
         try:
             fields = json.loads(read_text(path, _MOST_BYTES))
@@ -186,7 +194,7 @@ class RunRecord:
                 "upgrade pytest-vllm-guard"
             )
         try:
-            return msgspec.convert(fields, cls)
+            return migrate(msgspec.convert(fields, cls))
         except (msgspec.ValidationError, UnicodeError) as error:
             raise SetupError(f"{path} is damaged ({error}); {remedy}") from None
 

@@ -73,8 +73,7 @@ def _explained(failed: Result, deployment: Deployment, gpu: GpuTarget, record: R
     facts = settlement.facts_of(deployment)
     bug = known_bugs.identify(facts, gpu, failure.finding, record.stack)
     if bug:
-        advice = bug.advice(record.stack)
-        record.known_bugs[bug.id] = BugStatus("present", bug.title, bug.links, advice)
+        record.known_bugs[bug.id] = BugStatus.present(bug, record.stack)
     family = family_of_failure(str(failure.finding))
     return replace(
         failed,

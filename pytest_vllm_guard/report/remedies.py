@@ -21,14 +21,14 @@ def remedy_for(result: Result, new: RunRecord, working_release: str | None) -> s
     stay = f"stay on vllm {working_release}" if working_release else ""
     if bug := new.known_bugs.get(result.known_bug or ""):
         advice = bug.advice or "no fix is known"
-        if advice.startswith("move to"):
-            return _sentence(advice + f", or {stay}" * bool(stay))
+        if bug.has_later_fix:
+            return _sentence(f"{advice}, or {stay}" if stay else advice)
         entry = known_bugs.catalogue().get(result.known_bug or "")
         ways = [stay, f"avoid its trigger: {_LINK.sub('', entry.trigger)}" if entry else ""]
         return _sentence("; ".join(filter(None, (advice, ", or ".join(filter(None, ways))))))
     if steps := _steps(result.family, new.stack.get("vllm")):
-        return " ".join(steps[:_MOST_STEPS]) + f" Until then, {stay}." * bool(stay)
-    return _sentence("no remedy is known; " + f"{stay}, and " * bool(stay) + "report it to vLLM")
+        return " ".join(steps[:_MOST_STEPS]) + (f" Until then, {stay}." if stay else "")
+    return _sentence(f"no remedy is known; {f'{stay}, and ' if stay else ''}report it to vLLM")
 
 
 def _of_check(subject: str) -> str:

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.core.errors import HARNESS_EXIT_STATUS, SetupError
 from pytest_vllm_guard.core.installed import require_installed
 from pytest_vllm_guard.core.text import fit_to_show, say, show_lines
@@ -88,12 +89,12 @@ def _await(server: Server, seconds: float, gpu: GpuTarget | None, fence: Fence) 
 
 
 def _why_it_is_ours(cause: str, log: str, gpu: GpuTarget | None) -> str | None:
-    if re.search("trust.remote.code", cause) and consent.REMEDY in log:
+    if seams.pattern("upgrade.remote_code").search(cause) and consent.REMEDY in log:
         return f"the model has code of its own; {consent.REMEDY}"
     kind, _, text = cause.partition(": ")
     if kind == "FileNotFoundError" or refusals.is_unreachable(Exception(cause)):
         return "a file that it needs is not to be had here"
-    if "Free memory on device" in cause:
+    if seams.pattern("upgrade.busy_gpu").search(cause):
         return "another process has the memory of its GPUs"
     return lack_of_this_machine(kind, text) or (None if gpu else "this machine has no NVIDIA GPU")
 

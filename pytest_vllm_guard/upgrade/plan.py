@@ -49,7 +49,7 @@ class Plan:
         options = [*gpu_options(gpu), f"--guard-tier={self.tier}", "--guard-resume"]
         options += [f"--guard-deployment={checked}"] if self.deployment else []
         ours = itertools.takewhile("--".__ne__, self.deployment)
-        options += ["--guard-trust-code"] * ("--trust-code" in ours)
+        options += ["--guard-trust-code"] if "--trust-code" in ours else []
         chosen = f"{WITHOUT_THE_CHECK} and {WITHOUT_REHEARSALS}"
         options += ["-k", chosen + (f" and ({self.keywords})" if self.keywords else "")]
         for suite in SUITES:

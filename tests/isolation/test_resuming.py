@@ -76,9 +76,9 @@ def test_a_run_with_other_options_is_not_resumed(write, tmp_path):
     ini.unlink()
     assert (tmp_path / "r.json").read_text() == kept
 
-    first_release = {name: value for name, value in json.loads(kept).items() if name != "options"}
-    write(json.dumps(first_release), "r.json")
-    assert resume("--guard-seed=1").returncode == 4
+    write(json.dumps(json.loads(kept) | {"options": None, "inputs": None}), "r.json")
+    assert "an earlier release of ours" in resume().stderr
+    write(kept, "r.json")
     assert resume("-vx", "--tb=short").returncode == 0
     assert len(RunRecord.read(tmp_path / "r.json").results) == 2
 

@@ -8,7 +8,6 @@ from dataclasses import replace
 import pytest
 
 from pytest_vllm_guard.core.findings import Finding
-from pytest_vllm_guard.core.suites import PACKAGE
 from pytest_vllm_guard.engine.judgements import Judgement, LayerKind
 from pytest_vllm_guard.engine.manifest import KernelUse, Stage
 from pytest_vllm_guard.hardware.profiles import PROFILES
@@ -16,7 +15,6 @@ from pytest_vllm_guard.report import coverage, layout
 from pytest_vllm_guard.report.comparison import compare
 from pytest_vllm_guard.report.heat_maps import heat_maps
 from pytest_vllm_guard.report.layout import report_of
-from pytest_vllm_guard.report.lost_checks import LACKS
 from pytest_vllm_guard.report.measured import results as measured
 from pytest_vllm_guard.report.printers import html, markdown, terminal
 from pytest_vllm_guard.report.record import Result
@@ -257,7 +255,10 @@ def test_speed_has_numbers_only_if_it_was_judged(speeds, level):
     [
         ({"checkpoint": "the headers of m"}, {}, "the checkpoint's headers"),
         ({"checks": ["start", "plan"]}, {"checks": ["start"]}, "the check 'plan'"),
-        *(({}, {"left_out": [f"{text} ..."]}, what) for text, what in LACKS.items()),
+        ({}, {"left_out_codes": ["no_tokenizer"]}, "the tokenizer"),
+        ({}, {"left_out_codes": ["no_processor"]}, "the processor"),
+        ({}, {"left_out_codes": ["no_remote_code"]}, "the model's own code"),
+        ({}, {"left_out_codes": ["no_drafter"]}, "the drafter"),
     ],
 )
 def test_a_check_that_the_new_rehearsal_lost_is_a_gap(more, less, lost):
@@ -265,13 +266,6 @@ def test_a_check_that_the_new_rehearsal_lost_is_a_gap(more, less, lost):
     verdict = compare(more, less)
     assert (verdict.status, f"had {lost}, and the new one did not" in screen(verdict)) == (3, True)
     assert compare(less, more).status == compare(less, less).status == 0
-
-
-def test_a_rehearsal_still_names_its_lacks_as_records_do():
-    source = "".join(
-        path.read_text() for path in PACKAGE.rglob("*.py") if path.stem != "lost_checks"
-    )
-    assert [text for text in LACKS if text not in source] == []
 
 
 def test_a_failed_start_covers_nothing():

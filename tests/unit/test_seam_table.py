@@ -108,7 +108,7 @@ def test_the_scan_sees_a_private_name():
 
 def test_the_source_names_each_patch_and_message_and_no_other_row():
     areas = "|".join({row.partition(".")[0] for row in ROWS})
-    text = "".join(sources().values())
+    text = "".join(sources().values()) + (PACKAGE / OWN_INVENTORIES[0]).read_text()
     asked = set(re.findall(rf'seams\.\w+\(\s*"((?:{areas})\.\w+)"', text))
     assert asked - ROWS.keys() == set()
     unused = [key for key, row in ROWS.items() if row.form != "name" and f'"{key}"' not in text]

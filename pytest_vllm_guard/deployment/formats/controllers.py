@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from pytest_vllm_guard.deployment.formats.detection import GIVE_THE_POD
 from pytest_vllm_guard.deployment.formats.documents import shaped
 from pytest_vllm_guard.deployment.formats.kubernetes_shapes import (
     ContainerSpec,
@@ -13,8 +14,6 @@ from pytest_vllm_guard.deployment.formats.kubernetes_shapes import (
     Refusal,
     Resource,
 )
-
-GIVE_THE_POD = "give one of its pods, with `kubectl get pod NAME -o yaml | vllm-guard check -`"
 
 _AS_WRITTEN = re.compile(
     r"Pod|Deployment(Config)?|StatefulSet|DaemonSet|Replica(Set|tionController)|(Cron)?Job|JobSet|"

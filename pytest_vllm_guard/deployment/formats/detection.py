@@ -8,6 +8,8 @@ from pathlib import Path
 
 from pytest_vllm_guard.core.errors import SetupError
 
+GIVE_THE_POD = "give one of its pods, with `kubectl get pod NAME -o yaml | vllm-guard check -`"
+
 _RENDER = "`helm template NAME CHART -f VALUES | vllm-guard check -`"
 _YAML = re.compile(r"""---|%YAML|[{\[]\s*["{]|[ \t]*["']?[\w.-]+["']?:(\s|\Z)""")
 _DOCKERFILE = re.compile(r"[ \t]*(FROM|ARG|from|arg)[ \t]+\S")

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from pytest_vllm_guard.deployment.container import Unknown
-from pytest_vllm_guard.deployment.formats.controllers import GIVE_THE_POD
+from pytest_vllm_guard.deployment.formats.detection import GIVE_THE_POD
 from pytest_vllm_guard.deployment.formats.documents import shaped
 from pytest_vllm_guard.deployment.formats.kubernetes_shapes import (
     ContainerSpec,

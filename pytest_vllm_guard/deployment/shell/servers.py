@@ -11,7 +11,7 @@ from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.core.secrets import HIDDEN, hide_secrets, is_secret, remember_secrets
 from pytest_vllm_guard.deployment.allotments import give_devices
 from pytest_vllm_guard.deployment.container import Container
-from pytest_vllm_guard.deployment.description import ServeCommand
+from pytest_vllm_guard.deployment.description import UNKNOWN_VALUE, ServeCommand
 from pytest_vllm_guard.deployment.launchers import recognise
 from pytest_vllm_guard.deployment.limits import EXPANDED
 from pytest_vllm_guard.deployment.shell.variables import (
@@ -61,7 +61,7 @@ def server_in(
             del command.variables[name]
             command.unknown_variables.append(name)
             if name.startswith(JUDGED) and not is_secret(name):
-                notes.append(f"{name} was left out, as its value is not known.")
+                notes.append(UNKNOWN_VALUE.format(name))
     for name, each in own.items():
         notes += each.doubts if name.startswith(JUDGED) and not is_secret(name) else ()
     for name in (re.split("[/=]", word)[-1] for word in command.arguments):
