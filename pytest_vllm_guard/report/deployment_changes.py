@@ -71,17 +71,17 @@ def _how_it_runs(before: Deployment, after: Deployment) -> Changes:
     was, now = (_results(each.rehearsal) for each in (before, after))
     # What one of them did not reach has not changed.
     are_whole = _is_whole(before.rehearsal) and _is_whole(after.rehearsal)
-    rehearsed = list(map(_briefly, differences(RUNS, was, now, only_shared=not are_whole).rows))
+    rehearsals = filter(None, (before.rehearsal, after.rehearsal))
+    backends = {manifests.label_of(part) for each in rehearsals for part in each.backends}
+    rows = differences(RUNS, was, now, only_shared=not are_whole).rows
+    rehearsed = [_briefly(*row) if row[0] in backends else row for row in rows]
     resolved = differences(RUNS, before.settings, after.settings, only_shared=True).rows
-    is_said = "attention backend" in was.keys() & now.keys()
+    is_said = manifests.label_of("attention") in was.keys() & now.keys()
     return Changes(RUNS, rehearsed + [r for r in resolved if not (is_said and r[0] == "backend")])
 
 
-def _briefly(row: tuple[str, str, str]) -> tuple[str, str, str]:
+def _briefly(name: str, old: str, new: str) -> tuple[str, str, str]:
     """Leaves out the backends that both stacks use."""
-    name, old, new = row
-    if not name.endswith(" backend"):
-        return row
     was, now = old.split(", "), new.split(", ")
     gone, come = ", ".join(_only_in(was, now)), ", ".join(_only_in(now, was))
     if gone and come:

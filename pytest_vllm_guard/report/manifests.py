@@ -100,16 +100,17 @@ def settings_of(rehearsal: Rehearsal) -> dict[str, str]:
     tokens, launches = rehearsal.kv_tokens, rehearsal.launches_per_decode_step
     found = {
         "implementation": rehearsal.implementation,
-        **{
-            f"{_PARTS.get(part, part)} backend": ", ".join(sorted(names))
-            for part, names in rehearsal.backends.items()
-        },
+        **{label_of(part): ", ".join(sorted(names)) for part, names in rehearsal.backends.items()},
         "weights": _gib(rehearsal.weights_gib),
         "left for the KV cache": _gib(rehearsal.kv_available_gib),
         "tokens of KV cache": None if tokens is None else f"{tokens:,}",
         "launches per decode step": None if launches is None else f"{launches:,}",
     }
     return {name: text for name, text in found.items() if text}
+
+
+def label_of(part: str) -> str:
+    return f"{_PARTS.get(part, part)} backend"
 
 
 def _gib(size: float | None) -> str | None:

@@ -15,7 +15,7 @@ _WIDTH = 110
 _TRACE_LINES = 20
 _UNBROKEN = "\N{NO-BREAK SPACE}"
 
-ONE_SCREEN = Limits(doc.Detail.SCREEN, 6, characters=640, rows=14, sample=3, line=96, names=160)
+ONE_SCREEN = Limits(doc.Detail.SCREEN, 6, characters=640, rows=14, sample=3, line=200, names=160)
 IN_FULL = Limits(doc.Detail.TERMINAL, 50, characters=12_000, line=_WIDTH + 3)
 
 
