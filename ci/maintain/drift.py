@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from pytest_vllm_guard.live.measure.turns import take_turns
 from pytest_vllm_guard.live.measurement import Level, Measurement, Round
-from pytest_vllm_guard.report.measured.verdicts import Limits, judge
+from pytest_vllm_guard.report.measured.verdicts import Tolerances, judge
 
 # Each has the noise of a round, and the chance that something disturbs one.
 MACHINES = {"quiet": (0.02, 0.0), "noisy": (0.08, 0.05)}
@@ -55,7 +55,7 @@ def verdicts(kind: str, in_turns: bool, slower: float, trials: int) -> Counter[s
         for together in [runs] if in_turns else [runs[:1], runs[1:]]:
             machine.pause()
             take_turns(together, lambda _: None)
-        outcomes = {each.outcome for each in judge(old, new, Limits()).results}
+        outcomes = {each.outcome for each in judge(old, new, Tolerances()).results}
         found[next(e for e in ("failed", "not_checked", "passed") if e in outcomes)] += 1
     return found
 

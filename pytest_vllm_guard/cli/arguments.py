@@ -14,7 +14,7 @@ from pytest_vllm_guard.deployment.input_screen import screen
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.hardware.targets import GPU_OPTION
 from pytest_vllm_guard.report.files import ReportFiles
-from pytest_vllm_guard.report.measured.verdicts import Limits
+from pytest_vllm_guard.report.measured.verdicts import Tolerances
 from pytest_vllm_guard.simulator.cuda.execution import NO_PTX_VARIABLE
 
 _FILE = (
@@ -45,28 +45,28 @@ def add_limits(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--slower",
         type=numbers.above_zero,
-        default=Limits.slower_percent,
+        default=Tolerances.slower_percent,
         metavar="PERCENT",
         help="how much longer a measured server may take (default: %(default)g)",
     )
     parser.add_argument(
         "--drift",
         type=numbers.above_zero,
-        default=Limits.drift_percent,
+        default=Tolerances.drift_percent,
         metavar="PERCENT",
         help="how far a machine's speed may move between two measurements (default: %(default)g)",
     )
     parser.add_argument(
         "--floor",
         type=numbers.above_zero,
-        default=Limits.floor,
+        default=Tolerances.floor,
         metavar="NATS",
         help="ignore smaller differences between measured answers (default: %(default)g)",
     )
 
 
-def limits_of(options: argparse.Namespace) -> Limits:
-    return Limits(options.floor, options.slower, options.drift)
+def limits_of(options: argparse.Namespace) -> Tolerances:
+    return Tolerances(options.floor, options.slower, options.drift)
 
 
 def add_gpu_class(parser: argparse.ArgumentParser) -> None:

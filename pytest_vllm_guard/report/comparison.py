@@ -48,9 +48,9 @@ _TONES = {
 _GIVEN = tuple(CHECK_PREFIX + start for start in ("-", "VLLM_", MISSING))
 
 
-def compare(old: RunRecord, new: RunRecord, limits: verdicts.Limits | None = None) -> Verdict:
+def compare(old: RunRecord, new: RunRecord, limits: verdicts.Tolerances | None = None) -> Verdict:
     """If the new run rehearsed a deployment, only the cases that it reaches are judged."""
-    measured = verdicts.judge(old.measurement, new.measurement, limits or verdicts.Limits())
+    measured = verdicts.judge(old.measurement, new.measurement, limits or verdicts.Tolerances())
     standard = [passed(each.id.removeprefix(MEASURE_PREFIX)) for each in measured.results]
     old = replace(old, results=old.results + standard)
     new = replace(new, results=new.results + measured.results)

@@ -17,7 +17,7 @@ from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.hardware.targets import gpu_options
 from pytest_vllm_guard.report.comparison import compare
-from pytest_vllm_guard.report.measured.verdicts import Limits
+from pytest_vllm_guard.report.measured.verdicts import Tolerances
 from pytest_vllm_guard.report.record import RunRecord, merge
 from pytest_vllm_guard.report.verdict import Verdict
 from pytest_vllm_guard.upgrade.stacks import Stack
@@ -86,7 +86,7 @@ class Plan:
             **{f"the {side} stack": stack.state for side, stack in self.stacks.items()},
         }
 
-    def verdict(self, limits: Limits | None = None) -> Verdict:
+    def verdict(self, limits: Tolerances | None = None) -> Verdict:
         old, new = map(self._merged, self.stacks)
         verdict = compare(old, new, limits)
         unfinished = [

@@ -14,7 +14,7 @@ from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.live.measure.texts import harbour_log
 from pytest_vllm_guard.live.measurement import ALONE, IN_A_BATCH
 from pytest_vllm_guard.report.comparison import compare
-from pytest_vllm_guard.report.measured.verdicts import Limits
+from pytest_vllm_guard.report.measured.verdicts import Tolerances
 from pytest_vllm_guard.upgrade.plan import Plan
 from tests.support.scripted_server import said, server  # noqa: F401
 
@@ -74,7 +74,7 @@ def test_the_finding_names_the_condition_the_length_and_the_position(pair):
 def test_a_difference_counts_only_beyond_the_floor_and_the_noise(pair):
     old, new = pair
     shift(new, [ALONE, IN_A_BATCH], 0.09)
-    assert (compare(old, new).status, compare(old, new, Limits(floor=0.05)).status) == (0, 1)
+    assert (compare(old, new).status, compare(old, new, Tolerances(floor=0.05)).status) == (0, 1)
     shift(new, [ALONE, IN_A_BATCH], 0.11)
     assert compare(old, new).status == 1
     shift(old, [IN_A_BATCH], 0.2)
@@ -117,7 +117,7 @@ def test_a_loss_of_speed(pair, field, factors, status, text):
         vars(each)[field] *= factor
     found = said(compare(*pair))
     assert (found[0], text in found[1]) == (status, True)
-    assert compare(*pair, Limits(slower_percent=150)).status == 0
+    assert compare(*pair, Tolerances(slower_percent=150)).status == 0
 
 
 @pytest.mark.parametrize(

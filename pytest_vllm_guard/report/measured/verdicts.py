@@ -20,7 +20,7 @@ _PLAIN_CACHES = ("auto", "bfloat16", "float16")
 
 
 @dataclass(frozen=True)
-class Limits:
+class Tolerances:
     floor: float = answers.FLOOR
     slower_percent: float = speed.SLOWER_PERCENT
     drift_percent: float = speed.DRIFT_PERCENT
@@ -36,7 +36,7 @@ class Judged:
     plots: list[Figure] = field(default_factory=list)
 
 
-def judge(old: Measurement | None, new: Measurement | None, limits: Limits) -> Judged:
+def judge(old: Measurement | None, new: Measurement | None, limits: Tolerances) -> Judged:
     if not (old and new):
         return Judged()
     sides = {"old": old, "new": new}

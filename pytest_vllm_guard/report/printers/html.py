@@ -7,10 +7,10 @@ from pathlib import Path
 import jinja2
 
 from pytest_vllm_guard.report import document as doc
-from pytest_vllm_guard.report.printers.limits import Limits
+from pytest_vllm_guard.report.printers.limits import LengthLimits
 
 # These keep the page quick, however many results there are.
-_LIMITS = Limits(doc.Detail.PAGE, items=100, characters=2000)
+_LIMITS = LengthLimits(doc.Detail.PAGE, items=100, characters=2000)
 
 
 def render(report: doc.Report) -> str:

@@ -16,7 +16,7 @@ _SAFE_LINK = re.compile(r"https://[\w./#?=%-]+")
 
 
 @dataclass(frozen=True)
-class Limits:
+class LengthLimits:
     detail: doc.Detail
     items: int
     characters: int

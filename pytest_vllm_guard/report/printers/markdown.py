@@ -6,13 +6,13 @@ import re
 from collections.abc import Iterable, Iterator
 
 from pytest_vllm_guard.report import document as doc
-from pytest_vllm_guard.report.printers.limits import Limits
+from pytest_vllm_guard.report.printers.limits import LengthLimits
 
 _LONGEST = 65_000  # GitHub takes a comment of 65,536 characters
 _MOST_UNFOLDED = 15
 # Every part must be there, so the first of these that fits shortens them all.
 _TRIES = [
-    Limits(doc.Detail.COMMENT, min(rows, 20), characters, rows)
+    LengthLimits(doc.Detail.COMMENT, min(rows, 20), characters, rows)
     for rows, characters in ((600, 3000), (300, 600), (100, 600), (15, 600), (6, 240), (2, 240))
 ]
 _PLAIN_WORD = re.compile(r"\(?[A-Za-z0-9]+([-'][a-z]+|[.,]\d+)*%?\)?[.,:;]?")

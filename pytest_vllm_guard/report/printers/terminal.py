@@ -9,14 +9,16 @@ from dataclasses import replace
 
 from pytest_vllm_guard.core.text import show_lines
 from pytest_vllm_guard.report import document as doc
-from pytest_vllm_guard.report.printers.limits import Limits
+from pytest_vllm_guard.report.printers.limits import LengthLimits
 
 _WIDTH = 110
 _TRACE_LINES = 20
 _UNBROKEN = "\N{NO-BREAK SPACE}"
 
-ONE_SCREEN = Limits(doc.Detail.SCREEN, 6, characters=640, rows=14, sample=3, line=200, names=160)
-IN_FULL = Limits(doc.Detail.TERMINAL, 50, characters=12_000, line=_WIDTH + 3)
+ONE_SCREEN = LengthLimits(
+    doc.Detail.SCREEN, 6, characters=640, rows=14, sample=3, line=190, names=120
+)
+IN_FULL = LengthLimits(doc.Detail.TERMINAL, 50, characters=12_000, line=_WIDTH + 3)
 
 
 def show(*blocks: doc.Block) -> None:
@@ -27,7 +29,7 @@ def lines(blocks: Iterable[doc.Block]) -> Iterator[str]:
     return _at_the_margin(IN_FULL.of(blocks), wraps=False)
 
 
-def show_report(report: doc.Report, limits: Limits = IN_FULL) -> None:
+def show_report(report: doc.Report, limits: LengthLimits = IN_FULL) -> None:
     report = limits.of_report(report)
     opening, closing = [*report.facts], [*report.doubts]
     verdict = doc.Code(report.headline, "Verdict:")
