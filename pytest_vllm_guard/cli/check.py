@@ -21,9 +21,10 @@ from pytest_vllm_guard.report.check_records import record_of
 from pytest_vllm_guard.report.deployment_text import describe_deployment
 from pytest_vllm_guard.report.document import Paragraph
 from pytest_vllm_guard.report.files import ReportFiles
-from pytest_vllm_guard.report.layout import closing, rehearsal_of
+from pytest_vllm_guard.report.layout import rehearsal_of
 from pytest_vllm_guard.report.printers import terminal
 from pytest_vllm_guard.report.record import RunRecord, merge
+from pytest_vllm_guard.report.summary import closing
 from pytest_vllm_guard.report.verdict import Verdict, describe_stack, judge_run
 
 VERDICTS = {

@@ -25,10 +25,9 @@ from pytest_vllm_guard.plugin.rerun import rerun_command
 from pytest_vllm_guard.plugin.tally import Tally, outcome_of
 from pytest_vllm_guard.plugin.verdicts import VERDICT, CaseVerdict
 from pytest_vllm_guard.report.failures import errors_in
-from pytest_vllm_guard.report.layout import closing
 from pytest_vllm_guard.report.printers import terminal
 from pytest_vllm_guard.report.record import BugStatus, Result, RunRecord, as_json
-from pytest_vllm_guard.report.summary import group_by_cause, summarise
+from pytest_vllm_guard.report.summary import closing, group_by_cause, summarise
 from pytest_vllm_guard.report.verdict import Verdict, judge_run
 
 _EXIT_CODES = {

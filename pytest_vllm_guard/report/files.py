@@ -10,8 +10,6 @@ from pathlib import Path
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.core.files import MIB
 from pytest_vllm_guard.core.outputs import HTML, MARKDOWN, RECORD, Output, check_outputs, is_stream
-from pytest_vllm_guard.report.layout import report_of
-from pytest_vllm_guard.report.printers import markdown
 from pytest_vllm_guard.report.verdict import Verdict
 
 _LONGEST_HEAD = 16 * MIB
@@ -51,10 +49,12 @@ class ReportFiles:
     def write(self, verdict: Verdict) -> None:
         if not self:
             return
+        # Every run of pytest imports this module, and few write a report.
+        from pytest_vllm_guard.report.layout import report_of
+        from pytest_vllm_guard.report.printers import html, markdown
+
         report = report_of(verdict)
         if self.html:
-            from pytest_vllm_guard.report.printers import html
-
             Output(self.html, HTML).write(html.render(report))
         if self.markdown:
             Output(self.markdown, MARKDOWN).write(markdown.render(report))

@@ -17,6 +17,7 @@ from pytest_vllm_guard.report.heat_maps import heat_maps, legend
 from pytest_vllm_guard.report.manifests import manifests_of
 from pytest_vllm_guard.report.measured import speed, verdicts
 from pytest_vllm_guard.report.record import REHEARSAL_PREFIX, Result, RunRecord
+from pytest_vllm_guard.report.summary import closing
 from pytest_vllm_guard.report.verdict import (
     Cause,
     Changes,
@@ -46,14 +47,6 @@ def report_of(verdict: Verdict) -> doc.Report:
         facts, blocks = _facts(verdict), _lists(verdict)
     tone, doubts = _TONES[verdict.status], closing(verdict)[:-1]
     return doc.Report(verdict.headline, tone, [*facts], doubts, [*blocks], bool(decision))
-
-
-def closing(verdict: Verdict) -> list[Paragraph]:
-    return [
-        *(Paragraph(caveat, "Note:") for caveat in verdict.caveats),
-        *(Paragraph(gap, "Gap:") for gap in verdict.gaps),
-        Paragraph(verdict.headline, "Verdict:"),
-    ]
 
 
 def rehearsal_of(record: RunRecord) -> Iterator[Block]:

@@ -12,7 +12,7 @@ from pytest_vllm_guard.report.failures import what_happened
 from pytest_vllm_guard.report.green import cases
 from pytest_vllm_guard.report.manifests import manifests_of
 from pytest_vllm_guard.report.record import Result, RunRecord
-from pytest_vllm_guard.report.verdict import describe_gpus, describe_stack
+from pytest_vllm_guard.report.verdict import Verdict, describe_gpus, describe_stack
 
 
 def group_by_cause(results: Iterable[Result]) -> list[list[Result]]:
@@ -53,6 +53,14 @@ def summarise(record: RunRecord) -> Iterator[Block]:
     }
     yield from (Section(title, [*map(Paragraph, texts)]) for title, texts in lists.items())
     yield from (each.section() for each in manifests_of(record))
+
+
+def closing(verdict: Verdict) -> list[Paragraph]:
+    return [
+        *(Paragraph(caveat, "Note:") for caveat in verdict.caveats),
+        *(Paragraph(gap, "Gap:") for gap in verdict.gaps),
+        Paragraph(verdict.headline, "Verdict:"),
+    ]
 
 
 def _counts(results: list[Result], tier: str) -> Iterator[str]:
