@@ -17,7 +17,7 @@ class Symptom:
     code: str = ""
     """This is empty if the text is not ours, but a library's or a user's."""
     values: dict[str, str] = field(default_factory=dict, hash=False)
-    """These tell two faults with one code apart. None of them is a sentence of ours."""
+    """These tell two faults with one code apart, such as by their requests or errors."""
     clues: tuple[str, ...] = ()
     """Each is the code of something more that was found out, such as the mistake behind it."""
     check: str = ""
