@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.core.errors import HarnessError
 from pytest_vllm_guard.core.evidence import Check
 from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
@@ -153,7 +154,7 @@ class Gpu:
             # Other processes may hold a real GPU's memory. A simulated one is the test's alone.
             if not self.simulated and _is_out_of_memory(error):
                 raise NotChecked(TOO_LITTLE_MEMORY) from error
-            if self.simulated and "Ninja build failed" in str(error):
+            if self.simulated and seams.pattern("simulator.ninja_failed").search(str(error)):
                 raise HarnessError(explain_build_failure(str(error))) from error
             audit_refusals(taken)
             raise
@@ -163,7 +164,8 @@ class Gpu:
 def _is_out_of_memory(error: Exception) -> bool:
     import torch
 
-    return isinstance(error, torch.OutOfMemoryError) or "CUDA error: out of memory" in str(error)
+    is_cudas = seams.pattern("simulator.out_of_memory").search(str(error))
+    return isinstance(error, torch.OutOfMemoryError) or bool(is_cudas)
 
 
 def audit_refusals(seen: DeviceLog) -> None:

@@ -23,7 +23,12 @@ from pytest_vllm_guard.hardware.driver import compatibility_variables
 from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM, GpuTarget
 from pytest_vllm_guard.hardware.machine import Machine
 from pytest_vllm_guard.hardware.toolkit import find_toolkit
-from pytest_vllm_guard.hardware.variables import common_variables, real_variables, real_workspace
+from pytest_vllm_guard.hardware.variables import (
+    common_variables,
+    real_variables,
+    real_workspace,
+    toolkit_for,
+)
 from pytest_vllm_guard.hardware.worker_gpus import GpuShare
 from pytest_vllm_guard.isolation.processes import ask_a_fork
 from pytest_vllm_guard.kernels.registry import family_of
@@ -35,11 +40,7 @@ from pytest_vllm_guard.plugin.rehearse_fixture import rehearses
 from pytest_vllm_guard.simulator import cpu_platform
 from pytest_vllm_guard.simulator.build.executor import build_executor
 from pytest_vllm_guard.simulator.cuda import execution
-from pytest_vllm_guard.simulator.environment import (
-    simulated_variables,
-    simulated_workspace,
-    variables_outside,
-)
+from pytest_vllm_guard.simulator.environment import simulated_variables, variables_outside
 from pytest_vllm_guard.simulator.sources import SOURCE_VARIABLE, csrc_folder
 
 
@@ -48,7 +49,6 @@ class GpuEnvironments:
 
     def __init__(self, run: str | None) -> None:
         self._variables: dict[GpuTarget, dict[str, str]] = {}
-        self._caches: dict[GpuTarget, Path] = {}
         self._machine = Machine()
         self._share: GpuShare | None = None
         self.run = run or uuid.uuid4().hex
@@ -65,28 +65,17 @@ class GpuEnvironments:
         required += ["vllm" for item in items if SETUP in item.stash or rehearses(item)]
         for module in dict.fromkeys(required):
             installed.require_installed(module)
-        needs_flashinfer = "flashinfer" in required
+        compiles = "flashinfer" in required and not installed.is_installed("flashinfer_jit_cache")
         for target in dict.fromkeys(item.stash[TARGET] for item in items if _is_on_target(item)):
             if target == CPU_PLATFORM:
                 self._variables[target] = {**common_variables(), **cpu_platform.variables()}
             elif target.simulated:
-                self._caches[target] = simulated_workspace(target)
                 self._variables[target] = simulated_variables(target) | _source(items[0].config)
                 if cases and not execution.is_forbidden():
                     build_executor()
             else:
-                self._prepare_real(target, needs_flashinfer)
-                self._variables[target] |= _driver_variables(items)
-
-    def _prepare_real(self, target: GpuTarget, needs_flashinfer: bool) -> None:
-        try:
-            toolkit = find_toolkit(target.capability)
-        except SetupError:
-            if needs_flashinfer and not installed.is_installed("flashinfer_jit_cache"):
-                raise
-            toolkit = None
-        self._caches[target] = real_workspace()
-        self._variables[target] = real_variables(target, toolkit)
+                toolkit = find_toolkit(target.capability) if compiles else toolkit_for(target)
+                self._variables[target] = real_variables(target, toolkit) | _driver_variables(items)
 
     def variables(self, item: pytest.Item | None) -> dict[str, str]:
         is_plain = item is None or TARGET not in item.stash
@@ -126,7 +115,10 @@ class GpuEnvironments:
         return self._share is not None and _uses_real_gpu(item) and self._share.is_awaited()
 
     def compile_cache(self, item: pytest.Item) -> Path | None:
-        return self._caches.get(item.stash[TARGET]) if TARGET in item.stash else None
+        target = item.stash.get(TARGET, None)
+        if target not in self._variables or target == CPU_PLATFORM:
+            return None
+        return Path(self._variables[target].get("FLASHINFER_WORKSPACE_BASE") or real_workspace())
 
     def prepare_fork_server(self, item: pytest.Item) -> None:
         target = item.stash.get(TARGET, None)

@@ -51,7 +51,7 @@ def tearing_down(item: pytest.Item, following: pytest.Item | None) -> Iterator[N
     is_its_last = following is None or following.nodeid.partition("[")[0] != function
     if is_its_last and _CUT_SHORT in item.session.stash:
         item.stash[RETIRES_ITS_PROCESS] = True
-    with contextlib.suppress(*[Exception] * (_CUT_SHORT in item.stash)):
+    with contextlib.suppress(Exception) if _CUT_SHORT in item.stash else contextlib.nullcontext():
         yield
 
 
@@ -100,9 +100,8 @@ class SharedFixtures:
         try:
             return (yield)
         finally:
-            self._made += (
-                [fixturedef] if fixturedef.scope != "function" and budget.has_stopped() else []
-            )
+            if fixturedef.scope != "function" and budget.has_stopped():
+                self._made.append(fixturedef)
 
     def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[object]) -> None:
         self._spoiled.pop(fixturedef, None)

@@ -5,16 +5,16 @@ vLLM's conftest thaws and collects the whole heap after each test, which takes a
 
 from __future__ import annotations
 
-import gc
+from collections.abc import Callable
 
-_freeze, _unfreeze = gc.freeze, gc.unfreeze
+from pytest_vllm_guard import seams
 
 
 def keep() -> None:
-    gc.freeze, gc.unfreeze = _freeze_for_a_test, lambda: None
+    kept = seams.replace("simulator.thaw", lambda: None)
 
+    def freeze_for_a_test(freeze: Callable[[], None]) -> None:
+        kept.close()
+        freeze()
 
-def _freeze_for_a_test() -> None:
-    """What a test freezes must thaw when it says so."""
-    gc.unfreeze = _unfreeze
-    _freeze()
+    seams.around("simulator.freeze", freeze_for_a_test)

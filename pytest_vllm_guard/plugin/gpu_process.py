@@ -6,6 +6,7 @@ import ctypes
 import os
 import sys
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.hardware.targets import SIMULATE_INSTEAD
@@ -47,8 +48,7 @@ def _card_of(device_name: str) -> str:
 
 def fork_hazard() -> str | None:
     """Says why CUDA cannot work here, if it was started before the fork. Call it in the child."""
-    torch = sys.modules.get("torch")
-    spoiled = torch is not None and torch.cuda._is_in_bad_fork()  # noqa: SLF001
+    spoiled = sys.modules.get("torch") and seams.get("simulator.bad_fork")()
     return "an import initialised CUDA" if spoiled or _driver_is_initialised() else None
 
 

@@ -7,13 +7,11 @@ import re
 
 import pytest
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.core.findings import STILL_COMPILING, Finding, message_of
 from pytest_vllm_guard.plugin.raised import with_causes
 from pytest_vllm_guard.simulator.torch import dependence
 
-_HUBS_ERRORS = {"GatedRepoError", "LocalEntryNotFoundError", "OfflineModeIsEnabled"}
-# vLLM says this of any model that it cannot get, and pydantic then drops the cause.
-_NO_MODEL = re.compile(r"Invalid repository ID or local directory specified: '([^']+)'")
 _WORKS_FOR_THE_GPU = re.compile(r"executor\.so|libtorch_cpu|libtriton|simulator/")
 
 
@@ -33,8 +31,10 @@ def what_was_lacking(error: BaseException) -> str | None:
         return None
     if reason := dependence.reason_for(error):
         return reason
-    if any(type(each).__name__ in _HUBS_ERRORS for each in with_causes(error)):
+    of_the_hub = seams.table()["simulator.hub_errors"].names
+    if any(type(each).__name__ in of_the_hub for each in with_causes(error)):
         return "it needs a model that the model hub did not give"
-    if os.environ.get("HF_HUB_OFFLINE") and (found := _NO_MODEL.search(message_of(error))):
+    found = seams.pattern("simulator.no_model").search(message_of(error))
+    if found and os.environ.get("HF_HUB_OFFLINE"):
         return f"it needs {found[1]} from the model hub, and HF_HUB_OFFLINE is set"
     return None

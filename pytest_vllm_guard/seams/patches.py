@@ -5,6 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import pkgutil
+import re
+import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -13,9 +16,37 @@ from typing import Any
 
 from pytest_vllm_guard.seams.notes import note_use
 from pytest_vllm_guard.seams.rows import Seam, table
-from pytest_vllm_guard.seams.targets import broken, resolve
+from pytest_vllm_guard.seams.targets import BrokenSeam, broken, resolve
 
 _ABSENT = object()
+
+
+class _Unfit:
+    """Refuses a module whose hook met a broken seam, as a second import would have no hook."""
+
+    def __init__(self) -> None:
+        self.errors: dict[str, BrokenSeam] = {}
+        self.tell: Callable[[BrokenSeam], object] = lambda _: None
+        """Libraries swallow the errors of imports, so this is told of each."""
+
+    def find_spec(self, name: str, *_: object, **__: object) -> None:
+        if error := self.errors.get(name):
+            self.tell(error)
+            raise error
+
+    def guarding(self, hook: Callable[[ModuleType], object] | str) -> Callable[[ModuleType], None]:
+        def guarded(module: ModuleType) -> None:
+            try:
+                (pkgutil.resolve_name(hook) if isinstance(hook, str) else hook)(module)
+            except BrokenSeam as error:
+                self.errors[module.__name__] = error
+                sys.meta_path.insert(0, self)
+                self.find_spec(module.__name__)
+
+        return guarded
+
+
+unfit_modules = _Unfit()
 
 
 def patch(
@@ -24,11 +55,11 @@ def patch(
     """Puts `make(original)` in the target's place. In a `with`, that lasts until its end.
 
     `on` is an instance or a subclass to change in place of the target's owner, and `name` chooses
-    one of the row's `names`.
+    one of the row's `names`, or one that fits its `pattern`.
     """
     seam, undo = table()[seam_id], contextlib.ExitStack()
     assert seam.form == "patch"
-    assert not name or name in seam.names
+    assert not name or name in seam.names or re.fullmatch(seam.pattern, name)
     owner, names = _owner_of(seam, [name] if name else seam.names, on)
     if owner is None and seam.is_required:
         raise broken(seam)
@@ -69,9 +100,10 @@ def on_import(seam_id: str, hook: Callable[[ModuleType], object] | str) -> None:
         if not any(_exists_in(package, module) for module in modules) and seam.is_required:
             raise broken(seam)
 
-    wrapt.register_post_import_hook(require_a_module, next(iter(modules)).partition(".")[0])
+    package = next(iter(modules)).partition(".")[0]
+    wrapt.register_post_import_hook(unfit_modules.guarding(require_a_module), package)
     for module in modules:
-        wrapt.register_post_import_hook(hook, module)
+        wrapt.register_post_import_hook(unfit_modules.guarding(hook), module)
 
 
 def _owner_of(seam: Seam, names: Sequence[str], on: Any) -> tuple[Any, Sequence[str]]:

@@ -16,34 +16,35 @@ from pytest_vllm_guard.simulator.policy import Policy, policy
 
 def _parts(chosen: Policy) -> Iterator[tuple[str, str]]:
     """Yields each part of the simulator, after the seam whose module it waits for."""
-    yield "flashinfer.jit.env", "libraries.flashinfer_paths:install"
+    yield "simulator.prebuilt_folder", "libraries.flashinfer_paths:install"
     if chosen.allocator == "exact":
-        yield "torch", "torch.allocator:install"
+        yield "simulator.torch", "torch.allocator:install"
     else:
-        yield "torch", "torch.allowance:install"
+        yield "simulator.torch", "torch.allowance:install"
     if chosen.torch_kernels == "replaced":
-        yield "torch", "torch.aten:install"
+        yield "simulator.torch", "torch.aten:install"
     else:
-        yield "torch", "cuda.handles:install"
-        yield "torch", "torch.operations:install"
+        yield "simulator.torch", "cuda.handles:install"
+        yield "simulator.torch", "torch.operations:install"
     if chosen.compute == "all":
-        yield "torch", "sources.kernel_builds:install"
+        yield "simulator.torch", "sources.kernel_builds:install"
     else:
-        yield "vllm.forward_context", "torch.effort:install_in_forward_context"
-        yield "vllm.v1.worker.gpu_worker", "torch.effort:install_in_worker"
-        yield "vllm.v1.worker.gpu_worker", "torch.host_tensors:install_in_worker"
+        yield "simulator.forward_context", "torch.effort:install_in_forward_context"
+        yield "simulator.worker", "torch.effort:install_in_worker"
+        yield "simulator.worker", "torch.host_tensors:install_in_worker"
     if chosen.foreign:
-        yield "torch", "torch.torch_work:install"
-        yield "flashinfer.jit.core", "libraries.flashinfer_builds:install"
+        yield "simulator.torch", "torch.torch_work:install"
+        yield "simulator.bulk_builds", "libraries.flashinfer_paths:build_only_on_call"
     elif chosen.compute == "all":  # a foreign test may be of the cache write itself
-        yield "torch", "libraries.cache_write:install"
+        yield "simulator.torch", "libraries.cache_write:install"
     if chosen.libraries == "built":
-        yield "cutlass.cute", "libraries.cute_dsl:install"
+        yield "simulator.cute_calls", "libraries.cute_dsl:install"
     else:
-        yield "cudnn", "libraries.unbuilt:install_in_cudnn"
-        yield "cutlass.cute", "libraries.unbuilt:install_in_cute_dsl"
-        yield "flashinfer", "libraries.unbuilt:install_in_flashinfer"
-        yield "tilelang.jit", "libraries.unbuilt:install_in_tilelang"
+        yield "simulator.cudnn", "libraries.unbuilt:install_in_cudnn"
+        yield "simulator.cute_calls", "libraries.unbuilt:install_in_cute_calls"
+        yield "simulator.cute_builds", "libraries.unbuilt:install_in_cute_builds"
+        yield "simulator.flashinfer_modules", "libraries.unbuilt:install_in_flashinfer"
+        yield "simulator.tilelang", "libraries.unbuilt:install_in_tilelang"
     yield from _parts_of_triton_and_ranks(chosen)
 
 
@@ -54,7 +55,7 @@ def _parts_of_triton_and_ranks(chosen: Policy) -> Iterator[tuple[str, str]]:
         yield "triton", "triton.triton_kernels:install"
         yield "torch._inductor.runtime.triton_heuristics", "triton.autotuner:install_in_inductor"
     if chosen.ranks == "absent":
-        yield "torch", "ranks.collectives:install"
+        yield "simulator.torch", "ranks.collectives:install"
         yield "torch.distributed._symmetric_memory", "ranks.peers:install_in_torch"
         yield "cuda.bindings.runtime", "ranks.peers:install_in_cuda_python"
         yield "flashinfer.comm.trtllm_ar", "ranks.peers:install_in_flashinfer"
@@ -103,11 +104,11 @@ def _load_the_stand_in(gpu: str | GpuTarget) -> None:
 def _install_parts() -> None:
     import wrapt
 
-    from pytest_vllm_guard.simulator.cuda import execution
+    from pytest_vllm_guard.simulator.cuda import execution, log, runtime
 
     execution.follow_the_parent()
-    downloads = "pytest_vllm_guard.hardware.kernel_downloads:attach"
-    wrapt.register_post_import_hook(downloads, "flashinfer.jit.cubin_loader")
+    seams.unfit_modules.tell = lambda error: runtime.gap(str(error), log.BROKEN_SEAM)
+    seams.on_import("simulator.cubin_loader", "pytest_vllm_guard.hardware.kernel_downloads:attach")
     for seam_id, part in _parts(policy()):
         register = (
             seams.on_import

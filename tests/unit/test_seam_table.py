@@ -51,13 +51,14 @@ def root_of(node):
 def patches_in(source):
     tree = ast.parse(source)
     imported = dict(imports_in(tree))
+    own = {"self", *(node.name for node in tree.body if isinstance(node, ast.ClassDef))}
     for node in ast.walk(tree):
         is_stored = isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)
         if is_stored and not isinstance(node, ast.Name) and root_of(node) in imported:
             yield ast.unparse(node)
         elif isinstance(node, ast.Call):
             called = ast.unparse(node.func)
-            sets = called == "setattr" and root_of(node.args[0]) != "self"
+            sets = called == "setattr" and root_of(node.args[0]) not in own
             if sets or re.match(r"(mock\.patch|wrapt\.(wrap|patch|register|when))", called):
                 yield ast.unparse(node)
 

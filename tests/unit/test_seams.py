@@ -24,6 +24,7 @@ def row(write, tmp_path, monkeypatch):
     write("", "theirs/__init__.py")
     write(LIBRARY, "theirs/work.py")
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(seams.unfit_modules, "errors", {})
     monkeypatch.setenv(seams.NOTES_VARIABLE, str(tmp_path))
 
     def add(at, kind="machine", **fields):
@@ -81,6 +82,16 @@ def test_a_hook_on_a_module_that_has_moved_is_not_silent(row):
     seams.on_import(row("theirs.moved"), print)
     with pytest.raises(seams.BrokenSeam):
         work()
+
+
+def test_a_second_import_does_not_get_past_a_broken_hook(row, monkeypatch):
+    told = []
+    monkeypatch.setattr(seams.unfit_modules, "tell", told.append)
+    seams.on_import(row("theirs.work:triple"), lambda _: seams.replace("it", print))
+    for _ in range(2):
+        with pytest.raises(seams.BrokenSeam, match="triple"):
+            work()
+    assert len(told) == 2
 
 
 def test_a_module_that_lacks_a_package_is_not_taken_for_a_broken_seam(row, write):

@@ -7,28 +7,28 @@ import re
 from types import ModuleType
 from typing import Any
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.simulator.cuda import runtime
 
 _REPLACED = re.compile(r"lib(cudart|nccl)\b")
-_look_up = ctypes.CDLL.__getitem__
 
 
 def install(_torch: ModuleType) -> None:
-    ctypes.CDLL.__getitem__ = _looking_up  # type: ignore[method-assign]
+    seams.around("simulator.symbols", _looking_up)
 
 
-def _looking_up(library: ctypes.CDLL, name: str) -> Any:
+def _looking_up(look_up: Any, library: ctypes.CDLL, name: str) -> Any:
     path = str(library._name)
     if _REPLACED.search(path):
-        function = _look_up(library, name)  # an older library lacks what it lacks
+        function = look_up(library, name)  # an older library lacks what it lacks
         try:
-            return _look_up(ctypes.CDLL("libcuda.so.1"), name)
+            return look_up(ctypes.CDLL("libcuda.so.1"), name)
         except AttributeError:
             return function
     try:
-        return _look_up(library, name)
+        return look_up(library, name)
     except AttributeError:
         if "libnvidia-ml" in path and name.startswith("nvml"):
             # Its caller would take this for an old driver, and choose something else.
-            runtime.gap(f"the simulated GPU does not model {name}")
+            runtime.gap(f"the simulated GPU does not model {name}", "unmodelled")
         raise

@@ -5,15 +5,14 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any, NoReturn
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.core.errors import NoPtx
 from pytest_vllm_guard.simulator.cuda import execution
 from pytest_vllm_guard.simulator.policy import policy
 
 
 def install(_cutlass: ModuleType) -> None:
-    from cutlass.base_dsl.dsl import BaseDSL
-
-    BaseDSL._func = _decline  # both `cute.compile` and a direct call go through this
+    seams.replace("simulator.cute_calls", _decline)  # `cute.compile` goes through it too
 
 
 def _decline(_dsl: Any, function: Any, *_: Any, **__: Any) -> NoReturn:

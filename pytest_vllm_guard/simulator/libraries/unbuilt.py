@@ -13,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.hardware.kernel_downloads import explaining_shortages
 from pytest_vllm_guard.seams.kernel_roles import role_of
@@ -95,25 +96,23 @@ class _UnbuiltSpec:
 
 
 def install_in_flashinfer(_flashinfer: ModuleType) -> None:
-    from flashinfer.jit.core import JitSpec
-
-    build = JitSpec.build_and_load
-
-    def building(spec: Any, *arguments: Any, **options: Any) -> Any:
-        name = re.sub(r"_[0-9a-f]{16,}$", "", spec.name).replace("/", ".")
-        ledger.note_compiled(name)
-        if "buildable" in role_of(name).traits and hasattr(spec, "sources"):
-            return build(spec, *arguments, **options)
-        return Unbuilt("FlashInfer", name, "this module is not built for a simulated GPU")
-
-    JitSpec.build_and_load = building
-    for name, module in list(sys.modules.items()):
+    seams.around("simulator.flashinfer_builds", _building)
+    describes = seams.pattern("simulator.flashinfer_modules").fullmatch
+    for name, module in list(sys.modules.items()):  # they import these functions by name
         members = vars(module) if module and name.partition(".")[0] == "flashinfer" else {}
         for key, value in list(members.items()):
-            if re.fullmatch(r"(trtllm_)?gen_\w+_module\w*", key) and callable(value):
-                members[key] = _describing(value)
+            if describes(key) and callable(value):
+                seams.patch("simulator.flashinfer_modules", _describing, on=module, name=key)
             elif key == "setup_cubin_loader":
-                members[key] = functools.partial(_set_up_if_built, value)
+                seams.around("simulator.cubin_loader", _set_up_if_built, on=module)
+
+
+def _building(build: Callable[..., Any], spec: Any, *arguments: Any, **options: Any) -> Any:
+    name = re.sub(r"_[0-9a-f]{16,}$", "", spec.name).replace("/", ".")
+    ledger.note_compiled(name)
+    if "buildable" in role_of(name).traits and hasattr(spec, "sources"):
+        return build(spec, *arguments, **options)
+    return Unbuilt("FlashInfer", name, "this module is not built for a simulated GPU")
 
 
 @functools.cache
@@ -134,26 +133,27 @@ def _set_up_if_built(set_up: Callable[[str], None], library: str) -> None:
         set_up(library)
 
 
-def install_in_cute_dsl(_cutlass: ModuleType) -> None:
+def _in_cute_dsl(function: Any) -> Unbuilt:
     """NVIDIA's terms restrict running what it generates, so it generates nothing."""
-    from cutlass.base_dsl.compiler import CompileCallable
-    from cutlass.base_dsl.dsl import BaseDSL
+    owner = function if hasattr(function, "__qualname__") else type(function)
+    name = f"{owner.__module__}.{owner.__qualname__}"
+    return Unbuilt("CuTe DSL", name, "it is written in the CuTe DSL, which needs a real GPU")
 
-    def unbuilt(function: Any) -> Unbuilt:
-        owner = function if hasattr(function, "__qualname__") else type(function)
-        name = f"{owner.__module__}.{owner.__qualname__}"
-        return Unbuilt("CuTe DSL", name, "it is written in the CuTe DSL, which needs a real GPU")
 
-    def compiling(_compiler: Any, function: Any, *_: Any, **__: Any) -> Unbuilt:
-        kernel = unbuilt(function)
+def install_in_cute_calls(_dsl: ModuleType) -> None:
+    seams.replace("simulator.cute_calls", lambda _, function, *__, **___: _in_cute_dsl(function)())
+
+
+def install_in_cute_builds(_compiler: ModuleType) -> None:
+    def compiling(_self: Any, function: Any, *_: Any, **__: Any) -> Unbuilt:
+        kernel = _in_cute_dsl(function)
         ledger.note_compiled(kernel._name)
         return kernel
 
-    CompileCallable._compile = compiling
-    BaseDSL._func = lambda _dsl, function, *_, **__: unbuilt(function)()
+    seams.replace("simulator.cute_builds", compiling)
 
 
-def install_in_tilelang(jit: ModuleType) -> None:
+def install_in_tilelang(_jit: ModuleType) -> None:
     """The kernel's Python is still traced, with its assertions."""
 
     def compiling(func: Any, **_: Any) -> Unbuilt:
@@ -161,7 +161,7 @@ def install_in_tilelang(jit: ModuleType) -> None:
         ledger.note_compiled(name)
         return Unbuilt("TileLang", name, "TileLang's kernels are not built for a simulated GPU")
 
-    vars(jit)["cached"] = compiling
+    seams.replace("simulator.tilelang", compiling)
 
 
 class _CudnnGraph:
@@ -181,6 +181,7 @@ class _CudnnGraph:
         return lambda *_, **__: UnbuiltResult() if method.startswith("get_") else result
 
 
-def install_in_cudnn(cudnn: ModuleType) -> None:
-    """cuDNN has a CUDA runtime of its own inside, which finds no GPU."""
-    vars(cudnn).update(create_handle=object, set_stream=lambda *_, **__: None, pygraph=_CudnnGraph)
+def install_in_cudnn(_cudnn: ModuleType) -> None:
+    seams.replace("simulator.cudnn", object, name="create_handle")
+    seams.replace("simulator.cudnn", lambda *_, **__: None, name="set_stream")
+    seams.replace("simulator.cudnn", _CudnnGraph, name="pygraph")

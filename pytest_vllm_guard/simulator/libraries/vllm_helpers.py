@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.simulator.cuda import execution, runtime
 from pytest_vllm_guard.simulator.sources import has_source
 
@@ -64,6 +65,7 @@ def _intercept(name: str) -> Any:
 
 def _substitute(function: Callable[..., None], schema: Any, arguments: tuple[Any, ...]) -> None:
     """An argument that the substitute does not take must be one that asks for nothing."""
+    seams.note_use("simulator.vllm_helpers")
     named = zip((each.name for each in schema.arguments), arguments, strict=False)
     given = {name: value for name, value in named if value is not None and value is not False}
     try:

@@ -12,6 +12,7 @@ from typing import NoReturn
 
 import torch
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.core.cache import build_once, fingerprint, run_compiler
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.simulator.cuda import runtime
@@ -21,9 +22,9 @@ SOURCE = Path(__file__).with_name("out_of_memory.cpp")
 
 def install(_torch: ModuleType) -> None:
     if torch.version.cuda:
-        torch._C._cuda_cudaCachingAllocator_enable(False)
+        seams.get("simulator.allocator")(False)
         runtime.library().guard_on_out_of_memory(_find_raiser)
-        torch.UntypedStorage._share_cuda_ = _refuse_to_share
+        seams.replace("simulator.sharing", _refuse_to_share)
 
 
 def _refuse_to_share(*_: object) -> NoReturn:

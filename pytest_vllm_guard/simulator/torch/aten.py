@@ -6,7 +6,6 @@ all threads, under `inference_mode`, and inside custom operations, and fake tens
 
 from __future__ import annotations
 
-import re
 import warnings
 from collections.abc import Callable
 from types import ModuleType
@@ -15,6 +14,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.simulator.cuda import execution
 from pytest_vllm_guard.simulator.cuda.runtime import clear, gap
 from pytest_vllm_guard.simulator.torch import generators
@@ -41,22 +41,26 @@ _CHOOSE_THEIR_OWN_KERNEL = (
     "aten::scaled_dot_product_attention",
 )
 _ZEROS = ("0", "0.0", "False")  # and not -0.0
-_CPU_LACKS_IT = re.compile(r"from the 'CPU' backend|\" not implemented for '")
 
-_library: Any = None
+_library = torch.library.Library("aten", "IMPL")  # registrations last only as long as this object
 before_each_operation: Callable[[str, tuple[Any, ...]], None] | None = None
 
 
 def install(_torch: ModuleType) -> None:
-    global _library  # the registrations last only as long as this object
-    _library = torch.library.Library("aten", "IMPL")
-    registered = torch._C._dispatch_get_registrations_for_dispatch_key("CUDA")
+    for name in {*names_on_cuda(), *_CHOOSE_THEIR_OWN_KERNEL}:
+        if operation := operation_with_a_kernel(name):
+            register(name, cpu_kernel(operation))
+
+
+def names_on_cuda() -> list[str]:
+    return list(torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"))
+
+
+def register(name: str, kernel: Any, key: str = "CUDA", takes_keys: bool = False) -> None:
+    """Library.impl would stop vLLM from replacing a kernel in turn, as it may on a GPU."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns that a kernel is being replaced
-        for name in {*registered, *_CHOOSE_THEIR_OWN_KERNEL}:
-            if operation := operation_with_a_kernel(name):
-                # Library.impl would stop vLLM from replacing one in turn, as it may on a GPU.
-                _library.m.impl(name, "CUDA", cpu_kernel(operation), False)
+        _library.m.impl(name, key, kernel, takes_keys)
 
 
 def operation_named(name: str) -> Any:
@@ -68,8 +72,9 @@ def cpu_kernel(operation: Any) -> _CpuKernel:
     return _SPECIAL.get(operation.name().partition(".")[0], _CpuKernel)(operation)
 
 
-def is_zero(value: Any) -> bool:
-    return not torch.is_tensor(value) and repr(value) in _ZEROS
+def is_zeroing(packet: str, args: tuple[Any, ...]) -> bool:
+    fills = packet == "fill_" and not torch.is_tensor(args[1])
+    return packet == "zero_" or (fills and repr(args[1]) in _ZEROS)
 
 
 def operation_with_a_kernel(name: str) -> Any:
@@ -80,17 +85,22 @@ def operation_with_a_kernel(name: str) -> Any:
     return None if operation.is_view or torch.Tag.inplace_view in operation.tags else operation
 
 
+def _says(seam_id: str, error: Exception) -> bool:
+    return bool(seams.pattern(seam_id).search(str(error)))
+
+
 class _CpuKernel:
     def __init__(self, operation: Any) -> None:
         self._operation = operation
+        self.packet: str = operation.name().removeprefix("aten::").partition(".")[0]
         arguments = operation._schema.arguments
-        self._tensor_places = [i for i, each in enumerate(arguments) if str(each.type) == "Tensor"]
+        self.tensor_places = [i for i, each in enumerate(arguments) if str(each.type) == "Tensor"]
         self._is_random = torch.Tag.nondeterministic_seeded in operation.tags
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with torch._C.DisableTorchFunction():  # turns off modes such as set_default_device
             if before_each_operation:
-                before_each_operation(self._operation.name(), args)
+                before_each_operation(self.packet, args)
             return self._run(args, kwargs)
 
     def compute(
@@ -110,9 +120,9 @@ class _CpuKernel:
         try:
             result = self.compute(args, kwargs, call)
         except RuntimeError as error:
-            if "not resizable" in str(error) and self._make_room_for_outputs(kwargs):
+            if _says("simulator.not_resizable", error) and self._make_room_for_outputs(kwargs):
                 return self._run(args, kwargs)
-            if _CPU_LACKS_IT.search(str(error)):
+            if _says("simulator.no_cpu_kernel", error) or _says("simulator.no_cpu_type", error):
                 reason = str(error).partition(". ")[0]
                 raise gap(
                     f"the simulated GPU cannot run torch's {self._operation.name()}: {reason}"
@@ -130,7 +140,7 @@ class _CpuKernel:
 
     def _compute(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
         # The dispatcher hands Python the 2 of `x % 2` as a number, which needs another overload.
-        for place in self._tensor_places:
+        for place in self.tensor_places:
             if place < len(args) and not isinstance(args[place], torch.Tensor | None):
                 return self._operation.overloadpacket(*args, **kwargs)
         return self._operation(*args, **kwargs)
@@ -189,8 +199,8 @@ class _Fill(_CpuKernel):
     """Zeroing through the runtime takes no time and no RAM, however large the workspace is."""
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        tensor, *value = args
-        if not (all(map(is_zero, value)) and tensor.is_cuda and tensor.is_contiguous()):
+        tensor = args[0]
+        if not (is_zeroing(self.packet, args) and tensor.is_cuda and tensor.is_contiguous()):
             return super()._run(args, kwargs)
         clear(tensor.data_ptr(), tensor.nbytes)
         return tensor

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -11,12 +11,13 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.simulator.cuda import runtime
 
 _LARGE = 1 << 20
 
 
-class _Replacing(TorchFunctionMode):  # type: ignore[misc]
+class _Replacing(TorchFunctionMode, contextlib.ContextDecorator):  # type: ignore[misc]
     """torch.compile remembers torch's functions by their identity, so none may be patched."""
 
     def __init__(self, function: Any, replacement: Callable[..., Any]) -> None:
@@ -28,20 +29,12 @@ class _Replacing(TorchFunctionMode):  # type: ignore[misc]
             func = self._replacement
         return func(*args, **(kwargs or {}))
 
-    def around(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def within(*arguments: Any, **options: Any) -> Any:
-            with self:
-                return method(*arguments, **options)
-
-        return within
-
 
 def install_in_worker(gpu_worker: ModuleType) -> None:
-    worker = gpu_worker.Worker
-    for name in ("init_device", "initialize_from_config"):
-        setattr(worker, name, _Replacing(torch.zeros, _lazy_zeros).around(getattr(worker, name)))
-    worker.load_model = _Replacing(torch.Tensor.uniform_, _filling).around(worker.load_model)
+    zeros, noise = _Replacing(torch.zeros, _lazy_zeros), _Replacing(torch.Tensor.uniform_, _filling)
+    modes = {"init_device": zeros, "initialize_from_config": zeros, "load_model": noise}
+    for name, mode in modes.items():
+        seams.patch("simulator.worker", mode, on=gpu_worker.Worker, name=name)
 
 
 def _lazy_zeros(*arguments: Any, **options: Any) -> torch.Tensor:

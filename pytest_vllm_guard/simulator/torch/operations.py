@@ -8,15 +8,16 @@ from __future__ import annotations
 
 import math
 import threading
-import warnings
 from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
 import torch
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.core.errors import HarnessError
 from pytest_vllm_guard.simulator.cuda import ledger, runtime
+from pytest_vllm_guard.simulator.policy import policy
 from pytest_vllm_guard.simulator.torch import aten, effort, unknowns
 from pytest_vllm_guard.simulator.torch.shadows import CPU, shadow
 
@@ -48,59 +49,52 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_library: Any = None
 
 
 def install(_torch: ModuleType) -> None:
-    global _library  # the registrations last only as long as this object
-    _library = torch.library.Library("aten", "IMPL")
     torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN has a CUDA runtime of its own inside
-    registered = torch._C._dispatch_get_registrations_for_dispatch_key("CUDA")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch warns that a kernel is being replaced
-        _library.m.impl("aten::cudnn_convolution", "CUDA", _convolve, False)
-        for name in {*registered, "aten::copy_"} - {"aten::cudnn_convolution"}:
-            short = name.removeprefix("aten::")
-            packet = short.partition(".")[0]
-            if packet in _ALLOCATING:
-                operation = aten.operation_named(name)
-            else:
-                operation = aten.operation_with_a_kernel(name)
-            if operation and not {short, packet} & _LEFT_ALONE:
-                _wrap(name, operation)
+    aten.register("aten::cudnn_convolution", _convolve)
+    get_kernel = seams.find("simulator.real_kernel")
+    for name in {*aten.names_on_cuda(), "aten::copy_"} - {"aten::cudnn_convolution"}:
+        short = name.removeprefix("aten::")
+        packet = short.partition(".")[0]
+        find = aten.operation_named if packet in _ALLOCATING else aten.operation_with_a_kernel
+        if not (operation := find(name)) or {short, packet} & _LEFT_ALONE:
+            continue
+        if get_kernel or packet in _ALLOCATING:
+            real = (
+                get_kernel(operation, "CUDA").call_boxed if get_kernel else _allocating(operation)
+            )
+            aten.register(name, _Rehearsed(operation, real).choose(), takes_keys=True)
+        elif not torch._C._dispatch_has_kernel_for_dispatch_key(name, _BACKEND_SELECT):
+            _stand_above(name, operation)
 
 
-def _wrap(name: str, operation: Any) -> None:
-    if hasattr(torch.library, "get_kernel"):
-        real = torch.library.get_kernel(operation, "CUDA").call_boxed
-        _library.m.impl(name, "CUDA", _Rehearsed(operation, real).choose(), True)
-    elif name.removeprefix("aten::").partition(".")[0] in _ALLOCATING:
-        _library.m.impl(name, "CUDA", _Rehearsed(operation, _allocating(operation)).choose(), True)
-    elif not torch._C._dispatch_has_kernel_for_dispatch_key(name, _BACKEND_SELECT):
-        # An older torch cannot call a kernel that was replaced, so we stand one key above it.
-        def below(keys: Any, *args: Any, **kwargs: Any) -> Any:
-            return operation.redispatch(keys.remove(_BACKEND_SELECT), *args, **kwargs)
+def _stand_above(name: str, operation: Any) -> None:
+    """An older torch cannot call a kernel that was replaced, so we stand one key above it."""
 
-        rehearsed = _Rehearsed(operation, below)
-        on_gpu = rehearsed.choose()
+    def below(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        return operation.redispatch(keys.remove(_BACKEND_SELECT), *args, **kwargs)
 
-        def on_any_device(keys: Any, *args: Any, **kwargs: Any) -> Any:
-            # torch.compile's fake tensors have the key of CUDA too, below that of Meta.
-            if keys.remove(_BACKEND_SELECT).highestPriorityTypeId() == torch._C.DispatchKey.CUDA:
-                return on_gpu(keys, *args, **kwargs)
-            return below(keys, *rehearsed.with_tensors(args), **kwargs)
+    rehearsed = _Rehearsed(operation, below)
+    on_gpu = rehearsed.choose()
 
-        _library.m.impl(name, _BACKEND_SELECT.name, on_any_device, True)
+    def on_any_device(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        # torch.compile's fake tensors have the key of CUDA too, below that of Meta.
+        if keys.remove(_BACKEND_SELECT).highestPriorityTypeId() == torch._C.DispatchKey.CUDA:
+            return on_gpu(keys, *args, **kwargs)
+        return below(keys, *rehearsed.with_tensors(args), **kwargs)
+
+    aten.register(name, on_any_device, _BACKEND_SELECT.name, takes_keys=True)
 
 
 def _allocating(operation: Any) -> Callable[..., Any]:
     """No key is free above these operations, so we allocate as Inductor's code does."""
+    empty_strided = seams.get("simulator.raw_allocation")
 
     def allocate(_keys: Any, *args: Any, **kwargs: Any) -> Any:
         like = operation(*args, **kwargs | {"device": torch.device("meta")})
-        return torch._C._dynamo.guards._empty_strided_cuda(
-            tuple(like.shape), like.stride(), like.dtype
-        )
+        return empty_strided(tuple(like.shape), like.stride(), like.dtype)
 
     return allocate
 
@@ -109,9 +103,8 @@ class _Rehearsed:
     def __init__(self, operation: Any, real: Callable[..., Any]) -> None:
         self._real, self._on_cpu = real, aten.cpu_kernel(operation)
         self._name = operation.name().removeprefix("aten::")
-        self._packet = self._name.partition(".")[0]
-        arguments = list(enumerate(operation._schema.arguments))
-        self._tensor_places = [i for i, each in arguments if str(each.type) == "Tensor"]
+        self._packet = self._on_cpu.packet
+        arguments = enumerate(operation._schema.arguments)
         self._written = [
             (i, each.name) for i, each in arguments if each.alias_info and each.alias_info.is_write
         ]
@@ -159,7 +152,7 @@ class _Rehearsed:
 
     def with_tensors(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """The dispatcher hands Python the 2 of `x / 2` as a number, and will not take it back."""
-        for place in self._tensor_places:
+        for place in self._on_cpu.tensor_places:
             if place < len(args) and isinstance(args[place], int | float | complex):
                 args = (*args[:place], _as_tensor(args[place], args), *args[place + 1 :])
         return args
@@ -169,11 +162,11 @@ class _Rehearsed:
         outputs = _tensors(written or [result])
         is_sparse = self._packet in _SPARSE
         touched = [] if is_sparse and args[0] is outputs[0] else outputs
-        is_zeroing = self._packet == "zero_" or (self._packet == "fill_" and aten.is_zero(args[1]))
+        is_zeroing = aten.is_zeroing(self._packet, args)
         is_computed = (
             not is_zeroing
             and all(map(effort.is_small, touched))
-            and self._packet not in _PRODUCTS
+            and (self._packet not in _PRODUCTS or policy().compute == "all")
             and all(map(effort.is_small, _tensors([*args[is_sparse:], *kwargs.values()])))
             # Scattering into a large tensor of floats, as into a KV cache, would take RAM.
             and (touched or effort.holds_indices(args[0]) or effort.is_small(args[0]))

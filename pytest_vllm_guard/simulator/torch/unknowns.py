@@ -29,7 +29,7 @@ def origin_of(tensors: Iterable[torch.Tensor]) -> str | None:
 def mark(tensors: Iterable[torch.Tensor], origin: str) -> None:
     for tensor in tensors:
         if tensor.is_cuda:
-            setattr(tensor.untyped_storage(), _MARK, origin)
+            vars(tensor.untyped_storage())[_MARK] = origin
         elif effort.holds_indices(tensor):
             ledger.note_uncomputed_read(origin)
 

@@ -7,6 +7,9 @@
 
 namespace guard {
 
+// While a thread is muted, its copies and launches are checked, and the CPU does their work.
+inline thread_local bool is_muted = false;
+
 inline bool is_legacy(cudaStream_t stream) { return !stream || stream == cudaStreamLegacy; }
 
 // The legacy stream waits for such a stream, and so cannot be used while that one is capturing.

@@ -11,8 +11,6 @@
 namespace guard {
 namespace {
 
-thread_local bool is_muted = false;
-
 cudaError_t refuse_overrun(const char* what, size_t size, size_t room) {
   return refuse(cudaErrorInvalidValue, what, " of ", size, " bytes overruns an allocation with ",
                 room, " left");
@@ -53,7 +51,7 @@ using namespace guard;
 
 extern "C" {
 
-// Returns what it was before. While a thread is muted, its copies are checked and not made.
+// Returns what it was before.
 bool guard_mute(bool mute) { return std::exchange(is_muted, mute); }
 
 // This is the simulator's own, so it holds while muted and during a capture.

@@ -118,7 +118,7 @@ cudaError_t launch(const void* handle, const LaunchShape& shape, void** argument
                        describe(block), shared_memory));
   }
   count_launch(kernel);
-  if (!is_captured(stream, &kernel)) execute(kernel, shape, arguments);
+  if (!is_captured(stream, &kernel) && !is_muted) execute(kernel, shape, arguments);
   return cudaSuccess;
 }
 
