@@ -33,8 +33,9 @@ class KnownBug:
     seen_in: str
     """The bug's test shows it on this release of the package."""
     symptoms: list[dict[str, Any]]
-    """A failure must have one of these. Each has a finding's `kind`, and patterns as `_fits` says.
+    """A failure must have one of these. Each has patterns, as `_fits` says.
 
+    One that is no failed check has its finding's `kind`.
     One that has a `scenario` of its own shows only there.
     One that `is_vague` could have another cause, so it never shows that a fixed bug has come back.
     """
@@ -83,7 +84,7 @@ class KnownBug:
 
     def has_symptom(self, symptom: Finding, facts: Facts, must_be_exact: bool = False) -> bool:
         return any(
-            own["kind"] == symptom.kind
+            own.get("kind", "check") == symptom.kind
             and _holds(own.get("scenario", {}), facts)
             and _fits(own, symptom, facts)
             for own in self.symptoms

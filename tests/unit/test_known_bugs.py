@@ -84,8 +84,9 @@ def test_each_bug_is_well_formed_and_has_a_test(bug):
     assert named <= facts.keys()
     assert bug.rehearsal is None or {"stage"} < bug.rehearsal.keys(), "say where it shows"
     for symptom in bug.symptoms:
-        assert symptom.keys() <= {"kind", "scenario", "is_vague", *_matched_by(symptom["kind"])}
-        assert symptom["kind"] in ("crash", "hang", "check", "exception")
+        kind = symptom.get("kind", "check")
+        assert symptom.keys() <= {"kind", "scenario", "is_vague", *_matched_by(kind)}
+        assert kind in ("crash", "hang", "check", "exception")
         assert bug.fixed_in or not symptom.get("is_vague"), "a vague symptom must not be an xfail"
     assert bug.divides_by_zero == any("SIGFPE" in each for each in patterns)
     assert suite_of(bug).startswith("kernel_tests" if bug.kernel_family else "engine_tests")
