@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import importlib.machinery
 import os
 import sys
 from collections.abc import Callable
@@ -78,10 +77,8 @@ def _refuse_named_code(folder: Path) -> None:
     rules = os.fsdecode((folder / "rules").read_bytes()).split("\0")[:-1]
     is_named = {rule[1:]: rule[0] == "-" for rule in rules}
     is_named |= {os.path.realpath(entry): False for entry in sys.path if entry}
-    loader = importlib.machinery.SourceFileLoader
-    get_code = loader.get_code
 
-    def get_trusted_code(self: Any, name: str) -> Any:
+    def get_trusted_code(get_code: Callable[..., Any], self: Any, name: str) -> Any:
         path = place = os.path.realpath(self.path)
         while place and place not in is_named:
             place = place.rpartition("/")[0]
@@ -91,4 +88,4 @@ def _refuse_named_code(folder: Path) -> None:
             raise ImportError(f"{path} is the deployment's code, and runs only with --trust-code")
         return get_code(self, name)
 
-    loader.get_code = get_trusted_code  # type: ignore[method-assign, assignment]
+    seams.around("fence.named_code", get_trusted_code)

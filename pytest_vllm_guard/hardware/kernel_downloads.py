@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import sys
 import traceback
@@ -15,6 +16,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.core.download_marker import downloading
 from pytest_vllm_guard.core.log_filter import hide_in_log
 from pytest_vllm_guard.datatypes.errors import NotChecked
@@ -53,20 +55,18 @@ def _comes_from_flashinfer(error: Exception) -> bool:
 
 @functools.cache
 def _attach_on_import() -> None:
-    import wrapt
-
-    wrapt.register_post_import_hook(attach, _LOADER)
+    seams.on_import("hardware.download", attach)
 
 
 @functools.cache
 def attach(loader: ModuleType) -> None:
-    get = getattr(loader, "get_artifact", None) or loader.get_cubin
-    watched = functools.partial(_get, get)
+    get = seams.find("hardware.get_artifact") or seams.get("hardware.get_cubin")
     loader.logger.addFilter(hide_in_log)  # it writes each address, password and all, to a file
-    vars(loader)["download_file"] = functools.partial(_download, loader.download_file)
-    for name, module in list(sys.modules.items()):
-        if module and name.startswith("flashinfer."):  # these import it by name
-            vars(module).update({key: watched for key, each in vars(module).items() if each is get})
+    seams.around("hardware.download", _download)
+    modules = [each for name, each in list(sys.modules.items()) if name.startswith("flashinfer.")]
+    for module, name in itertools.product(filter(None, modules), ("get_artifact", "get_cubin")):
+        if vars(module).get(name) is get:  # they import it by name
+            seams.around(f"hardware.{name}", _get, on=module)
 
 
 def _get(get: Callable[..., bytes], name: str, *arguments: Any, **options: Any) -> bytes:

@@ -11,14 +11,11 @@ import shutil
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_vllm_guard.seams.signatures import find, require
+from pytest_vllm_guard import seams
 
 SUBJECT = "/dev/shm"
 
 _MIB = 1 << 20
-_QUEUES = "vllm.distributed.device_communicators.shm_broadcast"
-_ARENA = "vllm.distributed.device_communicators.shm_tensor_arena"
-_OFFLOADING = "vllm.v1.kv_offload.cpu.shared_offload_region"
 
 
 @dataclass(frozen=True)
@@ -60,14 +57,14 @@ def _of_workers(parallel: Any, nodes: int) -> list[Segment]:
 
     if parallel.distributed_executor_backend != "mp":
         return []
-    queue = _defaults(require("MessageQueue", _QUEUES))
+    queue = _defaults(seams.get("hardware.queue"))
     chunk = envs.VLLM_MQ_MAX_CHUNK_BYTES_MB * _MIB
     if nodes == 1:  # each worker then answers through a queue
         chunk = max(chunk, queue["max_chunk_bytes"])
-    is_enforced = find("check_shm_free_space", _QUEUES) is not None
+    is_enforced = seams.find("hardware.queue_check") is not None
     segments = [Segment(chunk * queue["max_chunks"], "a queue to its workers", is_enforced)]
     if nodes == 1 and getattr(parallel, "enable_shm_tensor_arena", False):
-        arena = _defaults(require("ShmTensorArena", _ARENA))
+        arena = _defaults(seams.get("hardware.arena"))
         segments.append(Segment(arena["slot_bytes"] * arena["n_slots"], "its tensor arena", True))
     return segments
 
@@ -76,9 +73,9 @@ def _of_offloading(transfer: Any, nodes: int) -> list[Segment]:
     if not transfer or transfer.kv_connector != "OffloadingConnector":
         return []
     size = transfer.kv_connector_extra_config.get("cpu_bytes_to_use")
-    if not size or not find("SharedOffloadRegion", _OFFLOADING):
+    if not size or not seams.find("hardware.offloading"):
         return []
-    is_enforced = find("check_shm_free_space", _OFFLOADING) is not None
+    is_enforced = seams.find("hardware.offloading_check") is not None
     return [Segment(int(size) // nodes, "the offloaded KV cache", is_enforced)]
 
 

@@ -32,15 +32,14 @@ class KernelCase(Protocol):
 class KernelCall(Protocol[Output]):
     """A case that the library under test is ready to run."""
 
-    @property
-    def emulation_cost(self) -> float:
-        """Counts multiplications on the PTX executor. The cost is infinite for machine code."""
+    emulation_cost: float
+    """This counts multiplications on the PTX executor. It is infinite for machine code."""
+    has_plan: bool = False
+    """Whether the library has decided anything that can be audited before the run."""
 
-    @property
-    def has_plan(self) -> bool:
-        """Whether the library has decided anything that can be audited before the run."""
-
-    def audit_plan(self) -> None: ...
+    def audit_plan(self) -> None:
+        """Most launchers divide the work by themselves, and so have no plan."""
+        return
 
     def run(self) -> Output:
         """Runs the kernels, and may be called again. It fills inputs only if `gpu.runs_kernels`."""

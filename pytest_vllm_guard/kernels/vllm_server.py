@@ -12,22 +12,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from vllm import ModelRegistry, envs
+from vllm import ModelRegistry
 from vllm.distributed import parallel_state
 from vllm.engine.arg_utils import EngineArgs
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.core.variables import changed_variables
 from pytest_vllm_guard.datatypes.errors import NotChecked
-from pytest_vllm_guard.seams.signatures import call_with_known, find, require
+from pytest_vllm_guard.seams.signatures import call_with_known
 from pytest_vllm_guard.simulator.ranks.cluster import join_absent_ranks
 
 BACKEND_UTILS = "vllm.v1.attention.backends.utils"
-_BACKEND_MODULES = ("vllm.v1.attention.backend", BACKEND_UTILS)
 
 
 def engine_variables() -> dict[str, str | None]:
     """Without these, the process could turn to vLLM's old engine."""
-    return {"VLLM_USE_V1": "1"} if "VLLM_USE_V1" in envs.environment_variables else {}
+    return {} if seams.find("kernels.engine_switch") is None else {"VLLM_USE_V1": "1"}
 
 
 def engine_config(
@@ -51,7 +51,7 @@ def engine_config(
             arguments = call_with_known(EngineArgs, *optional, model=folder, **options)
             return arguments.create_engine_config()
         except NotImplementedError as error:
-            if not str(error).startswith("VLLM_USE_V1=1 is not supported"):
+            if not seams.pattern("kernels.old_engine_only").search(str(error)):
                 raise
             raise NotChecked(f"only vLLM's old engine takes this: {error}") from error
 
@@ -69,7 +69,7 @@ def become_the_only_rank(device: torch.device) -> None:
     if not parallel_state.model_parallel_is_initialized():
         join_absent_ranks(1)
         parallel_state.initialize_model_parallel()
-    if start := find("init_workspace_manager", "vllm.v1.worker.workspace"):
+    if start := seams.find("kernels.workspace_manager"):
         start(device)
 
 
@@ -81,10 +81,6 @@ def default_dtype(dtype: torch.dtype) -> Iterator[None]:
         yield
     finally:
         torch.set_default_dtype(previous)
-
-
-def common_metadata_class() -> Any:
-    return require("CommonAttentionMetadata", *_BACKEND_MODULES)
 
 
 def describe_step(
@@ -100,7 +96,7 @@ def describe_step(
     starts = torch.tensor([0, *itertools.accumulate(queries)], dtype=torch.int32)
     lengths = torch.tensor(kv_lens, dtype=torch.int32)
     return call_with_known(
-        common_metadata_class(),
+        seams.get("kernels.step"),
         *("seq_lens_cpu", "num_computed_tokens_cpu", "seq_lens_cpu_upper_bound", "is_prefilling"),
         query_start_loc=starts.to(device),
         query_start_loc_cpu=starts,

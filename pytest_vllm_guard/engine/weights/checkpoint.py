@@ -10,12 +10,13 @@ import contextlib
 import functools
 import inspect
 import mmap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.core.download_marker import downloading
 from pytest_vllm_guard.core.errors import HarnessError
 from pytest_vllm_guard.engine.journal import Journal
@@ -99,8 +100,10 @@ def _source_of(model: Any, load: Any) -> Source:
 
     if load.load_format not in _DEFAULT_FORMATS + _STREAMING_FORMATS:
         raise NoHeaders(f"the load format is {load.load_format}")
-    if not all(hasattr(_loader(), name) for name in ("_prepare_weights", "_get_weights_iterator")):
-        raise LostHeaders("this release of vLLM finds its weights in a way that is new to us")
+    try:
+        seams.get("weights.files"), seams.get("weights.tensors")
+    except seams.BrokenSeam as error:  # the rehearsal can go on with dummy weights
+        raise LostHeaders(f"vLLM finds its weights in a way that is new to us ({error})") from None
     if Path(model.model).is_dir():
         return Folder(Path(model.model))
     if envs.VLLM_USE_MODELSCOPE:
@@ -138,52 +141,48 @@ def _redirect(options: dict[str, Any], copies: _Copies) -> _Carrier:
     return _Carrier(options)
 
 
-def _loader() -> Any:
-    from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
-
-    return DefaultModelLoader
-
-
 @functools.cache
 def _wrap_loader() -> None:
+    seams.around("weights.files", _find_hollow_files)
+    seams.around("weights.tensors", _read_no_holes)
+    seams.around("weights.loading", _load_hollow_or_dummy)
+    seams.around("weights.building", unfilled.building)
+
+
+def _find_hollow_files(find_files: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    call = inspect.signature(find_files).bind(*args, **kwargs)
+    model = call.arguments["model_name_or_path"]
+    folder = _copies.get((model, call.arguments["revision"]))
+    gap = HarnessError(
+        f"vLLM asks for weights of {model} whose headers were not read; "
+        "rehearse with --load-format dummy"
+    )
+    if not folder or not Path(folder).is_dir():
+        raise gap
+    call.arguments["model_name_or_path"] = folder
+    try:
+        return find_files(*call.args, **call.kwargs)
+    except RuntimeError:
+        if call.arguments.get("allow_patterns_overrides") or call.arguments.get("subfolder"):
+            raise gap from None  # The model wants files of its own, which are not safetensors.
+        raise
+
+
+def _read_no_holes(read: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[Any]:
+    return ((name, _off_the_file(each)) for name, each in read(*args, **kwargs))
+
+
+def _load_hollow_or_dummy(
+    load: Callable[..., Any], self: Any, model: Any, model_config: Any
+) -> Any:
+    """Not every kind of drafter heeds draft_load_config."""
     from vllm.config import LoadConfig
     from vllm.model_executor.model_loader import get_model_loader
 
-    loader = _loader()
-    find_files, load_weights = loader._prepare_weights, loader.load_weights
-    read_tensors = loader._get_weights_iterator
-
-    def find_hollow_files(*args: Any, **kwargs: Any) -> Any:
-        call = inspect.signature(find_files).bind(*args, **kwargs)
-        model = call.arguments["model_name_or_path"]
-        folder = _copies.get((model, call.arguments["revision"]))
-        gap = HarnessError(
-            f"vLLM asks for weights of {model} whose headers were not read; "
-            "rehearse with --load-format dummy"
-        )
-        if not folder or not Path(folder).is_dir():
-            raise gap
-        call.arguments["model_name_or_path"] = folder
-        try:
-            return find_files(*call.args, **call.kwargs)
-        except RuntimeError:
-            if call.arguments.get("allow_patterns_overrides") or call.arguments.get("subfolder"):
-                raise gap from None  # The model wants files of its own, which are not safetensors.
-            raise
-
-    def read_no_holes(*args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:
-        return ((name, _off_the_file(each)) for name, each in read_tensors(*args, **kwargs))
-
-    # Not every kind of drafter heeds draft_load_config.
-    def load_hollow_or_dummy(self: Any, model: Any, model_config: Any) -> Any:
-        if _copies.get(_key(model_config), "") is not None:
-            with unfilled.filling(model, is_pooling=model_config.runner_type == "pooling"):
-                return load_weights(self, model, model_config)
-        return get_model_loader(LoadConfig(load_format="dummy")).load_weights(model, model_config)
-
-    loader._prepare_weights, loader.load_weights = find_hollow_files, load_hollow_or_dummy
-    loader._get_weights_iterator = read_no_holes
-    unfilled.watch(loader)
+    if _copies.get(_key(model_config), "") is not None:
+        with unfilled.filling(model, is_pooling=model_config.runner_type == "pooling"):
+            return load(self, model, model_config)
+    return get_model_loader(LoadConfig(load_format="dummy")).load_weights(model, model_config)
 
 
 def _off_the_file(tensor: Any) -> Any:
@@ -196,14 +195,8 @@ def _off_the_file(tensor: Any) -> Any:
 
 @functools.cache
 def _check_after_loading() -> None:
-    """Every executor has loaded its workers' models by the end of this method."""
-    from vllm.v1.executor.abstract import Executor
+    def starting(start: Callable[..., None], executor: Any, *args: Any, **kwargs: Any) -> None:
+        start(executor, *args, **kwargs)
+        unfilled.refuse(executor)
 
-    start = Executor.__init__
-
-    @functools.wraps(start)
-    def starting(self: Any, *args: Any, **kwargs: Any) -> None:
-        start(self, *args, **kwargs)
-        unfilled.refuse(self)
-
-    Executor.__init__ = starting
+    seams.around("weights.loaded", starting)

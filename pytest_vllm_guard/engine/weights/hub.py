@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import quote
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.core.log_filter import hide_in_log
 from pytest_vllm_guard.engine.weights.headers import LARGEST_HEADER, LostHeaders, NoHeaders
 
@@ -94,8 +95,8 @@ def _streaming(url: str, headers: dict[str, str]) -> Any:
         "timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT,
         "retry_on_status_codes": _PASSING_STATUSES,
     }
-    if hasattr(utils, "http_stream_backoff"):
-        return utils.http_stream_backoff("GET", url, **options)
+    if stream := seams.find("weights.hub_stream"):
+        return stream("GET", url, **options)
     return utils.http_backoff("GET", url, stream=True, **options)
 
 

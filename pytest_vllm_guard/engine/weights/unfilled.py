@@ -8,18 +8,17 @@ model after loading, because vLLM drops, derives or shares many that a checkpoin
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import re
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.datatypes.errors import CheckFailed
 from pytest_vllm_guard.engine.weights.writes import Descent, Write, Writes, is_whole, storage_of
 
@@ -49,29 +48,23 @@ _under_way: list[_Load] = []
 _loads: weakref.WeakKeyDictionary[Any, _Load] = weakref.WeakKeyDictionary()
 
 
-@functools.cache
-def watch(loader: Any) -> None:
-    """Takes the class of vLLM's default loader."""
-    load_model = loader.load_model
-
-    def loading(*args: Any, **kwargs: Any) -> Any:
-        _under_way.append(load := _Load(contextlib.ExitStack()))
-        try:
-            with load.watchers:
-                load.watchers.enter_context(mock.patch.object(torch.Tensor, "zero_", _zeroing))
-                model = load_model(*args, **kwargs)
-        finally:
-            _under_way.pop()
-        _loads[model] = load
-        return model
-
-    loader.load_model = loading
+def building(load_model: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Surrounds the loader's `load_model`."""
+    _under_way.append(load := _Load(contextlib.ExitStack()))
+    try:
+        with load.watchers:
+            load.watchers.enter_context(seams.around("weights.zeroing", _zeroing))
+            model = load_model(*args, **kwargs)
+    finally:
+        _under_way.pop()
+    _loads[model] = load
+    return model
 
 
-def _zeroing(tensor: torch.Tensor) -> torch.Tensor:
+def _zeroing(zero: Callable[..., torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
     if (storage := storage_of(tensor)) and is_whole(tensor):
         _under_way[-1].zeroed.add(storage)
-    return torch._C.TensorBase.zero_(tensor)
+    return zero(tensor)
 
 
 @contextlib.contextmanager
@@ -85,13 +78,12 @@ def filling(model: Any, is_pooling: bool) -> Iterator[None]:
     before = set(filter(None, map(storage_of, model.parameters())))
     writes = Writes(before)
     claimed: set[str] | None = None
-    fill = model.load_weights
 
     def naming(weights: Any) -> Iterator[Any]:
         for writes.source, tensor in weights:
             yield writes.source, tensor
 
-    def load_weights(weights: Any, *args: Any, **kwargs: Any) -> Any:
+    def load_weights(fill: Callable[..., Any], weights: Any, *args: Any, **kwargs: Any) -> Any:
         nonlocal claimed
         with writes:
             names = fill(naming(weights), *args, **kwargs)
@@ -99,7 +91,7 @@ def filling(model: Any, is_pooling: bool) -> Iterator[None]:
         claimed = set(names) if isinstance(names, set | list) else None
         return names
 
-    with mock.patch.object(model, "load_weights", load_weights):
+    with seams.around("weights.filling", load_weights, on=model):
         yield
     for name, parameter in model.named_parameters():
         storage = storage_of(parameter)
@@ -210,7 +202,8 @@ def _missing_shards(module: Any, parameter: Any, own: list[Write], writes: Write
 
 
 def _listed(word: str, numbers: list[int]) -> str:
-    return f"{word}{'s' * (len(numbers) > 1)} {_some(list(map(str, numbers)))}" if numbers else ""
+    ending = "s" if len(numbers) > 1 else ""
+    return f"{word}{ending} {_some(list(map(str, numbers)))}" if numbers else ""
 
 
 def _some(words: list[str]) -> str:

@@ -9,6 +9,7 @@ import flashinfer
 import numpy as np
 import torch
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.datatypes.cases import AttentionCase
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.kernels.attention import trtllm_kernels
@@ -45,6 +46,7 @@ def prepare(case: AttentionCase, gpu: Gpu, packs_cache: bool = False) -> Planned
     return PlannedCall(inputs, plans, run, multiplies_in_fp8=fp8_queries)
 
 
+_METADATA = ("qo_indptr", "paged_kv_indptr", "paged_kv_indices", "paged_kv_last_page_len")
 _Planned = tuple[list[Plan], Callable[[], Attended]]
 
 
@@ -52,12 +54,11 @@ def _paged_prefill(case: AttentionCase, inputs: Inputs) -> _Planned:
     table = PageTable(case, case.page_size)
     wanted = table.requests()
     metadata = (offsets(case.query_lens), *_page_metadata(wanted, inputs))
-    names = ("qo_indptr", "paged_kv_indptr", "paged_kv_indices", "paged_kv_last_page_len")
     wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(
         inputs.gpu.workspace(case.workspace_mib),
         case.layout,
         backend=case.backend,
-        **_graph_buffers(inputs, [f"{name}_buf" for name in names], metadata),
+        **_graph_buffers(inputs, [f"{name}_buf" for name in _METADATA], metadata),
     )
     options = _plan_options(wrapper, inputs)
     wrapper.plan(*metadata, *_geometry(case), case.page_size, causal=True, **options)
@@ -89,12 +90,11 @@ def _cascade(case: AttentionCase, inputs: Inputs) -> _Planned:
     levels = table.cascade_levels()
     metadata = [(offsets(level.query_lens), *_page_metadata(level, inputs)) for level in levels]
     by_argument = [list(tensors) for tensors in zip(*metadata, strict=True)]
-    names = ("qo_indptr", "paged_kv_indptr", "paged_kv_indices", "paged_kv_last_page_len")
     wrapper = flashinfer.MultiLevelCascadeAttentionWrapper(
         len(levels),
         inputs.gpu.workspace(case.workspace_mib),
         case.layout,
-        **_graph_buffers(inputs, [f"{name}_buf_arr" for name in names], by_argument),
+        **_graph_buffers(inputs, [f"{name}_buf_arr" for name in _METADATA], by_argument),
     )
     options = _plan_options(wrapper, inputs)
     wrapper.plan(*by_argument, *_geometry(case), case.page_size, causal=True, **options)
@@ -123,7 +123,7 @@ def _batch_decode(case: AttentionCase, inputs: Inputs) -> _Planned:
     )
     # Some releases take the number of queries a request in run(), and not in plan().
     for_plan, for_run = _several_queries(case), {}
-    if for_plan and not accepts(getattr(wrapper, "_plan_impl", wrapper.plan), *for_plan):
+    if for_plan and not accepts(seams.find("kernels.decode_planner") or wrapper.plan, *for_plan):
         for_plan, for_run = {}, _several_queries(case, wrapper.run)
     options = {**_plan_options(wrapper, inputs), **for_plan}
     wrapper.plan(*metadata, *_geometry(case), case.page_size, **options)

@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from pytest_vllm_guard.datatypes.cases import AttentionCase
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.hardware.gpus import GpuTarget
+from pytest_vllm_guard.seams import pattern
 
 TRTLLM_KERNEL = "fmha"
 
 # CUDA-core decode is instantiated for a few group sizes: these, and more in some releases.
-_GROUP_SIZES_ALWAYS_SUPPORTED = (1, 2, 4, 8)
+_USUAL_GROUP_SIZES = (1, 2, 4, 8)
 HEAD_SIZE_ALWAYS_SUPPORTED = 256
 TRTLLM_SMALL_PAGES = (16, 32, 64)
 _TRTLLM_LARGE_PAGES = (128, 256, 512, 1024)
@@ -62,12 +63,15 @@ def explaining_refusals(case: AttentionCase) -> Iterator[None]:
     try:
         yield
     except (AssertionError, RuntimeError, ValueError) as error:
-        group = case.query_heads // case.kv_heads
-        if "Unsupported group_size" in str(error) and group not in _GROUP_SIZES_ALWAYS_SUPPORTED:
+        group, text = case.query_heads // case.kv_heads, str(error)
+        if pattern("kernels.no_such_group").search(text) and group not in _USUAL_GROUP_SIZES:
             reason = f"FlashInfer's CUDA-core decode does not support groups of {group} heads"
             raise NotChecked(reason) from error
-        if "Invalid configuration" in str(error) and case.head_size > HEAD_SIZE_ALWAYS_SUPPORTED:
+        if (
+            pattern("kernels.no_such_tile").search(text)
+            and case.head_size > HEAD_SIZE_ALWAYS_SUPPORTED
+        ):
             raise NotChecked(f"this FlashInfer has no head size {case.head_size}") from error
-        if "at least 32 for fp8" in str(error) and case.page_size < 32:
+        if pattern("kernels.small_fp8_pages").search(text) and case.page_size < 32:
             raise NotChecked("this vLLM's Triton backend needs pages of 32 for fp8") from error
         raise

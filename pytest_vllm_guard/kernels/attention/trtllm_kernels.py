@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import re
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.datatypes.cases import AttentionCase
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.hardware import kernel_downloads
@@ -12,14 +13,13 @@ from pytest_vllm_guard.kernels.attention.flashinfer_support import (
     HEAD_SIZE_ALWAYS_SUPPORTED,
     TRTLLM_SMALL_PAGES,
 )
-from pytest_vllm_guard.seams.signatures import require
 
 
 @functools.cache
 def require_kernels() -> None:
     """Has FlashInfer get its list of kernels. It gets each kernel only when it first needs it."""
     with kernel_downloads.explaining_shortages():
-        require("gen_trtllm_gen_fmha_module", "flashinfer.jit.attention", "flashinfer.jit")()
+        seams.get("kernels.trtllm_launcher")()
 
 
 def require_kernels_for(case: AttentionCase) -> None:
@@ -34,13 +34,12 @@ def require_kernels_for(case: AttentionCase) -> None:
 @functools.cache
 def _takes_large_pages(size: int) -> bool:
     """A release has kernels for that size, or its launcher knows of kernels that take any."""
-    headers = require("FLASHINFER_INCLUDE_DIR", "flashinfer.jit.env") / "flashinfer/trtllm/fmha"
+    headers = seams.get("kernels.headers") / "flashinfer/trtllm/fmha"
     takes_any = any("DynamicNumTokensPerPage" in each.read_text() for each in headers.glob("*.*h"))
     return takes_any or _is_listed(rf"PagedKv\w*P{size}\D")
 
 
 @functools.cache
 def _is_listed(pattern: str) -> bool:
-    root = require("FLASHINFER_CUBIN_DIR", "flashinfer.jit.env")
-    folder = root / require("ArtifactPath", "flashinfer.artifacts").TRTLLM_GEN_FMHA
+    folder = seams.get("kernels.cubins") / seams.get("kernels.trtllm_folder")
     return bool(re.search(pattern, (folder / "include" / "flashInferMetaInfo.h").read_text()))

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from vllm.forward_context import set_forward_context
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.datatypes.cases import AttentionCase
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.kernels.attention import trtllm_kernels
@@ -15,11 +15,10 @@ from pytest_vllm_guard.kernels.attention.call import Attended, PlannedCall
 from pytest_vllm_guard.kernels.attention.flashinfer_caches import FINITE_POISON
 from pytest_vllm_guard.kernels.attention.flashinfer_support import TRTLLM_KERNEL
 from pytest_vllm_guard.kernels.attention.inputs import FP8, Inputs, PageTable
-from pytest_vllm_guard.kernels.attention.vllm_layer import KEY_FACTOR, LAYER_NAME, VALUE_FACTOR
+from pytest_vllm_guard.kernels.attention.vllm_layer import KEY_FACTOR, VALUE_FACTOR
 from pytest_vllm_guard.kernels.attention.vllm_plans import ONE_KERNEL, XQA_KERNEL, read_plans
 from pytest_vllm_guard.kernels.attention.vllm_step import Step, build_step, computed_lens
 from pytest_vllm_guard.kernels.gpu import Gpu
-from pytest_vllm_guard.seams.signatures import call_with_known, find
 
 _TRITONS_SLOWNESS = 4
 
@@ -53,19 +52,18 @@ def _tritons_tiles_are_pages() -> bool:
 
     That was safe because vLLM zeroes its cache.
     """
-    kernel = find("kernel_unified_attention_2d", "vllm.attention.ops.triton_unified_attention")
+    kernel = seams.find("kernels.paged_triton")
     return kernel is not None and "TILE_SIZE" not in kernel.arg_names
 
 
 def _forward(step: Step, poison: float) -> torch.Tensor:
     inputs, layer, table = step.inputs, step.layer, step.table
     case, module = inputs.case, layer.module
-    with layer.current():
-        cache = layer.new_cache(table.pool_size, inputs.gpu.device)
     computed = computed_lens(case)
-    if inputs.gpu.runs_kernels:
-        inputs.poison_cache(cache, table, poison)
-    with layer.current():
+    with step.current():
+        cache = layer.new_cache(table.pool_size, inputs.gpu.device)
+        if inputs.gpu.runs_kernels:
+            inputs.poison_cache(cache, table, poison)
         if any(computed):
             starts = [0] * len(computed)
             keys, values = _scaled_rows(inputs, starts, computed)
@@ -77,14 +75,7 @@ def _forward(step: Step, poison: float) -> torch.Tensor:
             fresh = _scaled_rows(inputs, computed, case.kv_lens)
             for side, rows in zip((keys, values), fresh, strict=True):
                 side[: len(rows)] = rows
-        with call_with_known(
-            set_forward_context,
-            "slot_mapping",
-            attn_metadata={LAYER_NAME: step.metadata},
-            vllm_config=layer.config,
-            slot_mapping={LAYER_NAME: step.slots},
-        ):
-            output = module(inputs.query.flatten(1), keys.flatten(1), values.flatten(1))
+        output = module(inputs.query.flatten(1), keys.flatten(1), values.flatten(1))
     if inputs.gpu.runs_kernels:
         output /= VALUE_FACTOR
     return output.view(-1, case.query_heads, case.head_size)

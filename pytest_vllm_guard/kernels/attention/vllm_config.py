@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import sys
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from vllm.engine.arg_utils import EngineArgs
+from vllm.config import CompilationConfig
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.core.variables import changed_variables
 from pytest_vllm_guard.datatypes.cases import DEFAULT_WORKSPACE_MIB, VLLM_BACKENDS
 from pytest_vllm_guard.kernels.attention.inputs import Inputs
 from pytest_vllm_guard.kernels.vllm_server import engine_config, engine_variables
-from pytest_vllm_guard.seams.signatures import find, require
 
 _USUAL_CONTEXT = 1 << 17
 _USUAL_REQUESTS = 32
@@ -102,12 +101,11 @@ def configure(
 
 
 def _compilation_options(settings: LayerSettings) -> dict[str, Any]:
-    compilation = require("CompilationConfig", "vllm.config")
     if settings.backend.startswith("TRITON"):
         # A query is quantised by vLLM's torch code, as in a compiled model, and not by a binary.
-        return {"compilation_config": compilation(custom_ops=["none"])}
+        return {"compilation_config": CompilationConfig(custom_ops=["none"])}
     if settings.cuda_graph:
-        return {"compilation_config": compilation(cudagraph_mode="FULL_DECODE_ONLY")}
+        return {"compilation_config": CompilationConfig(cudagraph_mode="FULL_DECODE_ONLY")}
     return {}
 
 
@@ -134,11 +132,10 @@ def _choose_backend(
         for value in vars(sys.modules[name]).values() if name in sys.modules else ():
             if isinstance(value, functools._lru_cache_wrapper):
                 value.cache_clear()
-    if "attention_config" in {field.name for field in dataclasses.fields(EngineArgs)}:
-        config = require("AttentionConfig", "vllm.config")
+    if config := seams.find("kernels.attention_options"):
         trtllm = None if allow_trtllm else False
         return {"attention_config": config(backend=backend, use_trtllm_attention=trtllm)}, {}
-    names = getattr(find("_Backend", "vllm.platforms.interface"), "__members__", ())
+    names = getattr(seams.find("kernels.backend_names"), "__members__", ())
     # While there were two engines, some backends had a name for each.
     is_suffixed = backend not in names and f"{backend}_VLLM_V1" in names
     return {}, {

@@ -5,27 +5,26 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from vllm.config import set_current_vllm_config
+from vllm.v1 import kv_cache_interface as caches
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.core.variables import changed_variables
 from pytest_vllm_guard.datatypes.cases import sink_logits
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.kernels.attention.vllm_config import LayerSettings, configure
-from pytest_vllm_guard.kernels.vllm_server import BACKEND_UTILS, default_dtype
-from pytest_vllm_guard.seams.signatures import call_with_known, find, require
+from pytest_vllm_guard.kernels.vllm_server import default_dtype
+from pytest_vllm_guard.seams.signatures import call_with_known
 
 LAYER_NAME = "model.layers.0.self_attn.attn"
 # The layer gets keys and values multiplied by these factors, and scales that undo that exactly.
 # With the default scales, a backend that dropped one would go unseen.
 KEY_FACTOR, VALUE_FACTOR = 2.0, 4.0
-
-_DECLINES = re.compile(r"is not valid for this configuration|is not supported by the .* backend on")
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ class Layer:
         try:
             return builder(self.spec, [LAYER_NAME], self.config, device)
         except AssertionError as error:
-            if "Please avoid this combination" not in str(error):
+            if not seams.pattern("kernels.refused_pages").search(str(error)):
                 raise
             raise NotChecked(f"vLLM will not start with this: {error}") from error
 
@@ -62,11 +61,11 @@ class Layer:
         """Allocates and views a cache as the model runner does, and binds it to the layer."""
         spec, backend = self.spec, self.module.attn_backend
         raw = torch.empty(spec.page_size_bytes * pages, dtype=torch.int8, device=device)
-        if create_views := find("create_kv_cache_views", "vllm.v1.kv_cache_interface"):
-            from vllm.v1.kv_cache_interface import KVCacheTensor, compute_layout_strides
-
-            layer_stride, block_stride, *_ = compute_layout_strides(spec, pages, 1, self.layout)
-            placement = KVCacheTensor(raw.numel(), [LAYER_NAME], layer_stride, block_stride)
+        if create_views := seams.find("kernels.cache_views"):
+            layer_stride, block_stride, *_ = caches.compute_layout_strides(
+                spec, pages, 1, self.layout
+            )
+            placement = caches.KVCacheTensor(raw.numel(), [LAYER_NAME], layer_stride, block_stride)
             cache = create_views(raw, spec, pages, self.layout, placement)[0]
         else:
             shape = backend.get_kv_cache_shape(
@@ -87,20 +86,12 @@ class Layer:
 @functools.lru_cache(maxsize=1)
 def layer_for(settings: LayerSettings, device: torch.device) -> Layer:
     config, variables = configure(settings)
-    with changed_variables(variables):
-        return _build_layer(settings, variables, config, device)
-
-
-def _build_layer(
-    settings: LayerSettings, variables: dict[str, str | None], config: Any, device: torch.device
-) -> Layer:
-    attention = require("Attention", "vllm.model_executor.layers.attention", "vllm.attention.layer")
     window = settings.window
-    with set_current_vllm_config(config):
+    with changed_variables(variables), set_current_vllm_config(config):
         with default_dtype(settings.dtype), device:
             sinks = torch.tensor(sink_logits(settings.query_heads)) if settings.sinks else None
             with explaining_declines(settings.backend):
-                module = attention(
+                module = seams.get("kernels.attention")(
                     settings.query_heads,
                     settings.head_size,
                     settings.head_size**-0.5 / KEY_FACTOR,
@@ -128,7 +119,8 @@ def explaining_declines(backend: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        if not _DECLINES.search(str(error)):
+        declines = ("kernels.invalid_backend", "kernels.no_fp8_here")
+        if not any(seams.pattern(each).search(str(error)) for each in declines):
             raise
         reason = str(error).rpartition("Reason: ")[2]
         raise NotChecked(f"vLLM's {backend} backend declines: {reason}") from error
@@ -156,9 +148,8 @@ def cache_description(module: Any, config: Any) -> Any:
             return getattr(module, method)(config)
     if not hasattr(module, "head_size"):
         raise NotChecked(f"this vLLM does not say how much {type(module).__name__} keeps")
-    kind = "SlidingWindowSpec" if module.sliding_window else "FullAttentionSpec"
     return call_with_known(
-        require(kind, "vllm.v1.kv_cache_interface"),
+        caches.SlidingWindowSpec if module.sliding_window else caches.FullAttentionSpec,
         "use_mla",
         block_size=config.cache_config.block_size,
         num_kv_heads=module.num_kv_heads,
@@ -171,22 +162,17 @@ def cache_description(module: Any, config: Any) -> Any:
 
 def resolve_layout(config: Any, backends: list[Any], described: list[Any]) -> Any:
     """Returns vLLM's layout object, or None in releases that have none."""
-    resolve = find("resolve_kv_cache_layout", BACKEND_UTILS)
-    if resolve is None:
+    if not (resolve := seams.find("kernels.cache_layout")):
         return None
-    supported = require("get_supported_kv_cache_layouts", BACKEND_UTILS)(backends)
+    supported = seams.get("kernels.cache_layouts")(backends)
     return resolve(config, [[each.name for each in supported]], described)
 
 
 def _kernel_page_size(spec: Any, backend: Any) -> int:
     """The runner splits a block that is larger than the backend's kernels take."""
-    select = find("select_common_block_size", "vllm.v1.worker.utils")
-    if select is None:
-        runner = require("GPUModelRunner", "vllm.v1.worker.gpu_model_runner")
-        select = getattr(runner, "select_common_block_size", None)
-    if select is None:
+    if not (select := seams.find("kernels.page_size")):
         return int(spec.block_size)
-    group = require("AttentionGroup", "vllm.v1.worker.utils")(
+    group = seams.get("kernels.attention_group")(
         backend=backend,
         layer_names=[LAYER_NAME],
         kv_cache_spec=spec,

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from vllm.forward_context import set_forward_context
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.datatypes.cases import AttentionCase
 from pytest_vllm_guard.kernels.attention.inputs import Inputs, PageTable
 from pytest_vllm_guard.kernels.attention.vllm_config import settings_for
-from pytest_vllm_guard.kernels.attention.vllm_layer import Layer, layer_for
+from pytest_vllm_guard.kernels.attention.vllm_layer import LAYER_NAME, Layer, layer_for
 from pytest_vllm_guard.kernels.attention.vllm_plans import BuiltStep
 from pytest_vllm_guard.kernels.gpu import Gpu
-from pytest_vllm_guard.kernels.vllm_server import common_metadata_class, describe_step
-from pytest_vllm_guard.seams.signatures import accepts
+from pytest_vllm_guard.kernels.vllm_server import describe_step
+from pytest_vllm_guard.seams.signatures import call_with_known
 
 _NO_SLOT = -1
 
@@ -27,6 +32,21 @@ class Step(BuiltStep):
     layer: Layer
     slots: torch.Tensor
     """This has the cache row of each query's token, padding included."""
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Within this, a call of the layer runs the step."""
+        with (
+            self.layer.current(),
+            call_with_known(
+                set_forward_context,
+                "slot_mapping",
+                attn_metadata={LAYER_NAME: self.metadata},
+                vllm_config=self.layer.config,
+                slot_mapping={LAYER_NAME: self.slots},
+            ),
+        ):
+            yield
 
 
 def build_step(case: AttentionCase, gpu: Gpu, layer: Layer | None = None) -> Step:
@@ -49,7 +69,7 @@ def build_step(case: AttentionCase, gpu: Gpu, layer: Layer | None = None) -> Ste
             pages = torch.zeros_like(block_table)
             _build(builder, dummies, pages, torch.full_like(slots, _NO_SLOT), len(case.kv_lens))
             # Until this method came, the runner left it to each builder to pad the requests.
-            if hasattr(common_metadata_class(), "unpadded"):
+            if seams.find("kernels.padded_step"):
                 requests = len(case.kv_lens)
         prefix = _cascade_prefix(builder, table, gpu.device)
         metadata = _build(builder, case, block_table, slots, requests, prefix)
@@ -105,24 +125,21 @@ def _cascade_prefix(builder: Any, table: PageTable, device: torch.device) -> int
     """The builder decides whether the pages that all requests have computed are worth a cascade."""
     case = table.case
     prefix = min(case.shared_prefix, *computed_lens(case)) // table.page_size * table.page_size
-    if not prefix or not hasattr(builder, "use_cascade_attention"):
+    if not prefix or not (declared := seams.find("kernels.cascade")):
         return 0
-    facts = {
-        "common_prefix_len": prefix,
-        "query_lens": np.array(case.query_lens),
-        "num_query_heads": case.query_heads,
-        "num_kv_heads": case.kv_heads,
-        "use_alibi": False,
-        "use_sliding_window": case.window is not None,
-        "use_local_attention": False,
-        "num_sms": torch.cuda.get_device_properties(device).multi_processor_count,
-        "dcp_world_size": 1,
-    }
     # The builder's own method takes **kwargs; its base class names them.
-    declared = next(
-        vars(base)["use_cascade_attention"]
-        for base in reversed(type(builder).__mro__)
-        if "use_cascade_attention" in vars(base)
+    decide = functools.wraps(declared)(functools.partial(builder.use_cascade_attention))
+    is_worth_it = call_with_known(
+        decide,
+        "dcp_world_size",
+        common_prefix_len=prefix,
+        query_lens=np.array(case.query_lens),
+        num_query_heads=case.query_heads,
+        num_kv_heads=case.kv_heads,
+        use_alibi=False,
+        use_sliding_window=case.window is not None,
+        use_local_attention=False,
+        num_sms=torch.cuda.get_device_properties(device).multi_processor_count,
+        dcp_world_size=1,
     )
-    known = {name: value for name, value in facts.items() if accepts(declared, name)}
-    return prefix if builder.use_cascade_attention(**known) else 0
+    return prefix if is_worth_it else 0

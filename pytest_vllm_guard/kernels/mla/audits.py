@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.datatypes.errors import CheckFailed
 from pytest_vllm_guard.kernels.attention.vllm_step import Step, computed_lens
 from pytest_vllm_guard.kernels.launches import require_launches
@@ -83,7 +84,7 @@ def _context_chunks(step: Step) -> Iterator[list[tuple[int, int, int]]]:
     context, read = step.metadata.prefill.chunked_context, step.inputs.gpu.read
     if context is None:
         return
-    if hasattr(context, "chunks"):
+    if seams.find("kernels.mla_chunks"):
         chunks = [(c.request_slice.start, c.starts, c.cu_seq_lens) for c in context.chunks]
     else:
         chunks = [(0, *each) for each in zip(context.starts, context.cu_seq_lens, strict=True)]

@@ -12,6 +12,7 @@ from pytest_vllm_guard.kernels.comparison import tolerance
 from pytest_vllm_guard.kernels.gpu import Gpu
 from pytest_vllm_guard.kernels.launches import require_launches
 from pytest_vllm_guard.kernels.mla import LATENT_SIZE, ROPE_SIZE, MlaCase, reference
+from pytest_vllm_guard.kernels.protocol import KernelCall
 from pytest_vllm_guard.simulator.cuda.log import DeviceLog
 
 _WIDTH = LATENT_SIZE + ROPE_SIZE
@@ -27,10 +28,8 @@ def prepare(case: MlaCase, gpu: Gpu) -> FlashInferCall:
     return FlashInferCall(case, gpu)
 
 
-class FlashInferCall:
-    """Implements KernelCall."""
-
-    has_plan = False
+class FlashInferCall(KernelCall[torch.Tensor]):
+    """Its kernel's blocks read their work from a plan whose format we do not follow."""
 
     def __init__(self, case: MlaCase, gpu: Gpu) -> None:
         self._inputs = Inputs(case.paging, gpu)
@@ -50,9 +49,6 @@ class FlashInferCall:
         sizes = (case.heads, LATENT_SIZE, ROPE_SIZE, case.page_size)
         on_gpu = (each.to(gpu.device) for each in indices)
         self._wrapper.plan(*on_gpu, *sizes, True, _SCALE, dtype, dtype)
-
-    def audit_plan(self) -> None:
-        """Its kernel's blocks read their work from a plan whose format we do not follow."""
 
     def run(self) -> torch.Tensor:
         inputs, table = self._inputs, self._table

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.core.paged_cache import write_rows
-from pytest_vllm_guard.seams.signatures import require
 from pytest_vllm_guard.simulator.libraries.cache_write import as_cached
 from pytest_vllm_guard.simulator.libraries.vllm_helpers import Substitutes
 from pytest_vllm_guard.simulator.torch.shadows import shadow
@@ -53,7 +53,7 @@ def _merge_with_triton(
     output_lse: torch.Tensor | None = None,
 ) -> None:
     """vLLM has a kernel of its own for this, which it uses where the CUDA one does not fit."""
-    merge = require("merge_attn_states", "vllm.v1.attention.ops.triton_merge_attn_states")
+    merge = seams.get("kernels.mla_merge")
     merge(output, prefix_output, prefix_lse, suffix_output, suffix_lse, output_lse)
 
 

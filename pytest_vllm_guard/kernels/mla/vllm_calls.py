@@ -6,11 +6,9 @@ import math
 
 import torch
 from vllm import _custom_ops
-from vllm.forward_context import set_forward_context
 
 from pytest_vllm_guard.kernels.attention import trtllm_kernels
 from pytest_vllm_guard.kernels.attention.flashinfer_caches import FINITE_POISON
-from pytest_vllm_guard.kernels.attention.vllm_layer import LAYER_NAME
 from pytest_vllm_guard.kernels.attention.vllm_step import build_step, computed_lens
 from pytest_vllm_guard.kernels.comparison import tolerance
 from pytest_vllm_guard.kernels.gpu import Gpu
@@ -23,8 +21,8 @@ from pytest_vllm_guard.kernels.mla import (
     reference,
 )
 from pytest_vllm_guard.kernels.mla.vllm_layer import layer_for
+from pytest_vllm_guard.kernels.protocol import KernelCall
 from pytest_vllm_guard.kernels.tensors import drawn_on
-from pytest_vllm_guard.seams.signatures import call_with_known
 from pytest_vllm_guard.simulator.cuda.log import DeviceLog
 from pytest_vllm_guard.simulator.libraries.vllm_helpers import replacing
 
@@ -38,9 +36,7 @@ def prepare(case: MlaCase, gpu: Gpu) -> VllmCall:
     return VllmCall(case, gpu)
 
 
-class VllmCall:
-    """Implements KernelCall."""
-
+class VllmCall(KernelCall[torch.Tensor]):
     has_plan = True
 
     def __init__(self, case: MlaCase, gpu: Gpu) -> None:
@@ -56,7 +52,7 @@ class VllmCall:
         step, case = self._step, self._case
         layer, inputs, paging = step.layer, step.inputs, step.table.case
         computed, tokens = computed_lens(paging), sum(paging.query_lens)
-        with layer.current(), replacing(helpers.SUBSTITUTES):
+        with step.current(), replacing(helpers.SUBSTITUTES):
             cache = layer.new_cache(step.table.pool_size, self._gpu.device)
             cache = cache.view(len(cache), -1, cache.shape[-1])
             if self._gpu.runs_kernels:
@@ -67,15 +63,8 @@ class VllmCall:
                 rows, _ = inputs.context_rows(computed, paging.kv_lens)
                 fresh[: len(rows)] = rows
             latent, rotary = fresh.split((LATENT_SIZE, ROPE_SIZE), -1)
-            with call_with_known(
-                set_forward_context,
-                "slot_mapping",
-                attn_metadata={LAYER_NAME: step.metadata},
-                vllm_config=layer.config,
-                slot_mapping={LAYER_NAME: step.slots},
-            ):
-                shape = (tokens, case.heads * case.value_size)
-                output = layer.module(self._query(), latent[:, 0].contiguous(), rotary, shape)
+            shape = (tokens, case.heads * case.value_size)
+            output = layer.module(self._query(), latent[:, 0].contiguous(), rotary, shape)
         shaped: torch.Tensor = output.view(tokens, case.heads, case.value_size)
         return shaped
 

@@ -10,6 +10,7 @@ import torch
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.linear import ColumnParallelLinear
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.core.variables import changed_variables
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.kernels.attention.inputs import Inputs
@@ -26,7 +27,7 @@ from pytest_vllm_guard.kernels.gpu import Gpu
 from pytest_vllm_guard.kernels.mla import LATENT_SIZE, ROPE_SIZE, MlaCase
 from pytest_vllm_guard.kernels.tensors import draw
 from pytest_vllm_guard.kernels.vllm_server import become_the_only_rank, default_dtype
-from pytest_vllm_guard.seams.signatures import call_with_known, find
+from pytest_vllm_guard.seams.signatures import call_with_known
 
 
 def layer_for(case: MlaCase, gpu: Gpu) -> Layer:
@@ -39,8 +40,7 @@ def layer_for(case: MlaCase, gpu: Gpu) -> Layer:
 
 @functools.lru_cache(maxsize=1)
 def _build(settings: LayerSettings, key_size: int, value_size: int, device: torch.device) -> Layer:
-    attention = find("MLAAttention", "vllm.model_executor.layers.attention")
-    if attention is None:
+    if not (attention := seams.find("kernels.mla")):
         raise NotChecked("this vLLM has no layer of its own for MLA")
     sizes: dict[str, Any] = {
         "q_lora_rank": None,

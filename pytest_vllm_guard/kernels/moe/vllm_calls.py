@@ -9,21 +9,17 @@ from typing import NamedTuple
 
 import torch
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.core.variables import changed_variables
 from pytest_vllm_guard.kernels.comparison import largest_share, row_errors, tolerance
 from pytest_vllm_guard.kernels.gpu import Gpu
 from pytest_vllm_guard.kernels.launches import require_launches
 from pytest_vllm_guard.kernels.moe import CHOSEN_GROUPS, GROUPS, MoeCase, helpers, reference
+from pytest_vllm_guard.kernels.protocol import KernelCall
 from pytest_vllm_guard.kernels.tensors import draw, drawn_on, torch_type
-from pytest_vllm_guard.seams.signatures import require
 from pytest_vllm_guard.simulator.cuda.log import DeviceLog
 from pytest_vllm_guard.simulator.libraries.vllm_helpers import replacing
 
-_PACKAGE = "vllm.model_executor.layers.fused_moe"
-_MODULES = tuple(
-    f"{_PACKAGE}.{name}"
-    for name in ("router.fused_topk_router", "router.grouped_topk_router", "fused_moe")
-)
 # Both products, the activation and the sum each round once.
 _ROUNDINGS = 4
 _SMALLEST_BLOCK = 16
@@ -36,15 +32,7 @@ class Mixed(NamedTuple):
     output: torch.Tensor
 
 
-def prepare(case: MoeCase, gpu: Gpu) -> MoeCall:
-    return MoeCall(case, gpu)
-
-
-class MoeCall:
-    """Implements KernelCall."""
-
-    has_plan = False
-
+class MoeCall(KernelCall[Mixed]):
     def __init__(self, case: MoeCase, gpu: Gpu) -> None:
         self._case, self._gpu, self._dtype = case, gpu, torch_type(case.dtype, gpu)
         padding = 3 * _SMALLEST_BLOCK * len(case.own_experts) * case.hidden_size * case.expert_size
@@ -55,9 +43,6 @@ class MoeCall:
         self._bias = draw(f"{case.id} bias", case.experts, dtype=torch.float32, scale=0.1)
         if case.crowded:
             self._logits[:, -case.top_k :] += 6
-
-    def audit_plan(self) -> None:
-        """Its launcher divides the work by itself."""
 
     def _inputs(self, make: Callable[..., torch.Tensor]) -> list[torch.Tensor]:
         case, own = self._case, len(self._case.own_experts)
@@ -78,7 +63,7 @@ class MoeCall:
         local = (torch.arange(case.experts) - case.own_experts.start).clamp(-1).int()
         mapping = local.to(self._gpu.device) if case.ranks > 1 else None
         with replacing(helpers.SUBSTITUTES):
-            output = require("fused_experts", *_MODULES)(
+            output = seams.get("kernels.experts")(
                 hidden,
                 up,
                 down,
@@ -96,11 +81,11 @@ class MoeCall:
             return weights.to(device), experts.int().to(device)
         given = (hidden, self._logits.to(device), case.top_k, True)
         if not case.is_grouped:
-            weights, experts, *_ = require("fused_topk", *_MODULES)(*given)
+            weights, experts, *_ = seams.get("kernels.router")(*given)
             return weights, experts
         in_torch = {"VLLM_USE_FUSED_MOE_GROUPED_TOPK": "0"} if case.routing != "grouped" else {}
         with changed_variables(in_torch):
-            weights, experts = require("grouped_topk", *_MODULES)(
+            weights, experts = seams.get("kernels.grouped_router")(
                 *given,
                 GROUPS,
                 CHOSEN_GROUPS,
@@ -123,3 +108,6 @@ class MoeCall:
         errors = row_errors(got.output.cpu(), reference.mix(case, hidden, expected, up, down))
         limits = torch.full_like(errors, tolerance(self._dtype, roundings=_ROUNDINGS))
         return max(worst, largest_share("output", errors, limits, "token {}".format))
+
+
+prepare = MoeCall

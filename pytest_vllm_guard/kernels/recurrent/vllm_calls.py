@@ -12,15 +12,17 @@ import torch
 from vllm.config import set_current_vllm_config
 from vllm.forward_context import set_forward_context
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.datatypes.errors import CheckFailed
 from pytest_vllm_guard.kernels.comparison import largest_share, row_errors, tolerance
 from pytest_vllm_guard.kernels.gpu import Gpu
 from pytest_vllm_guard.kernels.launches import require_launches
+from pytest_vllm_guard.kernels.protocol import KernelCall
 from pytest_vllm_guard.kernels.recurrent import RecurrentCase, Turn, reference
 from pytest_vllm_guard.kernels.recurrent.vllm_layer import HIDDEN_SIZE, LAYER_NAME, layer_for
 from pytest_vllm_guard.kernels.tensors import draw, drawn_on, generator_for, torch_type
-from pytest_vllm_guard.kernels.vllm_server import BACKEND_UTILS, describe_step
-from pytest_vllm_guard.seams.signatures import accepts, find
+from pytest_vllm_guard.kernels.vllm_server import describe_step
+from pytest_vllm_guard.seams.signatures import accepts
 from pytest_vllm_guard.simulator.cuda.log import DeviceLog
 
 # A value is rounded after the convolution, in three products of a chunk or in the stored state, as
@@ -32,14 +34,8 @@ _COST_OF_AN_ELEMENT = 32
 _RECURRENCE = "(?i)delta_?rule|gdn_decode|selective_s(can|tate)_update|state_passing"
 
 
-def prepare(case: RecurrentCase, gpu: Gpu) -> RecurrentCall:
-    return RecurrentCall(case, gpu)
-
-
-class RecurrentCall:
-    """Implements KernelCall."""
-
-    has_plan = False
+class RecurrentCall(KernelCall[list[torch.Tensor]]):
+    """The builder's work is checked by the numbers that follow from it."""
 
     def __init__(self, case: RecurrentCase, gpu: Gpu) -> None:
         self._case, self._gpu, self._dtype = case, gpu, torch_type(case.dtype, gpu)
@@ -50,9 +46,6 @@ class RecurrentCall:
             len(case.chunks) * (1 + case.drafts), generator=generator_for(case.id)
         )
         self._slots = (1 + order).int().view(len(case.chunks), -1)
-
-    def audit_plan(self) -> None:
-        """The builder's work is checked by the numbers that follow from it."""
 
     def run(self) -> list[torch.Tensor]:
         case, layer, device = self._case, self._layer, self._gpu.device
@@ -81,7 +74,7 @@ class RecurrentCall:
         drafts, device, padding = self._case.drafts, self._gpu.device, self._padding(turns)
         queries = [turn.tokens for turn in turns] + [1 + drafts] * padding
         lengths = [turn.computed + turn.tokens for turn in turns] + [0] * padding
-        nobody = find("NULL_BLOCK_ID", BACKEND_UTILS)
+        nobody = seams.find("kernels.null_block")
         table = torch.full((len(queries), 1 + drafts), -1 if nobody is None else nobody).int()
         table[: len(turns)] = self._slots[[turn.request for turn in turns]]
         no_slots = torch.full((sum(queries),), -1, device=device)
@@ -134,3 +127,6 @@ class RecurrentCall:
                 place = functools.partial("{}, token {}".format, where)
                 worst = max(worst, largest_share("output", errors, limits, place))
         return worst
+
+
+prepare = RecurrentCall

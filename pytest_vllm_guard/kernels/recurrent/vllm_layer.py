@@ -10,19 +10,18 @@ from typing import Any
 
 import torch
 from vllm.config import CompilationConfig, set_current_vllm_config
-from vllm.model_executor.layers.mamba.abstract import MambaBase
+from vllm.forward_context import set_forward_context
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.kernels.recurrent import CONVOLUTION_WIDTH, EPSILON, RecurrentCase
 from pytest_vllm_guard.kernels.tensors import draw
 from pytest_vllm_guard.kernels.vllm_server import become_the_only_rank, default_dtype, engine_config
-from pytest_vllm_guard.seams.signatures import call_with_known, find, require
+from pytest_vllm_guard.seams.signatures import accepts, call_with_known
 
 LAYER_NAME = "model.layers.0.mixer"
 HIDDEN_SIZE = 256
 
-_LAYERS = "vllm.model_executor.layers.mamba"
-_MODELS = "vllm.model_executor.models"
 _MOST_REQUESTS, _MOST_TOKENS, _LONGEST = 1024, 1 << 17, 1 << 18
 
 
@@ -49,12 +48,8 @@ class Layer:
             end = start + math.prod(shape) * dtype.itemsize
             states.append(pages[:, start:end].view(dtype).view(slots, *shape))
             start = end
-        module.kv_cache = [states] if "virtual_engine" in _context_fields() else states
+        module.kv_cache = [states] if accepts(set_forward_context, "virtual_engine") else states
         return states
-
-
-def _context_fields() -> Any:
-    return require("ForwardContext", "vllm.forward_context").__dataclass_fields__
 
 
 def _state_spec(module: Any, config: Any) -> Any:
@@ -65,7 +60,7 @@ def _state_spec(module: Any, config: Any) -> Any:
 
 @functools.lru_cache(maxsize=1)
 def layer_for(case: RecurrentCase, dtype: torch.dtype, device: torch.device) -> Layer:
-    if not {"get_kv_cache_spec", "get_kv_cache_config"} & {*dir(MambaBase)}:
+    if not seams.find("kernels.state_description"):
         raise NotChecked("this vLLM's recurrent layers do not describe their state")
     config = engine_config(
         _mamba2_model(case) if case.layer == "mamba2" else _delta_net_model(case),
@@ -87,7 +82,7 @@ def layer_for(case: RecurrentCase, dtype: torch.dtype, device: torch.device) -> 
         with default_dtype(dtype), device:
             module = _mamba2(case, config) if case.layer == "mamba2" else _delta_net(case, config)
         weights = {name: _fill(name, each.data) for name, each in module.named_parameters()}
-        if start := find("initialize_mamba_ssu_backend", f"{_LAYERS}.ops.ssu_dispatch"):
+        if start := seams.find("kernels.state_backend"):
             spec = _state_spec(module, config)
             group = SimpleNamespace(kv_cache_spec=spec, kv_cache_specs={LAYER_NAME: spec})
             start(config.mamba_config, SimpleNamespace(kv_cache_groups=[group]))
@@ -111,33 +106,30 @@ def _fill(name: str, parameter: torch.Tensor) -> torch.Tensor:
 
 
 def _delta_net(case: RecurrentCase, config: Any) -> Any:
-    is_interleaved = case.layer == "gdn_interleaved"
-    layer = find("QwenGatedDeltaNetAttention", f"{_LAYERS}.gdn.qwen_gdn_linear_attn") or find(
-        "GatedDeltaNetAttention", f"{_LAYERS}.gdn_linear_attn"
-    )
-    if layer is None and is_interleaved:
-        layer = require("Qwen3NextGatedDeltaNet", f"{_MODELS}.qwen3_next")
-    elif (layer := layer or find("Qwen3_5GatedDeltaNet", f"{_MODELS}.qwen3_5")) is None:
-        raise NotChecked("this vLLM has only the interleaved gated delta net")
-    module = call_with_known(
-        layer,
-        *("vllm_config", "model_config", "cache_config", "speculative_config"),
-        "gqa_interleaved_layout",
-        config=config.model_config.hf_config,
-        vllm_config=config,
-        model_config=config.model_config,
-        cache_config=config.cache_config,
-        speculative_config=config.speculative_config,
-        gqa_interleaved_layout=is_interleaved,
-        prefix=LAYER_NAME,
-    )
+    is_interleaved, model = case.layer == "gdn_interleaved", config.model_config.hf_config
+    older = "kernels.interleaved_delta_net" if is_interleaved else "kernels.plain_delta_net"
+    if layer := seams.find("kernels.delta_net"):
+        module = layer(model, config, prefix=LAYER_NAME, gqa_interleaved_layout=is_interleaved)
+    elif layer := seams.find(older):
+        module = call_with_known(
+            layer,
+            *("vllm_config", "model_config", "cache_config", "speculative_config"),
+            config=model,
+            vllm_config=config,
+            model_config=config.model_config,
+            cache_config=config.cache_config,
+            speculative_config=config.speculative_config,
+            prefix=LAYER_NAME,
+        )
+    else:
+        raise NotChecked("this vLLM has no gated delta net of this layout")
     if not hasattr(module, "in_proj_qkvz"):
         raise NotChecked("this vLLM's gated delta net has projections that we do not know")
     return module
 
 
 def _mamba2(case: RecurrentCase, config: Any) -> Any:
-    return require("MambaMixer2", f"{_LAYERS}.mamba_mixer2")(
+    return seams.get("kernels.mamba2")(
         HIDDEN_SIZE,
         case.key_size,
         CONVOLUTION_WIDTH,

@@ -10,17 +10,14 @@ from typing import NamedTuple
 import torch
 from vllm import _custom_ops
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.kernels.gpu import Gpu
+from pytest_vllm_guard.kernels.protocol import KernelCall
 from pytest_vllm_guard.kernels.rms_norm import EPSILON, RmsNormCase, oracles
 from pytest_vllm_guard.kernels.tensors import draw, drawn_on, torch_type
-from pytest_vllm_guard.seams.signatures import find, require
 from pytest_vllm_guard.simulator.cuda.log import DeviceLog
 
-_BATCH_INVARIANT = (
-    "vllm.model_executor.determinism.batch_invariant",
-    "vllm.model_executor.layers.batch_invariant",
-)
 # A block of 1,024 elements takes as long as so many multiplications of attention.
 _COST_OF_A_BLOCK = 1e5
 
@@ -31,16 +28,12 @@ class Normalised(NamedTuple):
 
 
 def prepare(case: RmsNormCase, gpu: Gpu) -> RmsNormCall:
-    if case.backend == "triton" and not find("__name__", *_BATCH_INVARIANT):
+    if case.backend == "triton" and not seams.find("kernels.invariant_norm"):
         raise NotChecked("this vLLM has no batch-invariant kernels")
     return RmsNormCall(case, gpu)
 
 
-class RmsNormCall:
-    """Implements KernelCall."""
-
-    has_plan = False
-
+class RmsNormCall(KernelCall[Normalised]):
     def __init__(self, case: RmsNormCase, gpu: Gpu) -> None:
         self._case, self._gpu = case, gpu
         self._dtype = torch_type(case.dtype, gpu)
@@ -48,13 +41,10 @@ class RmsNormCall:
         # The wheel has the CUDA kernels as machine code only.
         self.emulation_cost = blocks * _COST_OF_A_BLOCK if case.backend == "triton" else math.inf
 
-    def audit_plan(self) -> None:
-        """Its launcher divides the work by itself."""
-
     def run(self) -> Normalised:
         hidden, weight = self._input("hidden"), self._input("weight")
         if self._case.backend == "triton":
-            normalise = require("rms_norm_batch_invariant", *_BATCH_INVARIANT)
+            normalise = seams.get("kernels.invariant_norm")
             return Normalised(normalise(hidden, weight, EPSILON), None)
         if self._case.residual:
             residual = self._input("residual")

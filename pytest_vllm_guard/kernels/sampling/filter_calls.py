@@ -7,6 +7,7 @@ from vllm.v1.sample.ops import topk_topp_sampler
 
 from pytest_vllm_guard.kernels.gpu import Gpu
 from pytest_vllm_guard.kernels.launches import require_launches
+from pytest_vllm_guard.kernels.protocol import KernelCall
 from pytest_vllm_guard.kernels.sampling import SamplingCase, oracles
 from pytest_vllm_guard.kernels.seeds import seed_for
 from pytest_vllm_guard.simulator.cuda.log import DeviceLog
@@ -19,18 +20,13 @@ def prepare(case: SamplingCase, gpu: Gpu) -> Masking:
     return Masking(case, gpu) if case.sampler == "mask" else Drawing(case, gpu)
 
 
-class Masking:
-    """Implements KernelCall, for vLLM's own code. It masks the logits that are not kept."""
-
-    has_plan = False
+class Masking(KernelCall[torch.Tensor]):
+    """vLLM's own code masks the logits that are not kept."""
 
     def __init__(self, case: SamplingCase, gpu: Gpu) -> None:
         self._case, self.gpu = case, gpu
         self._limits = oracles.limits_of(case)
         self.emulation_cost = _COST_OF_A_LOGIT * case.size
-
-    def audit_plan(self) -> None:
-        """Its launcher divides the work by itself."""
 
     def _logits(self) -> torch.Tensor:
         return oracles.logits_of(self._case, self._case.requests)

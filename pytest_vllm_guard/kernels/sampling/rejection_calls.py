@@ -12,29 +12,23 @@ from typing import Any
 
 import torch
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.datatypes.errors import CheckFailed
 from pytest_vllm_guard.kernels.gpu import Gpu
 from pytest_vllm_guard.kernels.launches import require_launches
+from pytest_vllm_guard.kernels.protocol import KernelCall
 from pytest_vllm_guard.kernels.sampling import SamplingCase, oracles
 from pytest_vllm_guard.kernels.seeds import seed_for
 from pytest_vllm_guard.kernels.tensors import generator_for
-from pytest_vllm_guard.seams.signatures import call_with_known, find, require
+from pytest_vllm_guard.seams.signatures import call_with_known
 from pytest_vllm_guard.simulator.cuda.log import DeviceLog
 
-_FIRST_RUNNERS = "vllm.v1.sample.rejection_sampler"
-_SECOND_RUNNERS = "vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils"
 _SMALLEST_BLOCK, _COST_OF_A_LOGIT = 8192, 30
 _NO_TOKEN = -1
 
 
-def prepare(case: SamplingCase, gpu: Gpu) -> RejectionCall:
-    return RejectionCall(case, gpu)
-
-
-class RejectionCall:
-    """Implements KernelCall. Its output is each request's tokens."""
-
-    has_plan = False
+class RejectionCall(KernelCall[list[list[int]]]):
+    """Its output is each request's tokens."""
 
     def __init__(self, case: SamplingCase, gpu: Gpu) -> None:
         self._case, self._gpu = case, gpu
@@ -49,14 +43,11 @@ class RejectionCall:
             own[: len(own) - (n % 4 == 3) * (n % len(own))] for n, own in enumerate(drafts)
         ]
 
-    def audit_plan(self) -> None:
-        """Its launcher divides the work by itself."""
-
     def run(self) -> list[list[int]]:
-        if sample := find("rejection_sample", _FIRST_RUNNERS):
+        if sample := seams.find("kernels.first_rejection_sampler"):
             rows = self._on_the_first_runner(sample).tolist()
             return [list(itertools.takewhile(_NO_TOKEN.__ne__, row)) for row in rows]
-        tokens, counts = self._on_the_second_runner(require("rejection_sample", _SECOND_RUNNERS))
+        tokens, counts = self._on_the_second_runner(seams.get("kernels.second_rejection_sampler"))
         return [row[:count] for row, count in zip(tokens.tolist(), counts.tolist(), strict=True)]
 
     def _on_gpu(self, values: Any, dtype: torch.dtype = torch.int32) -> torch.Tensor:
@@ -140,3 +131,6 @@ class RejectionCall:
             )
             for place, chances in enumerate(self._logits.softmax(-1))
         )
+
+
+prepare = RejectionCall

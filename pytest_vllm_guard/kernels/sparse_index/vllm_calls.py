@@ -7,23 +7,23 @@ from typing import Any
 
 import torch
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.kernels.attention.inputs import PageTable
 from pytest_vllm_guard.kernels.gpu import Gpu
 from pytest_vllm_guard.kernels.launches import require_launches
+from pytest_vllm_guard.kernels.protocol import KernelCall
 from pytest_vllm_guard.kernels.sparse_index import SparseIndexCase
 from pytest_vllm_guard.kernels.tensors import generator_for
-from pytest_vllm_guard.seams.signatures import accepts, find
+from pytest_vllm_guard.seams.signatures import accepts
 from pytest_vllm_guard.simulator.cuda.log import DeviceLog
 
-_MODULES = tuple(f"vllm.v1.attention.backends.mla.{n}" for n in ("sparse_utils", "flashmla_sparse"))
 _NOTHING = -1
 _COST_OF_AN_INDEX = 200
 
 
 def prepare(case: SparseIndexCase, gpu: Gpu) -> SparseIndexCall:
-    convert = find("triton_convert_req_index_to_global_index", *_MODULES)
-    if convert is None:
+    if not (convert := seams.find("kernels.sparse_index")):
         raise NotChecked("this vLLM has no sparse MLA")
     needs = {"HAS_PREFILL_WORKSPACE": case.in_workspace, "return_valid_counts": case.counted}
     if lacking := [name for name, wanted in needs.items() if wanted and not accepts(convert, name)]:
@@ -31,11 +31,7 @@ def prepare(case: SparseIndexCase, gpu: Gpu) -> SparseIndexCall:
     return SparseIndexCall(case, gpu, convert)
 
 
-class SparseIndexCall:
-    """Implements KernelCall."""
-
-    has_plan = False
-
+class SparseIndexCall(KernelCall[Any]):
     def __init__(self, case: SparseIndexCase, gpu: Gpu, convert: Any) -> None:
         self._case, self._gpu, self._convert = case, gpu, convert
         self.emulation_cost = _COST_OF_AN_INDEX * case.size
@@ -45,9 +41,6 @@ class SparseIndexCall:
         gathered = [n for n, new in enumerate(case.query_lens) if new > 1 and case.in_workspace]
         ends = itertools.accumulate((case.kv_lens[n] for n in gathered), initial=0)
         self._starts = dict(zip(gathered, ends, strict=False))
-
-    def audit_plan(self) -> None:
-        """Its launcher divides the work by itself."""
 
     def _positions(self) -> torch.Tensor:
         """A query chooses among the keys that it sees, and always its own."""

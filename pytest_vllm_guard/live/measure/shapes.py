@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.core.secrets import hide_in_text
 from pytest_vllm_guard.live.client import RequestFailed
 from pytest_vllm_guard.live.measure.replies import text_in
@@ -46,7 +46,9 @@ def note_all(session: Session, measurement: Measurement) -> Iterator[str]:
 
 def lacks_a_template(failure: RequestFailed) -> bool:
     """vLLM's Rust front end says so with the status of a fault, and its Python one with 400."""
-    return failure.status == 500 and bool(re.search("(?i)chat.template", failure.body))
+    return failure.status == 500 and bool(
+        seams.pattern("live.no_chat_template").search(failure.body)
+    )
 
 
 def _note(measurement: Measurement, name: str, replies: list[Any]) -> None:
