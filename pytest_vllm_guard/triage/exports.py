@@ -18,6 +18,7 @@ import yaml
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.core.files import MIB
 from pytest_vllm_guard.triage import lines
+from pytest_vllm_guard.triage.formats import Format, Unclear
 from pytest_vllm_guard.triage.order import (
     LEADING_TIME,
     NUMBER,
@@ -42,10 +43,10 @@ _WIDTHS = range(70, 400)
 _REMEDY = "export its messages as plain text"
 
 
-def as_a_log(blocks: Iterator[bytes], name: str) -> Iterator[bytes]:
+def as_a_log(blocks: Iterator[bytes], name: str, form: Format) -> Iterator[bytes]:
     first = next(blocks, b"")
     blocks = itertools.chain([first], blocks)
-    if (mend := _mender(first[:_SAMPLE_BYTES].decode(errors="replace"))) is None:
+    if (mend := _mender(first[:_SAMPLE_BYTES].decode(errors="replace"), form)) is None:
         yield from blocks
         return
     whole = bytearray()
@@ -63,28 +64,36 @@ def as_a_log(blocks: Iterator[bytes], name: str) -> Iterator[bytes]:
         raise SetupError(f"{name} is an export that cannot be read ({why}); {_REMEDY}") from None
 
 
-def _mender(sample: str) -> Callable[[str], str] | None:
+def _mender(sample: str, form: Format) -> Callable[[str], str] | None:
+    """JSON and YAML declare themselves by their syntax, and CSV by its heading."""
     rows = [each.removesuffix("\r") for each in sample.lstrip().split("\n")]
+    width = max(map(len, rows))
+    if form.wrapping == "wrapped":
+        return lambda text: _upright(_unwrapped(text, width), form)
     if _DOCUMENT.match(sample):
-        return _of_json if _needs_holding(rows) else None
+        return (
+            (lambda text: _in_order(_of_json(text), form)) if _needs_holding(rows, form) else None
+        )
     if _YAML.match(sample) and has_a_message(re.findall(r"(?m)^ *(\w+): ", sample)):
-        return _of_yaml
+        return lambda text: _in_order(_of_yaml(text), form)
     heading = _EXCELS_HEADING.sub("", sample).partition("\n")[0].removesuffix("\r")
     for delimiter in ",;\t":
         names = heading.split(delimiter)
         if len(names) > 1 and all(map(_COLUMN.fullmatch, names)) and has_a_message(names):
-            return lambda text: _of_csv(text, delimiter)
-    if is_newest_first(leading_times(rows), rows):
-        return turned_round
-    width = max(map(len, rows))
+            return lambda text: _in_order(_of_csv(text, delimiter), form)
     pairs = itertools.pairwise(rows)
     cut = {NUMBER.sub("", row) for row, rest in pairs if len(row) == width and _goes_on(row, rest)}
-    if width in _WIDTHS and len(cut) > 1:
-        return lambda text: _unwrapped(text, width)
-    return None
+    if width in _WIDTHS and len(cut) > 1 and not form.wrapping:
+        raise Unclear(f"lines that a console wrapped at {width} columns", "wrapped", "unwrapped")
+    return turned_round if is_newest_first(leading_times(rows), rows, form.order) else None
 
 
-def _needs_holding(rows: list[str]) -> bool:
+def _upright(text: str, form: Format) -> str:
+    rows = text[:_SAMPLE_BYTES].lstrip().split("\n")
+    return turned_round(text) if is_newest_first(leading_times(rows), rows, form.order) else text
+
+
+def _needs_holding(rows: list[str], form: Format) -> bool:
     """Only JSON lines that are in order, with one message each, can be searched as they are."""
     if rows[0].strip() in ("[", "{") or len(rows) == 1:
         return True
@@ -93,7 +102,7 @@ def _needs_holding(rows: list[str]) -> bool:
         return not (_is_json(rows[0]) and any(map(str.strip, rows[1:])))
     if rows[0].startswith("[") or any(len(each) > 1 for each in each_row):
         return True
-    return _descend([record for each in each_row for record in each])
+    return _descend([record for each in each_row for record in each], form)
 
 
 def _is_json(text: str) -> bool:
@@ -102,24 +111,24 @@ def _is_json(text: str) -> bool:
     return False
 
 
-def _of_json(text: str) -> str:
+def _of_json(text: str) -> Iterator[Record]:
     """A tool that pages through a log writes several documents, one after another."""
     decoder, position, values = json.JSONDecoder(), 0, []
     while start := _NOT_BLANK.search(text, position):
         value, position = decoder.raw_decode(text, start.start())
         values.append(value)
-    return _in_order(list(records_in(values)))
+    return records_in(values)
 
 
-def _of_csv(text: str, delimiter: str) -> str:
+def _of_csv(text: str, delimiter: str) -> Iterator[Record]:
     csv.field_size_limit(_LARGEST)
     rows = csv.DictReader(
         io.StringIO(_EXCELS_HEADING.sub("", text), newline=""), delimiter=delimiter
     )
-    return _in_order(list(records_in(list(rows))))
+    return records_in(list(rows))
 
 
-def _of_yaml(text: str) -> str:
+def _of_yaml(text: str) -> Iterator[Record]:
     """gcloud writes a document for each record. Only its scalars are read, so no alias expands."""
     documents: list[dict[str, str]] = []
     name = None
@@ -132,23 +141,23 @@ def _of_yaml(text: str) -> str:
             name = event.value
         else:
             documents[-1][name], name = event.value, None
-    return _in_order(list(records_in(documents)))
+    return records_in(documents)
 
 
-def _descend(records: list[Record]) -> bool:
+def _descend(records: list[Record], form: Format) -> bool:
     rows = [row for each in records for row in each.message.rstrip("\r\n").split("\n")]
-    return is_newest_first((each.time for each in records), rows)
+    return is_newest_first((each.time for each in records), rows, form.order)
 
 
-def _in_order(records: list[Record]) -> str:
-    if not records:
+def _in_order(found: Iterator[Record], form: Format) -> str:
+    if not (records := list(found)):
         raise ValueError("no record of it has a field such as message, log or line")
-    if _descend(records):  # then records of one time are backwards too
+    if _descend(records, form):  # then records of one time are backwards too
         records.reverse()
     if all(each.time for each in records):
         records.sort(key=lambda each: moment(each.time))
     return "".join(
-        f"[pod/{'_'.join(record.pod.split())}] " * bool(record.pod) + f"{line}\n"
+        f"[pod/{'_'.join(record.pod.split())}] {line}\n" if record.pod else f"{line}\n"
         for record in records
         for line in _lines_of(record)
     )

@@ -7,12 +7,14 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from pytest_vllm_guard.triage import lines, tracebacks
+from pytest_vllm_guard.triage.formats import Unclear
 
 LEADING_TIME = re.compile(
     r"(?:\[pod/\S+\] )?\[?(\d{4}-\d\d-\d\d[T ][\d:.,]+|[A-Z][a-z]{2} [ \d]\d [\d:.]+|\d{10,19}\t)"
 )
 NUMBER = re.compile(r"\d{1,20}(?:\.\d{1,9})?")
 _STAMP = re.compile(rf" ({lines.STAMP})[\d.,]* \[?[^\s\]]{{1,200}}:\d+\]")
+_PID = re.compile(r" pid=\d+")
 _HEADING = re.compile(tracebacks.START)
 _FRAME = re.compile(tracebacks.FRAME)
 
@@ -36,8 +38,10 @@ def leading_times(rows: Sequence[str]) -> list[str]:
     return times if is_exported else []
 
 
-def is_newest_first(times: Iterable[str], rows: Sequence[str]) -> bool:
-    """Asks the exporter's times, then vLLM's own, and then which way up the tracebacks are."""
+def is_newest_first(times: Iterable[str], rows: Sequence[str], order: str) -> bool:
+    """The given order decides, or else the exporter's times. Other signs only raise a doubt."""
+    if order:
+        return order == "newest-first"
     pairs = list(itertools.pairwise(map(moment, filter(None, times))))
     back, on = sum(a > b for a, b in pairs), sum(a < b for a, b in pairs)
     if back or on:
@@ -49,8 +53,11 @@ def is_newest_first(times: Iterable[str], rows: Sequence[str]) -> bool:
             if _HEADING.search(row):
                 is_upright = _is_a_frame(rows, number + 1)
                 on += is_upright
-                back += not is_upright and _is_a_frame(rows, number - 1)
-    return back > 3 * on
+                is_its_own = _PID.findall(rows[number - 1]) == _PID.findall(row)
+                back += not is_upright and is_its_own and _is_a_frame(rows, number - 1)
+    if back > 3 * on:
+        raise Unclear("its newest line first", "newest-first", "oldest-first")
+    return False
 
 
 def _is_a_frame(rows: Sequence[str], number: int) -> bool:

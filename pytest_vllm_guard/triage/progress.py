@@ -50,7 +50,7 @@ class Progress:
 
     def wanted(self) -> tuple[str, ...]:
         life = self.life
-        wanted = _ALWAYS + (signs.IMPORTED,) * bool(life.stop)
+        wanted = (*_ALWAYS, signs.IMPORTED) if life.stop else _ALWAYS
         if life.is_dead:
             return wanted
         wanted += (signs.STATISTICS, signs.WAITS_FOR_WORKERS)
@@ -58,11 +58,9 @@ class Progress:
             wanted += (signs.SERVED, signs.MILESTONE, *signs.WAITS)
         if not (life.losses and life.has("distributed_failure")):
             wanted += (signs.LOST_ITS_HEAD,)
-        return (
-            wanted
-            + (signs.NOTICE,) * bool(life.wait)
-            + (signs.WELL, signs.SERVED) * bool(life.doubt)
-        )
+        if life.wait:
+            wanted += (signs.NOTICE,)
+        return (*wanted, signs.WELL, signs.SERVED) if life.doubt else wanted
 
     def take_report(self, line: Line) -> bool:
         """Records the engine's statistics, which are by far the commonest line that is wanted."""

@@ -33,7 +33,7 @@ def step_for(launch: str) -> str | None:
         w for name, value in values.items() if name not in _LEFT_OUT for w in _words(name, value)
     ]
     command = shlex.join(["vllm-guard", "rehearse", "--", "vllm", "serve", model, *flags])
-    lacking = f" Add your {', '.join(unread)}, which the log does not spell out." * bool(unread)
+    lacking = f" Add your {', '.join(unread)}, which the log does not spell out." if unread else ""
     return (
         f"Reproduce it, and try a remedy, with no weights: `{command}`. Off the server's machine, "
         f"name its GPU with `--gpu CLASS`.{lacking}"

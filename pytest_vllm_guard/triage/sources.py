@@ -10,6 +10,7 @@ import io
 import itertools
 import lzma
 import re
+import shlex
 import sys
 import zlib
 from collections.abc import Callable, Iterator
@@ -21,6 +22,7 @@ import webencodings
 
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.triage.exports import as_a_log
+from pytest_vllm_guard.triage.formats import Format, Unclear
 
 STANDARD_INPUT = "-"
 
@@ -37,6 +39,7 @@ _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
 }
 _CONTROL = re.compile(rb"[\x01-\x06\x0e-\x1a\x1c-\x1f]")
 _MOST_CONTROL_SHARE = 0.01
+_UTF_16 = re.compile(rb"(?:[ -~]\0){16}")
 
 
 class EmptyLog(SetupError):
@@ -51,7 +54,7 @@ def name_of(path: str) -> str:
     return "standard input" if path == STANDARD_INPUT else path
 
 
-def blocks_of(path: str) -> Iterator[bytes]:
+def blocks_of(path: str, form: Format) -> Iterator[bytes]:
     name = name_of(path)
     try:
         with contextlib.ExitStack() as files:
@@ -69,7 +72,8 @@ def blocks_of(path: str) -> Iterator[bytes]:
                 raise _too_large(name, most)
             reader = _Reader(stream, name, most)
             try:
-                yield from as_a_log(_as_text(_as_utf8(_in_blocks(iter(reader))), name), name)
+                text = _as_text(_as_utf8(_in_blocks(iter(reader)), form), name, form)
+                yield from as_a_log(text, name, form)
             except EmptyLog:
                 if reader.is_cut:
                     raise SetupError(
@@ -78,6 +82,12 @@ def blocks_of(path: str) -> Iterator[bytes]:
                 raise
             if reader.is_cut:
                 raise CutArchive(f"{name} is an archive that is cut off, so its end is unknown")
+    except Unclear as doubt:
+        looks, *choices = doubt.args
+        yes, no = (shlex.quote(f"{each}={path}") for each in choices)
+        raise SetupError(
+            f"{name} seems to have {looks}; give --format {yes} if so, or --format {no} if not"
+        ) from None
     except OSError as error:
         raise SetupError(
             f"cannot read {name}: {error.strerror or error}; give a log file"
@@ -127,26 +137,28 @@ def _in_blocks(pieces: Iterator[bytes]) -> Iterator[bytes]:
     yield b"".join(block)
 
 
-def _as_utf8(blocks: Iterator[bytes]) -> Iterator[bytes]:
+def _as_utf8(blocks: Iterator[bytes], form: Format) -> Iterator[bytes]:
     """The scanner searches bytes, so a log that is UTF-8 already is not decoded."""
-    first = next(blocks)
-    texts, encoding = webencodings.iter_decode(itertools.chain([first], blocks), webencodings.UTF8)
+    first, unmarked = next(blocks), form.encoding or "utf-8"
+    texts, encoding = webencodings.iter_decode(itertools.chain([first], blocks), unmarked)
     if encoding is webencodings.UTF8:
         return itertools.chain([first.removeprefix(codecs.BOM_UTF8)], blocks)
     return map(str.encode, texts)
 
 
-def _as_text(blocks: Iterator[bytes], name: str) -> Iterator[bytes]:
-    line_end = None
-    for block in blocks:
-        # A log that was rotated in place has NUL bytes, and so has UTF-16 with no byte order mark.
-        if b"\0" in block:
-            block = block.replace(b"\0", b"")
-        if line_end is None and block.strip():
-            sample = block[:_SAMPLE_BYTES]
+def _as_text(blocks: Iterator[bytes], name: str, form: Format) -> Iterator[bytes]:
+    is_empty = True
+    for number, block in enumerate(blocks):
+        if b"\0" in block and not form.encoding and (found := _UTF_16.search(block)):
+            encoding = "utf-16be" if found.start() % 2 else "utf-16le"
+            raise Unclear("UTF-16 throughout, with no byte order mark", encoding, "utf-8")
+        text = block.replace(b"\0", b"")  # a log that was rotated in place has a hole of these
+        if is_empty and text.strip():
+            is_empty, sample = False, text[:_SAMPLE_BYTES]
             if len(_CONTROL.findall(sample)) > 1 + _MOST_CONTROL_SHARE * len(sample):
                 raise SetupError(f"{name} is not text; give a log, plain or as gzip, bzip2 or xz")
-            line_end = b"\n" if b"\n" in block or len(block) >= _BLOCK_BYTES else b"\r"
-        yield block.replace(b"\r", b"\n") if line_end == b"\r" else block
-    if line_end is None:
+        is_whole_file = not number and len(block) < _BLOCK_BYTES
+        # Only a file with no line feed at all has its lines numbered by carriage returns.
+        yield text.replace(b"\r", b"\n") if is_whole_file and b"\n" not in text else text
+    if is_empty:
         raise EmptyLog(f"{name} is empty; vLLM writes to both standard output and standard error")

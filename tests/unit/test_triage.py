@@ -44,7 +44,6 @@ FORMS = {
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "utf8_with_mark": lambda text: text.encode("utf-8-sig"),
     "utf16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "utf16_no_mark": lambda text: text.encode("utf-16-le"),
     "gzip": lambda text: gzip.compress(text.encode()),
     "gzip_cut_off": lambda text: gzip.compress(text.encode())[:-9],
     "docker": each_line(as_docker),
@@ -62,11 +61,11 @@ FORMS = {
 
 @pytest.fixture
 def triage(tmp_path, capsys):
-    def run(*contents, status=None):
+    def run(*contents, status=None, formats=()):
         paths = [tmp_path / f"{index}.log" for index in range(len(contents))]
         for path, content in zip(paths, contents, strict=True):
             path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        ended = main(["triage", "--json", *map(str, paths)])
+        ended = main(["triage", "--json", *map(str, paths), *(f"--format={n}" for n in formats)])
         found = json.loads(capsys.readouterr().out)
         assert ended == (int(found["family"] != "healthy") if status is None else status)
         return found

@@ -174,7 +174,8 @@ NEWEST_FIRST = {
 @pytest.mark.parametrize("form", NEWEST_FIRST)
 def test_an_export_with_its_newest_line_first(triage, form):
     def answer(log):
-        return answer_of(triage(NEWEST_FIRST[form](log.splitlines()[::-1])))
+        told = [] if form == "gcloud's YAML" else ["newest-first"]  # all its records have times
+        return answer_of(triage(NEWEST_FIRST[form](log.splitlines()[::-1]), formats=told))
 
     stall = statistics(9).replace("01-02 03:02:00", "12-31 23:59:55") + statistics(0)
     assert answer(stall)[0] == "silent_stall"
@@ -184,4 +185,5 @@ def test_an_export_with_its_newest_line_first(triage, form):
 
 def test_a_traceback_that_is_one_entry_stays_upright(triage):
     earlier = "".join(SERVING.splitlines(keepends=True)[::-1])
-    assert triage(error(OOM) + earlier)["vllm_frame"] == "vllm/model.py in forward"
+    found = triage(error(OOM) + earlier, formats=["newest-first"])
+    assert found["vllm_frame"] == "vllm/model.py in forward"

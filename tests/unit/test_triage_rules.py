@@ -248,7 +248,6 @@ PASTES = {
     "unknown prefix": lambda line: f"vllm-0 server » {line}",
     "lost escapes": lambda line: line.replace("Error", "[1;35mError[0m"),
     "rsyslog": lambda line: f"Jan  2 03:04:05 a b[1]: #033[31m{line}#033[0m",
-    "wrapped": lambda line: "\n".join(line[n : n + 80] for n in range(0, len(line), 80)),
 }
 CRASH = [
     "INFO:     Application startup complete.",
@@ -274,6 +273,48 @@ def test_an_export_gives_the_answer_of_its_log(triage, form, order):
 @pytest.mark.parametrize("form", PASTES)
 def test_a_paste_gives_the_answer_of_its_log(triage, form):
     assert answer_of(triage("\n".join(map(PASTES[form], CRASH)))) == ANSWER
+
+
+def wrapped(rows):
+    return "\n".join(row[n : n + 80] for row in rows for n in range(0, len(row), 80))
+
+
+UNCLEAR = {
+    "utf-16le": "\n".join(CRASH).encode("utf-16-le"),
+    "utf-16be": "\n".join(CRASH).encode("utf-16-be"),
+    "wrapped": wrapped(CRASH).encode(),
+    "newest-first": "\n".join(CRASH[::-1]).encode(),
+}
+
+
+@pytest.mark.parametrize("name", UNCLEAR)
+def test_an_unclear_file_names_the_format_that_reads_it(triage, tmp_path, capsys, name):
+    (path := tmp_path / "1.log").write_bytes(UNCLEAR[name])
+    assert main(["triage", str(path)]) == 2
+    assert f"give --format {name}={path} if so" in capsys.readouterr().err
+    found = triage(
+        "Another program's log is left as it is.\n", UNCLEAR[name], formats=[f"{name}={path}"]
+    )
+    assert answer_of(found) == ANSWER
+
+
+def test_a_doubt_can_be_denied(triage):
+    crash = "\n".join([*CRASH, ""])
+    appended = CRASH[0].encode() + f"\n{crash}".encode("utf-16-le")
+    assert answer_of(triage(appended, formats=["utf-8"])) == ANSWER
+    assert answer_of(triage(UNCLEAR["wrapped"], formats=["unwrapped"])) != ANSWER
+    assert answer_of(triage(UNCLEAR["newest-first"], formats=["oldest-first"])) != ANSWER
+
+
+def test_formats_combine(triage):
+    content = wrapped(CRASH[::-1]).encode("utf-16-le")
+    assert answer_of(triage(content, formats=["utf-16le", "wrapped", "newest-first"])) == ANSWER
+
+
+@pytest.mark.parametrize(("given", "text"), [("xml", "is none of"), ("wrapped=b", "not among")])
+def test_a_bad_format_is_refused(capsys, given, text):
+    assert main(["triage", "a", "--format", given]) == 2
+    assert text in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
