@@ -53,7 +53,7 @@ def why_unusable(server: ServerClient, path: str, failure: RequestFailed) -> str
     if 300 <= failure.status < 400:
         return f"{url} redirects, and only the address given is contacted; give the server's own"
     got = failure if failure.status == 200 else f"HTTP {failure.status}"
-    flag = ", or has --disable-log-stats" * (path == "/metrics")
+    flag = ", or has --disable-log-stats" if path == "/metrics" else ""
     return f"{url} is no vLLM server{flag}: its {path} gives {got}"
 
 

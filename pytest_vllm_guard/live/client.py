@@ -1,4 +1,4 @@
-"""Talks to a `vllm serve` over HTTP."""
+"""Talks to a `vllm serve` over HTTP. `http.client` knows no proxy, and follows no redirect."""
 
 from __future__ import annotations
 
@@ -8,12 +8,10 @@ import json
 import math
 import ssl
 import time
-import urllib.error
 import urllib.parse
-import urllib.request
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from prometheus_client import Metric
 from prometheus_client.parser import text_string_to_metric_families
@@ -25,6 +23,7 @@ from pytest_vllm_guard.live.metrics import Metrics
 
 PROBE_SECONDS = 5.0
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_HEADERS = {"Content-Type": "application/json", "Connection": "close", "User-Agent": "vllm-guard"}
 _LONGEST_REPLY = 32 * MIB
 _LONGEST_METRIC = 1 << 14
 _LONGEST_QUOTE = 200
@@ -42,22 +41,6 @@ _SAMPLES = {
     "engine_sleep_state": "asleep",
     "num_requests_waiting_by_reason": "waiting_for_room",
 }
-
-
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *_: Any) -> None:
-        return None
-
-
-class _Route(NamedTuple):
-    opener: urllib.request.OpenerDirector
-    is_verified: bool
-
-    @classmethod
-    def of(cls, trust: ssl.SSLContext | None, is_verified: bool) -> _Route:
-        """Only the address that we were given is contacted."""
-        no_proxy, tls = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=trust)
-        return cls(urllib.request.build_opener(no_proxy, _NoRedirects, tls), is_verified)
 
 
 class RequestFailed(Exception):
@@ -102,6 +85,14 @@ def _decoded(text: str) -> Any:
     return value
 
 
+def _require_success(response: http.client.HTTPResponse) -> None:
+    if not 200 <= response.status < 300:
+        text = ""
+        with contextlib.suppress(OSError, http.client.HTTPException):
+            text = response.read1(MIB).decode(errors="replace")
+        raise RequestFailed(f"HTTP {response.status}: {_quoted(text)}", response.status, body=text)
+
+
 def _body_of(response: http.client.HTTPResponse, deadline: float) -> str:
     """A socket's timeout alone would wait for ever on a reply that trickles in."""
     body = bytearray()
@@ -125,14 +116,12 @@ class ServerClient:
         """The key goes only over TLS with a trusted certificate, or plain HTTP on loopback."""
         self.url, self._probe_seconds = url, probe_seconds
         self._key, self._sends_key_unverified = api_key, sends_key_unverified
-        parts = urllib.parse.urlsplit(url)
-        self._is_on_loopback, is_tls = parts.hostname in _LOOPBACK, parts.scheme == "https"
-        trust = ssl.create_default_context() if is_tls else None
-        self._route = _Route.of(trust, is_tls or self._is_on_loopback)
+        self._address = urllib.parse.urlsplit(url)
+        self._trust = ssl.create_default_context() if self._address.scheme == "https" else None
 
     @property
     def withholds_key(self) -> bool:
-        return bool(self._key) and not self._key_for(self._route)
+        return bool(self._key) and not self._key_for(self._trust)
 
     def reply_to(self, path: str, extra_seconds: float = 0) -> tuple[int | None, Any]:
         """Returns the status of a probe, and its JSON if it has any."""
@@ -234,46 +223,51 @@ class ServerClient:
         with self._opened(path, body, timeout, engine) as response:
             return _body_of(response, deadline)
 
-    def _key_for(self, route: _Route) -> str | None:
-        return self._key if route.is_verified or self._sends_key_unverified else None
+    def _key_for(self, trust: ssl.SSLContext | None) -> str | None:
+        is_verified = trust.check_hostname if trust else self._address.hostname in _LOOPBACK
+        return self._key if is_verified or self._sends_key_unverified else None
 
-    def _open(self, path: str, body: bytes | None, timeout: float, engine: int | None) -> Any:
-        route, headers = self._route, {"Content-Type": "application/json"}
-        if engine is not None:
-            headers["X-data-parallel-rank"] = str(engine)
-        if key := self._key_for(route):
-            headers["Authorization"] = f"Bearer {key}"
-        request = urllib.request.Request(self.url + path, body, headers)
+    def _connect(self, timeout: float) -> tuple[http.client.HTTPConnection, str | None]:
+        """Returns a connection, and the key if that may go over it."""
+        host, trust = self._address.netloc, self._trust
+        connection = (
+            http.client.HTTPSConnection(host, timeout=timeout, context=trust)
+            if trust
+            else http.client.HTTPConnection(host, timeout=timeout)
+        )
         try:
-            return route.opener.open(request, timeout=timeout)
-        except urllib.error.URLError as error:
-            is_untrusted = isinstance(error.reason, ssl.SSLCertVerificationError)
-            if not (is_untrusted and self._is_on_loopback and route.is_verified):
+            connection.connect()
+        except ssl.SSLCertVerificationError:
+            if self._address.hostname not in _LOOPBACK:
                 raise
-        # A pod's certificate names its service, and vLLM gives its metrics without a key.
-        anyone = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        anyone.check_hostname, anyone.verify_mode = False, ssl.CERT_NONE
-        self._route = _Route.of(anyone, is_verified=False)
-        return self._open(path, body, timeout, engine)
+            # A pod's certificate names its service, and vLLM gives its metrics without a key.
+            anyone = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            anyone.check_hostname, anyone.verify_mode = False, ssl.CERT_NONE
+            self._trust = anyone
+            return self._connect(timeout)
+        return connection, self._key_for(trust)
 
     @contextlib.contextmanager
     def _opened(
         self, path: str, body: bytes | None, timeout: float, engine: int | None = None
     ) -> Iterator[http.client.HTTPResponse]:
+        headers, is_sent = dict(_HEADERS), False
+        if engine is not None:
+            headers["X-data-parallel-rank"] = str(engine)
         try:
-            with self._open(path, body, timeout, engine) as response:
-                yield response
-        except urllib.error.HTTPError as error:
-            text = ""
-            with error, contextlib.suppress(OSError, http.client.HTTPException):
-                text = error.read1(MIB).decode(errors="replace")
-            raise RequestFailed(
-                f"HTTP {error.code}: {_quoted(text)}", error.code, body=text
-            ) from error
+            connection, key = self._connect(timeout)
+            if key:
+                headers["Authorization"] = f"Bearer {key}"
+            with contextlib.closing(connection):
+                method = "GET" if body is None else "POST"
+                connection.request(method, self._address.path + path, body, headers)
+                is_sent = True
+                with connection.getresponse() as response:
+                    _require_success(response)
+                    yield response
         except (OSError, http.client.HTTPException) as error:
-            reason = getattr(error, "reason", error)
-            # Only a timeout after the connection was accepted shows that a server is there.
+            # Only a timeout after the request was taken shows that a server is there.
             raise RequestFailed(
-                f"no reply ({fit_to_show(str(reason))[:_LONGEST_QUOTE]})",
-                timed_out=isinstance(error, TimeoutError),
+                f"no reply ({fit_to_show(str(error))[:_LONGEST_QUOTE]})",
+                timed_out=is_sent and isinstance(error, TimeoutError),
             ) from error

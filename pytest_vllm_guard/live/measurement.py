@@ -125,4 +125,6 @@ class Measurement:
             return [
                 f"The {name} did not count {-others:,} of our requests, as behind a load balancer."
             ]
-        return [f"The {name} had other traffic: {others:,} requests were not ours."] * bool(others)
+        return (
+            [f"The {name} had other traffic: {others:,} requests were not ours."] if others else []
+        )

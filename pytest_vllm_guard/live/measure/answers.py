@@ -81,7 +81,7 @@ def ask_all(session: Session, asked: list[Question], most_scored: int) -> Iterat
         for _ in range(_REPEATS):
             _keep(question, ALONE, _answer(session, question, len(question.tokens) <= most_scored))
     for batch, is_scored in _batches(asked, most_scored):
-        company = [_question("", "", asked[0].tokens)] * (len(batch) == 1)
+        company = [_question("", "", asked[0].tokens)] if len(batch) == 1 else []
         yield f"{len(batch + company)} prompts {IN_A_BATCH}"
         for order in (batch + company, company + batch[::-1]):
             answers = at_once(partial(_answer, session, is_scored=is_scored), order)
