@@ -9,6 +9,8 @@ import difflib
 import re
 from collections.abc import Collection, Iterator
 
+from rapidfuzz.distance import OSA
+
 # The name itself does not show these successors. One is offered only if the release has it.
 _RENAMED = {
     "--cuda-graph-sizes": "--cudagraph-capture-sizes",
@@ -101,11 +103,4 @@ def _is_typo(given: list[str], right: list[str]) -> bool:
     if len(short) >= _SHORTEST_ABBREVIATION and long.startswith(short):
         return True
     is_swap = sorted(short) == sorted(long)
-    return (is_swap or len(long) >= _SHORTEST_TYPO) and _is_one_edit(short, long)
-
-
-def _is_one_edit(short: str, long: str) -> bool:
-    at = next((i for i, letter in enumerate(short) if letter != long[i]), len(short))
-    before, after = long[:at], long[at + 1 :]
-    swapped = before + after[:1] + long[at] + after[1:]
-    return short in (before + after, before + short[at : at + 1] + after, swapped)
+    return (is_swap or len(long) >= _SHORTEST_TYPO) and OSA.distance(short, long) == 1
