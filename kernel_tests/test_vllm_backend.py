@@ -2,6 +2,8 @@
 
 import pytest
 
+from pytest_vllm_guard import seams
+
 from . import SUITE_MARKS, vllm_sweeps
 
 pytestmark = SUITE_MARKS
@@ -44,9 +46,13 @@ def test_large_blocks(case, check_attention):
 
 
 @pytest.mark.guard_cases(cases=vllm_sweeps.shared_prefixes)
-def test_shared_prefix(case, check_attention):
-    """Runs requests with a common prefix, on both sides of the thresholds for cascade attention."""
+def test_shared_prefix(case, gpu, check_attention, request):
+    """Runs requests that share pages, on both sides of the thresholds for a cascade, if any."""
     check_attention(case)
+    cascade = "ran" if "cascade" in gpu.checks else "not chosen by the backend"
+    if not seams.find("kernels.cascade"):
+        cascade = "not in this vLLM"
+    request.node.user_properties.append(("guard_cascade", cascade))
 
 
 @pytest.mark.guard_cases(cases=vllm_sweeps.sinks)

@@ -13,6 +13,7 @@ Outputs = Literal["compared", "not compared", "not computed"]
 Check = Literal[
     "configuration",
     "plan",
+    "cascade",
     "launches",
     "refusals",
     "kernel-faults",

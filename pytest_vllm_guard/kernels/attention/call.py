@@ -11,7 +11,7 @@ import torch
 
 from pytest_vllm_guard.kernels.attention import reference
 from pytest_vllm_guard.kernels.attention.inputs import Inputs
-from pytest_vllm_guard.kernels.attention.launch_audit import audit_launches
+from pytest_vllm_guard.kernels.attention.launch_audit import audit_launches, is_cascade
 from pytest_vllm_guard.kernels.attention.plan_audit import audit_plan
 from pytest_vllm_guard.kernels.attention.plans import NoSchedule, Plan
 from pytest_vllm_guard.kernels.comparison import tolerance
@@ -46,6 +46,8 @@ class PlannedCall:
         return any(each.given or not isinstance(each.schedule, NoSchedule) for each in self.plans)
 
     def audit_plan(self) -> None:
+        if is_cascade(self.inputs.case, self.plans):
+            self.inputs.gpu.checks.add("cascade")
         for each in self.plans:
             audit_plan(self.inputs.case, each)
 

@@ -41,10 +41,15 @@ def audit_launches(case: AttentionCase, plans: Sequence[Plan], log: DeviceLog) -
             )
     for launch in remaining:
         _allow_helper(launch)
-    passes = sum(sum(plan.wanted.query_lens) for plan in plans)
-    is_cascade = passes > sum(case.query_lens)
-    if is_cascade and not any("merges levels" in each.role.traits for each in remaining):
+    if is_cascade(case, plans) and not any(
+        "merges levels" in each.role.traits for each in remaining
+    ):
         raise _fault("the levels of a cascade are never merged", "levels_unmerged")
+
+
+def is_cascade(case: AttentionCase, plans: Sequence[Plan]) -> bool:
+    """Each level of a cascade takes all the queries."""
+    return sum(sum(plan.wanted.query_lens) for plan in plans) > sum(case.query_lens)
 
 
 def _fault(message: str, code: str, **values: object) -> CheckFailed:
