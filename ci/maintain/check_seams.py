@@ -54,9 +54,11 @@ def _problem_of_target(seam: Seam, place: str) -> str | None:
 
 
 def _has(owner: Any, name: str) -> bool:
-    """A field of an instance shows only in the source of its class."""
+    """A field of an instance shows only in the source of its class, or of what sets it up."""
     if hasattr(owner, name):
         return True
+    if inspect.isfunction(owner):
+        return bool(re.search(rf"\b{name}\b", inspect.getsource(owner)))
     for kind in getattr(owner, "__mro__", ()):
         with contextlib.suppress(OSError, TypeError):  # it is written in C
             if re.search(rf"self\.{name}\b|^    {name}:", inspect.getsource(kind), re.MULTILINE):

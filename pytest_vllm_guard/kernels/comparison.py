@@ -33,12 +33,14 @@ def row_errors(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
 def largest_share(
     check: str,
     errors: torch.Tensor,
-    limits: torch.Tensor,
+    limits: torch.Tensor | float,
     name_place: Callable[..., str],
     unit: str = RELATIVE,
     code: str = "off",
 ) -> float:
     """Fails if an error is over its limit. `name_place` is given the worst error's indices."""
+    if isinstance(limits, float):
+        limits = torch.full_like(errors, limits)
     shares = (errors / limits).nan_to_num(torch.inf, torch.inf)
     if (share := float(shares.max())) > 1:
         place = tuple((shares == share).nonzero()[0].tolist())

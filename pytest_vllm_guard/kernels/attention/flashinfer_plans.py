@@ -35,6 +35,8 @@ _DECODE_FIELDS = (
     *("blocks", "values", "sums", "requests", "chunks", "output_indptr", "mask", "chunk_size"),
     *("graph", "split"),
 )
+_FA2_KERNEL = "BatchPrefillWith(Paged|Ragged)KVCacheKernel"
+_DECODE_KERNEL = "BatchDecodeWithPagedKVCacheKernel"
 
 
 def read_plan(wrapper: Any, wanted: Requests, inputs: Inputs, page_size: int) -> Plan:
@@ -48,12 +50,12 @@ def read_plan(wrapper: Any, wanted: Requests, inputs: Inputs, page_size: int) ->
 
 def _read_schedule(wrapper: Any, wanted: Requests, inputs: Inputs) -> Schedule:
     if not getattr(wrapper, "use_tensor_cores", True):
-        return _read_decode(wrapper, wanted, inputs.gpu)
+        return _Workspace(wrapper, inputs.gpu, _DECODE_FIELDS).tiled(wanted, _DECODE_KERNEL, 1)
     if wrapper._backend == "fa3":
         return _read_fa3(wrapper, inputs)
     # Some releases leave a decode wrapper's backend at "auto", and mean FA2.
     if wrapper._backend in ("fa2", "auto"):
-        return _read_fa2(wrapper, wanted, inputs.gpu)
+        return _Workspace(wrapper, inputs.gpu, _FA2_FIELDS).tiled(wanted, _FA2_KERNEL, 2)
     raise unrecognised(f"FlashInfer chose a backend named {wrapper._backend!r}")
 
 
@@ -72,15 +74,19 @@ class _Workspace:
         start = self.fields[name]
         return self._bytes[start : start + 4 * count].view(np.int32).astype(np.int64)
 
-    def live_tiles(self, query_tiles: np.ndarray) -> np.ndarray:
+    def tiled(self, wanted: Requests, kernel: str, heads_axis: int) -> TiledSchedule:
         blocks, mask = self.fields["blocks"], self.fields["mask"]
+        query_tile = self.fields.get("query_tile")  # CUDA-core decode has one tile a request
+        query_tiles = np.zeros(blocks, dtype=np.int64)
+        if query_tile is not None:
+            query_tiles = self.integers("query_tiles", blocks)
         tiles = np.stack(
             [self.integers("requests", blocks), query_tiles, self.integers("chunks", blocks)], 1
         )
         # The launcher passes the mask only for a CUDA graph; an offset of 0 means there is none.
         if self.fields["graph"] and mask:
             tiles = tiles[self._bytes[mask : mask + blocks] != 0]
-        return tiles
+        return TiledSchedule(kernel, heads_axis, blocks, query_tile, tiles, self.scratch(wanted))
 
     def scratch(self, wanted: Requests) -> Scratch | None:
         if not self.fields["split"]:
@@ -96,32 +102,6 @@ class _Workspace:
             sums_offset=self.fields["sums"],
             workspace_bytes=self._scratch_bytes,
         )
-
-
-def _read_fa2(wrapper: Any, wanted: Requests, gpu: Gpu) -> TiledSchedule:
-    plan = _Workspace(wrapper, gpu, _FA2_FIELDS)
-    blocks = plan.fields["blocks"]
-    return TiledSchedule(
-        kernel="BatchPrefillWith(Paged|Ragged)KVCacheKernel",
-        heads_axis=2,
-        blocks=blocks,
-        query_tile=plan.fields["query_tile"],
-        tiles=plan.live_tiles(plan.integers("query_tiles", blocks)),
-        scratch=plan.scratch(wanted),
-    )
-
-
-def _read_decode(wrapper: Any, wanted: Requests, gpu: Gpu) -> TiledSchedule:
-    plan = _Workspace(wrapper, gpu, _DECODE_FIELDS)
-    blocks = plan.fields["blocks"]
-    return TiledSchedule(
-        kernel="BatchDecodeWithPagedKVCacheKernel",
-        heads_axis=1,
-        blocks=blocks,
-        query_tile=None,
-        tiles=plan.live_tiles(np.zeros(blocks, dtype=np.int64)),
-        scratch=plan.scratch(wanted),
-    )
 
 
 def _read_fa3(wrapper: Any, inputs: Inputs) -> PersistentSchedule:

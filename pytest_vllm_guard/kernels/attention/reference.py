@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import math
 import random
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
@@ -27,6 +29,31 @@ def rows_to_check(queries: int) -> list[int]:
     last_tiles = {(queries - 1) // edge * edge for edge in _TILE_EDGES}
     sample = random.Random(queries).sample(range(queries), _SAMPLED_ROWS)
     return sorted({0, queries - 1, *edges, *last_tiles, *sample})
+
+
+class Sample(NamedTuple):
+    """Holds the queries to check of one request."""
+
+    request: int
+    rows: torch.Tensor
+    tokens: torch.Tensor
+    """These are the same rows, counted from the start of the batch."""
+    positions: torch.Tensor
+    keys: slice
+
+
+def samples(case: AttentionCase, output: torch.Tensor) -> Iterator[Sample]:
+    """Fails unless all of a request's output is finite. Nobody reads that of padding."""
+    torch.set_float32_matmul_precision("highest")
+    token = key = 0
+    for index, (queries, keys) in enumerate(zip(case.query_lens, case.kv_lens, strict=True)):
+        if queries and keys:
+            if not output[token : token + queries].isfinite().all():
+                message = f"request {index} has values that are not finite"
+                raise CheckFailed("output", message, "not_finite")
+            rows = torch.tensor(rows_to_check(queries), device=output.device)
+            yield Sample(index, rows, token + rows, rows + keys - queries, slice(key, key + keys))
+        token, key = token + queries, key + keys
 
 
 def attend(
@@ -73,33 +100,17 @@ def compare(
         raise CheckFailed(
             "output", f"its shape is {tuple(output.shape)}, not {tuple(query.shape)}", "shape"
         )
-    torch.set_float32_matmul_precision("highest")
     sums = None if log2_sums is None else log2_sums * math.log(2)
-    requests = zip(
-        torch.arange(len(query), device=query.device).split(case.query_lens),
-        keys.split(case.kv_lens),
-        values.split(case.kv_lens),
-        output.split(case.query_lens),
-        strict=True,
-    )
     worst = 0.0
-    for index, (tokens, own_keys, own_values, own_output) in enumerate(requests):
-        if not len(tokens) or not len(own_keys):  # padding, whose output nobody reads
-            continue
-        if not own_output.isfinite().all():
-            raise CheckFailed(
-                "output", f"request {index} has values that are not finite", "not_finite"
-            )
-        rows = torch.tensor(rows_to_check(len(tokens)), device=query.device)
+    for index, rows, tokens, positions, own in samples(case, output):
         # As bytes, because torch cannot index every fp8 type.
-        chosen = query.view(torch.uint8)[tokens[rows]].view(query.dtype)
-        positions = rows + len(own_keys) - len(tokens)
-        expected, expected_sums = attend(case, chosen, positions, own_keys, own_values)
+        chosen = query.view(torch.uint8)[tokens].view(query.dtype)
+        expected, expected_sums = attend(case, chosen, positions, keys[own], values[own])
         is_masked = expected_sums.isinf()
         limits = allowed + _LOGIT_ERROR * expected_sums.abs().masked_fill(is_masked, 0)
-        worst = max(worst, compare_rows(index, rows, own_output[rows], expected, limits))
+        worst = max(worst, compare_rows(index, rows, output[tokens], expected, limits))
         if sums is not None:  # a logarithm, so its absolute error is a relative one
-            got = sums[tokens[rows]]
+            got = sums[tokens]
             errors = (got - expected_sums).abs().masked_fill(got == expected_sums, 0)
             name_place = functools.partial(_name_place, index, rows)
             worst = max(worst, largest_share("log-sum-exp", errors, limits, name_place, ""))
@@ -111,7 +122,7 @@ def compare_rows(
     rows: torch.Tensor,
     got: torch.Tensor,
     expected: torch.Tensor,
-    limits: torch.Tensor,
+    limits: torch.Tensor | float,
 ) -> float:
     unit, code = RELATIVE, "off"
     if not got.float().any():

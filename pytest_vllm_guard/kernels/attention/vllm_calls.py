@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from vllm import _custom_ops
 
 from pytest_vllm_guard import seams
 from pytest_vllm_guard.datatypes.cases import AttentionCase
@@ -99,6 +100,6 @@ def _write_cache(
         module.impl.do_kv_cache_update(module, keys, values, cache, slots)
     else:
         scales = (module._k_scale, module._v_scale)
-        torch.ops._C_cache_ops.reshape_and_cache_flash(
+        _custom_ops.reshape_and_cache_flash(
             keys, values, *table.by_page(cache).unbind(1), slots, module.kv_cache_dtype, *scales
         )

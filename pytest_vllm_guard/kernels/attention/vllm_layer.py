@@ -131,7 +131,7 @@ def set_scale(module: Any, name: str, factor: float) -> None:
     for each in (name, f"{name}_cpu"):
         if hasattr(module, each):
             getattr(module, each).fill_(factor)
-    setattr(module, f"{name}_float", factor)
+    seams.replace("kernels.loaded_scales", factor, on=module, name=f"{name}_float")
 
 
 def cache_format(module: Any, config: Any) -> tuple[Any, Any]:

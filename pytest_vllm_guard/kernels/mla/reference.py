@@ -7,8 +7,7 @@ from typing import NamedTuple
 import torch
 
 from pytest_vllm_guard.datatypes.cases import AttentionCase
-from pytest_vllm_guard.datatypes.errors import CheckFailed
-from pytest_vllm_guard.kernels.attention.reference import compare_rows, rows_to_check
+from pytest_vllm_guard.kernels.attention.reference import compare_rows, samples
 from pytest_vllm_guard.kernels.mla import LATENT_SIZE, ROPE_SIZE
 
 
@@ -47,23 +46,8 @@ def compare(
     projections: Projections | None = None,
 ) -> float:
     """Returns the largest error as a share of the allowed one."""
-    torch.set_float32_matmul_precision("highest")
-    requests = zip(
-        query.split(paging.query_lens),
-        cached.split(paging.kv_lens),
-        output.split(paging.query_lens),
-        strict=True,
-    )
     worst = 0.0
-    for index, (queries, keys, got) in enumerate(requests):
-        if not len(queries) or not len(keys):  # padding, whose output nobody reads
-            continue
-        if not got.isfinite().all():
-            raise CheckFailed(
-                "output", f"request {index} has values that are not finite", "not_finite"
-            )
-        rows = torch.tensor(rows_to_check(len(queries)), device=query.device)
-        expected = attend(queries[rows], rows + len(keys) - len(queries), keys, scale, projections)
-        limits = expected.new_full(expected.shape[:-1], allowed)
-        worst = max(worst, compare_rows(index, rows, got[rows], expected, limits))
+    for index, rows, tokens, positions, own in samples(paging, output):
+        expected = attend(query[tokens], positions, cached[own], scale, projections)
+        worst = max(worst, compare_rows(index, rows, output[tokens], expected, allowed))
     return worst

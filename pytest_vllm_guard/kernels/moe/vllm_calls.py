@@ -102,12 +102,11 @@ class MoeCall(KernelCall[Mixed]):
         expected = reference.route(case, self._logits, self._bias)
         chosen = got.experts.cpu().long()[..., None] == torch.arange(case.experts)
         errors = row_errors((got.weights.cpu()[..., None] * chosen).sum(1), expected)
-        limits = torch.full_like(errors, _WEIGHT_ERROR)
-        worst = largest_share("routing", errors, limits, "a weight of token {}".format)
+        worst = largest_share("routing", errors, _WEIGHT_ERROR, "a weight of token {}".format)
         hidden, up, down = self._inputs(draw)
         errors = row_errors(got.output.cpu(), reference.mix(case, hidden, expected, up, down))
-        limits = torch.full_like(errors, tolerance(self._dtype, roundings=_ROUNDINGS))
-        return max(worst, largest_share("output", errors, limits, "token {}".format))
+        limit = tolerance(self._dtype, roundings=_ROUNDINGS)
+        return max(worst, largest_share("output", errors, limit, "token {}".format))
 
 
 prepare = MoeCall

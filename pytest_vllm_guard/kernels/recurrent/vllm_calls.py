@@ -123,9 +123,9 @@ class RecurrentCall(KernelCall[list[torch.Tensor]]):
                     )
                 expected = requests[turn.request].advance(given, turn.kept)
                 errors = row_errors(got, expected.flatten(1))
-                limits = torch.full_like(errors, tolerance(self._dtype, roundings=_ROUNDINGS))
+                limit = tolerance(self._dtype, roundings=_ROUNDINGS)
                 place = functools.partial("{}, token {}".format, where)
-                worst = max(worst, largest_share("output", errors, limits, place))
+                worst = max(worst, largest_share("output", errors, limit, place))
         return worst
 
 

@@ -36,6 +36,4 @@ def compare(check: str, got: torch.Tensor, expected: torch.Tensor) -> float:
         raise CheckFailed(
             check, f"its shape is {tuple(got.shape)}, not {tuple(expected.shape)}", "shape"
         )
-    errors = row_errors(got, expected)
-    limits = torch.full_like(errors, tolerance(got.dtype))
-    return largest_share(check, errors, limits, lambda token: f"token {token}")
+    return largest_share(check, row_errors(got, expected), tolerance(got.dtype), "token {}".format)

@@ -118,7 +118,7 @@ class RejectionCall(KernelCall[list[list[int]]]):
             follows = 0 <= accepted <= len(drafts) and tokens[:accepted] == drafts[:accepted]
             stops_early = accepted < len(drafts) and tokens == drafts[: len(tokens)]
             if not follows or stops_early or (self._case.greedy and tokens != best[: len(tokens)]):
-                wanted = f", and the model's own are {best}" * self._case.greedy
+                wanted = f", and the model's own are {best}" if self._case.greedy else ""
                 message = f"request {request} got {tokens} for the drafts {drafts}{wanted}"
                 raise CheckFailed("output", message, "drafts")
         if self._case.greedy:
