@@ -45,7 +45,11 @@ class Seam:
 
         from packaging.requirements import Requirement
 
+        from pytest_vllm_guard.core.installed import versions
+
         wanted = Requirement(self.releases)
+        if version := versions().get(wanted.name):  # each forked test inherits these
+            return wanted.specifier.contains(version, prereleases=True)
         found = metadata.distributions(name=wanted.name)
         return any(wanted.specifier.contains(each.version, prereleases=True) for each in found)
 

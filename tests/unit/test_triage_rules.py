@@ -311,10 +311,12 @@ def test_formats_combine(triage):
     assert answer_of(triage(content, formats=["utf-16le", "wrapped", "newest-first"])) == ANSWER
 
 
-@pytest.mark.parametrize(("given", "text"), [("xml", "is none of"), ("wrapped=b", "not among")])
-def test_a_bad_format_is_refused(capsys, given, text):
-    assert main(["triage", "a", "--format", given]) == 2
-    assert text in capsys.readouterr().err
+def test_a_bad_format_is_refused(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["triage", "a", "--format=xml"])
+    assert "'xml' is none of utf-8" in capsys.readouterr().err
+    assert main(["triage", "a", "--format=wrapped=b"]) == 2
+    assert "b, which is not among the files" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
