@@ -50,7 +50,7 @@ class Progress:
 
     def wanted(self) -> tuple[str, ...]:
         life = self.life
-        wanted = (*_ALWAYS, signs.IMPORTED) if life.stop else _ALWAYS
+        wanted: tuple[str, ...] = (*_ALWAYS, signs.IMPORTED) if life.stop else _ALWAYS
         if life.is_dead:
             return wanted
         wanted += (signs.STATISTICS, signs.WAITS_FOR_WORKERS)

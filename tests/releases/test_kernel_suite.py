@@ -15,6 +15,8 @@ def test_vllm_0_10_2_has_the_b200_sigfpe(run_suite):
     just_below = "test_shared_prefix and native and 12x1 and (q64x7-kv320 or q64x8-kv304)"
     run = run_suite(OLD, "-m", "b200", "--guard-emulate=0", "-k", f"vllm_27194 or ({just_below})")
     assert list(run.outcomes.values()) == ["failed", "failed", "passed", "passed"]
+    below = list(run.results.values())[2:]
+    assert {each["properties"]["guard_cascade"] for each in below} == {"not chosen by the backend"}
     crash, twin = list(run.results.values())[:2]
     assert "Crashed with SIGFPE" in crash["detail"]
     assert "vllm/v1/attention/backends/flashinfer.py" in crash["detail"]
@@ -48,6 +50,8 @@ def test_the_newest_vllm_passes_the_quick_tier_and_says_it_was_simulated(run_sui
     assert kinds >= expected - {("native", "fp8")}  # vllm_fp8_query_without_trtllm
     families = {"attention", "mla", "moe", "recurrent", "rms_norm", "sampling", "sparse_index"}
     assert {result["case"]["kernel_family"] for result in emulated} == families
+    cascades = {(r["properties"].get("guard_cascade"), "cascade" in r["checks"]) for r in passed}
+    assert cascades == {(None, False), (None, True), ("not in this vLLM", False)}
     assert sum(result["case"].get("api") == "vllm" for result in passed) >= 100
     fixed = {name for name, bug in run.record["known_bugs"].items() if bug["status"] == "fixed"}
     assert fixed >= {

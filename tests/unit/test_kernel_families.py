@@ -9,6 +9,7 @@ import pytest
 
 from ci.maintain.sightings import sightings_of
 from pytest_vllm_guard import known_bugs
+from pytest_vllm_guard.core.errors import HarnessError
 from pytest_vllm_guard.datatypes.cases import AttentionCase
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.kernels.mla import MlaCase
@@ -18,12 +19,24 @@ from pytest_vllm_guard.kernels.recurrent import RecurrentCase
 from pytest_vllm_guard.kernels.registry import facts_of, families
 from pytest_vllm_guard.kernels.sampling import SamplingCase
 from pytest_vllm_guard.kernels.sparse_index import SparseIndexCase
+from pytest_vllm_guard.seams.signatures import call_with_known
+from tests.support.surface import IMPORTS
 
 
 @pytest.mark.parametrize("family", families(), ids=lambda family: family.name)
 def test_a_family_has_a_case_and_is_named_for_its_folder(family):
     assert family is importlib.import_module(f"pytest_vllm_guard.kernels.{family.name}").FAMILY
     assert all(hasattr(family.case_type, name) for name in ("id", "size", "facts"))
+    assert family.case_type.__name__ in IMPORTS[family.case_type.__module__]
+
+
+def test_a_renamed_option_is_a_gap_unless_it_is_optional():
+    def configure(page_size=16):
+        return page_size
+
+    assert call_with_known(configure, "swap_space", page_size=64, swap_space=0) == 64
+    with pytest.raises(HarnessError, match="configure does not take block_size"):
+        call_with_known(configure, "swap_space", block_size=64, swap_space=0)
 
 
 def test_finding_the_families_imports_no_library():
