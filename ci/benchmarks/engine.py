@@ -44,10 +44,14 @@ def test_steps(engine, record_property):
         return call
 
     # vLLM's time is the driver's, less that of our listeners within it.
-    recorder = engine.driver._recorder
+    from pytest_vllm_guard.engine.drivers.worker_observer import _Observer
+    recorder = engine.driver.recorder
     engine.driver.advance = timed(engine.driver.advance, "vllm")
-    for name in ("_note_orders", "_note_results", "_note_rows", "_note_tokens"):
-        setattr(recorder, name, timed(getattr(recorder, name), "vllm", -1))
+    for owner, name in zip(
+        (recorder, recorder, _Observer, _Observer),
+        ("note_orders", "note_results", "_note_rows", "_note_tokens"),
+    ):
+        setattr(owner, name, timed(getattr(owner, name), "vllm", -1))
     for number in range(4):
         engine.add(str(number), 4, max_tokens=100)
     timed(engine.wait, "all")()

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from ci.maintain.suite_runs import python_of
-from engine_tests.families import FAMILIES, SMALLEST, Family
+from engine_tests.families import FAMILIES, HYBRID_GDN, SMALLEST, Family
 from tests.support.helpers import NEWEST
 
 # `check` comes first in the command, and sees none of these.
@@ -25,6 +25,11 @@ GRAPHS = Family(
     "--attention-backend TRITON_ATTN -cc.mode=0 -cc.cudagraph_mode=FULL_DECODE_ONLY",
 )
 PIPELINE = Family(SMALLEST.config, f"{SMALLEST.flags} --pipeline-parallel-size 2")
+# It has a group of states and a group of keys, whose blocks are of hundreds of tokens.
+HYBRID = Family(
+    HYBRID_GDN | {"num_hidden_layers": 2, "full_attention_interval": 2},
+    f"{SMALLEST.flags} --enable-prefix-caching --gdn-prefill-backend triton --moe-backend triton",
+)
 ATTENTION = "v1/attention/backends/triton_attn.py"
 IN_ATTENTION = "num_actual_tokens = attn_metadata.num_actual_tokens"
 RUNNER, SCHEDULER = "v1/worker/gpu/model_runner.py", "v1/core/sched/scheduler.py"
@@ -111,7 +116,31 @@ FAULTS = {
         "request.num_preemptions += 1",
         "request.num_preemptions -= 1",
         "serve: a preemption",
-        "counters: num_preemptions of a request is -1",
+        r"counters: num_preemptions of '\d+' is -1",
+    ),
+    "a hybrid model's hashes that cover no token": (
+        HYBRID,
+        "v1/core/kv_cache_utils.py",
+        "request._all_token_ids, start_token_idx, end_token_idx",
+        "request._all_token_ids, start_token_idx, start_token_idx",
+        "serve: a prefix hit with a long tail",
+        r"block hashes: block 0 of '\d+' has the hash of other tokens",
+    ),
+    "a hybrid model's worker that forgets a prefix hit": (
+        HYBRID,
+        RUNNER,
+        "num_computed_tokens=new_req_data.num_computed_tokens,",
+        "num_computed_tokens=0,",
+        "serve: a prefix hit with a long tail",
+        r"agreement: the worker's row for '\d+' has positions 0 to ",
+    ),
+    "a hybrid model's groups that share one table": (
+        HYBRID,
+        "v1/worker/gpu/block_table.py",
+        "block_ids = new_block_ids[i]",
+        "block_ids = new_block_ids[0]",
+        "serve: a short request",
+        "agreement: the worker's row for '0' has blocks ",
     ),
     "an answer that stops short of the longest context": (
         SMALLEST,
@@ -152,7 +181,7 @@ def test_a_call_that_is_not_modelled_is_a_gap_even_if_vllm_ignores_it(altered_vl
     assert (found["finished"], found["failure"]) == (True, None)
 
 
-@pytest.mark.parametrize("family", [GRAPHS, PIPELINE], ids=["graphs", "pipeline"])
+@pytest.mark.parametrize("family", [GRAPHS, PIPELINE, HYBRID], ids=["graphs", "pipeline", "hybrid"])
 def test_without_a_fault_they_pass(family, tmp_path):
     found = rehearsed(family.command(tmp_path), {})
     assert (found["finished"], found["failure"], found["gaps"]) == (True, None, [])

@@ -66,7 +66,7 @@ def a_wrong_head(request, patch):
 
 
 def scheduler_of(request):
-    return request.getfixturevalue("engine").llm.engine_core.core.scheduler
+    return request.getfixturevalue("engine").driver.core.scheduler
 
 
 def after_each_step(request, patch, change):

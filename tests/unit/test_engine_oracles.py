@@ -1,16 +1,16 @@
 """Each of the engine's checks, seen to fail on a planted fault and to pass without it."""
 
-import dataclasses
+from dataclasses import replace
 
 import pytest
 
-from pytest_vllm_guard.core.findings import Finding
-from pytest_vllm_guard.datatypes.engines import EngineSetup
 from pytest_vllm_guard.datatypes.errors import CheckFailed
-from pytest_vllm_guard.engine.oracles.invariants import Invariants, check_nothing_is_held
+from pytest_vllm_guard.engine.oracles.invariants import Invariants, leaks_in
 from pytest_vllm_guard.engine.oracles.reference_model import Context, greedy
-from pytest_vllm_guard.engine.oracles.state import (
+from pytest_vllm_guard.engine.oracles.step_report import (
     Batch,
+    CacheGroup,
+    EngineLimits,
     Holdings,
     Order,
     RequestState,
@@ -114,48 +114,89 @@ def test_looking_ahead_leaves_a_transcript_as_it_was():
     assert list(transcript.next_tokens(1)) == [BEST]
 
 
-def step(row=None, owners=("a",), request=None, **changes):
-    row = dataclasses.replace(Row([16, 17], PROMPT[16:18], [4, 7, 0]), **row or {})
-    batch = Batch({"a": Order(16, 2, 0, PROMPT, [4, 7])}, [], [row], list(owners))
-    state = dataclasses.replace(RequestState({"num_x": 0}, PROMPT, [b"h"], [4, 7]), **request or {})
-    return dataclasses.replace(StepReport([], [batch], [], {"a": state}, {"num_y": 0}), **changes)
+# This is a hybrid model. Its window has let go of two blocks, and its hashes are finer than blocks.
+LIMITS = EngineLimits(
+    128, 8, 4, 128, (CacheGroup(16), CacheGroup(6, keeps_all=False)), hashed_block=2
+)
+BLOCKS = [[4, 7], [0, 0, 9]]
+
+
+def step(row=None, request=None, batch=None, **changes):
+    row = Row([16, 17], PROMPT[16:18], [[4, 7, 0], [5, 6, 9, 0]])._replace(**row or {})
+    orders = {"a": Order(16, 2, 0, PROMPT, BLOCKS)}
+    batch = Batch(**{"orders": orders, "rows": [row], "row_owners": ["a"], **(batch or {})})
+    state = RequestState({"num_x": 0}, PROMPT, [b"g", b"h"], BLOCKS)._replace(**request or {})
+    return StepReport([batch], [batch], [], {"a": state}, {"num_y": 0})._replace(**changes)
+
+
+def codes_of(*steps, limits=LIMITS):
+    invariants = Invariants(limits)
+    return [each.symptoms[0].code for one in steps for each in invariants.broken_by(one)]
+
+
+def order(size=2, blocks=BLOCKS):
+    return {"orders": {"a": Order(16, size, 0, PROMPT, blocks)}}
 
 
 @pytest.mark.parametrize(
-    ("faulty", "text"),
+    ("faulty", "code"),
     [
-        (step(foreign_tokens=[-1]), "placeholder: token -1"),
-        (step(counters={"num_y": -1}), "counters: num_y of the scheduler"),
-        (step(request={"counters": {"num_x": -2}}), "counters: num_x of 'a'"),
-        (step(request={"tokens": [3] * 20}), "block hashes: block 0"),
-        (step(request={"tokens": PROMPT * 7}), "beyond max_model_len"),
-        (step(request={"blocks": [4, 4]}), "holds a block twice"),
-        (step(owners=["b"]), "agreement: the worker ran"),
-        (step(row={"tokens": [1]}), "has 1 tokens"),
-        (step(row={"positions": [15, 16]}), "has positions 15 to 16"),
-        (step(row={"tokens": [PROMPT[16], 0]}), "token 0 at position 17"),
-        (step(row={"blocks": [4, 8]}), "has blocks"),
+        (step(foreign_tokens=[-1]), "placeholder.embedded"),
+        (step(batch={"sampled": {"a": [128]}}), "placeholder.sampled"),
+        (step(counters={"num_y": -1}), "counters.negative"),
+        (step(request={"counters": {"num_x": -2}}), "counters.negative"),
+        (step(request={"tokens": [*PROMPT[:3], 0]}), "block_hashes.stale"),
+        (
+            step(request={"tokens": [0, *PROMPT[1:]], "block_hashes": [b"i", b"h"]}),
+            "block_hashes.stale",
+        ),
+        (step(request={"tokens": PROMPT * 7}), "length.of_request"),
+        (step(batch={**order(size=9), "rows": None}), "length.of_step"),
+        (step(request={"blocks": [[4, 7], [0, 9, 9]]}), "blocks.twice"),
+        (step(batch={"row_owners": ["b"]}), "agreement.rows"),
+        (step(batch={"row_owners": ["b"], "rows": None}), "agreement.rows"),
+        (step(batch={"rows": []}), "agreement.rows"),
+        (step(row={"positions": []}), "agreement.count"),
+        (step(row={"positions": [15, 16]}), "agreement.positions"),
+        (step(row={"tokens": [PROMPT[16], 0]}), "agreement.token"),
+        (step(row={"blocks": [[4, 8], [0, 0, 9]]}), "agreement.blocks"),
+        (step(row={"blocks": [[0, 7], [0, 0, 9]]}), "agreement.blocks"),
+        (step(row={"blocks": [[4, 7], [0, 0, 8]]}), "agreement.blocks"),
+        (step(row={"blocks": [[4, 7], [0, 0, 0]]}), "agreement.blocks"),
     ],
 )
-def test_each_invariant(faulty, text):
-    invariants = Invariants(EngineSetup())
-    invariants.after_step(step())
-    with pytest.raises(CheckFailed, match=text):
-        invariants.after_step(faulty)
+def test_each_invariant(faulty, code):
+    assert codes_of(step(), faulty) == [code]
+
+
+@pytest.mark.parametrize(
+    "healthy",
+    [
+        step(row={"blocks": BLOCKS}, batch=order(blocks=[[4, 7], [5, 6, 9]])),
+        step(row={"tokens": []}),
+        step(request={"tokens": [*PROMPT[:4], 0]}),
+    ],
+    ids=["the worker lets go first", "a later stage", "tokens beyond the hashes"],
+)
+def test_what_a_healthy_engine_does_breaks_nothing(healthy):
+    assert codes_of(step(), healthy) == []
+
+
+def test_a_worker_may_start_earlier_only_by_the_drafts_in_flight():
+    early = step(row={"positions": [14, 15], "tokens": PROMPT[14:16]})
+    assert codes_of(early, limits=replace(LIMITS, unsure_drafts=2)) == []
+    assert codes_of(early, limits=replace(LIMITS, unsure_drafts=1)) == ["agreement.positions"]
 
 
 def test_every_invariant_that_a_step_breaks_is_reported():
-    with pytest.raises(CheckFailed) as failure:
-        Invariants(EngineSetup()).after_step(step(foreign_tokens=[-1], counters={"num_y": -1}))
-    symptoms = Finding.of_check(failure.value).symptoms
-    assert [each.code for each in symptoms] == ["placeholder.embedded", "counters.negative"]
+    faulty = step(foreign_tokens=[-1], counters={"num_y": -1})
+    assert codes_of(faulty) == ["placeholder.embedded", "counters.negative"]
 
 
 @pytest.mark.parametrize("held", [Holdings({"the worker": ["a"]}, 0), Holdings({}, 2)])
 def test_leaks(held):
-    check_nothing_is_held(Holdings({"the worker": []}, 0))
-    with pytest.raises(CheckFailed, match="leak"):
-        check_nothing_is_held(held)
+    assert not list(leaks_in(Holdings({"the worker": []}, 0)))
+    assert [each.check for each in leaks_in(held)] == ["leak"]
 
 
 def test_the_watchdog_counts_only_time_with_work_and_no_token():

@@ -12,27 +12,27 @@ import time
 from collections.abc import Callable, Iterator
 from typing import IO, Any, Protocol
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.core.errors import HarnessError
-from pytest_vllm_guard.core.findings import locate, message_of
-from pytest_vllm_guard.engine.drivers import front_end, stepped_core
-from pytest_vllm_guard.engine.drivers.step_recorder import StepRecorder
-from pytest_vllm_guard.engine.oracles.state import Holdings, StepReport
+from pytest_vllm_guard.core.findings import locate
+from pytest_vllm_guard.engine.drivers import front_end, step_recorder, stepped_core
 from pytest_vllm_guard.seams.signatures import recognising
 from pytest_vllm_guard.triage.tracebacks import first_exception
 
 _POLL_SECONDS = 0.005
 _IDLE_SECONDS = 0.1
 _STALL_SECONDS = 15.0
-# In a traceback, a line of carets may stand between the statement and the error.
 UNLOGGED = "something that it did not log"
+# In a traceback, a line of carets may stand between the statement and the error.
 _BARE_ASSERT = re.compile(r"  (assert .*)\n(?:.*\^\n)?.*\bAssertionError$", re.MULTILINE)
 
 
 class Driver(Protocol):
     llm: Any
     loop: asyncio.AbstractEventLoop
-    error: BaseException | None
+    error: BaseException | None = None
     """This is what the core raised, if it ran in this process."""
+    recorder: step_recorder.StepRecorder | None = None
 
     def begin(self) -> None:
         """Prepares for a scenario."""
@@ -46,11 +46,9 @@ class Driver(Protocol):
     def advance(self, is_awaited: bool, has_news: Callable[[], bool]) -> bool:
         """Lets the core work, and returns whether it did anything."""
 
-    def take_report(self) -> StepReport | None:
-        """Reports the latest step, or returns None if the core is in another process."""
-
-    def holdings(self) -> Holdings | None:
-        """Lists what the engine holds, or returns None if the core is in another process."""
+    def holding_blocks(self) -> contextlib.AbstractContextManager[Callable[[], None]]:
+        """Yields a function that takes every free block, until the context ends."""
+        raise ValueError("only a stepped engine can be squeezed")
 
     def death(self) -> str | None:
         """Says what killed the core, if it is dead."""
@@ -71,19 +69,26 @@ class ThreadlessLoop(asyncio.SelectorEventLoop):
             self.run_forever()
 
 
-class SteppedDriver:
-    loop: Any
+class SteppedDriver(Driver):
+    """The suite and a rehearsal both start their engine here, once they have vLLM's `config`."""
 
-    def __init__(self, config: Any) -> None:
-        self.llm = stepped_core.start(config)
-        self.error: BaseException | None = None
-        self._recorder = StepRecorder(self.llm)
+    loop: ThreadlessLoop
+    recorder: step_recorder.StepRecorder
+
+    def __init__(self, config: Any, is_simulated: bool = False) -> None:
+        step_recorder.name_in(config)
+        seams.note_use("engine.busy_loop")
+        with seams.replace("engine.core_client", stepped_core.SteppedCore):
+            self.llm = front_end.start(config)
+        self.core = self.llm.engine_core.core
+        self.executor, self.recorder = self.core.model_executor, self.core.scheduler.recorder
+        self.recorder.watch_workers(self.executor.collective_rpc, is_simulated)
 
     def begin(self) -> None:
         """Makes a new event loop, since a fork cannot share its parent's."""
         self.loop = ThreadlessLoop()
         self.llm.engine_core.use_a_new_loop()
-        self._recorder.forget_names()
+        self.recorder.forget_names()
 
     def end(self) -> None:
         for task in asyncio.all_tasks(self.loop):
@@ -109,22 +114,19 @@ class SteppedDriver:
         self.settle()
         return moved
 
-    def take_report(self) -> StepReport:
-        with recognising():
-            return self._recorder.take_report()
-
-    def holdings(self) -> Holdings:
-        with recognising():
-            return self._recorder.holdings()
+    @contextlib.contextmanager
+    def holding_blocks(self) -> Iterator[Callable[[], None]]:
+        """To fill a real model's cache with requests would take too long."""
+        pool, held = self.core.scheduler.kv_cache_manager.block_pool, list[Any]()
+        yield lambda: held.extend(pool.get_new_blocks(pool.get_num_free_blocks()))
+        pool.free_blocks(held)
 
     def death(self) -> str | None:
         return locate(self.error) if self.error else None
 
 
-class FreeDriver:
+class FreeDriver(Driver):
     """Runs an unmodified AsyncLLM. Nothing inside vLLM is replaced or watched."""
-
-    error: BaseException | None = None
 
     def __init__(self, config: Any) -> None:
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
@@ -151,12 +153,6 @@ class FreeDriver:
             self.settle()
         return has_news()
 
-    def take_report(self) -> None:
-        return None
-
-    def holdings(self) -> None:
-        return None
-
     def death(self) -> str | None:
         if not self.llm.engine_core.resources.engine_dead:
             return None
@@ -169,10 +165,6 @@ class FreeDriver:
     def _read_log(self) -> str:
         self._log.seek(0)
         return self._log.read().decode(errors="replace")
-
-
-def describe(error: BaseException) -> str:
-    return message_of(error)[:300]
 
 
 @contextlib.contextmanager

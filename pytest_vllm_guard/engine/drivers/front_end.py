@@ -5,22 +5,20 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import importlib.util
-import re
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from typing import Any
 
 from vllm import AsyncEngineArgs, PoolingParams, SamplingParams, sampling_params
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.core.variables import changed_variables
 from pytest_vllm_guard.datatypes.engines import EngineSetup
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.engine.drivers.settings import engine_arguments, engine_variables
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.hardware.shared_memory import largest_segment
-from pytest_vllm_guard.seams.signatures import find
 
-_REFUSAL = re.compile(r"[^\n.]*(?:only supported|not (?:yet )?support|not compatible)[^\n.]*")
 _RUNNERS = {"v1": "vllm.v1.worker.gpu_model_runner", "v2": "vllm.v1.worker.gpu.model_runner"}
 _NEEDED_BY_EVERY_START = (
     *_RUNNERS.values(),
@@ -29,12 +27,13 @@ _NEEDED_BY_EVERY_START = (
     "vllm.v1.core.sched.async_scheduler",
     "vllm.v1.executor.uniproc_executor",
 )
-StreamingInput = find("StreamingInput", "vllm.engine.protocol", "vllm.v1.engine.async_llm")
+StreamingInput = seams.find("engine.streaming_input")
 
 
 def import_what_starts_need() -> None:
-    for module in _NEEDED_BY_EVERY_START:
-        find("__name__", module)
+    """This only saves time, so a module that a release lacks is passed over."""
+    for module in filter(importlib.util.find_spec, _NEEDED_BY_EVERY_START):
+        importlib.import_module(module)
 
 
 def check_features(setup: EngineSetup, target: GpuTarget) -> str | None:
@@ -77,7 +76,7 @@ def heeding_refusals() -> Iterator[None]:
     try:
         yield
     except (NotImplementedError, ValueError) as error:
-        if refusal := _REFUSAL.search(str(error)):
+        if refusal := seams.pattern("engine.refused_setup").search(str(error)):
             raise NotChecked(f"vLLM says: {refusal[0].strip()}") from error
         raise
 
@@ -156,8 +155,12 @@ class PoolingCall(Call):
                 self.received.append((0, None))
 
 
+def is_refusal(error: BaseException) -> bool:
+    """Whether validation turned a request away, as a server does with status 400."""
+    return isinstance(error, ValueError) or "Validation" in type(error).__name__
+
+
 def is_lack_of_support(error: BaseException) -> bool:
     """Whether validation turned a request away for an option that this release lacks."""
     error = getattr(error, "cause", error)  # a stream wraps it
-    is_validation = type(error).__name__ == "VLLMValidationError" or type(error) is ValueError
-    return is_validation and "not yet supported" in str(error)
+    return is_refusal(error) and bool(seams.pattern("engine.lacked_option").search(str(error)))

@@ -14,17 +14,10 @@ from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
-from vllm.v1.engine.core_client import EngineCoreClient, InprocClient
+from vllm.v1.engine.core_client import InprocClient
 
-from pytest_vllm_guard.engine.drivers import front_end
-
-
-def start(config: Any) -> Any:
-    """Starts an AsyncLLM whose `engine_core` is a SteppedCore."""
-    with mock.patch.object(EngineCoreClient, "make_async_mp_client", SteppedCore):
-        return front_end.start(config)
+from pytest_vllm_guard import seams
 
 
 class SteppedCore:
@@ -36,9 +29,11 @@ class SteppedCore:
         self.resources = SimpleNamespace(engine_dead=False, stop_requested=False)
         self.engine_ranks_managed = [0]
         # Threads would make steps unrepeatable, and do not survive a fork.
-        if getattr(self.core.model_executor, "async_output_thread", None):
-            self.core.model_executor.async_output_thread = _Threadless(_StillRunning)
-        self.core.structured_output_manager.executor = _Threadless(_done_at_once)
+        executor, grammars = self.core.model_executor, self.core.structured_output_manager
+        if getattr(executor, "async_output_thread", None):
+            seams.replace("engine.output_thread", _Threadless(_StillRunning), on=executor)
+        if not vllm_config.model_config.skip_tokenizer_init:
+            seams.replace("engine.grammar_threads", _Threadless(_done_at_once), on=grammars)
 
     def use_a_new_loop(self) -> None:
         self._outbox = asyncio.Queue()

@@ -6,11 +6,12 @@ import contextlib
 import traceback
 
 from pytest_vllm_guard.core.errors import HarnessError
+from pytest_vllm_guard.core.findings import message_of
 from pytest_vllm_guard.core.variables import changed_variables
 from pytest_vllm_guard.datatypes.engines import EngineSetup
 from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.engine.drivers import front_end
-from pytest_vllm_guard.engine.drivers.engines import Driver, FreeDriver, SteppedDriver, describe
+from pytest_vllm_guard.engine.drivers.engines import Driver, FreeDriver, SteppedDriver
 from pytest_vllm_guard.engine.drivers.settings import engine_variables
 from pytest_vllm_guard.engine.workloads.scenario import Scenario
 from pytest_vllm_guard.hardware.gpus import GpuTarget
@@ -32,9 +33,10 @@ def driver_for(setup: EngineSetup, target: GpuTarget) -> Driver:
         except NotChecked as reason:
             _started[setup] = reason
         except Exception as error:
+            cause = message_of(error)[:300].partition(" What happened")[0]
             _started[setup] = HarnessError(
                 f"the smoke check failed on the {target.name}, so nothing is known of this vLLM: "
-                f"{describe(error).partition(' What happened')[0]}\n\n{traceback.format_exc()}"
+                f"{cause}\n\n{traceback.format_exc()}"
             )
     found = _started[setup]
     if isinstance(found, Exception):

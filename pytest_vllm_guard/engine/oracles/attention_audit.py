@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.core.errors import HarnessError
 from pytest_vllm_guard.datatypes.cases import AttentionCase
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.engine.journal import Journal
-from pytest_vllm_guard.engine.start.workers import runner_in_this_process
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.kernels.attention.inputs import Inputs, PagedRequests
 from pytest_vllm_guard.kernels.attention.launch_audit import audit_launches
@@ -24,27 +23,20 @@ from pytest_vllm_guard.kernels.gpu import Gpu
 from pytest_vllm_guard.seams.signatures import recognising
 from pytest_vllm_guard.simulator.cuda import ledger, log, runtime
 
-_BACKEND = "vllm.v1.attention.backends.flashinfer"
+
+def begin(executor: Any, gpu: GpuTarget, journal: Journal) -> None:
+    is_named = "FLASHINFER" in journal.found.backends.get("attention", ())
+    executor.collective_rpc(_begin_in_a_worker, args=(gpu, journal, is_named))
 
 
-@contextlib.contextmanager
-def auditing(executor: Any, gpu: GpuTarget, journal: Journal) -> Iterator[None]:
-    if not runner_in_this_process(executor):
-        if "FLASHINFER" in journal.found.backends.get("attention", ()):
-            journal.leave_out("The workers had their own processes, so no plan was audited.")
-        yield
-        return
-    executor.collective_rpc(_begin, args=(gpu, journal))
-    yield
-
-
-def _begin(worker: Any, gpu: GpuTarget, journal: Journal) -> None:
-    if backend := sys.modules.get(_BACKEND):
+def _begin_in_a_worker(worker: Any, gpu: GpuTarget, journal: Journal, is_named: bool) -> None:
+    """Other backends use this one's classes too. If its module has moved, the name still shows."""
+    if is_named or "vllm.v1.attention.backends.flashinfer" in sys.modules:
         auditor = _Auditor(worker.vllm_config, Gpu(gpu), journal)
-        builder, impl = backend.FlashInferMetadataBuilder, backend.FlashInferImpl
-        builder.build = auditor.around_build(builder.build)
-        if gpu.simulated:
-            impl.forward = auditor.around_forward(impl.forward)
+        with auditor.noting_gaps():
+            seams.around("engine.flashinfer_plans", auditor.building)
+            if gpu.simulated:
+                seams.around("engine.flashinfer_launches", auditor.running)
 
 
 class _Planned(NamedTuple):
@@ -60,41 +52,39 @@ class _Auditor:
         self._unlaunched: dict[Any, _Planned] = {}
         """This has each builder's last plans until a layer runs them. In a replay, none does."""
 
-    def around_build(self, build: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(build)
-        def building(
-            builder: Any, common_prefix_len: int, common_attn_metadata: Any, *rest: Any, **more: Any
-        ) -> Any:
-            self._unlaunched.pop(builder, None)
-            metadata = build(builder, common_prefix_len, common_attn_metadata, *rest, **more)
-            with self._noting_gaps():
-                planned = self._read(builder, common_prefix_len, common_attn_metadata, metadata)
-                self._note("plan")
-                for plan in planned.plans:
-                    audit_plan(planned.case, plan)
-                self._unlaunched[builder] = planned
-            return metadata
+    def building(
+        self,
+        build: Callable[..., Any],
+        builder: Any,
+        common_prefix_len: int,
+        common_attn_metadata: Any,
+        *rest: Any,
+        **more: Any,
+    ) -> Any:
+        self._unlaunched.pop(builder, None)
+        metadata = build(builder, common_prefix_len, common_attn_metadata, *rest, **more)
+        with self.noting_gaps():
+            planned = self._read(builder, common_prefix_len, common_attn_metadata, metadata)
+            self._journal.note_check("plan")
+            for plan in planned.plans:
+                audit_plan(planned.case, plan)
+            self._unlaunched[builder] = planned
+        return metadata
 
-        return building
-
-    def around_forward(self, forward: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(forward)
-        def running(*arguments: Any, **options: Any) -> Any:
-            planned = self._take_planned({*map(id, (*arguments, *options.values()))})
-            if not planned:
-                return forward(*arguments, **options)
-            counted, launched = ledger.count_launches(), runtime.count_launches()
-            with log.watching_launches() as launches:
-                result = forward(*arguments, **options)
-            # A launcher that is not built launches nothing, and has reported that gap itself.
-            if ledger.count_launches() - counted == runtime.count_launches() - launched:
-                seen = tuple(each for each in launches if "/libtorch_" not in each.library)
-                with self._noting_gaps():
-                    self._note("launches")
-                    audit_launches(planned.case, planned.plans, log.DeviceLog(seen))
-            return result
-
-        return running
+    def running(self, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        planned = self._take_planned({*map(id, (*arguments, *options.values()))})
+        if not planned:
+            return forward(*arguments, **options)
+        counted, launched = ledger.count_launches(), runtime.count_launches()
+        with log.watching_launches() as launches:
+            result = forward(*arguments, **options)
+        # A launcher that is not built launches nothing, and has reported that gap itself.
+        if ledger.count_launches() - counted == runtime.count_launches() - launched:
+            seen = tuple(each for each in launches if "/libtorch_" not in each.library)
+            with self.noting_gaps():
+                self._journal.note_check("launches")
+                audit_launches(planned.case, planned.plans, log.DeviceLog(seen))
+        return result
 
     def _take_planned(self, arguments: set[int]) -> _Planned | None:
         for builder, planned in self._unlaunched.items():
@@ -144,11 +134,8 @@ class _Auditor:
         )
         return PagedRequests(case, page_size, (*pages, *[pages[0][:0]] * padding))
 
-    def _note(self, check: str) -> None:
-        self._journal.note_check(check)
-
     @contextlib.contextmanager
-    def _noting_gaps(self) -> Iterator[None]:
+    def noting_gaps(self) -> Iterator[None]:
         """The engine goes on, since nothing that it does depends on an audit."""
         try:
             with recognising():

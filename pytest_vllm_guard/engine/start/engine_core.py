@@ -12,7 +12,7 @@ from unittest import mock
 from vllm.v1.executor.abstract import Executor
 
 from pytest_vllm_guard.datatypes.errors import NotChecked
-from pytest_vllm_guard.engine.drivers import stepped_core
+from pytest_vllm_guard.engine.drivers.engines import SteppedDriver
 from pytest_vllm_guard.engine.journal import Journal
 from pytest_vllm_guard.engine.judgements import GIB
 from pytest_vllm_guard.engine.start import workers
@@ -26,7 +26,7 @@ _STAGES = {
 _KV_TOKENS = re.compile(r"KV cache size: ([\d,]+) tokens")
 
 
-def start(config: Any, journal: Journal) -> Any:
+def start(config: Any, journal: Journal) -> SteppedDriver:
     _stand_as_first_replica(config, journal)
     if journal.is_simulated:
         from pytest_vllm_guard.engine.start.pipeline import StagesExecutor, present_ranks
@@ -40,7 +40,7 @@ def start(config: Any, journal: Journal) -> Any:
     backend.__call__ = _as_stage(backend.__call__, "compile", journal)
     journal.begin("load")
     with mock.patch.object(Executor, "get_class", return_value=_followed(executor, journal)):
-        return stepped_core.start(config)
+        return SteppedDriver(config, journal.is_simulated)
 
 
 def _stand_as_first_replica(config: Any, journal: Journal) -> None:

@@ -36,21 +36,21 @@ def _perform(
     from pytest_vllm_guard.engine.oracles import attention_audit
     from pytest_vllm_guard.engine.start import configuration, engine_core, workers
     from pytest_vllm_guard.engine.weights import checkpoint
-    from pytest_vllm_guard.engine.workloads import player
+    from pytest_vllm_guard.engine.workloads.rehearsal import RehearsalPlayer
 
     journal.begin("configuration")
     config = configuration.configure(command, journal, gpu.count)
     journal.absent_packages |= packages.absent_for(config)
     checkpoint.prepare(config, scratch, journal)
     found.checks = ["configuration", "start", *(["refusals"] if journal.is_simulated else [])]
-    llm = engine_core.start(config, journal)
-    executor = llm.engine_core.core.model_executor
+    driver = engine_core.start(config, journal)
+    executor = driver.executor
     workers.describe(executor, journal)
     if config.lora_config:
         journal.leave_out("Dummy adapters were used in the start, and no request named an adapter.")
     found.checks += ["progress", "invariants"]
-    with attention_audit.auditing(executor, gpu, journal):
-        player.Server(llm, journal).serve(seed)
+    attention_audit.begin(executor, gpu, journal)
+    RehearsalPlayer(driver, journal).serve(seed)
     workers.describe(executor, journal)
     journal.raise_refusal()
     found.finished = True

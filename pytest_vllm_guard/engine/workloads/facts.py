@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pytest_vllm_guard.datatypes.engines import BLOCK_SIZE, EngineSetup
 from pytest_vllm_guard.engine.workloads.history import History
-
-if TYPE_CHECKING:
-    from pytest_vllm_guard.engine.workloads.requests import Request
+from pytest_vllm_guard.engine.workloads.requests import ComparedRequest
 
 
-def facts_of(setup: EngineSetup, requests: Sequence[Request], history: History) -> dict[str, Any]:
+def facts_of(
+    setup: EngineSetup, requests: Sequence[ComparedRequest], history: History
+) -> dict[str, Any]:
     verbs = Counter(action.verb for action in history.actions)
     streams = [request for request in requests if request.is_stream]
     uses = Counter(request.name for request in requests)
@@ -38,14 +38,14 @@ def facts_of(setup: EngineSetup, requests: Sequence[Request], history: History) 
     }
 
 
-def outgrow_the_cache(setup: EngineSetup, requests: Sequence[Request]) -> bool:
+def outgrow_the_cache(setup: EngineSetup, requests: Sequence[ComparedRequest]) -> bool:
     lookahead = 1 + (setup.drafts if setup.speculation else 0)
     lengths = [request.transcript.length + lookahead for request in requests if request.is_live]
     needed = sum(math.ceil(length / BLOCK_SIZE) for length in lengths)
     return needed >= (setup.kv_blocks or math.inf)
 
 
-def _readers_of_a_dropped_token(requests: Sequence[Request]) -> list[str]:
+def _readers_of_a_dropped_token(requests: Sequence[ComparedRequest]) -> list[str]:
     """Names the requests that share whole blocks with a stream, up to a token that it dropped."""
     prefixes = [each for r in requests for each in r.transcript.dropped]
     whole = [prefix for prefix in prefixes if len(prefix) % BLOCK_SIZE == 0]

@@ -6,15 +6,14 @@ import itertools
 from collections import Counter
 
 from pytest_vllm_guard.datatypes.engines import Action, EngineSetup
-from pytest_vllm_guard.engine.oracles.state import Order, StepReport
+from pytest_vllm_guard.engine.oracles.step_report import Order, StepReport
 
 
 class History:
-    def __init__(self, setup: EngineSetup) -> None:
+    def __init__(self) -> None:
         self.actions: list[Action] = []
         self.steps = 0
         self.totals = Counter[str]()
-        self._setup = setup
         self._lines: list[str] = []
 
     def note_action(self, action: Action) -> None:
@@ -25,7 +24,7 @@ class History:
         self._lines.append(f"    {text}")
 
     def note_news(self, name: str, tokens: list[int], has_ended: bool) -> None:
-        events = [f"gets {tokens}"] * bool(tokens) + ["ends"] * has_ended
+        events = filter(None, [f"gets {tokens}" if tokens else "", "ends" if has_ended else ""])
         self.note(f"  {name!r} {' and '.join(events)}")
 
     def note_step(self, step: StepReport) -> None:
@@ -34,8 +33,8 @@ class History:
         for batch in step.started:
             parts += [f"preempts {name!r}" for name in batch.preempted]
             parts += [f"runs {name!r} {_span(order)}" for name, order in batch.orders.items()]
-            self.totals["preemptions"] += len(batch.preempted)
-            self.totals["scheduled"] += sum(order.count for order in batch.orders.values())
+            self.totals.update(preemptions=len(batch.preempted), scheduled=batch.size)
+            self.totals.update({"prefix hits": batch.prefix_hits, "full batches": batch.is_full})
         for batch in step.completed:
             for name, order in batch.orders.items():
                 if order.drafts and (sampled := batch.sampled.get(name)):
@@ -45,14 +44,14 @@ class History:
             f"step {self.steps}: {', '.join(parts)}" if parts else "a step that starts nothing"
         )
 
-    def __str__(self) -> str:
+    def report(self, setup: EngineSetup) -> str:
         runs = [(line, len(list(run))) for line, run in itertools.groupby(self._lines)]
         lines = [line + (f", {count} times" if count > 1 else "") for line, count in runs]
-        test = [self._setup.as_marker(), "def test_scenario(engine):"]
+        test = [setup.as_marker(), "def test_scenario(engine):"]
         test += [f"    {action}" for action in self.actions]
         return "\n".join(["What happened:", *lines, "", "As a test:", *test])
 
 
 def _span(order: Order) -> str:
-    span = f"{order.start}-{order.start + order.count - 1}" if order.count > 1 else order.start
+    span = f"{order.start}-{order.start + order.size - 1}" if order.size > 1 else order.start
     return f"at {span}" + (f" with {order.drafts} drafts" if order.drafts else "")

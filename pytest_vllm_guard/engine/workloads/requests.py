@@ -1,8 +1,8 @@
-"""Tracks what one request of a scenario sent, and checks what comes back."""
+"""Tracks what one request sent, and checks what comes back."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from pytest_vllm_guard.core.findings import locate
@@ -10,17 +10,15 @@ from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.engine.drivers.front_end import Call, is_lack_of_support
 from pytest_vllm_guard.engine.oracles.transcript import Transcript
 
+News = list[tuple[int, float | None]]
+
 
 class Request:
-    def __init__(self, name: str, call: Call, is_stream: bool, transcript: Transcript) -> None:
-        self.name = name
-        self.call = call
-        self.is_stream = is_stream
-        self.is_open = is_stream
+    """It must get exactly `owed` tokens, unless it is aborted."""
+
+    def __init__(self, name: str, call: Call, owed: int) -> None:
+        self.name, self.call, self._owed = name, call, owed
         self.is_aborted = False
-        self.chunks: list[Mapping[str, Any]] = []
-        """This holds the sampling options of each chunk."""
-        self.transcript = transcript
         self._judged = 0
         self._end_was_judged = False
 
@@ -31,11 +29,43 @@ class Request:
     @property
     def is_awaited(self) -> bool:
         """Says whether its client waits for a token, or for the request to end."""
-        return self.is_live and (self.transcript.is_owed or not self.is_open)
+        return self.is_live
 
     @property
     def has_news(self) -> bool:
         return self.is_live and (self.call.has_ended or len(self.call.received) > self._judged)
+
+    def abort(self) -> None:
+        self.is_aborted = True
+        self.call.abort()
+
+    def take_news(self) -> tuple[News, bool]:
+        """Returns the tokens received since the last call, and whether the request has ended."""
+        news, self._judged = self.call.received[self._judged :], len(self.call.received)
+        self._end_was_judged = self.call.has_ended
+        return news, self._end_was_judged
+
+    def judge(self, news: News, has_ended: bool) -> Iterator[CheckFailed]:
+        if self.call.error:
+            raise self.call.error
+        if has_ended and self._judged != self._owed:
+            message = f"a request for {self._owed} tokens ended with {self._judged}"
+            yield CheckFailed("tokens", message, "count")
+
+
+class ComparedRequest(Request):
+    """It is the tiny model's, so a transcript knows each token that it is owed."""
+
+    def __init__(self, name: str, call: Call, is_stream: bool, transcript: Transcript) -> None:
+        super().__init__(name, call, 0)
+        self.is_stream = self.is_open = is_stream
+        self.chunks: list[Mapping[str, Any]] = []
+        """This holds the sampling options of each chunk."""
+        self.transcript = transcript
+
+    @property
+    def is_awaited(self) -> bool:
+        return self.is_live and (self.transcript.is_owed or not self.is_open)
 
     def send(self, prompt: Sequence[int], options: Mapping[str, Any]) -> None:
         if self.is_stream:
@@ -48,30 +78,29 @@ class Request:
         self.call.close()
 
     def abort(self) -> None:
-        self.is_aborted, self.is_open = True, False
-        self.call.abort()
+        self.is_open = False
+        super().abort()
 
-    def take_news(self) -> tuple[list[tuple[int, float | None]], bool]:
-        """Returns the tokens received since the last call, and whether the request has ended."""
-        news, self._judged = self.call.received[self._judged :], len(self.call.received)
-        self._end_was_judged = self.call.has_ended
-        return news, self._end_was_judged
-
-    def judge_end(self) -> None:
-        if self.transcript.overflowed:
+    def judge(self, news: News, has_ended: bool) -> Iterator[CheckFailed]:
+        for token, logprob in news:
+            try:
+                self.transcript.receive(token, logprob)
+            except CheckFailed as wrong:
+                yield wrong
+        if not has_ended or self.transcript.overflowed:
             return
         if error := self.call.error:
             cause = error.__cause__ or error
             if is_lack_of_support(cause):
                 raise NotChecked(f"this vLLM declines the request: {cause}")
             message = f"{self.name!r} was valid, and failed with {locate(cause)}"
-            raise CheckFailed("harm", message, "failed", request=self.name, error=locate(cause))
-        if self.transcript.is_owed:
+            yield CheckFailed("harm", message, "failed", request=self.name, error=locate(cause))
+        elif self.transcript.is_owed:
             message = f"{self.name!r} ended with tokens still owed"
-            raise self.with_clue(CheckFailed("tokens", message, "owed", request=self.name))
-        if self.is_open:
+            yield self.with_clue(CheckFailed("tokens", message, "owed", request=self.name))
+        elif self.is_open:
             message = f"the stream {self.name!r} was ended while it was open"
-            raise CheckFailed("harm", message, "ended", request=self.name)
+            yield CheckFailed("harm", message, "ended", request=self.name)
 
     def with_clue(self, failure: CheckFailed) -> CheckFailed:
         """Names a mistake that would leave it with as many tokens as it has, if there is one."""

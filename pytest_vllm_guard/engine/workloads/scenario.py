@@ -1,4 +1,4 @@
-"""Implements the `engine` fixture: a scenario's verbs, and the checks that follow each step."""
+"""Implements the `engine` fixture: scenarios on the tiny model, whose tokens are known."""
 
 from __future__ import annotations
 
@@ -10,18 +10,17 @@ from typing import Any, NoReturn, TypeVar
 
 from pytest_vllm_guard.core.errors import HarnessError
 from pytest_vllm_guard.core.evidence import Check
-from pytest_vllm_guard.core.findings import fail_with, key_of, locate, raised_in
+from pytest_vllm_guard.core.findings import fail_with, locate, raised_in
 from pytest_vllm_guard.datatypes.engines import Action, EngineSetup
-from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked, Symptom
+from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.engine.drivers.engines import UNLOGGED, Driver
 from pytest_vllm_guard.engine.drivers.front_end import Call
 from pytest_vllm_guard.engine.oracles import reference_model
-from pytest_vllm_guard.engine.oracles.invariants import Invariants, check_nothing_is_held
 from pytest_vllm_guard.engine.oracles.tiny_models import VOCABULARY, seeded_tokens
 from pytest_vllm_guard.engine.oracles.transcript import Transcript
 from pytest_vllm_guard.engine.workloads.facts import facts_of, outgrow_the_cache
-from pytest_vllm_guard.engine.workloads.history import History
-from pytest_vllm_guard.engine.workloads.requests import Request
+from pytest_vllm_guard.engine.workloads.player import CannotGoOn, Player
+from pytest_vllm_guard.engine.workloads.requests import ComparedRequest
 from pytest_vllm_guard.simulator.cpu_platform import is_our_gap
 
 T = TypeVar("T")
@@ -32,30 +31,21 @@ _SLACK_STEPS = 20
 _STEPS_IN_FLIGHT = 2
 
 
-class Scenario:
-    """docs/writing-tests.md describes the methods."""
+class Scenario(Player[ComparedRequest]):
+    """It goes on past a broken invariant, to show what a user would have met."""
 
     def __init__(self, setup: EngineSetup, driver: Driver) -> None:
         self.setup = setup
-        self.llm = driver.llm
-        self.driver = driver
         self.checks: set[Check] = {"progress", "tokens"}
         if setup.driver == "stepped":
             self.checks.add("invariants")
         # Preemption may make each request compute the longest prompt again, so allow for that.
         prompt_steps = math.ceil(setup.max_model_len / setup.token_budget)
-        self._step_budget = _SLACK_STEPS + setup.max_requests * prompt_steps
-        self._begin()
+        super().__init__(driver, _SLACK_STEPS + setup.max_requests * prompt_steps)
 
     def _begin(self) -> None:
-        self.history = History(self.setup)
-        self._invariants = Invariants(self.setup)
-        self._requests: list[Request] = []
-        self._steps_without_news = 0
-        self._broken: dict[object, Symptom] = {}
-        self._has_outgrown_the_cache = False
-        self._has_failed = False
-        self.driver.begin()
+        super()._begin()
+        self._has_outgrown_the_cache = self._has_failed = False
 
     def start_over(self) -> None:
         """Starts another scenario on the same engine. Call it once this one has finished."""
@@ -76,21 +66,9 @@ class Scenario:
         __tracebackhide__ = True
         self._act(Action("close", (name,)), self._stream(name).close)
 
-    def abort(self, name: str) -> None:
-        __tracebackhide__ = True
-        self._act(Action("abort", (name,)), self._named(name).abort)
-
     def preempt(self) -> None:
         __tracebackhide__ = True
         self._act(Action("preempt"), lambda: self._reset_cache(reset_running_requests=True))
-
-    def step(self, count: int = 1) -> None:
-        __tracebackhide__ = True
-        self._act(Action("step", (count,)), lambda: [self._advance() for _ in range(count)])
-
-    def wait(self) -> None:
-        __tracebackhide__ = True
-        self._act(Action("wait"), self._await_answers)
 
     def finish(self) -> None:
         """Closes open streams and drains the engine. It follows each test that has not failed."""
@@ -99,27 +77,17 @@ class Scenario:
             for request in self._requests:
                 if request.is_open:
                     self.close(request.name)
-            self._act(None, self._drain)
+            super().finish()
             self.raise_if_broken()
 
     def _drain(self) -> None:
-        self._await_answers()
-        while self._advance():
-            pass
-        if holdings := self.driver.holdings():
-            self._check(check_nothing_is_held, holdings)
+        super()._drain()
         if self.setup.prefix_caching:  # or cached blocks would reach the next scenario
             self._reset_cache()
             self._advance()
 
     def _reset_cache(self, **options: bool) -> None:
         self.run(self.llm.reset_prefix_cache(**options))
-
-    def play(self, actions: Iterable[Action]) -> None:
-        __tracebackhide__ = True
-        for action in actions:
-            getattr(self, action.verb)(*action.arguments, **action.options)
-        self.finish()
 
     def run(self, awaitable: Awaitable[T]) -> T:
         return self.driver.loop.run_until_complete(awaitable)
@@ -135,19 +103,13 @@ class Scenario:
         facts = facts_of(self.setup, self._requests, self.history)
         return {**facts, "outgrows_the_cache": self._has_outgrown_the_cache}
 
-    def _named(self, name: str) -> Request:
-        for request in reversed(self._requests):
-            if request.name == name:
-                return request
-        raise ValueError(f"no request is called {name!r}; start one with add() or update()")
-
-    def _stream(self, name: str) -> Request:
+    def _stream(self, name: str) -> ComparedRequest:
         request = self._named(name)
         if not request.is_open:
             raise ValueError(f"{name!r} is no open stream; open one with update() and a new name")
         return request
 
-    def _send(self, action: Action, request: Request | None) -> None:
+    def _send(self, action: Action, request: ComparedRequest | None) -> None:
         __tracebackhide__ = True
         name, prompt = action.arguments
         options = {"max_tokens": _DEFAULT_MAX_TOKENS, **action.options}
@@ -161,7 +123,7 @@ class Scenario:
             is_stream = action.verb == "update"
             call = Call(self.llm, self.driver.loop, name, None if is_stream else prompt, options)
             transcript = Transcript(name, self.setup.max_model_len, self._strays_for(name))
-            request = Request(name, call, is_stream, transcript)
+            request = ComparedRequest(name, call, is_stream, transcript)
             self._requests.append(request)
         self._act(action, functools.partial(request.send, prompt, options))
 
@@ -176,14 +138,9 @@ class Scenario:
 
     def _act(self, action: Action | None, work: Callable[[], object]) -> None:
         __tracebackhide__ = True
-        if action:
-            self.history.note_action(action)
-        self._steps_without_news = 0
         try:
-            work()
-            self.driver.settle()
-            self._judge_news()
-        except _CannotGoOn as end:
+            super()._act(action, work)
+        except CannotGoOn as end:
             ending: CheckFailed = end
         else:
             return
@@ -204,54 +161,17 @@ class Scenario:
         try:
             self.driver.settle()
             self._await_answers()
-        except _CannotGoOn as end:
+        except CannotGoOn as end:
             if end.check != "progress":
                 self._note_broken(end)
             return False
         return bool(others)
 
-    def _awaited(self) -> list[Request]:
-        return [request for request in self._requests if request.is_awaited]
-
     def _stall(self, words: str, code: str) -> CheckFailed:
         for first in self._awaited():
             words += f" while {first.name!r} waits"
-            return first.with_clue(_CannotGoOn("progress", words, code, request=first.name))
-        return _CannotGoOn("progress", words, code)
-
-    def _has_news(self) -> bool:
-        return any(request.has_news for request in self._requests)
-
-    def _await_answers(self) -> None:
-        while self._awaited():
-            if not self._advance() and self._awaited():
-                raise self._stall("the engine is silent", "silent")
-
-    def _advance(self) -> bool:
-        moved = self.driver.advance(bool(self._awaited()), self._has_news)
-        self._steps_without_news = 0 if self._has_news() else self._steps_without_news + moved
-        if moved and (step := self.driver.take_report()):
-            self.history.note_step(step)
-            self._check(self._invariants.after_step, step)
-        self._judge_news()
-        if self._steps_without_news > self._step_budget:
-            raise self._stall(f"{self._step_budget} steps gave no token", "no_token")
-        return moved
-
-    def _check(self, check: Callable[..., object], *arguments: Any) -> None:
-        """The scenario goes on past a broken invariant, to show what a user would have met."""
-        try:
-            check(*arguments)
-        except CheckFailed as broken:
-            self._note_broken(broken)
-
-    def _note_broken(self, failure: CheckFailed) -> None:
-        for symptom in failure.symptoms:
-            # A fault repeats step after step with other numbers. Only these two set it apart.
-            kind = key_of(symptom), symptom.values.get("answer"), symptom.values.get("token")
-            if kind not in self._broken:
-                self._broken[kind] = symptom
-                self.history.note(f"BROKEN: {symptom.text}")
+            return first.with_clue(CannotGoOn("progress", words, code, request=first.name))
+        return CannotGoOn("progress", words, code)
 
     def _judge_news(self) -> None:
         self._has_outgrown_the_cache |= outgrow_the_cache(self.setup, self._requests)
@@ -263,16 +183,10 @@ class Scenario:
                 ) from self.driver.error
             victims = [r.name for r in self._requests if r.is_live]
             self.history.note(f"the engine dies, and with it {victims}")
-            raise _CannotGoOn(
+            raise CannotGoOn(
                 "engine died", death, "error", error="" if death == UNLOGGED else death
             )
-        for request in filter(lambda each: each.has_news, self._requests):
-            tokens, has_ended = request.take_news()
-            self.history.note_news(request.name, [token for token, _ in tokens], has_ended)
-            for token, logprob in tokens:
-                self._check(request.transcript.receive, token, logprob)
-            if has_ended:
-                self._check(request.judge_end)
+        super()._judge_news()
 
     def _death(self) -> str | None:
         """Says why the engine died, if it did.
@@ -299,8 +213,4 @@ class Scenario:
         failures = list(self._broken.values())
         if ending:
             failures[:1] = [*ending.symptoms, *(replace(e, came_first=True) for e in failures[:1])]
-        raise fail_with(failures, str(self.history)) from self.driver.error
-
-
-class _CannotGoOn(CheckFailed):
-    pass
+        raise fail_with(failures, self.history.report(self.setup)) from self.driver.error

@@ -110,11 +110,9 @@ class Search:
         for is_sought in (_is_new, lambda outcome: outcome.startswith(_KNOWN)):
             if (smallest := self._smallest(is_sought, examples, seed, shrink_seconds)) is not None:
                 self._scenario.play(smallest)
-                raise CheckFailed(
-                    "search",
-                    f"a scenario failed once, then passed\n\n{self._scenario.history}",
-                    "flaky",
-                )
+                history = self._scenario.history.report(self._scenario.setup)
+                message = f"a scenario failed once, then passed\n\n{history}"
+                raise CheckFailed("search", message, "flaky")
         return None
 
     def _smallest(
