@@ -37,9 +37,10 @@ def seconds(case: KernelCase, interprets: bool) -> float:
 
     gpu, times = Gpu(PROFILES["a100"].simulated()), []
     call = checks.prepare(case, gpu)
-    from pytest_vllm_guard.simulator.triton import from_ptx  # once Triton has been imported
+    from pytest_vllm_guard.simulator.triton import launches
 
-    with gpu.emulating(threads=1), from_ptx.avoiding() if interprets else contextlib.nullcontext():
+    chosen = launches.interpreting() if interprets else contextlib.nullcontext()
+    with gpu.emulating(threads=1), chosen:
         for _ in range(3):
             started, output = time.perf_counter(), call.run()
             times.append(time.perf_counter() - started)

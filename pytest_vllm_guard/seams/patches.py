@@ -8,7 +8,7 @@ import inspect
 import pkgutil
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
@@ -18,7 +18,7 @@ from pytest_vllm_guard.seams.notes import note_use
 from pytest_vllm_guard.seams.rows import Seam, table
 from pytest_vllm_guard.seams.targets import BrokenSeam, broken, resolve
 
-_ABSENT = object()
+ABSENT = object()
 
 
 class _Unfit:
@@ -69,7 +69,7 @@ def patch(
             new = type(held)(make(held.__func__))
         else:
             new = make(getattr(owner, each))
-        undo.callback(_restore, owner, each, getattr(owner, "__dict__", {}).get(each, _ABSENT))
+        undo.callback(_restore, owner, each, getattr(owner, "__dict__", {}).get(each, ABSENT))
         setattr(owner, each, new)
         note_use(seam_id)
     return undo
@@ -86,6 +86,17 @@ def around(seam_id: str, wrapper: Callable[..., Any], **where: Any) -> contextli
         return functools.wraps(original)(lambda *args, **kw: wrapper(original, *args, **kw))
 
     return patch(seam_id, wrap, **where)
+
+
+def assign(seam_id: str, changes: Iterable[tuple[Any, str, Any]]) -> None:
+    """Serves a row whose names are new to their owners, or known only at run time.
+
+    A change is an owner, a name and a value. The value ABSENT deletes the name.
+    """
+    assert table()[seam_id].form == "patch"
+    for change in changes:
+        _restore(*change)
+    note_use(seam_id)
 
 
 def on_import(seam_id: str, hook: Callable[[ModuleType], object] | str) -> None:
@@ -117,7 +128,7 @@ def _owner_of(seam: Seam, names: Sequence[str], on: Any) -> tuple[Any, Sequence[
 
 
 def _restore(owner: Any, name: str, held: Any) -> None:
-    if held is _ABSENT:
+    if held is ABSENT:
         delattr(owner, name)
     else:
         setattr(owner, name, held)

@@ -49,11 +49,9 @@ def _parts(chosen: Policy) -> Iterator[tuple[str, str]]:
 
 
 def _parts_of_triton_and_ranks(chosen: Policy) -> Iterator[tuple[str, str]]:
-    if chosen.torch_kernels == "replaced":
-        yield "triton", "triton.launches:install"
-    else:
-        yield "triton", "triton.triton_kernels:install"
-        yield "torch._inductor.runtime.triton_heuristics", "triton.autotuner:install_in_inductor"
+    yield "triton.package", "triton.launches:install"
+    if chosen.torch_kernels == "launched":
+        yield "triton.inductors_tuner", "triton.autotuner:install_in_inductor"
     if chosen.ranks == "absent":
         yield "simulator.torch", "ranks.collectives:install"
         yield "torch.distributed._symmetric_memory", "ranks.peers:install_in_torch"

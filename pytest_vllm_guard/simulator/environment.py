@@ -89,15 +89,18 @@ def simulated_variables(target: GpuTarget, chosen: Policy | None = None) -> dict
         "FLASHINFER_EXTRA_LDFLAGS": f"-L{tools}",
         "VLLM_HAS_FLASHINFER_CUBIN": "1",  # choose as on a connected machine, without asking
         "VLLM_CACHE_ROOT": str(workspace / "vllm"),
-        "TRITON_CACHE_DIR": str(_shared_folder("triton", "triton")),
+        "TRITON_CACHE_DIR": str(_shared_folder("triton-ptx", "triton")),
+        "TRITON_LIBCUDA_PATH": str(libraries),
+        # An older Triton links with -lcuda, and our tools have a library of that name.
+        "LIBRARY_PATH": prepend("LIBRARY_PATH", tools),
         "TVM_FFI_CACHE_DIR": str(addons),
     }
-    variables |= _variables_of(chosen or policy(), workspace, tools, libraries)
+    variables |= _variables_of(chosen or policy(), workspace, tools)
     outside = variables_outside()
     return {**variables, _REPLACED: json.dumps({name: outside.get(name) for name in variables})}
 
 
-def _variables_of(chosen: Policy, workspace: Path, tools: Path, libraries: Path) -> dict[str, str]:
+def _variables_of(chosen: Policy, workspace: Path, tools: Path) -> dict[str, str]:
     variables = chosen.variables()
     if chosen.execution == "from_the_start":
         variables |= executor_variables()
@@ -109,13 +112,9 @@ def _variables_of(chosen: Policy, workspace: Path, tools: Path, libraries: Path)
     return variables | {
         "DG_JIT_CACHE_DIR": str(caches / "deep_gemm"),
         "DG_JIT_NVCC_COMPILER": str(tools / "naming_nvcc"),
-        # An older Triton links with -lcuda, and our tools have a library of that name.
-        "LIBRARY_PATH": prepend("LIBRARY_PATH", tools),
         "TILELANG_CACHE_DIR": str(caches / "tilelang"),
         "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"),
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
-        "TRITON_CACHE_DIR": str(_shared_folder("rehearsal-triton", "triton")),
-        "TRITON_LIBCUDA_PATH": str(libraries),
         "VLLM_CACHE_ROOT": str(caches / "vllm"),
     }
 

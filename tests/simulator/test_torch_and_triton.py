@@ -124,18 +124,18 @@ TRITON = """
     def test_emulated(gpu):
         with gpu.emulating(), torch.inference_mode():
             assert [summed(8), summed(16)] == [12, 24]
-    def test_damaged_caches(gpu, monkeypatch, tmp_path):
-        from pytest_vllm_guard.simulator.triton import compiler
-        for name in ("VLLM_GUARD_CACHE", "TRITON_CACHE_DIR"):
-            monkeypatch.setenv(name, str(tmp_path / name))
-        def needs():
-            compiler._known.clear(), total.device_caches.clear()
-            values = torch.ones(256, device="cuda")
-            return compiler.needs_of(total, {"values": values, "out": values, "SIZE": 256})
-        assert needs() == (128, 16)
-        for path in tmp_path.glob("*/*/*"):
-            if not path.name.startswith("__grp__"): path.write_bytes(path.read_bytes()[:-2])
-        assert needs() == (128, 16)
+    def test_a_damaged_cache(gpu, monkeypatch, tmp_path):
+        monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+        assert summed(256) == 384
+        (path,) = tmp_path.glob("*/total.json")
+        path.write_bytes(path.read_bytes()[:-2]), total.device_caches.clear()
+        assert summed(256) == 384
+    def test_tritons_own_launcher_serves(gpu, monkeypatch):
+        seen = []
+        monkeypatch.setattr(triton.knobs.runtime, "launch_enter_hook", seen.append)
+        summed(8)
+        with gpu.emulating(): summed(8)
+        assert [each.get()["name"] for each in seen] == ["total", "total"]
     @triton.jit
     def count_steps(out, end):
         for _ in tl.range(0, end, step=4): tl.store(out, tl.load(out) + 1)
@@ -217,7 +217,7 @@ TRITON = """
         count, out = torch.zeros(1).int().cuda(), torch.zeros(300).int().cuda()
         compiled = meet.warmup(count, out, grid=(1,))
         compiled._init_handles()
-        assert 4 <= compiled.n_regs <= 32
+        assert 4 <= compiled.n_regs < 32  # the stand-in alone would say 32
         with gpu.emulating(): meet[(300,)](count, out, launch_cooperative_grid=True)
         assert out.unique().tolist() == [300]
     def test_bad_grid(gpu):

@@ -93,10 +93,10 @@ def executing(threads: int | None = None, executor: Path | None = None) -> Itera
         library().guard_swap_executor(ctypes.c_void_p(earlier))
 
 
-def execute_at_every_launch(function: int, ptx: str) -> None:
+def attach_ptx(function: int, ptx: bytes) -> None:
     """Where only steering is computed, no other kernel is executed."""
-    _texts.append(ptx.encode())
-    library().guard_attach_ptx(ctypes.c_void_p(function), _texts[-1])
+    _texts.append(ptx)
+    library().guard_attach_ptx(ctypes.c_void_p(function), ptx)
 
 
 def withhold(address: int, size: int) -> None:

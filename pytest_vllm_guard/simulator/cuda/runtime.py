@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from pytest_vllm_guard.core.errors import HarnessError
 from pytest_vllm_guard.simulator.build import deferred
@@ -59,20 +59,9 @@ def scarce_clusters() -> Iterator[None]:
         library().guard_set_scarce_clusters(False)
 
 
-def launch_compiled(
-    name: str,
-    grid: Sequence[int],
-    threads: int,
-    shared_memory: int,
-    ptx: bytes | None = None,
-    arguments: Sequence[bytes] = (),
-    is_cooperative: bool = False,
-) -> None:
-    """Launches a kernel that Triton compiled. The PTX executor keeps the address of `ptx`."""
-    pointers = (ctypes.c_char_p * len(arguments))(*arguments)
-    library().guard_launch_compiled(
-        name.encode(), *grid, threads, shared_memory, ptx, pointers, is_cooperative
-    )
+def audit_shared_memory(size: int) -> None:
+    """Logs a refusal if no kernel may have so much. Triton finds that out without asking."""
+    library().guard_audit_shared_memory(size)
 
 
 def count_launches() -> int:

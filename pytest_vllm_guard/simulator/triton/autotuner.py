@@ -2,37 +2,36 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
-from triton.errors import TritonError
-from triton.runtime import Autotuner
 
-_prune_configs = Autotuner.prune_configs
+from pytest_vllm_guard import seams
 
 
 def install() -> None:
-    Autotuner.prune_configs = _first_config_that_fits
-    Autotuner._bench = lambda *_, **__: [0.0, 0.0, 0.0]
+    seams.around("triton.configurations", _first_that_fits)
+    seams.replace("triton.timings", lambda *_, **__: [0.0, 0.0, 0.0])
 
 
-def install_in_inductor(heuristics: ModuleType) -> None:
-    """Its configurations differ only in how they divide the work."""
-    tuner = heuristics.CachingAutotuner
-    create = tuner.__init__
-
-    def creating(self: Any, *arguments: Any, **options: Any) -> None:
-        create(self, *arguments, **options)
-        if not self.custom_kernel:
-            self.configs = self.configs[:1]
-
-    tuner.__init__ = creating
+def install_in_inductor(_heuristics: ModuleType) -> None:
+    seams.around("triton.inductors_tuner", _keeping_one)
 
 
-def _first_config_that_fits(tuner: Any, named: dict[str, Any]) -> list[Any]:
+def _keeping_one(create: Callable[..., None], tuner: Any, /, *given: Any, **named: Any) -> None:
+    """Inductor's configurations differ only in how they divide the work."""
+    create(tuner, *given, **named)
+    if not tuner.custom_kernel:
+        tuner.configs = tuner.configs[:1]
+
+
+def _first_that_fits(prune: Callable[..., Any], tuner: Any, named: dict[str, Any]) -> list[Any]:
     """A real autotuner also passes over what does not compile or fit."""
-    configs: list[Any] = list(_prune_configs(tuner, named))
+    from triton.errors import TritonError
+
+    configs: list[Any] = list(prune(tuner, named))
     limit = torch.cuda.get_device_properties(0).shared_memory_per_block_optin
     for config in configs:
         arguments = {**tuner.nargs, **named, **config.all_kwargs(), "warmup": True}

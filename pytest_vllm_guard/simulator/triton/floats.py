@@ -5,7 +5,6 @@ Unpatched, the interpreter multiplies bf16's raw bits, and truncates where a GPU
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,8 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
+from pytest_vllm_guard import seams
+
 _NARROW = {
     "bf16": (torch.bfloat16, torch.int16),
     "fp8e4nv": (torch.float8_e4m3fn, torch.int8),
@@ -21,31 +22,36 @@ _NARROW = {
 }
 
 
-@functools.cache
 def install() -> None:
-    cast, combine = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op
+    seams.around("triton.cast", _casting)
+    seams.replace("triton.float_cast", InterpreterBuilder.cast_impl)
+    seams.around("triton.arithmetic", _combining)
+    seams.replace("triton.product", _multiplying)
+    seams.assign("triton.bf16", [(InterpreterBuilder, "get_bf16", _constant)])
 
-    def casting(self: Any, source: Any, to: Any, rounding: Any = None) -> Any:
-        if rounding is not None and rounding.name != "RTNE":
-            raise NotImplementedError(f"a conversion with the rounding mode {rounding.name}")
-        if to.scalar.name in _NARROW:
-            return _narrowed(_widened(source).data, to.scalar)
-        return cast(self, _widened(source), to)
 
-    def combining(self: Any, left: Any, right: Any, operation: Any) -> Any:
-        if left.dtype.scalar.name not in _NARROW:
-            return combine(self, left, right, operation)
-        result = combine(self, _widened(left), _widened(right), operation)
-        return result if result.data.dtype == bool else _narrowed(result.data, left.dtype.scalar)
+def _constant(_builder: Any, value: float) -> Any:
+    return _narrowed(np.array([value]), tl.bfloat16)
 
-    def multiplying(_: Any, left: Any, right: Any, addend: Any, *_precision: Any) -> Any:
-        factors = (_widened(each).data.astype(addend.data.dtype) for each in (left, right))
-        return TensorHandle(np.matmul(*factors) + addend.data, addend.dtype.scalar)
 
-    InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = casting
-    InterpreterBuilder.binary_op = combining
-    InterpreterBuilder.create_dot = multiplying
-    InterpreterBuilder.get_bf16 = lambda _, value: _narrowed(np.array([value]), tl.bfloat16)
+def _casting(cast: Any, builder: Any, source: Any, to: Any, rounding: Any = None) -> Any:
+    if rounding is not None and rounding.name != "RTNE":
+        raise NotImplementedError(f"a conversion with the rounding mode {rounding.name}")
+    if to.scalar.name in _NARROW:
+        return _narrowed(_widened(source).data, to.scalar)
+    return cast(builder, _widened(source), to)
+
+
+def _combining(combine: Any, builder: Any, left: Any, right: Any, operation: Any) -> Any:
+    if left.dtype.scalar.name not in _NARROW:
+        return combine(builder, left, right, operation)
+    result = combine(builder, _widened(left), _widened(right), operation)
+    return result if result.data.dtype == bool else _narrowed(result.data, left.dtype.scalar)
+
+
+def _multiplying(_builder: Any, left: Any, right: Any, addend: Any, *_precision: Any) -> Any:
+    factors = (_widened(each).data.astype(addend.data.dtype) for each in (left, right))
+    return TensorHandle(np.matmul(*factors) + addend.data, addend.dtype.scalar)
 
 
 def _widened(handle: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import importlib
 import sys
@@ -14,24 +15,24 @@ import triton.language as tl
 from triton.language.extra import libdevice
 from triton.runtime import JITFunction, interpreter
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.core.errors import root_cause
 from pytest_vllm_guard.simulator.cuda.runtime import gap, host_address
 from pytest_vllm_guard.simulator.triton import floats, loops
 
-_ABSENT = object()
 _Change = tuple[Any, str, Any]
+_apply = functools.partial(seams.assign, "triton.language")
 
 
 def interpret(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
     """The kernel works in place, on the simulated GPU's memory."""
     __tracebackhide__ = True
-    floats.install()
-    loops.install()
-    interpreter.InterpreterBuilder.create_int_to_ptr = _to_pointers
+    _mend_for_a_gpu()
     for_interpreter, for_compiler = _languages()
     _apply(for_interpreter)
     try:
-        _InPlace(_interpreted(kernel.fn).rewrite(), kernel.arg_names, grid)(**arguments)
+        with seams.around("triton.arguments", _to_shadow):
+            _InPlace(_interpreted(kernel.fn).rewrite(), kernel.arg_names, grid)(**arguments)
     except interpreter.InterpreterError as error:
         cause = root_cause(error)
         if isinstance(cause, AssertionError):  # an assertion in the kernel itself failed
@@ -48,29 +49,28 @@ def prepare_for_cpu_tensors() -> None:
     _apply(_languages()[0])
 
 
+@functools.cache
+def _mend_for_a_gpu() -> None:
+    floats.install()
+    loops.install()
+    seams.replace("triton.pointers", _to_pointers)
+
+
 def _to_pointers(_builder: Any, addresses: Any, to: Any) -> Any:
     """A kernel may load device addresses from a table. The interpreter needs their shadows'."""
     translate = np.vectorize(lambda each: int(each) and host_address(int(each)), [np.uint64])
     return interpreter.TensorHandle(translate(addresses.data), to.scalar)
 
 
+def _to_shadow(convert: Any, argument: Any) -> Any:
+    converted = convert(argument)
+    if hasattr(argument, "data_ptr") and argument.data_ptr():
+        converted.handle.data[:] = host_address(argument.data_ptr())
+    return converted
+
+
 class _InPlace(interpreter.GridExecutor):  # type: ignore[misc]
     """Runs on the shadows. Copying tensors to the CPU and back would touch a whole KV cache."""
-
-    def __call__(self, **arguments: Any) -> None:
-        convert = interpreter._implicit_cvt
-
-        def converting(argument: Any) -> Any:
-            converted = convert(argument)
-            if hasattr(argument, "data_ptr") and argument.data_ptr():
-                converted.handle.data[:] = host_address(argument.data_ptr())
-            return converted
-
-        interpreter._implicit_cvt = converting
-        try:
-            super().__call__(**arguments)
-        finally:
-            interpreter._implicit_cvt = convert
 
     def _init_args_hst(self, positional: Any, named: Any) -> tuple[Any, Any]:
         return positional, named
@@ -95,7 +95,7 @@ def _follow_aliases(module: ModuleType | None) -> None:
         if id(value) in changed:
             for_interpreter.append((module, name, changed[id(value)]))
             for_compiler.append((module, name, value))
-            setattr(module, name, changed[id(value)])
+            _apply(for_interpreter[-1:])
 
 
 @functools.cache
@@ -112,48 +112,37 @@ def _languages() -> tuple[list[_Change], list[_Change]]:
     interpreter._patch_lang(SimpleNamespace(__globals__={"language": tl, "core": tl.core}))
     _mend_the_language()
     changed = [
-        (owner, name, value, earlier.get(name, _ABSENT))
+        (owner, name, value, earlier.get(name, seams.ABSENT))
         for owner, earlier in zip(owners, before, strict=True)
         for name, value in vars(owner).items()
-        if value is not earlier.get(name, _ABSENT)
+        if value is not earlier.get(name, seams.ABSENT)
     ]
-    interpreter._patch_lang = lambda _function: SimpleNamespace(restore=lambda: None)
-    object.__setattr__(interpreter.interpreter_builder.options, "sanitize_overflow", False)
-    _accept_bools()
+    seams.replace("triton.language_patcher", lambda _: SimpleNamespace(restore=lambda: None))
+    seams.patch("triton.options", functools.partial(dataclasses.replace, sanitize_overflow=False))
+    seams.around("triton.arguments", _accepting_bools)
     return (
         [(owner, name, value) for owner, name, value, _ in changed],
         [(owner, name, earlier) for owner, name, _, earlier in changed],
     )
 
 
-def _apply(changes: list[_Change]) -> None:
-    for owner, name, value in changes:
-        if value is _ABSENT:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, value)
-
-
 def _mend_the_language() -> None:
-    tl.range = _loop
-    libdevice.log1p = lambda x: tl.log(x.to(tl.float64) + 1).to(x.dtype)  # the interpreter lacks it
+    seams.replace("triton.range", _loop)
+    seams.replace("triton.log1p", lambda x: tl.log(x.to(tl.float64) + 1).to(x.dtype))
     # A kernel calls other jitted functions, and some of those as methods of a tensor.
-    JITFunction.__call__ = lambda self, *args, **kwargs: _interpreted(self.fn)(*args, **kwargs)
-    JITFunction.__get__ = lambda self, tensor, _owner=None: (
-        self if tensor is None else functools.partial(self, tensor)
-    )
+    seams.replace("triton.call", lambda self, *args, **named: _interpreted(self.fn)(*args, **named))
+    _apply([(JITFunction, "__get__", _bind)])
 
 
-def _accept_bools() -> None:
+def _bind(function: Any, tensor: Any, _owner: Any = None) -> Any:
+    return function if tensor is None else functools.partial(function, tensor)
+
+
+def _accepting_bools(convert: Any, argument: Any) -> Any:
     """Triton 3.6 gives a Python bool int32 data under an int1 type, and then refuses it."""
-    convert = interpreter._implicit_cvt
-
-    def converting(argument: Any) -> Any:
-        if not isinstance(argument, bool):
-            return convert(argument)
-        return tl.tensor(interpreter.TensorHandle(np.array([argument]), tl.int1), tl.int1)
-
-    interpreter._implicit_cvt = converting
+    if not isinstance(argument, bool):
+        return convert(argument)
+    return tl.tensor(interpreter.TensorHandle(np.array([argument]), tl.int1), tl.int1)
 
 
 class _Index(int):

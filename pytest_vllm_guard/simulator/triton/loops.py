@@ -6,7 +6,6 @@ As a Python int it would never overflow, and would round a negative quotient dow
 from __future__ import annotations
 
 import ast
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,13 +13,14 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
-_NAME = "guard_tensor_range"
+from pytest_vllm_guard import seams
+
+# A rewritten kernel sees none of this module's names.
+_RANGE = f"__import__('sys').modules[{__name__!r}]._tensor_range"
 
 
-@functools.cache
 def install() -> None:
-    setattr(interpreter, _NAME, _tensor_range)  # a rewritten kernel sees that module's names
-    interpreter.FunctionRewriter.ast_transformer = _Transformer()
+    seams.replace("triton.rewriter", _Transformer())
 
 
 class _Transformer(interpreter.ASTTransformer):  # type: ignore[misc]
@@ -28,7 +28,7 @@ class _Transformer(interpreter.ASTTransformer):  # type: ignore[misc]
         self.generic_visit(loop)
         call = loop.iter
         if isinstance(call, ast.Call) and ast.unparse(call.func).rpartition(".")[2] == "range":
-            call.func = ast.Name(_NAME, ast.Load())
+            call.func = ast.parse(_RANGE, mode="eval").body
         return loop
 
 

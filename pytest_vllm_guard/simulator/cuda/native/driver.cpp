@@ -18,7 +18,9 @@ using namespace guard;
 
 namespace {
 
-using Module = std::set<std::string>;
+struct Module : std::set<std::string> {
+  bool is_ptx = false;
+};
 
 // How many clusters fit depends on how a chip's multiprocessors are grouped, which varies.
 std::atomic<bool> clusters_are_scarce = false;
@@ -51,7 +53,7 @@ bool is_ptx(const char* image) {
 }
 
 Module entries_in(const char* ptx) {
-  Module functions;
+  Module functions{{}, true};
   for (const char* at = ptx; (at = std::strstr(at, ".entry "));) {
     at += std::strlen(".entry ");
     functions.emplace(at, std::strcspn(at, "( \n"));
@@ -87,6 +89,7 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
   }
   const std::string& found = *functions->find(name);
   kernel_at(&found).name = found.c_str();
+  kernel_at(&found).is_from_ptx = functions->is_ptx;
   *function = reinterpret_cast<CUfunction>(const_cast<std::string*>(&found));
   return CUDA_SUCCESS;
 }
@@ -137,8 +140,8 @@ CUresult cuKernelSetAttribute(CUfunction_attribute which, int value, CUkernel ke
   return cuFuncSetAttribute(reinterpret_cast<CUfunction>(kernel), which, value);
 }
 
-CUresult cuFuncGetAttribute(int* value, CUfunction_attribute which, CUfunction) {
-  if (!policy().launches_torch) return driver_gap(__func__);
+CUresult cuFuncGetAttribute(int* value, CUfunction_attribute which, CUfunction function) {
+  if (!policy().launches_torch && !kernel_at(function).is_from_ptx) return driver_gap(__func__);
   *value = which == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? kMaxThreadsPerBlock
            : which == CU_FUNC_ATTRIBUTE_NUM_REGS            ? kAssumedResources.registers
                                                             : 0;

@@ -98,19 +98,9 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* fu
                 arguments);
 }
 
-// As Triton launches: the kernel gets the shared memory that it asks for, if there is so much.
-void guard_launch_compiled(const char* name, unsigned x, unsigned y, unsigned z, unsigned threads,
-                           int shared, const char* ptx, void** arguments, int is_cooperative) {
-  auto held = lock();
-  const void* handle = kernel_named(name);
-  kernel_at(handle).ptx = ptx;
-  if (!set_kernel_attribute(handle, cudaFuncAttributeMaxDynamicSharedMemorySize, shared)) {
-    launch(
-        handle,
-        {{x, y, z}, threads, static_cast<size_t>(shared), nullptr, {1, 1, 1}, is_cooperative != 0},
-        arguments);
-  }
-  cudaGetLastError();  // The log has any refusal.
+void guard_audit_shared_memory(int size) {
+  const int attribute = cudaFuncAttributeMaxDynamicSharedMemorySize;
+  if (set_kernel_attribute(kernel_named(__func__), attribute, size)) cudaGetLastError();
 }
 
 // The generated stubs do not read their stream, so during a capture they are taken to be in it.

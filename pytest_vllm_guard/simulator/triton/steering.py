@@ -1,7 +1,7 @@
-"""Lets Triton compile and launch as on a GPU, and executes the kernels that keep an engine's books.
+"""Executes only the Triton kernels that keep an engine's books.
 
 Those are the ones that store integers, and the small ones that pass on settings such as a
-temperature. The stand-in loads PTX, so ptxas can be left out.
+temperature.
 """
 
 from __future__ import annotations
@@ -9,18 +9,15 @@ from __future__ import annotations
 import functools
 import math
 import re
-from types import ModuleType
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from triton.backends.nvidia.compiler import CUDABackend
-from triton.compiler import CompiledKernel
-from triton.runtime import JITFunction
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.simulator.cuda import execution, ledger
 from pytest_vllm_guard.simulator.torch import effort, unknowns
 from pytest_vllm_guard.simulator.torch.shadows import shadow
-from pytest_vllm_guard.simulator.triton import autotuner
 
 _TAKES_FLOATS = re.compile(r"tt\.func public.*(tt\.ptr<b?f|tensordesc)")
 _STORES_INTEGERS = re.compile(r"tt\.(store|atomic\w+) .*tt\.ptr<i\d")
@@ -34,36 +31,23 @@ _LIGHT_LOAD, _LIGHT_GRID = 256, 4096
 _LONGEST_ROW = 4096
 _MOST_FLOATS = 1 << 20
 
-_assemble = CUDABackend.make_cubin
-_create, _load, _run = CompiledKernel.__init__, CompiledKernel._init_handles, JITFunction.run
-_has_assembled = False
+
+def install() -> None:
+    seams.around("triton.create", _creating)
+    seams.around("triton.load", _loading)
+    seams.around("triton.run", _running)
 
 
-def install(_triton: ModuleType) -> None:
-    autotuner.install()
-    CUDABackend.make_cubin = _keep_as_ptx
-    CompiledKernel.__init__, CompiledKernel._init_handles = _creating, _loading
-    JITFunction.run = _running
-
-
-def _keep_as_ptx(backend: Any, ptx: str, *arguments: Any) -> bytes:
-    global _has_assembled
-    if not _has_assembled:  # once is enough to show that Triton's ptxas knows this GPU
-        _assemble(backend, ptx, *arguments)
-        _has_assembled = True
-    return ptx.encode() + b"\0"
-
-
-def _creating(kernel: Any, *arguments: Any, **options: Any) -> None:
-    _create(kernel, *arguments, **options)
+def _creating(create: Callable[..., None], kernel: Any, *arguments: Any, **options: Any) -> None:
+    create(kernel, *arguments, **options)
     ledger.triton_names.add(kernel.name)
     ledger.note_compiled(kernel.name)
 
 
-def _loading(kernel: Any) -> None:
+def _loading(load: Callable[[Any], None], kernel: Any) -> None:
     if kernel.module is not None:
         return
-    _load(kernel)
+    load(kernel)
     if _stores_integers(kernel):
         _attach(kernel)
 
@@ -75,28 +59,28 @@ def _attach(kernel: Any) -> None:
         # Every warp loads it, and one stores it. A GPU's warps nearly always win that race, but
         # the executor runs one warp to its end before the next.
         ptx = _STORE.sub(r"bar.sync 0;\n\g<0>", ptx)
-    execution.execute_at_every_launch(kernel.function, ptx)
+    execution.attach_ptx(kernel.function, ptx.encode())
     if _TAKES_FLOATS.search(_source_of(kernel)):
         ledger.dispensable.add(kernel.name)
 
 
-def _running(function: Any, *positional: Any, **named: Any) -> Any:
+def _running(run: Callable[..., Any], function: Any, /, *positional: Any, **named: Any) -> Any:
     if not effort.runs_triton() or named["warmup"]:
-        return _run(function, *positional, **named)
-    kernel = _run(function, *positional, **named | {"warmup": True})
+        return run(function, *positional, **named)
+    kernel = run(function, *positional, **named | {"warmup": True})
     tensors = [each for each in (*positional, *named.values()) if isinstance(each, torch.Tensor)]
     grid = named["grid"]
     is_light = _loads_little(kernel) and not callable(grid) and math.prod(grid) <= _LIGHT_GRID
     if _stores_integers(kernel):
         if is_light or not any(map(_has_many_floats, tensors)):
-            return _run(function, *positional, **named)
+            return run(function, *positional, **named)
         unknowns.mark(filter(_holds_placeholders, tensors), f"the kernel {kernel.name}")
     elif is_light and all(map(effort.is_small, tensors)):
         kernel._init_handles()
         _attach(kernel)
-        return _run(function, *positional, **named)
+        return run(function, *positional, **named)
     with execution.paused():
-        return _run(function, *positional, **named)
+        return run(function, *positional, **named)
 
 
 def _source_of(kernel: Any) -> str:
