@@ -53,16 +53,13 @@ def _parts_of_triton_and_ranks(chosen: Policy) -> Iterator[tuple[str, str]]:
     if chosen.torch_kernels == "launched":
         yield "triton.inductors_tuner", "triton.autotuner:install_in_inductor"
     if chosen.ranks == "absent":
-        yield "simulator.torch", "ranks.collectives:install"
-        yield "torch.distributed._symmetric_memory", "ranks.peers:install_in_torch"
-        yield "cuda.bindings.runtime", "ranks.peers:install_in_cuda_python"
-        yield "flashinfer.comm.trtllm_ar", "ranks.peers:install_in_flashinfer"
-        yield "flashinfer.comm.trtllm_mnnvl_ar", "ranks.peers:install_in_flashinfer"
-        yield (
-            "vllm.distributed.device_communicators.shm_broadcast",
-            "ranks.collectives:install_in_vllms_queues",
-        )
-        yield "vllm.distributed.utils", "ranks.collectives:install_in_vllms_sums"
+        yield "ranks.operators", "ranks.collectives:install"
+        yield "ranks.rendezvous", "ranks.peers:install_in_torch"
+        yield "ranks.copy", "ranks.peers:install_in_cuda_python"
+        yield "ranks.workspace", "ranks.peers:install_in_flashinfer"
+        yield "ranks.multicast_buffer", "ranks.peers:install_in_mnnvl"
+        yield "ranks.queues", "ranks.cluster:install_in_queues"
+        yield "ranks.sums", "ranks.cluster:install_in_sums"
 
 
 def activate(gpu_class: str | GpuTarget) -> None:

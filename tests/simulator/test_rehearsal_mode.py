@@ -15,7 +15,8 @@ TESTS = """
     import torch.distributed as dist
     from pytest_vllm_guard.simulator.cuda import execution
     from pytest_vllm_guard.simulator.torch import allowance, host_tensors
-    from pytest_vllm_guard.simulator.cuda import ledger
+    from pytest_vllm_guard.simulator.cuda import ledger, runtime
+    from pytest_vllm_guard.simulator.ranks import post
 
     @pytest.fixture(autouse=True)
     def no_problem_is_left():
@@ -146,6 +147,42 @@ TESTS = """
         with pytest.raises(Exception, match="waits to hear from rank 1"):
             dist.recv(table, 1)
         assert len(ledger.take_problems().gaps) == 1
+        dist.all_reduce(flags := torch.tensor([1, 0, 0, 0]), dist.ReduceOp.MAX)
+        assert flags.tolist() == [1, 0, 0, 0]
+        dist.all_gather_object(gathered := [None] * 4, "ours")
+        dist.broadcast_object_list(["a handle"], 0)
+        dist.broadcast_object_list(theirs := [None], 3)
+        assert (gathered, theirs) == (["ours"] * 4, ["a handle"])
+
+    def test_torchs_calls_and_nccls_pass_one_point():
+        from ctypes import CFUNCTYPE, Structure, byref, c_char, c_char_p, c_size_t, c_void_p
+        class Id(Structure): _fields_ = [("name", c_char * 128)]
+        seen, cuda, ours, peers = [], runtime.library(), Id(), c_void_p()
+        watch = CFUNCTYPE(None, c_char_p, c_char_p, c_size_t)(lambda *call: seen.append(call))
+        group, x = dist.new_group([0, 1], backend="nccl"), torch.ones(8, device="cuda")
+        cuda.ncclGetUniqueId(byref(ours)), cuda.ncclCommInitRank(byref(peers), 2, ours, 0)
+        cuda.guard_watch_collectives(watch)
+        charges = [allowance.charged_bytes()]
+        for _ in range(2):
+            dist.all_reduce(x, group=group)
+            charges.append(allowance.charged_bytes())
+        torch.ops._c10d_functional.all_reduce_(x, "sum", group.group_name)  # as compiled code does
+        cuda.ncclSend(None, c_size_t(3), 7, 1, peers, None)
+        cuda.guard_watch_collectives(None)
+        torchs = (group.group_name.encode(), b"allreduce_", 32)
+        assert seen == [torchs] * 3 + [(ours.name, b"ncclSend", 12)]
+        assert charges[0] < charges[1] == charges[2]
+
+    def test_present_ranks_hear_each_other():
+        sent, inbox, members = [], [], (0, 1, 2, 3)
+        post.use_post(types.SimpleNamespace(
+            ranks=[0, 2], send=lambda *letter: sent.append(letter), receive=lambda: inbox.pop(0)))
+        inbox += [((2, members), (1, b"b")), ((2, members), (2, b"cc"))]
+        outputs = [torch.zeros(1, dtype=torch.uint8) for _ in members]
+        dist.all_gather(outputs, torch.tensor([ord("a")], dtype=torch.uint8))
+        assert bytes(map(int, outputs)) == b"aaba" and sent == [(2, ((0, members), (1, b"a")))]
+        with pytest.raises(AssertionError, match="rank 2 sent 2 bytes, and rank 0 awaited 1"):
+            dist.recv(outputs[0], 2)
 
     def unjoined(x):
         (side := torch.cuda.Stream()).wait_stream(torch.cuda.current_stream())
@@ -175,5 +212,5 @@ def test_torch_and_triton_in_a_rehearsal(write, tmp_path, gpu):
     command = [sys.executable, "-m", "pytest", "-q", write(TESTS)]
     variables["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
-    assert "15 passed" in done.stdout, done.stdout + done.stderr
+    assert "17 passed" in done.stdout, done.stdout + done.stderr
     assert done.returncode == 0

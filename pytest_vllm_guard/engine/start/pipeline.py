@@ -13,14 +13,14 @@ from concurrent.futures import Future
 from typing import Any
 
 import cloudpickle
-from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.engine.start.errors import Explained, explain
-from pytest_vllm_guard.seams.signatures import require
 from pytest_vllm_guard.simulator.cuda import runtime
-from pytest_vllm_guard.simulator.ranks import collectives
+from pytest_vllm_guard.simulator.ranks.post import use_post
 
-_UniProc = require("UniProcExecutor", "vllm.v1.executor.abstract")
+_UniProc = seams.get("ranks.executor")
+_BATCHES = seams.find("ranks.batches")
 _STEPS = ("execute_model", "sample_tokens", "take_draft_token_ids")
 _POLL_SECONDS = 0.2
 _FORKING = multiprocessing.get_context("fork")
@@ -62,16 +62,18 @@ class _Post:
 
 class StagesExecutor(_UniProc):  # type: ignore[misc, valid-type]
     supports_pp = True
-    if "max_concurrent_batches" in vars(MultiprocExecutor):
-        max_concurrent_batches = vars(MultiprocExecutor)["max_concurrent_batches"]
+    if _BATCHES:
+        max_concurrent_batches = _BATCHES
 
     def _init_executor(self) -> None:
         present = present_ranks(self.vllm_config)
+        if len(present) > 1:
+            seams.get("ranks.workers_rank")  # without it, every stage would be the first
         self._post = post = _Post(present)
         self._orders = {rank: _FORKING.Queue() for rank in present[:-1]}
         self._answers = {rank: _FORKING.Queue() for rank in present[:-1]}
         self._has_started = False
-        collectives.use_post(post)
+        use_post(post)
         runtime.allow_forks(True)
         for rank in present[:-1]:
             process = _FORKING.Process(target=self._serve, args=(rank,), daemon=True)

@@ -6,17 +6,15 @@ plugin exists only for processes that are given these variables.
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.core.cache import build_once, cache_root, fingerprint
 from pytest_vllm_guard.hardware.variables import prepend
 
 _PLUGIN = "vllm_guard_cpu"
-_GAPS = re.compile(
-    r"InterpreterError|no NVIDIA driver|No CUDA GPUs|'_OpNamespace' '_C|from the 'CPU' backend"
-    r"|CPU Generator|at pytest_vllm_guard/simulator"
-)
+_GAPS = ("cpu.interpreter", "cpu.no_gpu", "cpu.no_operator", "cpu.no_kernel", "cpu.no_offset")
+_OUR_PLACE = "at pytest_vllm_guard/simulator"
 _ENTRY_POINTS = f"[vllm.platform_plugins]\n{_PLUGIN} = {__name__}:platform_class\n"
 
 
@@ -26,7 +24,7 @@ def platform_class() -> str:
 
 def is_our_gap(error: str) -> bool:
     """Whether an engine died because it has no GPU, which says nothing about vLLM."""
-    return bool(_GAPS.search(error))
+    return _OUR_PLACE in error or any(seams.pattern(each).search(error) for each in _GAPS)
 
 
 def variables() -> dict[str, str]:

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from pytest_vllm_guard import seams
+
 MEMORY_BYTES = 8 << 30
 
 
@@ -41,14 +43,18 @@ class Stream:
         return event or Event()
 
 
-def _unpinned(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+def _unpinned(
+    factory: Callable[..., Any], *given: Any, pin_memory: Any = None, **named: Any
+) -> Any:
     """Some callers pin memory without asking the platform whether it can."""
+    return factory(*given, **named)
 
-    @functools.wraps(factory)
-    def allocate(*arguments: Any, pin_memory: bool = False, **options: Any) -> torch.Tensor:
-        return factory(*arguments, **options)
 
-    return allocate
+def _transferring(move: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """Copies if `non_blocking` is set, as a host-device transfer never shares memory."""
+    if options.get("non_blocking"):
+        options["copy"] = True
+    return move(*arguments, **options)
 
 
 class Generator(torch.Generator):  # type: ignore[misc]
@@ -63,24 +69,16 @@ class Generator(torch.Generator):  # type: ignore[misc]
 @functools.cache
 def install() -> None:
     stream = Stream()
-    torch.Event = torch.cuda.Event = Event
-    torch.Generator = Generator
-    torch.Stream = torch.cuda.Stream = Stream
+    for module in (torch, torch.cuda):
+        seams.replace("cpu.events", Event, on=module)
+        seams.replace("cpu.streams", Stream, on=module)
     for module in (torch.cuda, torch.accelerator):
-        module.current_stream = lambda *_, **__: stream
-        module.set_stream = module.synchronize = module.empty_cache = _nothing
-    torch.cuda.stream = contextlib.nullcontext
-    torch.accelerator.get_memory_info = lambda *_, **__: (MEMORY_BYTES, MEMORY_BYTES)
-    torch.Tensor.pin_memory = lambda tensor, *_, **__: tensor.clone()
-    torch.Tensor.record_stream = _nothing
-    for name in ("empty", "full", "tensor", "zeros"):
-        setattr(torch, name, _unpinned(getattr(torch, name)))
-    move = torch.Tensor.to
-
-    def transfer(tensor: torch.Tensor, *arguments: Any, **options: Any) -> torch.Tensor:
-        """Copies if `non_blocking` is set, as a host-device transfer never shares memory."""
-        if options.get("non_blocking"):
-            options["copy"] = True
-        return move(tensor, *arguments, **options)
-
-    torch.Tensor.to = transfer
+        seams.replace("cpu.current_stream", lambda *_, **__: stream, on=module)
+        seams.replace("cpu.device_calls", _nothing, on=module)
+    seams.replace("cpu.generators", Generator)
+    seams.replace("cpu.within_a_stream", contextlib.nullcontext)
+    seams.replace("cpu.memory", lambda *_, **__: (MEMORY_BYTES, MEMORY_BYTES))
+    seams.replace("cpu.pinning", lambda tensor, *_, **__: tensor.clone())
+    seams.replace("cpu.record_stream", _nothing)
+    seams.around("cpu.factories", _unpinned)
+    seams.around("cpu.transfers", _transferring)

@@ -1,35 +1,49 @@
-"""Stands in for the rest of a server's machine, so that one process can judge a deployment."""
+"""Lets vLLM do without the rest of a server's machine, so that one process can judge it."""
 
 from __future__ import annotations
 
+from types import ModuleType
 from typing import Any
 
 import psutil
 
+from pytest_vllm_guard import seams
+
 _PLENTY_OF_BYTES = 1 << 50
+_UNCONNECTED = {"use_device_communicator": False, "use_message_queue_broadcaster": False}
 
 
 def ignore_this_machines_memory() -> None:
     """Some releases check --swap-space against RAM, and the server will run on another machine."""
     plenty = psutil.virtual_memory()._replace(total=_PLENTY_OF_BYTES, available=_PLENTY_OF_BYTES)
-    psutil.virtual_memory = lambda: plenty
+    seams.replace("ranks.host_memory", lambda: plenty)
 
 
 def join_absent_ranks(size: int) -> None:
-    """Makes this process rank 0 of vLLM's world, over a fake torch backend that has no peers."""
+    """Makes this process rank 0 of vLLM's world, to build layers where no worker starts."""
     import torch
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-    from vllm.distributed import parallel_state
+    from vllm.distributed.parallel_state import init_world_group
 
-    torch.distributed.init_process_group("fake", rank=0, world_size=size, store=FakeStore())
-    new_group = torch.distributed.new_group
-    torch.distributed.new_group = lambda ranks=None, *_, **__: new_group(ranks, backend="fake")
+    from pytest_vllm_guard.simulator.ranks.collectives import use_the_fake_backend
 
-    class Unconnected(parallel_state.GroupCoordinator):  # type: ignore[misc]
-        def __init__(self, **options: Any) -> None:
-            options.update(use_device_communicator=False, use_message_queue_broadcaster=False)
-            super().__init__(**options)
+    use_the_fake_backend()
+    torch.distributed.init_process_group(rank=0, world_size=size)
+    seams.around("ranks.communicators", lambda init, new, **kw: init(new, **kw | _UNCONNECTED))
+    seams.replace("ranks.vllms_world", init_world_group(list(range(size)), 0, "fake"))
+    seams.replace("ranks.nodes", 1)
 
-    parallel_state.GroupCoordinator = Unconnected
-    parallel_state._WORLD = parallel_state.init_world_group(list(range(size)), 0, "fake")
-    parallel_state._NODE_COUNT = 1
+
+def install_in_queues(_shm_broadcast: ModuleType) -> None:
+    """A queue in shared memory would wait for its readers. Without one, vLLM uses the group."""
+    seams.replace("ranks.queues", lambda *_, **__: None)
+
+
+def install_in_sums(_utils: ModuleType) -> None:
+    """vLLM's own sum trades partial sums with peers, who are not here to add their part."""
+    import torch
+
+    def summing(tensor: torch.Tensor, group: Any, *_: Any, **__: Any) -> torch.Tensor:
+        torch.distributed.all_reduce(tensor, group=group)
+        return tensor
+
+    seams.replace("ranks.sums", summing)

@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.simulator.cuda import ledger, runtime
 
-_ALL_REDUCES = ("multimem_all_reduce_", "two_shot_all_reduce_")
 _MULTICAST_GRANULE = 512 << 20  # real start-ups show it, and FlashInfer rounds each buffer up to it
 
 _library: Any = None
@@ -52,12 +52,13 @@ class _SharedBuffer:
     lamport_initialize = barrier
 
 
-def install_in_torch(symmetric_memory: ModuleType) -> None:
+def install_in_torch(_symmetric_memory: ModuleType) -> None:
     global _library
-    vars(symmetric_memory).update(empty=_empty, rendezvous=_rendezvous)
-    symmetric_memory._SymmetricMemory.has_multicast_support = staticmethod(lambda *_: True)
     _library = torch.library.Library("symm_mem", "IMPL")
-    for name in _ALL_REDUCES:
+    seams.replace("ranks.shared_buffers", _empty)
+    seams.replace("ranks.rendezvous", _rendezvous)
+    seams.replace("ranks.multicast", lambda *_: True)
+    for name in seams.table()["ranks.shared_sums"].names:
         _library.m.impl(f"symm_mem::{name}", "CUDA", functools.partial(_reduce, name), False)
 
 
@@ -73,11 +74,15 @@ def _empty(*size: Any, dtype: Any = None, device: Any = None) -> torch.Tensor:
 
 def _rendezvous(tensor: torch.Tensor, group: Any) -> _SharedBuffer:
     if isinstance(group, str):
-        group = torch.distributed.distributed_c10d._resolve_process_group(group)
+        group = seams.get("ranks.group_by_name")(group)
     return _SharedBuffer(tensor, group.size())
 
 
-def _reduce(name: str, tensor: torch.Tensor, *_: Any) -> torch.Tensor:
+def _reduce(name: str, tensor: torch.Tensor, _reduction: str, group_name: str) -> torch.Tensor:
+    # This module is first imported while torch itself is, which is too early for that one.
+    from pytest_vllm_guard.simulator.ranks import collectives
+
+    collectives.enter(group_name, name, tensor.nbytes, connects=False)
     ledger.note_listed("symmetric memory", name)
     return tensor
 
@@ -90,9 +95,13 @@ class _AllocatedBuffer(_SharedBuffer):
         super().__init__(_empty(size, dtype=torch.uint8)[:buf_size], group_size)
 
 
-def install_in_flashinfer(all_reduce: ModuleType) -> None:
-    for name in {"McastGPUBuffer", "SymmDeviceMemory"} & vars(all_reduce).keys():
-        vars(all_reduce)[name] = _AllocatedBuffer
+def install_in_flashinfer(_all_reduce: ModuleType) -> None:
+    seams.replace("ranks.workspace", _AllocatedBuffer)
+
+
+def install_in_mnnvl(_all_reduce: ModuleType) -> None:
+    seams.replace("ranks.multicast_buffer", _AllocatedBuffer)
+    seams.replace("ranks.multicast_memory", _AllocatedBuffer)
 
 
 def install_in_cuda_python(bindings: ModuleType) -> None:
@@ -102,4 +111,4 @@ def install_in_cuda_python(bindings: ModuleType) -> None:
         words = map(ctypes.c_void_p, (to, source, size, int(kind), int(stream)))
         return (bindings.cudaError_t(runtime.library().cudaMemcpyAsync(*words)),)
 
-    vars(bindings)["cudaMemcpyAsync"] = copy
+    seams.replace("ranks.copy", copy)

@@ -30,11 +30,6 @@ def install(_torch: ModuleType) -> None:
     _charge(_CONTEXT)
 
 
-def charge_for_a_process_group() -> None:
-    """torch makes a communicator of its own for each group, when the GPU first uses it."""
-    _charge(_COMMUNICATOR + _CONNECTIONS)
-
-
 def charged_bytes() -> int:
     return int(runtime.library().guard_count_allowance())
 

@@ -1,7 +1,12 @@
-// NCCL, whose header is not part of the CUDA toolkit. With one rank a collective is a copy. Only a
-// rehearsal may have more, and there it is counted as a launch and moves nothing.
+// NCCL, whose header is not part of the CUDA toolkit. With one rank a collective is a copy. Where
+// the others are absent, it is counted as a launch and moves nothing.
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdio>
 #include <cstring>
 #include <iterator>
+#include <map>
 #include <utility>
 
 #include "allowance.h"
@@ -29,16 +34,20 @@ Status unmodelled(const char* what) {
 }
 
 struct Communicator {
+  std::string name;  // Each of its ranks has the same one.
   int ranks;
   bool is_connected = false;
 };
 
-Status launch_among(Communicator* peers, const char* call, cudaStream_t stream) {
-  // NCCL allocates the buffers between two ranks when it first needs them.
-  if (!std::exchange(peers->is_connected, true) && !allow_for(rates().connections)) {
-    return kCudaError;
-  }
-  return launch_machine_code(call, stream) ? kCudaError : kSuccess;
+using Watcher = void (*)(const char* group, const char* operation, size_t bytes);
+Watcher watcher = nullptr;
+
+// Every call among several ranks passes here, whether it is NCCL's or torch's. The first that uses
+// NCCL's buffers allocates them.
+Status enter(Communicator& group, const char* operation, size_t bytes, size_t buffers) {
+  if (watcher) watcher(group.name.c_str(), operation, bytes);
+  if (!buffers || std::exchange(group.is_connected, true)) return kSuccess;
+  return allow_for(buffers) ? kSuccess : kCudaError;
 }
 
 Status collective(const char* call, const void* from, void* to, size_t count, unsigned type,
@@ -46,14 +55,35 @@ Status collective(const char* call, const void* from, void* to, size_t count, un
   if (type >= std::size(kElementSizes) || reduction >= kBuiltInReductions) {
     return unmodelled("this data type or reduction of NCCL");
   }
-  if (peers->ranks > 1) return launch_among(peers, call, stream);
   const size_t size = count * kElementSizes[type];
-  return cudaMemcpyAsync(to, from, size, cudaMemcpyDefault, stream) ? kCudaError : kSuccess;
+  if (peers->ranks == 1) {
+    return cudaMemcpyAsync(to, from, size, cudaMemcpyDefault, stream) ? kCudaError : kSuccess;
+  }
+  const bool failed =
+      enter(*peers, call, size, rates().connections) || launch_machine_code(call, stream);
+  return failed ? kCudaError : kSuccess;
+}
+
+Status with_a_peer(const char* call, size_t count, unsigned type, Communicator* peers,
+                   cudaStream_t stream) {
+  if (peers->ranks == 1) return unmodelled(call);
+  return collective(call, nullptr, nullptr, count, type, 0, peers, stream);
 }
 
 }  // namespace
 
 extern "C" {
+
+void guard_watch_collectives(Watcher function) { watcher = function; }
+
+// torch makes a communicator of its own for each group, when the GPU first uses it.
+Status guard_enter_collective(const char* name, const char* operation, size_t bytes, int connects) {
+  static auto* groups = new std::map<std::string, Communicator>;
+  auto held = lock();
+  Communicator& group = groups->try_emplace(name, Communicator{name}).first->second;
+  held.unlock();
+  return enter(group, operation, bytes, connects ? rates().communicator + rates().connections : 0);
+}
 
 const char* ncclGetErrorString(Status status) {
   return status == kCudaError ? "unhandled cuda error" : "invalid usage";
@@ -62,12 +92,14 @@ const char* ncclGetErrorString(Status status) {
 const char* ncclGetLastError() { return ""; }
 
 Status ncclGetUniqueId(UniqueId* id) {
+  static std::atomic<int> count = 0;
   *id = {};
+  std::snprintf(id->bytes, sizeof id->bytes, "nccl %d.%d", getpid(), ++count);
   return kSuccess;
 }
 
-Status ncclCommInitRank(Communicator** communicator, int ranks, UniqueId, int) {
-  *communicator = new Communicator{ranks};
+Status ncclCommInitRank(Communicator** communicator, int ranks, UniqueId id, int) {
+  *communicator = new Communicator{{id.bytes, strnlen(id.bytes, sizeof id.bytes)}, ranks};
   if (ranks == 1) return kSuccess;
   if (!policy().has_absent_ranks) return unmodelled("an NCCL communicator of several ranks");
   return allow_for(rates().communicator) ? kSuccess : kCudaError;
@@ -109,11 +141,12 @@ Status ncclBcast(void* buffer, size_t count, unsigned type, int root, Communicat
   return ncclBroadcast(buffer, buffer, count, type, root, peers, stream);
 }
 
-Status ncclSend(const void*, size_t, unsigned, int, Communicator* peers, cudaStream_t stream) {
-  return peers->ranks > 1 ? launch_among(peers, __func__, stream) : unmodelled(__func__);
+Status ncclSend(const void*, size_t count, unsigned type, int, Communicator* peers,
+                cudaStream_t stream) {
+  return with_a_peer(__func__, count, type, peers, stream);
 }
 
-Status ncclRecv(void*, size_t, unsigned, int, Communicator* peers, cudaStream_t stream) {
-  return peers->ranks > 1 ? launch_among(peers, __func__, stream) : unmodelled(__func__);
+Status ncclRecv(void*, size_t count, unsigned type, int, Communicator* peers, cudaStream_t stream) {
+  return with_a_peer(__func__, count, type, peers, stream);
 }
 }

@@ -24,7 +24,7 @@ struct Kernel {
   std::optional<Resources> resources;  // Unknown when no device code was compiled.
   std::optional<int> shared_memory_limit;
   bool large_clusters = false;
-  bool is_from_ptx = false;  // The driver loaded it as text, as it does Triton's.
+  bool is_from_ptx = false;   // The driver loaded it as text, as it does Triton's.
   const char* ptx = nullptr;  // Triton's. In a rehearsal, no other kernel is executed.
   uint64_t launches = 0;
   bool executed = false;
