@@ -13,8 +13,8 @@ from pytest_vllm_guard.core.errors import SetupError, Status
 from pytest_vllm_guard.core.suites import WITHOUT_THE_CHECK
 from pytest_vllm_guard.deployment.commands import FORMS
 from pytest_vllm_guard.deployment.description import ServeCommand
+from pytest_vllm_guard.engine import supervisor
 from pytest_vllm_guard.engine.judgements import Deployment
-from pytest_vllm_guard.engine.start.resolver import resolve
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.hardware.targets import choose_gpu, gpu_options
 from pytest_vllm_guard.report.check_records import record_of
@@ -39,7 +39,7 @@ def main(words: list[str]) -> int:
     parser.add_argument("--sweep", action="store_true", help="also test its kernels and its engine")
     options, files, command, gpu = parse(parser, words, "check")
 
-    deployment = resolve(command, gpu, options.verbose)
+    deployment = supervisor.check(command, gpu, options.verbose)
     record = record_of(deployment, gpu, ["check", *words])
     show(record, deployment, gpu)
     if options.sweep:

@@ -8,7 +8,6 @@ from pytest_vllm_guard.cli import check
 from pytest_vllm_guard.core import numbers
 from pytest_vllm_guard.core.errors import Status
 from pytest_vllm_guard.engine import supervisor
-from pytest_vllm_guard.engine.start import resolver, settlement
 from pytest_vllm_guard.report import manifests
 from pytest_vllm_guard.report.rehearsal_records import record_of_rehearsal
 from pytest_vllm_guard.report.verdict import judge_run
@@ -26,14 +25,10 @@ def main(words: list[str]) -> int:
     )
     options, files, command, gpu = check.parse(parser, words, "rehearse")
 
-    _say("checking the command line")
-    deployment = resolver.resolve(command, gpu, options.verbose)
-    if not settlement.obstacle(deployment):
-        _say(f"starting the engine on the {gpu}")
-        rehearsal = supervisor.rehearse(
-            command, gpu, options.seed, _say, options.verbose, options.timeout
-        )
-        deployment = settlement.settle(deployment, rehearsal)
+    _say(f"starting on the {gpu}")
+    deployment = supervisor.rehearse(
+        command, gpu, options.seed, _say, options.verbose, options.timeout
+    )
     record = record_of_rehearsal(deployment, gpu, ["rehearse", *words])
     check.show(record, deployment, gpu)
     verdict = judge_run(record)

@@ -1,6 +1,6 @@
-"""Writes down a rehearsal as it goes, so that a crash or a hang loses nothing.
+"""Writes down a start as it goes, so that a crash or a hang loses nothing.
 
-The process that starts the engine saves the whole manifest. Any process may append a note to it.
+The process that starts the engine saves all that it has found. Any process may append a note.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ import msgspec
 from pytest_vllm_guard.core.files import write_whole
 from pytest_vllm_guard.core.secrets import hide_in_text
 from pytest_vllm_guard.datatypes.errors import CheckFailed
+from pytest_vllm_guard.engine.judgements import Deployment, Judgement
 from pytest_vllm_guard.engine.manifest import Rehearsal, Stage, add_new
 from pytest_vllm_guard.simulator.cuda import ledger
 from pytest_vllm_guard.simulator.cuda.log import refusal_of
@@ -51,7 +52,10 @@ def take_notes(output: Path, found: Rehearsal) -> None:
 class Journal:
     def __init__(self, output: Path, is_simulated: bool, is_owner: bool = True) -> None:
         self.found = Rehearsal()
-        """A change to this counts only in the owner's process."""
+        self.deployment = Deployment("", rehearsal=self.found)
+        """A change to either counts only in the owner's process."""
+        self.provisional: list[Judgement] = []
+        """These follow the deployment's judgements, until they are replaced."""
         self.is_simulated = is_simulated
         self.absent_packages: dict[str, str] = {}
         """The deployment needs these. Each name has a sentence that says so."""
@@ -144,14 +148,17 @@ class Journal:
             for gap in problems.gaps:
                 self.add_gap(gap.text, gap.code)
         take_notes(self._output, self.found)
-        saved = msgspec.to_builtins(self.found)
+        whole = msgspec.to_builtins(self.deployment)
+        whole["judgements"] += msgspec.to_builtins(self.provisional)
+        saved = whole["rehearsal"]
         if not self.found.finished and (doubt := ledger.doubt()):
             # It counts only if the process dies in this stage.
             saved["gaps"].append(doubt)
             saved["gap_codes"].append("uncomputed_read")
         # The file outlasts a run that is killed.
+        whole |= {key: _hidden(whole[key]) for key in ("judgements", "notes")}
         saved |= {key: _hidden(saved[key]) for key in ("failure", "gaps", "left_out")}
-        write_whole(self._output, msgspec.json.encode(saved).decode())
+        write_whole(self._output, msgspec.json.encode(whole).decode())
 
 
 def _hidden(value: Any) -> Any:

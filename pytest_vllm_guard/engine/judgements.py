@@ -10,7 +10,8 @@ from pytest_vllm_guard.engine.manifest import Rehearsal
 GIB = 1 << 30
 MISSING = "missing "
 """The subject of a judgement begins so if it is of a file that this machine lacks."""
-NO_TOKENIZER, NO_CODE = f"{MISSING}tokenizer", f"{MISSING}remote code"
+ENDED, REHEARSED = "process_ended", "rehearsed"
+"""These are the codes of a stage that was cut short, and of one that the real engine passed."""
 
 
 @dataclass(frozen=True)
@@ -53,17 +54,18 @@ class LayerKind:
 
 @dataclass(frozen=True)
 class MemoryEstimate:
-    """Sizes are in GiB, for the fullest GPU."""
+    """Sizes are in GiB, for the fullest GPU. A start leaves less room than this, and never more."""
 
     usable: float
     weights: float
     overhead: float
+    """Only older records have a guess here."""
     kv_available: float
     kv_needed: float
     """One request of `max_model_len` tokens needs this much."""
     longest_length: int
     unknowns: list[str] = field(default_factory=list)
-    """These also take memory, and only a start can tell how much."""
+    """Only older records name what their guess left out."""
 
 
 @dataclass
@@ -91,6 +93,10 @@ class Deployment:
         """These are all the flags that vLLM's parser took."""
         passed = [each.subject for each in self.those("passed") if each.subject.startswith("-")]
         return passed + self.unexercised
+
+    @property
+    def is_configured(self) -> bool:
+        return any(each.subject == "configuration" for each in self.those("passed"))
 
     def those(self, outcome: str) -> list[Judgement]:
         return [each for each in self.judgements if each.outcome == outcome]

@@ -96,6 +96,12 @@ class Rehearsal:
         add_new(self.gaps, text)
         add_new(self.gap_codes, code)
 
+    def doubt_failure(self) -> None:
+        """Lists the failure as a gap, since it may be a result of an earlier one."""
+        if failure := self.failure:
+            self.add_gap(f"after that, at {failure.stage}: {failure.finding}", "doubted_failure")
+        self.failure = None
+
     @property
     def is_in_doubt(self) -> bool:
         """Whether a failure after its gaps could be a result of one."""

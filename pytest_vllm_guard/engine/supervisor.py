@@ -1,4 +1,4 @@
-"""Runs the engine's process from outside, so that its crash or its hang is explained."""
+"""Runs a start in a process of its own, so that its crash or its hang is explained."""
 
 from __future__ import annotations
 
@@ -9,12 +9,14 @@ import re
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import psutil
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.core import installed
 from pytest_vllm_guard.core.cache import cache_root
 from pytest_vllm_guard.core.errors import HARNESS_EXIT_STATUS
@@ -23,7 +25,10 @@ from pytest_vllm_guard.core.text import fit_to_show
 from pytest_vllm_guard.datatypes.errors import Symptom
 from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.engine.journal import take_notes
-from pytest_vllm_guard.engine.manifest import Failure, Rehearsal
+from pytest_vllm_guard.engine.judgements import ENDED, Deployment, Judgement
+from pytest_vllm_guard.engine.manifest import Failure, Rehearsal, Substitute
+from pytest_vllm_guard.engine.safety import consent
+from pytest_vllm_guard.engine.start import settlement
 from pytest_vllm_guard.engine.start.launch import Start
 from pytest_vllm_guard.engine.start.vllm_warnings import Warnings
 from pytest_vllm_guard.fence.folder import Fence
@@ -32,9 +37,10 @@ from pytest_vllm_guard.hardware.variables import real_variables, real_workspace,
 from pytest_vllm_guard.isolation.compilers import compiling, is_downloading
 from pytest_vllm_guard.isolation.deaths import FAULTS, Explanation
 from pytest_vllm_guard.isolation.programs import Program
+from pytest_vllm_guard.seams.targets import describe_break
 from pytest_vllm_guard.simulator import environment
 from pytest_vllm_guard.simulator.cuda import execution
-from pytest_vllm_guard.simulator.policy import REHEARSAL
+from pytest_vllm_guard.simulator.policy import REHEARSAL, SUITE
 from pytest_vllm_guard.triage.lines import parse
 
 DEFAULT_TIMEOUT = 600.0
@@ -49,9 +55,14 @@ _LEAST_FREE_BYTES = 8 << 20
 _POLL_SECONDS = 0.25
 _PROGRESS_SECONDS = 30.0
 _LONGEST_LINE = 400
-# vLLM repeats this for as long as a worker hangs.
-_STILL_WAITING = "No available shared memory broadcast block"
+_MAY_REACH_OUT = ("command line", "configuration", "model")
 _UNCAUGHT = re.compile(r'Traceback \(most recent call last\):\n  File "<string>", line 1, in <mod')
+
+
+def check(command: ServeCommand, gpu: GpuTarget, shows_log: bool = False) -> Deployment:
+    """Takes a start as far as vLLM's configuration, and then builds the model with no weights."""
+    start = start_of(command, gpu, rehearses=False)
+    return supervise(start, (command, gpu, None), lambda _: None, shows_log, DEFAULT_TIMEOUT)
 
 
 def rehearse(
@@ -62,18 +73,26 @@ def rehearse(
     shows_log: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
     preloads: bool = True,
-) -> Rehearsal:
+) -> Deployment:
     """`say` is told of progress. A hang is `timeout` seconds of silence; 0 means no limit."""
-    installed.require_installed("vllm")
     if gpu.simulated and execution.is_forbidden():
-        return Rehearsal(gaps=[_NEEDS_PTX])
-    request = msgspec.json.encode((command, gpu, seed))
-    return supervise(start_of(command, gpu), request, say, shows_log, timeout, preloads)
+        unstarted = Rehearsal(gaps=[_NEEDS_PTX], gap_codes=["no_ptx"])
+        return settlement.settle(check(command, gpu, shows_log), unstarted)
+    start = start_of(command, gpu, rehearses=True)
+    found = supervise(start, (command, gpu, seed), say, shows_log, timeout, preloads)
+    if not (rehearsal := found.rehearsal):
+        return found
+    if found.is_configured and not settlement.has_answered(found):
+        # Known bugs and sweeps go by the layers, and a model that does not fit needs advice.
+        say("building the model with no weights")
+        found = check(command, gpu, shows_log)
+    return settlement.settle(found, rehearsal)
 
 
-def start_of(command: ServeCommand, gpu: GpuTarget) -> Start:
+def start_of(command: ServeCommand, gpu: GpuTarget, rehearses: bool) -> Start:
+    installed.require_installed("vllm")
     if gpu.simulated:
-        ours = environment.simulated_variables(gpu, REHEARSAL)
+        ours = environment.simulated_variables(gpu, REHEARSAL if rehearses else SUITE)
     else:
         ours = real_variables(gpu, toolkit_for(gpu))
     return Start.of(f"{__package__}.start.process", command, gpu, ours)
@@ -81,36 +100,86 @@ def start_of(command: ServeCommand, gpu: GpuTarget) -> Start:
 
 def supervise(
     start: Start,
-    request: bytes,
+    request: tuple[ServeCommand, GpuTarget, int | None],
     say: Callable[[str], object],
     shows_log: bool,
     timeout: float,
     preloads: bool = True,
-) -> Rehearsal:
-    log = _Log(shows_log)
+) -> Deployment:
+    """The request ends with the workload's seed. With none, nothing is rehearsed."""
+    (command, gpu, seed), log = request, _Log(shows_log)
+    given, outside = msgspec.json.encode(request), environment.variables_outside()
     with (
         contextlib.closing(Relay(log.hear)) as relay,
-        contextlib.closing(
-            Program(request, relay.file, environment.variables_outside(), preloads)
-        ) as program,
+        contextlib.closing(Program(given, relay.file, outside, preloads)) as program,
         start.fenced(program.scratch) as (fence, variables),
     ):
         watch = _Watch(program, relay, log, say, fence)
+        (seam_notes := program.scratch / "seams").mkdir()
+        variables[seams.NOTES_VARIABLE] = str(seam_notes)
         program.start(start.words(watch.output), variables, start.folder)
         why = watch.until_the_end(timeout or math.inf, _compile_cache(start))
-        take_notes(watch.output, watch.saved)
+        take_notes(watch.output, watch.rehearsal)
+        used, broken = seams.read_notes(seam_notes)
         refused, full = fence.refused(), _full_disk(program.scratch, cache_root())
-    rehearsal = watch.saved
+    found, rehearsal = watch.saved, watch.rehearsal
+    found.command, found.gpu_class = str(command), gpu.gpu_class
+    found.notes += start.theirs.notes
+    found.judgements += map(consent.judgement_of, start.theirs.withheld)
+    if seed is None or settlement.obstacle(found):
+        found.rehearsal = None
+        found.judgements += [
+            Judgement(each.id, "not_checked", describe_break(each), "broken_seam")
+            for each in broken
+        ]
+    else:
+        rehearsal.substitutes = [Substitute(each.id, each.why) for each in used]
+        rehearsal.warnings = log.warnings.found
+        for seam in broken:
+            rehearsal.add_gap(describe_break(seam), "broken_seam")
+        # A server's engine does not run our other checks, so only we can die in them.
+        if any(each.code == ENDED and each.subject != "configuration" for each in found.judgements):
+            rehearsal.add_gap("The check of the command line did not end", ENDED)
+        _conclude(rehearsal, why, log.last_line, full, refused)
+    _conclude_the_check(found, why, log.last_line, refused)
+    return msgspec.convert(_fit(msgspec.to_builtins(found)), Deployment)
+
+
+def _conclude_the_check(
+    found: Deployment, why: Explanation | None, last_line: str, refused: str | None
+) -> None:
+    unmet = refused
+    for index, each in enumerate(found.judgements):
+        if each.code == ENDED:
+            cause = f": {why.finding}" if why else ""
+            each = replace(each, text=f"vLLM's process ended{cause}. Its last line: {last_line}")
+        # The stage that stopped the check may have failed only because of the fence.
+        if unmet and each.subject in _MAY_REACH_OUT and each.outcome != "passed":
+            each = replace(each, outcome="not_checked", text=f"{unmet}. Then: {each.text}")
+            unmet = None
+        found.judgements[index] = each
+    if unmet and not found.rehearsal:  # a manifest says it itself
+        found.notes.append(f"{unmet}.")
+
+
+def _conclude(
+    rehearsal: Rehearsal,
+    why: Explanation | None,
+    last_line: str,
+    full_disk: str | None,
+    refused: str | None,
+) -> None:
     if why:
-        _take_explanation(rehearsal, why, log.last_line)
+        _take_explanation(rehearsal, why, last_line)
     if rehearsal.finished and not rehearsal.failure:
         rehearsal.left_out += [f"{refused}."] if refused else []
-    elif cause := full or refused:
-        _put_down_to(cause, rehearsal)
+    elif cause := full_disk or refused:
+        rehearsal.gaps.insert(0, cause)
+        rehearsal.gap_codes.append("full_disk" if full_disk else "fenced")
+    if "broken_seam" in rehearsal.gap_codes or full_disk or refused:
+        rehearsal.doubt_failure()
     if not (rehearsal.finished or rehearsal.failure or rehearsal.gaps):
-        rehearsal.gaps.append(f"The engine's process ended early. Its last line: {log.last_line}")
-    rehearsal.warnings = log.warnings.found
-    return msgspec.convert(_fit(msgspec.to_builtins(rehearsal)), Rehearsal)
+        rehearsal.add_gap(f"The engine's process ended early. Its last line: {last_line}", ENDED)
 
 
 def _compile_cache(start: Start) -> Path:
@@ -129,13 +198,6 @@ def _full_disk(*folders: Path) -> str | None:
     return None
 
 
-def _put_down_to(cause: str, rehearsal: Rehearsal) -> None:
-    rehearsal.gaps.insert(0, cause)
-    if failure := rehearsal.failure:
-        rehearsal.gaps.append(f"after that, at {failure.stage}: {failure.finding}")
-    rehearsal.failure = None
-
-
 class _Log:
     def __init__(self, is_shown: bool) -> None:
         self._is_shown = is_shown
@@ -151,7 +213,7 @@ class _Log:
         lines = text.strip().split("\n")
         self.last_line = lines[-1][:_LONGEST_LINE] or self.last_line
         self.has_uncaught_error |= bool(_UNCAUGHT.search(text))
-        self.only_waits = all(_STILL_WAITING in line for line in lines)
+        self.only_waits = all(map(seams.pattern("start.still_waiting").search, lines))
         # A progress bar of any length may stand in front of a warning.
         for line in (line[line.find("WARNING ") :] for line in lines if "WARNING " in line):
             for each in parse(line, "", 0):
@@ -165,12 +227,18 @@ class _Watch:
     ) -> None:
         self._program, self._relay, self._log, self._say = program, relay, log, say
         self._fence = fence
-        self.output = program.scratch / "rehearsal.json"
-        self.saved = Rehearsal()
+        self.output = program.scratch / "journal.json"
+        unbegun = Judgement("start", "not_checked", code=ENDED)
+        self.saved = Deployment("", judgements=[unbegun], rehearsal=Rehearsal())
         self._version: object = None
         self._log_bytes = 0
         self._last_said = time.monotonic()
-        self._began = {_last_stage(self.saved): self._last_said}
+        self._began = {_last_stage(self.rehearsal): self._last_said}
+
+    @property
+    def rehearsal(self) -> Rehearsal:
+        assert self.saved.rehearsal
+        return self.saved.rehearsal
 
     def until_the_end(self, timeout: float, compile_cache: Path) -> Explanation | None:
         """Returns what went wrong, if the process could not say that itself."""
@@ -212,19 +280,20 @@ class _Watch:
     def _read_output(self) -> None:
         if (version := _version_of(self.output)) == self._version:
             return
-        self._version, known = version, {stage.name for stage in self.saved.stages}
+        self._version, known = version, {stage.name for stage in self.rehearsal.stages}
         try:
-            self.saved = msgspec.json.decode(self.output.read_bytes(), type=Rehearsal)
+            self.saved = msgspec.json.decode(self.output.read_bytes(), type=Deployment)
         except (OSError, msgspec.DecodeError) as error:
-            self.saved.gaps.append(f"Harness error: the manifest could not be read ({error})")
-        for stage in self.saved.stages:  # one that comes again moves to the end
+            text = f"Harness error: the journal could not be read ({error})"
+            self.rehearsal.add_gap(text, "harness")
+        for stage in self.rehearsal.stages:  # one that comes again moves to the end
             if stage.name not in known:
                 self._began[stage.name] = self._last_said = time.monotonic()
                 self._say(fit_to_show(stage.name))
 
     def _show_progress(self, activity: str) -> None:
         if (now := time.monotonic()) - self._last_said >= _PROGRESS_SECONDS:
-            self._last_said, stage = now, _last_stage(self.saved)
+            self._last_said, stage = now, _last_stage(self.rehearsal)
             parts = (stage, f"{now - self._began[stage]:.0f} s so far", activity)
             self._say(fit_to_show(", ".join(filter(None, parts))))
 
@@ -280,7 +349,8 @@ def _take_explanation(rehearsal: Rehearsal, why: Explanation, last_line: str) ->
         return
     if _is_ours(why) or rehearsal.is_in_doubt or not rehearsal.stages:
         rehearsal.failure = None
-        rehearsal.gaps.append(f"{why.finding}, in the stage {stage!r}. The last line: {last_line}")
+        text = f"{why.finding}, in the stage {stage!r}. The last line: {last_line}"
+        rehearsal.add_gap(text, ENDED)
         return
     then = f"\n\nThen the engine failed: {earlier.finding}\n{earlier.detail}" if earlier else ""
     rehearsal.failure = Failure(earlier.stage if earlier else stage, why.finding, why.text + then)

@@ -11,8 +11,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import wrapt
-
 from pytest_vllm_guard import seams
 
 FOLDER_VARIABLE = "GUARD_FENCE"
@@ -26,7 +24,7 @@ def install() -> None:
     seams.on_import("fence.hub_client", lambda _: seams.around("fence.hub_client", _gated_client))
     seams.on_import("fence.downloads", lambda _: seams.around("fence.downloads", _send_request))
     for entry in os.environ.get(_HOOKS_VARIABLE, "").split():
-        wrapt.register_post_import_hook(*entry.split("@"))
+        seams.on_import(*entry.split("@"))
     if not trusts_code():
         _refuse_named_code(Path(os.environ[FOLDER_VARIABLE]))
 
@@ -36,11 +34,11 @@ def trusts_code() -> bool:
     return FOLDER_VARIABLE in os.environ and Path(os.environ[FOLDER_VARIABLE], TRUST).exists()
 
 
-def on_import_everywhere(module: str, hook: Callable[[ModuleType], None]) -> None:
-    """Calls the hook once the module is imported, here and in each Python started from here."""
-    entry = f"{hook.__module__}:{hook.__name__}@{module}"
+def on_import_everywhere(seam_id: str, hook: Callable[[ModuleType], None]) -> None:
+    """Calls the hook on that module's import, here and in each Python started from here."""
+    entry = f"{seam_id}@{hook.__module__}:{hook.__name__}"
     os.environ[_HOOKS_VARIABLE] = f"{os.environ.get(_HOOKS_VARIABLE, '')} {entry}"
-    wrapt.register_post_import_hook(hook, module)
+    seams.on_import(seam_id, hook)
 
 
 def _through_the_gate(send: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

@@ -62,7 +62,7 @@ class Deployments:
 
     def _resolve(self, gpu: GpuTarget) -> Deployment:
         from pytest_vllm_guard.deployment import commands, input_screen
-        from pytest_vllm_guard.engine.start import resolver
+        from pytest_vllm_guard.engine import supervisor
         from pytest_vllm_guard.report import check_records
 
         source = self._config.getoption("guard_deployment")
@@ -73,7 +73,7 @@ class Deployments:
         command = commands.from_text(source, self._config.getoption("guard_server"))
         command.trusts_code = self._config.getoption("guard_trust_code")
         input_screen.screen(command)
-        return resolver.resolve(command, gpu)
+        return supervisor.check(command, gpu)
 
     def for_fork_servers(self) -> dict[str, Any]:
         """Leaves out the long lists, because the result travels in an environment variable."""

@@ -96,7 +96,6 @@ def rehearse(request: pytest.FixtureRequest) -> Callable[..., Rehearsal]:
 def _rehearse(item: pytest.Item, source: str | os.PathLike[str] | None) -> Deployment:
     from pytest_vllm_guard.deployment import commands, input_screen
     from pytest_vllm_guard.engine import supervisor
-    from pytest_vllm_guard.engine.start import resolver
 
     gpu, option = item.stash[TARGET], item.config.getoption
     given = (option("guard_deployment"), option("guard_server"))
@@ -104,10 +103,7 @@ def _rehearse(item: pytest.Item, source: str | os.PathLike[str] | None) -> Deplo
     command.trusts_code = option("guard_trust_code")
     input_screen.screen(command)
     try:
-        checked = item.stash[DEPLOYMENT] if source is None else resolver.resolve(command, gpu)
-        if settlement.obstacle(checked):
-            return checked
-        rehearsal = supervisor.rehearse(
+        return supervisor.rehearse(
             command,
             gpu,
             option("guard_seed"),
@@ -117,7 +113,6 @@ def _rehearse(item: pytest.Item, source: str | os.PathLike[str] | None) -> Deplo
         )
     except SetupError as error:  # the engine's other tests need no CUDA toolkit
         raise NotChecked(str(error)) from error
-    return settlement.settle(checked, rehearsal)
 
 
 def _judge(deployment: Deployment) -> Rehearsal:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from pytest_vllm_guard import known_bugs
 from pytest_vllm_guard.core.evidence import evidence_for
-from pytest_vllm_guard.engine.judgements import Deployment
+from pytest_vllm_guard.engine.judgements import REHEARSED, Deployment
 from pytest_vllm_guard.engine.manifest import Rehearsal
 from pytest_vllm_guard.engine.start import settlement
 from pytest_vllm_guard.hardware.gpus import GpuTarget
@@ -33,9 +33,7 @@ def record_of_rehearsal(
         evidence = evidence_for(gpu.place, "not compared").name
         passed = replace(unchecked, outcome="passed", evidence=evidence, ran_on=gpu.place)
         passed.checks = rehearsal.checks
-        settled = {
-            each.subject for each in deployment.judgements if each.text == settlement.SETTLED
-        }
+        settled = {each.subject for each in deployment.judgements if each.code == REHEARSED}
         for result in record.results:
             if result.id.removeprefix(CHECK_PREFIX) in settled:
                 result.evidence = evidence

@@ -1,6 +1,7 @@
 """The supervisor of a rehearsal, over small programs that really crash and hang."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from ci.maintain.suite_runs import CHECKOUT
 from pytest_vllm_guard.core.errors import HARNESS_EXIT_STATUS
 from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.engine import supervisor
@@ -20,12 +22,12 @@ ENGINE = """
 import json, os, shutil, signal, subprocess, sys, time
 import faults
 
-found = {"stages": []}
+found, judgements = {"stages": []}, [{"subject": "configuration", "outcome": "passed"}]
 
 def save(**fields):
     found.update(fields)
     with open(sys.argv[1] + ".draft", "w") as draft:
-        json.dump(found, draft)
+        json.dump({"command": "", "judgements": judgements, "rehearsal": found}, draft)
     os.replace(draft.name, sys.argv[1])
 
 def begin(name):
@@ -42,6 +44,7 @@ def note(*pids):
 
 def main():
 """
+GPU = GpuTarget("h100", "NVIDIA H100", (9, 0), 81559, simulated=False)
 RAISED = 'failure={"stage": "load", "finding": {"kind": "exception", "summary": "KeyError: 1"}}'
 IN_A_WORKER = 'faults.hiding("fork", faults.python_site, "site_divide")'
 
@@ -52,23 +55,26 @@ def engine(faults, write, tmp_path, monkeypatch):
 
     def start(body):
         write(ENGINE + textwrap.indent(textwrap.dedent(body), "    "), "engine.py")
-        return Start("engine", {**os.environ, "PYTHONPATH": str(tmp_path)}, str(tmp_path))
+        variables = {**os.environ, "PYTHONPATH": f"{tmp_path}:{CHECKOUT}"}
+        return Start("engine", variables, str(tmp_path))
 
     return start
 
 
 @pytest.fixture
 def supervise(engine):
-    def run(body, timeout=30):
-        run.said = []
-        return supervisor.supervise(engine(body), b"the request", run.said.append, False, timeout)
+    def run(body, timeout=30, seed=7):
+        run.said, request = [], (ServeCommand(["m"], "."), GPU, seed)
+        run.found = supervisor.supervise(engine(body), request, run.said.append, False, timeout)
+        return run.found.rehearsal
 
     return run
 
 
 def test_a_rehearsal_that_finishes_has_its_stages_and_vllms_warnings(supervise):
     found = supervise("""
-        begin("load"); time.sleep(0.6); begin(sys.stdin.read() + "\\x1b[2J"); begin("load")
+        seed = json.load(sys.stdin)[2]
+        begin("load"); time.sleep(0.6); begin(f"seed {seed}\\x1b[2J"); begin("load")
         for pid in (7, 8):
             print(f"(Worker_TP0 pid={pid}) WARNING 01-02 03:04:05 [a.py:{pid}] {pid} s is slow")
         print("#" * 900 + "\\rWARNING 01-02 03:04:05 [b.py:1] the key is hf_" + "aB3" * 12)
@@ -76,8 +82,8 @@ def test_a_rehearsal_that_finishes_has_its_stages_and_vllms_warnings(supervise):
         save(finished=True)
     """)
     assert (found.finished, found.failure, found.gaps) == (True, None, [])
-    assert supervise.said == ["load", "the request [2J"]
-    assert [stage.name for stage in found.stages] == ["the request [2J", "load"]
+    assert supervise.said == ["load", "seed 7 [2J"]
+    assert [stage.name for stage in found.stages] == ["seed 7 [2J", "load"]
     assert found.warnings[0] == "7 s is slow"
     assert found.warnings[1].startswith("the key is ")
     assert (len(found.warnings), "aB3" in found.warnings[1]) == (2, False)
@@ -147,14 +153,14 @@ def test_a_long_stage_shows_progress_and_an_endless_compiler_is_a_gap(supervise,
         ('begin("load"); os.kill(os.getpid(), 9)', "Killed with SIGKILL"),
         ('begin("load"); raise KeyError("ours")', "KeyError: 'ours'"),
         ('begin("load")', "ended early"),
-        ('faults.python_site("site_divide")', "Crashed with SIGFPE"),
+        ('save(); faults.python_site("site_divide")', "Crashed with SIGFPE"),
         ('begin("load"); gap("x"); faults.python_site("site_divide")', "site_divide"),
         ('begin("load"); gap("x"); time.sleep(60)', "no sign of life"),
-        ("save(finished=True, stages=3)", "could not be read"),
+        ("save(); time.sleep(0.6); save(finished=True, stages=3)", "could not be read"),
     ],
 )
 def test_what_is_ours_or_follows_a_gap_is_no_failure(supervise, body, text):
-    found = supervise(body, 2 if "sleep" in body else 30)
+    found = supervise(body, 2 if "sleep(60)" in body else 30)
     assert found.failure is None
     assert text in found.gaps[-1]
 
@@ -164,6 +170,36 @@ def test_a_crash_stands_after_a_launcher_that_only_writes_attentions_output(supe
     code = "attention_output_unwritten"
     found = supervise(f'begin("load"); gap({gap!r}, {code!r}); faults.python_site("site_divide")')
     assert (found.failure.finding.kind, found.gaps) == ("crash", [gap])
+
+
+@pytest.mark.parametrize(
+    ("subject", "seed", "is_a_failure"),
+    [("model", None, False), ("metrics", 0, False), ("configuration", 0, True)],
+)
+def test_a_crash_in_a_stage_of_the_check_is_explained(supervise, subject, seed, is_a_failure):
+    pending = {"subject": subject, "outcome": "not_checked", "code": "process_ended"}
+    body = f'judgements.append({pending}); begin("configuration")'
+    rehearsal = supervise(f'{body}; faults.python_site("site_divide")', seed=seed)
+    ended = supervise.found.judgements[-1]
+    assert (ended.subject, ended.outcome) == (subject, "not_checked")
+    assert re.search("Crashed with SIGFPE.*in site_divide", ended.text)
+    assert bool(rehearsal and rehearsal.failure) == is_a_failure
+
+
+def test_substitutes_are_named_and_a_broken_seam_is_a_gap(supervise):
+    body = """
+        from pytest_vllm_guard import seams
+        seams.note_use("start.executor")
+        try:
+            seams.get("start.metrics")
+        except seams.BrokenSeam:
+            save(finished=True)
+    """
+    found = supervise(body)
+    assert [each.seam for each in found.substitutes] == ["start.executor"]
+    assert (found.gap_codes, "start.metrics" in found.gaps[0]) == (["broken_seam"], True)
+    supervise(body, seed=None)
+    assert [each.subject for each in supervise.found.those("not_checked")] == ["start.metrics"]
 
 
 def test_the_root_error_outranks_a_crash_on_the_way_out(supervise):
@@ -180,9 +216,13 @@ def test_no_process_and_no_scratch_file_outlives_it(engine, tmp_path, number):
     """)
     source = """if True:
         import os, signal
+        from pytest_vllm_guard.deployment.description import ServeCommand
+        from pytest_vllm_guard.hardware.profiles import PROFILES
         from pytest_vllm_guard.engine.supervisor import Start, supervise
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        supervise(Start("engine", dict(os.environ, PYTHONPATH="."), None), b"", print, False, 60)
+        start = Start("engine", dict(os.environ, PYTHONPATH="."), None)
+        request = ServeCommand(["m"], "."), PROFILES["h100"].simulated(), 0
+        supervise(start, request, print, False, 60)
     """
     with subprocess.Popen([sys.executable, "-c", source], cwd=tmp_path) as supervisor:
         wait_until((tmp_path / "pids").exists)
@@ -196,7 +236,7 @@ def test_the_engine_gets_the_commands_allocator_and_nothing_that_runs_its_code(m
     monkeypatch.setenv("PYTORCH_ALLOC_CONF", "backend:native")
     given = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True", "VLLM_X": "1"}
     command = ServeCommand(["m"], ".", given | {"LD_AUDIT": "theirs.so", "VLLM_GUARD_X": "1"})
-    gpu = GpuTarget("h100", "NVIDIA H100", (9, 0), 81559, simulated=False)
-    variables = supervisor.start_of(command, gpu).variables
+    monkeypatch.setattr(supervisor.installed, "require_installed", lambda _: None)
+    variables = supervisor.start_of(command, GPU, rehearses=True).variables
     assert given.items() <= variables.items()
     assert not variables.keys() & {"PYTORCH_ALLOC_CONF", "LD_AUDIT", "VLLM_GUARD_X"}

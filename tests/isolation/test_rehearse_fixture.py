@@ -8,18 +8,9 @@ from ci.maintain.suite_runs import CHECKOUT
 
 CONFTEST = """
     import os
-    from pytest_vllm_guard.engine.start import resolver
-    from pytest_vllm_guard.engine.judgements import Deployment, Judgement
     from pytest_vllm_guard.engine import supervisor
 
-    def resolve(command, gpu):
-        found = [Judgement("configuration", "passed"), Judgement("memory", "failed", "a guess")]
-        found += [Judgement(flag, "failed", "no such flag") for flag in command.arguments[1:]]
-        settings = {"cascade_attention": True}
-        return Deployment(str(command), gpu.gpu_class, found, settings=settings, metrics=["kept"])
-
-    resolver.resolve = resolve
-    supervisor.start_of = lambda *_: supervisor.Start("engine", dict(os.environ), None)
+    supervisor.start_of = lambda *_, **__: supervisor.Start("engine", dict(os.environ), None)
 """
 ENGINE = """
     import json, sys
@@ -27,7 +18,15 @@ ENGINE = """
 
     def main():
         command, _, seed = json.load(sys.stdin)
-        model = command["arguments"][0]
+        model, *flags = command["arguments"]
+        judged = [("configuration", "passed", ""), ("memory", "failed", "an estimate")]
+        judged += [(flag, "failed", "no such flag") for flag in flags]
+        checked = {
+            "command": "",
+            "judgements": [dict(zip(("subject", "outcome", "text"), each)) for each in judged],
+            "settings": {"cascade_attention": True},
+            "metrics": ["kept"],
+        }
         found = {
             "stages": [{"name": "KV cache"}, {"name": "serve: a shared prefix"}],
             "finished": model in ("sound", "gap"),
@@ -37,8 +36,8 @@ ENGINE = """
             "kv_tokens": seed,
         }
         with open(sys.argv[1], "w") as output:
-            json.dump(found, output)
-        if not found["finished"]:
+            json.dump(checked | {"rehearsal": found}, output)
+        if seed is not None and not found["finished"]:
             prefill.paged_run(model)
 """
 

@@ -18,7 +18,7 @@ from pytest_vllm_guard.deployment.commands import from_text
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.engine.supervisor import rehearse
 found = rehearse(from_text(sys.argv[1]), PROFILES["h100"].simulated(), 0, len, timeout=45)
-sys.stdout.buffer.write(msgspec.json.encode(found))
+sys.stdout.buffer.write(msgspec.json.encode(found.rehearsal))
 """
 GRAPHS = Family(
     SMALLEST.config,

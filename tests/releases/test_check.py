@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from pytest_vllm_guard.deployment.description import ServeCommand
-from pytest_vllm_guard.engine.start import resolver
+from pytest_vllm_guard.engine import supervisor
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from tests.support.helpers import MIDDLE, MODELS, OLD
 
@@ -74,15 +74,16 @@ def test_a_model_that_cannot_be_had_is_not_checked(check):
 
 @pytest.mark.parametrize(
     ("end", "note"),
-    [("os.abort()", "ended with status -6"), ("time.sleep(600)", "ended when 10 s had passed")],
+    [("os.abort()", "Crashed with SIGABRT"), ("time.sleep(600)", "no sign of life for 10 s")],
 )
 def test_a_process_that_dies_or_hangs_is_not_checked(write, tmp_path, monkeypatch, end, note):
     write(f"import os, time; print('last words', flush=True); {end}", "broken/torch.py")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "broken"))
-    monkeypatch.setattr(resolver, "_LIMIT_SECONDS", 10)
-    found = resolver.resolve(ServeCommand(["m"], "."), PROFILES["b200"].simulated())
+    monkeypatch.setattr(supervisor, "DEFAULT_TIMEOUT", 10)
+    found = supervisor.check(ServeCommand(["m"], "."), PROFILES["b200"].simulated())
     assert [(each.subject, each.outcome) for each in found.judgements] == [("torch", "not_checked")]
-    assert found.notes == [f"vLLM's process {note}. Its last line: last words"]
+    assert note in found.judgements[0].text
+    assert found.judgements[0].text.endswith("Its last line: last words")
 
 
 @pytest.mark.parametrize(

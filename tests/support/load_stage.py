@@ -15,23 +15,22 @@ def load_all(stack, gpu, commands, folder):
     """`commands` has the arguments of each case. Returns the rehearsal of each, as JSON."""
     command = [python_of(stack), "-m", __name__, gpu, json.dumps(commands), folder]
     subprocess.run(command, cwd=CHECKOUT, check=True, timeout=3000)
-    return {name: json.loads((folder / f"{name}.json").read_text()) for name in commands}
+    return {
+        name: json.loads((folder / f"{name}.json").read_text())["rehearsal"] for name in commands
+    }
 
 
-def _load(words, output):
+def _load(words, gpu, output):
     from vllm.v1.engine.core import EngineCore
 
     from pytest_vllm_guard.engine.journal import Journal
-    from pytest_vllm_guard.engine.start import configuration, engine_core, process
-    from pytest_vllm_guard.engine.weights import checkpoint
+    from pytest_vllm_guard.engine.start import process
 
     EngineCore._initialize_kv_caches = lambda *_: sys.exit()
     journal = Journal(output, True)
-    journal.begin("configuration")
     try:
-        config = configuration.configure(ServeCommand(words, str(output.parent)), journal)
-        checkpoint.prepare(config, output.with_suffix(".hollow"), journal)
-        engine_core.start(config, journal)
+        command = ServeCommand(words, str(output.parent))
+        process.start(command, gpu, journal, output.with_suffix(".hollow"))
     except SystemExit:
         journal.found.finished = True
     except Exception as error:
@@ -51,19 +50,16 @@ def _main(gpu, commands, folder):
         variables = environment.simulated_variables(PROFILES[gpu].simulated(), REHEARSAL)
         os.execve(sys.executable, sys.orig_argv, os.environ | variables)
 
-    from pytest_vllm_guard.simulator.cuda import log, runtime
-    from pytest_vllm_guard.simulator.ranks.cluster import ignore_this_machines_memory
+    from pytest_vllm_guard.simulator.cuda import runtime
 
     runtime.allow_forks(True)
-    ignore_this_machines_memory()
     import vllm.v1.worker.gpu_worker  # noqa: F401
 
     from pytest_vllm_guard.engine.start import configuration, engine_core  # noqa: F401
 
     for name, words in json.loads(commands).items():
         if not (child := os.fork()):
-            log.start_afresh()
-            _load(words, Path(folder, f"{name}.json"))
+            _load(words, PROFILES[gpu].simulated(), Path(folder, f"{name}.json"))
         os.waitpid(child, 0)
 
 

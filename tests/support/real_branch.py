@@ -5,7 +5,9 @@ manifest.
 """
 
 import os
+import subprocess
 import sys
+import tempfile
 
 import msgspec
 
@@ -14,10 +16,16 @@ from pytest_vllm_guard.engine import supervisor
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.simulator import cpu_platform
 
+DRIVER = "int cuDriverGetVersion(int* v) { return *v = 99000, 0; } int cuInit() { return 0; }"
+
 if __name__ == "__main__":
     os.environ.update(cpu_platform.variables())
     del os.environ["VLLM_WORKER_MULTIPROC_METHOD"]  # so that workers start as a server's do
     gpu = GpuTarget("h100", "NVIDIA H100", (9, 0), 81559, simulated=False, count=2)
     command = commands.from_words(sys.argv[1:], None)
-    found = supervisor.rehearse(command, gpu, 0, lambda _: None, shows_log=True)
-    print(msgspec.json.encode(found).decode())
+    with tempfile.TemporaryDirectory() as folder:
+        build = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", f"{folder}/libcuda.so.1"]
+        subprocess.run(build, input=DRIVER, text=True, check=True)
+        os.environ["LD_LIBRARY_PATH"] = folder
+        found = supervisor.rehearse(command, gpu, 0, lambda _: None, shows_log=True)
+    print(msgspec.json.encode(found.rehearsal).decode())

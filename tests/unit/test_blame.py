@@ -104,7 +104,7 @@ def test_a_crash_would_find_the_doubt_in_the_journal_and_a_whole_run_does_not(
     journal = Journal(tmp_path / "journal", is_simulated=True)
 
     def gaps():
-        return json.loads((tmp_path / "journal").read_text())["gaps"]
+        return json.loads((tmp_path / "journal").read_text())["rehearsal"]["gaps"]
 
     ledger.note_uncomputed_read("torch's eq")
     assert "torch's eq" in gaps()[0]

@@ -9,10 +9,15 @@ from pytest_vllm_guard import known_bugs
 from pytest_vllm_guard.cli import main
 from pytest_vllm_guard.cli import rehearse as command
 from pytest_vllm_guard.core.findings import Finding
-from pytest_vllm_guard.datatypes.errors import NotChecked
-from pytest_vllm_guard.engine.judgements import Deployment, Judgement, LayerKind, MemoryEstimate
+from pytest_vllm_guard.engine.judgements import (
+    ENDED,
+    Deployment,
+    Judgement,
+    LayerKind,
+    MemoryEstimate,
+)
 from pytest_vllm_guard.engine.manifest import Failure, KernelUse, Rehearsal, Stage
-from pytest_vllm_guard.engine.start import checks, settlement
+from pytest_vllm_guard.engine.start import settlement
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.report import record as records
 from pytest_vllm_guard.report.record import RunRecord
@@ -26,7 +31,7 @@ SIGFPE = next(
     for seen in sightings_of(known_bugs.catalogue()["vllm_27194"])
     if seen.finding.kind == "crash"
 )
-NO_TOKENIZER = {"missing tokenizer": ("not_checked", "No tokenizer could be had.")}
+NO_TOKENIZER = {"missing tokenizer": ("not_checked", "No tokenizer could be had.", "no_tokenizer")}
 
 
 def checked(**outcomes):
@@ -61,12 +66,18 @@ def cli(monkeypatch, tmp_path, capsys):
 
 @pytest.fixture
 def rehearse(cli, monkeypatch, tmp_path):
-    """Runs the command, with given answers in place of its two processes."""
+    """Runs the command, with given answers in place of its process."""
 
     def run(rehearsal, deployment=None, *words, name="new.json", release="0.10.2"):
         monkeypatch.setattr(records, "versions", lambda: {"vllm": release})
-        monkeypatch.setattr(command.resolver, "resolve", lambda *_: deployment or checked())
-        monkeypatch.setattr(command.supervisor, "rehearse", lambda *_: rehearsal)
+        found = deployment or checked()
+
+        def supervise(_start, request, *_):
+            is_rehearsed = request[2] is not None and not settlement.obstacle(found)
+            return replace(found, rehearsal=rehearsal if is_rehearsed else None)
+
+        monkeypatch.setattr(command.supervisor, "start_of", lambda *_, **__: None)
+        monkeypatch.setattr(command.supervisor, "supervise", supervise)
         options = ["--gpu=b200", "--guard-gpu=sim", f"--json={name}", *words]
         done = cli("rehearse", *options, "--", "vllm", "serve", "m")
         done.record = RunRecord.read(tmp_path / name)
@@ -91,7 +102,7 @@ def rehearse(cli, monkeypatch, tmp_path):
         (whole(), {"model": ("not_checked", "it needs its files"), "memory": None}, 0),
         (whole(), {"model": ("failed", "heads are not divisible")}, 1),
         (whole(), {"metrics": ("not_checked", "an unknown API")}, 3),
-        (whole(), {"configuration": ("not_checked", "vLLM's process ended")}, 0),
+        (stopped("configuration", SIGFPE), {"configuration": ("not_checked", "", ENDED)}, 1),
         (whole(), NO_TOKENIZER, 0),
         (whole(), {"missing drafter": ("not_checked", "It ran with no speculation.")}, 3),
         (stopped("configuration", gaps=["x"]), NO_TOKENIZER, 3),
@@ -105,12 +116,26 @@ def test_the_exit_status(rehearse, rehearsal, outcomes, status):
 
 
 def test_nothing_is_rehearsed_without_a_configuration(rehearse):
-    with pytest.raises(NotChecked) as missing, checks._finding_the_model("/absent"):
-        pass
-    for how, status in ((("not_checked", str(missing.value)), 3), (("failed", "no"), 1), (None, 3)):
+    for how, status in ((("not_checked", "no model"), 3), (("failed", "no"), 1), (None, 3)):
         run = rehearse(whole(), checked(configuration=how))
         assert (run.status, run.record.deployments["b200"].rehearsal) == (status, None)
         assert "Nothing was rehearsed, as " in run.output
+
+
+@pytest.mark.parametrize(
+    ("rehearsal", "starts"), [(whole(), 1), (stopped("profile", OUT_OF_MEMORY), 2)]
+)
+def test_only_an_engine_that_sized_no_cache_is_followed_by_a_check(monkeypatch, rehearsal, starts):
+    seeds = []
+
+    def supervise(_start, request, *_):
+        seeds.append(request[2])
+        return replace(checked(), rehearsal=None if request[2] is None else rehearsal)
+
+    monkeypatch.setattr(command.supervisor, "start_of", lambda *_, **__: None)
+    monkeypatch.setattr(command.supervisor, "supervise", supervise)
+    found = command.supervisor.rehearse(None, PROFILES["b200"].simulated(), 7, print)
+    assert (seeds, found.rehearsal) == ([7, None][:starts], rehearsal)
 
 
 def test_a_stage_has_not_passed_while_another_runs_inside_it():

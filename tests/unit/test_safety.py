@@ -12,6 +12,7 @@ from pytest_vllm_guard.deployment import hub_cache
 from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.deployment.input_screen import named_paths, screen
 from pytest_vllm_guard.engine import supervisor
+from pytest_vllm_guard.engine.judgements import Deployment, Judgement
 from pytest_vllm_guard.engine.safety import consent
 from pytest_vllm_guard.engine.safety.private_places import move_to_private_places
 from pytest_vllm_guard.engine.start.launch import Start
@@ -97,10 +98,11 @@ def test_real_gpus_are_those_that_the_deployment_chooses(monkeypatch):
 
 def test_with_no_ptx_a_simulated_engine_is_never_started(monkeypatch):
     monkeypatch.setenv("GUARD_NO_PTX", "1")
-    monkeypatch.setattr(supervisor.installed, "require_installed", lambda _: None)
-    monkeypatch.setattr(supervisor, "start_of", lambda *_: pytest.fail("it was started"))
+    checked = Deployment("m", judgements=[Judgement("configuration", "passed")])
+    monkeypatch.setattr(supervisor, "check", lambda *_: checked)
+    monkeypatch.setattr(supervisor, "start_of", lambda *_, **__: pytest.fail("it was started"))
     found = supervisor.rehearse(ServeCommand(["m"], "."), PROFILES["h100"].simulated(), 0, print)
-    assert (found.stages, "--guard-emulate=0" in found.gaps[0]) == ([], True)
+    assert (found.rehearsal.stages, "--guard-emulate=0" in found.rehearsal.gaps[0]) == ([], True)
 
 
 def test_a_mounted_cache_of_the_hub_is_read_and_never_written(write, tmp_path):

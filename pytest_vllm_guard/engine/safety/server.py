@@ -7,15 +7,13 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import wrapt
-
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.core.errors import HARNESS_EXIT_STATUS
 from pytest_vllm_guard.engine.safety import consent
 from pytest_vllm_guard.engine.safety.private_places import describe_moves, move_to_private_places
 from pytest_vllm_guard.engine.start import nodes
 from pytest_vllm_guard.engine.start.vllm_serve import gpus_wanted
 from pytest_vllm_guard.fence.inside import trusts_code
-from pytest_vllm_guard.seams.signatures import require
 
 # With these, it answers plain HTTP on its port, and has metrics.
 _REACHABLE = {
@@ -34,14 +32,13 @@ def main() -> None:
 
     gpus = int(sys.argv[1])
 
-    def parse(parse_args: Callable[..., Any], _: Any, arguments: Any, keywords: Any) -> Any:
+    def parse(parse_args: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         options = parse_args(*arguments, **keywords)
         if getattr(options, "subparser", None) == "serve":
             _make_safe(options, gpus)
         return options
 
-    parser = require("FlexibleArgumentParser", "vllm.utils.argparse_utils", "vllm.utils")
-    wrapt.wrap_function_wrapper(parser, "parse_args", parse)
+    seams.around("start.servers_parser", parse)
     sys.argv[:2] = ["vllm", "serve"]
     run_vllm()
 

@@ -1,4 +1,4 @@
-"""Runs in a process of its own, where vLLM judges a command line stage by stage, as at a start."""
+"""Has vLLM judge a command line, in the stages with which every start begins."""
 
 from __future__ import annotations
 
@@ -7,22 +7,23 @@ import contextlib
 import copy
 import functools
 import importlib.util
+import multiprocessing
 import os
 import re
-import sys
 import traceback
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import msgspec
-
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.core.errors import HarnessError
-from pytest_vllm_guard.core.secrets import hide_in_text, hide_secrets, is_secret
+from pytest_vllm_guard.core.secrets import hide_secrets, is_secret
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.deployment.description import ServeCommand
-from pytest_vllm_guard.deployment.input_screen import screen
-from pytest_vllm_guard.engine.judgements import MISSING, Deployment, Judgement
+from pytest_vllm_guard.deployment.variables import LOGGING_VARIABLE
+from pytest_vllm_guard.engine.journal import Journal
+from pytest_vllm_guard.engine.judgements import ENDED, MISSING, Judgement
 from pytest_vllm_guard.engine.start import memory, packages
 from pytest_vllm_guard.engine.start.hollow_errors import without_weights
 from pytest_vllm_guard.engine.start.refusals import describe, is_unreachable
@@ -44,6 +45,7 @@ _OWN_LIBRARY_PATH = (
     "The command's own libraries may have a newer driver; to check with that, export its "
     "LD_LIBRARY_PATH here, or add --trust-code for its VLLM_CUDA_COMPATIBILITY_PATH"
 )
+_LOGGING_LEFT_OUT = "It was left out, as it names the server's logs and may name code."
 _MOST_GPUS = 4096
 
 
@@ -51,46 +53,51 @@ class _Stop(Exception):
     """Nothing more can be found out."""
 
 
-class _Start:
-    def __init__(self, command: ServeCommand, gpu: GpuTarget, output: Path) -> None:
-        self._command, self._gpu, self._output = command, gpu, output
-        self._found = Deployment(str(command), gpu.gpu_class, notes=list(command.assumptions))
+class Checks:
+    lacks: Lacks
+
+    def __init__(
+        self, command: ServeCommand, gpu: GpuTarget, journal: Journal, rehearses: bool
+    ) -> None:
+        """If it `rehearses`, the engine will build the model, so these stages do not."""
+        self._command, self._gpu, self._journal, self._rehearses = command, gpu, journal, rehearses
+        self._found = journal.deployment
+        self._found.notes += command.assumptions
         self._machine = inspect_machine()
         self._gpu_bytes = gpu.memory_mib << 20
-        self._lacks: Lacks | None = None
         self._warnings = Warnings()
         self._parsed: dict[str, str] = {}
         self._as_given: dict[str, Any] = {}
         self._names_a_model = True
-        self._found.judgements += [
-            Judgement(MISSING + name, "not_checked", text) for name, text in command.missing.items()
-        ]
+        for name, text in command.missing.items():
+            self._leave_open(MISSING + name, text)
 
-    def run(self) -> None:
-        self._warnings.listen()
-        with contextlib.suppress(_Stop):
+    def run(self) -> Any:
+        """Returns vLLM's configuration, or None if it made none."""
+        config = None
+        with self._warnings.listen(), contextlib.suppress(_Stop):
+            self._journal.begin("import")
             self._check_driver()
             options = self._parse()
-            config = None
+            of_the_server = copy.copy(options)  # the engine may have to do without a tokenizer
             with contextlib.suppress(_Stop):
                 self._count_gpus(options)
                 config = self._configure(options)
-            self._try_the_servers_inputs(options, config)
-            if config is not None:
+            self._try_the_servers_inputs(of_the_server, config)
+            if config is not None and not self._rehearses:
                 self._build(config)
         self._save()
+        return config
 
     def _save(self, *pending: Judgement) -> None:
-        """Saves the findings so far. `pending` is reported too if this process dies now."""
+        """`pending` is reported too if this process dies now."""
         self._found.warnings = self._warnings.found
-        found = msgspec.to_builtins(self._found)
-        lacking = self._lacks.found.items() if self._lacks else ()
-        missing = [Judgement(subject, "not_checked", text) for subject, text in lacking]
-        found["judgements"] += msgspec.to_builtins([*missing, *pending])
-        for each in found["judgements"]:  # the file outlasts a run that is killed
-            each |= {key: hide_in_text(each[key]) for key in ("subject", "text")}
-        found["notes"] = list(map(hide_in_text, found["notes"]))
-        self._output.write_bytes(msgspec.json.encode(found))
+        lacking = self.lacks.found.values() if hasattr(self, "lacks") else ()
+        self._journal.provisional = [*lacking, *pending]
+        self._journal.save()
+
+    def _leave_open(self, subject: str, reason: str) -> None:
+        self._found.judgements.append(Judgement(subject, "not_checked", reason))
 
     def _judge(self, subject: str, problem: str | None) -> None:
         outcome: Any = "failed" if problem else "passed"
@@ -99,7 +106,7 @@ class _Start:
     @contextlib.contextmanager
     def _stage(self, subject: str, refusals: Any = Exception) -> Iterator[None]:
         """An exception among `refusals` is vLLM's verdict. Any other is a gap of ours."""
-        self._save(Judgement(subject, "not_checked", "vLLM's process ended"))
+        self._save(Judgement(subject, "not_checked", code=ENDED))
         try:
             with recognising():
                 yield
@@ -107,13 +114,11 @@ class _Start:
             traceback.print_exc()
             text = describe(error)
             if absent := packages.asked_for(error):
-                self._found.judgements.append(
-                    Judgement(subject, "not_checked", f"{absent}: {text}")
-                )
+                self._leave_open(subject, f"{absent}: {text}")
             elif isinstance(error, refusals) and not isinstance(error, HarnessError | NotChecked):
                 self._judge(subject, text)
             else:
-                self._found.judgements.append(Judgement(subject, "not_checked", text))
+                self._leave_open(subject, text)
             raise _Stop from error
 
     def _check_driver(self) -> None:
@@ -127,16 +132,21 @@ class _Start:
             self._found.notes.append("The driver and the host's memory were not checked.")
             return
         self._check_lost_cards()
-        problem = driver_problem(torch.version.cuda)
+        # A process that has started the driver can fork no worker.
+        with (
+            self._stage("driver", refusals=()),
+            ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child,
+        ):
+            problem = child.submit(driver_problem, torch.version.cuda).result()
+            if not problem:
+                self._gpu_bytes = child.submit(cuda_memory_bytes).result() or self._gpu_bytes
         if problem and _has_its_own_libraries(self._command):
-            text = f"{problem}. {_OWN_LIBRARY_PATH}"
-            self._found.judgements.append(Judgement("driver", "not_checked", text))
+            self._leave_open("driver", f"{problem}. {_OWN_LIBRARY_PATH}")
         else:
             self._judge("driver", problem)
         if problem:
             self._found.notes.append("To check the rest without this driver, add --guard-gpu=sim.")
             raise _Stop
-        self._gpu_bytes = cuda_memory_bytes() or self._gpu_bytes
         named = inspect_machine(setting=self._command.cards).gpu
         if named and named.name != self._gpu.name:
             self._gpu_bytes = named.memory_mib << 20
@@ -151,7 +161,7 @@ class _Start:
             try:
                 from vllm.platforms import current_platform
 
-                getattr(current_platform, "log_warnings", lambda: None)()
+                getattr(current_platform, "log_warnings", lambda: None)()  # only CUDA's has it
             except Exception as error:
                 if not type(error).__name__.startswith("NVMLError"):  # vLLM has its own binding
                     raise
@@ -169,6 +179,9 @@ class _Start:
             self._found.known_variables = vllm_serve.known_variables()
             self._found.flag_defaults = parser.flag_defaults()
             self._check_variables()
+            if self._gpu.simulated:
+                seams.replace("start.inspection", lambda function: function())
+        self._journal.begin("configuration")
         arguments, absent = missing_files.without_absent_config(self._command.local_arguments)
         with self._stage("command line"):
             try:
@@ -182,8 +195,8 @@ class _Start:
             self._check_module(options)
             if absent:  # any setting may be in it, so only the other flags can be judged
                 raise NotChecked(f"{absent}, its --config, is not on this machine; copy it there")
-            self._lacks = missing_files.Lacks(options)
-            self._lacks.validate(parser)
+            self.lacks = missing_files.Lacks(options)
+            self.lacks.validate(parser)
         self._judge("command line", None)
         return options
 
@@ -207,6 +220,8 @@ class _Start:
             problem = variable_problem(name, list(found.flag_defaults))
             if name not in command.variables:
                 found.notes += [f"{name}, of this shell: {problem}."] if problem else []
+            elif name == LOGGING_VARIABLE and command.variables[name] and not problem:
+                self._leave_open(name, _LOGGING_LEFT_OUT)
             elif name in found.known_variables or name not in command.own_variables:
                 self._judge(name, problem)
                 given = [f"{name}={command.variables[name]}"]
@@ -223,7 +238,7 @@ class _Start:
         from pytest_vllm_guard.engine.start.vllm_serve import gpus_wanted
 
         total, here = gpus_wanted(options)
-        self._found.settings["gpus"] = total
+        self._found.settings["gpus"] = self._journal.found.world_size = total
         listed, given = self._command.cards, self._command.gpus
         entries = re.findall(r"[^,\s]+", listed or "")
         # Only the bounds of this machine go away on a simulated one.
@@ -254,18 +269,21 @@ class _Start:
             self._found.notes.append(f"{self._command.model} stood in for {options.model}.")
             options.model = self._command.model
         with self._stage("configuration"), _finding_the_model(options.model):
-            assert self._lacks
             if not (self._names_a_model or self._command.model):
                 raise NotChecked(
                     f"the command names no model, so vLLM's default, {options.model}, would be "
                     f"judged in its place; add the model, or {_NO_CONFIG}"
                 )
-            config = self._lacks.configure()
-            self._found.settings |= vllm_serve.settings_of(config) | self._lacks.settings
+            if self._rehearses:  # vLLM's configuration may not look for it, but its engine does
+                self.lacks.drop_tokenizer()
+            config = self.lacks.configure()
+            self._found.settings |= vllm_serve.settings_of(config) | self.lacks.settings
         self._judge("configuration", None)
         self._pass_flags(options)
         with contextlib.suppress(_Stop), self._stage("packages", refusals=()):
-            self._lacks.found |= {MISSING + k: v for k, v in packages.absent_for(config).items()}
+            for name, text in packages.absent_for(config).items():
+                self._leave_open(MISSING + name, text)
+                self._journal.absent_packages[name] = text
         with contextlib.suppress(_Stop), self._stage("metrics", refusals=()):
             self._found.metrics = vllm_serve.metric_names(config)
         with contextlib.suppress(_Stop), self._stage(shared_memory.SUBJECT, refusals=()):
@@ -302,33 +320,31 @@ class _Start:
             self._found.notes.append(f"It would start, and may crash under load: {its}.")
         elif segment.is_enforced and here and not its:
             text = f"this machine could not run it as its container does: {here}"
-            self._found.judgements.append(Judgement(subject, "not_checked", text))
+            self._leave_open(subject, text)
         elif not given and (has_its_own or self._gpu.simulated):
             self._found.notes.append(f"{segment}, which was not checked.")
         elif segment.is_enforced:
             self._judge(subject, its)
 
     def _build(self, config: Any) -> None:
-        assert self._lacks
         found, stages = self._found, []
         with self._stage("model", refusals=()):
             from pytest_vllm_guard.engine.start import vllm_model
         with contextlib.suppress(_Stop):
             with (
                 self._stage("model", (ValueError, NotImplementedError)),
-                without_weights(self._lacks),
+                without_weights(self.lacks),
             ):
                 found.settings["streaming_input"] = vllm_model.takes_streams(config)
                 stages = vllm_model.build_stages(config)
             self._judge("model", None)
         # Even a model that was built only in part has chosen its backend.
-        if not vllm_model.attention_layers(config):
+        if not (layers := vllm_model.attention_layers(config)):
             return
         with self._stage("attention", ValueError if stages else ()):
-            found.layers = vllm_model.layer_kinds(config)
-            found.settings |= vllm_model.cache_settings(config)
-        if special := dict.fromkeys(kind.name for kind in found.layers if not kind.can_be_swept):
-            found.notes.append(f"No sweep checks the kernels of: {', '.join(special)}.")
+            vllm_model.note_layers(found, vllm_model.layer_kinds(layers))
+            vllm_model.choose_the_cache(config)
+            found.settings |= vllm_model.cache_settings(config, layers)
         if not stages:
             return
         with self._stage(memory.SUBJECT, refusals=()):
@@ -339,16 +355,8 @@ class _Start:
                 for each in stages
             ]
             settings = found.settings | vllm_model.memory_settings(config)
-            unknowns = vllm_model.memory_unknowns(config, stages)
-            if settings["speculation"] and "ngram" not in settings["speculation"]:
-                unknowns.append("the weights and cache of its drafter")
-            found.memory, verdict = memory.judge_memory(self._gpu_bytes, shares, settings, unknowns)
+            found.memory, verdict = memory.judge_memory(self._gpu_bytes, shares, settings)
             found.judgements.append(verdict)
-        if unknowns:
-            found.notes.append(
-                f"The estimate leaves out {' and '.join(unknowns)}, so it cannot know the size of "
-                "the KV cache. `vllm-guard rehearse` finds that with vLLM's own profiling."
-            )
 
 
 def _has_its_own_libraries(command: ServeCommand) -> bool:
@@ -375,11 +383,3 @@ def _finding_the_model(model: str) -> Iterator[None]:
                 f"name and HF_TOKEN, or {_NO_CONFIG}"
             ) from error
         raise
-
-
-def main() -> None:
-    command, gpu = msgspec.json.decode(sys.stdin.read(), type=tuple[ServeCommand, GpuTarget])
-    screen(command)  # an error's text is cut short here, so its secrets must go first
-    _Start(command, gpu, Path(sys.argv[1])).run()
-    sys.stderr.flush()
-    os._exit(0)  # unloading vLLM takes seconds

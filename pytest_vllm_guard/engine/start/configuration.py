@@ -1,65 +1,45 @@
-"""Builds vLLM's configuration for a command line, without the files that this machine lacks."""
+"""Fits the configuration that the checks made to what a rehearsal can run here."""
 
 from __future__ import annotations
 
 import argparse
-import os
 from typing import Any
 
-from vllm.config import ModelConfig
-from vllm.model_executor.models import registry
-from vllm.multimodal import MULTIMODAL_REGISTRY
-
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.datatypes.errors import NotChecked
-from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.engine.journal import Journal
 from pytest_vllm_guard.engine.safety import consent
 from pytest_vllm_guard.engine.safety.private_places import describe_moves
-from pytest_vllm_guard.engine.start import nodes, vllm_serve
+from pytest_vllm_guard.engine.start import nodes
 from pytest_vllm_guard.engine.start.missing_files import Lacks
-from pytest_vllm_guard.simulator.environment import count_variables
-
-_CODES = {
-    f"missing {n}": f"no_{n.replace(' ', '_')}" for n in ("tokenizer", "remote code", "drafter")
-}
+from pytest_vllm_guard.hardware.gpus import GpuTarget
 
 
-def configure(command: ServeCommand, journal: Journal, real_gpus: int = 1) -> Any:
-    """Goes on without the flags and variables that vLLM rejects, which `check` has reported."""
-    parser = vllm_serve.ServeParser()
-    for name in [name for name in os.environ if name.startswith("VLLM_")]:
-        if vllm_serve.variable_problem(name, []):
-            del os.environ[name]
-    options = parser.parse(command.local_arguments)
-    options.model = command.model or command.local(options.model)
-    journal.found.world_size = vllm_serve.gpus_wanted(options)[0]
-    if journal.is_simulated:
-        os.environ.update(count_variables(journal.found.world_size))
-        # vLLM would import itself again, to keep CUDA out of a process that is about to fork.
-        registry._run_in_subprocess = lambda function: function()
-    elif obstacle := nodes.obstacle(options, real_gpus):
-        raise NotChecked(f"{obstacle}; add --guard-gpu=sim")
-    elif sentence := nodes.gather_here(options):
-        journal.leave_out(sentence)
-    lacks = Lacks(options)
+def for_a_rehearsal(config: Any, lacks: Lacks, gpu: GpuTarget, journal: Journal) -> Any:
+    options, is_multimodal = lacks.options, config.model_config.is_multimodal_model
     for doubt in lacks.doubts:
         journal.add_gap(doubt, "withheld_code")
     if lacks.withholds_remote_code:
         journal.absent_packages["trust_remote_code"] = consent.NEEDS_REMOTE_CODE
     if sentence := describe_moves(lacks.moved):
         journal.leave_out(sentence)
-    lacks.drop_tokenizer()
-    has_processor = lacks.has_processor()
-    if not (has_processor or journal.is_simulated):  # vLLM's own workers would look for it
-        options.limit_mm_per_prompt = dict.fromkeys(("image", "video", "audio"), 0)
-    config = lacks.configure()
-    for subject, sentence in lacks.found.items():
-        journal.leave_out(sentence, _CODES.get(subject, ""))
-    if config.model_config.is_multimodal_model:
-        if not config.model_config.is_encoder_decoder:
-            _allow_for_media(has_processor, options, journal)
-        elif not has_processor:  # each of its requests goes through the encoder
-            raise NotChecked("put the model's processor and tokenizer beside its config.json")
+    has_processor = is_multimodal and lacks.has_processor()
+    if not gpu.simulated:
+        as_checked = dict(vars(options))
+        if obstacle := nodes.obstacle(options, gpu.count):
+            raise NotChecked(f"{obstacle}; add --guard-gpu=sim")
+        if sentence := nodes.gather_here(options):
+            journal.leave_out(sentence)
+        if is_multimodal and not has_processor:  # vLLM's own workers would look for it
+            options.limit_mm_per_prompt = dict.fromkeys(("image", "video", "audio"), 0)
+        if vars(options) != as_checked:
+            config = lacks.configure()
+    for each in lacks.found.values():
+        journal.leave_out(each.text, each.code)
+    if is_multimodal and not config.model_config.is_encoder_decoder:
+        _allow_for_media(has_processor, options, journal)
+    elif is_multimodal and not has_processor:  # each of its requests goes through the encoder
+        raise NotChecked("put the model's processor and tokenizer beside its config.json")
     return config
 
 
@@ -77,7 +57,4 @@ def _allow_for_media(has_processor: bool, options: argparse.Namespace, journal: 
         "no_processor",
     )
     # The model still builds its encoder, so that its weights count.
-    if hasattr(ModelConfig, "supports_multimodal_inputs"):
-        ModelConfig.supports_multimodal_inputs = False
-    else:
-        type(MULTIMODAL_REGISTRY).supports_multimodal_inputs = lambda *_: False
+    seams.patch("start.takes_media", lambda old: (lambda *_: False) if callable(old) else False)

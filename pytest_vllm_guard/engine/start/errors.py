@@ -7,6 +7,7 @@ import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.core.errors import HarnessError, SetupError
 from pytest_vllm_guard.core.findings import Finding, blame, message_of, shorten_paths
 from pytest_vllm_guard.core.suites import PACKAGE
@@ -23,14 +24,11 @@ _PASSES_ERRORS_ON = tuple(
     PACKAGE / f"simulator/torch/{name}.py" for name in ("operations", "host_tensors")
 )
 _SHORTAGES = {
-    r"^\w*MemoryError\b(?<!OutOfMemoryError)|(?i:can(no|')t allocate memory)|std::bad_alloc": (
-        "this machine ran out of memory"
-    ),
+    seams.table()["start.no_host_memory"].pattern: "this machine ran out of memory",
     r"No space left on device|Disk quota exceeded": "a disk of this machine is full",
     r"Read-only file system": "a folder of this machine is read-only",
     r"Too many open files|can't start new thread": "this machine's limits (ulimit) are too low",
 }
-_NO_MODULE = re.compile(r"No module named '([\w.]+)'")
 # These files hand memory from rank to rank. The rest of that folder checks and launches.
 _MEETS_OTHER_RANKS = re.compile(
     r"/flashinfer/comm/(mnnvl|cuda_ipc|fd_exchange|comm_backend|nvshmem|torch_symmetric_memory)\.py"
@@ -81,7 +79,7 @@ def lack_of_this_machine(type_name: str, text: str) -> str | None:
     for pattern, lack in _SHORTAGES.items():
         if re.search(pattern, line):
             return lack
-    module = _NO_MODULE.search(text)
+    module = seams.pattern("start.no_module").search(text)
     return packages.asked_for(ModuleNotFoundError(text, name=module[1] if module else None))
 
 
@@ -114,7 +112,7 @@ def _out_of_memory() -> type[Exception]:
 
 def _message(error: BaseException) -> str:
     text = shorten_paths(message_of(error))
-    return re.split(r" Of the allocated memory| Search for `cuda", text)[0][:_LONGEST_MESSAGE]
+    return seams.pattern("start.torchs_advice").split(text)[0][:_LONGEST_MESSAGE]
 
 
 def _frame_of(chain: list[BaseException]) -> str:
@@ -138,7 +136,7 @@ def _why_it_is_ours(root: BaseException, is_simulated: bool) -> str | None:
         return None
     if any(_MEETS_OTHER_RANKS.search(frame.filename) for frame in frames):
         return "FlashInfer's all-reduce needs its other ranks"
-    if "Ninja build failed" in str(root):
+    if seams.pattern("simulator.ninja_failed").search(str(root)):
         return explain_build_failure(str(root))
     if re.search(r"'_?(Unbuilt\w*|\w+edBuffer)'", str(root)) or (
         ledger.follows_a_listed_call() and not isinstance(root, _out_of_memory())

@@ -9,16 +9,11 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from pytest_vllm_guard.datatypes.errors import NotChecked
-from pytest_vllm_guard.engine.judgements import NO_TOKENIZER
-from pytest_vllm_guard.engine.start.refusals import describe
+from pytest_vllm_guard.engine.start.refusals import describe, says
 
 if TYPE_CHECKING:
     from pytest_vllm_guard.engine.start.missing_files import Lacks
 
-# The first is torch's name for a device with no memory, and no part of a model's name.
-_LACKS_WEIGHTS_OR_RANKS = re.compile(
-    r"(?<![A-Za-z\d/-])[mM]eta(?![A-Za-z\d/-])|device.communicator"
-)
 _LOADS_A_TOKENIZER = re.compile(r"/vllm/tokenizers/|/transformers/.*tokenization_\w+\.py")
 _LOADS_A_PROCESSOR = re.compile(
     r"/vllm/transformers_utils/processor\.py|/transformers/.*processing_"
@@ -31,9 +26,11 @@ def without_weights(lacks: Lacks) -> Iterator[None]:
     try:
         yield
     except (ValueError, NotImplementedError, AssertionError) as error:
-        if _LACKS_WEIGHTS_OR_RANKS.search(str(error)) or _is_of_an_absent_file(error, lacks):
+        if says(error, "start.on_meta", "start.no_communicator") or _is_of_an_absent_file(
+            error, lacks
+        ):
             raise NotChecked(f"it needs its files or its other ranks: {describe(error)}") from error
-        if isinstance(error, AssertionError) and "divisible" in str(error):
+        if isinstance(error, AssertionError) and says(error, "start.indivisible"):
             raise ValueError(str(error)) from error
         raise
 
@@ -44,6 +41,6 @@ def _is_of_an_absent_file(error: Exception, lacks: Lacks) -> bool:
     if _LOADS_A_PROCESSOR.search(files) and not lacks.has_processor():
         return True
     is_loading = _LOADS_A_TOKENIZER.search(files) or _LOADS_A_PROCESSOR.search(files)
-    if NO_TOKENIZER in lacks.found:
-        return bool(is_loading) or "skip_tokenizer_init" in str(error)
+    if "tokenizer" in lacks.found:
+        return bool(is_loading) or says(error, "start.no_tokenizer")
     return bool(is_loading) and lacks.drop_tokenizer()

@@ -8,16 +8,16 @@ from __future__ import annotations
 import argparse
 import copy
 import os
-import re
 from pathlib import Path
 from typing import Any
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.datatypes.errors import NotChecked
-from pytest_vllm_guard.engine.judgements import MISSING, NO_CODE, NO_TOKENIZER
+from pytest_vllm_guard.engine.judgements import MISSING, Judgement
 from pytest_vllm_guard.engine.safety import consent
 from pytest_vllm_guard.engine.safety.private_places import move_to_private_places
 from pytest_vllm_guard.engine.start import vllm_serve
-from pytest_vllm_guard.engine.start.refusals import describe, is_unreachable
+from pytest_vllm_guard.engine.start.refusals import describe, is_unreachable, says
 from pytest_vllm_guard.fence.inside import trusts_code
 
 _TOKENIZER_FILES = (
@@ -29,7 +29,7 @@ _TOKENIZER_FILES = (
     "*tiktoken*",
 )
 _PROCESSOR_FILES = ("*processor_config.json", "tekken.json")
-_MISSING_CODE = re.compile(r"does not appear to have a file named (\w+\.py)")
+_TOKENIZER, _CODE = "tokenizer", "remote code"
 # Each option names a file or a folder. Without it, the options beside it take these values.
 _PATH_OPTIONS: dict[str, dict[str, Any]] = {
     "generation_config": {"generation_config": "auto"},
@@ -45,20 +45,21 @@ _PATH_OPTIONS: dict[str, dict[str, Any]] = {
 
 class Lacks:
     def __init__(self, options: argparse.Namespace) -> None:
-        self._options = options
-        self.found: dict[str, str] = {}
-        """This has a sentence for each missing thing, by the subject of its judgement."""
+        self.options = options
+        self.found: dict[str, Judgement] = {}
+        """This has a judgement for each missing thing, by its name."""
+        self._absent_code = ""
         self.settings: dict[str, Any] = {}
         """The deployment has these settings, though the configuration had to do without them."""
         for name, without in _PATH_OPTIONS.items():
             if _is_absent(path := getattr(options, name, None)):
                 vars(options).update(without)
                 flag = f"--{name.replace('_', '-')}"
-                self.found[MISSING + flag] = f"{path} is not on this machine, and was left out."
+                self._note(flag, f"{path} is not on this machine, and was left out.")
         self.withholds_remote_code = options.trust_remote_code and not trusts_code()
         options.trust_remote_code &= trusts_code()
         withheld = [] if trusts_code() else consent.withhold_code(options)
-        self.found |= {each.subject: each.text for each in map(consent.judgement_of, withheld)}
+        self.found |= {f"code {name}": consent.judgement_of(name) for name in withheld}
         self.doubts = [
             f"The code that {name} names was left out; {consent.REMEDY}"
             for name in filter(consent.shapes_the_engine, withheld)
@@ -67,20 +68,23 @@ class Lacks:
         self.moved = move_to_private_places(options)
         """These settings were given a private place."""
 
+    def _note(self, name: str, text: str, code: str = "") -> None:
+        self.found[name] = Judgement(MISSING + name, "not_checked", text, code)
+
     def validate(self, parser: vllm_serve.ServeParser) -> None:
-        template = self._options.chat_template
+        template = self.options.chat_template
         try:
-            parser.validate(self._options)
+            parser.validate(self.options)
         except Exception as error:  # its class differs between releases
             if not template or f"({template})" not in str(error):
                 raise
-            self._options.chat_template = None
-            self.found[f"{MISSING}chat template"] = f"{template} is not on this machine."
-            parser.validate(self._options)
+            self.options.chat_template = None
+            self._note("chat template", f"{template} is not on this machine.")
+            parser.validate(self.options)
 
     def configure(self) -> Any:
         try:
-            return self._noting_remote_code(vllm_serve.configure(copy.deepcopy(self._options)))
+            return self._noting_remote_code(vllm_serve.configure(copy.deepcopy(self.options)))
         except Exception as error:
             self._blame_withheld_code(error)
             if self._drop_code(error) or self._drop_drafter(error):
@@ -92,64 +96,70 @@ class Lacks:
             return self.configure()
         except Exception as error:
             if describe(error) == describe(first):  # so the tokenizer was not the cause
-                del self.found[NO_TOKENIZER]
+                del self.found[_TOKENIZER]
             raise
 
     def drop_tokenizer(self) -> bool:
-        options = self._options
+        options = self.options
         source = options.tokenizer or options.model
         if options.skip_tokenizer_init or self._has_files(source, _TOKENIZER_FILES):
             return False
         options.tokenizer, options.skip_tokenizer_init, options.reasoning_parser = None, True, ""
-        self.found[NO_TOKENIZER] = (
+        self._note(
+            _TOKENIZER,
             "No tokenizer could be had, so text, stop strings, structured output and the "
-            "reasoning parser were left out."
+            "reasoning parser were left out.",
+            "no_tokenizer",
         )
         return True
 
     def has_processor(self) -> bool:
-        return not self._options.skip_tokenizer_init and self._has_files(
-            self._options.model, _PROCESSOR_FILES
+        return not self.options.skip_tokenizer_init and self._has_files(
+            self.options.model, _PROCESSOR_FILES
         )
 
     def _blame_withheld_code(self, error: Exception) -> None:
-        if self.withholds_remote_code and re.search(r"trust.remote.code", str(error)):
+        if self.withholds_remote_code and says(error, "start.asks_for_trust"):
             raise NotChecked(consent.NEEDS_REMOTE_CODE) from error
         if self.doubts:
             raise NotChecked(f"{self.doubts[0]}. Without it: {describe(error)}") from error
 
     def _noting_remote_code(self, config: Any) -> Any:
         if self.withholds_remote_code and getattr(config.model_config.hf_config, "auto_map", None):
-            self.found[NO_CODE] = (
+            self._note(
+                _CODE,
                 "The model's own code was not run, so an installed class read the configuration; "
-                f"{consent.REMEDY}."
+                f"{consent.REMEDY}.",
+                "no_remote_code",
             )
         return config
 
     def _drop_code(self, error: Exception) -> bool:
-        if NO_CODE in self.found and "trust_remote_code" in str(error):
-            lack = self.found.pop(NO_CODE).partition(",")[0]
-            raise NotChecked(f"{lack}; copy the model's .py files there") from error
-        if not (self._options.trust_remote_code and (file := _MISSING_CODE.search(str(error)))):
+        if self._absent_code and says(error, "start.asks_for_trust"):
+            del self.found[_CODE]
+            raise NotChecked(f"{self._absent_code}; copy the model's .py files there") from error
+        file = seams.pattern("start.no_such_code").search(str(error))
+        if not (self.options.trust_remote_code and file):
             return False
-        self._options.trust_remote_code = False
-        self.found[NO_CODE] = (
-            f"The model's folder lacks its {file[1]}, so transformers' own class read the "
-            "configuration."
-        )
+        self.options.trust_remote_code = False
+        self._absent_code = f"The model's folder lacks its {file[1]}"
+        text = f"{self._absent_code}, so transformers' own class read the configuration."
+        self._note(_CODE, text, "no_remote_code")
         return True
 
     def _drop_drafter(self, error: Exception) -> bool:
-        given = self._options.speculative_config or {}
+        given = self.options.speculative_config or {}
         drafter = given.get("model") if isinstance(given, dict) else None
         if not isinstance(drafter, str) or os.path.exists(drafter):  # noqa: PTH110
             return False
-        is_the_only_absent = os.path.exists(self._options.model)  # noqa: PTH110
+        is_the_only_absent = os.path.exists(self.options.model)  # noqa: PTH110
         if not (is_unreachable(error) and (is_the_only_absent or drafter in str(error))):
             return False
-        self._options.speculative_config = None
-        self.found[f"{MISSING}drafter"] = (
-            f"The config.json of {drafter} could not be had, so the rest ran with no speculation."
+        self.options.speculative_config = None
+        self._note(
+            "drafter",
+            f"The config.json of {drafter} could not be had, so the rest ran with no speculation.",
+            "no_drafter",
         )
         self.settings = {
             "speculation": given.get("method") or "an unknown method",
@@ -165,8 +175,8 @@ class Lacks:
             try:
                 source = snapshot_download(
                     source,
-                    revision=self._options.tokenizer_revision or self._options.revision,
-                    token=self._options.hf_token,
+                    revision=self.options.tokenizer_revision or self.options.revision,
+                    token=self.options.hf_token,
                     allow_patterns=list(patterns),
                 )
             except Exception:  # the hub's client has many kinds, and each means the same here

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-import re
 from typing import Any
 
 from pytest_vllm_guard.core.installed import is_installed
+from pytest_vllm_guard.engine.start.refusals import says
 
 # vLLM imports these only once its workers start, which a check never reaches.
 # Each has the beginning of the setting's value, and the package's name and module.
@@ -30,10 +30,6 @@ _LOADERS = {
     "runai": ("Run:ai Model Streamer", "runai_model_streamer"),
     "tensorizer": ("tensorizer", "tensorizer"),
 }
-_ASKS_FOR_ONE = re.compile(
-    r"\b(is|are) not installed|pip install|[Pp]lease install|packages are installed"
-    r"|to install \w+ kernels"
-)
 _ADVICE = "install it here, and make sure that the server has it"
 
 
@@ -84,6 +80,8 @@ def asked_for(error: BaseException) -> str | None:
         cause = cause.__cause__ if cause.__cause__ is not error else None
     # Where an ImportError asks for another version, the stack itself is at fault.
     text = str(error)
-    if _ASKS_FOR_ONE.search(text) and not re.search(r"[Uu]pgrade|version|>=", text.split(". ")[0]):
+    if says(text, "start.asks_for_a_package") and not says(
+        text.split(". ")[0], "start.asks_for_a_version"
+    ):
         return None if "transformers" in text.lower() else "a package is not installed"
     return None

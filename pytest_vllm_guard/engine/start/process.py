@@ -1,4 +1,4 @@
-"""Runs in a process of its own, where vLLM's engine starts and serves under supervising.py."""
+"""Goes through the stages of a start, in the process that engine/supervisor.py watches."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -14,39 +15,43 @@ from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.deployment.input_screen import screen
 from pytest_vllm_guard.engine.journal import Journal
 from pytest_vllm_guard.engine.manifest import Failure
-from pytest_vllm_guard.engine.start import packages, worker_errors
+from pytest_vllm_guard.engine.start import worker_errors
+from pytest_vllm_guard.engine.start.checks import Checks
 from pytest_vllm_guard.engine.start.errors import explain, is_of_dynamo
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.hardware.kernel_downloads import explaining_shortages
 from pytest_vllm_guard.simulator.cuda import ledger, log, runtime
-from pytest_vllm_guard.simulator.ranks.cluster import ignore_this_machines_memory
 
 
-def _perform(
-    command: ServeCommand, gpu: GpuTarget, seed: int, journal: Journal, scratch: Path
-) -> None:
-    found = journal.found
+def start(command: ServeCommand, gpu: GpuTarget, journal: Journal, scratch: Path) -> Any:
+    """Returns the engine's driver, or None if vLLM made no configuration."""
     if journal.is_simulated:
         log.start_afresh()
         runtime.allow_forks(True)
-        ignore_this_machines_memory()
     else:
         worker_errors.listen_in_every_worker()
-    journal.begin("import")
+    checks = Checks(command, gpu, journal, rehearses=True)
+    if (config := checks.run()) is None:
+        return None
+    with journal.interrupted_by("import"):
+        from pytest_vllm_guard.engine.start import configuration, engine_core
+        from pytest_vllm_guard.engine.weights import checkpoint
+    config = configuration.for_a_rehearsal(config, checks.lacks, gpu, journal)
+    checkpoint.prepare(config, scratch, journal)
+    journal.found.checks = ["configuration", "start"]
+    if journal.is_simulated:
+        journal.note_check("refusals")
+    return engine_core.start(config, journal)
+
+
+def _serve(driver: Any, gpu: GpuTarget, seed: int, journal: Journal) -> None:
     from pytest_vllm_guard.engine.oracles import attention_audit
-    from pytest_vllm_guard.engine.start import configuration, engine_core, workers
-    from pytest_vllm_guard.engine.weights import checkpoint
+    from pytest_vllm_guard.engine.start import workers
     from pytest_vllm_guard.engine.workloads.rehearsal import RehearsalPlayer
 
-    journal.begin("configuration")
-    config = configuration.configure(command, journal, gpu.count)
-    journal.absent_packages |= packages.absent_for(config)
-    checkpoint.prepare(config, scratch, journal)
-    found.checks = ["configuration", "start", *(["refusals"] if journal.is_simulated else [])]
-    driver = engine_core.start(config, journal)
-    executor = driver.executor
+    found, executor = journal.found, driver.executor
     workers.describe(executor, journal)
-    if config.lora_config:
+    if executor.vllm_config.lora_config:
         journal.leave_out("Dummy adapters were used in the start, and no request named an adapter.")
     found.checks += ["progress", "invariants"]
     attention_audit.begin(executor, gpu, journal)
@@ -69,10 +74,10 @@ def _note_error(error: Exception, journal: Journal) -> None:
         finding = Finding("harness", f"{lack} {finding}")
     if finding.kind == "harness":
         journal.add_gap(f"at {stage}: {finding}", "harness")
-    elif journal.found.is_in_doubt:
-        journal.found.add_gap(f"after that, at {stage}: {finding}", "doubted_failure")
     else:
         journal.found.failure = Failure(stage, finding, explained.detail)
+        if journal.found.is_in_doubt:
+            journal.found.doubt_failure()
     if journal.is_simulated and journal.found.implementation:
         from pytest_vllm_guard.engine.start import workers
 
@@ -81,16 +86,20 @@ def _note_error(error: Exception, journal: Journal) -> None:
 
 
 def main() -> None:
-    request = tuple[ServeCommand, GpuTarget, int]
+    request = tuple[ServeCommand, GpuTarget, int | None]
     command, gpu, seed = msgspec.json.decode(sys.stdin.read(), type=request)
     screen(command)  # an error's text is cut short here, so its secrets must go first
     output = Path(sys.argv[1])
-    journal = Journal(output, gpu.simulated)
-    try:
-        with explaining_shortages():
-            _perform(command, gpu, seed, journal, output.parent)
-    except Exception as error:
-        _note_error(error, journal)
+    journal = Journal(output, gpu.simulated and seed is not None)
+    if seed is None:
+        Checks(command, gpu, journal, rehearses=False).run()
+    else:
+        try:
+            with explaining_shortages():
+                if driver := start(command, gpu, journal, output.parent):
+                    _serve(driver, gpu, seed, journal)
+        except Exception as error:
+            _note_error(error, journal)
     journal.save()
     sys.stdout.flush()
     sys.stderr.flush()

@@ -15,14 +15,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.engine.start import vllm_serve
-from pytest_vllm_guard.seams.signatures import require
 
 Trial = tuple[str, Callable[[], None]]
 """This is a subject, and a function that raises Refused or NotChecked."""
-
-_TEMPLATES = ("vllm.renderers.chat_utils.chat_template", "vllm.entrypoints.chat_utils")
 
 
 class Refused(Exception):
@@ -73,8 +71,7 @@ def _failed_import(error: Exception) -> Exception:
 def _try_template(given: str) -> None:
     from jinja2 import TemplateSyntaxError
 
-    load = require("load_chat_template", *_TEMPLATES)
-    build = require("_compile_jinja_template", "transformers.utils.chat_template_utils")
+    load, build = seams.get("start.load_template"), seams.get("start.compile_template")
     try:
         build(load(given))
     except UnicodeDecodeError as error:
@@ -115,7 +112,7 @@ def _try_plugin(options: argparse.Namespace, kind: str) -> None:
     if not Path(path).is_file():
         raise NotChecked(f"{path} is no file on this machine")
     failure = None
-    load = require("import_from_path", "vllm.utils.import_utils", "vllm.utils")
+    load = seams.get("start.import_plugin")
     try:
         load(Path(path).stem, path)
     except Exception as error:  # it is the deployment's own code
@@ -136,7 +133,7 @@ def _try_adapter(path: str, options: argparse.Namespace, config: Any) -> None:
     if not (folder := Path(path).expanduser()).joinpath("adapter_config.json").is_file():
         raise NotChecked(f"{path} is not on this machine, or has no adapter_config.json here")
     if config is not None:
-        helper = require("PEFTHelper", "vllm.lora.peft_helper")
+        helper = seams.get("start.adapter")
         try:
             adapter = helper.from_local_dir(str(folder), config.model_config.max_model_len)
             adapter.validate_legal(config.lora_config)

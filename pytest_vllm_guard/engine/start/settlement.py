@@ -1,26 +1,20 @@
-"""Joins what `check` found of a deployment with what its rehearsal found."""
+"""Says what the stages that a rehearsal passed tell of its deployment."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from typing import Any
 
-from pytest_vllm_guard.engine.judgements import NO_CODE, NO_TOKENIZER, Deployment, Judgement
+from pytest_vllm_guard.engine.judgements import ENDED, REHEARSED, Deployment, Judgement
 from pytest_vllm_guard.engine.manifest import Rehearsal
-from pytest_vllm_guard.engine.start import memory
 from pytest_vllm_guard.known_bugs.bug import REHEARSAL
 
-SETTLED = "the rehearsal settled this"
-
-_DECIDING_STAGES = {
-    "configuration": "configuration",
-    "model": "load",
-    "attention": "KV cache",
-    memory.SUBJECT: "KV cache",
-}
+# A check judges each subject on a model with no weights. These stages judge it on the real one.
+_DECIDING_STAGES = {"model": "load", "attention": "KV cache", "memory": "KV cache"}
+# A rehearsal does without these, and its manifest says so.
+_DISPENSABLE = ("no_tokenizer", "no_remote_code")
 # These run inside the stage before them, which has then not ended either.
 _INNER_STAGES = ("compile", "graph capture")
-_NO_MODEL = "config.json with --model"
 
 
 def obstacle(deployment: Deployment) -> str | None:
@@ -28,28 +22,34 @@ def obstacle(deployment: Deployment) -> str | None:
     found = next((each for each in deployment.judgements if each.subject == "configuration"), None)
     if found is None:
         return "the check stopped before vLLM's configuration"
-    if found.outcome == "not_checked" and _NO_MODEL in found.text:
-        return "the model's config.json is missing"
-    if found.outcome == "failed":
-        return "vLLM refuses the configuration"
-    return None
+    if found.outcome == "passed" or found.code == ENDED:
+        return None
+    is_refused = found.outcome == "failed"
+    return "vLLM refuses the configuration" if is_refused else "the configuration was not checked"
+
+
+def has_answered(deployment: Deployment) -> bool:
+    """Whether its rehearsal came far enough to answer all that a check would."""
+    assert deployment.rehearsal
+    return bool(deployment.layers) and "KV cache" in passed_stages(deployment.rehearsal)
 
 
 def settle(deployment: Deployment, rehearsal: Rehearsal) -> Deployment:
-    """Lets each stage that the rehearsal passed answer what `check` had to leave open or guess."""
-    passed = passed_stages(rehearsal)
-    settled = replace(deployment, rehearsal=rehearsal, judgements=[], notes=[*deployment.notes])
-    for each in deployment.judgements:
-        stage = _DECIDING_STAGES.get(each.subject)
-        is_open = each.outcome == "not_checked" or each.subject == memory.SUBJECT
-        if stage and is_open and (rehearsal.finished or stage in passed):
-            settled.judgements.append(Judgement(each.subject, "passed", SETTLED))
-            if each.subject == memory.SUBJECT:
-                settled.memory = None
-                settled.notes = [note for note in settled.notes if "The estimate" not in note]
-        elif each.subject not in (NO_TOKENIZER, NO_CODE):  # the manifest says what they leave out
-            settled.judgements.append(each)
-    return settled
+    """Lets each stage that the rehearsal passed answer what a check left open or estimated."""
+    if obstacle(deployment) and not rehearsal.stages:
+        return deployment
+    stages = passed_stages(rehearsal)
+    answered = {subject for subject, stage in _DECIDING_STAGES.items() if stage in stages}
+    answered -= {each.subject for each in deployment.those("failed") if each.subject != "memory"}
+    kept = [
+        each
+        for each in deployment.judgements
+        if each.subject not in answered and each.code not in _DISPENSABLE
+    ]
+    passed = (subject for subject in ("model", "memory") if subject in answered)
+    kept += [Judgement(subject, "passed", code=REHEARSED) for subject in passed]
+    memory = None if "memory" in answered else deployment.memory
+    return replace(deployment, rehearsal=rehearsal, judgements=kept, memory=memory)
 
 
 def passed_stages(rehearsal: Rehearsal) -> list[str]:

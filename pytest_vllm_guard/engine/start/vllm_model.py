@@ -11,18 +11,20 @@ from typing import Any
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.model_loader.utils import get_model_architecture, initialize_model
 from vllm.platforms import current_platform
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.datatypes.errors import NotChecked
-from pytest_vllm_guard.engine.judgements import LayerKind
+from pytest_vllm_guard.engine.judgements import Deployment, LayerKind
 from pytest_vllm_guard.kernels.attention.vllm_layer import (
     cache_description,
     resolve_layout,
 )
 from pytest_vllm_guard.kernels.mla import LATENT_SIZE, MLA_BACKENDS, ROPE_SIZE
-from pytest_vllm_guard.kernels.vllm_server import BACKEND_UTILS, default_dtype
-from pytest_vllm_guard.seams.signatures import call_with_known, find, require
+from pytest_vllm_guard.kernels.vllm_server import default_dtype
+from pytest_vllm_guard.seams.signatures import call_with_known
 from pytest_vllm_guard.simulator.ranks.cluster import join_absent_ranks
 
 _SINKS = "attention with sinks"
@@ -34,7 +36,6 @@ class Stage:
 
     weight_bytes: int
     layers: list[Any]
-    has_fp4: bool
 
 
 def takes_streams(config: Any) -> bool:
@@ -54,9 +55,7 @@ def build_stages(config: Any) -> list[Stage]:
             with default_dtype(config.model_config.dtype), torch.device("meta"):
                 model = initialize_model(config)
             layers = attention_layers(config)[earlier:]
-            methods = (type(getattr(each, "quant_method", None)) for each in model.modules())
-            has_fp4 = any("fp4" in each.__name__.lower() for each in methods)
-            stages.append(Stage(_weight_bytes(model, config), layers, has_fp4))
+            stages.append(Stage(_weight_bytes(model, config), layers))
     return stages
 
 
@@ -89,24 +88,25 @@ def _weight_bytes(model: Any, config: Any) -> int:
 
 def attention_layers(config: Any) -> list[Any]:
     """Lists the attention layers, including those that keep a state instead, such as Mamba's."""
-    base = require("AttentionLayerBase", "vllm.model_executor.layers.attention_layer_base")
     built = config.compilation_config.static_forward_context.values()
-    return [layer for layer in built if isinstance(layer, base)]
+    return [layer for layer in built if isinstance(layer, AttentionLayerBase)]
 
 
-def cache_settings(config: Any) -> dict[str, Any]:
-    """Returns the settings that are fixed only once the layers have chosen their backends."""
+def choose_the_cache(config: Any) -> None:
+    """Does what an engine does once the layers have chosen their backends."""
     layers = attention_layers(config)
     with set_current_vllm_config(config):
-        if hasattr(type(current_platform), "update_block_size_for_backend"):
+        if seams.find("start.block_size"):
             current_platform.update_block_size_for_backend(config)
         backends = list(dict.fromkeys(layer.get_attn_backend() for layer in layers))
-        if layout := resolve_layout(config, backends, _cache_descriptions(config, layers)):
-            name = layout.name
-        else:
-            name = require("get_kv_cache_layout", BACKEND_UTILS)()
+        resolve_layout(config, backends, _cache_descriptions(config, layers))
+
+
+def cache_settings(config: Any, layers: list[Any]) -> dict[str, Any]:
+    resolved = seams.find("start.resolved_layout")
+    with set_current_vllm_config(config):
+        name = resolved(config.cache_config).name if resolved else seams.get("start.layout")()
         return {
-            "backend": ", ".join(sorted({_kind_of(layer).backend for layer in layers})),
             "trtllm_attention": any(map(_may_use_trtllm, layers)),
             "block_size": config.cache_config.block_size,
             # Newer releases name the layer and block axes too.
@@ -117,14 +117,21 @@ def cache_settings(config: Any) -> dict[str, Any]:
 def _may_use_trtllm(layer: Any) -> bool:
     if _kind_of(layer).backend != "FLASHINFER":
         return False
-    if can_use := find("can_use_trtllm_attention", "vllm.utils.flashinfer"):
+    if can_use := seams.find("start.can_use_trtllm"):
         return bool(can_use(layer.num_heads, layer.num_kv_heads))
-    supported = require("supports_trtllm_attention", "vllm.utils.flashinfer")()
+    supported = seams.get("start.supports_trtllm")()
     return bool(supported[0] if isinstance(supported, tuple) else supported)
 
 
-def layer_kinds(config: Any) -> list[LayerKind]:
-    return list(dict.fromkeys(map(_kind_of, attention_layers(config))))
+def layer_kinds(layers: list[Any]) -> list[LayerKind]:
+    return list(dict.fromkeys(map(_kind_of, layers)))
+
+
+def note_layers(found: Deployment, kinds: list[LayerKind]) -> None:
+    found.layers = kinds
+    found.settings["backend"] = ", ".join(sorted({kind.backend for kind in kinds}))
+    if special := dict.fromkeys(kind.name for kind in kinds if not kind.can_be_swept):
+        found.notes.append(f"No sweep checks the kernels of: {', '.join(special)}.")
 
 
 def backend_name(layer: Any) -> str:
@@ -215,23 +222,11 @@ def _longest_length(model: Any, length: int) -> Iterator[None]:
         model.max_model_len = original
 
 
-def memory_unknowns(config: Any, stages: list[Stage]) -> list[str]:
-    images = config.model_config.multimodal_config
-    is_there = {
-        "the padding that its 4-bit weights get on loading": any(each.has_fp4 for each in stages),
-        "its encoder's activations": images and not getattr(images, "language_model_only", False),
-        "its LoRA adapters": config.lora_config,
-    }
-    return [name for name, found in is_there.items() if found]
-
-
 def memory_settings(config: Any) -> dict[str, Any]:
     model, cache = config.model_config, config.cache_config
     offload = getattr(getattr(config, "offload_config", None), "uva", cache)
     return {
         "model_limit": model.get_and_verify_max_len(None),
-        "hidden_size": model.get_hidden_size(),
-        "vocabulary": model.get_vocab_size(),
         "offloaded_gib": getattr(offload, "cpu_offload_gb", 0),
         "fixed_kv_bytes": getattr(cache, "kv_cache_memory_bytes", None),
         "fits_its_length": getattr(model, "original_max_model_len", None) == -1,

@@ -18,23 +18,17 @@ from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.engine.judgements import Judgement
 from pytest_vllm_guard.engine.start import successors
-from pytest_vllm_guard.seams.signatures import require
 
-_Flexible = require("FlexibleArgumentParser", "vllm.utils.argparse_utils", "vllm.utils")
+_Flexible = seams.get("start.parser")
 _FLAG = re.compile(r"--?[A-Za-z][^=\s]*")
 _PARALLEL_FLAGS = (
     "tensor_parallel_size",
     "pipeline_parallel_size",
     "prefill_context_parallel_size",
 )
-_SET_UP = (
-    "vllm.entrypoints.common.startup",
-    "vllm.entrypoints.serve.utils.api_utils",
-    "vllm.entrypoints.utils",
-)
-_FRONT_END = ("vllm.entrypoints.common.cli_args", "vllm.entrypoints.openai.cli_args")
 PARSER_PLUGINS = {
     "tool-call": ("tool_parser_plugin", "tool_call_parser"),
     "reasoning": ("reasoning_parser_plugin", "reasoning_parser"),
@@ -63,7 +57,7 @@ class _Parser(_Flexible):  # type: ignore[misc, valid-type]
 
 class ServeParser:
     def __init__(self) -> None:
-        require("cli_env_setup", *_SET_UP)()  # `vllm serve` begins with this
+        seams.get("start.set_up")()  # `vllm serve` begins with this
         self._command = ServeSubcommand()
         self._root = _Parser(prog="vllm")
         serve = self._command.subparser_init(self._root.add_subparsers(dest="subparser"))
@@ -110,11 +104,11 @@ class ServeParser:
 
     def _drop_rejected(self, words: list[str], message: str) -> list[str]:
         reasons = {}
-        if named := re.match(r"argument (\S+): (.*)", message, re.DOTALL):
+        if named := seams.pattern("start.bad_argument").match(message):
             reasons = {flag: _with_nearest_choice(named[2]) for flag in named[1].split("/")}
-        elif ambiguous := re.match(r"ambiguous option: ([^=\s]+)", message):
+        elif ambiguous := seams.pattern("start.ambiguous").match(message):
             reasons = {ambiguous[1]: message}
-        elif message.startswith("unrecognized arguments:"):
+        elif seams.pattern("start.unrecognized").match(message):
             for _, flag in _flags_in(message.split()):
                 remedy = _remedy(flag, [name for name in self._actions if name[:2] == "--"])
                 reasons[flag] = f"this vLLM has no such flag; {remedy}"
@@ -145,14 +139,10 @@ class ServeParser:
 
 def engines_options() -> set[str]:
     """Names the options that the engine acts on. Only the API server acts on the others."""
-    of_the_server = dataclasses.fields(require("FrontendArgs", *_FRONT_END))
+    of_the_server = dataclasses.fields(seams.get("start.servers_options"))
     return {each.name for each in dataclasses.fields(AsyncEngineArgs)} - {
         each.name for each in of_the_server
     }
-
-
-def _tool_parsers() -> Any:
-    return require("ToolParserManager", "vllm.tool_parsers", "vllm.entrypoints.openai.tool_parsers")
 
 
 def require_parser(kind: str, options: argparse.Namespace) -> None:
@@ -160,10 +150,7 @@ def require_parser(kind: str, options: argparse.Namespace) -> None:
     name = getattr(options, PARSER_PLUGINS[kind][1])
     if not name or (kind == "tool-call" and not options.enable_auto_tool_choice):
         return
-    is_for_tools = kind == "tool-call"
-    manager = (
-        _tool_parsers() if is_for_tools else require("ReasoningParserManager", "vllm.reasoning")
-    )
+    manager = seams.get("start.tool_parsers" if kind == "tool-call" else "start.reasoning_parsers")
     eager = getattr(manager, "tool_parsers", None) or getattr(manager, "reasoning_parsers", {})
     names = [*eager, *getattr(manager, "lazy_parsers", ())]
     if name not in names:
@@ -199,7 +186,7 @@ def _remedy(name: str, flags: list[str]) -> str:
 
 
 def _with_nearest_choice(message: str) -> str:
-    invalid = re.match(r"invalid choice: '(.*)' \(choose from (.*)\)", message)
+    invalid = seams.pattern("start.invalid_choice").match(message)
     choices = re.findall(r"[^', ]+", invalid[2]) if invalid else []
     near = invalid and successors.nearest_value(invalid[1], choices)
     return f"{message}; {near}" if near else message
@@ -210,7 +197,7 @@ def known_variables() -> list[str]:
 
 
 def variable_problem(name: str, flags: list[str]) -> str | None:
-    if hint := getattr(envs, "removed_environment_variables", {}).get(name):
+    if hint := (seams.find("start.removed_variables") or {}).get(name):
         return f"it has been removed. {hint}"
     if name not in envs.environment_variables:
         return f"this vLLM does not know it, and ignores it; {_remedy(name, flags)}"
@@ -242,8 +229,7 @@ def gpus_wanted(options: argparse.Namespace) -> tuple[int, int | None]:
 def configure(options: argparse.Namespace) -> Any:
     arguments = AsyncEngineArgs.from_cli_args(options)
     config = arguments.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER)
-    if hasattr(type(current_platform), "check_if_supports_dtype"):  # the worker's first check
-        current_platform.check_if_supports_dtype(config.model_config.dtype)
+    current_platform.check_if_supports_dtype(config.model_config.dtype)  # the worker's first check
     return config
 
 
@@ -280,6 +266,6 @@ def metric_names(config: Any) -> list[str]:
     """Lists the metrics that the engine's logger registers for this configuration."""
     from prometheus_client import REGISTRY
 
-    logger = require("PrometheusStatLogger", "vllm.v1.metrics.loggers")
+    logger = seams.get("start.metrics")
     logger(config, *([[0]] if "engine_indexes" in inspect.signature(logger).parameters else []))
     return sorted({each.name for each in REGISTRY.collect() if each.name.startswith("vllm:")})

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
-import re
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Any
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.core.findings import shorten_paths, without_numbers
 from pytest_vllm_guard.core.text import fit_to_show
 
 _MOST = 50
 _LONGEST = 400
 # These come of how we drive vLLM, or of the machine that we run on.
-_NOT_OF_THE_DEPLOYMENT = re.compile(
-    "Passing raw prompts to InputProcessor|Using None for EOS token id"
-    "|Reducing Torch parallelism|Found ulimit of|Using 'pin_memory=False' as WSL"
-    "|Failed to connect to NVIDIA artifactory|Failed to get the IP address"
-    # The check itself judges each variable.
-    "|Unknown vLLM environment variable detected"
+_NOT_OF_THE_DEPLOYMENT = (
+    *("start.raw_prompts", "start.no_eos", "start.our_scheduler", "start.threads", "start.ulimit"),
+    *("start.wsl", "start.no_artifactory", "start.no_address", "start.unknown_variable"),
 )
 
 
@@ -35,11 +34,15 @@ class Warnings:
         """Of those that differ only in their numbers, the first is kept."""
         message = " ".join(shorten_paths(fit_to_show(text)).split())
         message = message if len(message) <= _LONGEST else f"{message[: _LONGEST - 3]}..."
-        if message and len(self._found) < _MOST and not _NOT_OF_THE_DEPLOYMENT.match(message):
+        is_noise = any(seams.pattern(row).match(message) for row in _NOT_OF_THE_DEPLOYMENT)
+        if message and len(self._found) < _MOST and not is_noise:
             self._found.setdefault(without_numbers(message), message)
 
-    def listen(self) -> None:
-        """Hears what vLLM logs in this process, and what it says through `warnings.warn`."""
+    def listen(self) -> contextlib.ExitStack[Any]:
+        """Hears what vLLM logs in this process, and what it says through `warnings.warn`.
+
+        Use it in a `with` that ends before a model is compiled, as Dynamo cannot trace ours.
+        """
         make_record, warn = logging.getLogRecordFactory(), warnings.warn
 
         # vLLM replaces its handlers whenever it configures its log.
@@ -61,19 +64,14 @@ class Warnings:
             warn(message, category, stacklevel + 1, *a, **k)
 
         logging.setLogRecordFactory(hear_record)
-        warnings.warn = hear_warning
-        _keep_warnings_enabled(logging.getLogger("vllm"))
+        seams.around("start.log_level", _at_most_warning, on=logging.getLogger("vllm"))
+        return seams.replace("start.warnings", hear_warning)
 
 
-def _keep_warnings_enabled(logger: logging.Logger) -> None:
+def _at_most_warning(set_level: Callable[[int | str], None], level: int | str) -> None:
     """A quiet VLLM_LOGGING_LEVEL would hide them. The handler stays as quiet as it was."""
-    set_level = logger.setLevel
-
-    def at_most_warning(level: int | str) -> None:
-        set_level(level)
-        set_level(min(logger.level, logging.WARNING))
-
-    logger.setLevel = at_most_warning  # type: ignore[method-assign]
+    set_level(level)
+    set_level(min(logging.getLogger("vllm").level, logging.WARNING))
 
 
 def _is_vllms(module: object) -> bool:

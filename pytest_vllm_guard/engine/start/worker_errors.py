@@ -19,11 +19,9 @@ from pytest_vllm_guard.core.secrets import hide_in_text
 from pytest_vllm_guard.engine.start.errors import Explained, explain
 from pytest_vllm_guard.fence.inside import on_import_everywhere
 
-_EXECUTOR = "vllm.v1.executor.multiproc_executor"
-
 
 def listen_in_every_worker() -> None:
-    on_import_everywhere(_EXECUTOR, _listen)
+    on_import_everywhere("start.workers_log", _listen)
 
 
 def first() -> Explained | None:

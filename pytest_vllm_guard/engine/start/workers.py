@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import traceback
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from typing import Any
 from vllm.distributed import parallel_state
 
 from pytest_vllm_guard.engine.journal import Journal
-from pytest_vllm_guard.engine.judgements import GIB
+from pytest_vllm_guard.engine.judgements import GIB, LayerKind
 from pytest_vllm_guard.engine.manifest import KernelUse
 from pytest_vllm_guard.engine.start import vllm_model
 from pytest_vllm_guard.simulator.cuda import ledger
@@ -50,6 +51,26 @@ def describe(executor: Any, journal: Journal) -> None:
         if size is not None:
             setattr(found, name, round(size / GIB, 2))
     note_kernels(sum((each.kernels for each in answers), Counter()), journal)
+
+
+def describe_layers(executor: Any, journal: Journal) -> None:
+    """Call it before the profile run, after which vLLM may replace the block size."""
+    answers = executor.collective_rpc(_layers_of)
+    if all(answers):
+        found, settings = journal.deployment, [each for _, each in answers]
+        found.settings["streaming_input"] = vllm_model.takes_streams(executor.vllm_config)
+        vllm_model.note_layers(found, list(dict.fromkeys(k for kinds, _ in answers for k in kinds)))
+        found.settings |= max(settings, key=lambda each: each["trtllm_attention"])
+
+
+def _layers_of(worker: Any) -> tuple[list[LayerKind], dict[str, Any]] | None:
+    own = set(worker.model_runner.get_model().modules())  # a drafter has layers too
+    try:
+        layers = [each for each in vllm_model.attention_layers(worker.vllm_config) if each in own]
+        return vllm_model.layer_kinds(layers), vllm_model.cache_settings(worker.vllm_config, layers)
+    except Exception:  # the engine goes on, and a check then judges the layers
+        traceback.print_exc()
+        return None
 
 
 def note_kernels(kernels: Counter[ledger.Kernel], journal: Journal) -> None:
