@@ -140,13 +140,13 @@ def search_scenarios(request: pytest.FixtureRequest, engine: Scenario) -> Callab
 
 
 def _new_server(request: pytest.FixtureRequest, own: str | None, *extra: str) -> Server:
-    from pytest_vllm_guard.engine.drivers import front_end, settings
+    from pytest_vllm_guard.engine.drivers import settings, tiny_engine
     from pytest_vllm_guard.engine.drivers.server import Server
 
     setup, target = _setup_of(request), request.node.stash[TARGET]
     if own:
         return Server([*shlex.split(own), *extra], os.environ, is_exact=False)
-    why_no_worker = front_end.check_features(setup, target)
+    why_no_worker = tiny_engine.check_features(setup, target)
     return Server(
         [*settings.serve_arguments(setup, target, has_workers=not why_no_worker), *extra],
         os.environ | settings.engine_variables(setup),

@@ -3,82 +3,20 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
-import importlib.util
-from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any
 
-from vllm import AsyncEngineArgs, PoolingParams, SamplingParams, sampling_params
+from vllm import PoolingParams, SamplingParams, sampling_params
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from pytest_vllm_guard import seams
-from pytest_vllm_guard.core.variables import changed_variables
-from pytest_vllm_guard.datatypes.engines import EngineSetup
-from pytest_vllm_guard.datatypes.errors import NotChecked
-from pytest_vllm_guard.engine.drivers.settings import engine_arguments, engine_variables
-from pytest_vllm_guard.hardware.gpus import GpuTarget
-from pytest_vllm_guard.hardware.shared_memory import largest_segment
 
-_RUNNERS = {"v1": "vllm.v1.worker.gpu_model_runner", "v2": "vllm.v1.worker.gpu.model_runner"}
-_NEEDED_BY_EVERY_START = (
-    *_RUNNERS.values(),
-    "vllm.model_executor.models.llama",
-    "vllm.model_executor.model_loader",
-    "vllm.v1.core.sched.async_scheduler",
-    "vllm.v1.executor.uniproc_executor",
-)
 StreamingInput = seams.find("engine.streaming_input")
-
-
-def import_what_starts_need() -> None:
-    """This only saves time, so a module that a release lacks is passed over."""
-    for module in filter(importlib.util.find_spec, _NEEDED_BY_EVERY_START):
-        importlib.import_module(module)
-
-
-def check_features(setup: EngineSetup, target: GpuTarget) -> str | None:
-    """Raises NotChecked as `configure` does. Returns why a lone worker can have no process."""
-    with changed_variables(engine_variables(setup)):
-        return _lack_of_shared_memory(configure(setup, target))
-
-
-def configure(setup: EngineSetup, target: GpuTarget) -> Any:
-    """Returns vLLM's configuration, or raises NotChecked if this release lacks a needed feature.
-
-    Call it, and use the engine, under the set-up's `engine_variables`.
-    """
-    if StreamingInput is None:
-        raise NotChecked("this vLLM has no streaming input; the engine suite needs 0.17.1")
-    if setup.runner and not importlib.util.find_spec(_RUNNERS[setup.runner]):
-        raise NotChecked(f"this vLLM has no {setup.runner.upper()} model runner")
-    with heeding_refusals():
-        config = AsyncEngineArgs(**engine_arguments(setup, target)).create_engine_config()
-    if bool(config.scheduler_config.async_scheduling) != (setup.scheduling == "async"):
-        raise NotChecked(f"this vLLM has no {setup.scheduling} scheduling with {setup.speculation}")
-    if setup.tensor_parallel > 1 and (lack := _lack_of_shared_memory(config)):
-        raise NotChecked(lack)
-    return config
-
-
-def _lack_of_shared_memory(config: Any) -> str | None:
-    segment = largest_segment(config)
-    return segment.shortage() if segment and segment.is_enforced else None
 
 
 def start(config: Any) -> Any:
     is_traced = bool(config.observability_config.otlp_traces_endpoint)  # a span is made of stats
     return AsyncLLM.from_vllm_config(config, disable_log_stats=not is_traced)
-
-
-@contextlib.contextmanager
-def heeding_refusals() -> Iterator[None]:
-    """Only for our own set-ups. Where vLLM refuses a user's deployment, that is its verdict."""
-    try:
-        yield
-    except (NotImplementedError, ValueError) as error:
-        if refusal := seams.pattern("engine.refused_setup").search(str(error)):
-            raise NotChecked(f"vLLM says: {refusal[0].strip()}") from error
-        raise
 
 
 def _parameters(options: Mapping[str, Any]) -> Any:
