@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_vllm_guard import kernels
+from pytest_vllm_guard import kernels, seams
 from pytest_vllm_guard.core import installed
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.core.findings import message_of, origin_of
@@ -124,6 +124,7 @@ class GpuEnvironments:
         target = item.stash.get(TARGET, None)
         if target is None or rehearses(item):
             return
+        seams.table()  # or each test would parse it
         _import_early("msgspec")  # for the attachments of each report
         if SETUP in item.stash:
             if target == CPU_PLATFORM:

@@ -45,10 +45,6 @@ def _parts(chosen: Policy) -> Iterator[tuple[str, str]]:
         yield "simulator.cute_builds", "libraries.unbuilt:install_in_cute_builds"
         yield "simulator.flashinfer_modules", "libraries.unbuilt:install_in_flashinfer"
         yield "simulator.tilelang", "libraries.unbuilt:install_in_tilelang"
-    yield from _parts_of_triton_and_ranks(chosen)
-
-
-def _parts_of_triton_and_ranks(chosen: Policy) -> Iterator[tuple[str, str]]:
     yield "triton.package", "triton.launches:install"
     if chosen.torch_kernels == "launched":
         yield "triton.inductors_tuner", "triton.autotuner:install_in_inductor"
@@ -97,17 +93,10 @@ def _load_the_stand_in(gpu: str | GpuTarget) -> None:
 
 @functools.cache
 def _install_parts() -> None:
-    import wrapt
-
     from pytest_vllm_guard.simulator.cuda import execution, log, runtime
 
     execution.follow_the_parent()
     seams.unfit_modules.tell = lambda error: runtime.gap(str(error), log.BROKEN_SEAM)
-    seams.on_import("simulator.cubin_loader", "pytest_vllm_guard.hardware.kernel_downloads:attach")
+    seams.on_import("hardware.download", "pytest_vllm_guard.hardware.kernel_downloads:attach")
     for seam_id, part in _parts(policy()):
-        register = (
-            seams.on_import
-            if seam_id in seams.table()
-            else lambda at, hook: wrapt.register_post_import_hook(hook, at)
-        )
-        register(seam_id, f"{__package__}.{part}")
+        seams.on_import(seam_id, f"{__package__}.{part}")

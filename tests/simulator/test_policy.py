@@ -48,4 +48,4 @@ def test_a_broken_seam_is_our_gap_though_its_error_is_swallowed(write):
         (gap,) = log.take_log().gaps
         print(gap.code, gap.text)
     """)
-    assert printed_under(SUITE, script).startswith("broken_seam This release breaks our seam sim")
+    assert printed_under(SUITE, script).startswith("broken_seam This release breaks our seam")
