@@ -22,8 +22,6 @@ from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.seams.signatures import call_with_known
 from pytest_vllm_guard.simulator.ranks.cluster import join_absent_ranks
 
-BACKEND_UTILS = "vllm.v1.attention.backends.utils"
-
 
 def engine_variables() -> dict[str, str | None]:
     """Without these, the process could turn to vLLM's old engine."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import inspect
 import re
 import traceback
@@ -47,24 +46,3 @@ def call_with_known(function: Callable[..., Any], /, *optional: str, **offered: 
     if lacked := sorted(unknown.difference(optional)):
         raise unrecognised(f"{function.__qualname__} does not take {', '.join(lacked)}")
     return function(**{name: value for name, value in offered.items() if name not in unknown})
-
-
-def find(name: str, *modules: str) -> Any:
-    """Returns `name` from the first of the modules that has it, or None."""
-    for module in modules:
-        try:
-            imported = importlib.import_module(module)
-        except ModuleNotFoundError as error:
-            if not module.startswith(error.name or ""):
-                raise
-        else:
-            if hasattr(imported, name):
-                return getattr(imported, name)
-    return None
-
-
-def require(name: str, *modules: str) -> Any:
-    found = find(name, *modules)
-    if found is None:
-        raise unrecognised(f"{name} is in none of {', '.join(modules)}")
-    return found
