@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -130,7 +129,7 @@ def _choose_backend(
     # vLLM remembers these choices for the life of a process, as a server has one deployment.
     for name in ("vllm.utils.flashinfer", "vllm.attention.selector", "vllm.v1.attention.selector"):
         for value in vars(sys.modules[name]).values() if name in sys.modules else ():
-            if isinstance(value, functools._lru_cache_wrapper):
+            if hasattr(type(value), "cache_clear"):
                 value.cache_clear()
     if config := seams.find("kernels.attention_options"):
         trtllm = None if allow_trtllm else False
