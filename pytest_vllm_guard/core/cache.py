@@ -24,7 +24,7 @@ PARTS = {
     "executor": "the PTX executor",
     "tools": "compiler wrappers",
     "toolkits": "NVIDIA's wheels, laid out as a toolkit",
-    "triton": "what Triton needs to compile with no driver",
+    "triton": "what earlier releases gave Triton in place of a driver",
     "crash-recorder": "the library that records a crash's stack traces",
     "fence": "the library that keeps a deployment's processes away from production",
     "private": "what stands in for a deployment's own caches",

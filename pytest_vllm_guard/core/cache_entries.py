@@ -47,7 +47,7 @@ def _is_ours(part: str, entry: Path) -> bool:
             return (
                 _has_only(entry, r"sm\d+")
                 if re.fullmatch(_KEY, name)
-                else bool(re.fullmatch(rf"(tvm-ffi|(rehearsal-)?triton)-{_KEY}", name))
+                else bool(re.fullmatch(rf"(tvm-ffi|triton-ptx|(rehearsal-)?triton)-{_KEY}", name))
             )
         case "objects":
             files = rf"({_KEY}){{2}}\.(o|json)|\d+\.partial"

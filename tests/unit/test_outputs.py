@@ -145,6 +145,7 @@ def test_clearing_the_cache_takes_only_what_we_made(write, tmp_path, capsys):
     before = contents(cache)
     build_once(f"models/{KEY}", lambda folder: (folder / "weights").write_text("x" * 3_000_000))
     ours = [f"modules/{KEY}/sm90/a", f"modules/triton-{KEY}/a", f"triton/{KEY}"]
+    ours += [f"modules/triton-ptx-{KEY}/a"]
     ours += ["stacks/vllm-2.0/.vllm-guard-stack", f"objects/{KEY[::-1] * 2}/{KEY * 2}.o"]
     ours += [f"private/hub-{KEY}/a", "private/vllm_cache_root/a"]
     for name in ours:
