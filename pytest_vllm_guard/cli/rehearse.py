@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import sys
-
 from pytest_vllm_guard.cli import check
 from pytest_vllm_guard.core import numbers
 from pytest_vllm_guard.core.errors import Status
+from pytest_vllm_guard.core.text import say
 from pytest_vllm_guard.engine import supervisor
 from pytest_vllm_guard.report import manifests
 from pytest_vllm_guard.report.rehearsal_records import record_of_rehearsal
@@ -25,9 +24,9 @@ def main(words: list[str]) -> int:
     )
     options, files, command, gpu = check.parse(parser, words, "rehearse")
 
-    _say(f"starting on the {gpu}")
+    say(f"starting on the {gpu}")
     deployment = supervisor.rehearse(
-        command, gpu, options.seed, _say, options.verbose, options.timeout
+        command, gpu, options.seed, say, options.verbose, options.timeout
     )
     record = record_of_rehearsal(deployment, gpu, ["rehearse", *words])
     check.show(record, deployment, gpu)
@@ -40,7 +39,3 @@ def main(words: list[str]) -> int:
     else:
         verdict.headline = check.VERDICTS[verdict.status]
     return check.conclude(record, verdict, options, files)
-
-
-def _say(text: str) -> None:
-    print(f"vllm-guard: {text}", file=sys.stderr, flush=True)

@@ -9,7 +9,7 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -156,14 +156,14 @@ class Journal:
             saved["gaps"].append(doubt)
             saved["gap_codes"].append("uncomputed_read")
         # The file outlasts a run that is killed.
-        whole |= {key: _hidden(whole[key]) for key in ("judgements", "notes")}
-        saved |= {key: _hidden(saved[key]) for key in ("failure", "gaps", "left_out")}
+        for owner, keys in ((whole, "judgements notes"), (saved, "failure gaps left_out")):
+            owner.update({key: change_texts(owner[key], hide_in_text) for key in keys.split()})
         write_whole(self._output, msgspec.json.encode(whole).decode())
 
 
-def _hidden(value: Any) -> Any:
+def change_texts(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
-        return {name: _hidden(each) for name, each in value.items()}
-    if isinstance(value, list):
-        return list(map(_hidden, value))
-    return hide_in_text(value) if isinstance(value, str) else value
+        return {change(name): change_texts(each, change) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [change_texts(each, change) for each in value]
+    return change(value) if isinstance(value, str) else value

@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import psutil
@@ -24,7 +23,7 @@ from pytest_vllm_guard.core.relay import Relay
 from pytest_vllm_guard.core.text import fit_to_show
 from pytest_vllm_guard.datatypes.errors import Symptom
 from pytest_vllm_guard.deployment.description import ServeCommand
-from pytest_vllm_guard.engine.journal import take_notes
+from pytest_vllm_guard.engine.journal import change_texts, take_notes
 from pytest_vllm_guard.engine.judgements import ENDED, Deployment, Judgement
 from pytest_vllm_guard.engine.manifest import Failure, Rehearsal, Substitute
 from pytest_vllm_guard.engine.safety import consent
@@ -59,10 +58,13 @@ _MAY_REACH_OUT = ("command line", "configuration", "model")
 _UNCAUGHT = re.compile(r'Traceback \(most recent call last\):\n  File "<string>", line 1, in <mod')
 
 
-def check(command: ServeCommand, gpu: GpuTarget, shows_log: bool = False) -> Deployment:
+def check(
+    command: ServeCommand, gpu: GpuTarget, shows_log: bool = False, preloads: bool = True
+) -> Deployment:
     """Takes a start as far as vLLM's configuration, and then builds the model with no weights."""
     start = start_of(command, gpu, rehearses=False)
-    return supervise(start, (command, gpu, None), lambda _: None, shows_log, DEFAULT_TIMEOUT)
+    request = command, gpu, None
+    return supervise(start, request, lambda _: None, shows_log, DEFAULT_TIMEOUT, preloads)
 
 
 def rehearse(
@@ -77,7 +79,7 @@ def rehearse(
     """`say` is told of progress. A hang is `timeout` seconds of silence; 0 means no limit."""
     if gpu.simulated and execution.is_forbidden():
         unstarted = Rehearsal(gaps=[_NEEDS_PTX], gap_codes=["no_ptx"])
-        return settlement.settle(check(command, gpu, shows_log), unstarted)
+        return settlement.settle(check(command, gpu, shows_log, preloads), unstarted)
     start = start_of(command, gpu, rehearses=True)
     found = supervise(start, (command, gpu, seed), say, shows_log, timeout, preloads)
     if not (rehearsal := found.rehearsal):
@@ -85,7 +87,7 @@ def rehearse(
     if found.is_configured and not settlement.has_answered(found):
         # Known bugs and sweeps go by the layers, and a model that does not fit needs advice.
         say("building the model with no weights")
-        found = check(command, gpu, shows_log)
+        found = check(command, gpu, shows_log, preloads)
     return settlement.settle(found, rehearsal)
 
 
@@ -142,7 +144,7 @@ def supervise(
             rehearsal.add_gap("The check of the command line did not end", ENDED)
         _conclude(rehearsal, why, log.last_line, full, refused)
     _conclude_the_check(found, why, log.last_line, refused)
-    return msgspec.convert(_fit(msgspec.to_builtins(found)), Deployment)
+    return msgspec.convert(change_texts(msgspec.to_builtins(found), fit_to_show), Deployment)
 
 
 def _conclude_the_check(
@@ -354,11 +356,3 @@ def _take_explanation(rehearsal: Rehearsal, why: Explanation, last_line: str) ->
         return
     then = f"\n\nThen the engine failed: {earlier.finding}\n{earlier.detail}" if earlier else ""
     rehearsal.failure = Failure(earlier.stage if earlier else stage, why.finding, why.text + then)
-
-
-def _fit(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {fit_to_show(name): _fit(each) for name, each in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_fit, value))
-    return fit_to_show(value) if isinstance(value, str) else value

@@ -73,7 +73,8 @@ class Deployments:
         command = commands.from_text(source, self._config.getoption("guard_server"))
         command.trusts_code = self._config.getoption("guard_trust_code")
         input_screen.screen(command)
-        return supervisor.check(command, gpu)
+        preloads = not self._config.getoption("guard_no_preload")
+        return supervisor.check(command, gpu, preloads=preloads)
 
     def for_fork_servers(self) -> dict[str, Any]:
         """Leaves out the long lists, because the result travels in an environment variable."""

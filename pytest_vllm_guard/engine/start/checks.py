@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import copy
-import functools
 import importlib.util
 import multiprocessing
 import os
@@ -348,14 +347,8 @@ class Checks:
         if not stages:
             return
         with self._stage(memory.SUBJECT, refusals=()):
-            shares = [
-                memory.Share(
-                    each.weight_bytes, functools.partial(vllm_model.kv_bytes, config, each)
-                )
-                for each in stages
-            ]
             settings = found.settings | vllm_model.memory_settings(config)
-            found.memory, verdict = memory.judge_memory(self._gpu_bytes, shares, settings)
+            found.memory, verdict = memory.judge_memory(self._gpu_bytes, stages, settings)
             found.judgements.append(verdict)
 
 

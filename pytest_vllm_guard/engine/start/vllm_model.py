@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,6 +16,7 @@ from vllm.platforms import current_platform
 from pytest_vllm_guard import seams
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.engine.judgements import Deployment, LayerKind
+from pytest_vllm_guard.engine.start.memory import Share
 from pytest_vllm_guard.kernels.attention.vllm_layer import (
     cache_description,
     resolve_layout,
@@ -30,22 +29,15 @@ from pytest_vllm_guard.simulator.ranks.cluster import join_absent_ranks
 _SINKS = "attention with sinks"
 
 
-@dataclass(frozen=True)
-class Stage:
-    """Describes one pipeline stage on one GPU."""
-
-    weight_bytes: int
-    layers: list[Any]
-
-
 def takes_streams(config: Any) -> bool:
     """A server streams input only through /v1/realtime, which few models have."""
     model_class, _ = get_model_architecture(config.model_config)
     return bool(getattr(model_class, "supports_realtime", False))
 
 
-def build_stages(config: Any) -> list[Stage]:
-    stages: list[Stage] = []
+def build_stages(config: Any) -> list[Share]:
+    """Returns what one GPU of each pipeline stage holds."""
+    stages = []
     with set_current_vllm_config(config):
         _lay_out_groups(config.parallel_config)
         pipeline = parallel_state.get_pp_group()
@@ -54,8 +46,8 @@ def build_stages(config: Any) -> list[Stage]:
             earlier = len(attention_layers(config))
             with default_dtype(config.model_config.dtype), torch.device("meta"):
                 model = initialize_model(config)
-            layers = attention_layers(config)[earlier:]
-            stages.append(Stage(_weight_bytes(model, config), layers))
+            cache = functools.partial(_kv_bytes, config, attention_layers(config)[earlier:])
+            stages.append(Share(_weight_bytes(model, config), cache))
     return stages
 
 
@@ -206,18 +198,14 @@ def _cache_descriptions(config: Any, layers: list[Any]) -> list[Any]:
     return [found for layer in owners if (found := cache_description(layer, config))]
 
 
-def kv_bytes(config: Any, stage: Stage, length: int) -> int:
+def _kv_bytes(config: Any, layers: list[Any], length: int) -> int:
     """Returns the KV cache that one request of this length needs, by vLLM's own cache specs."""
-    with _longest_length(config.model_config, length), set_current_vllm_config(config):
-        described = _cache_descriptions(config, stage.layers)
-        return sum(each.max_memory_usage_bytes(config) for each in described)
-
-
-@contextlib.contextmanager
-def _longest_length(model: Any, length: int) -> Iterator[None]:
+    model = config.model_config
     original, model.max_model_len = model.max_model_len, length
     try:
-        yield
+        with set_current_vllm_config(config):
+            described = _cache_descriptions(config, layers)
+            return sum(each.max_memory_usage_bytes(config) for each in described)
     finally:
         model.max_model_len = original
 

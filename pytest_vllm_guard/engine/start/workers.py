@@ -81,19 +81,12 @@ def note_kernels(kernels: Counter[ledger.Kernel], journal: Journal) -> None:
 
 
 def count_launches(executor: Any) -> int:
-    return sum(executor.collective_rpc(_count_launches))
+    return sum(executor.collective_rpc(lambda _: ledger.count_launches()))
 
 
 def take_compiled(executor: Any) -> list[str]:
-    return [name for names in executor.collective_rpc(_take_compiled) for name in names]
-
-
-def _count_launches(_worker: Any) -> int:
-    return ledger.count_launches()
-
-
-def _take_compiled(_worker: Any) -> list[str]:
-    return ledger.take_compiled()
+    answers = executor.collective_rpc(lambda _: ledger.take_compiled())
+    return [name for names in answers for name in names]
 
 
 def _facts_of(worker: Any, is_simulated: bool) -> _Facts:
