@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import sys
 from pathlib import Path
@@ -36,6 +37,8 @@ def start(command: ServeCommand, gpu: GpuTarget, journal: Journal, scratch: Path
     with journal.interrupted_by("import"):
         from pytest_vllm_guard.engine.start import configuration, engine_core
         from pytest_vllm_guard.engine.weights import checkpoint
+    gc.freeze()
+    gc.enable()
     config = configuration.for_a_rehearsal(config, checks.lacks, gpu, journal)
     checkpoint.prepare(config, scratch, journal)
     journal.found.checks = ["configuration", "start"]
@@ -86,6 +89,7 @@ def _note_error(error: Exception, journal: Journal) -> None:
 
 
 def main() -> None:
+    gc.disable()  # what imports make lasts, and searching it again and again takes seconds
     request = tuple[ServeCommand, GpuTarget, int | None]
     command, gpu, seed = msgspec.json.decode(sys.stdin.read(), type=request)
     screen(command)  # an error's text is cut short here, so its secrets must go first
