@@ -9,14 +9,14 @@ import pytest
 
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.datatypes.errors import Symptom
-from pytest_vllm_guard.isolation import pytest_internals, reports
+from pytest_vllm_guard.isolation import pytest_internals
 from pytest_vllm_guard.isolation.clock import Clock
 from pytest_vllm_guard.isolation.compilers import compiling, is_downloading
 from pytest_vllm_guard.isolation.deaths import Explanation
 from pytest_vllm_guard.isolation.identity import key_of
 from pytest_vllm_guard.isolation.isolated_process_handle import IsolatedProcessHandle
 from pytest_vllm_guard.isolation.progress import Progress
-from pytest_vllm_guard.isolation.replay import RunningTest
+from pytest_vllm_guard.isolation.replay import RunningTest, add_to_failure
 from pytest_vllm_guard.isolation.wire import Message
 
 _TICK_SECONDS = 0.1
@@ -114,7 +114,7 @@ class Attempt:
         if why := self._fork_server.diagnosis.explain_failure(
             test_process.pid, test_process.descendants()
         ):
-            reports.add_to_failure(report, why)
+            add_to_failure(report, why)
         self._clock.skip()
         test_process.wire.send("resume")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -59,22 +60,21 @@ def writes_junit(config: pytest.Config) -> bool:
     return junitxml.xml_key in config.stash
 
 
-def stand_in_for_junit(
-    config: pytest.Config,
-    on_property: Callable[[str, object], None],
-    on_attribute: Callable[[str, object], None],
-) -> None:
-    """Puts a writer where fixtures and plugins look for JUnit's. It gets no hooks, so no file."""
+def stand_in_for_junit(config: pytest.Config, add: Callable[[str, str, object], None]) -> None:
+    """Puts a writer where fixtures and plugins look for JUnit's. It gets no hooks, so no file.
+
+    `add` is given `suite` for a property or `test` for an attribute, then the name and the value.
+    """
 
     class Writer(junitxml.LogXML):
         def add_global_property(self, name: str, value: object) -> None:
             __tracebackhide__ = True
             super().add_global_property(name, value)  # it checks the name
-            on_property(name, value)
+            add("suite", name, value)
 
         def node_reporter(self, report: Any) -> Any:
             reporter = super().node_reporter(report)
-            seams.replace("isolation.junit_attribute", on_attribute, on=reporter)
+            seams.replace("isolation.junit_attribute", partial(add, "test"), on=reporter)
             return reporter
 
     config.stash[junitxml.xml_key] = Writer(os.devnull, None, family=config.getini("junit_family"))

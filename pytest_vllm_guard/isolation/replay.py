@@ -5,16 +5,20 @@ from __future__ import annotations
 import sys
 import time
 import warnings
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Literal
 
 import pytest
 
 from pytest_vllm_guard.core.findings import Leak
-from pytest_vllm_guard.isolation import junit, reports
-from pytest_vllm_guard.isolation.attachments import LEAKS
+from pytest_vllm_guard.isolation import pytest_internals
+from pytest_vllm_guard.isolation.attachments import FINDING, LEAKS
 from pytest_vllm_guard.isolation.deaths import Explanation
-from pytest_vllm_guard.isolation.reports import Phase
 from pytest_vllm_guard.isolation.wire import Message
+
+Phase = Literal["setup", "call", "teardown"]
+
+_SUITE_PROPERTIES = pytest.StashKey[set[tuple[str, str]]]()
 
 
 class RunningTest:
@@ -74,14 +78,12 @@ class RunningTest:
         phase: Phase = self._phase["when"]
         sections = [*(self._last.sections if self._last else [])]
         sections += [(f"Captured {name} {phase}", text) for name, text in output.items()]
-        report = reports.of_death(
-            self.item, phase, why, sections, time.monotonic() - self._phase_start
-        )
+        report = _of_death(self.item, phase, why, sections, time.monotonic() - self._phase_start)
         report.user_properties = self._last.user_properties if self._last else []
         if self._teardown and self._teardown.passed:
             self._teardown = None
         if phase != "setup" and self._last is None:
-            self.log(reports.passed(self.item, "setup"))
+            self.log(_passed(self.item, "setup"))
         is_ours = why.finding is not None and why.finding.kind == "harness"
         if self._phase["xfail"] is not None and not is_ours:
             report.outcome, report.wasxfail = "skipped", self._phase["xfail"]
@@ -103,7 +105,7 @@ class RunningTest:
     def _end_attempt(self, death: pytest.TestReport) -> None:
         self.log(death)
         if death.when != "teardown":
-            teardown = reports.passed(self.item, "teardown")
+            teardown = _passed(self.item, "teardown")
             teardown.user_properties = death.user_properties
             self.log(teardown)
 
@@ -122,7 +124,16 @@ class RunningTest:
             self.hooks.pytest_runtest_logreport(report=report)
 
     def add_to_junit(self, message: Message) -> None:
-        junit.record(self.item, message, is_of_a_fixture=self._phase["when"] != "call")
+        """Adds what the test wrote straight into JUnit, as with `record_testsuite_property`."""
+        name, value = message["name"], message["value"]
+        if message["of"] == "test":
+            pytest_internals.add_junit_attribute(self.item, name, value)
+            return
+        # A wide fixture runs once in a plain run, and here once in each test process.
+        seen = self.item.config.stash.setdefault(_SUITE_PROPERTIES, set())
+        if self._phase["when"] == "call" or (name, value) not in seen:
+            seen.add((name, value))
+            pytest_internals.add_junit_property(self.item.config, name, value)
 
     def warn(self, message: Message) -> None:
         # Importing a warning's own module here could initialise CUDA in the supervisor.
@@ -137,3 +148,40 @@ class RunningTest:
         self.hooks.pytest_warning_recorded.call_historic(
             kwargs={"warning_message": warning, **fields}
         )
+
+
+def _passed(item: pytest.Item, phase: Phase) -> pytest.TestReport:
+    """Makes a passing report for a phase whose own report was lost in a crash."""
+    call = pytest.CallInfo.from_call(lambda: None, phase)
+    return pytest.TestReport.from_item_and_call(item, call)
+
+
+def _of_death(
+    item: pytest.Item,
+    phase: Phase,
+    why: Explanation,
+    sections: Iterable[tuple[str, str]],
+    duration: float,
+) -> pytest.TestReport:
+    """Makes a report whose text is the same in the terminal, JUnit and JSON."""
+    report = _passed(item, phase)
+    lines = [why.text.rstrip(), _as_text(sections), "\n"]
+    report.outcome = "failed"
+    report.longrepr = pytest_internals.failure_text(item, lines, why.text.partition("\n")[0])
+    report.duration, report.start = duration, time.time() - duration
+    FINDING.put(report, why.finding)
+    return report
+
+
+def add_to_failure(report: pytest.TestReport, why: Explanation) -> None:
+    text = why.text + _as_text(report.sections)
+    report.sections = []
+    pytest_internals.append_to_failure(report, "Processes below this test", text)
+    if why.finding:
+        FINDING.put(report, why.finding)
+        pytest_internals.prepend_to_summary(report, f"{why.finding.headline}; then ")
+
+
+def _as_text(sections: Iterable[tuple[str, str]]) -> str:
+    """Formats sections for the failure's own text, since JUnit omits sections by default."""
+    return "".join(f"\n\n----- {title} -----\n{text.rstrip()}" for title, text in sections if text)

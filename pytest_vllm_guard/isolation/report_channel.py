@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from pytest_vllm_guard.isolation import junit, pytest_internals
+from pytest_vllm_guard.isolation import pytest_internals
 from pytest_vllm_guard.isolation.contract import RETIRES_ITS_PROCESS
 from pytest_vllm_guard.isolation.output import Redirection, clip
 from pytest_vllm_guard.isolation.wire import Message, Wire
@@ -38,11 +38,12 @@ class Forwarder:
         self._deaths.attempts, self._deaths.summary = order["attempts"], order["death"]
         config = self._session.config
         if order["junit"] and not pytest_internals.writes_junit(config):
-            junit.forward(config, self._send_to_junit)
+            pytest_internals.stand_in_for_junit(config, self._send_to_junit)
 
-    def _send_to_junit(self, **fields: Any) -> None:
+    def _send_to_junit(self, of: str, name: object, value: object) -> None:
+        """Only the supervisor writes the file."""
         if self._wire.is_ours():  # what a test's own fork records is lost in a plain run too
-            self._wire.send("junit", **fields)
+            self._wire.send("junit", of=of, name=str(name), value=str(value))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
