@@ -16,7 +16,7 @@ import pytest
 
 from pytest_vllm_guard import seams
 from pytest_vllm_guard.isolation.processes import libc
-from pytest_vllm_guard.isolation.pytest_internals import DescriptorCapture
+from pytest_vllm_guard.isolation.pytest_internals import capture_into
 
 _KEPT_AT_EACH_END = 100_000
 _STREAMS = ("stdout", "stderr", "log")
@@ -86,10 +86,7 @@ class Redirection:
             (1, 2), ("out", "err"), captured, terminal, strict=True
         ):
             os.dup2(real, standard)
-            if capture := DescriptorCapture.of(config, name):
-                os.dup2(real, capture.terminal, inheritable=False)
-                os.dup2(file, capture.file, inheritable=False)
-                capture.read_with(functools.partial(take_text, file))
+            capture_into(config, name, file, real, functools.partial(take_text, file))
         if plugin := config.pluginmanager.get_plugin("logging-plugin"):
             self._copy_records_of(plugin.report_handler)
 

@@ -88,24 +88,16 @@ def add_junit_attribute(item: pytest.Item, name: str, value: str) -> None:
     item.config.stash[junitxml.xml_key].node_reporter(item.nodeid).add_attribute(name, value)
 
 
-class DescriptorCapture:
-    """Wraps pytest's capture of standard output or standard error."""
-
-    def __init__(self, capture: Any) -> None:
-        self._capture = capture
-        self.terminal: int = capture.targetfd_save
-        """pytest restores this descriptor whenever it stops capturing."""
-        self.file: int = capture.tmpfile.fileno()
-
-    @classmethod
-    def of(cls, config: pytest.Config, stream: str) -> DescriptorCapture | None:
-        """`stream` is `out` or `err`. Under -s there is no capture."""
-        manager = config.pluginmanager.get_plugin("capturemanager")
-        capture = getattr(getattr(manager, "_global_capturing", None), stream, None)
-        return cls(capture) if hasattr(capture, "targetfd_save") else None
-
-    def read_with(self, take_text: Callable[[], str]) -> None:
-        seams.replace("isolation.capture", take_text, on=self._capture)
+def capture_into(
+    config: pytest.Config, stream: str, file: int, terminal: int, take_text: Callable[[], str]
+) -> None:
+    """Gives pytest's capture of `out` or `err` other descriptors. Under -s there is no capture."""
+    manager = config.pluginmanager.get_plugin("capturemanager")
+    capture: Any = getattr(getattr(manager, "_global_capturing", None), stream, None)
+    if hasattr(capture, "targetfd_save"):  # pytest restores it whenever it stops capturing
+        os.dup2(terminal, capture.targetfd_save, inheritable=False)
+        os.dup2(file, capture.tmpfile.fileno(), inheritable=False)
+        seams.replace("isolation.capture", take_text, on=capture)
 
 
 def unconditional_xfail(item: pytest.Item) -> str | None:
