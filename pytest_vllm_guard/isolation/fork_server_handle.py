@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
@@ -24,8 +22,8 @@ from pytest_vllm_guard.isolation.crash_recorder import CrashRecorder
 from pytest_vllm_guard.isolation.deaths import Explanation
 from pytest_vllm_guard.isolation.diagnosis import Diagnosis
 from pytest_vllm_guard.isolation.output import OutputFiles, take_text
-from pytest_vllm_guard.isolation.processes import GRACE_SECONDS, descendants
-from pytest_vllm_guard.isolation.wire import Message, Wire
+from pytest_vllm_guard.isolation.processes import descendants
+from pytest_vllm_guard.isolation.wire import Message
 
 _UNCONFIGURE_SECONDS = 10.0
 
@@ -50,36 +48,30 @@ class ForkServerHandle:
         self._records = Path(tempfile.mkdtemp(prefix="pytest-guard-"))
         self.diagnosis = Diagnosis(self._records, crash_recorder)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        ours, theirs = socket.socketpair()
-        self.wire = Wire(ours)
         terminal = [os.dup(1), os.dup(2)]
-        environ = crash_recorder.environment(variables, self._records)
         own_path = [*sys.path, *os.environ.get("PYTHONPATH", "").split(os.pathsep), ""]
         given_path = variables.get("PYTHONPATH", "").split(os.pathsep)
         role = {
             **role,
-            "supervisor": os.getpid(),
             "path": sys.path + [entry for entry in given_path if entry not in own_path],
             "argv": sys.argv,
             "arguments": config.invocation_params.args,
             "workerinput": getattr(config, "workerinput", None),
-            "wire": theirs.fileno(),
             "output": self.output.descriptors,
             "terminal": terminal,
             "records": self._records,
             "preloaded": crash_recorder.library is not None,
         }
-        with theirs:
-            self._reaper = subprocess.Popen(
-                reaper.command("reap"),
-                cwd=config.invocation_params.dir,
-                env={**environ, reaper.ROLE_VARIABLE: json.dumps(role, default=str)},
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                pass_fds=[theirs.fileno(), *self.output.descriptors, *terminal],
-                start_new_session=True,
-            )
+        self._reaper, self.wire = reaper.start(
+            "reap",
+            role,
+            crash_recorder.environment(variables, self._records),
+            cwd=config.invocation_params.dir,
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=self._log,
+            pass_fds=[*self.output.descriptors, *terminal],
+        )
         for descriptor in terminal:
             os.close(descriptor)
         self.pid = self._reaper.pid
@@ -133,9 +125,7 @@ class ForkServerHandle:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._reaper.wait(_UNCONFIGURE_SECONDS if is_idle else 0)
         finally:
-            self._reaper.terminate()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._reaper.wait(10 * GRACE_SECONDS)
+            reaper.dismiss(self._reaper)
             shutil.rmtree(self._records, ignore_errors=True)
             self.output.close()
             self._log.close()

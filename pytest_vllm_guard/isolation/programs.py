@@ -2,12 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
-import os
 import shutil
-import socket
-import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -19,8 +14,7 @@ import psutil
 from pytest_vllm_guard.isolation import reaper
 from pytest_vllm_guard.isolation.crash_recorder import CrashRecorder, unrecorded
 from pytest_vllm_guard.isolation.diagnosis import Diagnosis
-from pytest_vllm_guard.isolation.processes import GRACE_SECONDS, descendants
-from pytest_vllm_guard.isolation.wire import Wire
+from pytest_vllm_guard.isolation.processes import descendants
 
 
 class Program:
@@ -37,26 +31,18 @@ class Program:
         self.diagnosis = Diagnosis(self._records, self._recorder)
         self.status: int | None = None
         """This is negative for a signal, as in subprocess."""
-        ours, theirs = socket.socketpair()
-        self._wire = Wire(ours)
-        role = {
-            "supervisor": os.getpid(),
-            "path": [str(Path(entry).absolute()) for entry in sys.path],
-            "wire": theirs.fileno(),
-            "scratch": str(self.scratch),
-        }
-        with theirs, tempfile.TemporaryFile() as standard_input:
+        role = {"path": [Path(entry).absolute() for entry in sys.path], "scratch": self.scratch}
+        with tempfile.TemporaryFile() as standard_input:
             standard_input.write(given)
             standard_input.seek(0)
-            self._reaper = subprocess.Popen(
-                reaper.command("reap_program"),
+            self._reaper, self._wire = reaper.start(
+                "reap_program",
+                role,
+                unrecorded(reapers_variables),
                 cwd=self._records,
-                env={**unrecorded(reapers_variables), reaper.ROLE_VARIABLE: json.dumps(role)},
                 stdin=standard_input,
                 stdout=log,
                 stderr=log,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
             )
         self.pid = self._reaper.pid
 
@@ -84,7 +70,5 @@ class Program:
 
     def close(self) -> None:
         self._wire.close()
-        self._reaper.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._reaper.wait(10 * GRACE_SECONDS)
+        reaper.dismiss(self._reaper)
         shutil.rmtree(self.scratch, ignore_errors=True)

@@ -5,14 +5,16 @@ It runs no test code, so it always survives to end the processes that tests star
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import resource
 import shutil
 import signal
+import socket
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 from pytest_vllm_guard.isolation import crash_recorder, processes
@@ -25,12 +27,40 @@ _AWAITED = {signal.SIGCHLD, signal.SIGTERM}
 
 def command(function: str) -> list[str]:
     """Returns a command that runs a function of this module on the supervisor's import path."""
-    start = (
+    code = (
         f"import json, os, sys; role = json.loads(os.environ[{ROLE_VARIABLE!r}]); "
         f"sys.path[:] = role['path']; import {__name__} as reaper; reaper.{function}(role)"
     )
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    return [sys.executable, *flags, "-c", start]
+    return [sys.executable, *flags, "-c", code]
+
+
+def start(
+    function: str,
+    role: dict[str, Any],
+    variables: Mapping[str, str],
+    pass_fds: Iterable[int] = (),
+    **options: Any,
+) -> tuple[subprocess.Popen[bytes], Wire]:
+    """In the supervisor: starts a reaper that runs `function`. `options` are those of Popen."""
+    ours, theirs = socket.socketpair()
+    role = {**role, "supervisor": os.getpid(), "wire": theirs.fileno()}
+    with theirs:
+        process = subprocess.Popen(
+            command(function),
+            env={**variables, ROLE_VARIABLE: json.dumps(role, default=str)},
+            pass_fds=[theirs.fileno(), *pass_fds],
+            start_new_session=True,
+            **options,
+        )
+    return process, Wire(ours)
+
+
+def dismiss(process: subprocess.Popen[bytes]) -> None:
+    """In the supervisor: has a reaper end everything below it, and waits for that."""
+    process.terminate()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(10 * processes.GRACE_SECONDS)
 
 
 def _take_charge(role: dict[str, Any]) -> Iterable[int]:
