@@ -90,8 +90,6 @@ def explain_signal(
     if is_fault and not delivery.in_main_thread:
         thread = " in a second thread"
         clues.append("second_thread")
-    code, values = (
-        findings.CRASHED if is_fault else findings.KILLED,
-        {"signal": name, "cause": cause},
-    )
+    code = findings.CRASHED if is_fault else findings.KILLED
+    values = {"signal": name, "cause": cause}
     return Symptom(f"{fate} with {name}{thread}: {why}", code, values, tuple(clues))

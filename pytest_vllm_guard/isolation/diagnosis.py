@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import signal
 import time
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +12,6 @@ import psutil
 from pytest_vllm_guard.core.findings import Finding, FindingKind
 from pytest_vllm_guard.datatypes.errors import Symptom
 from pytest_vllm_guard.isolation import crash_recorder, deaths
-from pytest_vllm_guard.isolation.crash_recorder import CrashRecorder
 from pytest_vllm_guard.isolation.deaths import Explanation
 from pytest_vllm_guard.isolation.inspection import is_stopped, look_at
 from pytest_vllm_guard.isolation.processes import command_of
@@ -27,16 +25,16 @@ _ROUTINE_COMMAND = "multiprocessing.resource_tracker"
 
 
 class Diagnosis:
-    def __init__(self, records: Path, recorder: CrashRecorder) -> None:
+    def __init__(self, records: Path, why_unrecorded: str | None = None) -> None:
         self._records = records
-        self._crash_recorder = recorder
+        self._why_unrecorded = why_unrecorded
         self._commands: dict[int, str] = {}
         self.start_test(time.monotonic_ns())
 
     @classmethod
     def within_a_test(cls) -> Diagnosis:
         """Lets a test follow what happens to its own descendants from now on."""
-        return cls(crash_recorder.records_of_this_process(), CrashRecorder(None))
+        return cls(crash_recorder.records_of_this_process())
 
     def start_test(self, nanoseconds: int) -> None:
         self._started = nanoseconds
@@ -98,9 +96,9 @@ class Diagnosis:
             text, death = f"{symptom.text}. {cause.summary}", cause.symptoms[0]
             symptom = Symptom(text, symptom.code, death.values, symptom.clues)
             finding = replace(cause, kind=kind).having([symptom])
-        if self._crash_recorder.lack:
+        if self._why_unrecorded:
             lack = "a crash's native stack, and word of descendants that died"
-            stacks.missing.append(f"{lack}: {self._crash_recorder.lack}")
+            stacks.missing.append(f"{lack}: {self._why_unrecorded}")
         parts = (finding.headline, stacks.describe(), *blocks)
         return Explanation(finding, "\n\n".join(filter(None, parts)))
 
@@ -109,11 +107,11 @@ class Diagnosis:
     ) -> tuple[Finding | None, list[str]]:
         """Returns the first crash during this test, and a description of each descendant."""
         cause, blocks = None, []
-        for record, delivery, records in self._deaths_below(pid):
-            stacks, own = self._examine(record.pid, delivery, records)
-            death = (record.pid, own, self._ran_out_of_memory())
+        for delivery, records in self._deaths_below(pid):
+            stacks, own = self._examine(records[0].pid, delivery, records)
+            death = (stacks.pid, own, self._ran_out_of_memory())
             finding = stacks.finding("crash", deaths.explain_signal(*death))
-            is_recent = record.nanoseconds >= self._started
+            is_recent = records[0].nanoseconds >= self._started
             title = f"A descendant died{'' if is_recent else ' before this test'}, {stacks.name}"
             blocks.append(f"{title}:\n{finding.headline}\n\n{stacks.describe()}")
             starved = delivery.number == signal.SIGKILL and self._ran_out_of_memory()
@@ -122,8 +120,8 @@ class Diagnosis:
         blocks += [f"A descendant is {p.state}, {p.name}:\n\n{p.describe()}" for p in living]
         return cause, blocks
 
-    def _deaths_below(self, pid: int) -> Iterator[tuple[Record, Delivery, list[Record]]]:
-        """Yields deaths during this test first, and crashes before requested terminations."""
+    def _deaths_below(self, pid: int) -> list[tuple[Delivery, list[Record]]]:
+        """Lists deaths during this test first, and crashes before requested terminations."""
         by_process: dict[int, list[Record]] = {}
         for record in read_records(self._records):
             if record.pid != pid and record.kind in ("died", "reaped"):
@@ -132,13 +130,11 @@ class Diagnosis:
         for records in by_process.values():
             delivery = records[-1].delivery()
             if delivery and delivery.number not in _ROUTINE_SIGNALS:
-                is_old, is_fault = (
-                    records[0].nanoseconds < self._started,
-                    delivery.number in deaths.FAULTS,
-                )
+                is_old = records[0].nanoseconds < self._started
+                is_fault = delivery.number in deaths.FAULTS
                 if not is_old or is_fault or delivery.number == signal.SIGKILL:
-                    found.append(((is_old, not is_fault), (records[0], delivery, records)))
-        return (death for _, death in sorted(found, key=lambda pair: pair[0])[:_MOST_PROCESSES])
+                    found.append(((is_old, not is_fault), (delivery, records)))
+        return [death for _, death in sorted(found, key=lambda pair: pair[0])[:_MOST_PROCESSES]]
 
     def _examine(
         self, pid: int, delivery: Delivery, records: list[Record]

@@ -18,7 +18,7 @@ def run_in_the_foreground(words: Sequence[str], variables: Mapping[str, str]) ->
     """Returns the status, which is negative for a signal, and the explanation of any crash."""
     recorder = CrashRecorder.build(wanted=True)
     with tempfile.TemporaryDirectory(prefix="vllm-guard-") as folder:
-        diagnosis = Diagnosis(Path(folder), recorder)
+        diagnosis = Diagnosis(Path(folder), recorder.lack)
         try:
             process = subprocess.Popen(
                 words, env=recorder.environment(unrecorded(variables), Path(folder))

@@ -118,9 +118,8 @@ class ForkServer:
             test_process.serve(self._role["test_process"])
         self._tell("collecting", path=None)
         if order := self._wire.receive():
-            hazard = fork_safety.thread_hazard(
-                self._threads
-            )  # our own imports are known to be safe
+            # This comes before our own imports, which are known to be safe.
+            hazard = fork_safety.thread_hazard(self._threads)
             if first := tests.get(order["test"]):
                 self._environments.prepare_fork_server(first)
             while order and order["branch"]:

@@ -46,7 +46,7 @@ class ForkServerHandle:
         self.ready: Message | None = None
         self.status: int | None = None
         self._records = Path(tempfile.mkdtemp(prefix="pytest-guard-"))
-        self.diagnosis = Diagnosis(self._records, crash_recorder)
+        self.diagnosis = Diagnosis(self._records, crash_recorder.lack)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         terminal = [os.dup(1), os.dup(2)]
         own_path = [*sys.path, *os.environ.get("PYTHONPATH", "").split(os.pathsep), ""]

@@ -14,7 +14,7 @@ from pytest_vllm_guard.datatypes.errors import Symptom
 from pytest_vllm_guard.isolation.deaths import CLOSED_OUR_DESCRIPTORS, Explanation
 from pytest_vllm_guard.isolation.fork_server_handle import ForkServerHandle
 from pytest_vllm_guard.isolation.processes import GRACE_SECONDS, descendants
-from pytest_vllm_guard.isolation.wire import Wire
+from pytest_vllm_guard.isolation.wire import Message, Wire
 
 _SWEEP_SECONDS = 10 * GRACE_SECONDS
 
@@ -38,23 +38,23 @@ class IsolatedProcessHandle:
         (descriptor,) = fork_server.wire.take_descriptors() or [_dead_end()]
         self.wire = Wire.inherited(descriptor)
 
+    def _next_message(self, timeout: float) -> Message:
+        """Returns an empty message if the fork server says nothing in time, or has ended."""
+        has_ended = self.fork_server.status is not None
+        return {} if has_ended else self.fork_server.receive(timeout) or {}
+
     def _not_the_tests(self) -> list[int]:
         """Returns the pids that no test started, which the fork server sends after each fork."""
         if self._idle is None:
-            message = (
-                self.fork_server.receive(_SWEEP_SECONDS)
-                if self.fork_server.status is None
-                else None
-            )
-            self._idle = message.get("pids", []) if message else []
+            self._idle = self._next_message(_SWEEP_SECONDS).get("pids", [])
         return self._idle
 
     def has_ended(self, timeout: float = 0) -> bool:
         """Is true only once the fork server has also ended the processes that it left behind."""
         self._not_the_tests()
         if self.status is None:
-            message = self.fork_server.receive(timeout) if self.fork_server.status is None else None
-            if message and message["kind"] == "ended":
+            message = self._next_message(timeout)
+            if message.get("kind") == "ended":
                 self.status, self.leaks = message["status"], message["leaks"]
             else:
                 self.status = self.fork_server.status

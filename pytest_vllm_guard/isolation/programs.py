@@ -28,7 +28,7 @@ class Program:
         self.scratch = Path(tempfile.mkdtemp(prefix="vllm-guard-"))
         self._records = self.scratch / "crash-records"
         self._records.mkdir()
-        self.diagnosis = Diagnosis(self._records, self._recorder)
+        self.diagnosis = Diagnosis(self._records, self._recorder.lack)
         self.status: int | None = None
         """This is negative for a signal, as in subprocess."""
         role = {"path": [Path(entry).absolute() for entry in sys.path], "scratch": self.scratch}

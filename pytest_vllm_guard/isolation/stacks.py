@@ -6,7 +6,7 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -95,12 +95,11 @@ class ProcessStacks:
     def finding(self, kind: FindingKind, symptom: Symptom) -> Finding:
         frames = (frame for thread in self.threads for frame in thread.python)
         where = blame((frame.path, frame.function) for frame in frames)
+        finding = Finding.of(kind, symptom, where)
         culprit = self.threads[0].culprit if self.threads else None
         if culprit is None or culprit.is_in(_INTERPRETER):
-            return Finding.of(kind, symptom, where)
-        return Finding(kind, "", where, Path(culprit.library).name, culprit.function).having(
-            [symptom]
-        )
+            return finding
+        return replace(finding, library=Path(culprit.library).name, function=culprit.function)
 
     def describe(self) -> str:
         texts = ["\n".join(thread.lines()) for thread in self.threads]
