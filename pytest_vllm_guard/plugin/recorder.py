@@ -14,14 +14,13 @@ from pytest_vllm_guard.core.errors import SetupError, Status
 from pytest_vllm_guard.core.findings import Leak
 from pytest_vllm_guard.core.secrets import remember_secrets
 from pytest_vllm_guard.core.text import fit_to_show
+from pytest_vllm_guard.isolation import pytest_internals
 from pytest_vllm_guard.isolation.attachments import FINDING, LEAKS
 from pytest_vllm_guard.plugin import resume
 from pytest_vllm_guard.plugin.checkpoints import Checkpoints
 from pytest_vllm_guard.plugin.fixtures import TARGET
 from pytest_vllm_guard.plugin.observer import OBSERVATION
 from pytest_vllm_guard.plugin.outputs import Outputs
-from pytest_vllm_guard.plugin.redaction import redact
-from pytest_vllm_guard.plugin.rerun import rerun_command
 from pytest_vllm_guard.plugin.tally import Tally, outcome_of
 from pytest_vllm_guard.plugin.verdicts import VERDICT, CaseVerdict
 from pytest_vllm_guard.report.failures import errors_in
@@ -115,7 +114,7 @@ class Recorder:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         verdict, name = VERDICT.get(report), report.nodeid
         if verdict or FINDING.get(report):
-            redact(report)
+            _redact(report)
         with self._checkpoints.lock:
             self._leaks += LEAKS.get(report) or []
             if (seen := OBSERVATION.get(report)) and seen.metrics:
@@ -126,7 +125,7 @@ class Recorder:
                 self._files.add(file)
                 self._inputs |= resume.inputs_of_test(self._config, file)
             if name not in self._tallies:
-                self._tallies[name] = Tally(name, functools.partial(rerun_command, self._config))
+                self._tallies[name] = Tally(name, self._config)
             tally = self._tallies[name]
             tally.take(report, verdict)
             if tally.is_settled:
@@ -235,3 +234,19 @@ class Recorder:
             section("vllm-guard", terminal.lines([*summary, *closing(self._verdict)]))
         if self._unwritten:
             terminalreporter.write_line(f"ERROR: {self._unwritten}", red=True)
+
+
+def _redact(report: pytest.TestReport) -> None:
+    """Keeps secrets and control characters out of what pytest prints of a test that we explain."""
+    report.sections = [(title, fit_to_show(text)) for title, text in report.sections]
+    if report.passed:
+        return
+    if finding := FINDING.get(report):
+        FINDING.put(report, finding.rewritten(fit_to_show))
+    if hasattr(report, "wasxfail"):
+        report.wasxfail = fit_to_show(report.wasxfail)
+    if isinstance(report.longrepr, tuple):
+        path, line, reason = report.longrepr
+        report.longrepr = path, line, fit_to_show(reason)
+    elif (text := report.longreprtext) != fit_to_show(text):
+        pytest_internals.rewrite_failure(report, fit_to_show)

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import pytest
 
 from pytest_vllm_guard.core.secrets import hide_in_text
-from pytest_vllm_guard.hardware.gpus import GpuTarget
+from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM, GpuTarget
+from pytest_vllm_guard.hardware.targets import gpu_options
 from pytest_vllm_guard.isolation.attachments import FINDING
 from pytest_vllm_guard.plugin.raised import RAISED
 from pytest_vllm_guard.plugin.verdicts import CaseVerdict
+from pytest_vllm_guard.report.commands import in_this_python
 from pytest_vllm_guard.report.failures import signature
 from pytest_vllm_guard.report.record import Outcome, Result
 
@@ -22,6 +22,15 @@ _SEVERITY: dict[Outcome, int] = {
     "error": 3,
 }
 _OUR_WORDS = ("guard_evidence", "guard_gpu", "guard_checks")
+_OPTION_DEFAULTS = {
+    "tier": "quick",
+    "seed": 0,
+    "examples": None,
+    "emulate": None,
+    "deployment": None,
+    "server": None,
+    "serve": None,
+}
 
 
 def outcome_of(report: pytest.TestReport) -> Outcome:
@@ -37,9 +46,9 @@ def outcome_of(report: pytest.TestReport) -> Outcome:
 class Tally:
     """One test's result is that of its worst phase or subtest."""
 
-    def __init__(self, test: str, rerun: Callable[[str, GpuTarget | None], str]) -> None:
+    def __init__(self, test: str, config: pytest.Config) -> None:
         self.result = Result(test, "passed")
-        self._rerun = rerun
+        self._config = config
         self._is_decided = self._is_torn_down = False
 
     @property
@@ -89,10 +98,28 @@ class Tally:
         if outcome == "not_checked":
             skip = report.longrepr[2] if isinstance(report.longrepr, tuple) else None
             reason = str(skip or getattr(report, "wasxfail", "")).removeprefix("Skipped: ")
-            result.reason = hide_in_text("it ran only in part: " * is_subtest + reason)
+            result.reason = hide_in_text(f"it ran only in part: {reason}" if is_subtest else reason)
         elif outcome != "passed":
-            result.detail, result.raised = (
-                hide_in_text(report.longreprtext),
-                RAISED.get(report) or [],
-            )
-            result.rerun = self._rerun(result.id, verdict.gpu if verdict else None)
+            result.detail = hide_in_text(report.longreprtext)
+            result.raised = RAISED.get(report) or []
+            result.rerun = _rerun_command(self._config, result.id, verdict.gpu if verdict else None)
+
+
+def _rerun_command(config: pytest.Config, test: str, gpu: GpuTarget | None) -> str:
+    """Writes the command that runs one test again with the same options."""
+    file, separator, name = test.partition("::")
+    path, here = config.rootpath / file, config.invocation_params.dir
+    path = path.relative_to(here) if path.is_relative_to(here) else path
+    words = ["pytest", f"{path}{separator}{name}"]
+    if gpu == CPU_PLATFORM:
+        words += ["--guard-gpu=sim"]
+        if config.getoption("guard_deployment") and config.getoption("markexpr"):
+            words += ["-m", config.getoption("markexpr")]
+    elif gpu and gpu.simulated:
+        words += gpu_options(gpu)
+    for option, default in _OPTION_DEFAULTS.items():
+        if (value := config.getoption(f"guard_{option}")) != default:
+            words.append(f"--guard-{option}={value}")
+    if config.getoption("guard_trust_code"):
+        words.append("--guard-trust-code")
+    return in_this_python(words)
