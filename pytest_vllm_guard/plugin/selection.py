@@ -43,7 +43,8 @@ class Selection:
     def __init__(self, config: pytest.Config, shared: dict[str, Any] | None) -> None:
         """`shared` is what the supervisor found, since a fork server may see a simulated GPU."""
         self._config = config
-        self._machine = Machine.from_json(shared["machine"]) if shared else None
+        self.machine = Machine.from_json(shared["machine"]) if shared else None
+        """This is None until a GPU test has been collected."""
         self.deployments = Deployments(config, shared["deployments"] if shared else {})
         self._problem: SetupError | None = None
         self._misuse: SetupError | None = None
@@ -51,25 +52,20 @@ class Selection:
         self._applied: set[str] = set()
         self._has_gpu_tests = False
 
-    @property
-    def machine(self) -> Machine | None:
-        """This is None until a GPU test has been collected."""
-        return self._machine
-
     def for_fork_servers(self) -> dict[str, Any] | None:
-        if self._machine is None:
+        if self.machine is None:
             return None
         return {
-            "machine": dataclasses.asdict(self._machine),
+            "machine": dataclasses.asdict(self.machine),
             "deployments": self.deployments.for_fork_servers(),
         }
 
     @functools.cached_property
     def _targets(self) -> Targets:
-        self._machine = self._machine or inspect_machine()
+        self.machine = self.machine or inspect_machine()
         asked = gpus_asked_for(self._config.getoption("markexpr"))
         try:
-            return choose_targets(self._config.getoption("guard_gpu"), asked, self._machine)
+            return choose_targets(self._config.getoption("guard_gpu"), asked, self.machine)
         except SetupError as error:
             # Raised from a collection hook, it would print a traceback for every file.
             self._problem = error

@@ -90,7 +90,8 @@ class Tally:
         if verdict:
             result.gpu = verdict.gpu.gpu_class
             if verdict.evidence or outcome == "not_checked":  # a failed teardown keeps the call's
-                result.evidence, result.ran_on = verdict.evidence, verdict.ran_on
+                result.evidence = verdict.evidence
+                result.ran_on = verdict.gpu.place if verdict.evidence else None
                 result.checks = list(verdict.checks) if verdict.evidence else None
             result.case, result.size = verdict.case, verdict.size
             result.known_bug, result.of_deployment = verdict.known_bug, verdict.of_deployment

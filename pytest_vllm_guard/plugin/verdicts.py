@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 from pytest_vllm_guard import known_bugs
-from pytest_vllm_guard.core.evidence import Check, Evidence, Outputs, Place, evidence_for
+from pytest_vllm_guard.core.evidence import Check, Evidence, Outputs, evidence_for
 from pytest_vllm_guard.core.findings import Finding
 from pytest_vllm_guard.core.installed import versions
 from pytest_vllm_guard.engine.judgements import Deployment
@@ -34,7 +34,6 @@ class CaseVerdict:
     gpu: GpuTarget
     stack: dict[str, str]
     """Under xdist this is the worker's stack, and the worker may be on another machine."""
-    ran_on: Place | None
     evidence: str | None
     checks: list[Check]
     case: dict[str, Any] | None
@@ -133,7 +132,6 @@ class Judge:
         verdict = CaseVerdict(
             gpu=target,
             stack=versions(),
-            ran_on=target.place if evidence else None,
             evidence=evidence.name if evidence else None,
             checks=seen.checks if evidence else [],
             case=facts,
