@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import math
 import os
 import re
@@ -18,7 +19,7 @@ from pytest_vllm_guard.core.secret_patterns import (
     takes_one_value,
 )
 
-__all__ = ["HIDDEN", "hide_in_text", "hide_secrets", "is_secret", "remember_secrets"]
+__all__ = ["HIDDEN", "hide_in_log", "hide_in_text", "hide_secrets", "is_secret", "remember_secrets"]
 
 HIDDEN = "HIDDEN"
 
@@ -49,6 +50,12 @@ def hide_in_text(text: str) -> str:
     """Hides what looks like a secret, and every value that is known to be one."""
     _learn_variables()
     return _hide(text, [*secret_spans(text, is_command=False), *_remembered_spans(text)])
+
+
+def hide_in_log(record: logging.LogRecord) -> bool:
+    """As a filter, this keeps secrets out of another library's log."""
+    record.msg, record.args = hide_in_text(record.getMessage()), ()
+    return True
 
 
 def remember_secrets(words: Iterable[str]) -> None:

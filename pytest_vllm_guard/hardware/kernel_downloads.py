@@ -18,7 +18,7 @@ from typing import Any
 
 from pytest_vllm_guard import seams
 from pytest_vllm_guard.core.download_marker import downloading
-from pytest_vllm_guard.core.log_filter import hide_in_log
+from pytest_vllm_guard.core.secrets import hide_in_log
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.hardware import kernel_repository
 

@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import quote
 
 from pytest_vllm_guard import seams
-from pytest_vllm_guard.core.log_filter import hide_in_log
+from pytest_vllm_guard.core.secrets import hide_in_log
 from pytest_vllm_guard.engine.weights.headers import LARGEST_HEADER, LostHeaders, NoHeaders
 
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)  # older clients leave out the first two
