@@ -13,28 +13,24 @@ def count(text: str) -> int:
 
 
 def work(text: str) -> float:
-    with contextlib.suppress(argparse.ArgumentTypeError):
-        return limit_seconds(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is no number from 0 up")
+    return _number(text, "number from 0 up", may_be_zero=True)
 
 
 def above_zero(text: str) -> float:
-    with contextlib.suppress(argparse.ArgumentTypeError):
-        return positive_seconds(text.removesuffix("%"))
-    raise argparse.ArgumentTypeError(f"{text!r} is no number above 0")
+    return _number(text, "number above 0", suffix="%")
 
 
 def positive_seconds(text: str) -> float:
-    with contextlib.suppress(argparse.ArgumentTypeError):
-        if seconds := limit_seconds(text):
-            return seconds
-    raise argparse.ArgumentTypeError(f"{text!r} is no number of seconds above 0")
+    return _number(text, "number of seconds above 0")
 
 
 def limit_seconds(text: str) -> float:
-    try:
-        if (seconds := float(text)) >= 0:
-            return seconds
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is no number of seconds; 0 means no limit")
+    return _number(text, "number of seconds; 0 means no limit", may_be_zero=True)
+
+
+def _number(text: str, wanted: str, may_be_zero: bool = False, suffix: str = "") -> float:
+    with contextlib.suppress(ValueError):
+        number = float(text.removesuffix(suffix))
+        if number > 0 or (may_be_zero and number == 0):
+            return number
+    raise argparse.ArgumentTypeError(f"{text!r} is no {wanted}")
