@@ -373,8 +373,8 @@ def test_a_fork_server_that_cannot_fork_starts_test_processes_afresh(run_pytest,
         import os, sys, types
         collected_in = os.getpid()
         in_a_fork = lambda: os.getpid() != collected_in
-        sys.modules["torch"] = types.SimpleNamespace(
-            cuda=types.SimpleNamespace(_is_in_bad_fork=in_a_fork))
+        cuda = sys.modules["torch.cuda"] = types.SimpleNamespace(_is_in_bad_fork=in_a_fork)
+        sys.modules["torch"] = types.SimpleNamespace(cuda=cuda)
         def test_is_no_fork(): assert not in_a_fork()
         def test_crash(): os.abort()
         def test_after(): pass
