@@ -21,7 +21,7 @@ from pytest_vllm_guard.report.check_records import record_of
 from pytest_vllm_guard.report.deployment_text import describe_deployment
 from pytest_vllm_guard.report.document import Paragraph
 from pytest_vllm_guard.report.files import ReportFiles
-from pytest_vllm_guard.report.layout import rehearsal_of
+from pytest_vllm_guard.report.layout import rehearsal_of, report_of
 from pytest_vllm_guard.report.printers import terminal
 from pytest_vllm_guard.report.record import RunRecord, merge
 from pytest_vllm_guard.report.summary import closing
@@ -80,7 +80,7 @@ def conclude(
     if options.json:
         record.exit_status = int(verdict.status)
         record.write(options.json)
-    files.write(verdict)
+    files.write(report_of(verdict))
     terminal.show(*closing(verdict))
     return verdict.status
 

@@ -25,6 +25,6 @@ def main(words: list[str]) -> int:
     verdict = compare(
         RunRecord.read(options.old), RunRecord.read(options.new), arguments.limits_of(options)
     )
-    files.write(verdict)
-    terminal.show_report(report_of(verdict))
+    files.write(report := report_of(verdict))
+    terminal.show_report(report)
     return verdict.status

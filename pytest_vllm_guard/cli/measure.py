@@ -139,8 +139,8 @@ def main(words: list[str]) -> int:
         for _, record in records:
             record.results.append(result_of_stage("start", ending))
     verdict = _conclude(records, options)
-    files.write(verdict)
-    terminal.show_report(report_of(verdict))
+    files.write(report := report_of(verdict))
+    terminal.show_report(report)
     return verdict.status
 
 

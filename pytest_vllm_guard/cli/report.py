@@ -21,6 +21,6 @@ def main(words: list[str]) -> int:
     gc.disable()  # a record has no reference cycles, and searching a large one is slow
     files = arguments.cleared_report_files(options, options.record)
     verdict = judge_run(RunRecord.read(options.record))
-    files.write(verdict)
-    terminal.show_report(report_of(verdict))
+    files.write(report := report_of(verdict))
+    terminal.show_report(report)
     return verdict.status

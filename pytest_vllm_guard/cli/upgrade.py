@@ -108,8 +108,8 @@ def main(words: list[str]) -> int:
         with folder.underway(lambda: plan.inputs(command), options.restart, plan.is_done):
             _run(plan)
             verdict = plan.verdict(arguments.limits_of(options))
-            files.write(verdict)
-    terminal.show_report(report_of(verdict), terminal.ONE_SCREEN)
+            files.write(report := report_of(verdict))
+    terminal.show_report(report, terminal.ONE_SCREEN)
     show_lines([f"Report: {files.html}"])
     return verdict.status
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from pytest_vllm_guard.core.outputs import JUNIT, Output
 from pytest_vllm_guard.report.files import ReportFiles
+from pytest_vllm_guard.report.verdict import Verdict
 
 
 @dataclass(frozen=True)
@@ -41,3 +42,9 @@ class Outputs:
         for output in self.reports.check(self.record, inputs=[self.deployment], others=junit):
             if not (keeps_record and output.path == self.record):
                 output.remove_stale()
+
+    def write_reports(self, verdict: Verdict) -> None:
+        if self.reports:  # every run of pytest imports this module, and few write a report
+            from pytest_vllm_guard.report.layout import report_of
+
+            self.reports.write(report_of(verdict))

@@ -201,7 +201,7 @@ class Recorder:
                 has_errors = any(each.outcome == "error" for each in record.results)
                 session.exitstatus = _EXIT_CODES[Status.FOUND if has_errors else verdict.status]
                 record.exit_status = int(session.exitstatus)
-        for write in (self._write_record, lambda: self._outputs.reports.write(verdict)):
+        for write in (self._write_record, lambda: self._outputs.write_reports(verdict)):
             try:
                 write()
             except SetupError as error:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
 
@@ -110,6 +110,13 @@ class Section(Block):
     tone: str = ""
     is_folded: bool = False
     is_side_by_side: bool = False
+
+
+@dataclass
+class Deferred(Block):
+    """These blocks are slow to make, so only a place that shows them makes them."""
+
+    make: Callable[[], Iterable[Block]]
 
 
 @dataclass

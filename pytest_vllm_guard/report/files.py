@@ -10,7 +10,7 @@ from pathlib import Path
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.core.files import MIB
 from pytest_vllm_guard.core.outputs import HTML, MARKDOWN, RECORD, Output, check_outputs, is_stream
-from pytest_vllm_guard.report.verdict import Verdict
+from pytest_vllm_guard.report.document import Report
 
 _LONGEST_HEAD = 16 * MIB
 
@@ -46,14 +46,11 @@ class ReportFiles:
     def __bool__(self) -> bool:
         return bool(self.html or self.markdown)
 
-    def write(self, verdict: Verdict) -> None:
+    def write(self, report: Report) -> None:
         if not self:
             return
-        # Every run of pytest imports this module, and few write a report.
-        from pytest_vllm_guard.report.layout import report_of
-        from pytest_vllm_guard.report.printers import html, markdown
+        from pytest_vllm_guard.report.printers import html, markdown  # jinja2 is slow to import
 
-        report = report_of(verdict)
         if self.html:
             Output(self.html, HTML).write(html.render(report))
         if self.markdown:

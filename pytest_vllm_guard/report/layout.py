@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
 from pytest_vllm_guard.core.errors import Status
 from pytest_vllm_guard.report import coverage
@@ -135,10 +136,11 @@ def _count_unreached(decision: Decision) -> str:
 
 def _causes(section: Section) -> Block:
     """An operator must act on a cause that has a remedy, so even one screen has it whole."""
-    items = [
-        Paragraph(e.text, f"{cases(len(e.results))}:", [*_about(e, section.tone)], e.bug or "")
-        for e in section.causes
-    ]
+    items = []
+    for cause in section.causes:
+        about = doc.Deferred(partial(_about, cause, section.tone))
+        label = f"{cases(len(cause.results))}:"
+        items.append(Paragraph(cause.text, label, [about], cause.bug or ""))
     whole_from = Detail.SCREEN if section.causes[0].remedy else Detail.TERMINAL
     listing = doc.Items(items, "", whole_from)
     return doc.Section(section.title, [listing], cases(section.count), section.tone)
@@ -184,14 +186,19 @@ def _changes(changes: Changes, is_vital: bool = False) -> doc.Listing:
 
 def _maps(title: str, verdict: Verdict, apart: set[str], only_those: bool = False) -> Block:
     """Draws the cases that are not `apart`, or only those. Each run has a column."""
-    columns: list[Block] = []
-    for name, record in verdict.runs.items():
-        results = (each for each in record.results if (each.id in apart) == only_those)
-        label = f"{name}: " if len(verdict.runs) > 1 else ""
-        maps = heat_maps(results, label, None if only_those else record)
-        columns += [doc.Section("", maps)] if label and maps else maps
-    blocks = [*legend(verdict.runs.values()), doc.Section("", columns, is_side_by_side=True)]
-    return doc.Section(title, blocks if columns else [], detail=Detail.PAGE)
+
+    def draw() -> Iterator[Block]:
+        columns: list[Block] = []
+        for name, record in verdict.runs.items():
+            results = (each for each in record.results if (each.id in apart) == only_those)
+            label = f"{name}: " if len(verdict.runs) > 1 else ""
+            maps = heat_maps(results, label, None if only_those else record)
+            columns += [doc.Section("", maps)] if label and maps else maps
+        if columns:
+            yield from legend(verdict.runs.values())
+            yield doc.Section("", columns, is_side_by_side=True)
+
+    return doc.Section(title, [doc.Deferred(draw)], detail=Detail.PAGE)
 
 
 def _runs_in_full(verdict: Verdict) -> Iterator[Block]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib.metadata
 import json
 import math
@@ -222,11 +223,10 @@ def _plain(value: Any, levels: int) -> object:
 
 
 def _refuse_deep_nesting(value: object) -> None:
-    level: list[Any] = [value] if isinstance(value, dict | list) else []
+    level = [value]
     for _ in range(_MOST_LEVELS):
-        inner = (each.values() if type(each) is dict else each for each in level)
-        level = [each for values in inner for each in values if type(each) in (dict, list)]
-    if level:
+        level = gc.get_referents(*level)  # their members, several times as fast as a loop here
+    if any(isinstance(each, dict | list) for each in level):
         raise RecursionError
 
 

@@ -39,6 +39,8 @@ class LengthLimits:
             yield self._paragraph(block)
         elif isinstance(block, doc.Listing) and block.rows:
             yield from self._listing(replace(block, title=self._cut(block.title)))
+        elif isinstance(block, doc.Deferred):
+            yield from self.of(block.make())
         elif isinstance(block, doc.Section) and (inner := self.of(block.blocks)):
             if block.title or self.detail >= doc.Detail.PAGE:
                 title, note = self._cut(block.title), self._cut(block.note)
