@@ -10,7 +10,6 @@ from pytest_vllm_guard.core.evidence import falls_short
 from pytest_vllm_guard.engine.judgements import MISSING
 from pytest_vllm_guard.report import green, lost_checks
 from pytest_vllm_guard.report.changes import changes_between
-from pytest_vllm_guard.report.decision import decide
 from pytest_vllm_guard.report.failures import fails_as_before, is_broken
 from pytest_vllm_guard.report.green import cases
 from pytest_vllm_guard.report.measured import verdicts
@@ -24,7 +23,7 @@ from pytest_vllm_guard.report.record import (
     Result,
     RunRecord,
 )
-from pytest_vllm_guard.report.verdict import Section, Verdict, section
+from pytest_vllm_guard.report.verdict import Decision, Section, Verdict, section
 
 REGRESSED = "Regressed"
 NEWLY_FAILING = "Failing, and not checked before"
@@ -82,8 +81,7 @@ def compare(old: RunRecord, new: RunRecord, limits: verdicts.Tolerances | None =
     )
     if new.has_rehearsal:
         others = _sort_out([name for name in names if name in unreached], before, after, new)
-        folded = _sections(others, old, new)
-        verdict.decision = decide(verdict, judged, len(on_both), folded, unreached)
+        verdict.decision = Decision(judged, len(on_both), unreached, _sections(others, old, new))
     return verdict
 
 

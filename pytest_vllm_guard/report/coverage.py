@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pytest_vllm_guard.core.evidence import KINDS
@@ -13,7 +13,6 @@ from pytest_vllm_guard.engine.judgements import Deployment, LayerKind
 from pytest_vllm_guard.engine.manifest import KernelUse, Rehearsal
 from pytest_vllm_guard.report.green import cases
 from pytest_vllm_guard.report.record import MEASURE_PREFIX, Result, RunRecord
-from pytest_vllm_guard.report.verdict import Closer, Part
 
 NUMBERS = "numbers checked"
 RAN = "ran, no numbers"
@@ -28,6 +27,31 @@ _OUR_OPTIONS = ("--json", "--html", "--markdown", "--gpu", "--guard-gpu")
 _RECORD = "real.json"
 _WHOLE_SWEEPS = (None, "test_deployment", "test_its_attention")
 _MOST_NAMES = 4
+
+
+@dataclass(frozen=True)
+class Closer:
+    """A command that checks more, on hardware."""
+
+    command: str
+    effect: str
+    comes_first: bool = False
+    """The other commands read the record that this one writes."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """Says how well one part of a deployment, such as its attention, was checked."""
+
+    name: str
+    level: str
+    basis: str
+    closer: Closer | None = None
+
+
+def closers_of(parts: list[Part]) -> list[Closer]:
+    found = dict.fromkeys(part.closer for part in parts if part.closer)
+    return sorted(found, key=lambda closer: not closer.comes_first)
 
 
 def parts_of(record: RunRecord, judged: list[Result]) -> list[Part]:

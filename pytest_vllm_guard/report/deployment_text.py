@@ -1,4 +1,4 @@
-"""Words what `check` found of a deployment."""
+"""Words what a run found of a deployment."""
 
 from __future__ import annotations
 
@@ -6,6 +6,9 @@ from collections.abc import Iterator
 
 from pytest_vllm_guard.engine.judgements import Deployment, LayerKind, MemoryEstimate
 from pytest_vllm_guard.report.document import Aside, Block, Code, Detail, Paragraph, Section, Table
+from pytest_vllm_guard.report.record import WHOLE_REHEARSAL, RunRecord
+
+_LIBRARIES = ("vllm", "flashinfer-python", "torch", "transformers")
 
 
 def describe_deployment(deployment: Deployment) -> Iterator[Block]:
@@ -47,3 +50,38 @@ def memory_rows(memory: MemoryEstimate) -> list[tuple[str, str]]:
         ("KV cache for one request of full length", f"{memory.kv_needed:.1f} GiB"),
         (f"largest max_model_len that {fits}", longest),
     ]
+
+
+def facts_of(old: RunRecord, new: RunRecord) -> Iterator[Paragraph]:
+    """Heads the comparison of two runs, of which the new one has a deployment."""
+    assert new.deployment
+    yield Code(new.deployment.command, "Deployment:")
+    if old.deployment and old.deployment.command != new.deployment.command:
+        yield Code(old.deployment.command, "Before:")
+    was, now = _gpus(old), _gpus(new)
+    gpus = now if was in ("", now) else f"{was} for the old stack; {now} for the new one"
+    yield Paragraph(gpus, "GPU:")
+    for name, record in (("Old", old), ("New", new)):
+        stack = (f"{each} {record.stack[each]}" for each in _LIBRARIES if each in record.stack)
+        yield Paragraph(f"{', '.join(stack)}. {_how_it_went(record)}", f"{name}:")
+
+
+def _gpus(record: RunRecord) -> str:
+    if not (record.deployment and (gpu := record.gpus.get(record.deployment.gpu_class))):
+        return ""
+    count = record.deployment.settings.get("gpus")
+    kind = "SIMULATED" if gpu["simulated"] else "real"
+    return f"{count} x {gpu['name']}, {kind}" if count else f"{gpu['name']}, {kind}"
+
+
+def _how_it_went(record: RunRecord) -> str:
+    rehearsal = record.deployment.rehearsal if record.deployment else None
+    if rehearsal is None:
+        reasons = (each.reason for each in record.results if each.id == WHOLE_REHEARSAL)
+        return next(reasons, None) or "It was not rehearsed."
+    if rehearsal.failure:
+        return f"It failed in the stage {rehearsal.failure.stage!r}."
+    if rehearsal.finished:
+        return "It started and served" + (", with a gap." if rehearsal.gaps else ".")
+    stage = rehearsal.stages[-1].name if rehearsal.stages else "start"
+    return f"Its rehearsal stopped in the stage {stage!r}, with no verdict."

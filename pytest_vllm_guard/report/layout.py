@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from functools import partial
 
 from pytest_vllm_guard.core.errors import Status
-from pytest_vllm_guard.report import coverage
+from pytest_vllm_guard.report import coverage, deployment_changes
 from pytest_vllm_guard.report import document as doc
 from pytest_vllm_guard.report.changes import SETTINGS, VERSIONS
-from pytest_vllm_guard.report.decision import facts_of
-from pytest_vllm_guard.report.deployment_text import describe_deployment
+from pytest_vllm_guard.report.deployment_text import describe_deployment, facts_of
 from pytest_vllm_guard.report.document import Block, Code, Detail, Paragraph
 from pytest_vllm_guard.report.failures import what_happened
 from pytest_vllm_guard.report.green import cases
@@ -18,6 +17,7 @@ from pytest_vllm_guard.report.heat_maps import heat_maps, legend
 from pytest_vllm_guard.report.manifests import manifests_of
 from pytest_vllm_guard.report.measured import speed, verdicts
 from pytest_vllm_guard.report.record import REHEARSAL_PREFIX, Result, RunRecord
+from pytest_vllm_guard.report.remedies import with_remedies
 from pytest_vllm_guard.report.summary import closing
 from pytest_vllm_guard.report.verdict import (
     Cause,
@@ -72,7 +72,7 @@ def _facts(verdict: Verdict) -> Iterator[Paragraph]:
 
 
 def _lists(verdict: Verdict) -> Iterator[Block]:
-    yield from (_causes(each) for each in verdict.sections if each.tone == "bad")
+    yield from map(_causes, verdict.of_tone("bad"))
     measured: list[Block] = [doc.Section("", verdict.plots, is_side_by_side=True)]
     if len(verdict.runs) == 1 and (measurement := verdict.runs["Run"].measurement):
         figures = speed.figures_of(measurement).items()
@@ -89,47 +89,53 @@ def _lists(verdict: Verdict) -> Iterator[Block]:
 
 
 def _decision(verdict: Verdict, decision: Decision) -> Iterator[Block]:
-    breaks: list[Block] = [*map(_causes, decision.breaks)] or [Paragraph(decision.no_break)]
-    yield doc.Section(BREAKS, [*breaks, *map(_causes, decision.lasting)])
+    old, new = verdict.runs.values()
+    breaks = [_causes(with_remedies(each, old, new)) for each in verdict.of_tone("bad")]
+    if not breaks:
+        on_both = f"the {cases(decision.on_both)} that it reaches and both stacks checked"
+        breaks.append(Paragraph(f"Nothing new, in {on_both}."))
+    yield doc.Section(BREAKS, [*breaks, *map(_causes, verdict.of_tone("known"))])
+    changed = deployment_changes.sort_out(old, new, verdict.changes)
     changes = [
-        *map(Paragraph, decision.change_notes),
-        *(_changes(each, is_vital=not each.is_list) for each in decision.changes),
+        *map(Paragraph, changed.notes),
+        *(_changes(each, is_vital=not each.is_list) for each in changed.its_own),
         doc.Section("", verdict.plots, is_side_by_side=True),
-        *map(_causes, decision.fixed),
+        *map(_causes, verdict.of_tone("good")),
     ]
     yield doc.Section(CHANGES, changes)
     yield doc.Section(COVERAGE, [*_coverage(verdict, decision)])
     folded = [
         *map(_causes, decision.unreached),
-        *map(_changes, decision.other_changes),
+        *map(_changes, changed.others),
         _maps("Attention cases, by backend", verdict, decision.unreached_ids, only_those=True),
     ]
     rest = doc.Section("Those cases and changes", folded, is_folded=True, detail=Detail.COMMENT)
-    yield doc.Section(UNREACHED, [Paragraph(_count_unreached(decision)), rest])
+    yield doc.Section(UNREACHED, [Paragraph(_count_unreached(decision, changed.others)), rest])
     runs = [*_runs_in_full(verdict)]
     yield doc.Section("The two rehearsals in full", runs, is_folded=True, detail=Detail.PAGE)
 
 
 def _coverage(verdict: Verdict, decision: Decision) -> Iterator[Block]:
-    number = decision.number_of
-    rows = [
-        (each.name, doc.Badge(each.level, _LOOKS[each.level]), number(each.closer), each.basis)
-        for each in decision.parts
-    ]
+    parts = coverage.parts_of(verdict.runs["New"], decision.judged)
+    numbers = {each: f"[{n}]" for n, each in enumerate(coverage.closers_of(parts), 1)}
+    rows = []
+    for part in parts:
+        number = numbers[part.closer] if part.closer else ""
+        rows.append((part.name, doc.Badge(part.level, _LOOKS[part.level]), number, part.basis))
     yield doc.Table(rows)
-    yield Paragraph(decision.evidence)
+    yield Paragraph(f"It reaches {cases(len(decision.judged))}: {count_evidence(decision.judged)}.")
     closers = [
-        Code(each.command, number(each), [doc.Aside(each.effect, detail=Detail.TERMINAL)])
-        for each in decision.closers
+        Code(each.command, number, [doc.Aside(each.effect, detail=Detail.TERMINAL)])
+        for each, number in numbers.items()
     ]
     yield doc.Section("To check more, run these beside the new stack on the real GPUs", closers)
     yield _maps("The attention cases that it reaches, by backend", verdict, decision.unreached_ids)
-    yield from map(_causes, decision.unchecked)
+    yield from map(_causes, verdict.of_tone("unchecked"))
 
 
-def _count_unreached(decision: Decision) -> str:
+def _count_unreached(decision: Decision, changes: list[Changes]) -> str:
     of_cases = ", ".join(f"{each.title.lower()}: {each.count:,}" for each in decision.unreached)
-    lists = [f"{each.title.lower()}: {len(each.rows):,}" for each in decision.other_changes]
+    lists = [f"{each.title.lower()}: {len(each.rows):,}" for each in changes]
     count = cases(len(decision.unreached_ids))
     return "; ".join([f"{count} ({of_cases})" if of_cases else count, *lists]) + "."
 

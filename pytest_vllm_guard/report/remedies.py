@@ -3,18 +3,33 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 
 from packaging.version import InvalidVersion
 
 from pytest_vllm_guard import known_bugs
 from pytest_vllm_guard.report.record import CHECK_PREFIX, Result, RunRecord
+from pytest_vllm_guard.report.verdict import Section
 from pytest_vllm_guard.triage.families import FAMILIES
 
 _MOST_STEPS = 2
 _LINK = re.compile(r" \(\[\w+\]\(\S+\)\)")
 
 
-def remedy_for(result: Result, new: RunRecord, working_release: str | None) -> str:
+def with_remedies(section: Section, old: RunRecord, new: RunRecord) -> Section:
+    passed = {result.id for result in old.results if result.outcome == "passed"}
+    old_bugs = {each.known_bug for each in old.results if each.known_bug and each.is_failing}
+    before, after = (each.stack.get("vllm") for each in (old, new))
+
+    def remedy(result: Result) -> str:
+        worked = result.id in passed and result.known_bug not in old_bugs
+        return _remedy_for(result, new, before if worked and before != after else None)
+
+    causes = [replace(cause, remedy=remedy(cause.results[0])) for cause in section.causes]
+    return replace(section, causes=causes)
+
+
+def _remedy_for(result: Result, new: RunRecord, working_release: str | None) -> str:
     """`working_release` is a release of vLLM on which the case passed."""
     if result.is_of_check:
         return _of_check(result.id.removeprefix(CHECK_PREFIX))

@@ -61,50 +61,15 @@ class Changes:
 
 
 @dataclass(frozen=True)
-class Part:
-    """Says how well one part of a deployment, such as its attention, was checked."""
-
-    name: str
-    level: str
-    basis: str
-    closer: Closer | None = None
-
-
-@dataclass(frozen=True)
-class Closer:
-    """A command that checks more, on hardware."""
-
-    command: str
-    effect: str
-    comes_first: bool = False
-    """The other commands read the record that this one writes."""
-
-
-@dataclass
 class Decision:
-    """Holds a comparison in the order in which it decides on one deployment's upgrade."""
+    """Says which cases decide on a deployment's upgrade. The verdict's sections have only those."""
 
-    breaks: list[Section]
-    no_break: str
-    """This sentence stands in for `breaks` if that is empty."""
-    lasting: list[Section]
-    changes: list[Changes]
-    change_notes: list[str]
-    fixed: list[Section]
-    parts: list[Part]
-    evidence: str
-    unchecked: list[Section]
+    judged: list[Result]
+    """These are the new run's results that the deployment reaches."""
+    on_both: int
+    """Both stacks checked this many of them."""
     unreached_ids: set[str]
     unreached: list[Section]
-    other_changes: list[Changes]
-
-    @property
-    def closers(self) -> list[Closer]:
-        found = dict.fromkeys(part.closer for part in self.parts if part.closer)
-        return sorted(found, key=lambda closer: not closer.comes_first)
-
-    def number_of(self, closer: Closer | None) -> str:
-        return f"[{self.closers.index(closer) + 1}]" if closer else ""
 
 
 @dataclass
@@ -121,6 +86,9 @@ class Verdict:
     decision: Decision | None = None
     """A comparison has this if the new run rehearsed a deployment, or tried to."""
     plots: list[Figure] = field(default_factory=list)
+
+    def of_tone(self, tone: str) -> list[Section]:
+        return [each for each in self.sections if each.tone == tone]
 
 
 def bug_name(bug_id: str) -> str:

@@ -50,7 +50,8 @@ def essence(verdict):
         section.title: sorted(each.id for cause in section.causes for each in cause.results)
         for section in verdict.sections
     }
-    parts = verdict.decision.parts if verdict.decision else []
+    decision = verdict.decision
+    parts = coverage.parts_of(verdict.runs["New"], decision.judged) if decision else []
     return verdict.status, sections, len(verdict.gaps), [(each.name, each.level) for each in parts]
 
 

@@ -11,7 +11,7 @@ from pytest_vllm_guard.core.findings import Finding
 from pytest_vllm_guard.engine.judgements import Judgement, LayerKind
 from pytest_vllm_guard.engine.manifest import KernelUse, Stage
 from pytest_vllm_guard.hardware.profiles import PROFILES
-from pytest_vllm_guard.report import coverage, layout
+from pytest_vllm_guard.report import coverage, deployment_changes, layout
 from pytest_vllm_guard.report.comparison import compare
 from pytest_vllm_guard.report.heat_maps import heat_maps
 from pytest_vllm_guard.report.layout import report_of
@@ -19,6 +19,8 @@ from pytest_vllm_guard.report.measured import results as measured
 from pytest_vllm_guard.report.printers import html, markdown, terminal
 from pytest_vllm_guard.report.record import Result
 from pytest_vllm_guard.report.rehearsal_records import record_of_rehearsal
+from pytest_vllm_guard.report.remedies import with_remedies
+from pytest_vllm_guard.report.verdict import count_evidence
 from tests.unit.test_rehearse import OUT_OF_MEMORY, checked, stopped, whole
 from tests.unit.test_reports import MARKUP, Page
 
@@ -61,8 +63,16 @@ def screen(verdict):
     return " ".join(shown.getvalue().split())
 
 
+def parts(verdict):
+    return coverage.parts_of(verdict.runs["New"], verdict.decision.judged)
+
+
+def changes(old, new):
+    return deployment_changes.sort_out(old, new, compare(old, new).changes)
+
+
 def levels(verdict):
-    return {part.name: part.level for part in verdict.decision.parts}
+    return {part.name: part.level for part in parts(verdict)}
 
 
 @pytest.mark.parametrize(
@@ -89,7 +99,7 @@ def test_only_what_it_reaches_decides(case, fields, is_reached):
     old, new = (run(attention(outcome, **case), **fields) for outcome in ("passed", "failed"))
     verdict = compare(old, new)
     assert verdict.status == int(is_reached)
-    shown = verdict.decision.breaks if is_reached else verdict.decision.unreached
+    shown = verdict.of_tone("bad") if is_reached else verdict.decision.unreached
     assert [(each.title, each.count) for each in shown] == [("Regressed", 1)]
 
 
@@ -105,7 +115,7 @@ def test_a_bug_of_streams_needs_a_model_that_takes_them(bug, takes_streams, stat
     settings = SETTINGS | {"streaming_input": takes_streams}
     without, with_it = run(good, settings=settings), run(bad, settings=settings)
     assert compare(without, with_it).status == status
-    assert len(compare(with_it, without).decision.fixed) == status
+    assert len(compare(with_it, without).of_tone("good")) == status
 
 
 def test_with_no_rehearsal_every_case_decides():
@@ -121,7 +131,8 @@ def test_each_break_has_a_cause_and_a_remedy():
     new = run(attention("failed"), rehearsal=stopped("load", OUT_OF_MEMORY), release="0.35.0")
     new.results += run(judgements=[gone]).results[:1]
     verdict = compare(run(attention()), new)
-    causes = [cause for each in verdict.decision.breaks for cause in each.causes]
+    breaks = [with_remedies(each, *verdict.runs.values()) for each in verdict.of_tone("bad")]
+    causes = [cause for each in breaks for cause in each.causes]
     assert (verdict.status, len(causes)) == (1, 3)
     text = screen(verdict)
     assert all(cause.text in text and f"Remedy: {cause.remedy}" in text for cause in causes)
@@ -137,7 +148,7 @@ def test_a_move_to_the_transformers_backend_is_said():
     assert "moves from vLLM's own implementation to the Transformers" in screen(
         compare(own, generic)
     )
-    assert not compare(own, on("moved", "Llama")).decision.changes
+    assert not changes(own, on("moved", "Llama")).its_own
 
 
 def test_a_default_matters_only_if_the_flag_is_not_given():
@@ -146,9 +157,9 @@ def test_a_default_matters_only_if_the_flag_is_not_given():
         run(flag_defaults=dict.fromkeys(["--a", "--b", "--no-b"], value), judgements=given)
         for value in "12"
     )
-    decision = compare(old, new).decision
-    assert [each.rows for each in decision.changes] == [[("--a", "1", "2")]]
-    assert [each.rows for each in decision.other_changes] == [[("--b", "1", "2")]]
+    changed = changes(old, new)
+    assert [each.rows for each in changed.its_own] == [[("--a", "1", "2")]]
+    assert [each.rows for each in changed.others] == [[("--b", "1", "2")]]
 
 
 @pytest.mark.parametrize(
@@ -187,7 +198,7 @@ def test_coverage_names_each_part_and_the_commands_for_hardware():
         **dict.fromkeys(["attention", "MoE", "collectives", "answers, speed"], coverage.UNCHECKED),
         **dict.fromkeys(["GEMM", "sampling", "graphs", "scheduling"], coverage.HOST_SIDE),
     }
-    assert [each.command for each in verdict.decision.closers] == [
+    assert [each.command for each in coverage.closers_of(parts(verdict))] == [
         "vllm-guard rehearse --guard-gpu=real --json=real.json --server=2 'my file.yaml'",
         "vllm-guard run kernel --guard-gpu=real --guard-deployment=real.json -k test_its_attention",
         "vllm-guard measure URL --json=new.json",
@@ -196,7 +207,7 @@ def test_coverage_names_each_part_and_the_commands_for_hardware():
 
 def rows(*results, **fields):
     record = run(*results, **fields)
-    return {part.name: part for part in compare(record, record).decision.parts}
+    return {part.name: part for part in parts(compare(record, record))}
 
 
 def test_no_number_of_helper_kernels_stands_in_for_one_that_never_ran():
@@ -296,7 +307,9 @@ def test_all_three_reports_have_one_order_and_the_same_counts():
 
     verdict = compare(side("passed"), side("failed"))
     order = ["vllm serve m", layout.BREAKS, "Regressed: 3 cases", layout.CHANGES, layout.COVERAGE]
-    order += [verdict.decision.evidence, "Not checked on either: 1 case", layout.UNREACHED]
+    judged = verdict.decision.judged
+    order += [f"It reaches {len(judged)} cases: {count_evidence(judged)}."]
+    order += ["Not checked on either: 1 case", layout.UNREACHED]
     order += ["1,200 cases (regressed: 1,200)"]
     for text in (
         screen(verdict),
