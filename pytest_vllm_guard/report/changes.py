@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from pytest_vllm_guard.engine.judgements import Deployment
 from pytest_vllm_guard.engine.manifest import Rehearsal
 from pytest_vllm_guard.report import manifests
 from pytest_vllm_guard.report.record import RunRecord
-from pytest_vllm_guard.report.verdict import ABSENT, PRESENT, Changes
+from pytest_vllm_guard.report.verdict import ABSENT, Changes
 
 VERSIONS = "Versions"
 SETTINGS = "Resolved settings"
@@ -29,32 +29,35 @@ def changes_between(old: RunRecord, new: RunRecord) -> list[Changes]:
 
 def _changes(old: RunRecord, new: RunRecord) -> Iterator[Changes]:
     yield differences(VERSIONS, old.stack, new.stack)
-    pairs = [
-        (old.deployments[name], new.deployments[name])
-        for name in old.deployments
-        if name in new.deployments
-    ]
-    if not pairs and old.deployments and new.deployments:
-        pairs = [(next(iter(old.deployments.values())), next(iter(new.deployments.values())))]
-    metrics: list[list[str]] = (
-        [old.metrics, new.metrics] if old.metrics and new.metrics else [[], []]
-    )
-    for before, after in pairs[:1]:
-        was, now = _settings(before), _settings(after)
-        yield differences(SETTINGS, was, now, only_shared=True)
+    metrics_before: list[str] = []
+    metrics_after: list[str] = []
+    if old.metrics and new.metrics:
+        metrics_before, metrics_after = old.metrics, new.metrics
+    if old.deployments and new.deployments:
+        before, after = _counterparts(old, new)
+        yield differences(SETTINGS, _settings(before), _settings(after), only_shared=True)
         yield differences(DEFAULTS, _defaults(before), _defaults(after), only_shared=True)
-        yield _gone("Flags that are gone", list(before.flag_defaults), list(after.flag_defaults))
-        yield _gone("Variables that are gone", before.known_variables, after.known_variables)
+        yield Changes.gone("Flags that are gone", _lost(before.flag_defaults, after.flag_defaults))
+        variables = _lost(before.known_variables, after.known_variables)
+        yield Changes.gone("Variables that are gone", variables)
         if before.metrics and after.metrics:
-            metrics = [[*metrics[0], *before.metrics], [*metrics[1], *after.metrics]]
-    yield _gone(METRICS_GONE, *metrics)
-    added = _gone("Metrics that are new", *reversed(metrics))
-    yield replace(added, rows=[(name, ABSENT, PRESENT) for name, *_ in added.rows])
+            metrics_before = [*metrics_before, *before.metrics]
+            metrics_after = [*metrics_after, *after.metrics]
+    yield Changes.gone(METRICS_GONE, _lost(metrics_before, metrics_after))
+    yield Changes.come("Metrics that are new", _lost(metrics_after, metrics_before))
     earlier = {each.test: each.rehearsal for each in manifests.manifests_of(old)}
     for later in {each.test: each for each in manifests.manifests_of(new)}.values():
         if later.test and later.test in earlier:  # the deployment's own is in deployment_changes
             for changes in _of_rehearsals(earlier[later.test], later.rehearsal):
                 yield replace(changes, title=f"{later.title}: {changes.title}")
+
+
+def _counterparts(old: RunRecord, new: RunRecord) -> tuple[Deployment, Deployment]:
+    """Returns the deployments on the first GPU class that both have, or else the first of each."""
+    for name, deployment in old.deployments.items():
+        if name in new.deployments:
+            return deployment, new.deployments[name]
+    return next(iter(old.deployments.values())), next(iter(new.deployments.values()))
 
 
 def _of_rehearsals(old: Rehearsal, new: Rehearsal) -> Iterator[Changes]:
@@ -103,7 +106,6 @@ def differences(
     return Changes(title, [row for row in rows if row[1] != row[2]])
 
 
-def _gone(title: str, old: list[str], new: list[str]) -> Changes:
-    """Lists the names that only `old` has. An empty list means that its run stopped too early."""
-    names = sorted(set(old) - set(new)) if new else []
-    return Changes(title, [(name, PRESENT, ABSENT) for name in names])
+def _lost(these: Collection[str], those: Collection[str]) -> list[str]:
+    """Lists the names that only `these` has. If `those` is empty, its run stopped too early."""
+    return sorted(set(these) - set(those)) if those else []

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 from pytest_vllm_guard import seams
 from pytest_vllm_guard.engine.judgements import Deployment
@@ -20,7 +19,7 @@ from pytest_vllm_guard.report.changes import (
 )
 from pytest_vllm_guard.report.measured.verdicts import SPEED
 from pytest_vllm_guard.report.record import RunRecord
-from pytest_vllm_guard.report.verdict import ABSENT, PRESENT, Changes
+from pytest_vllm_guard.report.verdict import Changes
 
 RUNS = "How it runs"
 RELIED_ON = "Defaults that it relies on"
@@ -46,16 +45,18 @@ def sort_out(old: RunRecord, new: RunRecord, changes: list[Changes]) -> Sorted:
     by_title = {each.title: each for each in changes}
     by_title.pop(SETTINGS, None)
     relied_on, unused = _split_defaults(by_title.pop(DEFAULTS, Changes(DEFAULTS, [])), after)
+    was, now = _rehearsal_of(before), _rehearsal_of(after)
+    warnings = texts_only_in(_warnings(after), _warnings(before))
     its_own = [
         _how_it_runs(before, after),
-        *_kernels(before.rehearsal, after.rehearsal),
+        *_kernels(was, now),
         by_title.pop(SPEED, Changes(SPEED, [])),
         relied_on,
         by_title.pop(METRICS_GONE, Changes(METRICS_GONE, [])),
-        Changes(NEW_WARNINGS, _new_texts(_warnings(before), _warnings(after)), are_sentences=True),
+        Changes.come(NEW_WARNINGS, warnings, are_sentences=True),
     ]
     its_own = [each for each in its_own if each.rows]
-    notes = list(_notes(before.rehearsal, after.rehearsal))
+    notes = list(_notes(was, now))
     return Sorted(
         its_own,
         notes if its_own or notes else ["Nothing that the two rehearsals show."],
@@ -63,17 +64,17 @@ def sort_out(old: RunRecord, new: RunRecord, changes: list[Changes]) -> Sorted:
     )
 
 
-def _is_whole(rehearsal: Rehearsal | None) -> bool:
-    return rehearsal is not None and rehearsal.finished
+def _rehearsal_of(deployment: Deployment) -> Rehearsal:
+    """To a comparison, no rehearsal is one that stopped before it found anything."""
+    return deployment.rehearsal or Rehearsal()
 
 
 def _how_it_runs(before: Deployment, after: Deployment) -> Changes:
-    was, now = (_results(each.rehearsal) for each in (before, after))
+    old, new = _rehearsal_of(before), _rehearsal_of(after)
+    was, now = _results(old), _results(new)
+    backends = set(map(manifests.label_of, old.backends | new.backends))
     # What one of them did not reach has not changed.
-    are_whole = _is_whole(before.rehearsal) and _is_whole(after.rehearsal)
-    rehearsals = filter(None, (before.rehearsal, after.rehearsal))
-    backends = {manifests.label_of(part) for each in rehearsals for part in each.backends}
-    rows = differences(RUNS, was, now, only_shared=not are_whole).rows
+    rows = differences(RUNS, was, now, only_shared=not (old.finished and new.finished)).rows
     rehearsed = [_briefly(*row) if row[0] in backends else row for row in rows]
     resolved = differences(RUNS, before.settings, after.settings, only_shared=True).rows
     is_said = manifests.label_of("attention") in was.keys() & now.keys()
@@ -89,9 +90,7 @@ def _briefly(name: str, old: str, new: str) -> tuple[str, str, str]:
     return (name, f"with {gone}", "without it") if gone else (name, f"without {come}", "with it")
 
 
-def _results(rehearsal: Rehearsal | None) -> dict[str, Any]:
-    if rehearsal is None:
-        return {}
+def _results(rehearsal: Rehearsal) -> dict[str, str]:
     found = manifests.settings_of(rehearsal)
     if name := found.get("implementation"):
         # The module is left out, as a class that has only moved is the same implementation.
@@ -100,14 +99,14 @@ def _results(rehearsal: Rehearsal | None) -> dict[str, Any]:
     return found
 
 
-def _kernels(old: Rehearsal | None, new: Rehearsal | None) -> Iterator[Changes]:
-    if not (old and new and old.finished and new.finished):
+def _kernels(old: Rehearsal, new: Rehearsal) -> Iterator[Changes]:
+    if not (old.finished and new.finished):
         return
     was, now = map(_kernel_names, (old, new))
-    yield Changes("Kernels that are new", [(k, ABSENT, PRESENT) for k in _only_in(now, was)])
-    yield Changes("Kernels that are gone", [(k, PRESENT, ABSENT) for k in _only_in(was, now)])
-    late = _new_texts(old.compiled_while_serving, new.compiled_while_serving)
-    yield Changes("Newly compiled while serving", late)
+    yield Changes.come("Kernels that are new", _only_in(now, was))
+    yield Changes.gone("Kernels that are gone", _only_in(was, now))
+    late = texts_only_in(new.compiled_while_serving, old.compiled_while_serving)
+    yield Changes.come("Newly compiled while serving", late)
 
 
 def _kernel_names(rehearsal: Rehearsal) -> list[str]:
@@ -144,25 +143,21 @@ def _setting(flag: str) -> str:
 
 
 def _warnings(deployment: Deployment) -> list[str]:
-    rehearsed = deployment.rehearsal.warnings if deployment.rehearsal else ()
+    rehearsed = _rehearsal_of(deployment).warnings
     late = seams.pattern("report.compiled_while_serving")
     return [text for text in (*deployment.warnings, *rehearsed) if not late.search(text)]
 
 
-def _new_texts(old: list[str], new: list[str]) -> list[tuple[str, str, str]]:
-    return [(text, ABSENT, PRESENT) for text in texts_only_in(new, old)]
-
-
-def _notes(old: Rehearsal | None, new: Rehearsal | None) -> Iterator[str]:
-    was, now = (each.implementation if each else "" for each in (old, new))
+def _notes(old: Rehearsal, new: Rehearsal) -> Iterator[str]:
+    was, now = old.implementation, new.implementation
     if was and _TRANSFORMERS not in was and _TRANSFORMERS in now:
         yield (
             "The model moves from vLLM's own implementation to the Transformers backend, so the "
             "version of transformers now decides what runs. Compare its speed and its answers."
         )
-    sides = [name for name, each in (("old", old), ("new", new)) if not _is_whole(each)]
+    sides = [name for name, each in (("old", old), ("new", new)) if not each.finished]
     if sides:
         where = f"the {sides[0]} stack" if len(sides) == 1 else "either stack"
         yield f"The rehearsal did not finish on {where}, so this list may lack changes."
-    elif old and new and bool(old.gaps) != bool(new.gaps):
+    elif bool(old.gaps) != bool(new.gaps):
         yield "One rehearsal has a gap, so some kernels may differ only for that reason."

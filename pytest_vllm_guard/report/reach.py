@@ -8,6 +8,7 @@ from typing import Any
 from pytest_vllm_guard import known_bugs
 from pytest_vllm_guard.datatypes.cases import VLLM_BACKENDS
 from pytest_vllm_guard.engine.judgements import Deployment
+from pytest_vllm_guard.engine.manifest import Rehearsal
 from pytest_vllm_guard.kernels.mla import FLASHINFER_BACKENDS
 from pytest_vllm_guard.report.record import Result, RunRecord
 
@@ -42,18 +43,19 @@ class _Paths:
         self._settings, self._layers = deployment.settings, deployment.layers
         self._has_own_ids = deployment.variables.get(_OWN_IDS, "0") != "0"
         self._splits_context = any(j.subject in _CONTEXT_PARALLEL for j in deployment.judgements)
-        rehearsal = deployment.rehearsal
+        self._is_plain = bool(self._layers) and all(kind.is_plain for kind in self._layers)
+        rehearsal = deployment.rehearsal or Rehearsal()
         self._backends = {kind.backend for kind in self._layers}
         # `check` does not build a drafter, whose layers may have another shape and backend.
         method = self._settings.get("speculation")
         has_drafter = bool(method) and "ngram" not in str(method)
-        rehearsed = set(rehearsal.backends.get("attention", ())) if rehearsal else set()
+        rehearsed = set(rehearsal.backends.get("attention", ()))
         self._knows_backends = bool(self._layers) and (bool(rehearsed) or not has_drafter)
         self._knows_shapes = bool(self._layers) and not has_drafter and rehearsed <= self._backends
         self._backends |= rehearsed
         # Only a whole list of kernels shows that vLLM never fell back from trtllm-gen.
-        kernels = rehearsal.kernels if rehearsal and rehearsal.finished else []
-        self._has_no_experts = bool(rehearsal and kernels and not rehearsal.backends.get("moe"))
+        kernels = rehearsal.kernels if rehearsal.finished else []
+        self._has_no_experts = bool(kernels) and not rehearsal.backends.get("moe")
         self._has_only_trtllm = (
             bool(kernels)
             and self._settings.get("trtllm_attention") is True
@@ -63,8 +65,17 @@ class _Paths:
     def include(self, case: Mapping[str, Any], bug: str | None) -> bool:
         if case.get("kernel_family", "attention") == "attention" and "api" in case:
             return self._calls(case) and self._has_backend(case) and self._has_shape(case)
-        if (has_it := _FAMILIES.get(case.get("kernel_family", ""))) and self._layers:
-            return has_it(self, case)
+        match case.get("kernel_family") if self._layers else None:
+            case "mla":
+                return self._has_mla(case)
+            case "moe":
+                return not self._has_no_experts
+            case "recurrent":
+                return self._has_recurrence(case)
+            case "sampling":
+                return not (case["sampler"] == "rejection" and self._is_off("speculation"))
+            case "sparse_index":
+                return any("SPARSE" in backend for backend in self._backends)
         if case.get("driver") in ("stepped", "async_llm"):  # a server's tests are of every server
             return self._schedules_alike(case, bug) and not self.bypass(case, bug)
         return True
@@ -81,40 +92,29 @@ class _Paths:
         if case["api"] == "single_decode" or case.get("backend") == "cuda-core":
             return False
         if case["api"] == "ragged_prefill":
-            is_plain = bool(self._layers) and all(kind.is_plain for kind in self._layers)
-            return self._splits_context or not is_plain
+            return self._splits_context or not self._is_plain
         if case["api"] == "cascade" or (case["api"] == "vllm" and case.get("shared_prefix")):
             return not (self._is_off("cascade_attention") or self._is_off("prefix_caching"))
-        if case.get("sinks") and self._knows_shapes and all(k.is_plain for k in self._layers):
+        if case.get("sinks") and self._knows_shapes and self._is_plain:
             return False
         return not (case.get("drafts") and self._is_off("speculation"))
 
-    def has_mla(self, case: Mapping[str, Any]) -> bool:
+    def _has_mla(self, case: Mapping[str, Any]) -> bool:
         """FlashInfer's own MLA kernels are behind vLLM's sparse backend for Hopper alone."""
-        own = (
-            "FLASHINFER_MLA_SPARSE_SM90"
-            if case["backend"] in FLASHINFER_BACKENDS
-            else case["backend"]
-        )
-        is_prefill = max(case["query_lens"]) > 1 + case["drafts"] and own == case["backend"]
-        return own in self._backends or (is_prefill and any("MLA" in b for b in self._backends))
+        if case["backend"] in FLASHINFER_BACKENDS:
+            return "FLASHINFER_MLA_SPARSE_SM90" in self._backends
+        if case["backend"] in self._backends:
+            return True
+        is_prefill = max(case["query_lens"]) > 1 + case["drafts"]
+        return is_prefill and any("MLA" in backend for backend in self._backends)
 
-    def has_sparse_mla(self, _case: Mapping[str, Any]) -> bool:
-        return any("SPARSE" in backend for backend in self._backends)
-
-    def has_recurrence(self, case: Mapping[str, Any]) -> bool:
+    def _has_recurrence(self, case: Mapping[str, Any]) -> bool:
         """Other recurrent layers share the convolution's kernels."""
         if case["drafts"] and self._is_off("speculation"):
             return False
         mamba = case["layer"] == "mamba2"
         recurrent = (kind for kind in self._layers if kind.name.endswith(" layers"))
         return any(not kind.form or (kind.form == "mamba2") == mamba for kind in recurrent)
-
-    def has_sampler(self, case: Mapping[str, Any]) -> bool:
-        return not (case["sampler"] == "rejection" and self._is_off("speculation"))
-
-    def has_experts(self, _case: Mapping[str, Any]) -> bool:
-        return not self._has_no_experts
 
     def _has_backend(self, case: Mapping[str, Any]) -> bool:
         backend = case.get("backend")
@@ -123,7 +123,7 @@ class _Paths:
         if not any(each.startswith(name) for each in self._backends):
             return False
         if backend == "trtllm-gen":
-            is_plain = self._knows_shapes and all(kind.is_plain for kind in self._layers)
+            is_plain = self._knows_shapes and self._is_plain
             return not (is_plain and self._is_off("trtllm_attention"))
         return not self.bypass(case)
 
@@ -158,15 +158,6 @@ class _Paths:
     def _is_off(self, setting: str) -> bool:
         """A setting that was not resolved may be on."""
         return not self._settings.get(setting, True)
-
-
-_FAMILIES = {
-    "mla": _Paths.has_mla,
-    "moe": _Paths.has_experts,
-    "recurrent": _Paths.has_recurrence,
-    "sampling": _Paths.has_sampler,
-    "sparse_index": _Paths.has_sparse_mla,
-}
 
 
 def _vllms_name(case: Mapping[str, Any]) -> str | None:

@@ -54,6 +54,14 @@ class Changes:
     are_sentences: bool = False
     """The names are whole sentences, as warnings are."""
 
+    @classmethod
+    def come(cls, title: str, names: Iterable[str], are_sentences: bool = False) -> Changes:
+        return cls(title, [(name, ABSENT, PRESENT) for name in names], are_sentences)
+
+    @classmethod
+    def gone(cls, title: str, names: Iterable[str]) -> Changes:
+        return cls(title, [(name, PRESENT, ABSENT) for name in names])
+
     @property
     def is_list(self) -> bool:
         """Whether its names have only come, or only gone, as its title says."""
