@@ -18,6 +18,17 @@ Unknown = Callable[[str], str]
 VLLMS_IMAGE = re.compile(r"(^|/)vllm-openai([:@]|$)")
 
 
+@dataclass(frozen=True)
+class Refusal:
+    """Says where a server may have been, and why its command cannot be known."""
+
+    text: str
+    is_a_server: bool = False
+    """It runs vLLM. Otherwise it may run anything."""
+    hints_at_vllm: bool = False
+    """Something in it is named after vLLM, so it is worth a note beside another server."""
+
+
 @dataclass
 class Container:
     """A systemd service is one too, though it has no image."""
@@ -42,10 +53,7 @@ class Container:
     shared_memory: Allotment | None = None
     downloads: dict[str, str] = field(default_factory=dict)
     """The platform fetches each of these models from the hub to its path, as `name:revision`."""
-    refusal: str = ""
-    """This says why its command cannot be known."""
-    is_a_server: bool = False
-    """It runs vLLM, even if its command cannot be known."""
+    refusal: Refusal | None = None
 
     def mount(self, source: str, target: str, folder: str | Path) -> None:
         here = os.path.normpath(Path(folder, os.path.expanduser(source)))  # noqa: PTH111
@@ -59,3 +67,7 @@ class Container:
 
     def lack(self, name: str, where: str = "on this machine") -> None:
         self.missing[name] = f"{name} is not {where}, so the variables that it sets are not known."
+
+
+def names_vllm(name: str) -> bool:
+    return "vllm" in name.lower().replace("vllm-guard", "")

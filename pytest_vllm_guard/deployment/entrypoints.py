@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from pytest_vllm_guard.deployment import launchers
-from pytest_vllm_guard.deployment.container import VLLMS_IMAGE, Container
+from pytest_vllm_guard.deployment.container import VLLMS_IMAGE, Container, Refusal, names_vllm
 
 # A router or a proxy has --host and --port too, but none of these.
 _ENGINES_FLAG = re.compile(
@@ -45,13 +45,12 @@ def command_of(container: Container) -> list[str]:
     return ["vllm", "serve", *arguments[arguments[0] == "serve" :]]
 
 
-def dead_end(container: Container) -> str:
+def dead_end(container: Container) -> Refusal:
+    place, image = container.place, _shown(container.image)
     if VLLMS_IMAGE.search(container.image):
-        return f"{container.place} gives the image no arguments; give the file that adds them"
-    return (
-        f"what {container.place} runs is up to {_shown(container.image)}; give that image's "
-        "Dockerfile or start script"
-    )
+        return Refusal(f"{place} gives the image no arguments; give the file that adds them")
+    text = f"what {place} runs is up to {image}; give that image's Dockerfile or start script"
+    return Refusal(text, hints_at_vllm=names_vllm(image))
 
 
 def _shown(image: str) -> str:

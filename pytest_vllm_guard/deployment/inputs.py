@@ -64,21 +64,16 @@ def _read(
     remove_old_copies()
     for evaluates, follows_scripts in attempts:
         start(reader := Reader(path, evaluates, follows_scripts))
-        dead_ends = list(dict.fromkeys(map(hide_in_text, reader.programs.dead_ends)))
+        dead_ends = {hide_in_text(each.text): each for each in reader.programs.dead_ends}
         if reader.programs.servers:
             command = choose(reader.programs.servers, server)
-            doubtful = [each for each in dead_ends if "vllm" in _reason_in(each)]
+            doubtful = [text for text, each in dead_ends.items() if each.hints_at_vllm]
             command.assumptions += [f"There may be another server: {each}." for each in doubtful]
             return command
     if dead_ends:
-        dead_ends.sort(key=lambda each: "vllm" not in each.lower())
+        lines = sorted(dead_ends, key=lambda each: "vllm" not in each.lower())
         raise SetupError(
             f"{problem}, as far as can be read:"
-            + "".join(f"\n  {each}" for each in dead_ends[:_MOST_DEAD_ENDS])
+            + "".join(f"\n  {each}" for each in lines[:_MOST_DEAD_ENDS])
         )
     raise SetupError(f"{problem}; {FORMS}")
-
-
-def _reason_in(dead_end: str) -> str:
-    """Leaves out the place, and any command of ours in the remedy."""
-    return dead_end.rpartition(")")[2].lower().replace("vllm-guard", "")

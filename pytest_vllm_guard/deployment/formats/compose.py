@@ -12,7 +12,7 @@ import msgspec
 
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.deployment import allotments, variable_files
-from pytest_vllm_guard.deployment.container import Container, Unknown
+from pytest_vllm_guard.deployment.container import Container, Refusal, Unknown
 from pytest_vllm_guard.deployment.description import Allotment
 from pytest_vllm_guard.deployment.formats import dockerfile
 from pytest_vllm_guard.deployment.formats.documents import documents_in, shaped
@@ -103,8 +103,8 @@ def containers_in(text: str, name: str, folder: Path, unknown: Unknown) -> Itera
             container.devices = _devices(service, container.variables)
             container.shared_memory = _shared_memory(service)
             if key in overridden:
-                container.refusal = f"{override} changes {place}; merge them with {_RENDER}"
-                container.is_a_server = "vllm" in str(given).lower()
+                why = f"{override} changes {place}; merge them with {_RENDER}"
+                container.refusal = Refusal(why, is_a_server="vllm" in str(given).lower())
             elif project.include or override:
                 container.notes.append(f"Other compose files were left out; {_RENDER} has them.")
             yield container

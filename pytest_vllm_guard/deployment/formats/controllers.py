@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from pytest_vllm_guard.deployment.container import Refusal
 from pytest_vllm_guard.deployment.formats.detection import GIVE_THE_POD
 from pytest_vllm_guard.deployment.formats.documents import shaped
 from pytest_vllm_guard.deployment.formats.kubernetes_shapes import (
     ContainerSpec,
     Pod,
     PodSpec,
-    Refusal,
     Resource,
 )
 
@@ -28,10 +28,11 @@ _DESCRIBES_A_SERVER = re.compile(r"args|command|engine\w*|image|model\w*|serveCo
 def pods_of(resource: Resource, place: str) -> Iterator[Pod | Refusal]:
     if resource.kind == "CustomResourceDefinition":
         return
-    whose = "vLLM's" if "vllm" in str(resource.spec).lower() else "its"
+    hints_at_vllm = "vllm" in str(resource.spec).lower()
+    whose = "vLLM's" if hints_at_vllm else "its"
     built = f"{place} leaves {whose} command to a controller, which is not read; {GIVE_THE_POD}"
     if _BUILDS_THE_COMMAND.fullmatch(resource.kind):
-        yield Refusal(built, is_a_server=not resource.kind.endswith("Config"))
+        yield Refusal(built, not resource.kind.endswith("Config"), hints_at_vllm)
         return
     is_as_written = bool(_AS_WRITTEN.fullmatch(resource.kind))
     has_pods = False
@@ -41,11 +42,11 @@ def pods_of(resource: Resource, place: str) -> Iterator[Pod | Refusal]:
         for each in (shaped(given, ContainerSpec, place) for given in spec.containers):
             if is_as_written and not each.image and (each.args or each.command):
                 text = f"{place} has a container with no image, so it is a patch; render the whole"
-                yield Refusal(f"{text} with `kubectl kustomize FOLDER | vllm-guard check -`", False)
+                yield Refusal(f"{text} with `kubectl kustomize FOLDER | vllm-guard check -`")
             elif is_as_written or each.command or (each.image and key == "spec"):
                 pod.containers.append(each)
             else:
-                yield Refusal(built, is_a_server=False)
+                yield Refusal(built, hints_at_vllm=hints_at_vllm)
         if resource.kind in _OF_KUBERAY:
             for each in filter(lambda each: each.command, pod.containers):
                 # KubeRay hands the words to a shell, in front of its own `ray start`.
@@ -59,7 +60,7 @@ def pods_of(resource: Resource, place: str) -> Iterator[Pod | Refusal]:
     if resource.kind == "RayService" and "ray.serve.llm" in str(resource.spec):
         yield Refusal(built, is_a_server=True)
     elif not (has_pods or is_as_written) and _has_key_of_a_server(resource.spec):
-        yield Refusal(built, is_a_server=False)
+        yield Refusal(built, hints_at_vllm=hints_at_vllm)
 
 
 def _pods_under(value: object, key: str) -> Iterator[tuple[dict[str, object], str]]:

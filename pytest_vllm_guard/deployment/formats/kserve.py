@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from pytest_vllm_guard.deployment.container import Unknown
+from pytest_vllm_guard.deployment.container import Refusal, Unknown
 from pytest_vllm_guard.deployment.formats.detection import GIVE_THE_POD
 from pytest_vllm_guard.deployment.formats.documents import shaped
 from pytest_vllm_guard.deployment.formats.kubernetes_shapes import (
@@ -19,7 +19,6 @@ from pytest_vllm_guard.deployment.formats.kubernetes_shapes import (
     Namespaces,
     Pod,
     PodSpec,
-    Refusal,
     Resource,
     Resources,
     Variable,
@@ -83,14 +82,14 @@ class KServe:
         if resource.kind != _SERVICE:
             if not self._namespaces.of_kind(_SERVICE):
                 text = f"{place} lacks the arguments that an InferenceService adds to it"
-                yield Refusal(f"{text}; give both in one input", is_a_server=False)
+                yield Refusal(f"{text}; give both in one input")
             return
         fields = shaped(resource.spec or {}, _Service, place).predictor
         predictor = shaped(fields, _Predictor, place)
         may_be_vllm = "vllm" in str(resource.spec).lower()
         if predictor.worker_spec is not None or not (predictor.model or predictor.containers):
             text = f"KServe builds the command of {place}, which is not read; {GIVE_THE_POD}"
-            yield Refusal(text, may_be_vllm)
+            yield Refusal(text, is_a_server=may_be_vllm)
         elif predictor.model is None:
             yield _custom(predictor, place)
         else:
@@ -100,7 +99,7 @@ class KServe:
             else:
                 text = f"{place} takes its command from a runtime that the input does not name or "
                 text += "hold; set `runtime`, and add that ServingRuntime to the input, or "
-                yield Refusal(text + GIVE_THE_POD, may_be_vllm)
+                yield Refusal(text + GIVE_THE_POD, is_a_server=may_be_vllm)
 
     def _runtime_of(self, model: _Model, namespace: str | None) -> Resource | None:
         """Among runtimes of one priority, KServe goes by their age, which no manifest tells."""
@@ -128,7 +127,7 @@ class KServe:
         containers = [shaped(each, ContainerSpec, place) for each in runtime.containers]
         if (base := next((each for each in containers if each.name == _CONTAINER), None)) is None:
             text = f"{chosen}, the runtime of {place}, has no container {_CONTAINER}; name it so"
-            return Refusal(text, is_a_server=False)
+            return Refusal(text)
 
         def filled(text: str) -> str:
             return _PLACEHOLDER.sub(lambda each: self._placeholder(each[1], meta), text)

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from pytest_vllm_guard.core.errors import SetupError
-from pytest_vllm_guard.deployment.container import Container, Unknown
+from pytest_vllm_guard.deployment.container import Container, Refusal, Unknown
 from pytest_vllm_guard.deployment.formats import controllers, pod_resources
 from pytest_vllm_guard.deployment.formats import kubernetes_shapes as shapes
 from pytest_vllm_guard.deployment.formats.detection import helm_error
@@ -50,8 +50,8 @@ def containers_in(text: str, name: str, _: Path, unknown: Unknown) -> Iterator[C
         place, owner = f"{name} ({resource})", resource.metadata.name
         near.namespace = resource.metadata.namespace
         for pod in (kserve if kserve.owns(resource) else controllers).pods_of(resource, place):
-            if isinstance(pod, shapes.Refusal):
-                yield Container(place, owner, refusal=pod.text, is_a_server=pod.is_a_server)
+            if isinstance(pod, Refusal):
+                yield Container(place, owner, refusal=pod)
                 continue
             for given in pod.containers:
                 inner = f"{name} ({resource}, container {given.name or 'with no name'})"

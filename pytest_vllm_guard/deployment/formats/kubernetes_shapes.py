@@ -15,7 +15,6 @@ class Fields(msgspec.Struct, rename="camel"):
 class Reference(Fields):
     name: str = ""
     key: str = ""
-    optional: str = ""
     items: list[dict[str, str]] | None = None
 
 
@@ -105,15 +104,6 @@ class Pod:
     notes: list[str] = field(default_factory=list)
     downloads: dict[str, str] = field(default_factory=dict)
     """An init container fetches each of these models from the hub, to its path."""
-
-
-@dataclass
-class Refusal:
-    """Says why the command of a resource cannot be known."""
-
-    text: str
-    is_a_server: bool
-    """Otherwise it may run anything."""
 
 
 class Namespaces:

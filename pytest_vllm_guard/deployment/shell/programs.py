@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.deployment import entrypoints, launchers, texts
-from pytest_vllm_guard.deployment.container import Container
+from pytest_vllm_guard.deployment.container import Container, Refusal, names_vllm
 from pytest_vllm_guard.deployment.description import Allotment, ServeCommand
 from pytest_vllm_guard.deployment.shell import slurm
 from pytest_vllm_guard.deployment.shell.container_commands import container_of
@@ -46,8 +46,7 @@ class Server:
 class Programs:
     def __init__(self, flow: Flow, input_folder: Path, follows_scripts: bool) -> None:
         self.servers: list[Server] = []
-        self.dead_ends: list[str] = []
-        """Each of these says where a server may have been, and why it could not be read."""
+        self.dead_ends: list[Refusal] = []
         self.written: dict[str, str] = {}
         """This says where the script may have written a file, by the file's name."""
         self.job_gpus: Allotment | None = None
@@ -71,29 +70,22 @@ class Programs:
         return len(self.servers) > count
 
     def contain(self, container: Container, doubts: Sequence[str] = ()) -> None:
-        variables, count = self._variables, len(self.servers)
-        variables.place, dead_ends = container.place, len(self.dead_ends)
-        if container.refusal and container.is_a_server:
-            self.servers.append(
-                Server(container.place, container.name, SetupError(container.refusal))
-            )
-        elif container.refusal:
-            self.dead_ends.append(container.refusal)
-        if container.refusal:
+        variables = self._variables
+        variables.place = container.place
+        words = [] if container.refusal else entrypoints.command_of(container)
+        if not words:
+            self._refuse(container, container.refusal or entrypoints.dead_end(container))
             return
-        words, names = entrypoints.command_of(container), len(variables.table)
+        names = len(variables.table)
         outside = self._container, self._outer_folder, variables.notes, variables.read
         self._container, self._outer_folder = container, self._folder()
         with self._flow.block(SUBSHELL):
             self._enter(container)
             variables.note(*doubts, *container.notes)
-            if words:
-                self.start(words, ())
+            self.start(words, ())
         self._container, self._outer_folder, variables.notes, variables.read = outside
         while len(variables.table) > names:  # each later container would walk through them
             variables.table.popitem()
-        if (len(self.servers), len(self.dead_ends)) == (count, dead_ends) and not words:
-            self.dead_ends.append(entrypoints.dead_end(container))
 
     def text_of(self, name: str) -> tuple[str, Path] | None:
         """Finds a file that a script names, through the mounts if it runs in a container."""
@@ -110,6 +102,12 @@ class Programs:
 
     def _folder(self) -> str:
         return "".join(self._variables[FOLDER].words or ())
+
+    def _refuse(self, container: Container, refusal: Refusal) -> None:
+        if refusal.is_a_server:
+            self.servers.append(Server(container.place, container.name, SetupError(refusal.text)))
+        else:
+            self.dead_ends.append(refusal)
 
     def _follow(self, front: list[str], words: list[str], doubts: Sequence[str]) -> bool:
         """Returns whether the words, which the front launches, need no more reading."""
@@ -140,7 +138,8 @@ class Programs:
     def _run_code(self, code: str, words: list[str], doubts: Sequence[str]) -> None:
         place = self._variables.place
         if UNKNOWN.fullmatch(code):
-            self.dead_ends.append(f"{place}: {self._variables.reason(code)}")
+            why = self._variables.reason(code)  # it quotes the variable or the command
+            self.dead_ends.append(Refusal(f"{place}: {why}", hints_at_vllm=names_vllm(why)))
         elif _MAY_SERVE.search(code) and (self._container or "vllm" in " ".join([code, *words])):
             self._new_shell(words[1:], doubts, words[0] if words else "sh")
             self._flow.read(code, f"{place}, command")
@@ -159,9 +158,8 @@ class Programs:
         if not found and (found := self._namesake(posixpath.basename(name))):
             doubts = joined(doubts, [f"{found[1]} was taken for the script {shown}."])
         if not found:
-            self.dead_ends.append(
-                f"{variables.place} runs {shown}, which is not on this machine; give that script"
-            )
+            text = f"{variables.place} runs {shown}, which is not on this machine; give that script"
+            self.dead_ends.append(Refusal(text, hints_at_vllm=names_vllm(shown)))
         elif str(found[1]) not in self._flow.inside and _MAY_SERVE.search(found[0]):
             self._new_shell(words, doubts, str(found[1].absolute()))
             with self._flow.block(None, str(found[1])):
