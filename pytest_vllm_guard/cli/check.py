@@ -11,8 +11,8 @@ from pytest_vllm_guard.cli.parser import Parser
 from pytest_vllm_guard.core.cache import cache_root, fingerprint
 from pytest_vllm_guard.core.errors import SetupError, Status
 from pytest_vllm_guard.core.suites import WITHOUT_THE_CHECK
-from pytest_vllm_guard.deployment.commands import FORMS
 from pytest_vllm_guard.deployment.description import ServeCommand
+from pytest_vllm_guard.deployment.launchers import FORMS
 from pytest_vllm_guard.engine import supervisor
 from pytest_vllm_guard.engine.judgements import Deployment
 from pytest_vllm_guard.hardware.gpus import GpuTarget

@@ -20,8 +20,6 @@ from pytest_vllm_guard.deployment.held_files import remove_old_copies
 from pytest_vllm_guard.deployment.launchers import FORMS
 from pytest_vllm_guard.deployment.limits import LARGEST_FILE, LARGEST_MANIFESTS
 
-__all__ = ["FORMS", "from_file", "from_text", "from_words", "from_yaml"]
-
 _HELD = "/the-input/config.yaml"
 
 

@@ -28,28 +28,12 @@ _LAUNCHERS = {
     "uv": r"--(?:env-file|directory).*",
     "conda": r"--cwd.*",
     **dict.fromkeys(_CONTAINERS, r"-w.*|--(?:env-file|env-host|entrypoint|workdir).*"),
-    **dict.fromkeys(
-        [
-            "chrt",
-            "command",
-            "dumb-init",
-            "ionice",
-            "nice",
-            "nohup",
-            "numactl",
-            "poetry",
-            "python",
-            "sbatch",
-            "setsid",
-            "stdbuf",
-            "taskset",
-            "time",
-            "timeout",
-            "tini",
-        ],
-        r"(?!)",
-    ),
 }
+# These pass them on, whatever their options.
+_PLAIN_LAUNCHER = re.compile(
+    r"chrt|command|dumb-init|ionice|nice|nohup|numactl|poetry|python[\d.]*|sbatch|setsid|stdbuf|"
+    r"taskset|time|timeout|tini"
+)
 _PLAIN_WORD = re.compile(r"run|[\d.,-]+[smhd]?")
 _NO_OPTIONS_VALUE = re.compile(r"sudo|su|ssh|xargs|parallel|watch|.*\.(?:sh|py)")
 
@@ -79,9 +63,9 @@ def assignments_in(front: Sequence[str]) -> dict[str, str]:
     return {match[1]: match[2] for match in map(_ASSIGNMENT.fullmatch, front) if match}
 
 
-def recognise(words: Sequence[str], exported: dict[str, str], folder: str) -> ServeCommand | None:
-    if (index := start_of_server(words)) == len(words):
-        return None
+def recognise(words: Sequence[str], exported: dict[str, str], folder: str) -> ServeCommand:
+    """Takes words that start a server."""
+    index = start_of_server(words)
     front, arguments = words[:index], words[index + 1 + len(_words_after(words[index]) or ()) :]
     if set(front) & set(_CONTAINERS):  # `docker exec` has only the variables that it is given
         known = {**os.environ, **exported}
@@ -96,14 +80,14 @@ def recognise(words: Sequence[str], exported: dict[str, str], folder: str) -> Se
 def notes_on(front: Sequence[str]) -> Iterator[str]:
     launcher = ""
     for before, word in zip(["", *front], front, strict=False):
-        name = re.sub(r"^python[\d.]*$", "python", word.rpartition("/")[2])
+        name = word.rpartition("/")[2]
         is_value = before.startswith("-") and before != "--" and "=" not in before
         if re.fullmatch(r"\x00\d+\x00", word):
             yield "A word in front of the server is not known, and was left out."
-        elif name in _LAUNCHERS and not word.startswith("-"):
+        elif (name in _LAUNCHERS or _PLAIN_LAUNCHER.fullmatch(name)) and not word.startswith("-"):
             launcher = name
         elif launcher and word.startswith("-"):
-            if re.fullmatch(_LAUNCHERS[launcher], word):
+            if launcher in _LAUNCHERS and re.fullmatch(_LAUNCHERS[launcher], word):
                 yield f"The option {_shown(word)} of `{launcher}` was left out."
         elif not (
             _ASSIGNMENT.fullmatch(word)

@@ -31,10 +31,10 @@ def checked(text: str, name: str) -> str:
     return text
 
 
-def limit_size(text: str, name: str, most_bytes: int = LARGEST_FILE) -> None:
-    if len(text.encode()) > most_bytes:
+def limit_size(text: str, name: str) -> None:
+    if len(text.encode()) > LARGEST_FILE:
         raise SetupError(
-            f"{name} is larger than the limit of {most_bytes / MIB:g} MiB; "
+            f"{name} is larger than the limit of {LARGEST_FILE / MIB:g} MiB; "
             "check that it is the file that you meant"
         )
 

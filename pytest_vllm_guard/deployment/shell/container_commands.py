@@ -29,7 +29,15 @@ _APPTAINERS_SWITCHES = re.compile(
 _FOR_APPTAINER = re.compile(r"(?:APPTAINER|SINGULARITY)ENV_(\w+)")
 _UNKNOWN_OPTION = "An option of the container is not known, and was left out."
 
-_Options = list[tuple[str, str]]
+
+class _Options(list[tuple[str, str]]):
+    """Each has a flag and its value, in the order in which they were given."""
+
+    def values(self, *flags: str) -> list[str]:
+        return [value for flag, value in self if flag in flags]
+
+    def last(self, *flags: str, default: str = "") -> str:
+        return [default, *self.values(*flags)][-1]
 
 
 def container_of(
@@ -54,7 +62,7 @@ def container_of(
 
 
 def _take_options(words: list[str], switches: re.Pattern[str], container: Container) -> _Options:
-    options = []
+    options = _Options()
     image = next((word for word in words if VLLMS_IMAGE.search(word) and "=" not in word), None)
     words.reverse()
     while words:
@@ -86,31 +94,25 @@ def _apply_dockers(
         settings += variable_files.literal_settings(path)
     if quoted := [name for name, text in settings if text and text[0] in "\"'"]:
         container.notes.append(f"Docker keeps the quotes of {', '.join(quoted)} from --env-file.")
-    for flag, value in options:
-        if flag in ("-e", "--env"):
-            name, equals, text = value.partition("=")
-            settings.append((name, text if equals else None))
-        elif flag in ("-v", "--volume"):
-            container.bind(value, folders[0])
-        elif flag == "--entrypoint":
-            container.entrypoint = _entrypoint(value)
-        elif flag == "--name":
-            container.name = value
-        else:
-            container.inherits_variables |= flag == "--env-host"
-            container.folder = value if flag in ("-w", "--workdir") else container.folder
+    for value in options.values("-e", "--env"):
+        name, equals, text = value.partition("=")
+        settings.append((name, text if equals else None))
+    for volume in options.values("-v", "--volume"):
+        container.bind(volume, folders[0])
+    if entrypoints := options.values("--entrypoint"):
+        container.entrypoint = _entrypoint(entrypoints[-1])
+    container.name, container.folder = options.last("--name"), options.last("-w", "--workdir")
+    container.inherits_variables = bool(options.values("--env-host"))
     _mount(options, container, folders[0])
     _set(settings, container, variables)
 
 
 def _devices(options: _Options, container: Container, is_podman: bool) -> allotments.Devices | None:
     """--gpus replaces the container's own NVIDIA_VISIBLE_DEVICES."""
-    given = dict(options)
-    nodes = [value for flag, value in options if flag == "--device"]
-    requests = [value for flag, value in options if flag == "--gpus"]
+    nodes, requests = options.values("--device"), options.values("--gpus")
     named = [each.partition("=")[2] for each in nodes if each.startswith("nvidia.com/gpu=")]
     is_by_hand = any(re.match(r"/dev/nvidia\d", each) or not is_known(each) for each in nodes)
-    if is_by_hand or given.get("--privileged", "false") != "false" or len(requests) > 1:
+    if is_by_hand or options.last("--privileged", default="false") != "false" or len(requests) > 1:
         return None
     if is_podman or (named and not requests):  # Podman's --gpus names a device
         named += [each.strip('"').removeprefix("device=") for each in requests]
@@ -135,21 +137,20 @@ def _devices(options: _Options, container: Container, is_podman: bool) -> allotm
 
 
 def _shared_memory(options: _Options) -> Allotment | None:
-    given = dict(options)
-    mounts = (value for flag, value in options if flag in ("-v", "--volume", "--mount", "--tmpfs"))
-    is_shared = given.get("--ipc", "private") not in ("private", "shareable")
-    if is_shared or given.keys() & {"--pod", "--volumes-from"}:
+    mounts = options.values("-v", "--volume", "--mount", "--tmpfs")
+    is_shared = options.last("--ipc", default="private") not in ("private", "shareable")
+    if is_shared or options.values("--pod", "--volumes-from"):
         return None
     if any(map(allotments.may_cover_shared_memory, mounts)):
         return None
-    return allotments.shared_memory_of(given.get("--shm-size"), "--shm-size")
+    return allotments.shared_memory_of(dict(options).get("--shm-size"), "--shm-size")
 
 
 def _apply_apptainers(
     options: _Options, container: Container, variables: Variables, folders: Sequence[str | Path]
 ) -> None:
     clean = ("-e", "--cleanenv", "-C", "--containall", "--compat")
-    container.inherits_variables = not any(flag in clean for flag, _ in options)
+    container.inherits_variables = not options.values(*clean)
     settings: list[variable_files.Setting] = []
     for name in sorted({*variables.table, *os.environ}):
         if (inner := _FOR_APPTAINER.fullmatch(name)) and variables[name].is_exported:
@@ -158,13 +159,11 @@ def _apply_apptainers(
         settings += variable_files.quoted_settings(path)
     names = ("APPTAINER_BIND", "APPTAINER_BINDPATH", "SINGULARITY_BIND", "SINGULARITY_BINDPATH")
     binds = [variables.exported(name, container.notes) or "" for name in names]
-    for flag, value in options:
-        if flag == "--env":
-            pairs = (each.partition("=") for each in re.split(r",(?=\w+=)", value))
-            settings += [(name, text) for name, _, text in pairs]
-        binds += [value] if flag in ("-B", "--bind") else []
-        container.folder = value if flag in ("--pwd", "--cwd") else container.folder
-    for bind in ",".join(binds).split(","):
+    for value in options.values("--env"):
+        pairs = (each.partition("=") for each in re.split(r",(?=\w+=)", value))
+        settings += [(name, text) for name, _, text in pairs]
+    container.folder = options.last("--pwd", "--cwd")
+    for bind in ",".join([*binds, *options.values("-B", "--bind")]).split(","):
         container.bind(bind if bind.startswith(("/", "~")) else f"./{bind}", folders[0])
     _mount(options, container, folders[0])
     _set(settings, container, variables)
@@ -181,7 +180,7 @@ def _variable_files(
     options: _Options, container: Container, folders: Sequence[str | Path]
 ) -> list[Path]:
     paths = []
-    for name in (value for flag, value in options if flag == "--env-file"):
+    for name in options.values("--env-file"):
         if path := variable_files.first_file(name, folders):
             paths.append(path)
         else:
@@ -190,7 +189,7 @@ def _variable_files(
 
 
 def _mount(options: _Options, container: Container, folder: str | Path) -> None:
-    for value in (value for flag, value in options if flag == "--mount"):
+    for value in options.values("--mount"):
         given = {key: text for key, _, text in (each.partition("=") for each in value.split(","))}
         source = given.get("source") or given.get("src")
         target = given.get("target") or given.get("destination") or given.get("dst")

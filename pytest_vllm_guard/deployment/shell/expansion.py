@@ -11,7 +11,6 @@ from pytest_vllm_guard.deployment.limits import LONGEST_COMMAND
 from pytest_vllm_guard.deployment.shell.grammar import Source
 from pytest_vllm_guard.deployment.shell.variables import (
     ARGUMENTS,
-    FOLDER,
     ISOLATED,
     Variables,
     is_known,
@@ -72,9 +71,8 @@ class Expansion:
         # A URL or a list such as [1,2] is a pattern too, but bash keeps it if no file matches.
         if re.search(r"[*?\[]", bare) and "://" not in word:
             self._variables.spend(100)
-            folder = "".join(self._variables[FOLDER].words or ())
             is_list = re.fullmatch(r"[^*?/\0]{1,255}", word)
-            if not is_list or any(glob.iglob(word, root_dir=folder)):  # noqa: PTH207
+            if not is_list or any(glob.iglob(word, root_dir=self._variables.folder)):  # noqa: PTH207
                 self._doubt("A pattern of file names")
         return word
 
@@ -99,7 +97,7 @@ class Expansion:
                 if second == "\n":
                     continue
                 is_kept = is_quoted and second not in f'$`"\\{closer}'
-                yield first * is_kept + second, True
+                yield (first + second if is_kept else second), True
             elif first == '"' or (first + second == '$"' and not is_quoted):
                 self._position = text.index('"', start) + 1
                 yield from list(self._scan('"', True, depth + 1)) or [("", True)]

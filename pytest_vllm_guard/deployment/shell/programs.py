@@ -60,12 +60,14 @@ class Programs:
         """Returns whether the command starts a server."""
         count, of_the_job = len(self.servers), self.job_gpus
         if launchers.may_launch(words):
-            for index in range(min(launchers.start_of_server(words), _MOST_IN_FRONT)):
+            server_at = launchers.start_of_server(words)
+            for index in range(min(server_at, _MOST_IN_FRONT)):
                 self.job_gpus = slurm.gpus_of_step(words[: index + 1], of_the_job)
                 if self._follow(words[:index], words[index:], doubts):
                     break
             else:
-                self._serve(words, doubts)
+                if server_at < len(words):
+                    self._serve(words, doubts)
         self.job_gpus = of_the_job
         return len(self.servers) > count
 
@@ -78,7 +80,7 @@ class Programs:
             return
         names = len(variables.table)
         outside = self._container, self._outer_folder, variables.notes, variables.read
-        self._container, self._outer_folder = container, self._folder()
+        self._container, self._outer_folder = container, self._variables.folder
         with self._flow.block(SUBSHELL):
             self._enter(container)
             variables.note(*doubts, *container.notes)
@@ -90,18 +92,15 @@ class Programs:
     def text_of(self, name: str) -> tuple[str, Path] | None:
         """Finds a file that a script names, through the mounts if it runs in a container."""
         if container := self._container:
-            path = posixpath.normpath(posixpath.join(self._folder(), name))
+            path = posixpath.normpath(posixpath.join(self._variables.folder, name))
             if path in container.files:
                 return texts.checked(container.files[path], path), Path(path)
             if (here := ServeCommand([], "", mounts=container.mounts).local(path)) != path:
                 name = here
             elif container.image and not container.inherits_variables:
                 return None
-        found = first_file(name, [self._folder(), self._input_folder])
+        found = first_file(name, [self._variables.folder, self._input_folder])
         return (texts.text_of(found), found) if found else None
-
-    def _folder(self) -> str:
-        return "".join(self._variables[FOLDER].words or ())
 
     def _refuse(self, container: Container, refusal: Refusal) -> None:
         if refusal.is_a_server:
@@ -113,7 +112,7 @@ class Programs:
         """Returns whether the words, which the front launches, need no more reading."""
         variables, count = self._variables, len(self.servers)
         is_shell = bool(_SHELL.fullmatch(words[0]))
-        folders: list[str | Path] = [self._folder(), self._input_folder]
+        folders: list[str | Path] = [self._variables.folder, self._input_folder]
         if not (is_shell or _SCRIPT.fullmatch(words[0]) or launchers.is_container_tool(words[0])):
             return False
         with self._flow.block(SUBSHELL):
@@ -204,7 +203,7 @@ class Programs:
             variables[name] = Variable((text,), doubts, True, place)
         if container.folder:
             for name in (FOLDER, "PWD"):
-                variables.set(name, [posixpath.join(self._folder(), container.folder)])
+                variables.set(name, [posixpath.join(self._variables.folder, container.folder)])
 
     def _serve(self, words: list[str], doubts: Sequence[str]) -> None:
         place, container = self._variables.place, self._container
@@ -213,8 +212,6 @@ class Programs:
             command = server_in(words, doubts, self._variables, self.written)
         except SetupError as error:
             self.servers.append(Server(place, name, error))
-            return
-        if command is None:
             return
         # Docker's daemon is outside the job. Only some clusters keep a job from others' cards.
         if command.cards is None and (container is None or container.inherits_variables):

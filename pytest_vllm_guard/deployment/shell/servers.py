@@ -38,9 +38,7 @@ _OF_THE_ENGINE = re.compile(
 
 def server_in(
     words: list[str], doubts: Sequence[str], variables: Variables, written: Mapping[str, str]
-) -> ServeCommand | None:
-    if recognise(words, {}, "") is None:
-        return None
+) -> ServeCommand:
     own = {
         name: each for name, each in variables.table.items() if each.place and name.isidentifier()
     }
@@ -51,8 +49,7 @@ def server_in(
     exported = {
         name: text for name, text in values.items() if own[name].is_exported and name != "PWD"
     }
-    command = recognise(words, exported, "".join(variables[FOLDER].words or ()))
-    assert command is not None
+    command = recognise(words, exported, variables.folder)
     notes = [*variables.notes, *doubts, *variables[FOLDER].doubts, *command.assumptions]
     command.arguments = _with_stand_ins(command.arguments, variables, notes)
     command.arguments = _without_unknown_secrets(command.arguments, variables)
@@ -116,7 +113,7 @@ def _take_from_the_hub(command: ServeCommand, path: str, model: str) -> None:
     naming = re.compile(rf"(--[\w-]+=)?{re.escape(path)}/?")
     words = [f"{m[1] or ''}{name}" if (m := naming.fullmatch(w)) else w for w in command.arguments]
     if words != command.arguments:
-        command.arguments = words + [f"--revision={revision}"] * bool(revision)
+        command.arguments = [*words, f"--revision={revision}"] if revision else words
         command.assumptions.append(f"{model} stood in for {path}, to which it is downloaded.")
 
 

@@ -80,6 +80,10 @@ class Variables:
         self.changes.append((name, self[name]))
         self.table[name] = variable
 
+    @property
+    def folder(self) -> str:
+        return "".join(self[FOLDER].words or ())
+
     def set(self, name: str, words: Iterable[str] | None, doubts: Iterable[str] = ()) -> None:
         exports_all, given = self[EXPORTS_ALL], None if words is None else tuple(words)
         is_exported = given is not None and (self[name].is_exported or bool(exports_all.words))
@@ -139,7 +143,7 @@ class Variables:
         return self.unknown(f"${name}{_NOT_SET}")
 
     def with_unset_as_empty(self, word: str) -> str:
-        return UNKNOWN.sub(lambda each: each[0] * (_NOT_SET not in self.reason(each[0])), word)
+        return UNKNOWN.sub(lambda each: "" if _NOT_SET in self.reason(each[0]) else each[0], word)
 
     def exported(self, name: str, notes: list[str]) -> str | None:
         """Returns what a program would see, and adds the doubts about it to the notes."""
