@@ -17,13 +17,11 @@ from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.deployment.limits import (
     LARGEST_FILE,
     LARGEST_MODEL_CONFIG,
-    LONGEST_COMMAND,
-    MOST_ARGUMENTS,
+    OF_A_COMMAND,
     limit_depth,
 )
-from pytest_vllm_guard.deployment.yaml_extents import measured
+from pytest_vllm_guard.deployment.yaml_extents import limit_yaml
 
-_REMEDY = "check that it is what you meant"
 _PIECE = re.compile(r"""(?:\w+://(?=/))?([^"',=\s]+)""")
 _PATH = re.compile(r"(?=[^\0]{1,1000}$)([^\"{:]*/[^\"]*|[\w.-]+\.py)")
 _STRING_OR_BRACKET = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|([\[{])|([\]}])', re.DOTALL)
@@ -31,7 +29,7 @@ _STRING_OR_BRACKET = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|([\[{])|([\]}])', re
 
 def screen(command: ServeCommand) -> None:
     arguments = command.local_arguments
-    _limit_size("the command line", len(arguments), sum(map(len, arguments)))
+    OF_A_COMMAND.apply("the command line", len(arguments), sum(map(len, arguments)))
     remember_secrets(f"{name}={text}" for name, text in command.variables.items())
     remember_secrets(arguments)
     if re.search(r"[\ud800-\udfff]", "".join([*arguments, *command.variables.values()])):
@@ -79,8 +77,7 @@ def _scalars_of(path: Path, notes: list[str]) -> Iterator[str]:
     remember_secrets([text])
     is_mapping = False
     with contextlib.suppress(yaml.YAMLError):  # that is for vLLM to judge
-        for extent in measured(text, str(path), yaml.SafeLoader):
-            _limit_size(f"{path}, with its aliases written out,", extent.values, extent.characters)
+        limit_yaml(text, str(path), yaml.SafeLoader, OF_A_COMMAND)
         events = list(yaml.parse(text, yaml.SafeLoader))
         is_mapping = any(isinstance(each, yaml.MappingStartEvent) for each in events[:3])
         yield from (each.value for each in events if isinstance(each, yaml.ScalarEvent))
@@ -95,9 +92,3 @@ def _limit_json(name: str, text: str) -> None:
         if token.lastindex:
             depth += 1 if token[1] else -1
             limit_depth(name, depth)
-
-
-def _limit_size(name: str, values: int, characters: int) -> None:
-    if values > MOST_ARGUMENTS or characters > LONGEST_COMMAND:
-        limit = f"{MOST_ARGUMENTS:,} values and {LONGEST_COMMAND >> 20} MiB"
-        raise SetupError(f"{name} is past the limit of {limit}; {_REMEDY}")

@@ -9,8 +9,8 @@ import msgspec
 import yaml
 
 from pytest_vllm_guard.core.errors import SetupError
-from pytest_vllm_guard.deployment.limits import LARGEST_MANIFESTS, MOST_YAML_VALUES
-from pytest_vllm_guard.deployment.yaml_extents import Extent, measured
+from pytest_vllm_guard.deployment.limits import OF_MANIFESTS
+from pytest_vllm_guard.deployment.yaml_extents import limit_yaml
 
 _Shape = TypeVar("_Shape")
 
@@ -36,8 +36,7 @@ _Loader.add_multi_constructor("", _construct)
 
 def documents_in(text: str, name: str) -> Iterator[dict[str, Any]]:
     try:
-        for extent in measured(text, name, _Loader):
-            _limit(extent, name)
+        limit_yaml(text, name, _Loader, OF_MANIFESTS)
         loaded = list(yaml.load_all(text, _Loader))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -47,14 +46,6 @@ def documents_in(text: str, name: str) -> Iterator[dict[str, Any]]:
     for document in loaded:
         listed = document if isinstance(document, list) else [document]
         yield from (each for each in listed if isinstance(each, dict))
-
-
-def _limit(extent: Extent, name: str) -> None:
-    if extent.values > MOST_YAML_VALUES or extent.characters > LARGEST_MANIFESTS:
-        raise SetupError(
-            f"{name}, with its aliases written out, is past the limit of {MOST_YAML_VALUES:,} "
-            f"values and {LARGEST_MANIFESTS >> 20} MiB; give only the server's part"
-        )
 
 
 def shaped(value: object, shape: type[_Shape], place: str) -> _Shape:
