@@ -186,9 +186,7 @@ class _Coverage:
         is_known = backend in VLLM_BACKENDS.values()
         can_sweep = any(kind.form or (kind.can_be_swept and is_known) for kind in kinds)
         part = self._part("attention", level, (name + basis).strip())
-        return (
-            Part(part.name, level, part.basis, self._sweep) if can_sweep and part.closer else part
-        )
+        return replace(part, closer=self._sweep) if can_sweep and part.closer else part
 
     def _by_kernels(self, name: str) -> Part:
         if self._is_real or not self._rehearsal.finished:

@@ -27,14 +27,6 @@ def status_of(found: Collection[object], gaps: Collection[str]) -> Status:
     return Status.NOT_CHECKED if gaps else Status.NOTHING_FOUND
 
 
-def failures(record: RunRecord) -> list[Result]:
-    return [each for each in record.results if each.is_failing and each.outcome != "xfailed"]
-
-
-def gaps_of(record: RunRecord) -> list[str]:
-    return [*gaps_in_the_run(record), *gaps_in_results(record.results)]
-
-
 def gaps_in_the_run(record: RunRecord) -> Iterator[str]:
     """Says why the run as a whole shows too little. These count on both sides of a comparison."""
     results = record.results

@@ -75,8 +75,7 @@ def _lists(verdict: Verdict) -> Iterator[Block]:
     yield from map(_causes, verdict.of_tone("bad"))
     measured: list[Block] = [doc.Section("", verdict.plots, is_side_by_side=True)]
     if len(verdict.runs) == 1 and (measurement := verdict.runs["Run"].measurement):
-        figures = speed.figures_of(measurement).items()
-        measured.append(doc.Table([(", ".join(k), str(v)) for k, v in figures], verdicts.SPEED))
+        measured.append(doc.Table([*speed.labelled(measurement).items()], verdicts.SPEED))
     yield doc.Section("What was measured", measured)
     yield _maps("Attention cases, by backend", verdict, set())
     yield from (_causes(each) for each in verdict.sections if each.tone != "bad")

@@ -82,9 +82,8 @@ def _with_symptoms(finding: Finding) -> Finding:
 def in_common_terms(old: Result, new: Result) -> tuple[Result, Result]:
     """Leaves out of two failures what only the record of one of them says."""
     if old.finding and new.finding:
-        return _coded_like(old, old.finding, new.finding), _coded_like(
-            new, new.finding, old.finding
-        )
+        before, after = _coded_like(old.finding, new.finding), _coded_like(new.finding, old.finding)
+        return replace(old, finding=before), replace(new, finding=after)
     if old.finding or new.finding or (old.raised and new.raised):
         return old, new
     # The first release kept only pytest's text of an exception.
@@ -93,7 +92,7 @@ def in_common_terms(old: Result, new: Result) -> tuple[Result, Result]:
     return replace(old, raised=[printed(old), *was]), replace(new, raised=[printed(new), *now])
 
 
-def _coded_like(result: Result, own: Finding, other: Finding) -> Result:
+def _coded_like(own: Finding, other: Finding) -> Finding:
     pairs = zip(own.symptoms, other.symptoms, strict=False)
     alike = [ours if theirs.code else Symptom(ours.text) for ours, theirs in pairs]
-    return replace(result, finding=own.having([*alike, *own.symptoms[len(alike) :]]))
+    return own.having([*alike, *own.symptoms[len(alike) :]])

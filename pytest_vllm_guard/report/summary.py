@@ -42,13 +42,11 @@ def summarise(record: RunRecord) -> Iterator[Block]:
     if fixed := [name for name, bug in record.known_bugs.items() if bug.status == "fixed"]:
         yield Paragraph(", ".join(fixed), "Known bugs that are fixed here:")
     injected = [text for r in results if (text := r.properties.get("guard_injected"))]
-    files = {name for r in results for name in r.properties.get("guard_compiled_from", ())}
+    files = sorted({name for r in results for name in r.properties.get("guard_compiled_from", ())})
     reasons = Counter(r.reason for r in results if r.outcome == "not_checked").most_common()
     lists = {
         "Faults that we injected, which have the symptom and not the upstream cause": injected,
-        "The kernels of these files were checked as their source has them, not the wheel": sorted(
-            files
-        ),
+        "The kernels of these files were checked as their source has them, not the wheel": files,
         "Not checked": [f"{cases(count)}: {reason}" for reason, count in reasons],
     }
     yield from (Section(title, [*map(Paragraph, texts)]) for title, texts in lists.items())

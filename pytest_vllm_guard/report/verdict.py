@@ -143,7 +143,8 @@ def count_evidence(results: Iterable[Result]) -> str:
 
 
 def judge_run(record: RunRecord) -> Verdict:
-    failed, gaps = green.failures(record), green.gaps_of(record)
+    failed = [each for each in record.results if each.is_failing and each.outcome != "xfailed"]
+    gaps = [*green.gaps_in_the_run(record), *green.gaps_in_results(record.results)]
     gaps += record.measurement.doubts("server") if record.measurement else []
     checked = sum(result.is_checked for result in record.results)
     if failed:

@@ -48,23 +48,7 @@ class Answers:
         known = {(each.name, each.text_hash): each for each in new.probes}
         self._pairs = [(each, known.get((each.name, each.text_hash))) for each in old.probes]
         self._extents = [_extent_of(old), _extent_of(new)]
-        self._allowed: dict[str, float] = {}
-        for part in PARTS:
-            # Batches round differently, so the old server's conditions are repeats of one another.
-            of_old = [noise(each.all_answers, part) for each in old.probes]
-            # The new one's are not, as that would hide a fault in one of them. Such a fault also
-            # makes some repeats differ, so only what is typical of a condition counts as noise.
-            of_new = [
-                [
-                    noise(each.under(condition), part)
-                    for each in new.probes
-                    if _has(each, condition, part)
-                ]
-                or [0]
-                for condition in (ALONE, IN_A_BATCH)
-            ]
-            typical = min(max(map(median, of_new)), MOST_NOISE)
-            self._allowed[part] = max(floor, _MARGIN * max([typical, *of_old]))
+        self._allowed = {part: max(floor, _MARGIN * _noise_of(old, new, part)) for part in PARTS}
         self._partings = {
             (condition, before.name): self._parting(before, after, condition)
             for condition in _COMPARED
@@ -136,12 +120,23 @@ class Answers:
         return _Parting(part, max(closest).nats, limit, position)
 
 
+def _noise_of(old: Measurement, new: Measurement, part: str) -> float:
+    # Batches round differently, so the old server's conditions are repeats of one another.
+    of_old = [noise(each.all_answers, part) for each in old.probes]
+    # The new one's are not, as that would hide a fault in one of them. Such a fault also
+    # makes some repeats differ, so only what is typical of a condition counts as noise.
+    typical = max(_typical_noise(new, condition, part) for condition in (ALONE, IN_A_BATCH))
+    return max([min(typical, MOST_NOISE), *of_old])
+
+
+def _typical_noise(measurement: Measurement, condition: str, part: str) -> float:
+    repeats = [probe.under(condition) for probe in measurement.probes]
+    if part == PROMPT:  # only short prompts are scored
+        repeats = [each for each in repeats if any(answer.prompt_logprobs for answer in each)]
+    return median(noise(each, part) for each in repeats) if repeats else 0
+
+
 def _extent_of(measurement: Measurement) -> set[tuple[str, str]]:
     return {
         (each.text_hash, condition) for each in measurement.probes for condition in each.answers
     }
-
-
-def _has(probe: Probe, condition: str, part: str) -> bool:
-    """Only short prompts are scored."""
-    return part != PROMPT or any(each.prompt_logprobs for each in probe.under(condition))

@@ -15,10 +15,8 @@ def passed(name: str) -> Result:
 
 
 def failed(name: str, what: str, detail: str | None = None, size: int = 0) -> Result:
-    result = passed(name)
-    result.outcome, result.finding = "failed", Finding("check", what)
-    result.detail, result.size = detail, size
-    return result
+    finding = Finding("check", what)
+    return replace(passed(name), outcome="failed", finding=finding, detail=detail, size=size)
 
 
 def unchecked(name: str, why: str) -> Result:

@@ -62,6 +62,10 @@ def figures_of(measurement: Measurement) -> dict[tuple[str, str], Figure]:
     }
 
 
+def labelled(measurement: Measurement) -> dict[str, str]:
+    return {", ".join(key): str(figure) for key, figure in figures_of(measurement).items()}
+
+
 def _values(level: Level, kind: str) -> list[float]:
     """A time of zero is none: the whole reply came in one piece."""
     rounds = level.rounds
@@ -110,7 +114,7 @@ def results_of(
             spread, doubt = _STUDENTS_T[new.rounds] * error, _STUDENTS_T_OF_AN_ALARM * error
         else:
             spread = math.hypot(was.spread, now.spread)
-            doubt = spread + math.log1p(drift_percent / 100) * (kind != _DRAFTS)
+            doubt = spread if kind == _DRAFTS else spread + math.log1p(drift_percent / 100)
         factors = (math.exp(min(loss + sign * spread, 99)) for sign in (0, -1, 1))
         how = "by a factor of {:.2f} ({:.2f} to {:.2f})".format(*factors)
         if loss - doubt > allowed:

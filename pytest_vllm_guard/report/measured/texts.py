@@ -34,13 +34,12 @@ def results_of(old: Measurement, new: Measurement) -> Iterator[Result]:
         name, was, now = f"text[{reply}]", old.texts[reply], new.texts[reply]
         if now.flaw == EMPTY and not was.flaw:
             yield results.failed(name, f"the text of a {reply} is now empty")
-        elif was.tokens_hash == now.tokens_hash and not was.flaw:
-            is_same = was.hash == now.hash
-            yield (
-                results.passed(name)
-                if is_same
-                else results.failed(name, f"{_OTHER_TEXT}, in a {reply}")
-            )
+        elif was.flaw or was.tokens_hash != now.tokens_hash:
+            continue
+        elif was.hash == now.hash:
+            yield results.passed(name)
+        else:
+            yield results.failed(name, f"{_OTHER_TEXT}, in a {reply}")
 
 
 def _of_answers(measurement: Measurement) -> list[tuple[str, Text]]:

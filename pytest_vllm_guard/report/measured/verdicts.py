@@ -41,10 +41,7 @@ def judge(old: Measurement | None, new: Measurement | None, limits: Tolerances) 
         return Judged()
     sides = {"old": old, "new": new}
     judged = Judged(list(_shapes(old, new)), list(_unlike(old, new)), list(_caveats(sides)))
-    before, after = (
-        {", ".join(name): figure for name, figure in speed.figures_of(each).items()}
-        for each in (old, new)
-    )
+    before, after = speed.labelled(old), speed.labelled(new)
     changes = differences(SETTINGS, old.settings, new.settings), differences(SPEED, before, after)
     judged.changes = [each for each in changes if each.rows]
     if judged.gaps:
