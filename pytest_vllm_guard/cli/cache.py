@@ -39,7 +39,8 @@ def main(words: list[str]) -> int:
             if kept := [each.name for each in others if each.name != STACKS_LOCK]:
                 print(f"Kept in {root / name}, as we did not make them: {', '.join(kept[:10])}")
         if ours:
-            print("Cleared." + " To free the wheels too, run: uv cache clean" * ("stacks" in ours))
+            wheels = " To free the wheels too, run: uv cache clean" if "stacks" in ours else ""
+            print(f"Cleared.{wheels}")
     return Status.NOTHING_FOUND
 
 

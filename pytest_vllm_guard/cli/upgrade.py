@@ -102,8 +102,7 @@ def main(words: list[str]) -> int:
         plan = Plan(both, gpu, options.tier, options.keywords, deployment, folder.path, measuring)
         usual = folder.reports
         files = ReportFiles(asked.html or usual.html, asked.markdown or usual.markdown)
-        steps = [step for side in both for step in plan.steps(side)]
-        taken = [path for step in steps for path in (step.path, step.log)]
+        taken = [path for step in plan.all_steps() for path in (step.path, step.log)]
         files.check(*map(plan.record_path, both), inputs=taken)
         with folder.underway(lambda: plan.inputs(command), options.restart, plan.is_done):
             _run(plan)
@@ -121,7 +120,7 @@ def _folder(options: argparse.Namespace, old: object, new: object) -> Path:
 def _run(plan: Plan) -> None:
     lanes = [plan.steps(side) for side in plan.stacks]
     if not plan.gpu.simulated or len(os.sched_getaffinity(0)) < 2:
-        lanes = [[step for lane in lanes for step in lane]]
+        lanes = [plan.all_steps()]
     try:
         run_lanes(lanes)
     except KeyboardInterrupt:

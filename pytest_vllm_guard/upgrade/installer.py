@@ -60,7 +60,8 @@ def install(version: str, gpu: GpuTarget, say: Callable[[str], None]) -> Path:
         else:
             say(f"installing vLLM {version}, about 10 GB, into {folder}")
             install_anew()
-        if damaged := _find_damage(python, folder):
+        delete_unreadable_bytecode(python, folder)
+        if damaged := _inspect(python, "stack", folder):
             say(f"{damaged} is damaged; installing vLLM {version} again")
             install_anew("--no-cache")  # uv's own copy may be a hard link to the same file
         _install_release(version, "--python", python, *packages)  # quick if all is installed
@@ -77,11 +78,6 @@ def _refuse_others(*stacks: Path) -> None:
 
 def delete_unreadable_bytecode(python: Path, folder: Path) -> None:
     _inspect(python, "bytecode", folder)
-
-
-def _find_damage(python: Path, stack: Path) -> str:
-    delete_unreadable_bytecode(python, stack)
-    return _inspect(python, "stack", stack)
 
 
 def _inspect(python: Path, what: str, folder: Path) -> str:

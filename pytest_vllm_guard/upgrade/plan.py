@@ -62,11 +62,14 @@ class Plan:
             steps.append(Step(f"{title} measurement", stack, arguments, path))
         return steps
 
+    def all_steps(self) -> list[Step]:
+        return [step for side in self.stacks for step in self.steps(side)]
+
     def record_path(self, side: str) -> Path:
         return self.folder / f"{side}.json"
 
     def is_done(self) -> bool:
-        return all(step.is_done() for side in self.stacks for step in self.steps(side))
+        return all(step.is_done() for step in self.all_steps())
 
     def inputs(self, command: ServeCommand | None) -> dict[str, str]:
         """Fingerprints all that decides the results."""
@@ -89,9 +92,7 @@ class Plan:
     def verdict(self, limits: Tolerances | None = None) -> Verdict:
         old, new = map(self._merged, self.stacks)
         verdict = compare(old, new, limits)
-        unfinished = [
-            step for side in self.stacks for step in self.steps(side) if not step.is_done()
-        ]
+        unfinished = [step for step in self.all_steps() if not step.is_done()]
         verdict.caveats += [step.why_unfinished() for step in unfinished]
         if self.keywords:
             verdict.caveats.append(f"Only the tests that match {self.keywords!r} were run.")

@@ -9,7 +9,7 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -106,7 +106,7 @@ def _describe(python: Path) -> tuple[str, dict[str, str]]:
 
 def _overlay(python: Path, python_version: str, installed: dict[str, str]) -> Path:
     ours = importlib.metadata.distribution(_DISTRIBUTION)
-    missing = _missing(ours.requires or [], python_version, installed)
+    missing = list(_missing(ours.requires or [], python_version, installed))
     files = _files_of_the_package()
 
     def build(folder: Path) -> None:
@@ -119,25 +119,7 @@ def _overlay(python: Path, python_version: str, installed: dict[str, str]) -> Pa
         for file in ("METADATA", "entry_points.txt"):
             (metadata / file).write_text(ours.read_text(file) or "", encoding="utf-8")
         if missing:
-            # The overlay comes first on the path, so what it adds must match the stack's versions.
-            replaced = {canonicalize_name(each.name) for each in missing}
-            pins = folder / "pins.txt"
-            pins.write_text(
-                "".join(f"{name}=={installed[name]}\n" for name in installed.keys() - replaced)
-            )
-            names = (f"{each.name}{each.specifier}" for each in missing)
-            installer.uv(
-                "pip",
-                "install",
-                "--python",
-                python,
-                "--target",
-                folder,
-                "--link-mode=copy",  # damage to a hard link would reach the copy that uv keeps
-                "--constraint",
-                pins,
-                *names,
-            )
+            _install_into(folder, python, missing, installed)
 
     contents = [(name, source.read_bytes()) for name, source in files.items()]
     key = fingerprint(python, python_version, sorted(installed.items()), ours.requires, contents)
@@ -148,18 +130,25 @@ def _overlay(python: Path, python_version: str, installed: dict[str, str]) -> Pa
 
 def _missing(
     needed: list[str], python_version: str, installed: dict[str, str]
-) -> list[Requirement]:
+) -> Iterator[Requirement]:
     where = {"extra": "", "python_version": python_version.rpartition(".")[0]}
-    return [
-        each
-        for each in map(Requirement, needed)
-        if each.name != "uv"
-        and (each.marker is None or each.marker.evaluate(where))
-        and not (
-            (found := installed.get(canonicalize_name(each.name)))
-            and each.specifier.contains(found, True)
-        )
-    ]
+    for each in map(Requirement, needed):
+        is_needed = each.name != "uv" and (each.marker is None or each.marker.evaluate(where))
+        found = installed.get(canonicalize_name(each.name))
+        if is_needed and not (found and each.specifier.contains(found, prereleases=True)):
+            yield each
+
+
+def _install_into(
+    folder: Path, python: Path, missing: list[Requirement], installed: dict[str, str]
+) -> None:
+    """The overlay comes first on the path, so what it adds must match the stack's versions."""
+    kept = installed.keys() - {canonicalize_name(each.name) for each in missing}
+    pins = folder / "pins.txt"
+    pins.write_text("".join(f"{name}=={installed[name]}\n" for name in kept))
+    options = [f"--python={python}", f"--target={folder}", f"--constraint={pins}"]
+    options.append("--link-mode=copy")  # damage to a hard link would reach the copy that uv keeps
+    installer.uv("pip", "install", *options, *(f"{e.name}{e.specifier}" for e in missing))
 
 
 def _files_of_the_package() -> dict[Path, Path]:

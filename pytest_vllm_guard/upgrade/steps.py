@@ -89,11 +89,9 @@ class _Running:
     def __str__(self) -> str:
         minutes, seconds = divmod(int(time.monotonic() - self._started), 60)
         record = self.step.record()
-        count = (
-            f"{len(record.results):,} of {record.selected:,}, "
-            if record and record.selected
-            else ""
-        )
+        count = ""
+        if record and record.selected:
+            count = f"{len(record.results):,} of {record.selected:,}, "
         return f"{self.step.title}: {count}{minutes}:{seconds:02}"
 
 
