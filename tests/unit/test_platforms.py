@@ -126,6 +126,20 @@ def test_only_what_may_be_a_server_is_named_beside_one(read):
     assert "Model other" in note
 
 
+@pytest.mark.parametrize(
+    ("container", "notes"),
+    [
+        ({"image": "acme/vllm-router"}, 1),
+        ({"image": "nginx"}, 0),
+        ({"image": "busybox", "command": ["sh", "/start-vllm.sh"]}, 1),
+        ({"image": "busybox", "command": ["sh", "/start.sh"]}, 0),
+    ],
+)
+def test_a_sidecar_is_named_by_what_it_runs_and_not_by_its_place(read, container, notes):
+    sidecar = resource("Pod", {"containers": [{"name": "vllm", **container}]}, "vllm")
+    assert len(read(pod(), sidecar).assumptions) == notes
+
+
 def test_a_whole_pod_of_an_unknown_controller_is_read_with_a_note(read):
     command = read(resource("StormService", {"template": {"spec": pod()["spec"]}}))
     assert (command.arguments, command.shared_memory) == (["m"], None)
