@@ -40,7 +40,7 @@ def withhold_code(options: argparse.Namespace) -> list[str]:
     for setting in withheld:
         option = setting.path[0]
         if _WHOLE.fullmatch(option):
-            setattr(options, option, None)
+            vars(options)[option] = None
         else:
             setting.change(_nothing_for(setting))
         vars(options).update(_WITHOUT.get(setting.key, {}))

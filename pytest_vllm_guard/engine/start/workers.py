@@ -49,7 +49,7 @@ def describe(executor: Any, journal: Journal) -> None:
     }
     for name, size in first.sizes.items():
         if size is not None:
-            setattr(found, name, round(size / GIB, 2))
+            vars(found)[name] = round(size / GIB, 2)
     note_kernels(sum((each.kernels for each in answers), Counter()), journal)
 
 
