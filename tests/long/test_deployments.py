@@ -1,7 +1,6 @@
 """`check` and the sweep, on more command lines and kinds of model."""
 
 import json
-import re
 
 import pytest
 
@@ -63,23 +62,12 @@ def test_a_command_line_that_cannot_start_fails_the_suite(run_suite):
     assert run.outcomes["test_its_attention[b200-unresolved]"] == "not_checked"
 
 
-def test_attention_that_no_sweep_covers_is_named(run_suite):
-    run = run_suite(
-        MIDDLE, f"--guard-deployment=vllm serve {MODELS / 'mla'}", "-k", "its_attention"
-    )
-    assert [each["reason"] for each in run.results.values()] == [
-        "the deployment has MLA, which no sweep covers"
-    ]
-
-
-def test_check_sweeps_a_hybrid_model_and_names_the_layers_that_it_cannot(check):
+def test_check_sweeps_both_kinds_of_layer_of_a_hybrid_model(check):
     run = check("--sweep", "--", "vllm", "serve", MODELS / "hybrid", "--max-model-len=2048")
-    assert run.status == 3
-    reasons = {each["reason"] for each in run.record["results"]}
-    assert any(
-        re.search(r"has \w*GatedDeltaNet\w* layers, which no sweep", str(r)) for r in reasons
-    )
-    assert {"emulated", "cpu-engine"} <= {each["evidence"] for each in run.record["results"]}
+    passed = [each for each in run.record["results"] if each["outcome"] == "passed"]
+    families = {each["case"].get("kernel_family") for each in passed if each["case"]}
+    assert {"attention", "recurrent"} <= families
+    assert {"emulated", "cpu-engine"} <= {each["evidence"] for each in passed}
 
 
 def test_a_suite_that_cannot_start_is_not_checked(vllm_guard, tmp_path):

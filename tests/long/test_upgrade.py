@@ -27,7 +27,7 @@ def test_a_downgrade_names_its_bugs_and_resumes_after_an_interruption(vllm_guard
     assert "new (0.17.1) check: kept from the interrupted run" in run.output
     verdict = run.output[run.output.index("Old: vllm") :]
     assert len(verdict.splitlines()) < 40
-    regressed = next(line for line in verdict.splitlines() if line.startswith("Regressed"))
+    regressed = verdict[verdict.index("Regressed: ") :]
     for bug in ("vllm #42655", "flashinfer #4267", "flashinfer #4002"):
         assert bug in regressed
     assert "block_size 64 -> 16" in " ".join(verdict.split())

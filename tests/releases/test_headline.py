@@ -54,7 +54,10 @@ def test_an_upgrade_comes_to_its_verdict(vllm_guard, serve, tmp_path):
     narrow = ["-k", "vllm_27194 or test_the_deployment", "--out=out"]
     run = vllm_guard("upgrade", *stacks, *narrow, *serve("--enforce-eager"), stack="lint")
     assert run.status == 1
-    verdict = " ".join(run.output[run.output.index("Old: vllm") :].split())
-    assert all(each in verdict for each in ("SIMULATED", "SIGFPE", "vllm #27194"))
+    verdict = " ".join(run.output[run.output.index("Deployment: ") :].split())
+    assert "2 x NVIDIA B200, SIMULATED" in verdict
+    assert "Verdict: The rehearsal fails on the new stack." in verdict
+    assert "3 cases: vllm #27194" in verdict
     assert "vllm #27194" in (tmp_path / "out/report.html").read_text()
-    assert vllm_guard("compare", "out/new.json", "out/old.json").status != 1
+    # With no downloads, trtllm-gen's attention is not checked.
+    assert vllm_guard("compare", "out/new.json", "out/old.json").status == 3
