@@ -48,7 +48,7 @@ def gaps_in_the_run(record: RunRecord) -> Iterator[str]:
         yield f"Too few cases were checked: {checked:,}, and {record.min_checked:,} are required."
     if not checked:
         yield NOTHING_CHECKED
-    elif not any(each.is_checked for each in main_results(results)):
+    elif checked < len(results) and not any(each.is_checked for each in main_results(results)):
         yield "None of the run's GPU or engine tests was checked."
 
 
