@@ -54,18 +54,17 @@ class LayerKind:
 
 @dataclass(frozen=True)
 class MemoryEstimate:
-    """Sizes are in GiB, for the fullest GPU. A start leaves less room than this, and never more."""
+    """Sizes are in GiB, for the fullest GPU."""
 
     usable: float
     weights: float
     overhead: float
-    """Only older records have a guess here."""
     kv_available: float
     kv_needed: float
     """One request of `max_model_len` tokens needs this much."""
     longest_length: int
     unknowns: list[str] = field(default_factory=list)
-    """Only older records name what their guess left out."""
+    """These also take memory, and only a start can tell how much."""
 
 
 @dataclass

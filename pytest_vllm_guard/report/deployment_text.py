@@ -36,19 +36,16 @@ def _layer(kind: LayerKind) -> Paragraph:
 
 
 def memory_rows(memory: MemoryEstimate) -> list[tuple[str, str]]:
-    """Only the records of earlier releases guess at an overhead. The others give a bound."""
-    at_most, fits = ("", "fits") if memory.overhead else (", at most", "could fit")
     left, longest = f"{memory.kv_available:.1f} GiB", str(memory.longest_length)
     if memory.unknowns:
         left = longest = "not known"
-    uncounted = "not counted; `rehearse` measures them"
     return [
         ("vLLM may use", f"{memory.usable:.1f} GiB"),
         ("weights", f"{memory.weights:.1f} GiB"),
-        ("activations and runtime", f"{memory.overhead:.1f} GiB" if memory.overhead else uncounted),
-        (f"left for the KV cache{at_most}", left),
+        ("activations and runtime", f"{memory.overhead:.1f} GiB"),
+        ("left for the KV cache", left),
         ("KV cache for one request of full length", f"{memory.kv_needed:.1f} GiB"),
-        (f"largest max_model_len that {fits}", longest),
+        ("largest max_model_len that fits", longest),
     ]
 
 

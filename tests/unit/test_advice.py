@@ -5,7 +5,13 @@ import pytest
 from pytest_vllm_guard.engine.judgements import GIB
 from pytest_vllm_guard.engine.start import packages, successors
 from pytest_vllm_guard.engine.start.memory import Share, judge_memory
+from pytest_vllm_guard.report.deployment_text import memory_rows
 
+SETTINGS = {
+    **dict.fromkeys(["max_num_batched_tokens", "hidden_size", "max_num_seqs", "gpus"], 1),
+    **dict.fromkeys(["fixed_kv_bytes", "offloaded_gib", "fits_its_length"], 0),
+    **{"vocabulary": 1, "gpu_memory_utilization": 0.9, "max_model_len": 4, "model_limit": 4},
+}
 VALID = [
     "--enable-log-requests",
     "--no-enable-log-requests",
@@ -65,13 +71,22 @@ def test_only_an_absent_package_excuses_an_error(error, named):
 
 
 @pytest.mark.parametrize(
-    ("weights", "outcome", "advice"),
-    [(68, "passed", ""), (69, "failed", "--max-model-len to 3"), (72, "failed", "leave no KV")],
+    ("unknowns", "outcome", "left"),
+    [([], "passed", "11.0 GiB"), (["padding"], "not_checked", "not known")],
 )
-def test_only_a_model_that_cannot_fit_with_no_overhead_fails(weights, outcome, advice):
-    settings = dict.fromkeys(["fixed_kv_bytes", "offloaded_gib", "fits_its_length"], 0)
-    settings |= {"gpu_memory_utilization": 0.9, "max_model_len": 4, "model_limit": 4}
+def test_an_estimate_that_cannot_know_promises_no_cache(unknowns, outcome, left):
+    share = Share(60 * GIB, lambda length: length * GIB)
+    estimate, verdict = judge_memory(80 * GIB, [share], SETTINGS, unknowns)
+    assert (verdict.outcome, dict(memory_rows(estimate))["left for the KV cache"]) == (
+        outcome,
+        left,
+    )
+    assert ("rehearse" in verdict.text) == bool(unknowns)
+
+
+@pytest.mark.parametrize(
+    ("weights", "outcome"), [(65, "passed"), (67, "not_checked"), (69, "failed")]
+)
+def test_a_model_that_fits_only_with_no_overhead_does_not_pass(weights, outcome):
     shares = [Share(size * GIB, lambda length: length * GIB) for size in (1, weights)]
-    estimate, verdict = judge_memory(80 * GIB, shares, settings)
-    assert (verdict.outcome, estimate.kv_available) == (outcome, 72 - weights)
-    assert advice in verdict.text
+    assert judge_memory(80 * GIB, shares, SETTINGS)[1].outcome == outcome

@@ -348,8 +348,14 @@ class Checks:
             return
         with self._stage(memory.SUBJECT, refusals=()):
             settings = found.settings | vllm_model.memory_settings(config)
-            found.memory, verdict = memory.judge_memory(self._gpu_bytes, stages, settings)
+            unknowns = vllm_model.memory_unknowns(config, stages, settings["speculation"])
+            found.memory, verdict = memory.judge_memory(self._gpu_bytes, stages, settings, unknowns)
             found.judgements.append(verdict)
+            if unknowns:
+                found.notes.append(
+                    f"The estimate leaves out {' and '.join(unknowns)}, so it cannot know the size "
+                    "of the KV cache. `vllm-guard rehearse` finds that with vLLM's own profiling."
+                )
 
 
 def _has_its_own_libraries(command: ServeCommand) -> bool:

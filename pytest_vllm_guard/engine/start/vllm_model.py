@@ -47,7 +47,9 @@ def build_stages(config: Any) -> list[Share]:
             with default_dtype(config.model_config.dtype), torch.device("meta"):
                 model = initialize_model(config)
             cache = functools.partial(_kv_bytes, config, attention_layers(config)[earlier:])
-            stages.append(Share(_weight_bytes(model, config), cache))
+            methods = (type(getattr(each, "quant_method", None)) for each in model.modules())
+            has_fp4 = any("fp4" in each.__name__.lower() for each in methods)
+            stages.append(Share(_weight_bytes(model, config), cache, has_fp4))
     return stages
 
 
@@ -210,11 +212,24 @@ def _kv_bytes(config: Any, layers: list[Any], length: int) -> int:
         model.max_model_len = original
 
 
+def memory_unknowns(config: Any, stages: list[Share], speculation: str | None) -> list[str]:
+    images = config.model_config.multimodal_config
+    is_there = {
+        "the padding that its 4-bit weights get on loading": any(each.has_fp4 for each in stages),
+        "its encoder's activations": images and not getattr(images, "language_model_only", False),
+        "its LoRA adapters": config.lora_config,
+        "the weights and cache of its drafter": speculation and "ngram" not in speculation,
+    }
+    return [name for name, found in is_there.items() if found]
+
+
 def memory_settings(config: Any) -> dict[str, Any]:
     model, cache = config.model_config, config.cache_config
     offload = getattr(getattr(config, "offload_config", None), "uva", cache)
     return {
         "model_limit": model.get_and_verify_max_len(None),
+        "hidden_size": model.get_hidden_size(),
+        "vocabulary": model.get_vocab_size(),
         "offloaded_gib": getattr(offload, "cpu_offload_gb", 0),
         "fixed_kv_bytes": getattr(cache, "kv_cache_memory_bytes", None),
         "fits_its_length": getattr(model, "original_max_model_len", None) == -1,
