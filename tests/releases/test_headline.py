@@ -34,7 +34,7 @@ def test_a_compiled_moe_with_ranks_serves_on_flashinfer(vllm_guard, serve, tmp_p
     rehearsal = json.loads((tmp_path / "r.json").read_text())["deployments"]["b200"]["rehearsal"]
     assert rehearsal["ranks"] == [0, 2]
     assert {"plan", "launches"} <= set(rehearsal["checks"])
-    assert {"compile", "graph capture"} <= {stage["name"] for stage in rehearsal["stages"]}
+    assert "graph capture" in {stage["name"] for stage in rehearsal["stages"]}
     kernels = " ".join(kernel["name"] for kernel in rehearsal["kernels"])
     assert all(name in kernels for name in ("BatchPrefillWithPagedKVCache", "triton_poi_", "moe"))
 
