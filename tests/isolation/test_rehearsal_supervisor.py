@@ -188,8 +188,10 @@ def test_a_crash_in_a_stage_of_the_check_is_explained(supervise, subject, seed, 
 
 def test_substitutes_are_named_and_a_broken_seam_is_a_gap(supervise):
     body = """
+        import sys
         from pytest_vllm_guard import seams
         seams.note_use("start.executor")
+        sys.modules["vllm"] = None  # as if its modules had moved
         try:
             seams.get("start.metrics")
         except seams.BrokenSeam:
