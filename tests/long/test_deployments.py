@@ -108,14 +108,16 @@ def test_a_deployment_is_swept_up_to_its_limits(run_pytest):
     assert run.record["deployments"]["b200"]["settings"]["max_model_len"] == 70000
 
 
-def test_remote_code_runs_only_if_the_command_line_allows_it(check, write, tmp_path):
+def test_remote_code_runs_only_if_the_command_line_and_its_user_allow_it(check, write, tmp_path):
     trace = tmp_path / "ran"
     auto_map = {"AutoConfig": "own.Config"}
     model = model_like(write, "windowed", model_type="own", auto_map=auto_map)
     write(f"open({str(trace)!r}, 'w')", "model/own.py")
-    cache = {"HF_HOME": str(tmp_path / "hub")}
+    cache = {"HF_HOME": str(tmp_path / "hub"), "VLLM_GUARD_ALLOW": str(trace)}
     run = check("--", "vllm", "serve", model, stack=OLD, env=cache)
     assert "contains custom code" in run.problems["configuration"]
     assert not trace.exists()
-    check("--", "vllm", "serve", model, "--trust-remote-code", stack=OLD, env=cache)
+    asking = ("--", "vllm", "serve", model, "--trust-remote-code")
+    assert (check(*asking, stack=OLD, env=cache).status, trace.exists()) == (3, False)
+    check("--trust-code", *asking, stack=OLD, env=cache)
     assert trace.exists()

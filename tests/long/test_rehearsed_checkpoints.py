@@ -65,7 +65,9 @@ def test_scales_that_were_not_read_are_not_refused(rehearse):
     tensors = TENSORS | dict.fromkeys(scales, ("F32", []))
     tensors |= {f"{name}.weight": ("F8_E4M3", shape) for name, shape in PROJECTIONS.items()}
     fp8 = {"quant_method": "fp8", "activation_scheme": "static", "ignored_layers": ["lm_head"]}
-    status, rehearsal = rehearse(tensors, "--kv-cache-dtype=fp8", quantization_config=fp8)
+    # With this cache, the default backend is in the CuTe DSL, which would be a gap.
+    flags = ("--kv-cache-dtype=fp8", "--attention-backend=TRITON_ATTN")
+    status, rehearsal = rehearse(tensors, *flags, quantization_config=fp8)
     assert (status, rehearsal["finished"]) == (0, True)
     assert rehearsal["checkpoint"]
 

@@ -26,6 +26,8 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         build = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", f"{folder}/libcuda.so.1"]
         subprocess.run(build, input=DRIVER, text=True, check=True)
-        os.environ["LD_LIBRARY_PATH"] = folder
+        os.environ["LD_LIBRARY_PATH"] = ":".join(
+            filter(None, [folder, os.environ.get("LD_LIBRARY_PATH")])
+        )
         found = supervisor.rehearse(command, gpu, 0, lambda _: None, shows_log=True)
     print(msgspec.json.encode(found.rehearsal).decode())

@@ -262,7 +262,7 @@ class Checks:
             raise _Stop
 
     def _configure(self, options: argparse.Namespace) -> Any:
-        from pytest_vllm_guard.engine.start import vllm_serve
+        from pytest_vllm_guard.engine.start import nodes, vllm_serve
 
         if self._command.model:
             self._found.notes.append(f"{self._command.model} stood in for {options.model}.")
@@ -275,6 +275,9 @@ class Checks:
                 )
             if self._rehearses:  # vLLM's configuration may not look for it, but its engine does
                 self.lacks.drop_tokenizer()
+            if self._rehearses and not self._gpu.simulated and nodes.needs_absent_ray(options):
+                self._leave_open(f"{MISSING}Ray", "Ray is not installed, so we went on without it.")
+                nodes.fit_to_rehearse(options, self._gpu.count, self._journal)
             config = self.lacks.configure()
             self._found.settings |= vllm_serve.settings_of(config) | self.lacks.settings
         self._judge("configuration", None)

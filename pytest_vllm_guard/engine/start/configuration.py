@@ -26,10 +26,7 @@ def for_a_rehearsal(config: Any, lacks: Lacks, gpu: GpuTarget, journal: Journal)
     has_processor = is_multimodal and lacks.has_processor()
     if not gpu.simulated:
         as_checked = dict(vars(options))
-        if obstacle := nodes.obstacle(options, gpu.count):
-            raise NotChecked(f"{obstacle}; add --guard-gpu=sim")
-        if sentence := nodes.gather_here(options):
-            journal.leave_out(sentence)
+        nodes.fit_to_rehearse(options, gpu.count, journal)
         if is_multimodal and not has_processor:  # vLLM's own workers would look for it
             options.limit_mm_per_prompt = dict.fromkeys(("image", "video", "audio"), 0)
         if vars(options) != as_checked:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import importlib.util
 
+from pytest_vllm_guard.datatypes.errors import NotChecked
+from pytest_vllm_guard.engine.journal import Journal
 from pytest_vllm_guard.engine.start.vllm_serve import gpus_wanted
 from pytest_vllm_guard.hardware.machine import inspect_machine
 from pytest_vllm_guard.hardware.memory import used_mib
@@ -49,6 +52,18 @@ def gather_here(options: argparse.Namespace) -> str | None:
     if options.distributed_executor_backend in _LAUNCHERS:
         options.distributed_executor_backend = "mp"
     return "Every rank ran on this machine, with neither other nodes nor Ray."
+
+
+def fit_to_rehearse(options: argparse.Namespace, gpus: int, journal: Journal) -> None:
+    if problem := obstacle(options, gpus):
+        raise NotChecked(f"{problem}; add --guard-gpu=sim")
+    if sentence := gather_here(options):
+        journal.leave_out(sentence)
+
+
+def needs_absent_ray(options: argparse.Namespace) -> bool:
+    backends = (options.distributed_executor_backend, options.data_parallel_backend)
+    return "ray" in backends and not importlib.util.find_spec("ray")
 
 
 def _spans_nodes(options: argparse.Namespace) -> bool:
