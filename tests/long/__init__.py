@@ -1,1 +1,1 @@
-"""These take too long for .ci/run, so ci/matrix runs them."""
+"""These take too long for .ci/run, which runs only a slice. ci/matrix runs them all."""
