@@ -35,7 +35,7 @@ Status unmodelled(const char* what) {
 
 struct Communicator {
   std::string name;  // Each of its ranks has the same one.
-  int ranks = 0;  // Only NCCL's own calls need it.
+  int ranks = 0;     // Only NCCL's own calls need it.
   bool is_connected = false;
 };
 
