@@ -41,15 +41,15 @@ std::set<cudaStream_t>& blocking_streams() {
   return *known;
 }
 
-// Those that were last recorded in a stream that was not capturing.
-std::set<cudaEvent_t>& outside_events() {
-  static auto* known = new std::set<cudaEvent_t>;
+enum class Place { kStream, kCapture };
+
+// Where each event was last recorded.
+std::map<cudaEvent_t, Place>& recorded_in() {
+  static auto* known = new std::map<cudaEvent_t, Place>;
   return *known;
 }
 
 thread_local cudaStreamCaptureMode thread_mode = cudaStreamCaptureModeGlobal;
-
-bool is_capturing(cudaStream_t stream) { return capture().streams.count(stream); }
 
 bool is_own_capture() { return capture().thread == std::this_thread::get_id(); }
 
@@ -76,20 +76,41 @@ cudaError_t wait_for(cudaStream_t stream, const char* call) {
   return refuse_if_unsafe(call);
 }
 
+// An event of a capture that has ended or failed is of no use until it is recorded again.
+cudaError_t refuse_if_stale(cudaEvent_t event, const char* call) {
+  const auto found = recorded_in().find(event);
+  if (found == recorded_in().end() || found->second == Place::kStream) return cudaSuccess;
+  if (!capture().events.count(event)) {
+    return refuse(cudaErrorInvalidValue, call, " for an event of a capture that has ended");
+  }
+  return capture().is_spoiled ? fail(cudaErrorInvalidValue) : cudaSuccess;
+}
+
+cudaError_t refuse_if_external(cudaStream_t stream, bool is_external, const char* call) {
+  if (!is_external || is_capturing(stream)) return cudaSuccess;
+  return refuse(cudaErrorIllegalState, call, " for an external event, outside a capture");
+}
+
 cudaError_t wait_for(cudaEvent_t event, const char* call) {
   auto held = lock();
+  if (const cudaError_t refusal = refuse_if_stale(event, call)) return refusal;
   if (capture().events.count(event)) return spoil(cudaErrorCapturedEvent, call);
   return refuse_if_unsafe(call);
 }
 
 void forget(cudaEvent_t event) {
   capture().events.erase(event);
-  outside_events().erase(event);
+  recorded_in().erase(event);
 }
 
 size_t cost_of(const Graph& graph) { return rates().graph + graph.size() * rates().graph_node; }
 
 }  // namespace
+
+bool is_capturing(cudaStream_t stream) {
+  auto held = lock();
+  return capture().streams.count(stream);
+}
 
 void note_blocking(cudaStream_t stream) {
   auto held = lock();
@@ -106,10 +127,17 @@ cudaError_t refuse_if_unusable(cudaStream_t stream, const char* call) {
                                                       : cudaSuccess;
 }
 
-cudaError_t leave_out_of_capture(cudaStream_t stream, const char* call) {
+cudaError_t spoil_capture_of(cudaStream_t stream, cudaError_t error) {
   auto held = lock();
-  if (!is_capturing(stream)) return refuse_if_unusable(stream, call);
-  return static_cast<cudaError_t>(guard_unmodelled(join(" ", call, "in a capture").c_str()));
+  if (is_capturing(stream)) capture().is_spoiled = true;
+  return error;
+}
+
+cudaError_t refuse_if_untimed(cudaEvent_t event) {
+  auto held = lock();
+  if (const cudaError_t refusal = refuse_if_stale(event, "cudaEventElapsedTime")) return refusal;
+  if (!capture().events.count(event)) return cudaSuccess;
+  return refuse(cudaErrorCapturedEvent, "cudaEventElapsedTime for an event of a capture");
 }
 
 cudaError_t refuse_if_unsafe(const char* call) {
@@ -161,12 +189,18 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned flags) {
   auto held = lock();
+  const bool is_external = flags & cudaEventRecordExternal;
   if (const cudaError_t refusal = refuse_if_unusable(stream, "cudaEventRecord")) return refusal;
-  forget(event);
-  if (!is_capturing(stream)) {
-    outside_events().insert(event);
-  } else if (!(flags & cudaEventRecordExternal)) {
+  if (const cudaError_t refusal = refuse_if_external(stream, is_external, __func__)) return refusal;
+  if (is_external) {  // It is a node of the graph, and the capture's own record of it stays.
+    is_captured(stream);
+    if (!capture().events.count(event)) forget(event);
+  } else if (is_capturing(stream)) {
+    recorded_in()[event] = Place::kCapture;
     capture().events[event] = capture().streams[stream];
+  } else {
+    forget(event);
+    recorded_in()[event] = Place::kStream;
   }
   return cudaSuccess;
 }
@@ -178,12 +212,21 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 // Waiting for a captured event is how another stream joins the capture.
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
   auto held = lock();
+  const bool is_external = flags & cudaEventWaitExternal;
   if (const cudaError_t refusal = refuse_if_unusable(stream, __func__)) return refusal;
+  if (const cudaError_t refusal = refuse_if_external(stream, is_external, __func__)) return refusal;
+  if (const cudaError_t refusal = refuse_if_stale(event, __func__)) {
+    return spoil_capture_of(stream, refusal);
+  }
   if (const auto found = capture().events.find(event); found != capture().events.end()) {
+    if (is_legacy(stream)) {
+      return spoil(cudaErrorStreamCaptureImplicit, __func__, " on the default stream");
+    }
     Clock& clock = capture().streams[stream];
     for (const auto& [other, node] : found->second) clock[other] = std::max(clock[other], node);
-  } else if (is_capturing(stream) && !(flags & cudaEventWaitExternal) &&
-             outside_events().count(event)) {
+  } else if (is_external) {
+    is_captured(stream);
+  } else if (is_capturing(stream) && recorded_in().count(event)) {
     return spoil(cudaErrorStreamCaptureIsolation, "a wait for work outside the graph");
   }
   return cudaSuccess;
@@ -265,6 +308,7 @@ cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t* nodes, size_t*
 
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* executable, cudaGraph_t graph,
                                           unsigned long long) {
+  if (const cudaError_t refusal = refuse_if_unsafe(__func__)) return refusal;
   const Graph& nodes = *reinterpret_cast<Graph*>(graph);
   if (!allow_for(cost_of(nodes))) return fail(cudaErrorMemoryAllocation);
   *executable = reinterpret_cast<cudaGraphExec_t>(new Graph(nodes));
@@ -273,7 +317,7 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* executable, cudaGraph
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
   auto held = lock();
-  if (const cudaError_t error = leave_out_of_capture(stream, __func__)) return error;
+  if (const cudaError_t refusal = refuse_if_capturing(stream, __func__)) return refusal;
   for (Kernel* kernel : *reinterpret_cast<Graph*>(executable)) {
     if (kernel) count_launch(*kernel);
   }
@@ -286,6 +330,7 @@ cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
 }
 
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
+  if (const cudaError_t refusal = refuse_if_unsafe(__func__)) return refusal;
   give_back(cost_of(*reinterpret_cast<Graph*>(executable)));
   return cudaGraphDestroy(reinterpret_cast<cudaGraph_t>(executable));
 }

@@ -12,14 +12,19 @@ inline thread_local bool is_muted = false;
 
 inline bool is_legacy(cudaStream_t stream) { return !stream || stream == cudaStreamLegacy; }
 
+bool is_capturing(cudaStream_t stream);
+
 // The legacy stream waits for such a stream, and so cannot be used while that one is capturing.
 void note_blocking(cudaStream_t stream);
 
 // Fails work that this stream cannot take now. Each call that takes a stream asks this first.
 cudaError_t refuse_if_unusable(cudaStream_t stream, const char* call);
 
-// The same, for work whose place in a graph is not modelled. To capture it is a gap of ours.
-cudaError_t leave_out_of_capture(cudaStream_t stream, const char* call);
+// For a failure that also fails the capture, if this stream is in one. Returns the error.
+cudaError_t spoil_capture_of(cudaStream_t stream, cudaError_t error);
+
+// Fails the timing of an event that was last recorded in a capture.
+cudaError_t refuse_if_untimed(cudaEvent_t event);
 
 // Fails a call that a replay would leave out, unless this thread may make it during a capture.
 cudaError_t refuse_if_unsafe(const char* call);

@@ -68,13 +68,13 @@ cudaError_t cudaMemcpy(void* destination, const void* source, size_t size, cudaM
 cudaError_t cudaMemcpyAsync(void* destination, const void* source, size_t size, cudaMemcpyKind,
                             cudaStream_t stream) {
   if (const cudaError_t refusal = refuse_if_unusable(stream, __func__)) return refusal;
-  return copy(destination, source, size, !is_captured(stream));
+  return copy(destination, source, size, size && !is_captured(stream));
 }
 
 cudaError_t cudaMemcpy2DAsync(void* to, size_t to_pitch, const void* from, size_t from_pitch,
                               size_t width, size_t height, cudaMemcpyKind, cudaStream_t stream) {
   if (const cudaError_t refusal = refuse_if_unusable(stream, __func__)) return refusal;
-  const bool is_made = !is_captured(stream) && !is_muted;
+  const bool is_made = width && height && !is_captured(stream) && !is_muted;
   // The last row reaches furthest, so it is enough to check that one.
   for (size_t row = is_made || !height ? 0 : height - 1; row < height; ++row) {
     if (const auto error =
@@ -104,7 +104,12 @@ CUresult copy_batch(void** to, void** from, size_t* sizes, size_t count, void* a
     if (is_legacy(stream)) {
       return refuse(cudaErrorInvalidValue, "a batch of copies on the default stream");
     }
-    if (const cudaError_t error = leave_out_of_capture(stream, "cuMemcpyBatchAsync")) return error;
+    if (!count || std::count(sizes, sizes + count, 0)) {
+      return refuse(cudaErrorInvalidValue, "a batch of no copies, or with a copy of no bytes");
+    }
+    if (is_capturing(stream)) {  // The capture itself goes on.
+      return refuse(cudaErrorStreamCaptureUnsupported, "a batch of copies in a capture");
+    }
     for (size_t i = 0; i < count; ++i) {
       if (const cudaError_t error = copy(to[i], from[i], sizes[i], true)) {
         if (failed) *failed = i;
@@ -127,6 +132,6 @@ cudaError_t cudaMemset(void* destination, int value, size_t size) {
 
 cudaError_t cudaMemsetAsync(void* destination, int value, size_t size, cudaStream_t stream) {
   if (const cudaError_t refusal = refuse_if_unusable(stream, __func__)) return refusal;
-  return fill(destination, value, size, !is_captured(stream));
+  return fill(destination, value, size, size && !is_captured(stream));
 }
 }

@@ -142,7 +142,9 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { return new_
 
 // Autotuners see a tie, and one so long that they need no repetition. An unmeasured time is
 // NaN, which can be printed but satisfies no assertion. Its payload tells it from a kernel's.
-cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t, cudaEvent_t) {
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  if (const cudaError_t refusal = refuse_if_untimed(start)) return refusal;
+  if (const cudaError_t refusal = refuse_if_untimed(end)) return refusal;
   if (policy().has_unmeasured_timers) {
     report_problem("unmeasured\ttime");
     return answer(milliseconds, __builtin_nanf("0x2a5a5a"));

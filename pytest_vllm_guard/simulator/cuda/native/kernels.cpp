@@ -50,42 +50,14 @@ size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * 
 
 std::string describe(dim3 size) { return join("x", size.x, size.y, size.z); }
 
-}  // namespace
-
-Kernel& kernel_at(const void* handle) {
-  auto held = lock();
-  Kernel& kernel = kernels()[handle];
-  if (!kernel.library) {
-    Dl_info found;
-    kernel.library = dladdr(handle, &found) && found.dli_fname ? found.dli_fname : "";
-    kernel.resources = read_resources(*kernel.library, kernel.name);
-  }
-  return kernel;
-}
-
-unsigned largest_cluster(const Kernel& kernel) {
-  return kernel.large_clusters ? kLargestCluster : kPortableCluster;
-}
-
-cudaError_t launch(const void* handle, const LaunchShape& shape, void** arguments) {
-  Kernel& kernel = kernel_at(handle);
+// With CUDA 13, a bad grid or block is an invalid value, and not an invalid configuration.
+cudaError_t refuse_if_misshapen(const Kernel& kernel, const LaunchShape& shape) {
   const auto& [grid, block, shared_memory, stream, cluster, is_cooperative] = shape;
-  if (policy().launches_torch && !kernel.launches) {  // CUDA loads a kernel at its first launch.
-    if (!may_run_here(kernel.fat_binary)) {
-      return refuse(cudaErrorNoKernelImageForDevice,
-                    "a kernel built for other GPUs: ", kernel.name);
-    }
-    if (kernel.fat_binary && !allow_for(rates().kernel)) return fail(cudaErrorMemoryAllocation);
-  }
-  if (!policy().launches_torch && kernel.library->find("/libtorch_") != std::string::npos) {
-    report_problem(join("\t", "escaped", kernel.name));
-    return cudaSuccess;
-  }
   if (!volume(grid) || grid.x > kMaxGridWidth || std::max(grid.y, grid.z) > kMaxGridHeight) {
-    return refuse(cudaErrorInvalidConfiguration, "a grid of ", describe(grid), " blocks");
+    return refuse(cudaErrorInvalidValue, "a grid of ", describe(grid), " blocks");
   }
   if (!volume(block) || volume(block) > kMaxThreadsPerBlock || block.z > kMaxBlockDepth) {
-    return refuse(cudaErrorInvalidConfiguration, "a block of ", describe(block), " threads");
+    return refuse(cudaErrorInvalidValue, "a block of ", describe(block), " threads");
   }
   const size_t limit =
       kernel.shared_memory_limit.value_or(kDefaultSharedMemory - static_shared_memory(kernel));
@@ -112,13 +84,49 @@ cudaError_t launch(const void* handle, const LaunchShape& shape, void** argument
                     " blocks, where ", room, " fit at once");
     }
   }
-  if (const cudaError_t refusal = refuse_if_unusable(stream, "a launch")) return refusal;
+  return cudaSuccess;
+}
+
+}  // namespace
+
+Kernel& kernel_at(const void* handle) {
+  auto held = lock();
+  Kernel& kernel = kernels()[handle];
+  if (!kernel.library) {
+    Dl_info found;
+    kernel.library = dladdr(handle, &found) && found.dli_fname ? found.dli_fname : "";
+    kernel.resources = read_resources(*kernel.library, kernel.name);
+  }
+  return kernel;
+}
+
+unsigned largest_cluster(const Kernel& kernel) {
+  return kernel.large_clusters ? kLargestCluster : kPortableCluster;
+}
+
+cudaError_t launch(const void* handle, const LaunchShape& shape, void** arguments) {
+  Kernel& kernel = kernel_at(handle);
+  if (policy().launches_torch && !kernel.launches) {  // CUDA loads a kernel at its first launch.
+    if (!may_run_here(kernel.fat_binary)) {
+      return refuse(cudaErrorNoKernelImageForDevice,
+                    "a kernel built for other GPUs: ", kernel.name);
+    }
+    if (kernel.fat_binary && !allow_for(rates().kernel)) return fail(cudaErrorMemoryAllocation);
+  }
+  if (!policy().launches_torch && kernel.library->find("/libtorch_") != std::string::npos) {
+    report_problem(join("\t", "escaped", kernel.name));
+    return cudaSuccess;
+  }
+  if (const cudaError_t refusal = refuse_if_misshapen(kernel, shape)) {
+    return spoil_capture_of(shape.stream, refusal);
+  }
+  if (const cudaError_t refusal = refuse_if_unusable(shape.stream, "a launch")) return refusal;
   if (policy().logs_launches || is_watched) {
-    append_to_log(join("\t", "launch", kernel.name, *kernel.library, describe(grid),
-                       describe(block), shared_memory));
+    append_to_log(join("\t", "launch", kernel.name, *kernel.library, describe(shape.grid),
+                       describe(shape.block), shape.shared_memory));
   }
   count_launch(kernel);
-  if (!is_captured(stream, &kernel) && !is_muted) execute(kernel, shape, arguments);
+  if (!is_captured(shape.stream, &kernel) && !is_muted) execute(kernel, shape, arguments);
   return cudaSuccess;
 }
 

@@ -30,8 +30,6 @@ Description describe(cudaError_t error) {
       return {"cudaErrorInvalidValue", "invalid argument"};
     case cudaErrorMemoryAllocation:
       return {"cudaErrorMemoryAllocation", "out of memory"};
-    case cudaErrorInvalidConfiguration:
-      return {"cudaErrorInvalidConfiguration", "invalid configuration argument"};
     case cudaErrorInvalidDevice:
       return {"cudaErrorInvalidDevice", "invalid device ordinal"};
     case cudaErrorSymbolNotFound:

@@ -77,9 +77,12 @@ cudaError_t allocate(void** pointer, size_t size, cudaMemoryType type, size_t ch
   return cudaSuccess;
 }
 
-cudaError_t free_unless_unsafe(void* pointer, const char* call) {
-  const cudaError_t refusal = pointer ? refuse_if_unsafe(call) : cudaSuccess;
-  return refusal ? refusal : release(pointer);
+cudaError_t free_of_type(void* pointer, cudaMemoryType type, const char* call) {
+  if (const cudaError_t refusal = refuse_if_unsafe(call)) return refusal;
+  const cudaMemoryType found = locate(pointer).type;
+  if (found == type || found == cudaMemoryTypeUnregistered) return release(pointer);
+  return refuse(cudaErrorInvalidValue, call, " of ",
+                found == cudaMemoryTypeHost ? "host" : "device", " memory");
 }
 
 }  // namespace
@@ -157,6 +160,8 @@ void guard_on_out_of_memory(Raiser (*find)()) { find_raiser = find; }
 
 cudaError_t cudaMalloc(void** pointer, size_t size) {
   if (const cudaError_t refusal = refuse_if_unsafe(__func__)) return refusal;
+  *pointer = nullptr;
+  if (!size) return cudaSuccess;
   const cudaError_t error = allocate(pointer, size, cudaMemoryTypeDevice, size,
                                      policy().caches_memory ? kAlignment : page_size());
   if (error && find_raiser && is_torchs_allocator(__builtin_return_address(0))) {
@@ -173,9 +178,13 @@ cudaError_t cudaHostAlloc(void** pointer, size_t size, unsigned) {
 
 cudaError_t cudaMallocHost(void** pointer, size_t size) { return cudaHostAlloc(pointer, size, 0); }
 
-cudaError_t cudaFree(void* pointer) { return free_unless_unsafe(pointer, __func__); }
+cudaError_t cudaFree(void* pointer) {
+  return free_of_type(pointer, cudaMemoryTypeDevice, __func__);
+}
 
-cudaError_t cudaFreeHost(void* pointer) { return free_unless_unsafe(pointer, __func__); }
+cudaError_t cudaFreeHost(void* pointer) {
+  return free_of_type(pointer, cudaMemoryTypeHost, __func__);
+}
 
 // Nothing is pinned, so the pages take no RAM until they are written. Callers expect these two
 // calls to fail at times, and go on without, so a failure is not logged.
