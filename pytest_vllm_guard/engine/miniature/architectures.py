@@ -1,0 +1,143 @@
+"""Finds transformers' own classes for a config, whatever vLLM has registered in their place."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import json
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+
+from pytest_vllm_guard.datatypes.errors import NotChecked
+from pytest_vllm_guard.engine.miniature.depth import Config
+from pytest_vllm_guard.engine.miniature.shrinking import text_of
+
+
+@contextmanager
+def asking_transformers(task: str) -> Iterator[None]:
+    """Keeps transformers quiet. It refuses what it cannot do with errors of every class."""
+    logging = transformers.utils.logging
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity(logging.CRITICAL)
+    logging.disable_progress_bar()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    except (NotChecked, OSError):
+        raise
+    except Exception as error:
+        reason = f"{type(error).__name__}: {' '.join(str(error).split()):.200}"
+        version = transformers.__version__
+        raise NotChecked(f"transformers {version} cannot {task} ({reason}).") from error
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+def unquantised(config: Config) -> Config:
+    dropped = ("quantization_config", "compression_config", "auto_map")
+    return {
+        key: unquantised(value) if key == "text_config" and isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in dropped
+    }
+
+
+def complete(config: Config) -> Config:
+    """Returns the config with all that its class adds, and imports no model."""
+    parsed = _parsed(config)
+    with asking_transformers("read the model's config"):
+        whole: Config = json.loads(json.dumps(parsed.to_dict(), default=str))
+        text_class = type(parsed.get_text_config())
+    if "head_dim" not in inspect.signature(text_class.__init__).parameters:
+        text_of(whole).pop("head_dim", None)  # The class works it out, and so may vLLM.
+    return whole
+
+
+def empty_model(config: Config, device: str = "cpu") -> Any:
+    """Its weights are those that transformers starts training from."""
+    parsed, model_class = _parsed(config), _model_class(config)
+    with asking_transformers("build the miniature"), torch.device(device):
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            return model_class(parsed).float()
+
+
+def load(folder: Path) -> Any:
+    """Returns the model in float32, with attention in plain torch."""
+    config = json.loads((folder / "config.json").read_text())
+    parsed, model_class = _parsed(config), _model_class(config)
+    with asking_transformers("load the miniature"):
+        model, report = model_class.from_pretrained(
+            folder,
+            config=parsed,
+            dtype=torch.float32,
+            attn_implementation="eager",
+            output_loading_info=True,
+        )
+        if hasattr(model, "set_experts_implementation"):
+            model.set_experts_implementation("eager")
+    if missing := sorted(report["missing_keys"]):
+        raise NotChecked(f"transformers does not find {missing[0]} in the miniature's weights.")
+    return model.eval().requires_grad_(False)
+
+
+def logits_of(model: Any, tokens: torch.Tensor) -> torch.Tensor:
+    with asking_transformers("run the miniature"), torch.no_grad():
+        logits: torch.Tensor = model(input_ids=tokens, use_cache=False).logits
+    return logits
+
+
+def layers_in(model: Any) -> torch.nn.ModuleList:
+    """The decoder's layers are the largest list of modules beside the embedding."""
+    embedding = model.get_input_embeddings()
+    name = next(name for name, module in model.named_modules() if module is embedding)
+    decoder = model.get_submodule(name.rpartition(".")[0])
+    lists = [module for module in decoder.modules() if isinstance(module, torch.nn.ModuleList)]
+    if not lists:
+        raise NotChecked(f"{type(model).__name__} has no list of layers.")
+    return max(lists, key=lambda layers: sum(each.numel() for each in layers.parameters()))
+
+
+def is_norm(module: torch.nn.Module) -> bool:
+    return "Norm" in type(module).__name__ and getattr(module, "weight", None) is not None
+
+
+def added_to(norm: Any) -> float:
+    """Returns 1 for a norm that adds 1 to its weight, as Gemma's do, and 0 for another."""
+    if "Gated" in type(norm).__name__:
+        return 0.0
+    blank = copy.deepcopy(norm)
+    blank.weight.zero_()
+    sample = torch.arange(float(norm.weight.numel())).reshape(1, 1, *norm.weight.shape)
+    return float(not torch.equal(blank(sample), blank(-sample)))
+
+
+def _parsed(config: Config) -> Any:
+    kind = config.get("model_type")
+    if not isinstance(kind, str) or kind not in CONFIG_MAPPING_NAMES:
+        version = transformers.__version__
+        raise NotChecked(f"transformers {version} has no model of the type {kind!r:.60}.")
+    with asking_transformers("read the model's config"):
+        config_class = getattr(transformers, CONFIG_MAPPING_NAMES[kind])
+        return config_class.from_dict(copy.deepcopy(unquantised(config)))
+
+
+def _model_class(config: Config) -> Any:
+    names = config.get("architectures")
+    name = str(names[0]) if isinstance(names, list) and names else "architecture"
+    with asking_transformers(f"import {name}"):
+        found = getattr(transformers, name, None)
+    if not (isinstance(found, type) and issubclass(found, transformers.GenerationMixin)):
+        version = transformers.__version__
+        raise NotChecked(f"transformers {version} has no {name:.60} that generates text.")
+    return found

@@ -1,0 +1,204 @@
+"""Cuts the widths of a model's config: its heads, its stream, its experts and its states."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any
+
+from pytest_vllm_guard.datatypes.errors import NotChecked
+from pytest_vllm_guard.engine.miniature.depth import Config
+
+WIDTHS = ("hidden_size", "n_embd", "n_embed", "d_model")
+HEADS = ("num_attention_heads", "n_head", "n_heads", "attention_heads", "num_heads")
+KV_HEADS = ("num_key_value_heads", "num_kv_heads", "num_query_groups")
+EXPERTS = re.compile(r"^(moe_)?(num|n)_(local_|routed_)?experts$")
+
+_WIDTH, _WIDEST = 256, 2048
+_EXPERT_WIDTH = 128
+_LATENT_HEADS = 16
+_STATE_IN_TOKENS = 136
+"""vLLM makes a block of keys and values as large as a recurrent layer's state."""
+
+_CHOSEN = re.compile(r"experts_per_tok|^(moe_)?top_?k(_experts)?$|^moe_k$")
+_GROUPS = re.compile(r"^n_group$|^num_expert_groups?$")
+_INNER = re.compile(r"intermediate_size|ffn_(hidden_size|dim)$|^n_inner$|^d_ff$|_ff_dim$")
+_OTHER_HEADS = re.compile(r"num_(\w+_)?(attention|key_value)_heads(_per_layer)?$")
+
+
+def size_of(config: Config, keys: tuple[str, ...]) -> int | None:
+    key = next((key for key in keys if config.get(key) is not None), None)
+    if key and (type(config[key]) is not int or not 0 < config[key] < 2**24):
+        raise NotChecked(f"The model's config gives {config[key]!r:.40} as its {key}.")
+    return config[key] if key else None
+
+
+def count_of(config: Config, pattern: re.Pattern[str]) -> int:
+    return max((v for k, v in config.items() if pattern.search(k) and type(v) is int), default=0)
+
+
+def narrowed(config: Config) -> Config:
+    """A model whose config has the key `head_dim` may have more heads than its stream holds."""
+    width = size_of(config, WIDTHS)
+    if not width:
+        raise NotChecked("The model's config gives no hidden size.")
+    small = config | _attention(config, width)
+    new_width = size_of(small, WIDTHS) or _WIDTH
+    small |= _experts(config) | _inner_widths(config) | _linear_attention(small)
+    small |= _mamba(small, new_width)
+    for key, value in config.items():
+        if type(value) is int and re.search(
+            r"(hidden_size|embed(_proj)?_dim|embedding_size)$", key
+        ):
+            if value % width == 0 and key not in WIDTHS and not _INNER.search(key):
+                small[key] = value // width * new_width
+    return small
+
+
+def _set(config: Config, keys: tuple[str, ...], value: int) -> Config:
+    return {key: value for key in keys if type(config.get(key)) is int}
+
+
+def _attention(config: Config, width: int) -> Config:
+    heads = size_of(config, HEADS[:-1])
+    if not heads:
+        return _set(config, WIDTHS, _WIDTH)
+    if config.get("kv_lora_rank"):
+        latent = _set(config, HEADS[:-1] + KV_HEADS, min(heads, _LATENT_HEADS))
+        return latent | _set(config, WIDTHS, _WIDTH)
+    shared = size_of(config, KV_HEADS) or heads
+    if heads % shared or not (size := size_of(config, ("head_dim",)) or width // heads):
+        raise NotChecked(
+            f"The model's {heads} heads do not fit its {shared} KV heads and its width of {width}."
+        )
+    group, kept = heads // shared, min(shared, 2)
+    if "head_dim" in config:
+        group = min(group, 64)
+        sizes = _set(config, WIDTHS, _WIDTH) | {"head_dim": size}
+    else:
+        group = max(1, min(group, _WIDEST // size))
+        counts = [n for n in range(kept, shared + 1) if n * group * size <= _WIDEST] or [1]
+        even = [n for n in counts if n * group * size >= _WIDTH and n * group * size % 128 == 0]
+        kept = (even or counts[-1:])[0]
+        sizes = _set(config, WIDTHS, kept * group * size)
+    sizes |= _set(config, HEADS[:-1], kept * group) | _set(config, KV_HEADS, kept)
+
+    def in_proportion(count: Any) -> Any:
+        if isinstance(count, list):
+            return [in_proportion(item) for item in count]
+        return max(1, count * kept // shared) if type(count) is int else count
+
+    others = {k: in_proportion(v) for k, v in config.items() if _OTHER_HEADS.search(k)}
+    return others | sizes
+
+
+def _experts(config: Config) -> Config:
+    """Some experts are always left out, and a group has enough for its two best to be a choice."""
+    experts = count_of(config, EXPERTS)
+    if not experts:
+        return {}
+    groups, chosen = max(count_of(config, _GROUPS), 1), count_of(config, _CHOSEN)
+    least = max(8, 4 * groups, chosen * 3 // 2)
+    kept = min(experts, groups * 2 ** math.ceil(math.log2(least / groups)))
+    sizes = {k: kept for k, v in config.items() if EXPERTS.search(k) and type(v) is int and v}
+    if type(idle := config.get("zero_expert_num")) is int:
+        sizes["zero_expert_num"] = idle * kept // experts
+    return sizes
+
+
+def _inner_widths(config: Config) -> Config:
+    inner = [key for key in config if _INNER.search(key)]
+    own = [k for k in inner if re.search(r"moe|expert", k) and "shared" not in k and config[k]]
+    if not own and count_of(config, EXPERTS):
+        own = ["intermediate_size"]
+
+    def cut(key: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [cut(key, item) for item in value]
+        if type(value) is not int or value <= 0:
+            return value
+        return _EXPERT_WIDTH if key in own or "shared_expert" in key else 3 * _EXPERT_WIDTH
+
+    return {key: cut(key, config[key]) for key in inner}
+
+
+def _bytes_for_a_token(config: Config) -> int:
+    heads = size_of(config, HEADS) or 1
+    size = size_of(config, ("head_dim",)) or (size_of(config, WIDTHS) or _WIDTH) // heads
+    return 4 * (size_of(config, KV_HEADS) or heads) * size
+
+
+def _linear_attention(config: Config) -> Config:
+    keys = size_of(config, ("linear_num_key_heads",))
+    values = size_of(config, ("linear_num_value_heads",))
+    if not keys or not values:
+        return _set(config, ("linear_num_heads",), 2)
+    group = max(1, values // keys)
+    state = 4 * group
+    for key in ("linear_key_head_dim", "linear_value_head_dim"):
+        state *= size_of(config, (key,)) or 128
+    kept = min(keys, 2 if 2 * state <= _STATE_IN_TOKENS * _bytes_for_a_token(config) else 1)
+    return {"linear_num_key_heads": kept, "linear_num_value_heads": kept * group}
+
+
+def _mamba(config: Config, width: int) -> Config:
+    """The heads together are as wide as the stream times the expansion."""
+    expansions = ("mamba_expand", "expand")
+    counts = ("mamba_n_heads", "mamba_num_heads", "n_mamba_heads", "num_heads")
+    sizes = ("mamba_d_head", "mamba_head_dim", "mamba_headdim")
+    groups = ("mamba_n_groups", "mamba_ngroups", "n_groups")
+    ranks = _set(config, ("mamba_dt_rank", "time_step_rank"), 16)
+    expansion = size_of(config, expansions)
+    if not expansion:
+        return ranks
+    if not size_of(config, counts):
+        return ranks | (
+            _set(config, ("intermediate_size",), expansion * width) if "expand" in config else {}
+        )
+    attends = size_of(config, HEADS[:-1])
+    sizes += () if attends else ("head_dim",)
+    size = next((config[key] for key in sizes if type(config.get(key)) is int), 0)
+    size = size if size > 0 and width % (2 * size) == 0 else math.gcd(width, 64)
+    state = size_of(config, ("mamba_d_state", "ssm_state_size", "state_size")) or 128
+    if attends and 2 * state * expansion * width > _STATE_IN_TOKENS * _bytes_for_a_token(config):
+        expansion = 1
+    return (
+        ranks
+        | _set(config, expansions, expansion)
+        | _set(config, sizes, size)
+        | _set(config, counts, expansion * width // size)
+        | _set(config, groups, min(size_of(config, groups) or 1, 2))
+        | _set(config, ("mamba_d_ssm",), expansion * width)
+    )
+
+
+def narrowed_tower(config: Config, text_width: int, new_text_width: int) -> Config:
+    """A tower for images or sound is loaded and never run, so it only has to be valid."""
+    widths = ("embed_dim", *WIDTHS)
+    heads_keys = (*HEADS, "encoder_attention_heads")
+    width, heads = size_of(config, widths), size_of(config, heads_keys)
+    if not width or not heads or width % heads:
+        return config
+    new_width = width // heads * min(heads, 2)
+    small = dict(config)
+    for key, value in config.items():
+        if isinstance(value, list) and _LAYER_NUMBERS.search(key):
+            small[key] = [1][: len(value)]
+        elif type(value) is not int:
+            continue
+        elif re.search(r"^depth$|^(num_hidden|num|encoder)_layers$", key):
+            small[key] = min(value, 2)
+        elif key in heads_keys or key in KV_HEADS:
+            small[key] = min(value, 2)
+        elif value == width and key in widths:
+            small[key] = new_width
+        elif _INNER.search(key):
+            small[key] = value // width * new_width if value % width == 0 else 128
+        elif re.search(r"_(size|dim|dims)$", key) and value == text_width and "image" not in key:
+            small[key] = new_text_width
+        elif re.search(r"(put|proj\w*)_dims?$", key):
+            small[key] = min(value, _WIDTH)
+    return small
+
+
+_LAYER_NUMBERS = re.compile(r"_(indexes|indices)$")
