@@ -118,8 +118,9 @@ def _shrink_eagle(layers: Config, target: Config, ends: _Ends) -> None:
     heads = layers["num_attention_heads"]
     group = heads // (layers.get("num_key_value_heads") or heads)
     head_size = layers.get("head_dim") or layers["hidden_size"] // heads
+    # Real drafters have their target's KV heads, so that their pages are of one size.
+    least = max(-(-width // (2 * head_size)), target.get("num_key_value_heads") or 1)
     # Llama's configuration wants a width that is a multiple of the number of heads.
-    least = -(-width // (2 * head_size))
     kv_heads = next(count for count in range(least, width + 1) if width % count == 0)
     group = max(size for size in range(1, group + 1) if width % (size * kv_heads) == 0)
     layers.update(
