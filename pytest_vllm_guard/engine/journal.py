@@ -16,12 +16,12 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from pytest_vllm_guard.core.files import write_whole
+from pytest_vllm_guard.core.findings import Finding
 from pytest_vllm_guard.core.secrets import hide_in_text
 from pytest_vllm_guard.datatypes.errors import CheckFailed
 from pytest_vllm_guard.engine.judgements import Deployment, Judgement
-from pytest_vllm_guard.engine.manifest import Rehearsal, Stage, add_new
+from pytest_vllm_guard.engine.manifest import Failure, Rehearsal, Stage, add_new
 from pytest_vllm_guard.simulator.cuda import ledger
-from pytest_vllm_guard.simulator.cuda.log import refusal_of
 
 _SECONDS_BETWEEN_SAVES = 1.0
 _MOST_GAPS = 20
@@ -60,9 +60,10 @@ class Journal:
         self.absent_packages: dict[str, str] = {}
         """The deployment needs these. Each name has a sentence that says so."""
         self._output, self._owner = output, os.getpid() if is_owner else None
+        self._stays_in_its_stage = False
         self._noted: set[_Note] = set()
         self._saved = time.monotonic()
-        self._refusals: list[str] = []
+        self._refusals: list[CheckFailed] = []
         if is_owner:
             os.environ[_VARIABLE] = json.dumps([str(output), is_simulated])
             ledger.on_doubt = self.save if is_simulated else None
@@ -83,7 +84,7 @@ class Journal:
     def begin(self, name: str) -> None:
         """A stage that comes again goes on counting its time."""
         stages = self.found.stages
-        if stages and self.stage == name:
+        if stages and (self.stage == name or self._stays_in_its_stage):
             return
         self.raise_refusal()
         ledger.take_doubt()  # the stage in which it arose has come through
@@ -98,6 +99,15 @@ class Journal:
         self.begin(name)
         yield
         self.begin(outer)
+
+    @contextlib.contextmanager
+    def looking_into(self, failure: CheckFailed) -> Iterator[None]:
+        """Whatever happens within this, the failure stands, and its stage remains the last."""
+        self.found.failure = Failure(self.stage, Finding.of_check(failure))
+        self.save()
+        self._stays_in_its_stage = True
+        with contextlib.suppress(Exception):
+            yield
 
     def add_gap(self, text: str, code: str) -> None:
         self._note(_Note("gap", text, code))
@@ -133,7 +143,7 @@ class Journal:
 
     @property
     def refusal(self) -> CheckFailed | None:
-        return refusal_of(self._refusals[0]) if self._refusals else None
+        return next(iter(self._refusals), None)
 
     def save(self) -> None:
         if os.getpid() != self._owner:  # another pipeline stage, whose problems reach the owner
@@ -144,7 +154,7 @@ class Journal:
         self._saved = now
         if self.is_simulated:
             problems = ledger.take_problems()
-            self._refusals += problems.refusals
+            self._refusals += problems.faults
             for gap in problems.gaps:
                 self.add_gap(gap.text, gap.code)
         take_notes(self._output, self.found)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pytest_vllm_guard.engine.manifest import Rehearsal
+from pytest_vllm_guard.engine.manifest import Miniature, Rehearsal
 
 GIB = 1 << 30
 MISSING = "missing "
@@ -86,6 +86,7 @@ class Deployment:
     rehearsal: Rehearsal | None = None
     unexercised: list[str] = field(default_factory=list)
     """vLLM parsed these flags, and nothing that ran acted on them."""
+    miniature: Miniature | None = None
 
     @property
     def flags(self) -> list[str]:

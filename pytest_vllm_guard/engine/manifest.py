@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from pytest_vllm_guard.core.findings import Finding
 from pytest_vllm_guard.seams.kernel_roles import role_of
+
+Feature = Literal["drafts", "the prefix cache", "graphs", "compilation", "batching"]
+COMPARISON = "the comparison"
 
 # An audit only looks on. trtllm-gen's launcher writes only attention's output, which stays zero.
 _CHANGE_NOTHING = frozenset({"unaudited", "headers_unread", "attention_output_unwritten"})
@@ -25,7 +29,8 @@ class KernelUse:
     launches: int
     evidence: str
     """It is `executed` (from its PTX), `audited` (its host code ran, and its launch was checked)
-    or `listed` (its library was not built, so only the call was seen)."""
+    or `listed` (its library was not built, so only the call was seen). In a miniature it is
+    `executed`, or `contract` (plain torch did its documented work)."""
     origin: str = ""
     role: str = ""
     traits: tuple[str, ...] = ()
@@ -106,6 +111,35 @@ class Rehearsal:
     def is_in_doubt(self) -> bool:
         """Whether a failure after its gaps could be a result of one."""
         return not _CHANGE_NOTHING.issuperset(self.gap_codes)
+
+
+@dataclass
+class Miniature:
+    """Describes the second act. Errors and limits are in nats, and None if nothing was compared."""
+
+    run: Rehearsal = field(default_factory=Rehearsal)
+    """This has its stages, its failure or its gaps, its backends and its kernels."""
+    ranks: int = 0
+    compared: int = 0
+    """So many log-probabilities were compared with the reference."""
+    largest_error: float | None = None
+    limit: float | None = None
+    mean_error: float | None = None
+    mean_limit: float | None = None
+    contracts: list[str] = field(default_factory=list)
+    requests: list[str] = field(default_factory=list)
+    differs: list[str] = field(default_factory=list)
+    """These sentences say how it differs from the full size."""
+    other_backends: list[str] = field(default_factory=list)
+    """These keys of `backends` have another value than at full size."""
+    features: list[Feature] = field(default_factory=list)
+    without: dict[str, str] = field(default_factory=dict)
+    """After a failure, it `passes`, `fails` or is `unknown` without each of its features."""
+    first_layer: int | None = None
+    weights: str = ""
+    """Two miniatures with this digest have the same weights."""
+    probe: list[float] = field(default_factory=list)
+    """The engine gave these log-probabilities to the tokens of one fixed prompt."""
 
 
 def add_new(found: list[str], text: str) -> None:

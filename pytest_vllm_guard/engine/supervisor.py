@@ -28,7 +28,7 @@ from pytest_vllm_guard.engine.judgements import ENDED, Deployment, Judgement
 from pytest_vllm_guard.engine.manifest import Failure, Rehearsal, Substitute
 from pytest_vllm_guard.engine.safety import consent
 from pytest_vllm_guard.engine.start import settlement
-from pytest_vllm_guard.engine.start.launch import Start
+from pytest_vllm_guard.engine.start.launch import Order, Start
 from pytest_vllm_guard.engine.start.vllm_warnings import Warnings
 from pytest_vllm_guard.fence.folder import Fence
 from pytest_vllm_guard.hardware.gpus import GpuTarget
@@ -38,16 +38,13 @@ from pytest_vllm_guard.isolation.deaths import FAULTS, Explanation
 from pytest_vllm_guard.isolation.programs import Program
 from pytest_vllm_guard.seams.targets import describe_break
 from pytest_vllm_guard.simulator import environment
-from pytest_vllm_guard.simulator.cuda import execution
-from pytest_vllm_guard.simulator.policy import REHEARSAL, SUITE
+from pytest_vllm_guard.simulator.policy import MINIATURE, REHEARSAL, SUITE
+from pytest_vllm_guard.simulator.sources import SOURCE_VARIABLE
 from pytest_vllm_guard.triage.lines import parse
 
 DEFAULT_TIMEOUT = 600.0
 
-_NEEDS_PTX = (
-    "On a simulated GPU the engine cannot run without its Triton kernels, and --guard-emulate=0 "
-    "forbids executing their PTX"
-)
+_POLICIES = {"check": SUITE, "full": REHEARSAL, "miniature": MINIATURE}
 _LONGEST_COMPILATION = 3600.0
 _PATIENCE_AFTER_A_REFUSAL = 120.0
 _LEAST_FREE_BYTES = 8 << 20
@@ -58,59 +55,38 @@ _MAY_REACH_OUT = ("command line", "configuration", "model")
 _UNCAUGHT = re.compile(r'Traceback \(most recent call last\):\n  File "<string>", line 1, in <mod')
 
 
+def start_of(order: Order) -> Start:
+    installed.require_installed("vllm")
+    if order.gpu.simulated:
+        ours = environment.simulated_variables(order.gpu, _POLICIES[order.act])
+        ours[SOURCE_VARIABLE] = order.source
+    else:
+        ours = real_variables(order.gpu, toolkit_for(order.gpu))
+    return Start.of(f"{__package__}.start.process", order.command, order.gpu, ours)
+
+
 def check(
     command: ServeCommand, gpu: GpuTarget, shows_log: bool = False, preloads: bool = True
 ) -> Deployment:
     """Takes a start as far as vLLM's configuration, and then builds the model with no weights."""
-    start = start_of(command, gpu, rehearses=False)
-    request = command, gpu, None
-    return supervise(start, request, lambda _: None, shows_log, DEFAULT_TIMEOUT, preloads)
-
-
-def rehearse(
-    command: ServeCommand,
-    gpu: GpuTarget,
-    seed: int,
-    say: Callable[[str], object],
-    shows_log: bool = False,
-    timeout: float = DEFAULT_TIMEOUT,
-    preloads: bool = True,
-) -> Deployment:
-    """`say` is told of progress. A hang is `timeout` seconds of silence; 0 means no limit."""
-    if gpu.simulated and execution.is_forbidden():
-        unstarted = Rehearsal(gaps=[_NEEDS_PTX], gap_codes=["no_ptx"])
-        return settlement.settle(check(command, gpu, shows_log, preloads), unstarted)
-    start = start_of(command, gpu, rehearses=True)
-    found = supervise(start, (command, gpu, seed), say, shows_log, timeout, preloads)
-    if not (rehearsal := found.rehearsal):
-        return found
-    if found.is_configured and not settlement.has_answered(found):
-        # Known bugs and sweeps go by the layers, and a model that does not fit needs advice.
-        say("building the model with no weights")
-        found = check(command, gpu, shows_log, preloads)
-    return settlement.settle(found, rehearsal)
-
-
-def start_of(command: ServeCommand, gpu: GpuTarget, rehearses: bool) -> Start:
-    installed.require_installed("vllm")
-    if gpu.simulated:
-        ours = environment.simulated_variables(gpu, REHEARSAL if rehearses else SUITE)
-    else:
-        ours = real_variables(gpu, toolkit_for(gpu))
-    return Start.of(f"{__package__}.start.process", command, gpu, ours)
+    order = Order(command, gpu, "check")
+    return supervise(start_of(order), order, lambda _: None, shows_log, DEFAULT_TIMEOUT, preloads)
 
 
 def supervise(
     start: Start,
-    request: tuple[ServeCommand, GpuTarget, int | None],
+    order: Order,
     say: Callable[[str], object],
     shows_log: bool,
     timeout: float,
     preloads: bool = True,
 ) -> Deployment:
-    """The request ends with the workload's seed. With none, nothing is rehearsed."""
-    (command, gpu, seed), log = request, _Log(shows_log)
-    given, outside = msgspec.json.encode(request), environment.variables_outside()
+    """`say` is told of progress. A hang is `timeout` seconds of silence; 0 means no limit."""
+    log, given, outside = (
+        _Log(shows_log),
+        msgspec.json.encode(order),
+        environment.variables_outside(),
+    )
     with (
         contextlib.closing(Relay(log.hear)) as relay,
         contextlib.closing(Program(given, relay.file, outside, preloads)) as program,
@@ -125,10 +101,10 @@ def supervise(
         used, broken = seams.read_notes(seam_notes)
         refused, full = fence.refused(), _full_disk(program.scratch, cache_root())
     found, rehearsal = watch.saved, watch.rehearsal
-    found.command, found.gpu_class = str(command), gpu.gpu_class
+    found.command, found.gpu_class = str(order.command), order.gpu.gpu_class
     found.notes += start.theirs.notes
     found.judgements += map(consent.judgement_of, start.theirs.withheld)
-    if seed is None or settlement.obstacle(found):
+    if order.act == "check" or settlement.obstacle(found):
         found.rehearsal = None
         found.judgements += [
             Judgement(each.id, "not_checked", describe_break(each), "broken_seam")

@@ -95,7 +95,7 @@ def rehearse(request: pytest.FixtureRequest) -> Callable[..., Rehearsal]:
 
 def _rehearse(item: pytest.Item, source: str | os.PathLike[str] | None) -> Deployment:
     from pytest_vllm_guard.deployment import commands, input_screen
-    from pytest_vllm_guard.engine import supervisor
+    from pytest_vllm_guard.engine.acts import Acts
 
     gpu, option = item.stash[TARGET], item.config.getoption
     given = (option("guard_deployment"), option("guard_server"))
@@ -103,14 +103,14 @@ def _rehearse(item: pytest.Item, source: str | os.PathLike[str] | None) -> Deplo
     command.trusts_code = option("guard_trust_code")
     input_screen.screen(command)
     try:
-        return supervisor.rehearse(
+        return Acts(
             command,
             gpu,
             option("guard_seed"),
             lambda text: print(f"vllm-guard: {text}", flush=True),
             shows_log=True,
             preloads=not option("guard_no_preload"),
-        )
+        ).rehearse("full")
     except SetupError as error:  # the engine's other tests need no CUDA toolkit
         raise NotChecked(str(error)) from error
 

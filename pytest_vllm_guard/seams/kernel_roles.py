@@ -8,7 +8,14 @@ from typing import Literal, NamedTuple
 
 Part = Literal["generated", "collectives", "MoE", "attention", "GEMM", "sampling", "other"]
 Trait = Literal[
-    "attends", "planned", "trtllm-gen", "helps", "merges chunks", "merges levels", "buildable"
+    "attends",
+    "planned",
+    "trtllm-gen",
+    "helps",
+    "merges chunks",
+    "merges levels",
+    "buildable",
+    "computed",
 ]
 
 # A kernel belongs to the first part that its name fits.
@@ -35,6 +42,8 @@ _TRAITS: dict[Trait, str] = {
     "merges levels": "MergeStateInPlace|merge_attn_states",
     # A rehearsal builds these modules of FlashInfer, as the kernel suite does.
     "buildable": r"^((batch|single)_(prefill|decode|mla|attention)_|xqa_|(cascade|page|fmha_gen)$)",
+    # A miniature builds these too, as each takes a minute or so.
+    "computed": r"^(norm|rope|sampling|topk|quantization|\w+_and_mul|concat_mla)$",
 }
 
 

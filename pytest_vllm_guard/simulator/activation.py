@@ -19,13 +19,16 @@ def _parts(chosen: Policy) -> Iterator[tuple[str, str]]:
     yield "simulator.prebuilt_folder", "libraries.flashinfer_paths:install"
     if chosen.allocator == "exact":
         yield "simulator.torch", "torch.allocator:install"
+    elif chosen.allocator == "bounded":
+        yield "simulator.torch", "torch.allocator:install_bounds"
     else:
         yield "simulator.torch", "torch.allowance:install"
     if chosen.torch_kernels == "replaced":
         yield "simulator.torch", "torch.aten:install"
     else:
         yield "simulator.torch", "cuda.handles:install"
-        yield "simulator.torch", "torch.operations:install"
+        operations = "computed" if chosen.compute == "all" else "steered"
+        yield "simulator.torch", f"torch.{operations}:install"
     if chosen.compute == "all":
         yield "simulator.torch", "sources.kernel_builds:install"
     else:
@@ -35,8 +38,10 @@ def _parts(chosen: Policy) -> Iterator[tuple[str, str]]:
     if chosen.foreign:
         yield "simulator.torch", "torch.torch_work:install"
         yield "simulator.bulk_builds", "libraries.flashinfer_paths:build_only_on_call"
-    elif chosen.compute == "all":  # a foreign test may be of the cache write itself
+    elif chosen.torch_kernels == "replaced":  # a foreign test may be of the cache write itself
         yield "simulator.torch", "libraries.cache_write:install"
+    if chosen.contracts:
+        yield "simulator.torch", "contracts:install"
     if chosen.libraries == "built":
         yield "simulator.cute_calls", "libraries.cute_dsl:install"
     else:

@@ -20,11 +20,16 @@ class Policy:
     torch_kernels: Literal["replaced", "launched"] = "replaced"
     """The CPU computes either way. If they are launched too, torch.compile works."""
     libraries: Literal["built", "listed"] = "built"
-    """Of what libraries compile at run time, `listed` builds only attention."""
-    allocator: Literal["exact", "caching"] = "exact"
-    """An allocation for each tensor shows an overrun. torch's caching allocator counts memory."""
+    """Of what libraries compile at run time, `listed` builds only what is quick and computed."""
+    contracts: bool = False
+    """Plain torch does the work of the kernels in contracts/, which cannot be executed."""
+    allocator: Literal["exact", "caching", "bounded"] = "exact"
+    """An allocation for each tensor shows an overrun. torch's caching allocator counts memory.
+    If that is `bounded`, it tells the simulator where each tensor ends."""
     launches: Literal["logged", "tallied"] = "logged"
-    graphs: Literal["refused", "counted"] = "refused"
+    graphs: Literal["refused", "counted", "replayed"] = "refused"
+    unfinished_kernel: Literal["stops_all", "stops_itself"] = "stops_all"
+    """Later kernels would read what it did not write. An engine must go on, to name them all."""
     ranks: Literal["refused", "absent"] = "refused"
     timers: Literal["refused", "unmeasured", "tied"] = "refused"
     budget: bool = False
@@ -47,8 +52,12 @@ REHEARSAL = Policy(
     allocator="caching",
     launches="tallied",
     graphs="counted",
+    unfinished_kernel="stops_itself",
     ranks="absent",
     timers="tied",
+)
+MINIATURE = dataclasses.replace(
+    REHEARSAL, compute="all", contracts=True, allocator="bounded", graphs="replayed"
 )
 
 

@@ -40,6 +40,9 @@ class Call:
         """If `prompt` is None, the call is a stream, and `send` gives it its chunks."""
         self.received: list[tuple[int, float | None]] = []
         """Each entry is a token and its log probability, if vLLM gave one."""
+        self.tables: list[dict[int, float]] = []
+        self.prompt_tables: list[dict[int, float]] = []
+        """These have every log probability that vLLM gave, with a table for each position."""
         self._chunks: asyncio.Queue[Any] = asyncio.Queue()
         source: Any = self._stream() if prompt is None else prompt
         if isinstance(prompt, Sequence):
@@ -74,11 +77,17 @@ class Call:
 
     async def _read(self, outputs: AsyncGenerator[Any]) -> None:
         async for output in outputs:
+            self.prompt_tables += map(_plain, filter(None, output.prompt_logprobs or ()))
             for part in output.outputs:
                 tables = part.logprobs or ()
+                self.tables += map(_plain, tables)
                 for index, token in enumerate(part.token_ids):
                     entry = tables[index].get(token) if len(tables) == len(part.token_ids) else None
                     self.received.append((token, entry.logprob if entry else None))
+
+
+def _plain(table: Mapping[int, Any]) -> dict[int, float]:
+    return {token: entry.logprob for token, entry in table.items()}
 
 
 class PoolingCall(Call):

@@ -11,6 +11,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 
 from pytest_vllm_guard import seams
 from pytest_vllm_guard.engine.oracles.step_report import Row
+from pytest_vllm_guard.simulator.policy import policy
 from pytest_vllm_guard.simulator.torch import effort
 from pytest_vllm_guard.simulator.torch.shadows import as_array
 
@@ -29,7 +30,7 @@ def watch(worker: Any, is_simulated: bool) -> str | None:
         return "each worker has only a part of a prompt"
     if getattr(config.model_config, "is_diffusion", False):
         return "a diffusion model has no one order of tokens"
-    if is_simulated and getattr(runner, "use_async_spec_decode", False):
+    if policy().compute == "steering" and getattr(runner, "use_async_spec_decode", False):
         return "a compiled kernel corrects them for rejected drafts, and it was not executed"
     seams.around(
         "engine.inputs", observer.after_v2 if _is_v2(runner) else observer.after_v1, on=runner

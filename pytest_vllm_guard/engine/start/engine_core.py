@@ -66,7 +66,7 @@ def _follow(executor_class: type, journal: Journal) -> None:
     def call(original: Callable[..., Any], executor: Any, method: Any, *a: Any, **k: Any) -> Any:
         if stage := _STAGES.get(method):
             journal.begin(stage)
-        if stage == "profile":
+        if stage == "profile" and not journal.deployment.miniature:
             workers.describe_layers(executor, journal)
         result = original(executor, method, *a, **k)
         if stage == "profile":

@@ -21,7 +21,7 @@ _LONGEST_DETAIL = 20_000
 _BELOW_VLLM = re.compile(r"(torch|triton|pydantic|numpy)/|[\w.]+\.py$|/")
 # torch raises its own errors through these files.
 _PASSES_ERRORS_ON = tuple(
-    PACKAGE / f"simulator/torch/{name}.py" for name in ("operations", "host_tensors")
+    PACKAGE / f"simulator/torch/{name}.py" for name in ("launched", "steered", "host_tensors")
 )
 _SHORTAGES = {
     seams.table()["start.no_host_memory"].pattern: "this machine ran out of memory",

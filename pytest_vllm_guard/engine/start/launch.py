@@ -9,11 +9,13 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from pytest_vllm_guard.core.cache import INHERITED_VARIABLE, cache_root
 from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.deployment.input_screen import named_paths
 from pytest_vllm_guard.deployment.variables import Variables
+from pytest_vllm_guard.engine.manifest import Feature
 from pytest_vllm_guard.fence.folder import Fence
 from pytest_vllm_guard.hardware.driver import compatibility_variables
 from pytest_vllm_guard.hardware.gpus import GpuTarget
@@ -21,6 +23,19 @@ from pytest_vllm_guard.simulator.environment import variables_outside
 
 # With -c, Python would import from the command's folder, which may be the model's.
 _START = "import sys; sys.path[:] = filter(None, sys.path); from {} import main; main()"
+
+
+@dataclass(frozen=True)
+class Order:
+    """Tells that process what to do."""
+
+    command: ServeCommand
+    gpu: GpuTarget
+    act: Literal["check", "full", "miniature"]
+    seed: int = 0
+    without: Feature | None = None
+    source: str = ""
+    """This is the path of vLLM's `csrc/`, whose kernels a miniature executes."""
 
 
 @dataclass(frozen=True)

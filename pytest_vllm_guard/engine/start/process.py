@@ -6,62 +6,86 @@ import contextlib
 import gc
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from pytest_vllm_guard.core.findings import Finding
-from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.deployment.input_screen import screen
 from pytest_vllm_guard.engine.journal import Journal
 from pytest_vllm_guard.engine.manifest import Failure
 from pytest_vllm_guard.engine.start import worker_errors
 from pytest_vllm_guard.engine.start.checks import Checks
 from pytest_vllm_guard.engine.start.errors import explain, is_of_dynamo
-from pytest_vllm_guard.hardware.gpus import GpuTarget
+from pytest_vllm_guard.engine.start.launch import Order
 from pytest_vllm_guard.hardware.kernel_downloads import explaining_shortages
 from pytest_vllm_guard.simulator.cuda import ledger, log, runtime
 
 
-def start(command: ServeCommand, gpu: GpuTarget, journal: Journal, scratch: Path) -> Any:
-    """Returns the engine's driver, or None if vLLM made no configuration."""
+def _rehearse(order: Order, journal: Journal, scratch: Path) -> None:
     if journal.is_simulated:
         log.start_afresh()
         runtime.allow_forks(True)
     else:
         worker_errors.listen_in_every_worker()
-    checks = Checks(command, gpu, journal, rehearses=True)
+    checks = Checks(order.command, order.gpu, journal, rehearses=True)
     if (config := checks.run()) is None:
-        return None
-    with journal.interrupted_by("import"):
-        from pytest_vllm_guard.engine.start import configuration, engine_core
+        return
+    act = _at_full_size if order.act == "full" else _in_miniature
+    act(order, config, checks, journal, scratch)
+    journal.raise_refusal()
+    journal.found.finished = True
+
+
+def _at_full_size(
+    order: Order, config: Any, checks: Checks, journal: Journal, scratch: Path
+) -> None:
+    with _importing(journal):
+        from pytest_vllm_guard.engine.oracles import attention_audit
+        from pytest_vllm_guard.engine.start import configuration
         from pytest_vllm_guard.engine.weights import checkpoint
+        from pytest_vllm_guard.engine.workloads.rehearsal import RehearsalPlayer
+    config = configuration.for_a_rehearsal(config, checks.lacks, order.gpu, journal)
+    checkpoint.prepare(config, scratch, journal)
+    with _serving(config, journal) as driver:
+        attention_audit.begin(driver.executor, order.gpu, journal)
+        RehearsalPlayer(driver, journal).serve(order.seed)
+
+
+def _in_miniature(order: Order, config: Any, checks: Checks, journal: Journal, _: Path) -> None:
+    with _importing(journal):
+        from pytest_vllm_guard.engine.miniature.act import Act
+    act = Act(journal, order.without)
+    with _serving(act.configure(config, checks.lacks, order.gpu), journal) as driver:
+        player = act.serve(driver, order.seed)
+    act.compare(player, order.seed)
+
+
+@contextlib.contextmanager
+def _importing(journal: Journal) -> Iterator[None]:
+    with journal.interrupted_by("import"):
+        yield
     gc.freeze()
     gc.enable()
-    config = configuration.for_a_rehearsal(config, checks.lacks, gpu, journal)
-    checkpoint.prepare(config, scratch, journal)
+
+
+@contextlib.contextmanager
+def _serving(config: Any, journal: Journal) -> Iterator[Any]:
+    """Starts the engine, and yields its driver."""
+    from pytest_vllm_guard.engine.start import engine_core, workers
+
     journal.found.checks = ["configuration", "start"]
     if journal.is_simulated:
         journal.note_check("refusals")
-    return engine_core.start(config, journal)
-
-
-def _serve(driver: Any, gpu: GpuTarget, seed: int, journal: Journal) -> None:
-    from pytest_vllm_guard.engine.oracles import attention_audit
-    from pytest_vllm_guard.engine.start import workers
-    from pytest_vllm_guard.engine.workloads.rehearsal import RehearsalPlayer
-
-    found, executor = journal.found, driver.executor
-    workers.describe(executor, journal)
-    if executor.vllm_config.lora_config:
+    driver = engine_core.start(config, journal)
+    workers.describe(driver.executor, journal)
+    if config.lora_config:
         journal.leave_out("Dummy adapters were used in the start, and no request named an adapter.")
-    found.checks += ["progress", "invariants"]
-    attention_audit.begin(executor, gpu, journal)
-    RehearsalPlayer(driver, journal).serve(seed)
-    workers.describe(executor, journal)
-    journal.raise_refusal()
-    found.finished = True
+    journal.found.checks += ["progress", "invariants"]
+    yield driver
+    workers.describe(driver.executor, journal)
 
 
 def _note_error(error: Exception, journal: Journal) -> None:
@@ -90,18 +114,16 @@ def _note_error(error: Exception, journal: Journal) -> None:
 
 def main() -> None:
     gc.disable()  # what imports make lasts, and searching it again and again takes seconds
-    request = tuple[ServeCommand, GpuTarget, int | None]
-    command, gpu, seed = msgspec.json.decode(sys.stdin.read(), type=request)
-    screen(command)  # an error's text is cut short here, so its secrets must go first
+    order = msgspec.json.decode(sys.stdin.read(), type=Order)
+    screen(order.command)  # an error's text is cut short here, so its secrets must go first
     output = Path(sys.argv[1])
-    journal = Journal(output, gpu.simulated and seed is not None)
-    if seed is None:
-        Checks(command, gpu, journal, rehearses=False).run()
+    journal = Journal(output, order.gpu.simulated and order.act != "check")
+    if order.act == "check":
+        Checks(order.command, order.gpu, journal, rehearses=False).run()
     else:
         try:
             with explaining_shortages():
-                if driver := start(command, gpu, journal, output.parent):
-                    _serve(driver, gpu, seed, journal)
+                _rehearse(order, journal, output.parent)
         except Exception as error:
             _note_error(error, journal)
     journal.save()

@@ -41,15 +41,15 @@ def settle(deployment: Deployment, rehearsal: Rehearsal) -> Deployment:
     stages = passed_stages(rehearsal)
     answered = {subject for subject, stage in _DECIDING_STAGES.items() if stage in stages}
     answered -= {each.subject for each in deployment.those("failed") if each.subject != "memory"}
-    kept = [
-        each
-        for each in deployment.judgements
-        if each.subject not in answered and each.code not in _DISPENSABLE
-    ]
+    kept = [each for each in indispensable(deployment.judgements) if each.subject not in answered]
     passed = (subject for subject in ("model", "memory") if subject in answered)
     kept += [Judgement(subject, "passed", code=REHEARSED) for subject in passed]
     memory = None if "memory" in answered else deployment.memory
     return replace(deployment, rehearsal=rehearsal, judgements=kept, memory=memory)
+
+
+def indispensable(judgements: list[Judgement]) -> list[Judgement]:
+    return [each for each in judgements if each.code not in _DISPENSABLE]
 
 
 def passed_stages(rehearsal: Rehearsal) -> list[str]:

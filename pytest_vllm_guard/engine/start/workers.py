@@ -75,7 +75,7 @@ def _layers_of(worker: Any) -> tuple[list[LayerKind], dict[str, Any]] | None:
 
 def note_kernels(kernels: Counter[ledger.Kernel], journal: Journal) -> None:
     journal.found.kernels = [
-        KernelUse(kernel.name, launches, kernel.evidence, kernel.origin)
+        KernelUse(kernel.name, launches, kernel.evidence, kernel.origin, kernel.role)
         for kernel, launches in kernels.most_common()
     ]
 

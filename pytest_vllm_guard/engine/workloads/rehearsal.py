@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from pytest_vllm_guard import seams
@@ -18,6 +18,7 @@ from pytest_vllm_guard.engine.start import workers
 from pytest_vllm_guard.engine.workloads import workload
 from pytest_vllm_guard.engine.workloads.player import Player
 from pytest_vllm_guard.engine.workloads.requests import Request
+from pytest_vllm_guard.simulator.policy import policy
 
 _MOST_IDLE_STEPS = 50
 _MOST_CHUNKS_IN_FULL = 16
@@ -41,13 +42,16 @@ class RehearsalPlayer(Player[Request]):
         self._encoder_prompt = _encoder_prompt(self.llm)
         self._counts_launches = False
 
+    def parts(self, seed: int) -> Iterable[workload.Part]:
+        return workload.draw(self._limits, seed, self._tasks)
+
     def serve(self, seed: int) -> None:
         journal, executor = self._journal, self.driver.executor
         if why := self.driver.recorder.why_no_rows:
             journal.leave_out(f"The worker's positions, tokens and blocks were not checked: {why}.")
         if journal.is_simulated:
             workers.take_compiled(executor)
-        for part in workload.draw(self._limits, seed, self._tasks):
+        for part in self.parts(seed):
             journal.begin(f"serve: {part.name}")
             self.history.totals.clear()
             self._counts_launches = part.aim == "decode step" and journal.is_simulated
@@ -117,8 +121,8 @@ class RehearsalPlayer(Player[Request]):
     @contextlib.contextmanager
     def _sparing_the_middle_chunks(self, chunks: int) -> Iterator[None]:
         """Every chunk is scheduled and planned. The layers run for the ends and powers of two."""
-        is_alone = self._journal.is_simulated and len(self._journal.found.ranks) == 1
-        if chunks <= _MOST_CHUNKS_IN_FULL or not is_alone:
+        may_spare = policy().compute == "steering" and len(self._journal.found.ranks) == 1
+        if chunks <= _MOST_CHUNKS_IN_FULL or not may_spare:
             yield
             return
         numbers, results = itertools.count(1), dict[Any, Any]()

@@ -51,7 +51,7 @@ class Ending:
         if self.why == _TURNED_OFF.decode():
             return NotChecked(f"the kernel {self.kernel} was not executed, as {self.why}")
         reasons = {
-            "unknown": f"the PTX executor does not know {self.why}",
+            "unknown": f"the PTX executor does not know {self.why}, in {self.kernel}",
             "budget": f"{self.kernel} is beyond the work budget; --guard-emulate raises that",
         }
         return NotChecked(reasons.get(self.kind, self.why))

@@ -10,7 +10,9 @@ from pathlib import Path
 
 from pytest_vllm_guard.core.errors import Gap
 from pytest_vllm_guard.core.symbols import kernel_names
-from pytest_vllm_guard.simulator.cuda import log, runtime
+from pytest_vllm_guard.datatypes.errors import CheckFailed
+from pytest_vllm_guard.simulator.cuda import execution, log, runtime
+from pytest_vllm_guard.simulator.policy import policy
 
 _LIBRARIES = {"cublas": "cuBLAS", "nccl": "NCCL"}
 
@@ -20,11 +22,12 @@ class Kernel:
     name: str
     origin: str
     evidence: str
+    role: str = ""
 
 
 @dataclass(frozen=True)
 class Problems:
-    refusals: list[str]
+    faults: list[CheckFailed]
     gaps: list[Gap]
 
 
@@ -45,6 +48,13 @@ def note_listed(origin: str, name: str) -> None:
     global _launches_when_listed
     _listed[Kernel(name, origin, "listed")] += 1
     _launches_when_listed = runtime.count_launches()
+    if policy().contracts and not runtime.library().guard_is_paused():
+        why = f"the kernel {name} ({origin}) is not built for a simulated GPU, and has no contract"
+        execution.stop("declined", name, why)
+
+
+def note_contract(name: str, role: str) -> None:
+    _listed[Kernel(name, "", "contract", role)] += 1
 
 
 def follows_a_listed_call() -> bool:
@@ -122,12 +132,19 @@ def _origin(symbol: str, library: str) -> str:
 def take_problems() -> Problems:
     """Returns what this process and its descendants have met since the last call."""
     doubt_unfinished_kernels()
-    gaps = []
+    faults, gaps = list[CheckFailed](), []
     for line in log.take("ending"):
         _, kernel, why = line.split("\t", 2)
-        if kernel not in dispensable:
+        if policy().compute == "all":
+            if faults:  # what follows may be a result of it
+                break
+            if isinstance(error := execution.parse_ending(line).error(), CheckFailed):
+                faults.append(error)
+            else:
+                gaps.append(Gap(str(error), "unfinished_kernel"))
+        elif kernel not in dispensable:
             # Its input may come from a kernel that did not run, so a fault may be ours too.
             text = f"the PTX executor could not finish {log.short_name(kernel)}: {why}"
             gaps.append(Gap(text, "unfinished_kernel"))
     seen = log.take_log()
-    return Problems(list(seen.refusals), [*gaps, *seen.gaps])
+    return Problems([*faults, *map(log.refusal_of, seen.refusals)], [*gaps, *seen.gaps])

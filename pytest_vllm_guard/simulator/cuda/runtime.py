@@ -20,6 +20,7 @@ def library() -> ctypes.CDLL:
         raise HarnessError("the stand-in CUDA runtime is not loaded in this process")
     loaded.guard_take_log.restype = ctypes.c_char_p
     loaded.guard_pause.restype = loaded.guard_has_stopped.restype = ctypes.c_bool
+    loaded.guard_is_paused.restype = ctypes.c_bool
     loaded.guard_steps_left.restype = ctypes.POINTER(ctypes.c_double)
     loaded.guard_count_launches.restype = ctypes.c_uint64
     loaded.guard_count_executed.restype = ctypes.c_uint64
@@ -41,7 +42,7 @@ def host_address(device_pointer: int) -> int:
 def allocate(size: int) -> int | None:
     """Returns None if the GPU has no room."""
     pointer = ctypes.c_void_p()
-    library().cudaMalloc(ctypes.byref(pointer), ctypes.c_size_t(size))
+    library().cudaMalloc(ctypes.byref(pointer), ctypes.c_size_t(size or 1))
     return pointer.value
 
 

@@ -18,6 +18,7 @@ from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.hardware.kernel_downloads import explaining_shortages
 from pytest_vllm_guard.seams.kernel_roles import role_of
 from pytest_vllm_guard.simulator.cuda import ledger, runtime
+from pytest_vllm_guard.simulator.policy import policy
 
 # With this many arguments, these launchers return a new tensor that is shaped like the hidden
 # states, whose position is given. Later ones, which take more, write into an argument.
@@ -74,7 +75,7 @@ class Unbuilt:
 
 @functools.cache
 def _report_if_attention(name: str, why: str) -> None:
-    if "attends" in (traits := role_of(name).traits):
+    if "attends" in (traits := role_of(name).traits) and not policy().contracts:
         code = "attention_output_unwritten" if "trtllm-gen" in traits else "attention_unbuilt"
         runtime.gap(f"the attention backend's host code could not run ({name}): {why}", code)
 
@@ -110,7 +111,8 @@ def install_in_flashinfer(_flashinfer: ModuleType) -> None:
 def _building(build: Callable[..., Any], spec: Any, *arguments: Any, **options: Any) -> Any:
     name = re.sub(r"_[0-9a-f]{16,}$", "", spec.name).replace("/", ".")
     ledger.note_compiled(name)
-    if "buildable" in role_of(name).traits and hasattr(spec, "sources"):
+    wanted = {"buildable", "computed"} if policy().compute == "all" else {"buildable"}
+    if wanted & {*role_of(name).traits} and hasattr(spec, "sources"):
         return build(spec, *arguments, **options)
     return Unbuilt("FlashInfer", name, "this module is not built for a simulated GPU")
 

@@ -50,10 +50,16 @@ def _refuse_another_release(folder: Path, named: Path) -> None:
 
 
 def _unpacked(archive: Path) -> Path:
+    status = archive.stat()
+    name = fingerprint(archive.resolve(), status.st_size, status.st_mtime_ns)
+    return build_once(f"sources/{name}", lambda folder: unpack(archive, folder))
+
+
+def unpack(archive: Path, folder: Path) -> None:
     import tarfile  # here, so that a run which does not use this plugin never waits for it
 
-    def unpack(folder: Path) -> None:
-        room = _MOST_BYTES
+    room = _MOST_BYTES
+    try:
         with tarfile.open(archive) as packed:
             for member in packed:
                 parts = PurePosixPath(member.name).parts[1:]
@@ -64,11 +70,6 @@ def _unpacked(archive: Path) -> Path:
                 path, content = folder.joinpath(*parts), packed.extractfile(member)
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(content.read() if content else b"")
-
-    status = archive.stat()
-    name = fingerprint(archive.resolve(), status.st_size, status.st_mtime_ns)
-    try:
-        return build_once(f"sources/{name}", unpack)
     except (tarfile.TarError, EOFError, zlib.error) as error:
         reason = str(error).partition(":\n")[0]
         raise SetupError(f"cannot unpack {archive} ({reason}); {_REMEDY}") from None

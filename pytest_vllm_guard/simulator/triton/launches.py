@@ -32,7 +32,11 @@ _launched: set[Any] = set()
 def install(_triton: ModuleType) -> None:
     autotuner.install()
     compiler.install()
-    if policy().compute == "all":
+    if policy().graphs == "replayed":  # the interpreter's work cannot be a node of a graph
+        from pytest_vllm_guard.simulator.triton import steering
+
+        steering.execute_every_kernel()
+    elif policy().compute == "all":
         seams.around("triton.run", _running)
         seams.around("triton.load", _loading)
     else:

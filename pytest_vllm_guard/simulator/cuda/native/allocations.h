@@ -12,6 +12,10 @@ namespace guard {
 // The memory that a kernel may touch.
 std::vector<ptx::Region> allocated_regions();
 
+// Adds an allocation's tensors, or the whole of it if none has been noted there.
+void add_tensors_of(ptx::Region allocation, std::vector<ptx::Region>& regions);
+void forget_tensors(uint64_t address, uint64_t size);
+
 // Takes device memory, or returns false if too little is left.
 bool charge(size_t size);
 void refund(size_t size);

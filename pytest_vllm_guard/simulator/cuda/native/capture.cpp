@@ -1,4 +1,4 @@
-// A graph is the list of its nodes. A replay counts their launches, and executes nothing.
+// A replay counts a graph's launches, and does their work in the order of their capture.
 #include "capture.h"
 
 #include <algorithm>
@@ -15,7 +15,10 @@
 namespace guard {
 namespace {
 
-using Graph = std::vector<Kernel*>;
+struct Graph {
+  std::vector<Kernel*> nodes;
+  std::vector<Work> work;
+};
 
 // For each stream, the last of its nodes that has been waited for.
 using Clock = std::map<cudaStream_t, size_t>;
@@ -103,7 +106,9 @@ void forget(cudaEvent_t event) {
   recorded_in().erase(event);
 }
 
-size_t cost_of(const Graph& graph) { return rates().graph + graph.size() * rates().graph_node; }
+size_t cost_of(const Graph& graph) {
+  return rates().graph + graph.nodes.size() * rates().graph_node;
+}
 
 }  // namespace
 
@@ -155,9 +160,14 @@ bool is_captured(cudaStream_t stream, Kernel* kernel) {
   auto held = lock();
   const auto found = capture().streams.find(stream);
   if (found == capture().streams.end()) return false;
-  capture().graph->push_back(kernel);
-  found->second[stream] = capture().graph->size();
+  capture().graph->nodes.push_back(kernel);
+  found->second[stream] = capture().graph->nodes.size();
   return true;
+}
+
+void add_to_replay(Work work) {
+  auto held = lock();
+  if (work && policy().replays_graphs) capture().graph->work.push_back(std::move(work));
 }
 
 cudaStream_t capturing_stream() { return capture().origin; }
@@ -302,7 +312,7 @@ cudaError_t capture_info_v2(cudaStream_t stream, cudaStreamCaptureStatus* status
 
 cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t* nodes, size_t* count) {
   if (nodes) return static_cast<cudaError_t>(guard_unmodelled("the handles of a graph's nodes"));
-  *count = reinterpret_cast<Graph*>(graph)->size();
+  *count = reinterpret_cast<Graph*>(graph)->nodes.size();
   return cudaSuccess;
 }
 
@@ -316,11 +326,12 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* executable, cudaGraph
 }
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
-  auto held = lock();
   if (const cudaError_t refusal = refuse_if_capturing(stream, __func__)) return refusal;
-  for (Kernel* kernel : *reinterpret_cast<Graph*>(executable)) {
+  const Graph& graph = *reinterpret_cast<Graph*>(executable);
+  for (Kernel* kernel : graph.nodes) {
     if (kernel) count_launch(*kernel);
   }
+  for (const Work& work : graph.work) work();  // With no lock, as some of it waits for Python's.
   return cudaSuccess;
 }
 

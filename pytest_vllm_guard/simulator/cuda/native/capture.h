@@ -33,6 +33,9 @@ cudaError_t refuse_if_unsafe(const char* call);
 // A copy or a memset has no kernel.
 bool is_captured(cudaStream_t stream, Kernel* kernel = nullptr);
 
+// Has each replay of the present capture do this, if graphs are replayed.
+void add_to_replay(Work work);
+
 // The stream on which the present capture began, if there is one.
 cudaStream_t capturing_stream();
 

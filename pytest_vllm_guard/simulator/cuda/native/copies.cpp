@@ -37,6 +37,15 @@ cudaError_t fill(void* destination, int value, size_t size, bool is_made) {
   return cudaSuccess;
 }
 
+// `work(is_made)` checks its ranges either way.
+template <typename Function>
+cudaError_t in_stream(cudaStream_t stream, const char* call, bool is_empty, Function work) {
+  if (const cudaError_t refusal = refuse_if_unusable(stream, call)) return refusal;
+  if (is_empty || !is_captured(stream)) return work(!is_muted);
+  if (!is_muted) add_to_replay([work] { work(true); });
+  return work(false);
+}
+
 // Of the driver's CUmemcpyAttributes, which the headers before CUDA 12.8 lack.
 struct BatchAttributes {
   unsigned source_order;
@@ -67,23 +76,23 @@ cudaError_t cudaMemcpy(void* destination, const void* source, size_t size, cudaM
 
 cudaError_t cudaMemcpyAsync(void* destination, const void* source, size_t size, cudaMemcpyKind,
                             cudaStream_t stream) {
-  if (const cudaError_t refusal = refuse_if_unusable(stream, __func__)) return refusal;
-  return copy(destination, source, size, size && !is_captured(stream));
+  return in_stream(stream, __func__, !size,
+                   [=](bool is_made) { return copy(destination, source, size, is_made); });
 }
 
 cudaError_t cudaMemcpy2DAsync(void* to, size_t to_pitch, const void* from, size_t from_pitch,
                               size_t width, size_t height, cudaMemcpyKind, cudaStream_t stream) {
-  if (const cudaError_t refusal = refuse_if_unusable(stream, __func__)) return refusal;
-  const bool is_made = width && height && !is_captured(stream) && !is_muted;
-  // The last row reaches furthest, so it is enough to check that one.
-  for (size_t row = is_made || !height ? 0 : height - 1; row < height; ++row) {
-    if (const auto error =
-            copy(static_cast<char*>(to) + row * to_pitch,
-                 static_cast<const char*>(from) + row * from_pitch, width, is_made)) {
-      return error;
+  return in_stream(stream, __func__, !width || !height, [=](bool is_made) {
+    // The last row reaches furthest, so it is enough to check that one.
+    for (size_t row = is_made || !height ? 0 : height - 1; row < height; ++row) {
+      if (const auto error =
+              copy(static_cast<char*>(to) + row * to_pitch,
+                   static_cast<const char*>(from) + row * from_pitch, width, is_made)) {
+        return error;
+      }
     }
-  }
-  return cudaSuccess;
+    return cudaSuccess;
+  });
 }
 
 // These are named by label, as CUDA 13 dropped the index of the copy that failed.
@@ -131,7 +140,7 @@ cudaError_t cudaMemset(void* destination, int value, size_t size) {
 }
 
 cudaError_t cudaMemsetAsync(void* destination, int value, size_t size, cudaStream_t stream) {
-  if (const cudaError_t refusal = refuse_if_unusable(stream, __func__)) return refusal;
-  return fill(destination, value, size, size && !is_captured(stream));
+  return in_stream(stream, __func__, !size,
+                   [=](bool is_made) { return fill(destination, value, size, is_made); });
 }
 }

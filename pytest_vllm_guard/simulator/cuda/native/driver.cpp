@@ -20,6 +20,7 @@ namespace {
 
 struct Module : std::set<std::string> {
   bool is_ptx = false;
+  std::string text = {};  // It is kept where every kernel is executed, and has code.
 };
 
 // How many clusters fit depends on how a chip's multiprocessors are grouped, which varies.
@@ -54,6 +55,7 @@ bool is_ptx(const char* image) {
 
 Module entries_in(const char* ptx) {
   Module functions{{}, true};
+  if (policy().replays_graphs && std::strstr(ptx, ".target")) functions.text = ptx;
   for (const char* at = ptx; (at = std::strstr(at, ".entry "));) {
     at += std::strlen(".entry ");
     functions.emplace(at, std::strcspn(at, "( \n"));
@@ -90,6 +92,7 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
   const std::string& found = *functions->find(name);
   kernel_at(&found).name = found.c_str();
   kernel_at(&found).is_from_ptx = functions->is_ptx;
+  if (!functions->text.empty()) kernel_at(&found).ptx = functions->text.c_str();
   *function = reinterpret_cast<CUfunction>(const_cast<std::string*>(&found));
   return CUDA_SUCCESS;
 }

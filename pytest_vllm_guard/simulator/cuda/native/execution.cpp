@@ -2,9 +2,11 @@
 #include <cmath>
 #include <cstring>
 #include <map>
+#include <regex>
 #include <utility>
 
 #include "allocations.h"
+#include "capture.h"
 #include "fat_binaries.h"
 #include "kernels.h"
 #include "log.h"
@@ -47,27 +49,69 @@ std::vector<ptx::Region> visible_regions() {
   return regions;
 }
 
-// Later kernels would read what this one did not write. If few are computed, most do so anyway.
 void stop(const char* kind, const char* kernel, const char* why) {
-  if (!policy().computes_only_steering) executor = nullptr;
+  if (!policy().outlives_unfinished_kernels) executor = nullptr;
   has_stopped = true;
   report_problem(join("\t", "ending", kind, kernel, why));
 }
 
+void stop(const char* kind, Kernel& kernel, const char* why) {
+  kernel.was_left_unfinished = policy().replays_graphs;  // Or each replay would report it again.
+  stop(kind, kernel.name, why);
+}
+
+// Returns null if the kernel is not to be executed, or cannot be.
+const char* text_to_execute(Kernel& kernel) {
+  if (!executor || paused || is_muted || kernel.was_left_unfinished) return nullptr;
+  if (kernel.ptx || policy().computes_only_steering) return kernel.ptx;
+  if (find_in_source) kernel.ptx = find_in_source(kernel.name, kernel.library->c_str());
+  if (!executor) return nullptr;  // Its source does not compile.
+  if (!kernel.ptx) kernel.ptx = find_ptx(kernel.fat_binary);
+  if (!kernel.ptx) stop("binary", kernel, "");
+  return kernel.ptx;
+}
+
+const std::vector<size_t>& parameter_sizes(const Kernel& kernel) {
+  static auto* known = new std::map<const Kernel*, std::vector<size_t>>;
+  const auto [found, is_new] = known->try_emplace(&kernel);
+  const char* entry =
+      is_new ? std::strstr(kernel.ptx, join("", ".entry ", kernel.name, "(").c_str()) : nullptr;
+  for (const char* at = entry; at && *at != ')';) {
+    const std::string parameter(at + 1, std::strcspn(at + 1, ",)"));
+    at += 1 + parameter.size();
+    static const std::regex type(R"(\s\.[bsuf](\d+)\s)");
+    if (std::smatch bits; std::regex_search(parameter, bits, type)) {
+      const size_t count = parameter.find('[');
+      found->second.push_back(
+          std::stoi(bits[1]) / 8 *
+          (count == parameter.npos ? 1 : std::stoi(parameter.substr(count + 1))));
+    }
+  }
+  return found->second;
+}
+
 }  // namespace
+
+Work execution_at_replay(Kernel& kernel, const LaunchShape& shape, void** arguments) {
+  auto held = lock();
+  if (!text_to_execute(kernel)) return {};
+  std::vector<std::string> values;
+  for (size_t size : parameter_sizes(kernel)) {
+    values.emplace_back(static_cast<const char*>(arguments[values.size()]), size);
+  }
+  return [&kernel, shape, values] {
+    std::vector<void*> pointers;
+    for (const std::string& each : values) pointers.push_back(const_cast<char*>(each.data()));
+    execute(kernel, shape, pointers.data());
+  };
+}
 
 void execute(Kernel& kernel, const LaunchShape& shape, void** arguments) {
   auto held = lock();  // No other thread may free what the kernel uses.
-  if (!executor || paused || (policy().computes_only_steering && !kernel.ptx)) return;
-  if (!kernel.ptx && find_in_source) {
-    kernel.ptx = find_in_source(kernel.name, kernel.library->c_str());
-    if (!executor) return;  // Its source does not compile.
-  }
-  const char* text = kernel.ptx ? kernel.ptx : find_ptx(kernel.fat_binary);
-  if (!text) return stop("binary", kernel.name, "");
+  const char* text = text_to_execute(kernel);
+  if (!text) return;
   const auto& [grid, block, shared_memory, stream, cluster, is_cooperative] = shape;
-  if (cluster.x * cluster.y * cluster.z > 1)
-    return stop("unknown", kernel.name, "a cluster of blocks");
+  if (cluster.x * cluster.y * cluster.z > 1) return stop("unknown", kernel, "a cluster of blocks");
   const std::vector<ptx::Region> regions = visible_regions();
   const ptx::Job job = {
       text,          kernel.name, {grid.x, grid.y, grid.z}, {block.x, block.y, block.z},
@@ -81,9 +125,9 @@ void execute(Kernel& kernel, const LaunchShape& shape, void** arguments) {
   } else if (std::strstr(why, ptx::kWithheld)) {
     kernel.ptx = nullptr;
   } else if (result == ptx::Ending::kOverBudget) {
-    stop("budget", kernel.name, "");
+    stop("budget", kernel, "");
   } else {
-    stop(result == ptx::Ending::kFault ? "fault" : "unknown", kernel.name, why);
+    stop(result == ptx::Ending::kFault ? "fault" : "unknown", kernel, why);
   }
 }
 
@@ -104,6 +148,24 @@ bool guard_has_stopped() { return guard::has_stopped; }
 void guard_stop(const char* kind, const char* name, const char* why) {
   guard::stop(kind, name, why);
 }
+
+// Adds work that Python does in a kernel's place to the graph. It reads and writes these addresses.
+void guard_add_node(void (*work)(int), int index, const char* name, void** addresses, int count) {
+  using namespace guard;
+  std::vector<std::pair<void*, char*>> used;
+  for (int i = 0; i < count; ++i) used.emplace_back(addresses[i], locate(addresses[i]).bytes);
+  add_to_replay([work, index, used, name = std::string(name)] {
+    for (const auto& [address, bytes] : used) {
+      const Location now = locate(address);
+      if (now.type == cudaMemoryTypeUnregistered || now.bytes != bytes) {
+        return stop("fault", name.c_str(), "a graph uses memory that has been freed");
+      }
+    }
+    work(index);
+  });
+}
+
+bool guard_is_paused() { return guard::paused; }
 
 double* guard_steps_left() { return &guard::steps_left; }
 

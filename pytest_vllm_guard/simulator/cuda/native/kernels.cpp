@@ -126,7 +126,11 @@ cudaError_t launch(const void* handle, const LaunchShape& shape, void** argument
                        describe(shape.block), shape.shared_memory));
   }
   count_launch(kernel);
-  if (!is_captured(shape.stream, &kernel) && !is_muted) execute(kernel, shape, arguments);
+  if (!is_captured(shape.stream, &kernel)) {
+    execute(kernel, shape, arguments);
+  } else if (policy().replays_graphs) {
+    add_to_replay(execution_at_replay(kernel, shape, arguments));
+  }
   return cudaSuccess;
 }
 

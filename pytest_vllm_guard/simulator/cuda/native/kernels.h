@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 
@@ -25,9 +26,10 @@ struct Kernel {
   std::optional<int> shared_memory_limit;
   bool large_clusters = false;
   bool is_from_ptx = false;   // The driver loaded it as text, as it does Triton's.
-  const char* ptx = nullptr;  // Triton's. In a rehearsal, no other kernel is executed.
+  const char* ptx = nullptr;  // Where only steering is computed, no other kernel is executed.
   uint64_t launches = 0;
   bool executed = false;
+  bool was_left_unfinished = false;
 };
 
 // The kernel for a host function's address, or for a handle that the driver gave out.
@@ -50,6 +52,11 @@ cudaError_t launch(const void* handle, const LaunchShape& shape, void** argument
 
 // Like a GPU, it reports a fault later, and not to the launcher.
 void execute(Kernel& kernel, const LaunchShape& shape, void** arguments);
+
+using Work = std::function<void()>;
+
+// The same for a graph, which keeps the arguments' values. It is empty if nothing would be done.
+Work execution_at_replay(Kernel& kernel, const LaunchShape& shape, void** arguments);
 
 void count_launch(Kernel& kernel);
 

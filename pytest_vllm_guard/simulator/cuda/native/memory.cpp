@@ -111,6 +111,7 @@ cudaError_t release(void* pointer) {
     return refuse(cudaErrorInvalidValue, "a pointer that was not allocated is freed");
   }
   refund(found->second.charged);
+  forget_tensors(reinterpret_cast<uint64_t>(pointer), found->second.size);
   munmap(found->second.mapping, found->second.mapped);
   memory().allocations.erase(found);
   return cudaSuccess;
@@ -143,7 +144,7 @@ std::vector<ptx::Region> allocated_regions() {
   auto held = lock();
   std::vector<ptx::Region> regions;
   for (const auto& [start, allocation] : memory().allocations) {
-    regions.push_back({reinterpret_cast<uint64_t>(start), allocation.size, allocation.bytes});
+    add_tensors_of({reinterpret_cast<uint64_t>(start), allocation.size, allocation.bytes}, regions);
   }
   return regions;
 }

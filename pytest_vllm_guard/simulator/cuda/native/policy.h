@@ -14,9 +14,11 @@ inline bool policy_has(const std::string& field, const std::string& value) {
 struct Policy {
   bool computes_only_steering = policy_has("compute", "steering");
   bool launches_torch = policy_has("torch_kernels", "launched");
-  bool caches_memory = policy_has("allocator", "caching");
+  bool caches_memory = policy_has("allocator", "caching") || policy_has("allocator", "bounded");
   bool logs_launches = !policy_has("launches", "tallied");
-  bool captures_graphs = policy_has("graphs", "counted");
+  bool replays_graphs = policy_has("graphs", "replayed");
+  bool captures_graphs = replays_graphs || policy_has("graphs", "counted");
+  bool outlives_unfinished_kernels = policy_has("unfinished_kernel", "stops_itself");
   bool has_absent_ranks = policy_has("ranks", "absent");
   bool has_unmeasured_timers = policy_has("timers", "unmeasured");
   bool has_tied_timers = policy_has("timers", "tied");

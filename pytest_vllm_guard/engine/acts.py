@@ -1,0 +1,93 @@
+"""Runs the two acts of a rehearsal, each in a process of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from pytest_vllm_guard.core.errors import SetupError
+from pytest_vllm_guard.deployment.description import ServeCommand
+from pytest_vllm_guard.engine import second_act, supervisor
+from pytest_vllm_guard.engine.judgements import Deployment
+from pytest_vllm_guard.engine.manifest import Miniature, Rehearsal
+from pytest_vllm_guard.engine.start import settlement
+from pytest_vllm_guard.engine.start.launch import Order
+from pytest_vllm_guard.hardware.gpus import GpuTarget
+from pytest_vllm_guard.simulator.cuda import execution
+from pytest_vllm_guard.simulator.sources import csrc_folder, download
+
+Only = Literal["full", "miniature"]
+
+_NEEDS_PTX = (
+    "On a simulated GPU the engine cannot run without its Triton kernels, and --guard-emulate=0 "
+    "forbids executing their PTX"
+)
+
+
+@dataclass(frozen=True)
+class Acts:
+    command: ServeCommand
+    gpu: GpuTarget
+    seed: int
+    say: Callable[[str], object]
+    """It is told of progress."""
+    shows_log: bool = False
+    timeout: float = supervisor.DEFAULT_TIMEOUT
+    preloads: bool = True
+    source: Path | None = None
+
+    def rehearse(self, only: Only | None = None) -> Deployment:
+        """A deployment that fails at full size gets no miniature."""
+        if self.gpu.simulated and execution.is_forbidden():
+            unstarted = Rehearsal(gaps=[_NEEDS_PTX], gap_codes=["no_ptx"])
+            return settlement.settle(self._check(), unstarted)
+        csrc = csrc_folder.find_csrc(self.source)  # a wrong one is refused before any work
+        if only == "miniature":
+            return self._in_miniature(csrc)
+        found = self._at_full_size()
+        if not only and found.is_configured and found.rehearsal and not found.rehearsal.failure:
+            found.miniature = self._in_miniature(csrc).miniature or Miniature()
+            second_act.note_other_backends(found.miniature, found.rehearsal)
+        return found
+
+    def _check(self) -> Deployment:
+        return supervisor.check(self.command, self.gpu, self.shows_log, self.preloads)
+
+    def _run(self, order: Order, say: Callable[[str], object]) -> Deployment:
+        start = supervisor.start_of(order)
+        return supervisor.supervise(start, order, say, self.shows_log, self.timeout, self.preloads)
+
+    def _at_full_size(self) -> Deployment:
+        found = self._run(Order(self.command, self.gpu, "full", self.seed), self.say)
+        if not (rehearsal := found.rehearsal):
+            return found
+        if found.is_configured and not settlement.has_answered(found):
+            # Known bugs and sweeps go by the layers, and a model that does not fit needs advice.
+            self.say("building the model with no weights")
+            found = self._check()
+        return settlement.settle(found, rehearsal)
+
+    def _in_miniature(self, csrc: Path | None) -> Deployment:
+        """The result has the judgements of the command line, and nothing of the full size."""
+        lack = None
+        if self.gpu.simulated and not csrc:
+            try:
+                csrc = download.fetch_csrc()
+            except SetupError as error:
+                lack = f"{error}; name a checkout or the source distribution with --source"
+        order = Order(self.command, self.gpu, "miniature", self.seed, source=str(csrc or ""))
+        found = self._run(order, lambda text: self.say(f"the miniature: {text}"))
+        if not found.rehearsal:
+            return found
+        miniature = second_act.miniature_of(found)
+        if lack and "unfinished_kernel" in miniature.run.gap_codes:
+            miniature.run.add_gap(lack, "no_source")
+        second_act.find_features(
+            miniature,
+            lambda each: self._run(replace(order, without=each), lambda _: None),
+            self.say,
+        )
+        judgements = settlement.indispensable(found.judgements)
+        return replace(found, rehearsal=None, miniature=miniature, layers=[], judgements=judgements)

@@ -1,0 +1,113 @@
+"""Runs the second act of a rehearsal, in the process of its start."""
+
+from __future__ import annotations
+
+import functools
+import re
+from typing import Any
+
+import torch
+
+from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
+from pytest_vllm_guard.engine.drivers.engines import SteppedDriver
+from pytest_vllm_guard.engine.journal import Journal
+from pytest_vllm_guard.engine.manifest import COMPARISON, Feature, Miniature
+from pytest_vllm_guard.engine.miniature import checkpoints, fitting
+from pytest_vllm_guard.engine.miniature.comparison import Comparison
+from pytest_vllm_guard.engine.miniature.player import MiniaturePlayer
+from pytest_vllm_guard.engine.miniature.reference import Reference
+from pytest_vllm_guard.engine.start import configuration, nodes
+from pytest_vllm_guard.engine.start.missing_files import Lacks
+from pytest_vllm_guard.hardware.gpus import GpuTarget
+
+_WEIGHTS_SEED = 0  # other weights would need another checkpoint, and another compilation
+_INFINITE = 1e9  # JSON has no infinity
+_LAYER = re.compile(r"(?<!visual)\.(?:layers|h|blocks)\.(\d+)\.")
+
+
+class Act:
+    def __init__(self, journal: Journal, without: Feature | None) -> None:
+        self._journal, self._without = journal, without
+        self._found = journal.deployment.miniature = Miniature()
+
+    def configure(self, full_size: Any, lacks: Lacks, gpu: GpuTarget) -> Any:
+        found, options = self._found, lacks.options
+        configuration.note_what_is_withheld(lacks, self._journal)
+        self._journal.begin("shrinking")
+        self._checkpoint = checkpoints.build(*fitting.describe_model(full_size), _WEIGHTS_SEED)
+        found.weights, found.features = self._checkpoint.digest, fitting.features_of(full_size)
+        found.differs = self._checkpoint.differs + fitting.fit(options, full_size, self._checkpoint)
+        if self._without:
+            fitting.turn_off(self._without, options)
+        if not gpu.simulated:
+            nodes.fit_to_rehearse(options, gpu.count, self._journal)
+        if full_size.model_config.is_multimodal_model:
+            configuration.do_without_media(options, gpu)
+        self._config = lacks.configure()
+        return self._config
+
+    def serve(self, driver: SteppedDriver, seed: int) -> MiniaturePlayer:
+        player = MiniaturePlayer(driver, self._journal)
+        player.serve(seed)
+        self._found.requests = list(dict.fromkeys(each.part for each in player.answers))
+        return player
+
+    def compare(self, player: MiniaturePlayer, seed: int) -> None:
+        journal, found = self._journal, self._found
+        if journal.found.is_in_doubt:
+            return
+        journal.begin(COMPARISON)
+        compared = self._compared(player)
+        journal.note_check("numbers")
+        found.compared, found.ranks = compared.count, len(journal.found.ranks)
+        for name in ("largest_error", "limit", "mean_error", "mean_limit"):
+            vars(found)[name] = round(min(getattr(compared, name), _INFINITE), 5)
+        probe = player.answers[0]
+        scored = zip(probe.tokens[1:-2], probe.tables, strict=False)
+        found.probe = [round(max(-_INFINITE, table[token]), 4) for token, table in scored]
+        if failure := compared.failure():
+            raise failure if self._without else self._with_its_layer(failure, player, seed)
+
+    def _compared(self, player: MiniaturePlayer) -> Comparison:
+        def logprobs(tokens: list[int], first: int) -> tuple[Any, Any]:
+            self._journal.show_life()
+            return self._reference.logprobs(tokens, first)
+
+        try:
+            return Comparison(player.answers, logprobs)
+        except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            raise NotChecked(f"transformers could not compute the reference: {error}") from error
+
+    @functools.cached_property
+    def _reference(self) -> Reference:
+        model = self._config.model_config
+        is_quantised = getattr(model.hf_config, "quantization_config", None)
+        online = None if is_quantised else model.quantization
+        cache = self._config.cache_config.cache_dtype
+        return Reference(self._checkpoint, model.dtype, cache, online)
+
+    def _with_its_layer(
+        self, failure: CheckFailed, player: MiniaturePlayer, seed: int
+    ) -> CheckFailed:
+        """No hook sees into a graph, so we silence layers from the last, until the fault goes."""
+        with self._journal.looking_into(failure):
+            for layer in reversed(range(self._reference.layers)):
+                self._reference.mute(layer)
+                player.driver.executor.collective_rpc(_mute, args=(layer,))
+                player.forget_prefixes()
+                player.serve(seed)
+                if not self._compared(player).failure():
+                    self._found.first_layer = layer
+                    return failure.with_clue("in_a_layer", f"the first layer that parts is {layer}")
+            return failure.with_clue("outside_the_layers", "they part with every layer silenced")
+        return failure
+
+
+def _mute(worker: Any, layer: int) -> None:
+    """It writes in place, so that the graphs see it. A scale of inputs is a divisor, and stays."""
+    for name, parameter in worker.model_runner.get_model().named_parameters():
+        own, found = name.rpartition(".")[2], _LAYER.search(name)
+        is_weight = (parameter.dim() > 1 or own.endswith(("weight", "bias"))) and "input" not in own
+        if is_weight and found and int(found[1]) == layer:
+            with torch.inference_mode():
+                parameter.zero_()

@@ -1,0 +1,88 @@
+"""Compares the log-probabilities that an engine gave with those of the reference.
+
+The reference is given the engine's own tokens, so one wrong choice cannot spoil what follows.
+Its limits come from how far the reference moves when it rounds as the deployment does.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pytest_vllm_guard.datatypes.errors import CheckFailed
+
+# The engine and the rounded reference draw their errors alike, but not the same ones.
+_TIMES_THE_LARGEST, _TIMES_THE_MEAN = 3, 2
+_LEAST_ROUNDING = 1e-4  # sums in fp32 depend on their order
+
+Logprobs = Callable[[list[int], int], tuple[Any, Any]]
+"""Given tokens and a first position, it returns the exact and the rounded rows from there on."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    part: str
+    request: str
+    tokens: list[int]
+    """The prompt comes first."""
+    tables: list[Mapping[int, float]]
+    """The engine gave these for the last tokens, one table for each."""
+
+
+class Difference(NamedTuple):
+    error: float
+    rounding: float
+    answer: Answer
+    position: int
+    token: int
+    given: float
+    expected: float
+
+
+class Comparison:
+    def __init__(self, answers: Iterable[Answer], logprobs: Logprobs) -> None:
+        self._differences = [each for a in answers for each in _differences_in(a, logprobs)]
+        errors, roundings = np.array([each[:2] for each in self._differences]).reshape(-1, 2).T
+        self.count = len(errors)
+        self.largest_error, self.mean_error = float(errors.max()), float(errors.mean())
+        self.limit = _TIMES_THE_LARGEST * max(float(roundings.max()), _LEAST_ROUNDING)
+        self.mean_limit = _TIMES_THE_MEAN * max(float(roundings.mean()), _LEAST_ROUNDING)
+
+    def failure(self) -> CheckFailed | None:
+        if wrong := [each for each in self._differences if each.error > self.limit]:
+            extent = (
+                f"{len(wrong):,} of {self.count:,} are beyond the limit of {self.limit:.3f}, "
+                f"by up to {self.largest_error:.3f}"
+            )
+            return _wrong(wrong[0], extent)
+        if self.mean_error > self.mean_limit:
+            extent = (
+                f"the mean error of {self.count:,} is {self.mean_error:.4f}, "
+                f"and its limit is {self.mean_limit:.4f}"
+            )
+            return _wrong(max(self._differences, key=lambda each: each.error), extent)
+        return None
+
+
+def _differences_in(answer: Answer, logprobs: Logprobs) -> Iterable[Difference]:
+    first = len(answer.tokens) - len(answer.tables)
+    exact, rounded = (each.numpy() for each in logprobs(answer.tokens[:-1], first - 1))
+    for row, table in enumerate(answer.tables):
+        for token, given in table.items():
+            expected = float(exact[row, token])
+            error = math.inf if math.isnan(given) else abs(given - expected)
+            rounding = abs(float(rounded[row, token]) - expected)
+            yield Difference(error, rounding, answer, first + row, token, given, expected)
+
+
+def _wrong(each: Difference, extent: str) -> CheckFailed:
+    message = (
+        f"request {each.answer.request} of {each.answer.part!r} has a log-probability of "
+        f"{each.given:.3f} for token {each.token} at position {each.position}, and the reference "
+        f"has {each.expected:.3f}; {extent}"
+    )
+    return CheckFailed("answers", message, "wrong")

@@ -1,0 +1,88 @@
+"""Draws a miniature's requests, which cross each edge of its blocks, chunks and windows."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import random
+from collections.abc import Iterator
+from typing import Any
+
+from pytest_vllm_guard.datatypes.engines import Action
+from pytest_vllm_guard.engine.oracles.step_report import EngineLimits
+from pytest_vllm_guard.engine.workloads.workload import Part
+
+_FIRST_TOKEN = 16
+_LOGPROBS = 4
+_PROBE_TOKENS = 150
+_ARRIVALS = 7
+# With so few tokens to choose from, n-grams recur in some steps and not in others.
+_FEW = [20, 21, 22]
+
+
+class Traffic:
+    def __init__(self, limits: EngineLimits, seed: int, texts: list[list[int]]) -> None:
+        """Whoever plays the parts adds each prompt with its answer to `texts`."""
+        self._limits, self._texts, self._draws = limits, texts, random.Random(seed)
+        self._block = math.lcm(*(size for size, _ in limits.groups if size < limits.length))
+        self._names = map(str, itertools.count())
+
+    def parts(self) -> Iterator[Part]:
+        yield Part("the log-probabilities of a prompt", [[self._probe()]])
+        yield Part("a long answer", [[self._request(self._text(5), 40)]])
+        yield Part("prompts that share steps", [self._long_prompts()])
+        yield Part("prefix hits and follow-up turns", [self._follow_ups()], "prefix hits")
+        yield Part("arrivals and aborts", [self._arrivals()], "full batches")
+        yield Part("answers that repeat themselves", [self._repeating(1), self._repeating(3)])
+        yield Part("a preemption", [self._preemption()], "preemptions")
+        yield Part("the longest context", [[self._request(self._text(self._limits.length), 6)]])
+
+    def _text(self, size: int) -> list[int]:
+        return self._draws.choices(range(_FIRST_TOKEN, self._limits.vocabulary), k=max(size, 1))
+
+    def _request(self, prompt: list[int], answer: int, **options: Any) -> Action:
+        answer = min(answer, self._limits.length // 2)
+        if options.get("temperature"):
+            options["seed"] = self._draws.randrange(1 << 31)
+        options |= {"max_tokens": answer, "logprobs": _LOGPROBS}
+        return Action("add", (next(self._names), prompt[: self._limits.length - answer]), options)
+
+    def _probe(self) -> Action:
+        """This is the same for every seed and release, so that two records can be compared."""
+        tokens = range(_FIRST_TOKEN, self._limits.vocabulary)
+        prompt = random.Random(0).choices(tokens, k=_PROBE_TOKENS)
+        return self._request(prompt, 2, prompt_logprobs=1)
+
+    def _long_prompts(self) -> list[Action]:
+        """Each but the first begins with what is left of a step, so its chunks end anywhere."""
+        sizes = [blocks * self._block + self._draws.randrange(self._block) for blocks in (1, 3, 2)]
+        return [self._request(self._text(size + 40), 8) for size in sizes]
+
+    def _follow_ups(self) -> list[Action]:
+        """They go on from an earlier answer, or part from its prompt just after a block."""
+        prompts = []
+        for text in self._texts[-3:]:
+            edges = range(self._block, len(text), self._block)
+            cuts = [len(text), *self._draws.sample(edges, min(len(edges), 2))]
+            prompts += [text[: cut + self._draws.randint(0, 3)] + self._text(4) for cut in cuts]
+        return [self._request(each, 6) for each in prompts]
+
+    def _arrivals(self) -> list[Action]:
+        actions = []
+        for number in range(_ARRIVALS):
+            size, answer = self._draws.choice((1, 2, 9, 30, 70)), self._draws.randint(8, 24)
+            sampling = {"temperature": 1.0} if number % 2 else {}
+            actions += [self._request(self._text(size), answer, **sampling), Action("step")]
+        leaving = self._request(self._text(self._limits.chunk + 9), 24)
+        return [*actions, leaving, Action("step", (2,)), Action("abort", leaving.arguments[:1])]
+
+    def _repeating(self, count: int) -> list[Action]:
+        prompts = (self._text(9) + self._draws.choices(_FEW, k=6 * (n + 1)) for n in range(count))
+        return [self._request(p, 30, temperature=2.0, allowed_token_ids=_FEW) for p in prompts]
+
+    def _preemption(self) -> list[Action]:
+        """Each will need another block a few tokens into its answer."""
+        margin = 3 * (1 + self._limits.drafts)
+        size = -(-(margin + 1) // self._block) * self._block - margin
+        growing = [self._request(self._text(size), 3 * margin) for _ in range(3)]
+        return [*growing, Action("wait", (1,)), Action("squeeze")]

@@ -1,0 +1,58 @@
+"""Has the miniature computed, and finds the features on which its fault depends."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from pytest_vllm_guard.engine.judgements import Deployment
+from pytest_vllm_guard.engine.manifest import Feature, Miniature, Rehearsal
+
+Run = Callable[[Feature | None], Deployment]
+"""It starts the miniature, without this feature if one is named."""
+
+
+def miniature_of(found: Deployment) -> Miniature:
+    """Moves the manifest of a miniature's start to where the record has it."""
+    miniature = found.miniature or Miniature()
+    miniature.run = run = found.rehearsal or Rehearsal()
+    run.kernels = [each for each in run.kernels if each.evidence in ("executed", "contract")]
+    miniature.contracts = sorted(each.name for each in run.kernels if each.evidence == "contract")
+    run.substitutes = [each for each in run.substitutes if not each.seam.startswith("contracts_")]
+    failure = run.failure
+    if failure and failure.finding.kind == "exception" and "progress" not in run.checks:
+        run.add_gap("vLLM does not start the miniature, which may be our doing", "not_shrunk")
+        run.doubt_failure()
+    if not (run.gaps or run.failure or miniature.compared):
+        run.add_gap("The miniature's numbers were not compared", "not_compared")
+    return miniature
+
+
+def find_features(miniature: Miniature, run: Run, say: Callable[[str], object]) -> None:
+    if not (failure := miniature.run.failure):
+        return
+    for feature in miniature.features:
+        say(f"the miniature again, without {feature}")
+        other = miniature_of(run(feature)).run
+        outcome = "fails" if other.failure else "unknown" if other.gaps else "passes"
+        miniature.without[feature] = outcome
+    outcomes = miniature.without
+    if needed := [name for name, outcome in outcomes.items() if outcome == "passes"]:
+        words = f"it goes away without {', and without '.join(needed)}"
+    elif idle := [name for name, outcome in outcomes.items() if outcome == "fails"]:
+        words = f"it stays without {', or without '.join(idle)}"
+    else:
+        return
+    first, *others = failure.finding.symptoms
+    finding = failure.finding.having([replace(first, text=f"{first.text}; {words}"), *others])
+    miniature.run.failure = replace(failure, finding=finding)
+
+
+def note_other_backends(miniature: Miniature, full_size: Rehearsal) -> None:
+    for part, own in miniature.run.backends.items():
+        if (theirs := full_size.backends.get(part)) and theirs != own:
+            miniature.other_backends.append(part)
+            miniature.differs.append(
+                f"Its {part} backend is {', '.join(own)}, and that of the full size is "
+                f"{', '.join(theirs)}."
+            )

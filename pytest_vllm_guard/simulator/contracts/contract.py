@@ -1,0 +1,103 @@
+"""Describes one contract, and puts it in its kernel's place."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from pytest_vllm_guard import seams
+from pytest_vllm_guard.datatypes.errors import CheckFailed
+from pytest_vllm_guard.seams.kernel_roles import Part
+from pytest_vllm_guard.simulator.cuda import execution, ledger
+from pytest_vllm_guard.simulator.torch.replay import now_or_at_replay
+
+# Every call passes this key last, in any mode, before it reaches the operation's CUDA kernel.
+_KEY = torch._C.DispatchKey.BackendSelect
+
+_libraries: list[Any] = []  # a registration lasts only as long as its library
+
+
+@dataclass(frozen=True)
+class Contract:
+    name: str
+    role: Part
+    seam: str
+    """This row names the Python function that launches the kernel."""
+    work: Callable[..., None]
+    """It gets what the real launcher returned, and then the arguments that it names. Each tensor
+    is a CPU tensor over the GPU's bytes, which it writes in place."""
+    proof: str
+    """This is upstream's own test of the kernel, which the contract passes."""
+    operation: str = ""
+    """If the launcher is an operation of torch, such as `_C::cutlass_scaled_mm`, this names it."""
+    tuning: tuple[str, ...] = ()
+    """These arguments change only how fast the kernel is."""
+
+    def install(self) -> None:
+        if not self.operation:
+            seams.on_import(self.seam, lambda _: seams.around(self.seam, self._call_function))
+            return
+        namespace, _, name = self.operation.partition("::")
+        _libraries.append(library := torch.library.Library(namespace, "IMPL"))
+        library.impl(name, self._call_operation, _KEY.name, with_keyset=True)
+
+    def _call_function(self, launch: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
+        signature = _signature_of(launch)
+        defaults = {name: each.default for name, each in signature.parameters.items()}
+        arguments = signature.bind(*given, **named).arguments
+        return self._stand_in(lambda: launch(*given, **named), arguments, defaults)
+
+    def _call_operation(self, keys: Any, /, *given: Any, **named: Any) -> Any:
+        operation, defaults = _operation_named(self.operation)
+        below = keys.remove(_KEY)
+        launch = functools.partial(operation.redispatch, below, *given, **named)
+        if below.highestPriorityTypeId() != torch._C.DispatchKey.CUDA:
+            return launch()
+        result = self._stand_in(launch, dict(zip(defaults, given, strict=False)) | named, defaults)
+        if isinstance(result, list):  # Python may not hand back a tensor that is undefined
+            return [torch.empty(0) if each is None else each for each in result]
+        return result
+
+    def _stand_in(
+        self, launch: Callable[[], Any], given: dict[str, Any], defaults: dict[str, Any]
+    ) -> Any:
+        """The real launcher runs first, with its checks and allocations."""
+        with execution.paused():
+            result = launch()
+        taken = _signature_of(self.work).parameters
+        for name in given.keys() - {*taken, *self.tuning}:
+            if not _asks_for_nothing(given[name], defaults[name]):
+                why = f"our contract for {self.name} does not know its argument {name}"
+                execution.stop("declined", self.name, why)
+                return result
+        arguments = {name: value for name, value in (defaults | given).items() if name in taken}
+        now_or_at_replay(self.name, self._do, result, arguments)
+        return result
+
+    def _do(self, result: Any, arguments: dict[str, Any]) -> None:
+        ledger.note_contract(self.name, self.role)
+        self.work(result, **arguments)
+
+
+def require(condition: object, what_the_kernel_would_do: str) -> None:
+    """Reports a fault of the caller. For what a contract cannot do, raise NotImplementedError."""
+    if not condition:
+        raise CheckFailed("contract", what_the_kernel_would_do)
+
+
+_signature_of = functools.cache(inspect.signature)
+
+
+@functools.cache
+def _operation_named(name: str) -> tuple[Any, dict[str, Any]]:
+    operation = functools.reduce(getattr, [*name.split("::"), "default"], torch.ops)
+    return operation, {each.name: each.default_value for each in operation._schema.arguments}
+
+
+def _asks_for_nothing(value: Any, default: Any) -> bool:
+    return value is None or (not isinstance(value, torch.Tensor) and value == default)

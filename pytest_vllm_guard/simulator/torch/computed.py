@@ -1,0 +1,94 @@
+"""Computes every result of torch's CUDA kernels on the CPU, once they have been launched."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from pytest_vllm_guard import seams
+from pytest_vllm_guard.datatypes.errors import CheckFailed
+from pytest_vllm_guard.simulator.cuda import runtime
+from pytest_vllm_guard.simulator.torch import aten, launched
+from pytest_vllm_guard.simulator.torch.launched import tensors_in
+from pytest_vllm_guard.simulator.torch.replay import now_or_at_replay
+
+_LARGE = 1 << 20
+_PRODUCTS = {"addmm", "addmv", "baddbmm", "bmm", "mm", "mv"}
+
+
+def install(_torch: ModuleType) -> None:
+    launched.install(_Computed, _convolve)
+
+
+class _Computed(launched.Launched):
+    def __init__(self, operation: Any, real: Callable[..., Any]) -> None:
+        super().__init__(operation, real)
+        self._label = f"torch's {self.name}"
+        self._compute = _SPECIAL.get(self.packet, self.on_cpu.compute)
+        if self.packet in _PRODUCTS:
+            self._compute = self._multiply
+
+    def finish(self, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if aten.is_zeroing(self.packet, args) and _is_large(args[0]):
+            now_or_at_replay(self._label, runtime.clear, args[0].data_ptr(), args[0].nbytes)
+        else:
+            new = [] if self.written else tensors_in([result])
+            now_or_at_replay(self._label, self._work, new, args, kwargs)
+
+    def _work(self, new: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        try:
+            values = self._compute(args, kwargs)
+        except (IndexError, RuntimeError) as error:
+            if seams.pattern("simulator.stray_index").search(str(error)):
+                raise CheckFailed("kernel", f"a device-side assertion: {error}") from error
+            raise
+        for output, value in zip(new, tensors_in([values]), strict=False):
+            output.copy_(value)
+
+    def _multiply(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A GPU sums in fp32, and most CPUs have no fast product of narrower floats."""
+        scales = {name: kwargs[name] for name in ("alpha", "beta") if name in kwargs}
+        wide = (each.float() if each.dtype.itemsize < 4 else each for each in tensors_in(args))
+        return _into(kwargs, getattr(torch, self.packet)(*wide, **scales))
+
+
+def _convolve(image: Any, weight: Any, padding: Any, stride: Any, dilation: Any, *rest: Any) -> Any:
+    layout = (None, stride, padding, dilation, False, [0] * len(stride), rest[0])
+
+    def work(result: Any, image: Any, weight: Any) -> None:
+        result.copy_(torch.convolution(image.float(), weight.float(), *layout))
+
+    result = image.new_empty(torch.convolution(image.to("meta"), weight.to("meta"), *layout).shape)
+    now_or_at_replay("cuDNN's convolution", work, result, image, weight)
+    return result
+
+
+def _is_large(tensor: torch.Tensor) -> bool:
+    """The runtime zeroes such a workspace with no time and no RAM."""
+    return bool(tensor.is_cuda and tensor.nbytes > _LARGE and tensor.is_contiguous())
+
+
+def _into(kwargs: dict[str, Any], value: torch.Tensor) -> torch.Tensor:
+    return kwargs["out"].copy_(value) if "out" in kwargs else value
+
+
+def _scaled_product(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
+    a, b, a_scales, b_scales, bias = (*args, None)[:5]
+    if a_scales.shape[1:] not in ((), (1,)) or a_scales.dtype != torch.float32:
+        raise NotImplementedError("its scales are for blocks")
+    product = a.float() @ b.float() * a_scales * b_scales
+    return _into(kwargs, product if bias is None else product + bias)
+
+
+def _assert(args: tuple[Any, ...], _kwargs: dict[str, Any]) -> None:
+    if not args[0].item():
+        raise CheckFailed("kernel", " ".join(["a device-side assertion failed", *args[1:]]))
+
+
+_SPECIAL: dict[str, Callable[[tuple[Any, ...], dict[str, Any]], Any]] = {
+    "_assert_async": _assert,
+    "_scaled_mm": _scaled_product,
+}
