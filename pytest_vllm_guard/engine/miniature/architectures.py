@@ -88,6 +88,8 @@ def load(folder: Path) -> Any:
             model.set_experts_implementation("eager")
     if missing := sorted(report["missing_keys"]):
         raise NotChecked(f"transformers does not find {missing[0]} in the miniature's weights.")
+    for weight in model.parameters():
+        weight.data = weight.data.clone()  # Weights are told apart by their storage.
     return model.eval().requires_grad_(False)
 
 
@@ -122,6 +124,11 @@ def added_to(norm: Any) -> float:
     return float(not torch.equal(blank(sample), blank(-sample)))
 
 
+def _floats(saved: Config) -> Config | float:
+    """transformers saves an infinity as an object."""
+    return float(saved["__float__"]) if list(saved) == ["__float__"] else saved
+
+
 def _parsed(config: Config) -> Any:
     kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in CONFIG_MAPPING_NAMES:
@@ -129,7 +136,9 @@ def _parsed(config: Config) -> Any:
         raise NotChecked(f"transformers {version} has no model of the type {kind!r:.60}.")
     with asking_transformers("read the model's config"):
         config_class = getattr(transformers, CONFIG_MAPPING_NAMES[kind])
-        return config_class.from_dict(copy.deepcopy(unquantised(config)))
+        return config_class.from_dict(
+            json.loads(json.dumps(unquantised(config)), object_hook=_floats)
+        )
 
 
 def _model_class(config: Config) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,14 +14,17 @@ from safetensors.torch import load_file, save_file
 
 from pytest_vllm_guard.core import cache
 from pytest_vllm_guard.datatypes.errors import NotChecked
-from pytest_vllm_guard.engine.miniature import architectures, seeding, shrinking, tuning
+from pytest_vllm_guard.engine.miniature import architectures, drafters, seeding, shrinking, tuning
 from pytest_vllm_guard.engine.miniature.depth import Config
 from pytest_vllm_guard.engine.miniature.formats import quantise
+from pytest_vllm_guard.engine.miniature.formats.naming import renumbered
 from pytest_vllm_guard.engine.miniature.formats.rounding import Rounding
 
 Tensors = dict[str, torch.Tensor]
 
 _MOST_PARAMETERS = 80_000_000
+_LAYERS_FOR_EAGLE3 = 4
+"""It reads three inner states, and older releases take none from either end."""
 _WEIGHTS = "model.safetensors"
 
 
@@ -48,17 +52,15 @@ class Checkpoint:
 def build(
     config: Config, hf_quant_config: Config | None, drafter: Drafter | None, seed: int
 ) -> Checkpoint:
-    small = shrinking.shrink(config, architectures.complete)
-    source = [
-        path.read_bytes()
-        for path in sorted(Path(__file__).parent.rglob("*.py"))
-        if _shapes_weights(path)
-    ]
-    inputs = json.dumps([small, hf_quant_config, drafter and vars(drafter)], sort_keys=True)
+    least_layers = _LAYERS_FOR_EAGLE3 if drafter and drafter.method == "eagle3" else 2
+    small, settings = _shrunken(config, hf_quant_config, least_layers)
+    if drafter and drafter.method == "draft_model":
+        drafter = Drafter(drafter.method, _shrunken(drafter.config or {}, None, 2)[0])
+    source = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
+    inputs = json.dumps([small, settings, drafter and vars(drafter)], sort_keys=True)
     key = cache.fingerprint(inputs, seed, source, transformers.__version__)
     root = cache.build_once(
-        f"models/miniature-{key}",
-        lambda draft: _write(draft, small, hf_quant_config, drafter, seed),
+        f"models/miniature-{key}", lambda draft: _write(draft, small, settings, drafter, seed)
     )
     facts = json.loads((root / "facts.json").read_text())
     return Checkpoint(
@@ -71,56 +73,73 @@ def build(
     )
 
 
-def _shapes_weights(path: Path) -> bool:
-    writers = "architectures checkpoints drafters formats routing seeding tuning".split()
-    return path.stem in writers or path.parent.name in writers
+def _shrunken(
+    config: Config, hf_quant_config: Config | None, least_layers: int
+) -> tuple[Config, Config | None]:
+    """A format's lists name layers by number, so that they change with the layers."""
+    small = shrinking.shrink(config, architectures.complete, least_layers)
+    kept = shrinking.original_layers(config, architectures.complete, least_layers)
+    for holder in {id(each): each for each in (small, shrinking.text_of(small))}.values():
+        for key in {"quantization_config", "compression_config"} & set(holder):
+            holder[key] = renumbered(holder[key], kept)
+    return small, renumbered(hf_quant_config, kept)
 
 
 def _write(
     root: Path, small: Config, hf_quant_config: Config | None, drafter: Drafter | None, seed: int
 ) -> None:
-    tensors = _seeded(small, seed, root / "scratch")
-    quantised = quantise(tensors, small, hf_quant_config)
+    tensors = _seeded(small, seed, root)
+    has_mtp = drafter is not None and drafter.config is None
+    stored = drafters.with_mtp(tensors, small) if has_mtp else tensors
+    quantised = quantise(stored, small, hf_quant_config)
     _save(root / "target", small, quantised.tensors)
     if hf_quant_config:
         (root / "target" / "hf_quant_config.json").write_text(json.dumps(hf_quant_config))
     plain = {name: quantised.plain[name] for name in tensors}
     _save(root / "plain", architectures.unquantised(small), plain)
+    if drafter and drafter.config is not None:
+        if drafter.method == "draft_model":
+            own = quantise(_seeded(drafter.config, seed, root), drafter.config).tensors
+            _save(root / "drafter", drafter.config, own)
+        else:
+            _save(root / "drafter", *drafters.eagle(drafter.method, drafter.config, small, tensors))
     facts = {"digest": _digest(quantised.tensors), "rounding": quantised.rounding.to_json()}
     (root / "facts.json").write_text(json.dumps(facts))
 
 
-def _seeded(small: Config, seed: int, scratch: Path) -> Tensors:
+def _seeded(small: Config, seed: int, root: Path) -> Tensors:
     """Only transformers knows how its modules' names become those of a checkpoint, and back."""
-    size = sum(each.numel() for each in architectures.empty_model(small, "meta").parameters())
+    outline = architectures.empty_model(small, "meta")
+    size = sum(each.numel() for each in (*outline.parameters(), *outline.buffers()))
     if size > _MOST_PARAMETERS:
         raise NotChecked(
             f"The miniature would still have {size // 10**6:,} million parameters, and at most "
             f"{_MOST_PARAMETERS // 10**6} million are computed."
         )
-    model = architectures.empty_model(small)
-    width = model.get_input_embeddings().weight.shape[1]
-    drawn = seeding.seeded(_as_saved(model, scratch), width, seed)
-    _save(scratch, architectures.unquantised(small), drawn)
-    model = architectures.load(scratch)
-    with architectures.asking_transformers("run the miniature"):
-        tuning.tune(model, seed)
-    dtype = _dtype_of(small)
-    tuned = {
-        name: tensor.to(dtype, copy=True) if tensor.is_floating_point() else tensor.clone()
-        for name, tensor in _as_saved(model, scratch).items()
-    }
-    return tuned
+    with tempfile.TemporaryDirectory(dir=root) as name:
+        scratch = Path(name)
+        initial = _as_saved(architectures.empty_model(small), scratch / "initial")
+        width = outline.get_input_embeddings().weight.shape[1]
+        _save(
+            scratch / "drawn",
+            architectures.unquantised(small),
+            seeding.seeded(initial, width, seed),
+        )
+        model = architectures.load(scratch / "drawn")
+        with architectures.asking_transformers("run the miniature"):
+            tuning.tune(model, seed)
+        return {
+            name: tensor.to(
+                _dtype_of(small) if tensor.is_floating_point() else tensor.dtype, copy=True
+            )
+            for name, tensor in _as_saved(model, scratch / "tuned").items()
+        }
 
 
-def _as_saved(model: transformers.PreTrainedModel, scratch: Path) -> Tensors:
-    folder = scratch.with_suffix(".saved")
+def _as_saved(model: transformers.PreTrainedModel, folder: Path) -> Tensors:
     with architectures.asking_transformers("save the miniature"):
         model.save_pretrained(folder)
-    tensors = load_file(folder / _WEIGHTS)
-    cache.remove(folder)
-    cache.remove(scratch)
-    return tensors
+    return load_file(folder / _WEIGHTS)
 
 
 def _dtype_of(config: Config) -> torch.dtype:

@@ -11,7 +11,7 @@ Config = dict[str, Any]
 
 DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 MOST_LAYERS = 12
-_DEEPEST = 1024
+DEEPEST = 1024
 
 _FOR_EACH_LAYER = re.compile(r"layer|_types?$|pattern$|ratios$|_list$|intermediate_size$")
 _NUMBERS_OF_LAYERS = re.compile(r"layers$|_(layer_ids?|idxs?|indices|indexes)$|layer_id")
@@ -30,12 +30,12 @@ def depth_of(config: Config) -> int:
     listed = config.get("layers_block_type") or config.get("hybrid_override_pattern")
     fallback = len(listed) if isinstance(listed, (list, str)) else None
     depth = next((config[key] for key in DEPTHS if config.get(key) is not None), fallback)
-    if type(depth) is not int or not 0 < depth <= _DEEPEST:
+    if type(depth) is not int or not 0 < depth <= DEEPEST:
         raise NotChecked(f"The model's config gives {depth!r:.40} as its number of layers.")
     return depth
 
 
-def kept_layers(config: Config) -> list[int]:
+def kept_layers(config: Config, least: int = 2) -> list[int]:
     """Returns the numbers of the layers that the miniature keeps, in order."""
     depth = depth_of(config)
     kinds = [
@@ -44,8 +44,10 @@ def kept_layers(config: Config) -> list[int]:
     ]
     kept = [layer for layer in range(depth) if kinds.index(kinds[layer]) == layer]
     # An interval counts layers, so that none may be left out before the last that is kept.
-    if len(kept) < 2 or any(_is_interval(key, value) for key, value in config.items()):
-        kept = list(range(min(depth, max(kept[-1] + 1, 2))))
+    if any(_is_interval(key, value) for key, value in config.items()):
+        kept = list(range(kept[-1] + 1))
+    spare = [layer for layer in range(depth) if layer not in kept]
+    kept = sorted(kept + spare[: max(0, least - len(kept))])
     if len(kept) > MOST_LAYERS:
         raise NotChecked(
             f"The model needs {len(kept)} layers to show each kind, and a miniature has at most "
@@ -78,7 +80,11 @@ def _describes_layers(key: str, value: object, depth: int) -> bool:
 
 
 def _by_layer(key: str, value: object) -> dict[int, Any] | None:
-    if isinstance(value, dict) and "layer" in key and all(str(n).isdecimal() for n in value):
+    if (
+        isinstance(value, dict)
+        and "layer" in key
+        and all(re.fullmatch(r"\d{1,4}", n) for n in value)
+    ):
         return {int(number): settings for number, settings in value.items()}
     return None
 

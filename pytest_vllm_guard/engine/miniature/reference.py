@@ -31,7 +31,7 @@ class Reference:
     ) -> None:
         if cache_dtype not in ("auto", "float16", "bfloat16") and not cache_dtype.startswith("fp8"):
             raise NotChecked(f"The reference cannot round as a KV cache in {cache_dtype} does.")
-        if online_quantisation and not online_quantisation.startswith("fp8"):
+        if online_quantisation and "fp8" not in online_quantisation:
             raise NotChecked(f"The reference cannot round as {online_quantisation} does.")
         self._model = architectures.load(checkpoint.plain)
         self._layers = architectures.layers_in(self._model)
@@ -41,7 +41,7 @@ class Reference:
             checkpoint.rounding,
             dtype,
             cache_dtype,
-            bool(online_quantisation),
+            bool(online_quantisation) and not checkpoint.rounding.inputs,
             capability,
         )
 

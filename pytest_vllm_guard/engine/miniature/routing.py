@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -18,15 +19,17 @@ from torch.overrides import TorchFunctionMode
 
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.engine.miniature.architectures import added_to, is_norm, layers_in, logits_of
-from pytest_vllm_guard.engine.miniature.seeding import normal, writes_to_the_stream
-from pytest_vllm_guard.engine.miniature.shrinking import FIRST_ORDINARY_TOKEN
+from pytest_vllm_guard.engine.miniature.seeding import normal, probe, writes_to_the_stream
+from pytest_vllm_guard.engine.miniature.widths import EXPERTS, count_of
 
 _CLASSES = 16
 _RESERVED = list(range(3, 3 + 7 * 2 * _CLASSES, 7))
 """They are spread out, so that no kernel's tile of outputs is all zeros."""
 _MARK = 3.0
-_CANDIDATES = 768
-_SCALES = (0.6, 1.0, 1.6)
+_CANDIDATES, _LENGTH = 640, 80
+_LEAST_MARGIN = 0.03
+_RISK = "so that rounding could change its choice of experts"
+_SCALES = (0.7, 1.4)
 _ROUTER = re.compile(r"(^|\.)(gate|router)(\.(layer|proj|classifier|wg|gate|linear))?\.weight$")
 
 
@@ -43,12 +46,15 @@ def reserve(model: Any, seed: int) -> list[int]:
     """Marks each token with its class, and returns the dimensions that hold the marks."""
     routers, embedding = routers_in(model), model.get_input_embeddings().weight
     width = embedding.shape[1]
+    layers = layers_in(model)
     if not routers or width <= _RESERVED[-1]:
+        experts = count_of(model.config.get_text_config().to_dict(), EXPERTS)
+        if experts > 1 and any("expert" in name for name, _ in layers.named_parameters()):
+            raise NotChecked(f"The miniature does not know this kind of router, {_RISK}.")
         return []
     mark = _MARK * 2 ** round(float(embedding.std().log2()))
     marks = _pairs(torch.eye(_CLASSES))
     embedding[:, _RESERVED] = mark * marks[torch.arange(len(embedding)) % _CLASSES]
-    layers = layers_in(model)
     for name, weight in layers.named_parameters():
         if writes_to_the_stream(name) and width in weight.shape:
             axis = weight.shape.index(width) if "bias" not in name else -1
@@ -64,10 +70,8 @@ def reserve(model: Any, seed: int) -> list[int]:
         if name.endswith("tid2eid"):  # This router looks its experts up by the token.
             experts = len(next(iter(routers.values())))
             table.copy_(normal(name, seed, len(table), experts).argsort()[:, : table.shape[1]])
-    for name, weight in routers.items():
-        _write(
-            weight, normal(f"router {name[: name.index('.')]}", seed, _CLASSES, len(weight)) / _MARK
-        )
+    for number, weight in enumerate(routers.values()):
+        _write(weight, normal(f"router {number}", seed, _CLASSES, len(weight)) / _MARK)
     return _RESERVED
 
 
@@ -76,18 +80,28 @@ def settle(model: Any, seed: int) -> None:
     routers = routers_in(model)
     if not routers:
         return
-    vocabulary = len(model.get_input_embeddings().weight)
-    order = normal("routing", seed, vocabulary - FIRST_ORDINARY_TOKEN).argsort()
-    tokens = (FIRST_ORDINARY_TOKEN + order)[:256].reshape(2, -1)
-    with _Inputs(list(routers.values())) as inputs:
-        logits_of(model, tokens)
-    for number, (name, weight) in enumerate(routers.items()):
-        stream = inputs.seen.get(weight.data_ptr())
-        size = _size_of_marks(stream, tokens.flatten(), name)
-        candidates = 1.2 * normal(f"candidates {number}", seed, _CANDIDATES, len(weight))
-        candidates = candidates.bfloat16().float()
-        margins = _margins(model, name, weight, candidates)
-        _write(weight, candidates[_widest(margins, candidates)] / size)
+    tokens = probe("routing", seed, _CANDIDATES // _LENGTH, _LENGTH)
+    candidates = {
+        name: (1.2 * normal(f"candidates {n}", seed, _CANDIDATES, len(weight))).bfloat16().float()
+        for n, (name, weight) in enumerate(routers.items())
+    }
+    trials = [
+        _watched(model, tokens, {name: scale * each for name, each in candidates.items()})
+        for scale in _SCALES
+    ]
+    for name, weight in routers.items():
+        size = _size_of_marks(trials[0][name].stream, tokens.flatten(), name)
+        margins = torch.stack([trial[name].margins() for trial in trials]).amin(0)
+        choices = torch.stack([trial[name].choices() for trial in trials])
+        margins[(choices != choices[0]).any(2).any(0)] = -1
+        _write(weight, candidates[name][_widest(margins, candidates[name])] / size)
+    if narrowest_margin(model, tokens[:2]) < _LEAST_MARGIN:
+        raise NotChecked(f"The miniature has a near tie between experts, {_RISK}.")
+
+
+def narrowest_margin(model: Any, tokens: torch.Tensor) -> float:
+    """This is the share by which a score must move to change any choice for these tokens."""
+    return min(float(seen.margins().min()) for seen in _watched(model, tokens, {}).values())
 
 
 def _pairs(values: torch.Tensor) -> torch.Tensor:
@@ -99,101 +113,92 @@ def _write(router: torch.Tensor, logits: torch.Tensor) -> None:
     router[:, _RESERVED] = _pairs(logits.T) / 2
 
 
-def _size_of_marks(stream: torch.Tensor | None, tokens: torch.Tensor, name: str) -> float:
-    if stream is not None and len(stream) == len(tokens):
-        marks = (stream[:, _RESERVED[::2]] - stream[:, _RESERVED[1::2]]) / 2
-        own = torch.nn.functional.one_hot(tokens % _CLASSES, _CLASSES).bool()
-        if marks[~own].abs().max() < 0.01 * marks[own].min():
-            return float(2 ** ((2 * marks[own].median().log2()).round() / 2))
-    raise NotChecked(
-        f"The context reaches the router {name.removesuffix('.weight')} of the miniature, so "
-        "rounding could change its choice of experts."
-    )
+def _size_of_marks(stream: torch.Tensor, tokens: torch.Tensor, name: str) -> float:
+    marks = (stream[:, _RESERVED[::2]] - stream[:, _RESERVED[1::2]]) / 2
+    own = torch.nn.functional.one_hot(tokens % _CLASSES, _CLASSES).bool()
+    if not marks[~own].abs().max() < 0.01 * marks[own].min():
+        raise NotChecked(f"The context reaches the miniature's layers.{name}, {_RISK}.")
+    return float(2 ** ((2 * marks[own].median().log2()).round() / 2))
 
 
 def _widest(margins: torch.Tensor, candidates: torch.Tensor) -> torch.Tensor:
-    """Each expert is the favourite of some class, as far as there are classes."""
-    order = (64 * margins).floor().argsort(descending=True, stable=True)[: 3 * _CLASSES].tolist()
+    """Each expert is the favourite of some class, as far as the best candidates allow."""
+    order = (64 * margins).floor().argsort(descending=True, stable=True)[: 2 * _CLASSES].tolist()
     favourites = candidates.argmax(1)[order].tolist()
     repeats = [favourites[:place].count(favourite) for place, favourite in enumerate(favourites)]
     return torch.tensor(order)[torch.tensor(repeats).argsort(stable=True)[:_CLASSES]]
 
 
-def _margins(model: Any, name: str, router: torch.Tensor, candidates: torch.Tensor) -> torch.Tensor:
-    """Returns each candidate's narrowest margin, which is negative if its choice ever changes."""
-    logits = torch.cat([scale * candidates for scale in _SCALES])
-    block = layers_in(model).get_submodule(name[: _ROUTER.search(name).start()])  # type: ignore[union-attr]
-    if _ROUTER.search(name)[3] == ".proj":  # type: ignore[index]
-        block = block.router
-    trial = _Trial(router, logits)
-    stream = torch.ones(1, len(logits), router.shape[1])
-    with torch.no_grad(), trial:
-        try:
-            block(stream)
-        except _Chosen:
-            pass
-        except (TypeError, AttributeError):
-            pass
-    if not trial.choices:
-        trial.note(logits, min(2, len(router) - 1))
-    margins = torch.stack(trial.margins).reshape(-1, len(candidates)).amin(0)
-    for chosen in trial.choices:
-        at_scales = chosen.reshape(len(_SCALES), len(candidates), -1)
-        margins[(at_scales != at_scales[0]).any(2).any(0)] = -1
-    return margins
+@dataclass
+class _Seen:
+    """What one router got and made, with a row for each token."""
+
+    stream: torch.Tensor
+    logits: torch.Tensor
+    selections: list[tuple[torch.Tensor, int]] = field(default_factory=list)
+    """Each is some scores, and how many of the best were taken."""
+
+    def _ranked(self) -> list[tuple[torch.Tensor, torch.Tensor, int]]:
+        # A router that calls no `topk` takes the best expert, and perhaps then the next.
+        selections = self.selections or [(self.logits, 1), (self.logits, 2)]
+        return [
+            (*scores.sort(descending=True, stable=True), count)
+            for scores, count in selections
+            if count < scores.shape[1]
+        ]
+
+    def margins(self) -> torch.Tensor:
+        """Rounding errs in proportion to a score, unless a bias has cancelled most of it."""
+        margins = [
+            (best[:, count - 1] - best[:, count])
+            / (best[:, count - 1].abs() + 0.1 * best[:, 0].abs())
+            for best, _, count in self._ranked()
+        ]
+        return torch.stack([torch.ones(len(self.logits)), *margins]).amin(0)
+
+    def choices(self) -> torch.Tensor:
+        chosen = [order[:, :count].sort().values for _, order, count in self._ranked()]
+        return torch.cat([torch.zeros(len(self.logits), 1), *chosen], 1)
 
 
-class _Chosen(Exception):
-    """The experts themselves need not run."""
+def _watched(model: Any, tokens: torch.Tensor, logits: dict[str, torch.Tensor]) -> dict[str, _Seen]:
+    routers = routers_in(model)
+    with _Watch(routers, logits) as watch:
+        logits_of(model, tokens)
+    for name in routers:
+        if name not in watch.seen or len(watch.seen[name].stream) != tokens.numel():
+            raise NotChecked(f"The miniature cannot watch its layers.{name}, {_RISK}.")
+    return dict(watch.seen)
 
 
-def _matrix_of(func: Callable[..., Any], args: Any) -> int | None:
-    return args[1].data_ptr() if func.__name__ in ("linear", "matmul", "__matmul__") else None
+class _Watch(TorchFunctionMode):
+    """Notes each router's input and choices, and may put given logits in place of its product."""
 
-
-class _Inputs(TorchFunctionMode):
-    """Notes what each router is multiplied with."""
-
-    def __init__(self, routers: list[torch.Tensor]) -> None:
+    def __init__(self, routers: dict[str, torch.Tensor], logits: dict[str, torch.Tensor]) -> None:
         super().__init__()
-        self.addresses = {router.data_ptr() for router in routers}
-        self.seen: dict[int, torch.Tensor] = {}
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if (address := _matrix_of(func, args)) and address in self.addresses:
-            self.seen[address] = args[0].flatten(0, -2).clone()
-        return func(*args, **(kwargs or {}))
-
-
-class _Trial(TorchFunctionMode):
-    """Puts given logits in place of a router's product, and notes each choice that follows."""
-
-    def __init__(self, router: torch.Tensor, logits: torch.Tensor) -> None:
-        super().__init__()
-        self.address, self.logits = router.data_ptr(), logits
-        self.margins: list[torch.Tensor] = []
-        self.choices: list[torch.Tensor] = []
-
-    def note(self, scores: torch.Tensor, count: int) -> None:
-        if count < scores.shape[1]:
-            ranked, order = scores.sort(descending=True, stable=True)
-            gap = ranked[:, count - 1] - ranked[:, count]
-            # Rounding errs in proportion to a score, but a bias may have cancelled most of it.
-            largest = ranked[:, 0].abs()
-            self.margins.append(gap / (ranked[:, count - 1].abs() + 0.1 * largest))
-            self.choices.append(order[:, :count].sort().values)
+        self._names = {router.data_ptr(): name for name, router in routers.items()}
+        self._logits = logits
+        self._latest: _Seen | None = None
+        self.seen: dict[str, _Seen] = {}
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if (address := _matrix_of(func, args)) == self.address:
-            product = func(torch.zeros_like(args[0]), *args[1:], **kwargs)
-            return product + self.logits.reshape(product.shape)
-        if address and self.choices:
-            raise _Chosen
-        if func.__name__ == "topk" and args[0].shape[:-1].numel() == len(self.logits):
-            self.note(args[0].flatten(0, -2), kwargs["k"] if "k" in kwargs else args[1])
+        is_product = func.__name__ in ("linear", "matmul", "__matmul__")
+        if is_product and (name := self._names.get(args[1].data_ptr())):
+            if name in self._logits:
+                bias = func(torch.zeros_like(args[0]), *args[1:], **kwargs)
+                result = bias + self._logits[name].reshape(bias.shape)
+            else:
+                result = func(*args, **kwargs)
+            rows = (each.flatten(0, -2).clone() for each in (args[0], result))
+            self._latest = self.seen[name] = _Seen(*rows)
+            return result
+        if func.__name__ == "topk" and self._latest:
+            scores, (tokens, experts) = args[0].flatten(0, -2), self._latest.logits.shape
+            # A group's best two are summed, so that a tie between others in it does no harm.
+            if len(scores) == tokens and scores.shape[1] <= experts:
+                count = kwargs["k"] if "k" in kwargs else args[1]
+                self._latest.selections.append((scores.clone(), count))
         return func(*args, **kwargs)

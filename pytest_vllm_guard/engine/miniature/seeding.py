@@ -9,9 +9,11 @@ import zlib
 import numpy as np
 import torch
 
+from pytest_vllm_guard.engine.miniature.shrinking import FIRST_ORDINARY_TOKEN, VOCABULARY
+
 _WRITES_TO_THE_STREAM = re.compile(
     r"(^|\.)(o_proj|o_b_proj|out_proj|down_proj|w2|wo|wo_b|dense|dense_4h_to_h|c_proj|fc2|fc_out"
-    r"|output_linear|per_layer_projection)(_bias)?(\.|$)"
+    r"|output_linear|per_layer_projection|fc2_latent_proj)(_bias)?(\.|$)"
 )
 _MEMORY = (12.0, 60.0)
 """A recurrent state fades to a third within so many tokens. Rounding piles up in a longer one."""
@@ -22,6 +24,12 @@ def normal(name: str, seed: int, *shape: int) -> torch.Tensor:
     """NumPy promises never to change this generator's numbers, and torch does not."""
     generator = np.random.RandomState([zlib.crc32(name.encode()), seed % 2**32])
     return torch.from_numpy(generator.standard_normal(math.prod(shape))).float().reshape(shape)
+
+
+def probe(name: str, seed: int, *shape: int) -> torch.Tensor:
+    """Returns ordinary tokens that all differ."""
+    order = normal(name, seed, VOCABULARY - FIRST_ORDINARY_TOKEN).argsort(stable=True)
+    return FIRST_ORDINARY_TOKEN + order[: math.prod(shape)].reshape(shape)
 
 
 def writes_to_the_stream(name: str) -> bool:

@@ -30,30 +30,33 @@ _EDGES = {
 }
 """A short prompt with ordinary numbers must reach each of these."""
 _SPECIAL_TOKEN = re.compile(r"_token_(id|ids|index)$")
+_FURTHER = re.compile(r"^num_nextn_predict_layers$")
+_COUNT = re.compile(r"(_layers?|^depth|^num_labels)$")
 _TOWER = re.compile(r"(vision|visual|audio|speech|image|video)\w*_config$")
 
 
-def shrink(config: Config, complete: Complete = dict) -> Config:
+def shrink(config: Config, complete: Complete = dict, least_layers: int = 2) -> Config:
     """The result spells its keys as `config` does.
 
     With `complete`, the rules also see the class's defaults, and those that must change are added.
     """
-    if not isinstance(config, dict):
-        raise NotChecked("The model's config is not a JSON object.")
+    _refuse_absurd(config)
     whole = _with_defaults(config, complete(config))
-    wanted = _cut(whole)
-    small = _only_keys_of(config, wanted)
-    try:
-        implied = _with_defaults(small, complete(small))
-    except NotChecked:
-        implied = whole  # Some sizes are refused until the defaults have been cut to match.
-    return _with_corrections(small, whole, wanted, implied)
+    for whole_heads in (False, True):
+        wanted = _cut(whole, least_layers, whole_heads)
+        small = _only_keys_of(config, wanted)
+        # A class may refuse some sizes until its defaults have been cut to match.
+        small = _with_corrections(small, whole, wanted, _accepted(small, complete) or whole)
+        if _accepted(small, complete):
+            break
+    return small
 
 
-def layers_of(config: Config, complete: Complete = dict) -> tuple[list[int], int]:
-    """Returns the numbers of the layers that `shrink` keeps, and how many the model has."""
+def original_layers(config: Config, complete: Complete = dict, least_layers: int = 2) -> list[int]:
+    """Returns the number that each layer had, and then those of the layers that predict further."""
     text = text_of(_with_defaults(config, complete(config)))
-    return depth.kept_layers(text), depth.depth_of(text)
+    further = range(depth.depth_of(text), depth.depth_of(text) + widths.count_of(text, _FURTHER))
+    return [*depth.kept_layers(text, least_layers), *further]
 
 
 def differences(config: Config, small: Config, complete: Complete = dict) -> list[str]:
@@ -68,16 +71,39 @@ def differences(config: Config, small: Config, complete: Complete = dict) -> lis
         "Its window is {} tokens, not {}.": lambda text: text.get("sliding_window"),
         "Its chunks are {} tokens, not {}.": lambda text: text.get("attention_chunk_size"),
     }
-    return [
+    sentences = [
         sentence.format(f"{measure(new):,}", f"{measure(old):,}")
         for sentence, measure in measures.items()
-        if measure(old) != measure(new)
+        if measure(old) != measure(new) and type(measure(old)) is type(measure(new)) is int
     ]
+    if new.get("index_topk"):
+        # A near tie between tokens cannot be ruled out, as one between experts can.
+        sentences.append("Its contexts are too short for its indexer to leave a token out.")
+    return sentences
 
 
 def text_of(config: Config) -> Config:
     text = config.get("text_config")
     return text if isinstance(text, dict) else config
+
+
+def _refuse_absurd(config: object, nesting: int = 0) -> None:
+    """A config's class makes lists that are as long as these counts."""
+    if not isinstance(config, dict) or nesting > 16:
+        raise NotChecked("The model's config is not a JSON object of the usual kind.")
+    for key, value in config.items():
+        if isinstance(value, dict):
+            _refuse_absurd(value, nesting + 1)
+        elif type(value) in (int, float) and _COUNT.search(key) and "size" not in key:
+            if not value <= depth.DEEPEST:
+                raise NotChecked(f"The model's config gives {value!r:.40} as its {key}.")
+
+
+def _accepted(config: Config, complete: Complete) -> Config | None:
+    try:
+        return _with_defaults(config, complete(config))
+    except NotChecked:
+        return None
 
 
 def _is_part(key: str, value: object) -> bool:
@@ -124,9 +150,9 @@ def _with_corrections(small: Config, whole: Config, wanted: Config, implied: Con
     return small
 
 
-def _cut(whole: Config) -> Config:
+def _cut(whole: Config, least_layers: int, whole_heads: bool) -> Config:
     text = text_of(whole)
-    small_text = _cut_text(text)
+    small_text = _cut_text(text, least_layers, whole_heads)
     old, new = (widths.size_of(each, widths.WIDTHS) or 0 for each in (text, small_text))
     small = small_text
     if text is not whole:
@@ -138,8 +164,9 @@ def _cut(whole: Config) -> Config:
     return _with_special_tokens(small, {})
 
 
-def _cut_text(text: Config) -> Config:
-    small = widths.narrowed(depth.with_layers(text, depth.kept_layers(text)))
+def _cut_text(text: Config, least_layers: int, whole_heads: bool) -> Config:
+    shallow = depth.with_layers(text, depth.kept_layers(text, least_layers))
+    small = widths.narrowed(shallow, whole_heads)
     for key, value in text.items():
         edge = next((edge for name, edge in _EDGES.items() if re.search(name, key)), None)
         unused = "window" in key and text.get("use_sliding_window") is False

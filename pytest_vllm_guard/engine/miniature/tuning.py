@@ -17,8 +17,8 @@ from torch.overrides import TorchFunctionMode
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.engine.miniature import routing
 from pytest_vllm_guard.engine.miniature.architectures import added_to, is_norm, layers_in, logits_of
-from pytest_vllm_guard.engine.miniature.seeding import normal, writes_to_the_stream
-from pytest_vllm_guard.engine.miniature.shrinking import FIRST_ORDINARY_TOKEN
+from pytest_vllm_guard.engine.miniature.seeding import normal, probe, writes_to_the_stream
+from pytest_vllm_guard.engine.miniature.shrinking import VOCABULARY
 
 _ATTENTION_SPREAD = 1.7
 _LOGIT_SPREAD = 2.0
@@ -32,19 +32,17 @@ _FUSED_QUERY = re.compile(r"(qkv_proj|query_key_value|c_attn|Wqkv)$")
 
 
 def tune(model: Any, seed: int) -> None:
-    embedding = model.get_input_embeddings().weight
-    order = normal("probe", seed, len(embedding) - FIRST_ORDINARY_TOKEN).argsort()
-    probe = FIRST_ORDINARY_TOKEN + order[None, :128]
+    tokens = probe("tuning", seed, 1, 128)
     for module in model.modules():
         if type(module).__name__ == "Conv1D":  # Its matrix is stored transposed.
             module.weight *= math.sqrt(module.weight.shape[1] / module.weight.shape[0])
-    _scale_embedding(model, probe)
+    _scale_embedding(model, tokens)
     reserved = routing.reserve(model, seed)
-    _scale_attention(model, probe)
-    _scale_branches(model, probe)
-    _shape_logits(model, probe, reserved, seed)
+    _scale_attention(model, tokens)
+    _scale_branches(model, tokens)
+    _shape_logits(model, tokens, reserved, seed)
     routing.settle(model, seed)
-    if not logits_of(model, probe).isfinite().all():
+    if not logits_of(model, tokens).isfinite().all():
         raise NotChecked("The miniature's logits are not finite in transformers.")
 
 
@@ -83,11 +81,13 @@ def _inputs_of(modules: list[Any]) -> Iterator[dict[Any, torch.Tensor]]:
         yield seen
 
 
-def _scale_embedding(model: Any, probe: torch.Tensor) -> None:
+def _scale_embedding(model: Any, tokens: torch.Tensor) -> None:
     embedding, first = model.get_input_embeddings().weight, layers_in(model)[0]
+    if len(embedding) < VOCABULARY:
+        raise NotChecked("The model's config gives no size of its vocabulary.")
     embedding *= _coarse(1 / _size(embedding))
     with _inputs_of([first]) as seen:
-        logits_of(model, probe[:, :8])
+        logits_of(model, tokens[:, :8])
     embedding *= _coarse(1 / _size(seen[first]))
 
 
@@ -110,7 +110,7 @@ class _Scores(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _scale_attention(model: Any, probe: torch.Tensor) -> None:
+def _scale_attention(model: Any, tokens: torch.Tensor) -> None:
     """Flat attention hides positions and windows, and sharp attention magnifies rounding."""
     for _ in range(3):  # A soft cap makes the first measure too low.
         scores = _Scores()
@@ -120,7 +120,7 @@ def _scale_attention(model: Any, probe: torch.Tensor) -> None:
                     module.register_forward_pre_hook(lambda m, _, s=scores: setattr(s, "module", m))
                 )
             with scores:
-                logits_of(model, probe)
+                logits_of(model, tokens)
         factors = {m: _ATTENTION_SPREAD / (s or math.nan) for m, s in scores.spreads.items()}
         for module, factor in factors.items():
             _scale_queries(module, factor)
@@ -143,19 +143,19 @@ def _scale_queries(attention: Any, factor: float) -> None:
     return None
 
 
-def _final_norm(model: Any, probe: torch.Tensor) -> tuple[Any, torch.Tensor, torch.Tensor]:
+def _final_norm(model: Any, tokens: torch.Tensor) -> tuple[Any, torch.Tensor, torch.Tensor]:
     """Returns the last norm, and the stream before the layers and after them."""
     first = layers_in(model)[0]
     with _inputs_of([first, *filter(is_norm, model.modules())]) as seen:
-        logits_of(model, probe)
+        logits_of(model, tokens)
     last = list(seen)[-1]
     inside = last in set(layers_in(model).modules())
     return None if inside else last, seen[first], seen[last]
 
 
-def _scale_branches(model: Any, probe: torch.Tensor) -> None:
+def _scale_branches(model: Any, tokens: torch.Tensor) -> None:
     """The token must stay a large part of the stream, or no drafter could guess what follows."""
-    _, before, after = _final_norm(model, probe)
+    _, before, after = _final_norm(model, tokens)
     if before.shape != after.shape:
         return
     kept = (before * after).sum() / before.square().sum()
@@ -170,13 +170,13 @@ def _scale_branches(model: Any, probe: torch.Tensor) -> None:
                 weight *= factor if writes_to_the_stream(name) else 1
 
 
-def _shape_logits(model: Any, probe: torch.Tensor, reserved: list[int], seed: int) -> None:
+def _shape_logits(model: Any, tokens: torch.Tensor, reserved: list[int], seed: int) -> None:
     """Gives the logits their spread, and half of the tokens a likely successor.
 
     The last norm gets random signs, since a tied head would otherwise repeat each token.
     """
     embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
-    norm, before, after = _final_norm(model, probe)
+    norm, before, after = _final_norm(model, tokens)
     width = head.shape[1]
     if norm is not None and norm.weight.shape == (width,) == embedding.shape[1:]:
         signs = normal("signs", seed, width).sign()
@@ -186,17 +186,17 @@ def _shape_logits(model: Any, probe: torch.Tensor, reserved: list[int], seed: in
         if before.shape == after.shape:
             share = max(0.2, float(torch.cosine_similarity(before, after, dim=-1).mean()))
         likeness = min(0.8, _coarse(_SUCCESSOR_LOGIT / (_LOGIT_SPREAD * math.sqrt(width) * share)))
-        order = normal("successors", seed, len(head) - FIRST_ORDINARY_TOKEN).argsort()
-        order = (FIRST_ORDINARY_TOKEN + order)[: len(order) // 2]
+        # A tied head makes a token the successor of its successor. Other heads get the same
+        # pairs, so that any draft model agrees with any target.
+        pairs = probe("successors", seed, VOCABULARY // 4, 2)
         tied = head.data_ptr() == embedding.data_ptr()
-        # With a tied head, a token is also the likely successor of its successor.
-        tokens, successors = (order[::2], order[1::2]) if tied else (order, order.roll(1))
-        pull = embedding[tokens] * signs * _coarse(_size(head) / _size(embedding))
+        leaders, successors = (pairs if tied else torch.cat([pairs, pairs.flip(1)])).T
+        pull = embedding[leaders] * signs * _coarse(_size(head) / _size(embedding))
         mixed = likeness * pull + math.sqrt(1 - likeness**2) * head[successors]
         head[successors] = torch.where(signs == 0, head[successors], mixed)
     for _ in range(4):  # A soft cap makes the first measure too low.
         factor = _coarse(
-            _LOGIT_SPREAD / (float(logits_of(model, probe).std(-1).mean()) or math.nan)
+            _LOGIT_SPREAD / (float(logits_of(model, tokens).std(-1).mean()) or math.nan)
         )
         if head.data_ptr() != embedding.data_ptr():
             head *= factor

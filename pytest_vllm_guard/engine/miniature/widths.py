@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from pytest_vllm_guard.datatypes.errors import NotChecked
@@ -15,7 +16,7 @@ KV_HEADS = ("num_key_value_heads", "num_kv_heads", "num_query_groups")
 EXPERTS = re.compile(r"^(moe_)?(num|n)_(local_|routed_)?experts$")
 
 _WIDTH, _WIDEST = 256, 2048
-_EXPERT_WIDTH = 128
+_EXPERT_WIDTH, _MOST_EXPERTS = 128, 64
 _LATENT_HEADS = 16
 _STATE_IN_TOKENS = 136
 """vLLM makes a block of keys and values as large as a recurrent layer's state."""
@@ -23,7 +24,9 @@ _STATE_IN_TOKENS = 136
 _CHOSEN = re.compile(r"experts_per_tok|^(moe_)?top_?k(_experts)?$|^moe_k$")
 _GROUPS = re.compile(r"^n_group$|^num_expert_groups?$")
 _INNER = re.compile(r"intermediate_size|ffn_(hidden_size|dim)$|^n_inner$|^d_ff$|_ff_dim$")
-_OTHER_HEADS = re.compile(r"num_(\w+_)?(attention|key_value)_heads(_per_layer)?$")
+_OTHER_HEADS = re.compile(r"num_(\w+_)?(attention|key_value)_heads(_per_layer)?$|^o_groups$")
+_RANK = re.compile(r"(q|o)_lora_rank$")
+_LAYER_NUMBERS = re.compile(r"_(indexes|indices)$")
 
 
 def size_of(config: Config, keys: tuple[str, ...]) -> int | None:
@@ -37,12 +40,18 @@ def count_of(config: Config, pattern: re.Pattern[str]) -> int:
     return max((v for k, v in config.items() if pattern.search(k) and type(v) is int), default=0)
 
 
-def narrowed(config: Config) -> Config:
-    """A model whose config has the key `head_dim` may have more heads than its stream holds."""
+def narrowed(config: Config, whole_heads: bool) -> Config:
+    """A model whose config has the key `head_dim` may have more heads than its stream holds.
+
+    With `whole_heads`, the stream's width is still a multiple of their number.
+    """
     width = size_of(config, WIDTHS)
     if not width:
         raise NotChecked("The model's config gives no hidden size.")
     small = config | _attention(config, width)
+    if whole_heads and "head_dim" in config:
+        step = math.lcm(128, size_of(small, HEADS) or 1)
+        small |= _set(config, WIDTHS, step * math.ceil(_WIDTH / step))
     new_width = size_of(small, WIDTHS) or _WIDTH
     small |= _experts(config) | _inner_widths(config) | _linear_attention(small)
     small |= _mamba(small, new_width)
@@ -63,15 +72,16 @@ def _attention(config: Config, width: int) -> Config:
     heads = size_of(config, HEADS[:-1])
     if not heads:
         return _set(config, WIDTHS, _WIDTH)
-    if config.get("kv_lora_rank"):
-        latent = _set(config, HEADS[:-1] + KV_HEADS, min(heads, _LATENT_HEADS))
-        return latent | _set(config, WIDTHS, _WIDTH)
+    if config.get("kv_lora_rank") or config.get("q_lora_rank"):
+        return _latent_attention(config, heads)
     shared = size_of(config, KV_HEADS) or heads
     if heads % shared or not (size := size_of(config, ("head_dim",)) or width // heads):
         raise NotChecked(
             f"The model's {heads} heads do not fit its {shared} KV heads and its width of {width}."
         )
-    group, kept = heads // shared, min(shared, 2)
+    # Layers with fewer KV heads keep their own ratio too.
+    fewest = min(_counts_of_heads(config), default=shared)
+    group, kept = heads // shared, min(shared, max(2, shared // fewest))
     if "head_dim" in config:
         group = min(group, 64)
         sizes = _set(config, WIDTHS, _WIDTH) | {"head_dim": size}
@@ -83,23 +93,56 @@ def _attention(config: Config, width: int) -> Config:
         sizes = _set(config, WIDTHS, kept * group * size)
     sizes |= _set(config, HEADS[:-1], kept * group) | _set(config, KV_HEADS, kept)
 
-    def in_proportion(count: Any) -> Any:
-        if isinstance(count, list):
-            return [in_proportion(item) for item in count]
-        return max(1, count * kept // shared) if type(count) is int else count
+    return _in_proportion(config, kept, shared) | sizes
 
-    others = {k: in_proportion(v) for k, v in config.items() if _OTHER_HEADS.search(k)}
-    return others | sizes
+
+def _counts_of_heads(config: Config) -> Iterator[int]:
+    for key, value in config.items():
+        if isinstance(value, dict) and (key.isdecimal() or "layer" in key):
+            yield from _counts_of_heads(value)
+        elif _OTHER_HEADS.search(key) and type(value) is int and value > 0:
+            yield value
+
+
+def _in_proportion(config: Config, kept: int, of: int) -> Config:
+    """Cuts the heads that some layers have in place of the model's usual ones."""
+
+    def cut(key: str, value: Any) -> Any:
+        if isinstance(value, dict) and (key.isdecimal() or "layer" in key):
+            return _in_proportion(value, kept, of)
+        if not _OTHER_HEADS.search(key):
+            return value
+        if isinstance(value, list):
+            return [cut(key, item) for item in value]
+        return max(1, value * kept // of) if type(value) is int else value
+
+    return {key: cut(key, value) for key, value in config.items()}
+
+
+def _latent_attention(config: Config, heads: int) -> Config:
+    kept = min(heads, _LATENT_HEADS)
+    sizes = _in_proportion(config, kept, heads) | _set(config, HEADS[:-1], kept)
+    if config.get("index_topk"):
+        # An indexer's many heads multiply these ranks, which no attention kernel sees.
+        sizes |= {
+            k: min(v, _WIDTH) for k, v in config.items() if _RANK.search(k) and type(v) is int
+        }
+    return sizes | _set(config, WIDTHS, _WIDTH)
 
 
 def _experts(config: Config) -> Config:
     """Some experts are always left out, and a group has enough for its two best to be a choice."""
     experts = count_of(config, EXPERTS)
-    if not experts:
+    if experts <= 0:
         return {}
     groups, chosen = max(count_of(config, _GROUPS), 1), count_of(config, _CHOSEN)
     least = max(8, 4 * groups, chosen * 3 // 2)
     kept = min(experts, groups * 2 ** math.ceil(math.log2(least / groups)))
+    if kept > _MOST_EXPERTS:
+        raise NotChecked(
+            f"The model's routing needs {kept:,} experts, and a miniature has at most "
+            f"{_MOST_EXPERTS}."
+        )
     sizes = {k: kept for k, v in config.items() if EXPERTS.search(k) and type(v) is int and v}
     if type(idle := config.get("zero_expert_num")) is int:
         sizes["zero_expert_num"] = idle * kept // experts
@@ -199,6 +242,3 @@ def narrowed_tower(config: Config, text_width: int, new_text_width: int) -> Conf
         elif re.search(r"(put|proj\w*)_dims?$", key):
             small[key] = min(value, _WIDTH)
     return small
-
-
-_LAYER_NUMBERS = re.compile(r"_(indexes|indices)$")
