@@ -58,18 +58,22 @@ def complete(config: Config) -> Config:
     with asking_transformers("read the model's config"):
         whole: Config = json.loads(json.dumps(parsed.to_dict(), default=str))
         text_class = type(parsed.get_text_config())
-    if "head_dim" not in inspect.signature(text_class.__init__).parameters:
-        text_of(whole).pop("head_dim", None)  # The class works it out, and so may vLLM.
+    text, parameters = text_of(whole), inspect.signature(text_class.__init__).parameters
+    if "head_dim" not in parameters:
+        text.pop("head_dim", None)  # The class works it out, and so may vLLM.
+    for name, parameter in parameters.items():
+        if name.endswith("_interval") and type(parameter.default) is int:
+            text.setdefault(name, parameter.default)  # Older classes keep only the list it makes.
     return whole
 
 
 def empty_model(config: Config, device: str = "cpu") -> Any:
     """Its weights are those that transformers starts training from."""
     parsed, model_class = _parsed(config), _model_class(config)
-    with asking_transformers("build the miniature"), torch.device(device):
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            return model_class(parsed).float()
+    task = asking_transformers("build the miniature")
+    with task, torch.device(device), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return model_class(parsed).float()
 
 
 def load(folder: Path) -> Any:

@@ -130,7 +130,8 @@ class _Roundings(TorchFunctionMode):
         kwargs = kwargs or {}
         name = func.__name__
         place = int(name in ("addmm", "baddbmm"))
-        if name not in _PRODUCTS or len(args) < place + 2:
+        # Rotary angles are an outer product, which engines take in float32.
+        if name not in _PRODUCTS or len(args) < place + 2 or args[place].shape[-1] == 1:
             return func(*args, **kwargs)
         left, right = self.narrow(args[place]), args[place + 1]
         address = right.untyped_storage().data_ptr()

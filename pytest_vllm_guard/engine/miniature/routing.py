@@ -82,8 +82,9 @@ def settle(model: Any, seed: int) -> None:
         return
     tokens = probe("routing", seed, _CANDIDATES // _LENGTH, _LENGTH)
     candidates = {
-        name: (1.2 * normal(f"candidates {n}", seed, _CANDIDATES, len(weight))).bfloat16().float()
-        for n, (name, weight) in enumerate(routers.items())
+        # The best scores then lie where a sigmoid is steep.
+        name: 1.2 * normal(f"candidates {number}", seed, _CANDIDATES, len(weight)) - 1
+        for number, (name, weight) in enumerate(routers.items())
     }
     trials = [
         _watched(model, tokens, {name: scale * each for name, each in candidates.items()})
@@ -94,7 +95,7 @@ def settle(model: Any, seed: int) -> None:
         margins = torch.stack([trial[name].margins() for trial in trials]).amin(0)
         choices = torch.stack([trial[name].choices() for trial in trials])
         margins[(choices != choices[0]).any(2).any(0)] = -1
-        _write(weight, candidates[name][_widest(margins, candidates[name])] / size)
+        _write(weight, candidates[name][_widest(margins, trials[0][name].experts())] / size)
     if narrowest_margin(model, tokens[:2]) < _LEAST_MARGIN:
         raise NotChecked(f"The miniature has a near tie between experts, {_RISK}.")
 
@@ -121,12 +122,15 @@ def _size_of_marks(stream: torch.Tensor, tokens: torch.Tensor, name: str) -> flo
     return float(2 ** ((2 * marks[own].median().log2()).round() / 2))
 
 
-def _widest(margins: torch.Tensor, candidates: torch.Tensor) -> torch.Tensor:
-    """Each expert is the favourite of some class, as far as the best candidates allow."""
-    order = (64 * margins).floor().argsort(descending=True, stable=True)[: 2 * _CLASSES].tolist()
-    favourites = candidates.argmax(1)[order].tolist()
-    repeats = [favourites[:place].count(favourite) for place, favourite in enumerate(favourites)]
-    return torch.tensor(order)[torch.tensor(repeats).argsort(stable=True)[:_CLASSES]]
+def _widest(margins: torch.Tensor, experts: torch.Tensor) -> list[int]:
+    """Of the candidates with the widest margins, takes those that spread the tokens most evenly."""
+    best = (64 * margins).floor().argsort(descending=True, stable=True)[: 3 * _CLASSES].tolist()
+    loads = torch.zeros(int(experts.max()) + 1)
+    taken: list[int] = []
+    for _ in range(_CLASSES):
+        taken.append(best.pop(int((0.25 ** loads[experts[best]]).sum(1).argmax())))
+        loads[experts[taken[-1]]] += 1
+    return taken
 
 
 @dataclass
@@ -159,6 +163,10 @@ class _Seen:
     def choices(self) -> torch.Tensor:
         chosen = [order[:, :count].sort().values for _, order, count in self._ranked()]
         return torch.cat([torch.zeros(len(self.logits), 1), *chosen], 1)
+
+    def experts(self) -> torch.Tensor:
+        scores, count = self.selections[-1] if self.selections else (self.logits, 1)
+        return scores.topk(count).indices
 
 
 def _watched(model: Any, tokens: torch.Tensor, logits: dict[str, torch.Tensor]) -> dict[str, _Seen]:

@@ -56,7 +56,8 @@ def _drawn(name: str, initial: torch.Tensor, width: int, seed: int) -> torch.Ten
     if "sink" in leaf:
         return 4 + noise  # A sink then takes about as much attention as the best key.
     if "bias" in leaf:
-        return (0.1 if "norm" in name or "ln_" in name else 0.25) * noise
+        # A larger bias of a router's scores would leave some experts without tokens.
+        return (0.1 if re.search(r"norm|ln_|correction|expert_bias", name) else 0.25) * noise
     if sum(size > 1 for size in initial.shape) < 2 and (initial.dim() < 2 or leaf != "weight"):
         return _near(initial, noise, "norm" in name)
     if "conv" in name and initial.dim() == 3:

@@ -31,7 +31,7 @@ _EDGES = {
 """A short prompt with ordinary numbers must reach each of these."""
 _SPECIAL_TOKEN = re.compile(r"_token_(id|ids|index)$")
 _FURTHER = re.compile(r"^num_nextn_predict_layers$")
-_COUNT = re.compile(r"(_layers?|^depth|^num_labels)$")
+_COUNT = re.compile(r"^(\w+_)?(n|num)_\w*layers?$|^depth$|^num_labels$")
 _TOWER = re.compile(r"(vision|visual|audio|speech|image|video)\w*_config$")
 
 
@@ -94,9 +94,8 @@ def _refuse_absurd(config: object, nesting: int = 0) -> None:
     for key, value in config.items():
         if isinstance(value, dict):
             _refuse_absurd(value, nesting + 1)
-        elif type(value) in (int, float) and _COUNT.search(key) and "size" not in key:
-            if not value <= depth.DEEPEST:
-                raise NotChecked(f"The model's config gives {value!r:.40} as its {key}.")
+        elif type(value) in (int, float) and _COUNT.search(key) and value > depth.DEEPEST:
+            raise NotChecked(f"The model's config gives {value!r:.40} as its {key}.")
 
 
 def _accepted(config: Config, complete: Complete) -> Config | None:
@@ -143,9 +142,10 @@ def _with_corrections(small: Config, whole: Config, wanted: Config, implied: Con
             )
         elif key == "rope_parameters" and small.get("rope_scaling"):
             continue
-        elif key == "head_dim" and not wanted.get("kv_lora_rank"):
-            small[key] = value
-        elif value != whole.get(key) and value != implied.get(key):
+        elif (key == "head_dim" and not wanted.get("kv_lora_rank")) or value not in (
+            whole.get(key),
+            implied.get(key),
+        ):
             small[key] = value
     return small
 

@@ -39,6 +39,7 @@ def tune(model: Any, seed: int) -> None:
     _scale_embedding(model, tokens)
     reserved = routing.reserve(model, seed)
     _scale_attention(model, tokens)
+    _balance_branches(model, tokens)
     _scale_branches(model, tokens)
     _shape_logits(model, tokens, reserved, seed)
     routing.settle(model, seed)
@@ -99,6 +100,9 @@ class _Scores(TorchFunctionMode):
         self.spreads: dict[Any, float] = {}
         self.module: Any = None
 
+    def announce(self, module: Any, args: Any) -> None:
+        self.module = module
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -116,9 +120,7 @@ def _scale_attention(model: Any, tokens: torch.Tensor) -> None:
         scores = _Scores()
         with ExitStack() as hooks:
             for module in filter(is_attention, layers_in(model).modules()):
-                hooks.enter_context(
-                    module.register_forward_pre_hook(lambda m, _, s=scores: setattr(s, "module", m))
-                )
+                hooks.enter_context(module.register_forward_pre_hook(scores.announce))
             with scores:
                 logits_of(model, tokens)
         factors = {m: _ATTENTION_SPREAD / (s or math.nan) for m, s in scores.spreads.items()}
@@ -153,6 +155,41 @@ def _final_norm(model: Any, tokens: torch.Tensor) -> tuple[Any, torch.Tensor, to
     return None if inside else last, seen[first], seen[last]
 
 
+def _post_norms(layer: Any) -> list[Any]:
+    """Returns the norms that set the sizes of a layer's branches, if it has such norms."""
+    norms = {name: module for name, module in layer.named_children() if is_norm(module)}
+    names = ("post_attention_layernorm", "post_feedforward_layernorm")
+    return [norms[name] for name in names if name in norms and names[1] in norms]
+
+
+def _writers(name: str, branch: Any) -> list[torch.Tensor]:
+    return [weight for own, weight in branch.named_parameters(name) if writes_to_the_stream(own)]
+
+
+def _balance_branches(model: Any, tokens: torch.Tensor) -> None:
+    """Attention together adds as much as all else, however few of the layers have it."""
+    layers = [layer for layer in layers_in(model) if not _post_norms(layer)]
+    branches = {
+        branch: writers
+        for layer in layers
+        for name, branch in layer.named_children()
+        if (writers := _writers(name, branch))
+    }
+    sizes: dict[Any, float] = {}
+
+    def note(branch: Any, args: Any, result: Any) -> None:
+        sizes[branch] = _size(result[0] if isinstance(result, tuple) else result)
+
+    with ExitStack() as hooks:
+        for branch in branches:
+            hooks.enter_context(branch.register_forward_hook(note))
+        logits_of(model, tokens)
+    for branch, size in sizes.items():
+        alike = sum(is_attention(other) == is_attention(branch) for other in sizes)
+        for weight in branches[branch]:
+            weight *= _coarse(1 / math.sqrt(alike) / size)
+
+
 def _scale_branches(model: Any, tokens: torch.Tensor) -> None:
     """The token must stay a large part of the stream, or no drafter could guess what follows."""
     _, before, after = _final_norm(model, tokens)
@@ -161,13 +198,10 @@ def _scale_branches(model: Any, tokens: torch.Tensor) -> None:
     kept = (before * after).sum() / before.square().sum()
     factor = _coarse(_ALL_BRANCHES * _size(kept * before) / _size(after - kept * before))
     for layer in layers_in(model):
-        norms = {name: module for name, module in layer.named_children() if is_norm(module)}
-        if "post_feedforward_layernorm" in norms:
-            for name in {"post_attention_layernorm", "post_feedforward_layernorm"} & set(norms):
-                _amplify(norms[name], factor)
-        else:
-            for name, weight in layer.named_parameters():
-                weight *= factor if writes_to_the_stream(name) else 1
+        for norm in _post_norms(layer):
+            _amplify(norm, factor)
+        for weight in [] if _post_norms(layer) else _writers("", layer):
+            weight *= factor
 
 
 def _shape_logits(model: Any, tokens: torch.Tensor, reserved: list[int], seed: int) -> None:

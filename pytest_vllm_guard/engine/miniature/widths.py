@@ -21,10 +21,12 @@ _LATENT_HEADS = 16
 _STATE_IN_TOKENS = 136
 """vLLM makes a block of keys and values as large as a recurrent layer's state."""
 
-_CHOSEN = re.compile(r"experts_per_tok|^(moe_)?top_?k(_experts)?$|^moe_k$")
+_CHOSEN = re.compile(r"experts_per_tok|^moe_(top_?)?k$|^top_k_experts$")
 _GROUPS = re.compile(r"^n_group$|^num_expert_groups?$")
 _INNER = re.compile(r"intermediate_size|ffn_(hidden_size|dim)$|^n_inner$|^d_ff$|_ff_dim$")
 _OTHER_HEADS = re.compile(r"num_(\w+_)?(attention|key_value)_heads(_per_layer)?$|^o_groups$")
+_FOLLOWS_WIDTH = re.compile(r"(hidden_size|embed(_proj)?_dim|embedding_size)$")
+_TOWER_DEPTH = re.compile(r"^depth$|^(num_hidden|num|encoder)_layers$")
 _RANK = re.compile(r"(q|o)_lora_rank$")
 _LAYER_NUMBERS = re.compile(r"_(indexes|indices)$")
 
@@ -56,11 +58,9 @@ def narrowed(config: Config, whole_heads: bool) -> Config:
     small |= _experts(config) | _inner_widths(config) | _linear_attention(small)
     small |= _mamba(small, new_width)
     for key, value in config.items():
-        if type(value) is int and re.search(
-            r"(hidden_size|embed(_proj)?_dim|embedding_size)$", key
-        ):
-            if value % width == 0 and key not in WIDTHS and not _INNER.search(key):
-                small[key] = value // width * new_width
+        follows = _FOLLOWS_WIDTH.search(key) and key not in WIDTHS and not _INNER.search(key)
+        if follows and type(value) is int and value % width == 0:
+            small[key] = value // width * new_width
     return small
 
 
@@ -229,9 +229,7 @@ def narrowed_tower(config: Config, text_width: int, new_text_width: int) -> Conf
             small[key] = [1][: len(value)]
         elif type(value) is not int:
             continue
-        elif re.search(r"^depth$|^(num_hidden|num|encoder)_layers$", key):
-            small[key] = min(value, 2)
-        elif key in heads_keys or key in KV_HEADS:
+        elif _TOWER_DEPTH.search(key) or key in heads_keys + KV_HEADS:
             small[key] = min(value, 2)
         elif value == width and key in widths:
             small[key] = new_width
