@@ -1,0 +1,132 @@
+"""Has the contracts of vLLM's FlashAttention 3 and 4. The second one runs from its own PTX."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from pytest_vllm_guard.simulator.contracts.attending import (
+    Keys,
+    Scoring,
+    attend,
+    require_aligned,
+    spans_of,
+)
+from pytest_vllm_guard.simulator.contracts.contract import Contract, require
+
+_PROOF = "tests/kernels/attention/test_flash_attn.py::test_varlen_with_paged_kv"
+
+
+def _schedule(
+    metadata: Tensor, batch_size: int, num_heads: int, num_heads_k: int, cu_seqlens_q: Tensor | None
+) -> None:
+    """It begins with each sequence's rows for one KV head. The rest only divides the work."""
+    if cu_seqlens_q is None:
+        raise NotImplementedError("a schedule for queries that are not ragged")
+    require(
+        batch_size < len(cu_seqlens_q),
+        f"it would schedule {batch_size} sequences, and cu_seqlens_q has {len(cu_seqlens_q) - 1}",
+    )
+    metadata.zero_()
+    metadata[:batch_size] = cu_seqlens_q[: batch_size + 1].diff() * (num_heads // num_heads_k)
+
+
+def _require_scheduled(spans: Sequence[range], group: int, metadata: Tensor) -> None:
+    """The launcher checks the settings, by the metadata's size. Rows to spare only cost time."""
+    for sequence, (span, rows) in enumerate(zip(spans, metadata.tolist(), strict=False)):
+        require(
+            not span or len(span) * group <= rows,
+            f"sequence {sequence} has {len(span)} queries in groups of {group} heads, and its "
+            f"scheduler metadata was made for {rows} rows, so the rest may stay unwritten",
+        )
+
+
+def _query_spans(starts: Tensor | None, longest: int | None) -> list[range]:
+    if starts is None:
+        raise NotImplementedError("queries that are not ragged")
+    spans = spans_of(starts)
+    most = max(map(len, spans), default=0)
+    require(
+        longest is None or most <= longest,
+        f"a sequence has {most} queries, and the launch was made for at most {longest}",
+    )
+    return spans
+
+
+def _window_of_third(
+    left: int, right: int, is_causal: bool, most_queries: int, most_keys: int
+) -> tuple[int | None, int | None]:
+    """The launcher drops a window that the longest sequence fits, and a graph keeps that."""
+    has_left, has_right = 0 <= left < most_keys - 1, 0 <= right < most_queries - 1
+    return left if has_left else None, 0 if is_causal else right if has_right else None
+
+
+def _attend_as_third(
+    results: Sequence[Tensor],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_v: Tensor | None,
+    out: Tensor | None,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    seqused_k: Tensor | None,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    page_table: Tensor | None,
+    q_descale: Tensor | None,
+    k_descale: Tensor | None,
+    v_descale: Tensor | None,
+    softmax_scale: float,
+    is_causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    scheduler_metadata: Tensor | None,
+    s_aux: Tensor | None,
+    cp_world_size: int,
+    cp_rank: int,
+) -> None:
+    if (cp_world_size, cp_rank) != (1, 0):
+        raise NotImplementedError("context parallelism")
+    require_aligned(q=q, k=k, v=v, q_v=q_v, out=out)
+    spans = _query_spans(cu_seqlens_q, max_seqlen_q)
+    if scheduler_metadata is not None:
+        _require_scheduled(spans, q.shape[-2] // k.shape[-2], scheduler_metadata)
+    left, right = _window_of_third(
+        window_size_left, window_size_right, is_causal, max_seqlen_q, max_seqlen_k
+    )
+    is_scaled = q.dtype == torch.float8_e4m3fn
+    descales = (q_descale, k_descale, v_descale) if is_scaled else (None, None, None)
+    keys = Keys(k, v, seqused_k, cu_seqlens_k, page_table)
+    scoring = Scoring(softmax_scale, left, right, softcap, s_aux, descales)
+    attend(q, spans, keys, scoring, results[0], results[1], q_v)
+
+
+CONTRACTS = (
+    Contract(
+        "FlashAttention 3",
+        "attention",
+        "contracts_attention.third",
+        _attend_as_third,
+        _PROOF,
+        operation="_vllm_fa3_C::fwd",
+        # The last one says nothing without rotary tables, which the contract refuses.
+        tuning=("num_splits", "pack_gqa", "sm_margin", "is_rotary_interleaved"),
+    ),
+    Contract(
+        "FlashAttention 3's scheduler",
+        "attention",
+        "contracts_attention.schedule",
+        _schedule,
+        "tests/v1/attention/test_attention_backends.py::test_causal_backend_correctness",
+        operation="_vllm_fa3_C::get_scheduler_metadata",
+        tuning=(
+            *("max_seqlen_q", "max_seqlen_k", "max_seqlen_k_new", "seqused_k", "page_size"),
+            *("headdim", "headdim_v", "qkv_dtype", "is_causal", "has_softcap"),
+            *("window_size_left", "window_size_right", "num_splits", "pack_gqa", "sm_margin"),
+        ),
+    ),
+)
