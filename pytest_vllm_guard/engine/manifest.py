@@ -119,6 +119,8 @@ class Miniature:
 
     run: Rehearsal = field(default_factory=Rehearsal)
     """This has its stages, its failure or its gaps, its backends and its kernels."""
+    reference: str = ""
+    """It is `transformers`, or `itself` for an architecture that transformers lacks."""
     ranks: int = 0
     compared: int = 0
     """So many log-probabilities were compared with the reference."""

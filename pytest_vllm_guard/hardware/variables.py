@@ -67,3 +67,7 @@ def flashinfer_architecture(target: GpuTarget) -> str:
     """
     major, minor = target.capability
     return f"{major}.{minor}{'a' if 9 <= major <= 11 else ''}"
+
+
+def is_batch_invariant() -> bool:
+    return os.environ.get("VLLM_BATCH_INVARIANT", "0") != "0"

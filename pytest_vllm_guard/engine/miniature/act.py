@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 import functools
-import re
 from typing import Any
 
-import torch
-
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.engine.drivers.engines import SteppedDriver
 from pytest_vllm_guard.engine.journal import Journal
 from pytest_vllm_guard.engine.manifest import COMPARISON, Feature, Miniature
-from pytest_vllm_guard.engine.miniature import checkpoints, fitting
+from pytest_vllm_guard.engine.miniature import architectures, checkpoints, fitting, itself, muting
 from pytest_vllm_guard.engine.miniature.comparison import Comparison
 from pytest_vllm_guard.engine.miniature.player import MiniaturePlayer
 from pytest_vllm_guard.engine.miniature.reference import Reference
 from pytest_vllm_guard.engine.start import configuration, nodes
 from pytest_vllm_guard.engine.start.missing_files import Lacks
 from pytest_vllm_guard.hardware.gpus import GpuTarget
+from pytest_vllm_guard.hardware.variables import is_batch_invariant
 
 _WEIGHTS_SEED = 0  # other weights would need another checkpoint, and another compilation
 _INFINITE = 1e9  # JSON has no infinity
-_LAYER = re.compile(r"(?<!visual)\.(?:layers|h|blocks)\.(\d+)\.")
 
 
 class Act:
@@ -34,16 +32,27 @@ class Act:
         found, options = self._found, lacks.options
         configuration.note_what_is_withheld(lacks, self._journal)
         self._journal.begin("shrinking")
-        self._checkpoint = checkpoints.build(*fitting.describe_model(full_size), _WEIGHTS_SEED)
+        model, hf_quant_config, drafter = fitting.describe_model(full_size)
+        if is_known := architectures.is_known(model):
+            self._checkpoint = checkpoints.build(model, hf_quant_config, drafter, _WEIGHTS_SEED)
+        else:
+            self._checkpoint = itself.without_weights(model, drafter, full_size)
+        found.reference = "transformers" if is_known else "itself"
         found.weights, found.features = self._checkpoint.digest, fitting.features_of(full_size)
         found.differs = self._checkpoint.differs + fitting.fit(options, full_size, self._checkpoint)
+        if not is_known:
+            options.load_format, options.quantization = itself.LOAD_FORMAT, None
+            seams.note_use("miniature.dummy_loader")
         if self._without:
             fitting.turn_off(self._without, options)
         if not gpu.simulated:
             nodes.fit_to_rehearse(options, gpu.count, self._journal)
         if full_size.model_config.is_multimodal_model:
             configuration.do_without_media(options, gpu)
-        self._config = lacks.configure()
+        self._config, self._capability = lacks.configure(), gpu.capability
+        if not is_known:
+            layers = self._config.model_config.hf_text_config.num_hidden_layers
+            self._reference = itself.Itself(lacks, self._journal, layers)
         return self._config
 
     def serve(self, driver: SteppedDriver, seed: int) -> MiniaturePlayer:
@@ -67,6 +76,9 @@ class Act:
         found.probe = [round(max(-_INFINITE, table[token]), 4) for token, table in scored]
         if failure := compared.failure():
             raise failure if self._without else self._with_its_layer(failure, player, seed)
+        if is_batch_invariant():
+            journal.begin("serve: the same requests alone")
+            player.repeat_alone()
 
     def _compared(self, player: MiniaturePlayer) -> Comparison:
         def logprobs(tokens: list[int], first: int) -> tuple[Any, Any]:
@@ -79,12 +91,12 @@ class Act:
             raise NotChecked(f"transformers could not compute the reference: {error}") from error
 
     @functools.cached_property
-    def _reference(self) -> Reference:
+    def _reference(self) -> Reference | itself.Itself:
         model = self._config.model_config
         is_quantised = getattr(model.hf_config, "quantization_config", None)
         online = None if is_quantised else model.quantization
         cache = self._config.cache_config.cache_dtype
-        return Reference(self._checkpoint, model.dtype, cache, online)
+        return Reference(self._checkpoint, model.dtype, cache, online, self._capability)
 
     def _with_its_layer(
         self, failure: CheckFailed, player: MiniaturePlayer, seed: int
@@ -93,7 +105,7 @@ class Act:
         with self._journal.looking_into(failure):
             for layer in reversed(range(self._reference.layers)):
                 self._reference.mute(layer)
-                player.driver.executor.collective_rpc(_mute, args=(layer,))
+                player.driver.executor.collective_rpc(muting.mute, args=(layer,))
                 player.forget_prefixes()
                 player.serve(seed)
                 if not self._compared(player).failure():
@@ -101,13 +113,3 @@ class Act:
                     return failure.with_clue("in_a_layer", f"the first layer that parts is {layer}")
             return failure.with_clue("outside_the_layers", "they part with every layer silenced")
         return failure
-
-
-def _mute(worker: Any, layer: int) -> None:
-    """It writes in place, so that the graphs see it. A scale of inputs is a divisor, and stays."""
-    for name, parameter in worker.model_runner.get_model().named_parameters():
-        own, found = name.rpartition(".")[2], _LAYER.search(name)
-        is_weight = (parameter.dim() > 1 or own.endswith(("weight", "bias"))) and "input" not in own
-        if is_weight and found and int(found[1]) == layer:
-            with torch.inference_mode():
-                parameter.zero_()

@@ -52,6 +52,11 @@ def unquantised(config: Config) -> Config:
     }
 
 
+def is_known(config: Config) -> bool:
+    names = config.get("architectures") or [""]
+    return config.get("model_type") in CONFIG_MAPPING_NAMES and str(names[0]) in dir(transformers)
+
+
 def complete(config: Config) -> Config:
     """Returns the config with all that its class adds, and imports no model."""
     parsed = _parsed(config)

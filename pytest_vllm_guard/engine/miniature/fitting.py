@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import copy
-from typing import Any
+from typing import Any, get_args
 
 from vllm.config import CUDAGraphMode
 
@@ -14,7 +14,8 @@ from pytest_vllm_guard.engine.manifest import Feature
 from pytest_vllm_guard.engine.miniature.checkpoints import Checkpoint, Drafter
 from pytest_vllm_guard.engine.start import nodes
 
-MOST_LOGPROBS = 8
+FEATURES: tuple[Feature, ...] = get_args(Feature)
+_MOST_LOGPROBS = 8
 _MOST_REQUESTS = 6
 _CACHE_BYTES = 48 << 20
 # A prompt must span several blocks. A hybrid's block grows until it is as large as a state.
@@ -26,7 +27,7 @@ _OF_THE_CHECKPOINT: dict[str, Any] = {
     **{"config_format": "hf", "load_format": "safetensors", "tokenizer_mode": "auto"},
     **{"hf_overrides": {}, "model_loader_extra_config": {}, "override_generation_config": {}},
     **{"generation_config": "vllm", "skip_tokenizer_init": True, "reasoning_parser": ""},
-    **{"logprobs_mode": "raw_logprobs", "max_logprobs": MOST_LOGPROBS},
+    **{"logprobs_mode": "raw_logprobs", "max_logprobs": _MOST_LOGPROBS},
 }
 _ONE_RANK: dict[str, Any] = {
     **{f"{kind}_parallel_size": 1 for kind in ("tensor", "pipeline", "data")},

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from pytest_vllm_guard.datatypes.engines import Action
 from pytest_vllm_guard.datatypes.errors import CheckFailed
 from pytest_vllm_guard.engine.miniature.comparison import Answer
-from pytest_vllm_guard.engine.miniature.traffic import Traffic
+from pytest_vllm_guard.engine.miniature.traffic import CROWDED, Traffic
 from pytest_vllm_guard.engine.workloads.rehearsal import RehearsalPlayer
 from pytest_vllm_guard.engine.workloads.workload import Part
 
@@ -40,6 +41,21 @@ class MiniaturePlayer(RehearsalPlayer):
                 self._texts.append(prompt + chosen)
                 self.answers.append(Answer(self._part, request.name, prompt + chosen, tables))
 
+    def repeat_alone(self) -> None:
+        """Under batch invariance, neither other requests nor the cache may change one bit."""
+        for first in [each for each in self.answers if each.part in CROWDED]:
+            prompt, options = self._asked[first.request]
+            self._requests = []
+            self.forget_prefixes()
+            self.play([Action("add", (first.request, prompt), options)])
+            tables = zip(first.tables, self.answers[-1].tables, strict=False)
+            if differing := [index for index, (a, b) in enumerate(tables) if a != b]:
+                message = (
+                    f"request {first.request} of {first.part!r} has other log-probabilities alone, "
+                    f"from position {len(prompt) + differing[0]} on, though batch invariance is on"
+                )
+                raise CheckFailed("answers", message, "not_invariant")
+
     def forget_prefixes(self) -> None:
         self.driver.loop.run_until_complete(self.llm.reset_prefix_cache())
         self._advance()
@@ -56,6 +72,7 @@ def _check_choices(
         if token not in options.get("allowed_token_ids", [token]):
             message = f"token {index} of request {name} is {token}, which it did not allow"
             raise CheckFailed("answers", message, "not_allowed")
-        if not options.get("temperature") and table[token] < max(table.values()):
-            message = f"token {index} of the greedy request {name} is not its likeliest"
-            raise CheckFailed("answers", message, "not_greedy")
+        choices = options.get("top_k") if options.get("temperature") else 1
+        if choices and sum(each > table[token] for each in table.values()) >= choices:
+            message = f"token {index} of request {name} is not among its {choices} likeliest"
+            raise CheckFailed("answers", message, "not_likeliest")

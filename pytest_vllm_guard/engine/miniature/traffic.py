@@ -12,10 +12,12 @@ from pytest_vllm_guard.datatypes.engines import Action
 from pytest_vllm_guard.engine.oracles.step_report import EngineLimits
 from pytest_vllm_guard.engine.workloads.workload import Part
 
+CROWDED = _SHARING, _ARRIVING = "prompts that share steps", "arrivals and aborts"
 _FIRST_TOKEN = 16
 _LOGPROBS = 4
 _PROBE_TOKENS = 150
 _ARRIVALS = 7
+_SAMPLING: tuple[dict[str, Any], ...] = ({}, {"temperature": 1.0}, {"temperature": 3.0, "top_k": 3})
 # With so few tokens to choose from, n-grams recur in some steps and not in others.
 _FEW = [20, 21, 22]
 
@@ -30,9 +32,9 @@ class Traffic:
     def parts(self) -> Iterator[Part]:
         yield Part("the log-probabilities of a prompt", [[self._probe()]])
         yield Part("a long answer", [[self._request(self._text(5), 40)]])
-        yield Part("prompts that share steps", [self._long_prompts()])
+        yield Part(_SHARING, [self._long_prompts()])
         yield Part("prefix hits and follow-up turns", [self._follow_ups()], "prefix hits")
-        yield Part("arrivals and aborts", [self._arrivals()], "full batches")
+        yield Part(_ARRIVING, [self._arrivals()], "full batches")
         yield Part("answers that repeat themselves", [self._repeating(1), self._repeating(3)])
         yield Part("a preemption", [self._preemption()], "preemptions")
         yield Part("the longest context", [[self._request(self._text(self._limits.length), 6)]])
@@ -71,7 +73,7 @@ class Traffic:
         actions = []
         for number in range(_ARRIVALS):
             size, answer = self._draws.choice((1, 2, 9, 30, 70)), self._draws.randint(8, 24)
-            sampling = {"temperature": 1.0} if number % 2 else {}
+            sampling = _SAMPLING[number % len(_SAMPLING)]
             actions += [self._request(self._text(size), answer, **sampling), Action("step")]
         leaving = self._request(self._text(self._limits.chunk + 9), 24)
         return [*actions, leaving, Action("step", (2,)), Action("abort", leaving.arguments[:1])]

@@ -14,6 +14,7 @@ from pytest_vllm_guard.simulator.cuda import runtime
 from pytest_vllm_guard.simulator.torch import aten, launched
 from pytest_vllm_guard.simulator.torch.launched import tensors_in
 from pytest_vllm_guard.simulator.torch.replay import now_or_at_replay
+from pytest_vllm_guard.simulator.torch.shadows import widened
 
 _LARGE = 1 << 20
 _PRODUCTS = {"addmm", "addmv", "baddbmm", "bmm", "mm", "mv"}
@@ -49,9 +50,9 @@ class _Computed(launched.Launched):
             output.copy_(value)
 
     def _multiply(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A GPU sums in fp32, and most CPUs have no fast product of narrower floats."""
+        """Most CPUs have no fast product of 16-bit floats."""
         scales = {name: kwargs[name] for name in ("alpha", "beta") if name in kwargs}
-        wide = (each.float() if each.dtype.itemsize < 4 else each for each in tensors_in(args))
+        wide = map(widened, tensors_in(args))
         return _into(kwargs, getattr(torch, self.packet)(*wide, **scales))
 
 
@@ -79,7 +80,7 @@ def _scaled_product(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tens
     a, b, a_scales, b_scales, bias = (*args, None)[:5]
     if a_scales.shape[1:] not in ((), (1,)) or a_scales.dtype != torch.float32:
         raise NotImplementedError("its scales are for blocks")
-    product = a.float() @ b.float() * a_scales * b_scales
+    product = widened(a) @ widened(b) * a_scales * b_scales
     return _into(kwargs, product if bias is None else product + bias)
 
 

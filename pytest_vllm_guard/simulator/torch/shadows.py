@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from pytest_vllm_guard.hardware.variables import is_batch_invariant
 from pytest_vllm_guard.simulator.cuda.runtime import host_address
 
 CPU = torch.device("cpu")
+_WIDE = torch.float64 if is_batch_invariant() else torch.float32
 
 
 def shadow(tensor: torch.Tensor) -> torch.Tensor:
@@ -30,6 +32,11 @@ def shadow(tensor: torch.Tensor) -> torch.Tensor:
         torch._C._set_conj(alias, tensor.is_conj())
         torch._C._set_neg(alias, tensor.is_neg())
     return alias
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """A GPU sums in fp32. The order of a CPU's sums depends on the batch, which fp64 hides."""
+    return tensor if tensor.dtype == torch.float64 else tensor.to(_WIDE)
 
 
 def as_array(tensor: torch.Tensor) -> NDArray[Any]:
