@@ -67,7 +67,7 @@ def test_a_scripts_own_library_path_leaves_an_old_driver_unjudged(check, old_dri
     machine, package = old_driver
     run = check("--", f"LD_LIBRARY_PATH={package}", *SERVE, env=machine)
     assert (run.status, run.problems) == (3, {})
-    assert "export it here" in run.output
+    assert "export its LD_LIBRARY_PATH here" in " ".join(run.output.split())
 
 
 def test_forward_compatibility_gives_tests_the_newer_driver(run_pytest, write, old_driver):
