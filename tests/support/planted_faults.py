@@ -8,6 +8,7 @@ import importlib
 
 import pytest
 
+from pytest_vllm_guard.kernels.sampling import SamplingCase
 from pytest_vllm_guard.known_bugs import catalogue
 
 WORDS = "a planted fault"
@@ -28,12 +29,16 @@ def library_calls(method):
     import flashinfer
 
     yield from ((getattr(flashinfer, name), method) for name in WRAPPERS)
+    yield flashinfer.mla.BatchMLAPagedAttentionWrapper, method
     yield flashinfer, "single_decode_with_kv_cache"
     yield flashinfer.decode, "trtllm_batch_decode_with_kv_cache"
 
 
 def calls_of(request, method):
     case = request.getfixturevalue("case")
+    if isinstance(case, SamplingCase):
+        sampler = importlib.import_module("vllm.v1.sample.ops.topk_topp_sampler")
+        return [(sampler, "apply_top_k_top_p")]
     if case.backend != "triton":
         return library_calls(method)
     backend = importlib.import_module("vllm.v1.attention.backends.triton_attn")
