@@ -30,7 +30,6 @@ class _Unfilled(NamedTuple):
     part: str
     """This is empty where the whole parameter is missing."""
     module: weakref.ref[Any]
-    storage: Any
 
 
 @dataclass
@@ -107,7 +106,7 @@ def filling(model: Any, is_pooling: bool) -> Iterator[None]:
         else:
             is_unfilled, part = _was_skipped(name, module, parameter, claimed), ""
         if is_unfilled:
-            load.unfilled[name] = _Unfilled(part, weakref.ref(module), storage)
+            load.unfilled[name] = _Unfilled(part, weakref.ref(module))
             load.descent.marks.setdefault(storage, set()).add(name)
             if parameter.is_meta:  # Online quantization will read whatever memory it is given.
                 load.descent.read.add(name)
@@ -230,12 +229,12 @@ def _still_in_use(_worker: Any) -> list[str]:
             continue
         descent, modules = load.descent, set(model.modules())
         kept = {mark for each in _live(model) for mark in descent.marks.get(storage_of(each), ())}
-        for name, (part, owner, storage) in load.unfilled.items():
+        for name, (part, owner) in load.unfilled.items():
             module, own_name = owner(), name.rpartition(".")[2]
             now = getattr(module, own_name, None) if module in modules else None
-            # NumPy, or a kernel outside torch, may have repacked it, which leaves no mark.
-            is_replaced = _is_live(now) and (storage_of(now) or storage) != storage
-            is_repacked = is_replaced and (part or name in descent.read)
+            # NumPy, or a kernel outside torch, may have repacked it, which leaves no mark. The
+            # result is in new memory, or was copied over the old.
+            is_repacked = _is_live(now) and storage_of(now) and (part or name in descent.read)
             if (name in kept or is_repacked) and not _is_idle_input_scale(module, own_name):
                 found.append(f"{name} ({part})" if part else name)
     return found
