@@ -21,7 +21,7 @@ CATCHES = {
     ),
     "the decode kernel is told of one query a request": (
         "a100",
-        "test_drafts and kv40+300",
+        "test_drafts and default and kv40+300",
         "test_step and d128 and 12x1 and (kv161+40 or kv17+64+145)",
     ),
     # A single row has no stride.
