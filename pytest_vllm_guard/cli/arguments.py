@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from pytest_vllm_guard.core import numbers
@@ -37,8 +39,22 @@ def cleared_report_files(options: argparse.Namespace, *inputs: str | Path | None
     """
     files = ReportFiles(options.html, options.markdown)
     read = [Path(each) for each in (*inputs, getattr(options, "prompts", None)) if each]
-    files.clear(getattr(options, "json", None), inputs=read)
+    with _leaving_no_folders(options):
+        files.clear(getattr(options, "json", None), inputs=read)
     return files
+
+
+@contextlib.contextmanager
+def _leaving_no_folders(options: argparse.Namespace) -> Iterator[None]:
+    """Trying an output makes its folders, which a command that then fails must not leave behind."""
+    paths = filter(None, (options.html, options.markdown, getattr(options, "json", None)))
+    absent = {each for path in paths for each in path.parents if not os.path.lexists(each)}
+    try:
+        yield
+    finally:
+        for folder in sorted(absent, key=lambda each: -len(each.parts)):
+            with contextlib.suppress(OSError):
+                folder.rmdir()
 
 
 def add_limits(parser: argparse.ArgumentParser) -> None:
@@ -107,7 +123,8 @@ def parse_with_command(
     options = parse_words(parser, arguments)
     if not (options.served or options.file or options.config or options.model):
         files = ReportFiles(options.html, options.markdown)
-        files.check(options.json)
+        with _leaving_no_folders(options):
+            files.check(options.json)
         return options, files, None
     files = cleared_report_files(options, options.file, options.config, *options.served[-1:])
     return options, files, read_command(options)

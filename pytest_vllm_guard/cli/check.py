@@ -18,7 +18,7 @@ from pytest_vllm_guard.engine.judgements import Deployment
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.hardware.targets import choose_gpu, gpu_options
 from pytest_vllm_guard.report.check_records import record_of
-from pytest_vllm_guard.report.deployment_text import describe_deployment
+from pytest_vllm_guard.report.deployment_text import describe_deployment, notes_of
 from pytest_vllm_guard.report.document import Paragraph
 from pytest_vllm_guard.report.files import ReportFiles
 from pytest_vllm_guard.report.layout import rehearsal_of, report_of
@@ -71,7 +71,8 @@ def parse(
 
 def show(record: RunRecord, deployment: Deployment, gpu: GpuTarget) -> None:
     heading = Paragraph(describe_stack(record), "Stack:"), Paragraph(str(gpu), "GPU:")
-    terminal.show(*heading, *describe_deployment(deployment), *rehearsal_of(record))
+    described = *describe_deployment(deployment), *notes_of(deployment)
+    terminal.show(*heading, *described, *rehearsal_of(record))
 
 
 def conclude(

@@ -50,7 +50,7 @@ HOST_ONLY = Evidence(
     None,
     None,
     "passed, host-only: no numbers checked",
-    "In a host-only case no kernel ran: its plan and launches were audited, and no numbers were.",
+    "In a host-only case we compared no numbers, and only audited any plan or launch that it made.",
 )
 MEASURED = Evidence("measured", 2, None, "compared", "passed, on a live server")
 KINDS = {

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 
+_RETURN_TYPE = re.compile(r"^[\w:]+<.*?>::type (?=\w)")
 _KERNEL_NAME = re.compile(r"cutlass::\w+(<[\w:]+){1,2}|\b(?!void\b|std::)[\w:.]+(?=[<(]|$)")
 
 
@@ -17,7 +18,7 @@ def readable_names(symbols: list[str]) -> list[str]:
 def kernel_names(symbols: list[str]) -> list[str]:
     """Drops template arguments, but for CUTLASS, whose kernels are all one template."""
     plain = (name.replace("(anonymous namespace)::", "") for name in full_names(symbols))
-    found = (_KERNEL_NAME.search(name) for name in plain)
+    found = (_KERNEL_NAME.search(_RETURN_TYPE.sub("", name)) for name in plain)
     return [each[0] + ">" * each[0].count("<") if each else "unnamed" for each in found]
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import pytest
 
 from pytest_vllm_guard.core.errors import SetupError
+from pytest_vllm_guard.core.suites import SUITES, suites_root
 from pytest_vllm_guard.datatypes.engines import EngineSetup
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.engine.judgements import Deployment
@@ -90,8 +91,9 @@ class Selection:
         if "cases" not in sweep.kwargs:
             self._misuse = SetupError(f"{node.nodeid}: write the marker as guard_cases(cases=...)")
             return
-        # Unlike a lone test, a suite does not bring in a GPU that the run did not ask for.
-        targets = self._targets.for_test(_hardware_marks(node) if self._targets.asked else set())
+        # Unlike a user's test, a shipped suite does not bring in a GPU that was not asked for.
+        follows_marks = self._targets.asked or not _is_shipped(node)
+        targets = self._targets.for_test(_hardware_marks(node) if follows_marks else set())
         pairs = [
             _param(f"{target.gpu_class}-{name or case.id}", target, case)
             for target in targets
@@ -259,6 +261,11 @@ def _parameter(item: pytest.Item, name: str) -> object:
 
 def _hardware_marks(node: pytest.Item) -> set[str]:
     return {mark.name for mark in node.iter_markers()} & HARDWARE_MARKERS
+
+
+def _is_shipped(node: pytest.Item) -> bool:
+    path = node.path.resolve()
+    return any(path.is_relative_to(suites_root().resolve() / each) for each in SUITES.values())
 
 
 def _wants_gpu(node: pytest.Item) -> bool:

@@ -42,7 +42,7 @@ def _result(judgement: Judgement, gpu: GpuTarget, rerun: str) -> Result:
         result.evidence = evidence_for(gpu.place, "not computed").name
         result.ran_on, result.checks = gpu.place, ["configuration"]
     if judgement.outcome == "failed":
-        result.finding, result.rerun = Finding("check", text), rerun
+        result.finding, result.rerun = Finding("check", text, code=judgement.code), rerun
     return result
 
 

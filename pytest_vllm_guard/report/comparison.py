@@ -179,6 +179,10 @@ def _place(
 
 
 def _unchecked(result: Result, reason: str) -> Result:
+    if result.is_of_check:  # each is listed apart
+        reason = f"{result.id.removeprefix(CHECK_PREFIX)}: {reason}"
+    elif result.id.startswith(REHEARSAL_PREFIX):
+        reason = f"of the rehearsal's stages, {reason}"
     return Result(result.id, "not_checked", reason=reason, of_deployment=result.of_deployment)
 
 
@@ -252,6 +256,8 @@ def _caveats(old: RunRecord, new: RunRecord, sections: list[Section]) -> Iterato
         )
     elif old.gpus.keys() != new.gpus.keys():
         yield f"The GPU classes differ: {', '.join(old.gpus)} against {', '.join(new.gpus)}."
+    if old.deployment and new.deployment and old.deployment.command != new.deployment.command:
+        yield "The deployments differ, so a difference may not be the stack's."
     if old.tier != new.tier:
         yield f"The tiers differ: {old.tier} against {new.tier}."
     fixed = (cause for each in sections if each.title == FIXED for cause in each.causes)

@@ -11,7 +11,9 @@ from pytest_vllm_guard.core.evidence import KINDS
 from pytest_vllm_guard.datatypes.cases import VLLM_BACKENDS
 from pytest_vllm_guard.engine.judgements import Deployment, LayerKind
 from pytest_vllm_guard.engine.manifest import KernelUse, Rehearsal
+from pytest_vllm_guard.report.deployment_text import unexercised_flags
 from pytest_vllm_guard.report.green import cases
+from pytest_vllm_guard.report.manifests import launches
 from pytest_vllm_guard.report.record import MEASURE_PREFIX, Result, RunRecord
 
 NUMBERS = "numbers checked"
@@ -100,7 +102,7 @@ class _Coverage:
         if settings.get("cuda_graphs") != "NONE":
             yield self._graphs()
         yield self._scheduling()
-        if flags := self._deployment.unexercised:
+        if flags := unexercised_flags(self._deployment):
             yield Part("other flags", UNCHECKED, f"Parsed, and not exercised: {', '.join(flags)}.")
         yield from self._whole_model()
 
@@ -114,7 +116,7 @@ class _Coverage:
     def _measured_part(self, name: str) -> Part:
         own = [each for each in self._measured if each.id.startswith(f"{MEASURE_PREFIX}{name}[")]
         closer = Closer(
-            "vllm-guard measure URL --json=new.json",
+            "vllm-guard measure URL --json=measured-new.json",
             "Do the same for the old server, and compare the two records. This checks the whole "
             "model with its real weights and every kernel.",
         )
@@ -196,9 +198,9 @@ class _Coverage:
         if never_ran := _never_ran(uses):
             level, basis = UNCHECKED, never_ran
             if audited:
-                level, basis = PARTLY, f"{never_ran} {audited:,} other launches were audited."
+                level, basis = PARTLY, f"{never_ran} Besides, we audited {launches(audited)}."
         elif uses:
-            level, basis = HOST_SIDE, f"Its {audited:,} launches were audited."
+            level, basis = HOST_SIDE, f"We audited its {launches(audited)}."
         elif _never_ran(self._kernels("other")):
             level, basis = UNCHECKED, "It may be among the other kernels, which never ran."
         else:

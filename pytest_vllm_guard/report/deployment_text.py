@@ -6,12 +6,14 @@ from collections.abc import Iterator
 
 from pytest_vllm_guard.engine.judgements import Deployment, LayerKind, MemoryEstimate
 from pytest_vllm_guard.report.document import Aside, Block, Code, Detail, Paragraph, Section, Table
+from pytest_vllm_guard.report.manifests import size_text
 from pytest_vllm_guard.report.record import WHOLE_REHEARSAL, RunRecord
 
 _LIBRARIES = ("vllm", "flashinfer-python", "torch", "transformers")
 
 
 def describe_deployment(deployment: Deployment) -> Iterator[Block]:
+    """Yields all but its notes."""
     yield Code(deployment.command, "Command:")
     yield Section("Attention", [*map(_layer, deployment.layers)])
     settings = Table([(name, str(value)) for name, value in deployment.settings.items()])
@@ -22,11 +24,20 @@ def describe_deployment(deployment: Deployment) -> Iterator[Block]:
     for title, outcome in (("Problems", "failed"), ("Not checked", "not_checked")):
         chosen = deployment.those(outcome)
         yield Section(title, [Paragraph(f"{each.subject}: {each.text}") for each in chosen])
-    if deployment.unexercised:
-        yield Paragraph(", ".join(deployment.unexercised), "Parsed, and not exercised:")
+    if flags := unexercised_flags(deployment):
+        yield Paragraph(", ".join(flags), "Parsed, and not exercised:")
     if not deployment.rehearsal:  # a rehearsal lists its own, which are these and more
         yield Section("vLLM's warnings", [*map(Paragraph, deployment.warnings)])
-    yield from (Aside(note, "Note:") for note in deployment.notes)
+
+
+def notes_of(deployment: Deployment) -> list[Paragraph]:
+    return [Aside(note, "Note:") for note in deployment.notes]
+
+
+def unexercised_flags(deployment: Deployment) -> list[str]:
+    """Any flag may be why vLLM refused the whole, so none is then said to have done nothing."""
+    refused = {each.subject for each in deployment.those("failed")}
+    return [] if refused & {"command line", "configuration"} else deployment.unexercised
 
 
 def _layer(kind: LayerKind) -> Paragraph:
@@ -36,15 +47,15 @@ def _layer(kind: LayerKind) -> Paragraph:
 
 
 def memory_rows(memory: MemoryEstimate) -> list[tuple[str, str]]:
-    left, longest = f"{memory.kv_available:.1f} GiB", str(memory.longest_length)
+    left, longest = size_text(memory.kv_available), str(memory.longest_length)
     if memory.unknowns:
         left = longest = "not known"
     return [
-        ("vLLM may use", f"{memory.usable:.1f} GiB"),
-        ("weights", f"{memory.weights:.1f} GiB"),
-        ("activations and runtime", f"{memory.overhead:.1f} GiB"),
+        ("vLLM may use", size_text(memory.usable)),
+        ("weights", size_text(memory.weights)),
+        ("activations and runtime", size_text(memory.overhead)),
         ("left for the KV cache", left),
-        ("KV cache for one request of full length", f"{memory.kv_needed:.1f} GiB"),
+        ("KV cache for one request of full length", size_text(memory.kv_needed)),
         ("largest max_model_len that fits", longest),
     ]
 

@@ -9,12 +9,12 @@ from pytest_vllm_guard.core.errors import Status
 from pytest_vllm_guard.report import coverage, deployment_changes
 from pytest_vllm_guard.report import document as doc
 from pytest_vllm_guard.report.changes import SETTINGS, VERSIONS
-from pytest_vllm_guard.report.deployment_text import describe_deployment, facts_of
+from pytest_vllm_guard.report.deployment_text import describe_deployment, facts_of, notes_of
 from pytest_vllm_guard.report.document import Block, Code, Detail, Paragraph
 from pytest_vllm_guard.report.failures import what_happened
 from pytest_vllm_guard.report.green import cases
 from pytest_vllm_guard.report.heat_maps import heat_maps, legend
-from pytest_vllm_guard.report.manifests import manifests_of
+from pytest_vllm_guard.report.manifests import REPLACED, manifests_of
 from pytest_vllm_guard.report.measured import speed, verdicts
 from pytest_vllm_guard.report.record import REHEARSAL_PREFIX, Result, RunRecord
 from pytest_vllm_guard.report.remedies import with_remedies
@@ -68,7 +68,18 @@ def _facts(verdict: Verdict) -> Iterator[Paragraph]:
     for name, record in verdict.runs.items():
         body = [doc.Aside(gpu, "GPU:") for gpu in describe_gpus(record)]
         body.append(doc.Aside(count_evidence(record.results), "Evidence:"))
+        if record.deployment and record.deployment.command:
+            body.insert(0, Code(record.deployment.command, "Deployment:"))
         yield Paragraph(describe_stack(record), f"{name}:", body)
+
+
+def _notes(verdict: Verdict) -> Block:
+    """A note that both runs have is said once, and one of the old run alone only on a page."""
+    *earlier, newest = (each.deployment for each in verdict.runs.values())
+    notes = notes_of(newest) if newest else []
+    was = (note for each in filter(None, earlier) for note in notes_of(each) if note not in notes)
+    notes += [doc.Aside(note.text, "Old:", detail=Detail.PAGE) for note in was]
+    return doc.Section("Notes on the deployment", notes, detail=Detail.TERMINAL)
 
 
 def _lists(verdict: Verdict) -> Iterator[Block]:
@@ -84,6 +95,7 @@ def _lists(verdict: Verdict) -> Iterator[Block]:
         if each.title == VERSIONS:  # one screen has them in its first lines
             each.detail = Detail.TERMINAL
     yield doc.Section("Changes", changes)
+    yield _notes(verdict)
     yield from _runs_in_full(verdict)
 
 
@@ -103,6 +115,7 @@ def _decision(verdict: Verdict, decision: Decision) -> Iterator[Block]:
     ]
     yield doc.Section(CHANGES, changes)
     yield doc.Section(COVERAGE, [*_coverage(verdict, decision)])
+    yield _notes(verdict)
     folded = [
         *map(_causes, decision.unreached),
         *map(_changes, changed.others),
@@ -123,6 +136,9 @@ def _coverage(verdict: Verdict, decision: Decision) -> Iterator[Block]:
         rows.append((part.name, doc.Badge(part.level, _LOOKS[part.level]), number, part.basis))
     yield doc.Table(rows)
     yield Paragraph(f"It reaches {cases(len(decision.judged))}: {count_evidence(decision.judged)}.")
+    rehearsals = (each.rehearsal for each in manifests_of(verdict.runs["New"]) if not each.test)
+    replaced = dict.fromkeys(each.seam for found in rehearsals for each in found.substitutes)
+    yield doc.Names([*replaced], REPLACED, detail=Detail.TERMINAL)
     closers = [
         Code(each.command, number, [doc.Aside(each.effect, detail=Detail.TERMINAL)])
         for each, number in numbers.items()
@@ -134,9 +150,13 @@ def _coverage(verdict: Verdict, decision: Decision) -> Iterator[Block]:
 
 def _count_unreached(decision: Decision, changes: list[Changes]) -> str:
     of_cases = ", ".join(f"{each.title.lower()}: {each.count:,}" for each in decision.unreached)
-    lists = [f"{each.title.lower()}: {len(each.rows):,}" for each in changes]
-    count = cases(len(decision.unreached_ids))
-    return "; ".join([f"{count} ({of_cases})" if of_cases else count, *lists]) + "."
+    sentences = []
+    if count := len(decision.unreached_ids):
+        counted = f"{cases(count)} ({of_cases})" if of_cases else cases(count)
+        sentences.append(f"The verdict leaves out {counted}, of code that it does not run.")
+    if lists := ", ".join(f"{each.title.lower()} ({len(each.rows):,})" for each in changes):
+        sentences.append(f"These differences between the stacks do not decide it: {lists}.")
+    return " ".join(sentences) or "Nothing."
 
 
 def _causes(section: Section) -> Block:

@@ -9,6 +9,8 @@ from pytest_vllm_guard.engine.manifest import KernelUse, Rehearsal
 from pytest_vllm_guard.report.document import Detail, Items, Names, Paragraph, Section, Table
 from pytest_vllm_guard.report.record import RunRecord
 
+REPLACED = "Code under test that we replaced"
+
 _ONLY_LISTED = "Kernels that were only listed, as their host code did not run"
 _PARTS = {"moe": "MoE", "gemm": "GEMM", "all_to_all": "all-to-all", "all_reduce": "all-reduce"}
 
@@ -30,11 +32,11 @@ class Manifest:
         seconds = sum(stage.seconds for stage in found.stages)
         last = found.stages[-1].name if found.stages else "start"
         ending = "finished" if found.finished else f"stopped in {last!r}"
-        ranks = ", ".join(map(str, found.ranks))
+        ranks = ", ".join(f"rank {each}" for each in found.ranks)
         weights = "dummy" if found.weights_gib is not None else None
         rows = {
             "stages": f"{len(found.stages)} in {seconds:.0f} s; it {ending}",
-            "ranks that ran": ranks and f"{ranks}, of {found.world_size}",
+            "ranks that ran": ranks and f"{len(found.ranks)} of {found.world_size} ({ranks})",
             "names of the weights": found.checkpoint or weights,
             **settings_of(found),
             "activations": _gib(found.activations_gib),
@@ -42,7 +44,7 @@ class Manifest:
             "CUDA graphs": _gib(found.graphs_gib),
             "the simulator's allowance": _gib(found.allowance_gib),
             "kernels": ", ".join(
-                f"{len(uses):,} {evidence} ({sum(use.launches for use in uses):,} launches)"
+                f"{len(uses):,} {evidence} ({launches(sum(use.launches for use in uses))})"
                 for evidence, uses in self._by_evidence().items()
             ),
         }
@@ -54,7 +56,7 @@ class Manifest:
         substitutes = [Paragraph(each.why, name=each.seam) for each in found.substitutes]
         stages = [(stage.name, f"{stage.seconds:.1f} s") for stage in found.stages]
         kernels = [
-            (use.name, f"{use.launches:,} launches", use.evidence, use.origin)
+            (use.name, launches(use.launches), use.evidence, use.origin)
             for uses in by_evidence.values()
             for use in uses
         ]
@@ -62,7 +64,7 @@ class Manifest:
             Table(self._rows()),
             Items([*map(Paragraph, found.gaps)], "Gaps"),
             Items([*map(Paragraph, found.left_out)], "Not rehearsed"),
-            Items(substitutes, "Code under test that we replaced", Detail.COMMENT),
+            Items(substitutes, REPLACED, Detail.COMMENT),
             Names(listed, _ONLY_LISTED, Detail.COMMENT),
             Names(found.compiled_while_serving, "Compiled while serving", Detail.COMMENT),
             Items([*map(Paragraph, found.warnings)], "vLLM's warnings", Detail.COMMENT),
@@ -97,14 +99,14 @@ def manifests_of(record: RunRecord) -> Iterator[Manifest]:
 
 def settings_of(rehearsal: Rehearsal) -> dict[str, str]:
     """Returns what two rehearsals are compared by, less what this one did not reach."""
-    tokens, launches = rehearsal.kv_tokens, rehearsal.launches_per_decode_step
+    tokens, per_step = rehearsal.kv_tokens, rehearsal.launches_per_decode_step
     found = {
         "implementation": rehearsal.implementation,
         **{label_of(part): ", ".join(sorted(names)) for part, names in rehearsal.backends.items()},
         "weights": _gib(rehearsal.weights_gib),
         "left for the KV cache": _gib(rehearsal.kv_available_gib),
         "tokens of KV cache": None if tokens is None else f"{tokens:,}",
-        "launches per decode step": None if launches is None else f"{launches:,}",
+        "launches per decode step": None if per_step is None else f"{per_step:,}",
     }
     return {name: text for name, text in found.items() if text}
 
@@ -114,4 +116,13 @@ def label_of(part: str) -> str:
 
 
 def _gib(size: float | None) -> str | None:
-    return None if size is None else f"{size:.2f} GiB"
+    return None if size is None else size_text(size, 2)
+
+
+def size_text(gib: float, digits: int = 1) -> str:
+    is_small = 0 < gib < 10**-digits
+    return f"{gib * 1024:.3g} MiB" if is_small else f"{gib:.{digits}f} GiB"
+
+
+def launches(count: int) -> str:
+    return "1 launch" if count == 1 else f"{count:,} launches"

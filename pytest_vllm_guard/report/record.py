@@ -178,7 +178,7 @@ class RunRecord:
 
         from pytest_vllm_guard.report.migration import migrate
 
-        remedy = "write it again with --guard-json"
+        remedy = "give a record that a command wrote with --json, or pytest with --guard-json"
         try:
             fields = json.loads(read_text(path, _MOST_BYTES))
             _refuse_deep_nesting(fields)

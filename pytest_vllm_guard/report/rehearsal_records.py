@@ -23,6 +23,8 @@ from pytest_vllm_guard.report.record import (
 from pytest_vllm_guard.report.verdict import judge_run
 from pytest_vllm_guard.triage.families import family_of_failure
 
+_BEFORE_THE_GPU = ("import", "configuration")
+
 
 def record_of_rehearsal(
     deployment: Deployment, gpu: GpuTarget, arguments: Sequence[str]
@@ -56,11 +58,17 @@ def record_of_rehearsal(
 
 def _passed_stages(rehearsal: Rehearsal, passed: Result) -> Iterator[Result]:
     for name in settlement.passed_stages(rehearsal):
-        yield replace(passed, id=REHEARSAL_PREFIX + name, seconds=_seconds_in(name, rehearsal))
+        yield _of_stage(passed, name, rehearsal)
 
 
-def _seconds_in(name: str, rehearsal: Rehearsal) -> float:
-    return round(sum(stage.seconds for stage in rehearsal.stages if stage.name == name), 2)
+def _of_stage(result: Result, name: str, rehearsal: Rehearsal) -> Result:
+    checks = rehearsal.checks
+    if name in _BEFORE_THE_GPU:
+        checks = [each for each in checks if each in ("configuration", "start")]
+    elif not name.startswith("serve"):
+        checks = [each for each in checks if each not in ("progress", "invariants")]
+    seconds = round(sum(stage.seconds for stage in rehearsal.stages if stage.name == name), 2)
+    return replace(result, id=REHEARSAL_PREFIX + name, seconds=seconds, checks=checks)
 
 
 def _explained(failed: Result, deployment: Deployment, gpu: GpuTarget, record: RunRecord) -> Result:
@@ -74,9 +82,7 @@ def _explained(failed: Result, deployment: Deployment, gpu: GpuTarget, record: R
         record.known_bugs[bug.id] = BugStatus.present(bug, record.stack)
     family = family_of_failure(str(failure.finding))
     return replace(
-        failed,
-        id=REHEARSAL_PREFIX + failure.stage,
-        seconds=_seconds_in(failure.stage, deployment.rehearsal),
+        _of_stage(failed, failure.stage, deployment.rehearsal),
         case=facts,
         finding=failure.finding,
         detail=failure.detail,

@@ -89,3 +89,15 @@ def test_workers_are_spawned_as_under_vllm_serve(check, write):
     run = check("--", "vllm", "serve", model, "--mm-tensor-ipc", "torch_shm")
     outcomes = {each["subject"]: each["outcome"] for each in run.deployment["judgements"]}
     assert (outcomes["configuration"], run.problems) == ("passed", {})
+
+
+def test_our_own_findings_have_codes_and_an_untried_tokenizer_a_note(check):
+    words = [word for word in SERVE if word != "--skip-tokenizer-init"]
+    run = check("--", "VLLM_NO_SUCH=1", "CUDA_VISIBLE_DEVICES=0", *words, "--no-such-flag")
+    failed = (each for each in run.record["results"] if each["finding"])
+    assert {each["id"]: each["finding"]["code"] for each in failed} == {
+        "check::VLLM_NO_SUCH": "unknown_variable",
+        "check::--no-such-flag": "unknown_flag",
+        "check::GPUs": "too_few_gpus",
+    }
+    assert "has no tokenizer, so none was tried" in run.output

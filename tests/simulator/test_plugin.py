@@ -72,6 +72,18 @@ def test_markers_choose_the_simulated_gpus(run_pytest, write, expression, tests)
     assert sorted(collected(run)) == sorted(tests)
 
 
+def test_a_marker_chooses_the_gpu_of_cases_too(run_pytest, write):
+    write("""
+        import pytest
+        pytestmark = pytest.mark.guard_cases(cases={"one": 1})
+        @pytest.mark.a100
+        def test_marked(case): pass
+        def test_any(case): pass
+    """)
+    run = run_pytest("--collect-only", "-q", "--guard-gpu=sim")
+    assert collected(run) == ["test_marked[a100-one]", "test_any[b200-one]"]
+
+
 @pytest.mark.parametrize(
     ("expression", "names"),
     [

@@ -201,7 +201,7 @@ def test_coverage_names_each_part_and_the_commands_for_hardware():
     assert [each.command for each in coverage.closers_of(parts(verdict))] == [
         "vllm-guard rehearse --guard-gpu=real --json=real.json --server=2 'my file.yaml'",
         "vllm-guard run kernel --guard-gpu=real --guard-deployment=real.json -k test_its_attention",
-        "vllm-guard measure URL --json=new.json",
+        "vllm-guard measure URL --json=measured-new.json",
     ]
 
 
@@ -336,7 +336,7 @@ def test_a_huge_and_hostile_decision_stays_text_and_fits_a_comment(capsys):
     verdict = compare(run(), run(*failures, rehearsal=rehearsal, command=hostile(1)))
     comment = markdown.render(report_of(verdict))
     assert len(comment) < 65536
-    assert comment.endswith(f"{layout.UNREACHED}\n\n0 cases.\n\n")
+    assert comment.endswith(f"{layout.UNREACHED}\n\nNothing.\n\n")
     assert all(
         "`" in line.partition("<script>")[0] for line in comment.split("\n") if "<script>" in line
     )

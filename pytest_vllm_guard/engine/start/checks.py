@@ -45,6 +45,7 @@ _OWN_LIBRARY_PATH = (
     "LD_LIBRARY_PATH here, or add --trust-code for its VLLM_CUDA_COMPATIBILITY_PATH"
 )
 _LOGGING_LEFT_OUT = "It was left out, as it names the server's logs and may name code."
+_NO_TOKENIZER = "The folder has no tokenizer, so none was tried. The server will need one."
 _MOST_GPUS = 4096
 
 
@@ -98,9 +99,10 @@ class Checks:
     def _leave_open(self, subject: str, reason: str) -> None:
         self._found.judgements.append(Judgement(subject, "not_checked", reason))
 
-    def _judge(self, subject: str, problem: str | None) -> None:
-        outcome: Any = "failed" if problem else "passed"
-        self._found.judgements.append(Judgement(subject, outcome, problem or ""))
+    def _judge(self, subject: str, problem: str | None, code: str = "") -> None:
+        """`code` names the problem, unless its words are vLLM's."""
+        failed = problem and Judgement(subject, "failed", problem, code)
+        self._found.judgements.append(failed or Judgement(subject, "passed"))
 
     @contextlib.contextmanager
     def _stage(self, subject: str, refusals: Any = Exception) -> Iterator[None]:
@@ -142,7 +144,7 @@ class Checks:
         if problem and _has_its_own_libraries(self._command):
             self._leave_open("driver", f"{problem}. {_OWN_LIBRARY_PATH}")
         else:
-            self._judge("driver", problem)
+            self._judge("driver", problem, "unusable_driver")
         if problem:
             self._found.notes.append("To check the rest without this driver, add --guard-gpu=sim.")
             raise _Stop
@@ -167,7 +169,7 @@ class Checks:
                 refusal = f"vLLM does not start beside a card that NVML cannot read ({error})"
             else:
                 return
-        self._judge("GPUs", refusal)
+        self._judge("GPUs", refusal, "lost_gpu")
         raise _Stop
 
     def _parse(self) -> argparse.Namespace:
@@ -222,7 +224,7 @@ class Checks:
             elif name == LOGGING_VARIABLE and command.variables[name] and not problem:
                 self._leave_open(name, _LOGGING_LEFT_OUT)
             elif name in found.known_variables or name not in command.own_variables:
-                self._judge(name, problem)
+                self._judge(name, problem, self._code_of_variable(name))
                 given = [f"{name}={command.variables[name]}"]
                 is_shown = not problem and not is_secret(name) and hide_secrets(given) == given
                 if is_shown and os.environ[name] == command.variables[name]:
@@ -231,7 +233,11 @@ class Checks:
                 del os.environ[name]
         for name in {*command.unknown_variables} - {*found.known_variables, *command.own_variables}:
             if name.startswith("VLLM_"):  # with no value, the name can still be judged
-                self._judge(name, variable_problem(name, list(found.flag_defaults)))
+                problem = variable_problem(name, list(found.flag_defaults))
+                self._judge(name, problem, self._code_of_variable(name))
+
+    def _code_of_variable(self, name: str) -> str:
+        return "bad_value" if name in self._found.known_variables else "unknown_variable"
 
     def _count_gpus(self, options: argparse.Namespace) -> None:
         from pytest_vllm_guard.engine.start.vllm_serve import gpus_wanted
@@ -249,12 +255,15 @@ class Checks:
             bounds.append((chosen.count if chosen else 0, owner))
         available, owner = min(bounds, key=lambda each: each[0], default=(total, ""))
         if lost := [index for index, _ in self._machine.lost if str(index) in entries[:here]]:
-            self._judge("GPUs", f"CUDA_VISIBLE_DEVICES lists GPU {lost[0]}, which is lost")
+            self._judge(
+                "GPUs", f"CUDA_VISIBLE_DEVICES lists GPU {lost[0]}, which is lost", "lost_gpu"
+            )
             raise _Stop
         if self._gpu.simulated:
             os.environ.update(count_variables(min(total, _MOST_GPUS)))
         lacks = here is not None and here > available
-        self._judge("GPUs", f"it needs {here}, and {owner} {available}" if lacks else None)
+        problem = f"it needs {here}, and {owner} {available}" if lacks else None
+        self._judge("GPUs", problem, "too_few_gpus")
         if here is None and total > 1:
             self._found.notes.append("Under Ray, the GPUs of its cluster were not counted.")
         if here is not None and not self._gpu.simulated and here > bounds[-1][0]:
@@ -281,6 +290,8 @@ class Checks:
             config = self.lacks.configure()
             self._found.settings |= vllm_serve.settings_of(config) | self.lacks.settings
         self._judge("configuration", None)
+        if self.lacks.has_an_untried_tokenizer():
+            self._found.notes.append(_NO_TOKENIZER)
         self._pass_flags(options)
         with contextlib.suppress(_Stop), self._stage("packages", refusals=()):
             for name, text in packages.absent_for(config).items():
@@ -326,7 +337,7 @@ class Checks:
         elif not given and (has_its_own or self._gpu.simulated):
             self._found.notes.append(f"{segment}, which was not checked.")
         elif segment.is_enforced:
-            self._judge(subject, its)
+            self._judge(subject, its, "too_little_shared_memory")
 
     def _build(self, config: Any) -> None:
         found, stages = self._found, []

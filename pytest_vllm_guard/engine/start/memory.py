@@ -62,7 +62,7 @@ def judge_memory(
             f"GPU, and {likely.kv_available:.1f} GiB are left (an estimate); set --max-model-len "
             f"to {likely.longest_length} or less, or use more GPUs"
         )
-    return likely, Judgement(SUBJECT, "failed", text)
+    return likely, Judgement(SUBJECT, "failed", text, "does_not_fit")
 
 
 def _overhead(settings: dict[str, Any]) -> int:

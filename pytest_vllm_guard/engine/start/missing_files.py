@@ -113,6 +113,13 @@ class Lacks:
         )
         return True
 
+    def has_an_untried_tokenizer(self) -> bool:
+        """Whether a folder lacks the tokenizer, which the server will load."""
+        source = self.options.tokenizer or self.options.model
+        if self.options.skip_tokenizer_init or not Path(source).is_dir():
+            return False
+        return not self._has_files(source, _TOKENIZER_FILES)
+
     def has_processor(self) -> bool:
         return not self.options.skip_tokenizer_init and self._has_files(
             self.options.model, _PROCESSOR_FILES

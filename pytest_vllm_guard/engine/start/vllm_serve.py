@@ -103,12 +103,13 @@ class ServeParser:
         return bool(getattr(options, "model_tag", None)) or "model" in self.parsed.values()
 
     def _drop_rejected(self, words: list[str], message: str) -> list[str]:
-        reasons = {}
+        reasons, code = {}, "bad_value"
         if named := seams.pattern("start.bad_argument").match(message):
             reasons = {flag: _with_nearest_choice(named[2]) for flag in named[1].split("/")}
         elif ambiguous := seams.pattern("start.ambiguous").match(message):
-            reasons = {ambiguous[1]: message}
+            reasons, code = {ambiguous[1]: message}, "unknown_flag"
         elif seams.pattern("start.unrecognized").match(message):
+            code = "unknown_flag"
             for _, flag in _flags_in(message.split()):
                 remedy = _remedy(flag, [name for name in self._actions if name[:2] == "--"])
                 reasons[flag] = f"this vLLM has no such flag; {remedy}"
@@ -123,7 +124,7 @@ class ServeParser:
             kept += [] if is_dropping else [word]
         if not rejected:
             raise Rejected(message)
-        self.judgements += [Judgement(flag, "failed", why) for flag, why in rejected.items()]
+        self.judgements += [Judgement(flag, "failed", why, code) for flag, why in rejected.items()]
         return kept
 
     def validate(self, options: argparse.Namespace) -> None:
