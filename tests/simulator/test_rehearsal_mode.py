@@ -201,7 +201,7 @@ TESTS = """
                     work(x)
                 finally:
                     graph.capture_end()
-        assert words in ledger.take_problems().refusals[0]
+        assert words in ledger.take_problems().faults[0].message
 """
 
 

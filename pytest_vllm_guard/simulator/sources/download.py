@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import subprocess
 import sys
 import tempfile
@@ -10,7 +11,7 @@ from http.client import HTTPException
 from pathlib import Path
 from urllib.request import urlopen
 
-from pytest_vllm_guard.core.cache import build_once, cache_root
+from pytest_vllm_guard.core.cache import build_once
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.core.installed import versions
 from pytest_vllm_guard.core.secrets import hide_in_text
@@ -26,9 +27,11 @@ def fetch_csrc() -> Path:
     release = versions()["vllm"].partition("+")[0]
 
     def download(folder: Path) -> None:
+        if os.environ.get("UV_OFFLINE", "").lower() not in ("", "0", "false", "no", "off"):
+            raise SetupError("UV_OFFLINE turns downloads off")
         with tempfile.TemporaryDirectory() as scratch:
             archive = Path(scratch, "vllm.tar.gz")
-            archive.write_bytes(_verified(*_look_up(release, Path(scratch, "pylock.toml"))))
+            archive.write_bytes(_verified(*_look_up(release, Path(scratch))))
             unpack(archive, folder)
 
     try:
@@ -40,16 +43,17 @@ def fetch_csrc() -> Path:
     return csrc
 
 
-def _look_up(release: str, lock: Path) -> tuple[str, str]:
+def _look_up(release: str, scratch: Path) -> tuple[str, str]:
     """Returns the archive's address, and the SHA-256 that the index gives for it."""
     from uv import find_uv_bin
 
+    lock = scratch / "pylock.toml"
     command = [find_uv_bin(), "pip", "compile", "-q", "-", "--no-deps"]
     command += ["--python", sys.executable, "--output-file", str(lock)]
     done = subprocess.run(
         command,
         input=f"vllm=={release}",
-        cwd=cache_root(),
+        cwd=scratch,  # a project's own sources are not meant for this
         capture_output=True,
         text=True,
         check=False,

@@ -1,0 +1,83 @@
+"""The miniature's limits, its traffic, and what the supervisor makes of a failure."""
+
+import math
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from pytest_vllm_guard.core.findings import Finding
+from pytest_vllm_guard.engine import second_act
+from pytest_vllm_guard.engine.judgements import Deployment
+from pytest_vllm_guard.engine.manifest import Failure, Miniature, Rehearsal
+from pytest_vllm_guard.engine.miniature.comparison import Answer, Comparison
+from pytest_vllm_guard.engine.miniature.traffic import Traffic
+from pytest_vllm_guard.engine.oracles.step_report import CacheGroup, EngineLimits
+
+ROUNDING = 0.01
+
+
+def reference(tokens, first):
+    """Each token's log-probability is minus the position before it."""
+    exact = -np.arange(first, len(tokens), dtype=float)[:, None].repeat(4, 1)
+    return [SimpleNamespace(numpy=each.copy) for each in (exact, exact + ROUNDING)]
+
+
+def compared(errors):
+    tables = [{1: error - position} for position, error in enumerate(errors, 6)]
+    return Comparison([Answer("a part", "7", [0] * (7 + len(errors)), tables)], reference)
+
+
+def test_the_limits_follow_the_references_rounding():
+    found = compared([0.025, -0.01, 0, 0])
+    assert (found.count, found.failure()) == (4, None)
+    assert (found.limit, found.mean_limit) == pytest.approx((3 * ROUNDING, 2 * ROUNDING))
+
+
+@pytest.mark.parametrize("error", [0.031, -0.031, math.nan, -math.inf])
+def test_the_first_wrong_position_is_named(error):
+    message = compared([0, 0, error, 5] + [0] * 999).failure().message
+    assert "request 7 of 'a part'" in message
+    assert "at position 9," in message
+    assert "2 of 1,003 are beyond" in message
+
+
+def test_a_small_error_everywhere_fails_too():
+    assert "the mean error of 4 is 0.0250" in compared([0.025] * 4).failure().message
+
+
+@pytest.mark.parametrize(("length", "block"), [(384, 16), (832, 144), (24, 16), (512, 512)])
+def test_traffic_fits_the_context_and_follows_its_seed(length, block):
+    limits = EngineLimits(length, 96, 6, 1024, (CacheGroup(block),), block, True, 3)
+
+    def drawn(seed):
+        parts = Traffic(limits, seed, [list(range(20, 20 + length))]).parts()
+        return [each for part in parts for wave in part.waves for each in wave]
+
+    sizes = [len(e.arguments[1]) + e.options["max_tokens"] for e in drawn(0) if e.verb == "add"]
+    assert max(sizes) == length
+    assert drawn(0) == drawn(0) != drawn(1)
+    assert drawn(0)[0] == drawn(1)[0]
+
+
+def act(failure=None, compared=9, **run):
+    failure = failure and Failure("a stage", Finding(failure, "it is wrong"))
+    rehearsal = Rehearsal(failure=failure, **{"checks": ["progress"]} | run)
+    return Deployment("", rehearsal=rehearsal, miniature=Miniature(compared=compared))
+
+
+def test_a_miniature_that_does_not_start_or_compare_is_our_gap():
+    for found in (act("exception", checks=[]), act(compared=0)):
+        run = second_act.miniature_of(found).run
+        assert run.gaps
+        assert not run.failure
+    assert second_act.miniature_of(act("exception")).run.failure
+
+
+def test_only_a_run_that_passes_names_a_feature():
+    miniature = second_act.miniature_of(act("check"))
+    miniature.features = ["drafts", "graphs", "batching"]
+    others = {"drafts": act(), "graphs": act("check"), "batching": act(gaps=["a gap"])}
+    second_act.find_features(miniature, others.get, print)
+    assert miniature.without == {"drafts": "passes", "graphs": "fails", "batching": "unknown"}
+    assert miniature.run.failure.finding.summary == "it is wrong; it goes away without drafts"
