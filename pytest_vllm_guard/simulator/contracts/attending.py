@@ -70,6 +70,13 @@ def spans_of(starts: Tensor) -> list[range]:
     return list(itertools.starmap(range, itertools.pairwise(starts.tolist())))
 
 
+def require_within(sequence: int, span: range, tokens: int) -> None:
+    require(
+        span.start >= 0 and span.stop <= tokens,
+        f"sequence {sequence} would have tokens {span.start} to {span.stop} of {tokens}",
+    )
+
+
 def require_aligned(**tensors: Tensor | None) -> None:
     """These kernels move 16 bytes at a time."""
     for name, each in tensors.items():
@@ -100,10 +107,7 @@ def attend(
     for sequence, (own, seen) in enumerate(zip(spans, keys.spans(), strict=True)):
         if not own:
             continue
-        require(
-            own.start >= 0 and own.stop <= len(queries),
-            f"sequence {sequence} would have queries {own.start} to {own.stop} of {len(queries)}",
-        )
+        require_within(sequence, own, len(queries))
         rows = slice(own.start, own.stop)
         if scoring.left is not None:  # the pages before the window may have been given away
             seen = seen[-(len(own) + scoring.left) :]
@@ -126,6 +130,20 @@ def attend(
         out[rows] = mixed.view(len(weights), len(own), -1).transpose(0, 1)
         if log_sums is not None:
             log_sums[:, rows] = sums
+
+
+def attend_evenly(
+    queries: Tensor, keys: Keys, scoring: Scoring, out: Tensor, log_sums: Tensor | None
+) -> None:
+    """Queries are [sequences, tokens, heads, size], and `log_sums` [sequences, heads, tokens]."""
+    sequences, tokens, heads, _ = queries.shape
+    spans = [range(each * tokens, (each + 1) * tokens) for each in range(sequences)]
+    ragged = out.new_empty(sequences * tokens, *out.shape[2:])
+    sums = out.new_empty(heads, len(ragged), dtype=torch.float32)
+    attend(queries.flatten(0, 1), spans, keys, scoring, ragged, sums)
+    out.copy_(ragged.view(out.shape))
+    if log_sums is not None:
+        log_sums.copy_(sums.view(heads, sequences, tokens).transpose(0, 1))
 
 
 def _by_kv_head(queries: Tensor, kv_heads: int) -> Tensor:

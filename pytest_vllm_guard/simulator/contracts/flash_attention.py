@@ -1,4 +1,4 @@
-"""Has the contracts of vLLM's FlashAttention 3 and 4. The second one runs from its own PTX."""
+"""Has the contracts of vLLM's FlashAttention 3 and 4. FlashAttention 2 runs from its PTX."""
 
 from __future__ import annotations
 
@@ -11,12 +11,17 @@ from pytest_vllm_guard.simulator.contracts.attending import (
     Keys,
     Scoring,
     attend,
+    attend_evenly,
     require_aligned,
     spans_of,
 )
 from pytest_vllm_guard.simulator.contracts.contract import Contract, require
 
-_PROOF = "tests/kernels/attention/test_flash_attn.py::test_varlen_with_paged_kv"
+_SCHEDULED = (
+    "flash-attention:tests/test_vllm_flash_attn.py::test_varlen_with_paged_kv"
+    " fa_version=3 num_blocks=128"
+)
+_FOURTH = "flash-attention:tests/cute/test_flash_attn.py::test_flash_attn_kvcache"
 
 
 def _schedule(
@@ -105,13 +110,49 @@ def _attend_as_third(
     attend(q, spans, keys, scoring, results[0], results[1], q_v)
 
 
+def _attend_as_fourth(
+    results: Sequence[Tensor],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    seqused_k: Tensor | None,
+    max_seqlen_q: int | None,
+    page_table: Tensor | None,
+    softmax_scale: float | None,
+    causal: bool,
+    softcap: float | None,
+    window_size_left: int | None,
+    window_size_right: int | None,
+    learnable_sink: Tensor | None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    compile_only: bool = False,
+) -> None:
+    if compile_only:
+        return
+    if min(window_size_left or 0, window_size_right or 0) < 0:
+        raise NotImplementedError("a window whose side is negative")
+    keys = Keys(k, v, seqused_k, cu_seqlens_k, page_table)
+    scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
+    right, descales = 0 if causal else window_size_right, (q_descale, k_descale, v_descale)
+    scoring = Scoring(scale, window_size_left, right, softcap, learnable_sink, descales)
+    if cu_seqlens_q is None:
+        attend_evenly(q, keys, scoring, results[0], results[1])
+    else:
+        attend(q, _query_spans(cu_seqlens_q, max_seqlen_q), keys, scoring, results[0], results[1])
+
+
 CONTRACTS = (
     Contract(
         "FlashAttention 3",
         "attention",
         "contracts_attention.third",
         _attend_as_third,
-        _PROOF,
+        "tests/kernels/attention/test_flash_attn.py::test_varlen_with_paged_kv"
+        f" fa_version=3 head_size=80 num_blocks=128; {_SCHEDULED}",
         operation="_vllm_fa3_C::fwd",
         # The last one says nothing without rotary tables, which the contract refuses.
         tuning=("num_splits", "pack_gqa", "sm_margin", "is_rotary_interleaved"),
@@ -121,12 +162,24 @@ CONTRACTS = (
         "attention",
         "contracts_attention.schedule",
         _schedule,
-        "tests/v1/attention/test_attention_backends.py::test_causal_backend_correctness",
+        _SCHEDULED,
         operation="_vllm_fa3_C::get_scheduler_metadata",
         tuning=(
             *("max_seqlen_q", "max_seqlen_k", "max_seqlen_k_new", "seqused_k", "page_size"),
             *("headdim", "headdim_v", "qkv_dtype", "is_causal", "has_softcap"),
             *("window_size_left", "window_size_right", "num_splits", "pack_gqa", "sm_margin"),
+        ),
+    ),
+    Contract(
+        "FlashAttention 4",
+        "attention",
+        "contracts_attention.fourth",
+        _attend_as_fourth,
+        f"{_FOURTH} d=64 seqlen_q=3 seqlen_k=339; {_FOURTH}_fp8_dequant_sm90",
+        tuning=(
+            *("max_seqlen_k", "min_seqlen_k", "num_splits", "pack_gqa", "config", "tile_mn"),
+            # The results and their types say what these ask for.
+            *("out", "lse", "return_lse", "out_dtype", "fp8_kv_dequant"),
         ),
     ),
 )
