@@ -12,10 +12,10 @@ import pytest
 _FUNCTIONS_A_FILE = 3
 
 
-def _size(value: Any) -> float:
+def size_of(value: Any) -> float:
     """Takes the logarithm of the product of all numbers among a case's parameters."""
     if isinstance(value, list | tuple):
-        return sum(map(_size, value))
+        return sum(map(size_of, value))
     is_size = isinstance(value, int) and not isinstance(value, bool)
     return math.log1p(abs(value)) if is_size else 0
 
@@ -27,7 +27,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None]:
     if any(f"::{metafunc.definition.name}[" in each for each in metafunc.config.args):
         return  # the command line names its case
     calls = metafunc._calls
-    calls[:] = sorted(calls, key=lambda call: _size(list(call.params.values())))[:1]
+    calls[:] = sorted(calls, key=lambda call: size_of(list(call.params.values())))[:1]
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:

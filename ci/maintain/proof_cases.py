@@ -1,0 +1,87 @@
+"""A pytest plugin for prove_contracts.py, which picks a proof's cases and notes their contracts."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import json
+import os
+import sys
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from ci.maintain.smallest_cases import size_of
+from pytest_vllm_guard.simulator.cuda import ledger
+
+PINS_VARIABLE = "GUARD_PROOF_PINS"
+CALLS_VARIABLE = "GUARD_PROOF_CALLS"
+_MOST_CASES = 8
+_MOST_OPTIONS = 3
+"""A parameter with more values than this is taken for a size."""
+
+
+def pytest_collect_file(file_path: Path) -> None:
+    """FlashAttention's tests import it by its own names, and vLLM has it within itself."""
+    if "flash_attn" in file_path.name and "vllm_flash_attn" not in sys.modules:
+        for theirs, inner in {
+            "vllm_flash_attn": "",
+            "vllm_flash_attn.flash_attn_interface": ".flash_attn_interface",
+        }.items():
+            sys.modules[theirs] = importlib.import_module(f"vllm.vllm_flash_attn{inner}")
+    if file_path.parent.name == "cute":
+        for inner in ("", ".cute", ".cute.interface", ".cute.testing"):
+            sys.modules[f"flash_attn{inner}"] = importlib.import_module(
+                f"vllm.vllm_flash_attn{inner}"
+            )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None]:
+    yield
+    every = json.loads(os.environ[PINS_VARIABLE]).get(metafunc.definition.nodeid, [])
+    picked = (call for pins in every for call in _sample(_pinned(metafunc._calls, pins)))
+    metafunc._calls[:] = {call.id: call for call in picked}.values()
+
+
+def _pinned(calls: list[Any], pins: dict[str, str]) -> list[Any]:
+    """A pin keeps the cases that have its value. If none has, it shrinks a size of the test."""
+    for name, text in pins.items():
+        having = [call for call in calls if str(call.params[name]) == text]
+        first = calls[0].params[name]
+        calls = having or [
+            dataclasses.replace(call, params=call.params | {name: int(text)})
+            for call in calls
+            if call.params[name] == first
+        ]
+    return calls
+
+
+def _sample(calls: list[Any]) -> Iterator[Any]:
+    """Yields the smallest cases that have each value of each option, and then other sizes."""
+    calls = sorted(calls, key=lambda call: size_of(list(call.params.values())))
+    left = {
+        index: {(name, repr(value)) for name, value in call.params.items()}
+        for index, call in enumerate(calls)
+    }
+    unseen = set().union(*left.values())
+    names = [name for name, _ in unseen]
+    options = {each for each in unseen if names.count(each[0]) <= _MOST_OPTIONS}
+    for _ in range(min(_MOST_CASES, len(calls))):
+        new_options = options & unseen
+        best = max(left, key=lambda i: (len(left[i] & new_options), bool(left[i] & unseen)))
+        unseen -= left.pop(best)
+        yield calls[best]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
+    before = ledger.tally()
+    try:
+        yield
+    finally:
+        called = [each.name for each in ledger.tally() - before if each.evidence == "contract"]
+        with Path(os.environ[CALLS_VARIABLE]).open("a") as file:
+            print(json.dumps([item.nodeid, called]), file=file)
