@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,7 @@ Tensors = dict[str, torch.Tensor]
 _MOST_PARAMETERS = 80_000_000
 _LAYERS_FOR_EAGLE3 = 4
 """It reads three inner states, and older releases take none from either end."""
+_TOWER = re.compile(r"vision_tower\.(?!vision_model\.)")
 _WEIGHTS = "model.safetensors"
 
 
@@ -116,7 +118,8 @@ def _seeded(small: Config, seed: int, root: Path) -> Tensors:
             f"The miniature would still have {size // 10**6:,} million parameters, and at most "
             f"{_MOST_PARAMETERS // 10**6} million are computed."
         )
-    with tempfile.TemporaryDirectory(dir=root) as name:
+    task = architectures.asking_transformers("run the miniature")
+    with task, tempfile.TemporaryDirectory(dir=root) as name:
         scratch = Path(name)
         initial = _as_saved(architectures.empty_model(small), scratch / "initial")
         width = outline.get_input_embeddings().weight.shape[1]
@@ -126,8 +129,7 @@ def _seeded(small: Config, seed: int, root: Path) -> Tensors:
             seeding.seeded(initial, width, seed),
         )
         model = architectures.load(scratch / "drawn")
-        with architectures.asking_transformers("run the miniature"):
-            tuning.tune(model, seed)
+        tuning.tune(model, seed)
         return {
             name: tensor.to(
                 _dtype_of(small) if tensor.is_floating_point() else tensor.dtype, copy=True
@@ -139,7 +141,12 @@ def _seeded(small: Config, seed: int, root: Path) -> Tensors:
 def _as_saved(model: transformers.PreTrainedModel, folder: Path) -> Tensors:
     with architectures.asking_transformers("save the miniature"):
         model.save_pretrained(folder)
-    return load_file(folder / _WEIGHTS)
+    tensors: Tensors = load_file(folder / _WEIGHTS)
+    tower = model.config.to_dict().get("vision_config") or {}
+    if tower.get("model_type") in ("siglip_vision_model", "clip_vision_model"):
+        # Newer transformers leaves out a level that published checkpoints have.
+        return {_TOWER.sub(r"\g<0>vision_model.", name): each for name, each in tensors.items()}
+    return tensors
 
 
 def _dtype_of(config: Config) -> torch.dtype:

@@ -58,7 +58,7 @@ class Reference:
             weight.zero_()
 
 
-class _Roundings(TorchFunctionMode):
+class _Roundings(TorchFunctionMode):  # type: ignore[misc]
     """Rounds where a GPU stores a value, and sums in float32 as it does.
 
     This is also far quicker than 16-bit arithmetic on most processors.

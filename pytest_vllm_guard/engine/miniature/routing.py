@@ -179,7 +179,7 @@ def _watched(model: Any, tokens: torch.Tensor, logits: dict[str, torch.Tensor]) 
     return dict(watch.seen)
 
 
-class _Watch(TorchFunctionMode):
+class _Watch(TorchFunctionMode):  # type: ignore[misc]
     """Notes each router's input and choices, and may put given logits in place of its product."""
 
     def __init__(self, routers: dict[str, torch.Tensor], logits: dict[str, torch.Tensor]) -> None:

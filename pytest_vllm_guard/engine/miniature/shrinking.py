@@ -25,7 +25,7 @@ _EDGES = {
     r"^sliding_window(_size)?$": 48,
     r"^(attention_|mamba_)?chunk_size$": 64,
     r"^floor_scale$": 64,
-    r"^attn_logit_softcapping$": 5.0,
+    r"^attn_logit_softcapping$": 10.0,
     r"^final_logit_softcapping$": 15.0,
 }
 """A short prompt with ordinary numbers must reach each of these."""
@@ -88,13 +88,13 @@ def text_of(config: Config) -> Config:
 
 
 def _refuse_absurd(config: object, nesting: int = 0) -> None:
-    """A config's class makes lists that are as long as these counts."""
+    """A config's class makes lists that are as long as some of its counts."""
     if not isinstance(config, dict) or nesting > 16:
         raise NotChecked("The model's config is not a JSON object of the usual kind.")
     for key, value in config.items():
         if isinstance(value, dict):
             _refuse_absurd(value, nesting + 1)
-        elif type(value) in (int, float) and _COUNT.search(key) and value > depth.DEEPEST:
+        elif type(value) is int and abs(value) > (depth.DEEPEST if _COUNT.search(key) else 2**128):
             raise NotChecked(f"The model's config gives {value!r:.40} as its {key}.")
 
 

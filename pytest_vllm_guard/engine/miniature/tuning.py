@@ -92,7 +92,7 @@ def _scale_embedding(model: Any, tokens: torch.Tensor) -> None:
     embedding *= _coarse(1 / _size(seen[first]))
 
 
-class _Scores(TorchFunctionMode):
+class _Scores(TorchFunctionMode):  # type: ignore[misc]
     """Notes how far the scores spread in the first softmax of each module that is announced."""
 
     def __init__(self) -> None:

@@ -188,7 +188,7 @@ def _mamba(config: Config, width: int) -> Config:
     """The heads together are as wide as the stream times the expansion."""
     expansions = ("mamba_expand", "expand")
     counts = ("mamba_n_heads", "mamba_num_heads", "n_mamba_heads", "num_heads")
-    sizes = ("mamba_d_head", "mamba_head_dim", "mamba_headdim")
+    sizes: tuple[str, ...] = ("mamba_d_head", "mamba_head_dim", "mamba_headdim")
     groups = ("mamba_n_groups", "mamba_ngroups", "n_groups")
     ranks = _set(config, ("mamba_dt_rank", "time_step_rank"), 16)
     expansion = size_of(config, expansions)
