@@ -42,6 +42,7 @@ def _parts(chosen: Policy) -> Iterator[tuple[str, str]]:
         yield "simulator.torch", "libraries.cache_write:install"
     if chosen.contracts:
         yield "simulator.torch", "contracts:install"
+        yield "contracts_products.humming_inputs", "libraries.humming:install"
     if chosen.libraries == "built":
         yield "simulator.cute_calls", "libraries.cute_dsl:install"
     else:

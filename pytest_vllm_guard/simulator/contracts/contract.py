@@ -37,6 +37,10 @@ class Contract:
     """If the launcher is an operation of torch, such as `_C::cutlass_scaled_mm`, this names it."""
     tuning: tuple[str, ...] = ()
     """These arguments change only how fast the kernel is."""
+    settings: Callable[[], dict[str, Any]] = dict
+    """It returns what the launcher takes from the host's state, as further arguments of `work`."""
+    launcher: Callable[..., Any] = lambda real, /, **_: real()
+    """It gets the real launcher and the arguments, and allocates where that one cannot run."""
 
     def install(self) -> None:
         if not self.operation:
@@ -48,6 +52,12 @@ class Contract:
 
     def _call_function(self, launch: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
         signature = _signature_of(launch)
+        if list(signature.parameters) == ["args", "kwargs"]:  # it passes on whatever it gets
+            own = list(_signature_of(self.work).parameters.values())[1:]
+            defaults = {each.name: each.default for each in own}
+            names = [each.name for each in own if each.kind != each.KEYWORD_ONLY]
+            arguments = {(names[i:] or [f"number {i}"])[0]: each for i, each in enumerate(given)}
+            return self._stand_in(lambda: launch(*given, **named), arguments | named, defaults)
         defaults = {name: each.default for name, each in signature.parameters.items()}
         arguments = signature.bind(*given, **named).arguments
         return self._stand_in(lambda: launch(*given, **named), arguments, defaults)
@@ -68,15 +78,15 @@ class Contract:
     ) -> Any:
         """The real launcher runs first, with its checks and allocations."""
         with execution.paused():
-            result = launch()
+            result = self.launcher(launch, **defaults | given)
         taken = _signature_of(self.work).parameters
         for name in given.keys() - {*taken, *self.tuning}:
-            if not _asks_for_nothing(given[name], defaults[name]):
+            if not _asks_for_nothing(given[name], defaults.get(name)):
                 why = f"our contract for {self.name} does not know its argument {name}"
                 execution.stop("declined", self.name, why)
                 return result
         arguments = {name: value for name, value in (defaults | given).items() if name in taken}
-        now_or_at_replay(self.name, self._do, result, arguments)
+        now_or_at_replay(self.name, self._do, result, arguments | self.settings())
         return result
 
     def _do(self, result: Any, arguments: dict[str, Any]) -> None:
@@ -95,7 +105,8 @@ _signature_of = functools.cache(inspect.signature)
 
 @functools.cache
 def _operation_named(name: str) -> tuple[Any, dict[str, Any]]:
-    operation = functools.reduce(getattr, [*name.split("::"), "default"], torch.ops)
+    name, _, overload = name.partition(".")
+    operation = functools.reduce(getattr, [*name.split("::"), overload or "default"], torch.ops)
     return operation, {each.name: each.default_value for each in operation._schema.arguments}
 
 

@@ -30,10 +30,16 @@ _HEADERS = (
 )
 _MOST_FILES = 12
 
+_offered: dict[bytes, bytes] = {}
+
 
 def install(_torch: ModuleType) -> None:
-    if has_source():
-        runtime.library().guard_set_source_finder(_finder)
+    runtime.library().guard_set_source_finder(_finder)
+
+
+def offer(symbol: str, ptx: str) -> None:
+    """A kernel of this name, which another library loads as machine code, runs from this PTX."""
+    _offered.setdefault(symbol.encode(), ptx.encode())
 
 
 @functools.cache
@@ -98,9 +104,8 @@ def _torchs_release(path: Path, csrc: Path) -> list[str]:
 
 
 def _answer(symbol: bytes, library: bytes) -> int | None:
-    if not _VLLMS_LIBRARY.search(os.fsdecode(library)):
-        return None
-    found = _find(symbol.decode())
+    is_vllms = has_source() and _VLLMS_LIBRARY.search(os.fsdecode(library))
+    found = _find(symbol.decode()) if is_vllms else _offered.get(symbol)
     if isinstance(found, Exception):
         execution.stop("declined", symbol.decode(), str(found))
     return ctypes.cast(found, ctypes.c_void_p).value if isinstance(found, bytes) else None  # type: ignore[arg-type]

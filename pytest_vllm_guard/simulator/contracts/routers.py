@@ -1,0 +1,59 @@
+"""Does the work of the products that vLLM has for a router's few outputs."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from pytest_vllm_guard.simulator.contracts.contract import Contract
+from pytest_vllm_guard.simulator.contracts.multiplying import packed, product
+
+
+def _few_rows(result: Tensor, hidden_states: Tensor, router_weight: Tensor) -> None:
+    result.copy_(product(hidden_states, router_weight))
+
+
+def _in_three_parts(result: Tensor, x: Tensor, weight: Tensor) -> None:
+    """It splits each fp32 weight into three of bf16, whose sum is exact."""
+    result.copy_(product(x, weight))
+
+
+def _in_cublas(result: Tensor, input: Tensor, weight: Tensor) -> None:
+    result.copy_(
+        product(packed(input, "input", *input.shape), packed(weight, "weight", *weight.shape))
+    )
+
+
+CONTRACTS = [
+    Contract(
+        "router_gemm_bf16_fp32",
+        "GEMM",
+        "contracts_products.cublas_router",
+        _in_cublas,
+        "",  # only older releases have this call of cuBLAS
+        operation="_moe_C::router_gemm_bf16_fp32",
+    ),
+    Contract(
+        "ll_bf16_gemm",
+        "GEMM",
+        "contracts_products.router",
+        _few_rows,
+        "tests/kernels/test_ll_bf16_gemm.py::test_dispatch_boundary",
+        tuning=("self", "output_dtype"),
+    ),
+    Contract(
+        "ll_fp32w_gemm",
+        "GEMM",
+        "contracts_products.wide_router",
+        _few_rows,
+        "tests/kernels/test_ll_fp32w_gemm.py::test_arbitrary_N",
+        tuning=("self", "output_dtype"),
+    ),
+    Contract(
+        "sm90_bf16x3_router_gemm",
+        "GEMM",
+        "contracts_products.split_router",
+        _in_three_parts,
+        "tests/kernels/test_bf16x3_router_gemm_cutedsl.py::test_sm90_bf16x3_router_gemm_partial_tiles",
+        operation="vllm::sm90_bf16x3_router_gemm",
+    ),
+]
