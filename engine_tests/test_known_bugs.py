@@ -174,14 +174,17 @@ def test_vllm_flashinfer_head_256_with_the_default_blocks(rehearse, tmp_path):
     flags = (
         "--enforce-eager --attention-backend FLASHINFER --attention-config.use_trtllm_attention 0"
     )
-    rehearse(Family(LLAMA | {"head_dim": 256}, flags).command(tmp_path))
+    rehearse(Family(LLAMA | {"head_dim": 256}, flags).command(tmp_path), only="full")
 
 
 @rehearsed
 @pytest.mark.known_bug("vllm_flashinfer_sm90_window")
 def test_vllm_flashinfer_sm90_window(rehearse, tmp_path):
     windowed = model("MistralForCausalLM", "mistral", sliding_window=512, head_dim=128)
-    rehearse(Family(windowed, "--enforce-eager --attention-backend FLASHINFER").command(tmp_path))
+    rehearse(
+        Family(windowed, "--enforce-eager --attention-backend FLASHINFER").command(tmp_path),
+        only="full",
+    )
 
 
 @rehearsed
@@ -196,14 +199,14 @@ def test_vllm_27620_granite_with_lora(rehearse, tmp_path):
         num_local_experts=0,
         num_experts_per_tok=0,
     )
-    rehearse(Family(granite, "--enforce-eager --enable-lora").command(tmp_path))
+    rehearse(Family(granite, "--enforce-eager --enable-lora").command(tmp_path), only="full")
 
 
 @rehearsed
 @pytest.mark.known_bug("vllm_34094")
 def test_vllm_34094_fewer_states_than_a_graph_has_requests(rehearse, tmp_path):
     flags = f"{ONLY_GRAPHS} --max-model-len 512 --num-gpu-blocks-override 12"
-    rehearse(Family(HYBRID_GDN, flags).command(tmp_path))
+    rehearse(Family(HYBRID_GDN, flags).command(tmp_path), only="full")
 
 
 @rehearsed
@@ -217,13 +220,19 @@ def test_vllm_35286_qwen35_with_lora(rehearse, tmp_path):
         "text_config": {name: text[name] for name in text if "expert" not in name},
         "vision_config": {"depth": 1, "out_hidden_size": text["hidden_size"]},
     }
-    rehearse(Family(qwen, f"{ONLY_GRAPHS} --language-model-only --enable-lora").command(tmp_path))
+    rehearse(
+        Family(qwen, f"{ONLY_GRAPHS} --language-model-only --enable-lora").command(tmp_path),
+        only="full",
+    )
 
 
 @rehearsed
 @pytest.mark.known_bug("vllm_47971")
 def test_vllm_47971_an_embedding_that_fills_the_context(rehearse, tmp_path):
-    rehearse(Family(LLAMA, "--enforce-eager --runner pooling --convert embed").command(tmp_path))
+    rehearse(
+        Family(LLAMA, "--enforce-eager --runner pooling --convert embed").command(tmp_path),
+        only="full",
+    )
 
 
 @rehearsed
@@ -236,7 +245,7 @@ def test_vllm_52023_a_drafter_that_is_wider_than_its_target(rehearse, tmp_path):
         drafter=LLAMA | {"hidden_size": 2560, "head_dim": 128},
         lengths="--max-model-len 512 --max-num-batched-tokens 8192",
     )
-    rehearse(family.command(tmp_path))
+    rehearse(family.command(tmp_path), only="full")
 
 
 @rehearsed
@@ -250,4 +259,4 @@ def test_vllm_43263_mla_with_4_bit_weights(rehearse, tmp_path):
         "config_groups": {"linear": {"targets": ["Linear"], "weights": weights}},
     }
     quantized = MLA | {"quantization_config": quantization}
-    rehearse(Family(quantized, "--enforce-eager").command(tmp_path))
+    rehearse(Family(quantized, "--enforce-eager").command(tmp_path), only="full")

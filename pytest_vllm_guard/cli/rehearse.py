@@ -1,4 +1,4 @@
-"""Starts this deployment's real engine with dummy weights, and sends it requests."""
+"""Starts this deployment's real engine with dummy weights, and checks its numbers in miniature."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from pytest_vllm_guard.core.errors import Status
 from pytest_vllm_guard.core.text import say
 from pytest_vllm_guard.engine import supervisor
 from pytest_vllm_guard.engine.acts import Acts, Only
-from pytest_vllm_guard.report import manifests
+from pytest_vllm_guard.engine.judgements import Deployment
+from pytest_vllm_guard.report import manifests, miniatures
 from pytest_vllm_guard.report.rehearsal_records import record_of_rehearsal
 from pytest_vllm_guard.report.verdict import judge_run
 from pytest_vllm_guard.simulator.sources import csrc_folder
@@ -39,10 +40,19 @@ def main(words: list[str]) -> int:
     check.show(record, deployment, gpu)
     verdict = judge_run(record)
     where = manifests.place_of(gpu.name, gpu.simulated)
-    if deployment.rehearsal and (failure := deployment.rehearsal.failure):
-        verdict.headline = f"The rehearsal failed in the stage {failure.stage!r}, {where}."
-    elif verdict.status == Status.NOTHING_FOUND:
-        verdict.headline = f"The engine started and served, {where}. No numbers were checked."
-    else:
-        verdict.headline = check.VERDICTS[verdict.status]
+    opening = _opening(deployment, verdict.status, where)
+    verdict.headline = f"{opening} {miniatures.what_it_found(deployment.miniature)}"
     return check.conclude(record, verdict, options, files)
+
+
+def _opening(deployment: Deployment, status: Status, where: str) -> str:
+    rehearsal, miniature = deployment.rehearsal, deployment.miniature
+    if rehearsal and rehearsal.failure:
+        return f"The rehearsal failed in the stage {rehearsal.failure.stage!r}, {where}."
+    if miniature and miniature.run.failure:
+        return f"The rehearsal failed, {where}."
+    if status != Status.NOTHING_FOUND:
+        return check.VERDICTS[status] + (f" It ran {where}." if miniature else "")
+    if rehearsal:
+        return f"The engine started and served, {where}."
+    return f"Only the miniature ran, {where}."

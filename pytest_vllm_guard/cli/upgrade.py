@@ -36,6 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--to", dest="new", required=True, help="a version of vLLM, or the path of a Python")
     arguments.add_deployment_options(parser)
     add("--tier", choices=("quick", "full"), default="quick", help="how wide the sweeps are")
+    add("--only", choices=["full"], help="rehearse with no miniature")
     add("-k", dest="keywords", metavar="EXPRESSION", help="run only these tests, as pytest's -k")
     add(
         "--measure",
@@ -99,7 +100,8 @@ def main(words: list[str]) -> int:
         both = {"old": stacks.prepare(old, gpu, say), "new": stacks.prepare(new, gpu, say)}
         folder = hold(_folder(options, both["old"].version, both["new"].version))
         deployment = arguments.deployment_words(options) if is_deployed else []
-        plan = Plan(both, gpu, options.tier, options.keywords, deployment, folder.path, measuring)
+        asked_for = options.tier, options.keywords, deployment
+        plan = Plan(both, gpu, *asked_for, folder.path, measuring, options.only)
         usual = folder.reports
         files = ReportFiles(asked.html or usual.html, asked.markdown or usual.markdown)
         taken = [path for step in plan.all_steps() for path in (step.path, step.log)]

@@ -53,6 +53,15 @@ HOST_ONLY = Evidence(
     "In a host-only case we compared no numbers, and only audited any plan or launch that it made.",
 )
 MEASURED = Evidence("measured", 2, None, "compared", "passed, on a live server")
+COMPUTED = Evidence(
+    "computed",
+    2,
+    None,
+    "compared",
+    "passed, computed in miniature",
+    "In a computed case a miniature with seeded weights ran on a simulated GPU, and its numbers "
+    "were compared. That says nothing of the real weights, or of a contract's kernel.",
+)
 KINDS = {
     kind.name: kind
     for kind in (
@@ -76,6 +85,7 @@ KINDS = {
             "In a rehearsed case the real GPU engine ran on a simulated GPU: its launches and "
             "memory were audited, and no numbers were.",
         ),
+        COMPUTED,
         MEASURED,
         HOST_ONLY,
     )
@@ -85,6 +95,10 @@ KINDS = {
 def evidence_for(place: Place, outputs: Outputs) -> Evidence:
     matches = (kind for kind in KINDS.values() if (kind.place, kind.outputs) == (place, outputs))
     return next(matches, HOST_ONLY)
+
+
+def evidence_of_a_miniature(place: Place) -> Evidence:
+    return COMPUTED if place == "simulated-gpu" else evidence_for(place, "compared")
 
 
 def falls_short(new: str | None, old: str | None, was_failing: bool) -> bool:

@@ -95,6 +95,10 @@ class Deployment:
         return passed + self.unexercised
 
     @property
+    def is_rehearsed(self) -> bool:
+        return bool(self.rehearsal or self.miniature)
+
+    @property
     def is_configured(self) -> bool:
         return any(each.subject == "configuration" for each in self.those("passed"))
 

@@ -143,6 +143,15 @@ class Miniature:
     probe: list[float] = field(default_factory=list)
     """The engine gave these log-probabilities to the tokens of one fixed prompt."""
 
+    @property
+    def has_passed(self) -> bool:
+        run = self.run
+        return bool(self.compared and run.finished and not (run.failure or run.gaps))
+
+    @property
+    def has_an_outside_reference(self) -> bool:
+        return self.reference == "transformers"
+
 
 def add_new(found: list[str], text: str) -> None:
     if text and text not in found:

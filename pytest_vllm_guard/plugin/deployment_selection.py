@@ -80,7 +80,8 @@ class Deployments:
         """Leaves out the long lists, because the result travels in an environment variable."""
         return {
             name: dataclasses.asdict(found)
-            | {"flag_defaults": {}, "known_variables": [], "metrics": [], "rehearsal": None}
+            | {"flag_defaults": {}, "known_variables": [], "metrics": []}
+            | {"rehearsal": None, "miniature": None}
             for name, found in self._resolved.items()
             if isinstance(found, Deployment)
         }

@@ -13,7 +13,7 @@ from pytest_vllm_guard.core.errors import HarnessError
 from pytest_vllm_guard.core.evidence import Check
 from pytest_vllm_guard.core.findings import Finding, message_of, origin_of, shorten_paths
 from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
-from pytest_vllm_guard.engine.manifest import Rehearsal
+from pytest_vllm_guard.engine.manifest import Miniature, Rehearsal
 from pytest_vllm_guard.engine.start import settlement
 from pytest_vllm_guard.hardware.kernel_downloads import explaining_shortages
 from pytest_vllm_guard.isolation import pytest_internals
@@ -41,6 +41,7 @@ class Observation:
     finding: Finding | None = None
     """This is what the test raised. In the report, a descendant's crash takes its place."""
     rehearsal: Rehearsal | None = None
+    miniature: Miniature | None = None
 
 
 OBSERVATION = Attachment("guard_observation", Observation)
@@ -117,6 +118,7 @@ def _observe(item: pytest.Item, finding: Finding | None) -> Observation:
     facts = scenario.facts() if scenario else None
     if rehearsed := item.stash.get(REHEARSED, None):
         made |= {"configuration", *(rehearsed.rehearsal.checks if rehearsed.rehearsal else ())}
+        made |= {*(rehearsed.miniature.run.checks if rehearsed.miniature else ())}
         facts = settlement.facts_of(rehearsed)
     return Observation(
         checks=[check for check in _CHECKS_IN_ORDER if check in made],
@@ -126,6 +128,7 @@ def _observe(item: pytest.Item, finding: Finding | None) -> Observation:
         metrics=item.stash.get(METRICS, []),
         finding=finding,
         rehearsal=rehearsed.rehearsal if rehearsed else None,
+        miniature=rehearsed.miniature if rehearsed else None,
     )
 
 

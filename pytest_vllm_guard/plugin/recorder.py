@@ -141,7 +141,7 @@ class Recorder:
             self._fixed_bugs.add(verdict.fixed_bug)
         if deployment := verdict.deployment:
             earlier = self._record.deployments.get(deployment.gpu_class)
-            if deployment.rehearsal or not (earlier and earlier.rehearsal):
+            if deployment.is_rehearsed or not (earlier and earlier.is_rehearsed):
                 self._record.deployments[deployment.gpu_class] = deployment
 
     def _note_change(self) -> None:

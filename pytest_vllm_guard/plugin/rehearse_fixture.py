@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.engine.judgements import Deployment
-from pytest_vllm_guard.engine.manifest import Failure, Rehearsal
+from pytest_vllm_guard.engine.manifest import Failure, Miniature, Rehearsal
 from pytest_vllm_guard.engine.start import settlement
 from pytest_vllm_guard.plugin.deployment_selection import is_record
 from pytest_vllm_guard.plugin.fixtures import DEPLOYMENT, TARGET, uses_fixture_of
+
+if TYPE_CHECKING:
+    from pytest_vllm_guard.engine.acts import Only
 
 MARKER = "guard_rehearsal"
 REHEARSED = pytest.StashKey[Deployment]()
@@ -28,9 +32,16 @@ _ONLY_A_RECORD = (
 )
 
 
+@dataclass
+class Manifest(Rehearsal):
+    """The inherited fields are of the full size, and are empty if only the miniature ran."""
+
+    miniature: Miniature | None = None
+
+
 class RehearsalFailed(CheckFailed):
-    def __init__(self, failure: Failure) -> None:
-        text = f"in the stage {failure.stage!r}: {failure.finding}\n\n{failure.detail}"
+    def __init__(self, failure: Failure, whose: str = "the") -> None:
+        text = f"in {whose} stage {failure.stage!r}: {failure.finding}\n\n{failure.detail}"
         super().__init__("rehearsal", text.rstrip())
         self.finding = failure.finding
 
@@ -75,25 +86,29 @@ def deselect_idle(config: pytest.Config, items: list[pytest.Item]) -> None:
 
 
 @pytest.fixture
-def rehearse(request: pytest.FixtureRequest) -> Callable[..., Rehearsal]:
+def rehearse(request: pytest.FixtureRequest) -> Callable[..., Manifest]:
     """`rehearse("vllm serve ...")` does what `vllm-guard rehearse` does, and gives the manifest."""
     item = request.node
     if TARGET not in item.stash:
         pytest.fail("name `rehearse` among the test's arguments: it is chosen at collection", False)
 
-    def run(command: str | os.PathLike[str] | None = None) -> Rehearsal:
+    def run(command: str | os.PathLike[str] | None = None, only: Only | None = None) -> Manifest:
         __tracebackhide__ = True
+        if only not in (None, "full", "miniature"):
+            pytest.fail("`rehearse` takes only='full' or only='miniature'", False)
         if (command is None) != (DEPLOYMENT in item.stash):
             pytest.fail(
                 f"give `rehearse` either a command line or {MARKER}(deployment=True)", False
             )
-        item.stash[REHEARSED] = found = _rehearse(item, command)
+        item.stash[REHEARSED] = found = _rehearse(item, command, only)
         return _judge(found)
 
     return run
 
 
-def _rehearse(item: pytest.Item, source: str | os.PathLike[str] | None) -> Deployment:
+def _rehearse(
+    item: pytest.Item, source: str | os.PathLike[str] | None, only: Only | None
+) -> Deployment:
     from pytest_vllm_guard.deployment import commands, input_screen
     from pytest_vllm_guard.engine.acts import Acts
 
@@ -102,6 +117,7 @@ def _rehearse(item: pytest.Item, source: str | os.PathLike[str] | None) -> Deplo
     command = commands.from_text(*given) if source is None else commands.from_text(str(source))
     command.trusts_code = option("guard_trust_code")
     input_screen.screen(command)
+    checkout = option("guard_source")
     try:
         return Acts(
             command,
@@ -110,25 +126,31 @@ def _rehearse(item: pytest.Item, source: str | os.PathLike[str] | None) -> Deplo
             lambda text: print(f"vllm-guard: {text}", flush=True),
             shows_log=True,
             preloads=not option("guard_no_preload"),
-        ).rehearse("full")
+            source=checkout and item.config.invocation_params.dir / checkout,
+        ).rehearse(only)
     except SetupError as error:  # the engine's other tests need no CUDA toolkit
         raise NotChecked(str(error)) from error
 
 
-def _judge(deployment: Deployment) -> Rehearsal:
+def _judge(deployment: Deployment) -> Manifest:
     __tracebackhide__ = True
 
     def listed(outcome: str) -> list[str]:
         return [f"{each.subject}: {each.text}" for each in deployment.those(outcome)]
 
-    rehearsal = deployment.rehearsal
+    rehearsal, miniature = deployment.rehearsal or Rehearsal(), deployment.miniature
     if problems := listed("failed"):  # first, so that no known bug excuses them
         subjects = [each.subject for each in deployment.those("failed")]
         raise CheckFailed("command line", "; ".join(problems), "refused", subjects=subjects)
-    if rehearsal is None:
+    if not deployment.is_rehearsed:
         raise NotChecked("; ".join(listed("not_checked")) or settlement.obstacle(deployment))
     if rehearsal.failure:
         raise RehearsalFailed(rehearsal.failure)
-    if gaps := [*rehearsal.gaps, *listed("not_checked")]:
+    gaps = [*rehearsal.gaps, *listed("not_checked")]
+    if miniature and miniature.run.failure:
+        raise RehearsalFailed(miniature.run.failure, "the miniature's")
+    if miniature and not miniature.has_passed:
+        gaps.append(f"the miniature: {'; '.join(miniature.run.gaps) or 'it did not finish'}")
+    if gaps:
         raise NotChecked("; ".join(gaps))
-    return rehearsal
+    return Manifest(**vars(rehearsal), miniature=miniature)

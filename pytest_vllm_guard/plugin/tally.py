@@ -96,6 +96,7 @@ class Tally:
             result.case, result.size = verdict.case, verdict.size
             result.known_bug, result.of_deployment = verdict.known_bug, verdict.of_deployment
             result.family, result.rehearsal = verdict.failure_family, verdict.rehearsal
+            result.miniature = verdict.miniature
         if outcome == "not_checked":
             skip = report.longrepr[2] if isinstance(report.longrepr, tuple) else None
             reason = str(skip or getattr(report, "wasxfail", "")).removeprefix("Skipped: ")

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pytest
 
 from pytest_vllm_guard import known_bugs
-from pytest_vllm_guard.core.evidence import Check, Evidence, Outputs, evidence_for
+from pytest_vllm_guard.core.evidence import (
+    Check,
+    Evidence,
+    Outputs,
+    evidence_for,
+    evidence_of_a_miniature,
+)
 from pytest_vllm_guard.core.findings import Finding
 from pytest_vllm_guard.core.installed import versions
 from pytest_vllm_guard.engine.judgements import Deployment
-from pytest_vllm_guard.engine.manifest import Rehearsal
+from pytest_vllm_guard.engine.manifest import Miniature, Rehearsal
 from pytest_vllm_guard.engine.start import settlement
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.isolation.attachments import FINDING, Attachment
@@ -45,7 +51,8 @@ class CaseVerdict:
     deployment: Deployment | None = None
     """Only the first verdict of each GPU class carries it, and that of its rehearsal."""
     rehearsal: Rehearsal | None = None
-    """This is of a command line of the test's own."""
+    miniature: Miniature | None = None
+    """These two are of a command line of the test's own."""
 
 
 VERDICT = Attachment("guard_verdict", CaseVerdict)
@@ -56,6 +63,8 @@ _MOST_FURTHER_SYMPTOMS = 3
 def _evidence(item: pytest.Item, seen: Observation) -> Evidence:
     target = item.stash[TARGET]
     outputs: Outputs
+    if seen.miniature and (seen.miniature.has_passed or seen.miniature.run.failure):
+        return evidence_of_a_miniature(target.place)
     if rehearses(item):
         outputs = "not compared" if seen.rehearsal else "not computed"
     elif SETUP in item.stash:
@@ -141,10 +150,13 @@ class Judge:
         if DEPLOYMENT in item.stash and target.gpu_class not in self._described:
             self._described.add(target.gpu_class)  # under xdist, only a worker has resolved it
             verdict.deployment = item.stash[DEPLOYMENT]
-        if seen.rehearsal and DEPLOYMENT in item.stash:
-            verdict.deployment = settlement.settle(item.stash[DEPLOYMENT], seen.rehearsal)
+        if (seen.rehearsal or seen.miniature) and DEPLOYMENT in item.stash:
+            found = replace(item.stash[DEPLOYMENT], miniature=seen.miniature)
+            verdict.deployment = (
+                settlement.settle(found, seen.rehearsal) if seen.rehearsal else found
+            )
         else:
-            verdict.rehearsal = seen.rehearsal
+            verdict.rehearsal, verdict.miniature = seen.rehearsal, seen.miniature
         if report.failed:
             report.sections.append(("vllm-guard", f"{target}: {verdict.evidence or 'not checked'}"))
 

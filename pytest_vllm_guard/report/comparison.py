@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from pytest_vllm_guard.core.evidence import falls_short
 from pytest_vllm_guard.engine.judgements import MISSING
-from pytest_vllm_guard.report import green, lost_checks
+from pytest_vllm_guard.report import green, lost_checks, miniature_changes
 from pytest_vllm_guard.report.changes import changes_between
 from pytest_vllm_guard.report.failures import fails_as_before, is_broken
 from pytest_vllm_guard.report.green import cases
@@ -17,8 +17,10 @@ from pytest_vllm_guard.report.measured.results import passed
 from pytest_vllm_guard.report.migration import in_common_terms
 from pytest_vllm_guard.report.reach import Reach
 from pytest_vllm_guard.report.record import (
+    BOTH_MINIATURES,
     CHECK_PREFIX,
     MEASURE_PREFIX,
+    MINIATURE,
     REHEARSAL_PREFIX,
     Result,
     RunRecord,
@@ -51,8 +53,10 @@ def compare(old: RunRecord, new: RunRecord, limits: verdicts.Tolerances | None =
     """If the new run rehearsed a deployment, only the cases that it reaches are judged."""
     measured = verdicts.judge(old.measurement, new.measurement, limits or verdicts.Tolerances())
     standard = [passed(each.id.removeprefix(MEASURE_PREFIX)) for each in measured.results]
+    between = miniature_changes.results_of(old, new)
+    standard += [replace(each, outcome="passed", finding=None) for each in between]
     old = replace(old, results=old.results + standard)
-    new = replace(new, results=new.results + measured.results)
+    new = replace(new, results=new.results + measured.results + between)
     after = {result.id: result for result in new.results}
     before = _to_be_matched(old, new)
     names = list(before | after)
@@ -143,6 +147,8 @@ def _to_be_matched(old: RunRecord, new: RunRecord) -> dict[str, Result]:
     is_rehearsed = rehearsal is not None and rehearsal.finished
 
     def may_be_absent(result: Result) -> bool:
+        if result.id == MINIATURE:
+            return not result.is_checked
         if result.id.startswith(REHEARSAL_PREFIX):  # with a warm cache, nothing is compiled
             return is_rehearsed and result.outcome == "passed"
         return result.id.startswith(_GIVEN) or _function(result) in reshaped
@@ -181,6 +187,8 @@ def _place(
 def _unchecked(result: Result, reason: str) -> Result:
     if result.is_of_check:  # each is listed apart
         reason = f"{result.id.removeprefix(CHECK_PREFIX)}: {reason}"
+    elif result.id == MINIATURE:
+        reason = f"the miniature: {reason}"
     elif result.id.startswith(REHEARSAL_PREFIX):
         reason = f"of the rehearsal's stages, {reason}"
     return Result(result.id, "not_checked", reason=reason, of_deployment=result.of_deployment)
@@ -192,10 +200,10 @@ def _found(sorted_out: Mapping[str, list[Result]], new: RunRecord) -> list[str]:
     found = []
     if any(result.is_of_check for result in (*regressed, *newly_failing, *lasting)):
         found.append("The command line has problems on the new stack.")
-    if any(map(_is_its_rehearsal, lasting)):
-        found.append("The rehearsal fails on both stacks.")
-    elif any(map(_is_its_rehearsal, (*regressed, *newly_failing))):
-        found.append("The rehearsal fails on the new stack.")
+    if its_own := next(filter(_is_its_rehearsal, (*lasting, *regressed, *newly_failing)), None):
+        act = "miniature" if its_own.id in (MINIATURE, BOTH_MINIATURES) else "rehearsal"
+        where = "both stacks" if its_own in lasting else "the new stack"
+        found.append(f"The {act} fails on {where}.")
     reached = " that this deployment reaches" if new.has_rehearsal else ""
     if regressed:
         found.append(f"{cases(len(regressed))}{reached} regressed.")

@@ -11,21 +11,24 @@ from pytest_vllm_guard.core.evidence import KINDS
 from pytest_vllm_guard.datatypes.cases import VLLM_BACKENDS
 from pytest_vllm_guard.engine.judgements import Deployment, LayerKind
 from pytest_vllm_guard.engine.manifest import KernelUse, Rehearsal
+from pytest_vllm_guard.report.computed_parts import Computed, ComputedParts
 from pytest_vllm_guard.report.deployment_text import unexercised_flags
 from pytest_vllm_guard.report.green import cases
 from pytest_vllm_guard.report.manifests import launches
 from pytest_vllm_guard.report.record import MEASURE_PREFIX, Result, RunRecord
 
 NUMBERS = "numbers checked"
+BY_CONTRACT = "numbers by contract"
 RAN = "ran, no numbers"
 HOST_SIDE = "host side only"
 PARTLY = "partly checked"
 UNCHECKED = "not checked"
 
 _BACKENDS = {"MoE": ("moe",), "GEMM": ("gemm",), "collectives": ("all_reduce", "all_to_all")}
+_LEVELS = {"compared": NUMBERS, "contract": BY_CONTRACT, "partly": PARTLY}
 _CAPTURE = "graph capture"
 _OF_POOLING = "serve: long and short prompts"  # only a model that samples nothing has this stage
-_OUR_OPTIONS = ("--json", "--html", "--markdown", "--gpu", "--guard-gpu")
+_OUR_OPTIONS = ("--json", "--html", "--markdown", "--gpu", "--guard-gpu", "--only", "--source")
 _RECORD = "real.json"
 _WHOLE_SWEEPS = (None, "test_deployment", "test_its_attention")
 _MOST_NAMES = 4
@@ -70,6 +73,7 @@ class _Coverage:
         self._measured = [each for each in judged if each.id.startswith(MEASURE_PREFIX)]
         gpu = record.gpus.get(record.deployment.gpu_class)
         self._is_real = gpu is not None and not gpu["simulated"]
+        self._computed = ComputedParts(self._deployment, self._is_real)
         self._cut_short = ""
         """This says why the record may lack cases of a sweep."""
         if not record.complete:
@@ -78,7 +82,7 @@ class _Coverage:
             self._cut_short = "Only the cases that -k chose are counted."
         self._rehearse = Closer(
             _rehearsal_on_hardware(record.arguments),
-            "This starts the engine and serves with every kernel. It compares no numbers.",
+            "This starts the engine and serves with every kernel, and checks the miniature on them.",
             comes_first=True,
         )
         self._sweep = Closer(
@@ -90,18 +94,20 @@ class _Coverage:
     def parts(self) -> Iterator[Part]:
         settings = self._deployment.settings
         yield from self._attention()
-        if self._names("MoE") or self._kernels("MoE"):
-            yield self._by_kernels("MoE")
-        yield self._by_kernels("GEMM")
-        if all(stage.name != _OF_POOLING for stage in self._rehearsal.stages):
-            yield self._by_kernels("sampling")
+        has_experts = bool(self._names("MoE") or self._kernels("MoE"))
+        samples = all(stage.name != _OF_POOLING for stage in self._rehearsal.stages)
+        for name in ["MoE"] * has_experts + ["GEMM"] + ["sampling"] * samples:
+            computed = self._computed.of_kernels(name)
+            yield self._raised(self._by_kernels(name), computed, self._names(name))
         if self._rehearsal.finished and (never_ran := _never_ran(self._kernels("other"))):
             yield self._part("other kernels", UNCHECKED, never_ran)
+        if (others := self._computed.of_kernels("other")).how == "contract":
+            yield self._part("other contracts", BY_CONTRACT, others.sentence)
         if max(self._rehearsal.world_size, settings.get("gpus") or 1) > 1:
             yield self._collectives()
         if settings.get("cuda_graphs") != "NONE":
-            yield self._graphs()
-        yield self._scheduling()
+            yield self._raised(self._graphs(), self._computed.of_graphs())
+        yield self._raised(self._scheduling(), self._computed.of_scheduling())
         if flags := unexercised_flags(self._deployment):
             yield Part("other flags", UNCHECKED, f"Parsed, and not exercised: {', '.join(flags)}.")
         yield from self._whole_model()
@@ -128,8 +134,17 @@ class _Coverage:
         return Part(name, UNCHECKED, "They need the real weights and GPUs.", closer)
 
     def _part(self, name: str, level: str, basis: str) -> Part:
-        is_open = level in (HOST_SIDE, PARTLY, UNCHECKED) and not self._is_real
+        is_open = level not in (NUMBERS, RAN) and not self._is_real
         return Part(name, level, basis, self._rehearse if is_open else None)
+
+    def _raised(self, part: Part, computed: Computed, kept: str = "") -> Part:
+        """Gives a part the miniature's level if that says more. Its basis then begins `kept`."""
+        if part.level == NUMBERS:
+            return part
+        if computed.how == "not":
+            return replace(part, basis=f"{part.basis} {computed.sentence}".strip())
+        raised = self._part(part.name, _LEVELS[computed.how], kept + computed.sentence)
+        return replace(raised, closer=raised.closer and (part.closer or raised.closer))
 
     def _rehearsed(self, name: str, basis: str) -> Part:
         if self._rehearsal.finished:
@@ -138,7 +153,7 @@ class _Coverage:
         return self._part(name, UNCHECKED, self._names(name) + why)
 
     def _names(self, part: str) -> str:
-        chosen = self._rehearsal.backends
+        chosen = self._rehearsal.backends or self._computed.backends
         names = [name for key in _BACKENDS.get(part, ()) for name in chosen.get(key, ())]
         return f"{', '.join(names)}. " if names else ""
 
@@ -147,7 +162,7 @@ class _Coverage:
 
     def _attention(self) -> Iterator[Part]:
         layers = self._deployment.layers
-        rehearsed = self._rehearsal.backends.get("attention", ())
+        rehearsed = (self._rehearsal.backends or self._computed.backends).get("attention", ())
         backends = dict.fromkeys([*(kind.backend for kind in layers), *rehearsed])
         if not backends:
             yield self._part("attention", UNCHECKED, "Its backend was not found out.")
@@ -169,6 +184,7 @@ class _Coverage:
             )
         if unswept:
             basis += f"No sweep has the kernels of: {', '.join(unswept)}. "
+        of_the_sweep = name + basis + (f"{self._cut_short} " if checked and self._cut_short else "")
         never_ran = _never_ran(self._kernels("attention"))
         listed = (use for use in self._rehearsal.kernels if use.evidence == "listed")
         if any("attends" in use.traits for use in listed):
@@ -188,7 +204,8 @@ class _Coverage:
         is_known = backend in VLLM_BACKENDS.values()
         can_sweep = any(kind.form or (kind.can_be_swept and is_known) for kind in kinds)
         part = self._part("attention", level, (name + basis).strip())
-        return replace(part, closer=self._sweep) if can_sweep and part.closer else part
+        part = replace(part, closer=self._sweep) if can_sweep and part.closer else part
+        return self._raised(part, self._computed.of_kernels("attention", backend), of_the_sweep)
 
     def _by_kernels(self, name: str) -> Part:
         if self._is_real or not self._rehearsal.finished:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pytest_vllm_guard import seams
 from pytest_vllm_guard.engine.judgements import Deployment
 from pytest_vllm_guard.engine.manifest import Rehearsal
-from pytest_vllm_guard.report import manifests
+from pytest_vllm_guard.report import manifests, miniature_changes
 from pytest_vllm_guard.report.changes import (
     DEFAULTS,
     METRICS_GONE,
@@ -26,6 +26,7 @@ RELIED_ON = "Defaults that it relies on"
 OVERRIDDEN = "Defaults of flags that it sets itself"
 NEW_WARNINGS = "New warnings"
 
+_ONLY_SMALL = "The full size was not rehearsed on both stacks, so this list may lack changes."
 _TRANSFORMERS = ".models.transformers"
 
 
@@ -49,6 +50,7 @@ def sort_out(old: RunRecord, new: RunRecord, changes: list[Changes]) -> Sorted:
     warnings = texts_only_in(_warnings(after), _warnings(before))
     its_own = [
         _how_it_runs(before, after),
+        *miniature_changes.changes_of(old, new),
         *_kernels(was, now),
         by_title.pop(SPEED, Changes(SPEED, [])),
         relied_on,
@@ -56,7 +58,9 @@ def sort_out(old: RunRecord, new: RunRecord, changes: list[Changes]) -> Sorted:
         Changes.come(NEW_WARNINGS, warnings, are_sentences=True),
     ]
     its_own = [each for each in its_own if each.rows]
-    notes = list(_notes(was, now))
+    is_only_small = any(each.miniature and not each.rehearsal for each in (before, after))
+    notes = [_ONLY_SMALL] if is_only_small else list(_notes(was, now))
+    notes += miniature_changes.notes_of(old, new)
     return Sorted(
         its_own,
         notes if its_own or notes else ["Nothing that the two rehearsals show."],

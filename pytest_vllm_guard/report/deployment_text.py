@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from pytest_vllm_guard.engine.judgements import Deployment, LayerKind, MemoryEstimate
+from pytest_vllm_guard.engine.manifest import Rehearsal
+from pytest_vllm_guard.report import miniatures
 from pytest_vllm_guard.report.document import Aside, Block, Code, Detail, Paragraph, Section, Table
 from pytest_vllm_guard.report.manifests import size_text
 from pytest_vllm_guard.report.record import WHOLE_REHEARSAL, RunRecord
@@ -83,7 +85,14 @@ def _gpus(record: RunRecord) -> str:
 
 
 def _how_it_went(record: RunRecord) -> str:
-    rehearsal = record.deployment.rehearsal if record.deployment else None
+    deployment = record.deployment or Deployment("")
+    if not deployment.miniature:
+        return _at_full_size(record, deployment.rehearsal)
+    first = _at_full_size(record, deployment.rehearsal) if deployment.rehearsal else ""
+    return f"{first} {miniatures.what_it_found(deployment.miniature)}".strip()
+
+
+def _at_full_size(record: RunRecord, rehearsal: Rehearsal | None) -> str:
     if rehearsal is None:
         reasons = (each.reason for each in record.results if each.id == WHOLE_REHEARSAL)
         return next(reasons, None) or "It was not rehearsed."

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 
 from pytest_vllm_guard import known_bugs
-from pytest_vllm_guard.report.record import REHEARSAL_PREFIX, Result
+from pytest_vllm_guard.report.record import BOTH_MINIATURES, MINIATURE, REHEARSAL_PREFIX, Result
 
 _FIRST_ERROR_LINES = re.compile(r"^E +(.*)(?:\nE\b.*)*", re.MULTILINE)
 DIFFERS_BY_RUN = re.compile(r"0x[0-9a-f]+|pytest-\d+(?:/popen-gw\d+)?")
@@ -23,11 +23,19 @@ def errors_in(detail: str) -> list[str]:
     return _FIRST_ERROR_LINES.findall(detail) or detail.strip().splitlines()[-1:]
 
 
+def _place_of(result: Result) -> str:
+    if result.id == BOTH_MINIATURES or not result.id.startswith(REHEARSAL_PREFIX):
+        return ""
+    if result.id == MINIATURE:
+        stages = (result.case or {}).get("stage")
+        return f"in the miniature's stage {stages[0]!r}: " if stages else "in the miniature: "
+    return f"in the stage {result.id.removeprefix(REHEARSAL_PREFIX)!r}: "
+
+
 def what_happened(result: Result) -> str:
     if result.finding:
-        stage = result.id.removeprefix(REHEARSAL_PREFIX)
-        place = f"in the stage {stage!r}: " if stage != result.id else ""
-        return place + (f"{result.family}: " if result.family else "") + str(result.finding)
+        family = f"{result.family}: " if result.family else ""
+        return f"{_place_of(result)}{family}{result.finding}"
     errors = result.raised[:-1] or errors_in(result.detail or "")[:1]
     text = "; from ".join(errors).replace("AssertionError: assert ", "assert ")
     return result.reason or text[:_LONGEST] or result.outcome

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from pytest_vllm_guard.core.errors import Status
-from pytest_vllm_guard.report import coverage, deployment_changes
+from pytest_vllm_guard.report import coverage, deployment_changes, miniatures
 from pytest_vllm_guard.report import document as doc
 from pytest_vllm_guard.report.changes import SETTINGS, VERSIONS
 from pytest_vllm_guard.report.deployment_text import describe_deployment, facts_of, notes_of
@@ -38,6 +38,7 @@ UNREACHED = "What it does not reach"
 
 _TONES = {Status.NOTHING_FOUND: "good", Status.FOUND: "bad", Status.NOT_CHECKED: "unchecked"}
 _LOOKS = {coverage.NUMBERS: "emulated", coverage.RAN: "host-only", coverage.HOST_SIDE: "host-only"}
+_LOOKS[coverage.BY_CONTRACT] = "host-only"
 _LOOKS |= dict.fromkeys((coverage.PARTLY, coverage.UNCHECKED), "unchecked")
 
 
@@ -52,7 +53,8 @@ def report_of(verdict: Verdict) -> doc.Report:
 
 def rehearsal_of(record: RunRecord) -> Iterator[Block]:
     """Yields the manifest, and how the rehearsal failed or why there was none."""
-    manifests = [each.section() for each in manifests_of(record)]
+    manifests: list[Block] = [each.section() for each in manifests_of(record)]
+    manifests += miniatures.sections_of(record)
     yield from manifests
     for result in (each for each in record.results if each.id.startswith(REHEARSAL_PREFIX)):
         if result.finding:
@@ -136,8 +138,10 @@ def _coverage(verdict: Verdict, decision: Decision) -> Iterator[Block]:
         rows.append((part.name, doc.Badge(part.level, _LOOKS[part.level]), number, part.basis))
     yield doc.Table(rows)
     yield Paragraph(f"It reaches {cases(len(decision.judged))}: {count_evidence(decision.judged)}.")
-    rehearsals = (each.rehearsal for each in manifests_of(verdict.runs["New"]) if not each.test)
-    replaced = dict.fromkeys(each.seam for found in rehearsals for each in found.substitutes)
+    deployment = verdict.runs["New"].deployment
+    assert deployment
+    acts = filter(None, (deployment.rehearsal, deployment.miniature and deployment.miniature.run))
+    replaced = dict.fromkeys(each.seam for act in acts for each in act.substitutes)
     yield doc.Names([*replaced], REPLACED, detail=Detail.TERMINAL)
     closers = [
         Code(each.command, number, [doc.Aside(each.effect, detail=Detail.TERMINAL)])
@@ -228,13 +232,17 @@ def _maps(title: str, verdict: Verdict, apart: set[str], only_those: bool = Fals
 
 def _runs_in_full(verdict: Verdict) -> Iterator[Block]:
     """A terminal has the manifest of a single run, and a comment that of the newer of two."""
-    manifests, deployments = [], []
+    manifests: list[Block] = []
+    small: list[Block] = []
+    deployments = []
     details = {"Run": Detail.TERMINAL, "Old": Detail.PAGE, "New": Detail.COMMENT}
     for name, record in verdict.runs.items():
         label = f"{name}: " if len(verdict.runs) > 1 else ""
         manifests += [each.section(label, details[name]) for each in manifests_of(record)]
+        small += miniatures.sections_of(record, label, details[name])
         for gpu, each in record.deployments.items():
             blocks = [*describe_deployment(each)]
             deployments.append(doc.Section(f"{label}The deployment on {gpu}", blocks))
     yield doc.Section("", manifests, is_side_by_side=True)
+    yield doc.Section("", small, is_side_by_side=True)
     yield doc.Section("", deployments, is_side_by_side=True, detail=Detail.PAGE)

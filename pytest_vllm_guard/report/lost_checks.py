@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from pytest_vllm_guard.engine.manifest import Rehearsal
+from pytest_vllm_guard.engine.manifest import Miniature, Rehearsal
 from pytest_vllm_guard.report.record import RunRecord
 
 # These audit one attention backend, so a stack that chooses another has no use for them.
@@ -25,6 +25,23 @@ def gaps_between(old: RunRecord, new: RunRecord) -> Iterator[str]:
             was, was_real = before[name]
             for lost in _lost(was, now, has_moved_to_hardware=is_real and not was_real):
                 yield f"The old rehearsal{name} had {lost}, and the new one did not."
+    earlier = _miniatures(old)
+    for name, small in _miniatures(new).items():
+        if (was_small := earlier.get(name)) and was_small.has_passed:
+            if small is None and name:  # the deployment's has a result, which is missed
+                yield f"The old rehearsal{name} had a miniature, and the new one did not."
+            elif small and small.has_passed and _lost_its_reference(was_small, small):
+                yield f"Only the old miniature{name} was compared with transformers."
+
+
+def _lost_its_reference(was: Miniature, now: Miniature) -> bool:
+    return was.has_an_outside_reference and not now.has_an_outside_reference
+
+
+def _miniatures(record: RunRecord) -> dict[str, Miniature | None]:
+    found = {"": record.deployment.miniature} if record.deployment else {}
+    own = (each for each in record.results if each.miniature or each.rehearsal)
+    return found | {f" in {each.id}": each.miniature for each in own if each.outcome == "passed"}
 
 
 def _finished(record: RunRecord) -> dict[str, tuple[Rehearsal, bool]]:

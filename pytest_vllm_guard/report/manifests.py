@@ -29,13 +29,10 @@ class Manifest:
 
     def _rows(self) -> list[tuple[str, str]]:
         found = self.rehearsal
-        seconds = sum(stage.seconds for stage in found.stages)
-        last = found.stages[-1].name if found.stages else "start"
-        ending = "finished" if found.finished else f"stopped in {last!r}"
         ranks = ", ".join(f"rank {each}" for each in found.ranks)
         weights = "dummy" if found.weights_gib is not None else None
         rows = {
-            "stages": f"{len(found.stages)} in {seconds:.0f} s; it {ending}",
+            "stages": stages_text(found),
             "ranks that ran": ranks and f"{len(found.ranks)} of {found.world_size} ({ranks})",
             "names of the weights": found.checkpoint or weights,
             **settings_of(found),
@@ -84,17 +81,24 @@ def place_of(gpu_name: str, is_simulated: bool) -> str:
     return f"on a {'SIMULATED' if is_simulated else 'real'} {gpu_name}"
 
 
-def manifests_of(record: RunRecord) -> Iterator[Manifest]:
-    def place(gpu_class: str | None) -> str:
-        gpu = record.gpus.get(gpu_class or "")
-        return place_of(gpu["name"], gpu["simulated"]) if gpu else "on an unknown GPU"
+def place_in(record: RunRecord, gpu_class: str | None) -> str:
+    gpu = record.gpus.get(gpu_class or "")
+    return place_of(gpu["name"], gpu["simulated"]) if gpu else "on an unknown GPU"
 
+
+def stages_text(run: Rehearsal) -> str:
+    last = run.stages[-1].name if run.stages else "start"
+    ending = "finished" if run.finished else f"stopped in {last!r}"
+    return f"{len(run.stages)} in {sum(stage.seconds for stage in run.stages):.0f} s; it {ending}"
+
+
+def manifests_of(record: RunRecord) -> Iterator[Manifest]:
     for gpu_class, deployment in record.deployments.items():
         if deployment.rehearsal:
-            yield Manifest(deployment.rehearsal, place(gpu_class))
+            yield Manifest(deployment.rehearsal, place_in(record, gpu_class))
     for result in record.results:
         if result.rehearsal:
-            yield Manifest(result.rehearsal, place(result.gpu), result.id)
+            yield Manifest(result.rehearsal, place_in(record, result.gpu), result.id)
 
 
 def settings_of(rehearsal: Rehearsal) -> dict[str, str]:

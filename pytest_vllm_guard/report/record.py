@@ -19,7 +19,7 @@ from pytest_vllm_guard.core.installed import versions
 from pytest_vllm_guard.core.outputs import RECORD, Output, is_stream
 from pytest_vllm_guard.core.secrets import hide_secrets
 from pytest_vllm_guard.engine.judgements import Deployment
-from pytest_vllm_guard.engine.manifest import Rehearsal
+from pytest_vllm_guard.engine.manifest import Miniature, Rehearsal
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.known_bugs.bug import KnownBug, Versions, is_rehearsal
 from pytest_vllm_guard.live.measurement import Measurement
@@ -29,6 +29,9 @@ CHECK_PREFIX = "check::"
 REHEARSAL_PREFIX = "rehearsal::"
 MEASURE_PREFIX = "measure::"
 WHOLE_REHEARSAL = f"{REHEARSAL_PREFIX}the whole"
+MINIATURE = f"{REHEARSAL_PREFIX}the miniature"
+BOTH_MINIATURES = f"{REHEARSAL_PREFIX}both miniatures"
+"""Only a comparison has this result."""
 
 _MOST_BYTES = 512 * MIB
 _MOST_LEVELS = 200
@@ -62,6 +65,7 @@ class Result:
     """This has the exception, each of its causes or members, and last the test's failing line."""
     rehearsal: Rehearsal | None = None
     """This is a test's own rehearsal. That of the user's deployment is kept with the deployment."""
+    miniature: Miniature | None = None
 
     @property
     def is_of_check(self) -> bool:
@@ -151,14 +155,14 @@ class RunRecord:
     @property
     def has_rehearsal(self) -> bool:
         """Whether the user's deployment was rehearsed, or found impossible to rehearse."""
-        return any(each.rehearsal for each in self.deployments.values()) or bool(
+        return any(each.is_rehearsed for each in self.deployments.values()) or bool(
             self.deployments and any(each.id == WHOLE_REHEARSAL for each in self.results)
         )
 
     @property
     def deployment(self) -> Deployment | None:
         """Of the deployments on several GPU classes, this is the first that was rehearsed."""
-        return max(self.deployments.values(), key=lambda d: bool(d.rehearsal), default=None)
+        return max(self.deployments.values(), key=lambda d: d.is_rehearsed, default=None)
 
     def add_gpu(self, gpu: GpuTarget) -> None:
         self.gpus[gpu.gpu_class] = cast(Gpu, {key: vars(gpu)[key] for key in Gpu.__annotations__})

@@ -6,14 +6,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from pytest_vllm_guard import known_bugs
-from pytest_vllm_guard.core.evidence import evidence_for
+from pytest_vllm_guard.core.evidence import evidence_for, evidence_of_a_miniature
 from pytest_vllm_guard.engine.judgements import REHEARSED, Deployment
-from pytest_vllm_guard.engine.manifest import Rehearsal
+from pytest_vllm_guard.engine.manifest import Failure, Miniature, Rehearsal
 from pytest_vllm_guard.engine.start import settlement
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.report.check_records import record_of, rerun_of
 from pytest_vllm_guard.report.record import (
     CHECK_PREFIX,
+    MINIATURE,
     REHEARSAL_PREFIX,
     WHOLE_REHEARSAL,
     BugStatus,
@@ -41,14 +42,16 @@ def record_of_rehearsal(
                 result.evidence = evidence
         record.results += _passed_stages(rehearsal, passed)
         if rehearsal.failure:
-            failed = replace(passed, outcome="failed", rerun=rerun_of(arguments))
-            record.results.append(_explained(failed, deployment, gpu, record))
+            failed = _of_stage(passed, rehearsal.failure.stage, rehearsal)
+            record.results.append(_failed(failed, rehearsal.failure, gpu, record))
         if rehearsal.gaps or not (rehearsal.finished or rehearsal.failure):
             reason = "; ".join(rehearsal.gaps) or "The rehearsal did not finish."
             record.results.append(replace(unchecked, reason=reason))
         elif not rehearsal.failure:
             record.results.append(passed)
-    else:
+    if deployment.miniature:
+        record.results.append(_of_the_miniature(deployment.miniature, gpu, record))
+    if not deployment.is_rehearsed:
         reason = f"Nothing was rehearsed, as {settlement.obstacle(deployment)}."
         record.results.append(replace(unchecked, reason=reason))
     record.selected = len(record.results)
@@ -71,18 +74,31 @@ def _of_stage(result: Result, name: str, rehearsal: Rehearsal) -> Result:
     return replace(result, id=REHEARSAL_PREFIX + name, seconds=seconds, checks=checks)
 
 
-def _explained(failed: Result, deployment: Deployment, gpu: GpuTarget, record: RunRecord) -> Result:
-    """Completes the failed stage's result, and adds its known bug to the record."""
-    assert deployment.rehearsal
-    failure = deployment.rehearsal.failure
-    assert failure
-    facts = settlement.facts_of(deployment)
+def _of_the_miniature(miniature: Miniature, gpu: GpuTarget, record: RunRecord) -> Result:
+    run = miniature.run
+    seconds = round(sum(stage.seconds for stage in run.stages), 2)
+    result = Result(MINIATURE, "not_checked", seconds, gpu.gpu_class, of_deployment=True)
+    if not (run.failure or miniature.has_passed):
+        why = "; ".join(run.gaps) or "It did not finish."
+        return replace(result, reason=f"The miniature: {why}")
+    evidence = evidence_of_a_miniature(gpu.place).name
+    result = replace(result, evidence=evidence, ran_on=gpu.place, checks=run.checks)
+    if run.failure:
+        return _failed(result, run.failure, gpu, record)
+    return replace(result, outcome="passed")
+
+
+def _failed(result: Result, failure: Failure, gpu: GpuTarget, record: RunRecord) -> Result:
+    """Completes the result of a failure, and adds its known bug to the record."""
+    facts = settlement.facts_of(record.deployments[gpu.gpu_class])
     bug = known_bugs.identify(facts, gpu, failure.finding, record.stack)
     if bug:
         record.known_bugs[bug.id] = BugStatus.present(bug, record.stack)
     family = family_of_failure(str(failure.finding))
     return replace(
-        _of_stage(failed, failure.stage, deployment.rehearsal),
+        result,
+        outcome="failed",
+        rerun=rerun_of(record.arguments),
         case=facts,
         finding=failure.finding,
         detail=failure.detail,

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from pytest_vllm_guard.core.evidence import KINDS
 from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM
+from pytest_vllm_guard.report import miniatures
 from pytest_vllm_guard.report.document import Block, Code, Link, Paragraph, Section
 from pytest_vllm_guard.report.failures import what_happened
 from pytest_vllm_guard.report.green import cases
@@ -51,6 +52,7 @@ def summarise(record: RunRecord) -> Iterator[Block]:
     }
     yield from (Section(title, [*map(Paragraph, texts)]) for title, texts in lists.items())
     yield from (each.section() for each in manifests_of(record))
+    yield from miniatures.sections_of(record)
 
 
 def closing(verdict: Verdict) -> list[Paragraph]:

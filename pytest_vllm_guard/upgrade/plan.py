@@ -38,12 +38,16 @@ class Plan:
     folder: Path
     measuring: list[str] | None = None
     """These are further options of `measure`, or None if the servers are not to be measured."""
+    only: str | None = None
+    """This names the one act to rehearse. No source is passed on, as each release has its own."""
 
     def steps(self, side: str) -> list[Step]:
         stack, gpu = self.stacks[side], self.gpu
         command, name = ("rehearse", "rehearsal") if self.deployment else ("check", "check")
         title, checked = f"{side} ({stack.version})", self.folder / f"{side}-{name}.json"
         what = self.deployment or [f"--model={_TYPICAL_MODEL}"]
+        if self.deployment and self.only:
+            what = [f"--only={self.only}", *what]
         first = [command, *gpu_options(gpu, "--gpu"), f"--json={checked}", *what]
         steps = [Step(f"{title} {name}", stack, first, checked)]
         options = [*gpu_options(gpu), f"--guard-tier={self.tier}", "--guard-resume"]
@@ -73,7 +77,7 @@ class Plan:
 
     def inputs(self, command: ServeCommand | None) -> dict[str, str]:
         """Fingerprints all that decides the results."""
-        options = (self.tier, self.keywords, self.deployment, self.measuring)
+        options = (self.tier, self.keywords, self.deployment, self.measuring, self.only)
         found = {
             "an option": fingerprint(hide_in_text(repr(options))),
             "the GPU": fingerprint(self.gpu),

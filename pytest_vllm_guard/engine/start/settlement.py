@@ -64,8 +64,14 @@ def passed_stages(rehearsal: Rehearsal) -> list[str]:
 
 def facts_of(deployment: Deployment) -> dict[str, Any]:
     """Returns the facts on which known bugs are matched. docs/run-record.md lists them."""
-    rehearsal, layers = deployment.rehearsal or Rehearsal(), deployment.layers
-    stages = [rehearsal.failure.stage] if rehearsal.failure else passed_stages(rehearsal)
+    acts = {"full": deployment.rehearsal}
+    acts["miniature"] = deployment.miniature.run if deployment.miniature else None
+    ran = {name: run for name, run in acts.items() if run}
+    if failed := {name: run for name, run in ran.items() if run.failure}:
+        ran, stages = failed, [run.failure.stage for run in failed.values() if run.failure]
+    else:
+        stages = [name for run in ran.values() for name in passed_stages(run)]
+    rehearsal, layers = next(iter(ran.values()), Rehearsal()), deployment.layers
     flags = deployment.flags
     backends = rehearsal.backends
 
@@ -75,6 +81,7 @@ def facts_of(deployment: Deployment) -> dict[str, Any]:
     return {
         **deployment.settings,
         "driver": REHEARSAL,
+        "act": list(ran),
         "stage": list(dict.fromkeys(n for name in stages for n in (name, name.partition(":")[0]))),
         "flags": flags,
         "lora": "--enable-lora" in flags,
