@@ -29,7 +29,7 @@ def main() -> int:
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     os.environ.update(OFFLINE)
     # Offline, trtllm-gen's attention cannot be had, so the answer is "not checked".
-    rehearse = [*GUARD, "rehearse", *SERVE], Status.NOT_CHECKED
+    rehearse = [*GUARD, "rehearse", "--only=full", *SERVE], Status.NOT_CHECKED
     with tempfile.TemporaryDirectory() as empty:
         if not options.warm:
             os.environ["VLLM_GUARD_CACHE"] = empty

@@ -31,7 +31,12 @@ def rehearse(release: str, family: str, folder: Path) -> RunRecord:
     record, models = path_of(release, family, folder), folder.absolute() / family
     models.mkdir(parents=True, exist_ok=True)
     command = [python_of(f"vllm-{release}"), "-m", "pytest_vllm_guard", "rehearse", f"--gpu={GPU}"]
-    command += [f"--json={record}", "--", *shlex.split(FAMILIES[family].command(models))]
+    command += [
+        "--only=full",
+        f"--json={record}",
+        "--",
+        *shlex.split(FAMILIES[family].command(models)),
+    ]
     # uv compiles no bytecode, and importing vLLM would take twice as long.
     variables = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}
     with record.with_suffix(".log").open("w") as log:

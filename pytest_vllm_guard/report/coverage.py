@@ -82,7 +82,7 @@ class _Coverage:
             self._cut_short = "Only the cases that -k chose are counted."
         self._rehearse = Closer(
             _rehearsal_on_hardware(record.arguments),
-            "This starts the engine and serves with every kernel, and checks the miniature on them.",
+            "This serves with every kernel, and checks the miniature's numbers on them.",
             comes_first=True,
         )
         self._sweep = Closer(
@@ -246,6 +246,7 @@ class _Coverage:
 
     def _scheduling(self) -> Part:
         own = [each for each in self._own if "driver" in (each.case or {})]
+        own = [each for each in own if not each.is_of_rehearsal]
         compared = list(filter(_has_numbers, own))
         if compared and len(compared) == len(own):
             basis = (

@@ -54,7 +54,8 @@ def report_of(verdict: Verdict) -> doc.Report:
 def rehearsal_of(record: RunRecord) -> Iterator[Block]:
     """Yields the manifest, and how the rehearsal failed or why there was none."""
     manifests: list[Block] = [each.section() for each in manifests_of(record)]
-    manifests += miniatures.sections_of(record)
+    if record.deployment and record.deployment.miniature:  # the headline says if there is none
+        manifests += miniatures.sections_of(record)
     yield from manifests
     for result in (each for each in record.results if each.id.startswith(REHEARSAL_PREFIX)):
         if result.finding:

@@ -14,7 +14,7 @@ from ci.maintain.suite_runs import CHECKOUT
 from pytest_vllm_guard.core.errors import HARNESS_EXIT_STATUS
 from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.engine import supervisor
-from pytest_vllm_guard.engine.start.launch import Start
+from pytest_vllm_guard.engine.start.launch import Order, Start
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from tests.support.helpers import is_gone, wait_until
 
@@ -64,8 +64,9 @@ def engine(faults, write, tmp_path, monkeypatch):
 @pytest.fixture
 def supervise(engine):
     def run(body, timeout=30, seed=7):
-        run.said, request = [], (ServeCommand(["m"], "."), GPU, seed)
-        run.found = supervisor.supervise(engine(body), request, run.said.append, False, timeout)
+        act = "check" if seed is None else "full"
+        run.said, order = [], Order(ServeCommand(["m"], "."), GPU, act, seed or 0)
+        run.found = supervisor.supervise(engine(body), order, run.said.append, False, timeout)
         return run.found.rehearsal
 
     return run
@@ -220,11 +221,11 @@ def test_no_process_and_no_scratch_file_outlives_it(engine, tmp_path, number):
         import os, signal
         from pytest_vllm_guard.deployment.description import ServeCommand
         from pytest_vllm_guard.hardware.profiles import PROFILES
-        from pytest_vllm_guard.engine.supervisor import Start, supervise
+        from pytest_vllm_guard.engine.supervisor import Order, Start, supervise
         signal.signal(signal.SIGINT, signal.default_int_handler)
         start = Start("engine", dict(os.environ, PYTHONPATH="."), None)
-        request = ServeCommand(["m"], "."), PROFILES["h100"].simulated(), 0
-        supervise(start, request, print, False, 60)
+        order = Order(ServeCommand(["m"], "."), PROFILES["h100"].simulated(), "full")
+        supervise(start, order, print, False, 60)
     """
     with subprocess.Popen([sys.executable, "-c", source], cwd=tmp_path) as supervisor:
         wait_until((tmp_path / "pids").exists)
@@ -239,6 +240,6 @@ def test_the_engine_gets_the_commands_allocator_and_nothing_that_runs_its_code(m
     given = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True", "VLLM_X": "1"}
     command = ServeCommand(["m"], ".", given | {"LD_AUDIT": "theirs.so", "VLLM_GUARD_X": "1"})
     monkeypatch.setattr(supervisor.installed, "require_installed", lambda _: None)
-    variables = supervisor.start_of(command, GPU, rehearses=True).variables
+    variables = supervisor.start_of(Order(command, GPU, "full")).variables
     assert given.items() <= variables.items()
     assert not variables.keys() & {"PYTORCH_ALLOC_CONF", "LD_AUDIT", "VLLM_GUARD_X"}

@@ -8,8 +8,9 @@ from ci.maintain.suite_runs import CHECKOUT
 
 CONFTEST = """
     import os
-    from pytest_vllm_guard.engine import supervisor
+    from pytest_vllm_guard.engine import acts, supervisor
 
+    acts.download.fetch_csrc = lambda: None
     supervisor.start_of = lambda *_, **__: supervisor.Start("engine", dict(os.environ), None)
 """
 ENGINE = """
@@ -17,8 +18,8 @@ ENGINE = """
     from flashinfer import prefill
 
     def main():
-        command, _, seed = json.load(sys.stdin)
-        model, *flags = command["arguments"]
+        order = json.load(sys.stdin)
+        (model, *flags), seed = order["command"]["arguments"], order["seed"]
         judged = [("configuration", "passed", ""), ("memory", "failed", "an estimate")]
         judged += [(flag, "failed", "no such flag") for flag in flags]
         checked = {
@@ -29,15 +30,23 @@ ENGINE = """
         }
         found = {
             "stages": [{"name": "KV cache"}, {"name": "serve: a shared prefix"}],
-            "finished": model in ("sound", "gap"),
+            "finished": model in ("sound", "gap", "wrong", "closed"),
             "gaps": ["cuFoo is not modelled"] * (model == "gap"),
             "backends": {"attention": ["FLASHINFER"]},
             "checks": ["launches"],
             "kv_tokens": seed,
         }
+        if order["act"] == "miniature":
+            found["checks"] = ["numbers"]
+            checked["judgements"].pop(1)
+            checked["miniature"] = {"compared": 9, "differs": [order["source"]]}
+            if model == "wrong":
+                finding = {"kind": "check", "summary": "wrong numbers"}
+                found["failure"] = {"stage": "the comparison", "finding": finding}
+            found["gaps"] += ["a kernel has no contract"] * (model == "closed")
         with open(sys.argv[1], "w") as output:
             json.dump(checked | {"rehearsal": found}, output)
-        if seed is not None and not found["finished"]:
+        if order["act"] != "check" and not found["finished"]:
             prefill.paged_run(model)
 """
 
@@ -63,7 +72,7 @@ def test_each_ending_reaches_the_record(run, write):
             "model", ["sound", "gap", "site_divide", "site_null", "site_divide --gone"]
         )
         def test_it(rehearse, model):
-            assert rehearse(f"vllm serve {model}").kv_tokens == 7
+            assert rehearse(f"vllm serve {model}", only="full").kv_tokens == 7
 
         def test_nothing(rehearse):
             pass
@@ -83,7 +92,34 @@ def test_each_ending_reaches_the_record(run, write):
     assert (done.status, done.record["leaks"]) == (1, [])
 
 
-@pytest.mark.parametrize(("model", "status"), [("sound", 0), ("gap", 5), ("site_divide", 1)])
+def test_both_acts_run_unless_one_is_named(run, write, tmp_path):
+    write("", "checkout/csrc/torch_bindings.cpp")
+    write("""
+        import pytest
+
+        @pytest.mark.parametrize(
+            ("model", "only"),
+            [("sound", None), ("sound", "miniature"), ("wrong", None), ("closed", None)],
+        )
+        def test_it(rehearse, model, only):
+            manifest = rehearse(f"vllm serve {model}", only=only)
+            assert (manifest.kv_tokens, manifest.miniature.compared) == (None if only else 7, 9)
+    """)
+    both, small, wrong, closed = run("--guard-source=checkout").record["results"]
+    assert [(each["outcome"], each["evidence"]) for each in (both, small, wrong, closed)] == [
+        *[("passed", "computed")] * 2,
+        ("failed", "computed"),
+        ("not_checked", None),
+    ]
+    assert (both["checks"][-1], small["rehearsal"]) == ("numbers", None)
+    assert both["miniature"]["differs"] == [str(tmp_path / "checkout/csrc")]
+    assert (wrong["case"]["act"], wrong["case"]["stage"]) == (["miniature"], ["the comparison"])
+    assert closed["reason"] == "the miniature: a kernel has no contract"
+
+
+@pytest.mark.parametrize(
+    ("model", "status"), [("sound", 0), ("gap", 5), ("site_divide", 1), ("wrong", 1), ("closed", 5)]
+)
 def test_the_users_deployment_keeps_its_manifest_and_must_be_checked(run, write, model, status):
     write("""
         import pytest
@@ -97,6 +133,7 @@ def test_the_users_deployment_keeps_its_manifest_and_must_be_checked(run, write,
     assert (done.status, done.record["results"][0]["of_deployment"]) == (status, True)
     assert (deployment["rehearsal"]["kv_tokens"], deployment["metrics"]) == (7, ["kept"])
     assert deployment["judgements"][1]["outcome"] == "passed"
+    assert bool(deployment["miniature"]) == (model != "site_divide")
     assert "Rehearsal on a SIMULATED NVIDIA B200:" in done.output
 
 

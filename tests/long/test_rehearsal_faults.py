@@ -16,8 +16,9 @@ REHEARSE = """
 import sys, msgspec
 from pytest_vllm_guard.deployment.commands import from_text
 from pytest_vllm_guard.hardware.profiles import PROFILES
-from pytest_vllm_guard.engine.supervisor import rehearse
-found = rehearse(from_text(sys.argv[1]), PROFILES["h100"].simulated(), 0, len, timeout=45)
+from pytest_vllm_guard.engine.acts import Acts
+acts = Acts(from_text(sys.argv[1]), PROFILES["h100"].simulated(), 0, len, timeout=45)
+found = acts.rehearse("full")
 sys.stdout.buffer.write(msgspec.json.encode(found.rehearsal))
 """
 GRAPHS = Family(

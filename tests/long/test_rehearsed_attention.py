@@ -22,7 +22,7 @@ def rehearse(vllm_guard, tmp_path):
     def run(family, gpu="a100", stack=NEWEST, **options):
         record, words = tmp_path / "rehearsal.json", shlex.split(family.command(tmp_path))
         arguments = (f"--gpu={gpu}", f"--json={record}", "--", *words)
-        done = vllm_guard("rehearse", *arguments, stack=stack, **options)
+        done = vllm_guard("rehearse", "--only=full", *arguments, stack=stack, **options)
         done.record = json.loads(record.read_text())
         done.rehearsal = done.record["deployments"][gpu]["rehearsal"]
         return done

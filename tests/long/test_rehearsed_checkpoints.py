@@ -47,7 +47,9 @@ def rehearse(vllm_guard, tmp_path):
         }
         model, record = write_files(tmp_path / "model", files), tmp_path / "record.json"
         serve = ["vllm", "serve", model, *SMALL, "--gpu-memory-utilization=0.1", *flags]
-        done = vllm_guard("rehearse", "--gpu=h100", "--json", record, "--", *serve, stack=NEWEST)
+        done = vllm_guard(
+            "rehearse", "--only=full", "--gpu=h100", "--json", record, "--", *serve, stack=NEWEST
+        )
         return done.status, json.loads(record.read_text())["deployments"]["h100"]["rehearsal"]
 
     return run

@@ -14,7 +14,9 @@ from tests.support.helpers import NEWEST
 def rehearse(vllm_guard, tmp_path):
     def run(family, stack=NEWEST, env=None):
         words = shlex.split(family.command(tmp_path))
-        return vllm_guard("rehearse", "--gpu=h100", "--", *words, stack=stack, env=env)
+        return vllm_guard(
+            "rehearse", "--only=full", "--gpu=h100", "--", *words, stack=stack, env=env
+        )
 
     return run
 

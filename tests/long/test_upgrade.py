@@ -11,7 +11,16 @@ BUGS = "flashinfer_4002 or 4267 or (42655 and not async_llm)"
 
 def test_a_downgrade_names_its_bugs_and_resumes_after_an_interruption(vllm_guard, tmp_path):
     python_of(MIDDLE)
-    words = ["upgrade", "--from", python_of(NEWEST), "--to", "0.17.1", "--gpu", "b200"]
+    words = [
+        "upgrade",
+        "--only=full",
+        "--from",
+        python_of(NEWEST),
+        "--to",
+        "0.17.1",
+        "--gpu",
+        "b200",
+    ]
     words += ["-k", BUGS, "--out", "out"]
     command = [python_of("lint"), "-m", "pytest_vllm_guard", *words]
     with subprocess.Popen(command, cwd=tmp_path) as first:

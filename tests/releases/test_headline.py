@@ -28,7 +28,7 @@ def serve(tmp_path):
 
 def test_a_compiled_moe_with_ranks_serves_on_flashinfer(vllm_guard, serve, tmp_path):
     words = serve(f"-pp 2 {MOE.flags} {ON_FLASHINFER}")
-    run = vllm_guard("rehearse", "--json=r.json", *words, stack=NEWEST)
+    run = vllm_guard("rehearse", "--only=full", "--json=r.json", *words, stack=NEWEST)
     assert run.status == 0
     assert "SIMULATED NVIDIA B200" in run.output
     rehearsal = json.loads((tmp_path / "r.json").read_text())["deployments"]["b200"]["rehearsal"]
@@ -40,7 +40,7 @@ def test_a_compiled_moe_with_ranks_serves_on_flashinfer(vllm_guard, serve, tmp_p
 
 
 def test_vllm_0_10_2_meets_the_b200_crash(vllm_guard, serve):
-    run = vllm_guard("rehearse", *serve("--enforce-eager"), stack=OLD)
+    run = vllm_guard("rehearse", "--only=full", *serve("--enforce-eager"), stack=OLD)
     said = " ".join(run.output.split())
     assert run.status == 1
     assert "Failed in the stage 'serve: a shared prefix'" in said
@@ -52,7 +52,9 @@ def test_an_upgrade_comes_to_its_verdict(vllm_guard, serve, tmp_path):
     """It goes back to 0.10.2, since a break shows more of the report than a fix."""
     stacks = ["--from", python_of(NEWEST), "--to", python_of(OLD)]
     narrow = ["-k", "vllm_27194 or test_the_deployment", "--out=out"]
-    run = vllm_guard("upgrade", *stacks, *narrow, *serve("--enforce-eager"), stack="lint")
+    run = vllm_guard(
+        "upgrade", "--only=full", *stacks, *narrow, *serve("--enforce-eager"), stack="lint"
+    )
     assert run.status == 1
     verdict = " ".join(run.output[run.output.index("Deployment: ") :].split())
     assert "2 x NVIDIA B200, SIMULATED" in verdict

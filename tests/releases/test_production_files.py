@@ -55,7 +55,7 @@ def test_a_rehearsal_touches_nothing_that_the_file_names(
         f"--reasoning-parser-plugin={plugin}",
     ]
     script = write(shlex.join(words), "serve.sh")
-    run = vllm_guard("rehearse", "--gpu=h100", "--json=r.json", script, stack=stack)
+    run = vllm_guard("rehearse", "--only=full", "--gpu=h100", "--json=r.json", script, stack=stack)
 
     assert select.select(listeners.values(), [], [], 0)[0] == []
     assert (list(store.iterdir()), (tmp_path / "ran").exists()) == ([], False)

@@ -19,7 +19,9 @@ OTHERS = re.compile("^triton_|moe|sampling|store_cache_checkpoints_kernel")
 @pytest.mark.parametrize(("family", "gpu"), [("dense", "a100")])
 def test_no_attention_kernel_is_left_out(vllm_guard, run_suite, tmp_path, family, gpu):
     record, words = tmp_path / "rehearsal.json", shlex.split(FAMILIES[family].command(tmp_path))
-    done = vllm_guard("rehearse", f"--gpu={gpu}", f"--json={record}", "--", *words, stack=NEWEST)
+    done = vllm_guard(
+        "rehearse", "--only=full", f"--gpu={gpu}", f"--json={record}", "--", *words, stack=NEWEST
+    )
     assert done.status == 0, done.output
     kernels = json.loads(record.read_text())["deployments"][gpu]["rehearsal"]["kernels"]
     names = (use["name"] for use in kernels if not OTHERS.search(use["name"]))

@@ -25,12 +25,13 @@ def _load(words, gpu, output):
 
     from pytest_vllm_guard.engine.journal import Journal
     from pytest_vllm_guard.engine.start import process
+    from pytest_vllm_guard.engine.start.launch import Order
 
     EngineCore._initialize_kv_caches = lambda *_: sys.exit()
     journal = Journal(output, True)
     try:
-        command = ServeCommand(words, str(output.parent))
-        process.start(command, gpu, journal, output.with_suffix(".hollow"))
+        order = Order(ServeCommand(words, str(output.parent)), gpu, "full")
+        process._rehearse(order, journal, output.with_suffix(".hollow"))
     except SystemExit:
         journal.found.finished = True
     except Exception as error:

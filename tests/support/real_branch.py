@@ -12,7 +12,7 @@ import tempfile
 import msgspec
 
 from pytest_vllm_guard.deployment import commands
-from pytest_vllm_guard.engine import supervisor
+from pytest_vllm_guard.engine.acts import Acts
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.simulator import cpu_platform
 
@@ -29,5 +29,5 @@ if __name__ == "__main__":
         os.environ["LD_LIBRARY_PATH"] = ":".join(
             filter(None, [folder, os.environ.get("LD_LIBRARY_PATH")])
         )
-        found = supervisor.rehearse(command, gpu, 0, lambda _: None, shows_log=True)
+        found = Acts(command, gpu, 0, lambda _: None, shows_log=True).rehearse("full")
     print(msgspec.json.encode(found.rehearsal).decode())

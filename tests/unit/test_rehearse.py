@@ -72,13 +72,13 @@ def rehearse(cli, monkeypatch, tmp_path):
         monkeypatch.setattr(records, "versions", lambda: {"vllm": release})
         found = deployment or checked()
 
-        def supervise(_start, request, *_):
-            is_rehearsed = request[2] is not None and not settlement.obstacle(found)
+        def supervise(_start, order, *_):
+            is_rehearsed = order.act == "full" and not settlement.obstacle(found)
             return replace(found, rehearsal=rehearsal if is_rehearsed else None)
 
         monkeypatch.setattr(command.supervisor, "start_of", lambda *_, **__: None)
         monkeypatch.setattr(command.supervisor, "supervise", supervise)
-        options = ["--gpu=b200", "--guard-gpu=sim", f"--json={name}", *words]
+        options = ["--only=full", "--gpu=b200", "--guard-gpu=sim", f"--json={name}", *words]
         done = cli("rehearse", *options, "--", "vllm", "serve", "m")
         done.record = RunRecord.read(tmp_path / name)
         assert done.record.exit_status == done.status == cli("report", name).status
@@ -126,16 +126,16 @@ def test_nothing_is_rehearsed_without_a_configuration(rehearse):
     ("rehearsal", "starts"), [(whole(), 1), (stopped("profile", OUT_OF_MEMORY), 2)]
 )
 def test_only_an_engine_that_sized_no_cache_is_followed_by_a_check(monkeypatch, rehearsal, starts):
-    seeds = []
+    acts = []
 
-    def supervise(_start, request, *_):
-        seeds.append(request[2])
-        return replace(checked(), rehearsal=None if request[2] is None else rehearsal)
+    def supervise(_start, order, *_):
+        acts.append(order.act)
+        return replace(checked(), rehearsal=None if order.act == "check" else rehearsal)
 
     monkeypatch.setattr(command.supervisor, "start_of", lambda *_, **__: None)
     monkeypatch.setattr(command.supervisor, "supervise", supervise)
-    found = command.supervisor.rehearse(None, PROFILES["b200"].simulated(), 7, print)
-    assert (seeds, found.rehearsal) == ([7, None][:starts], rehearsal)
+    found = command.Acts(None, PROFILES["b200"].simulated(), 7, print).rehearse("full")
+    assert (acts, found.rehearsal) == (["full", "check"][:starts], rehearsal)
 
 
 def test_a_stage_has_not_passed_while_another_runs_inside_it():

@@ -12,6 +12,7 @@ from pytest_vllm_guard.deployment import hub_cache
 from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.deployment.input_screen import named_paths, screen
 from pytest_vllm_guard.engine import supervisor
+from pytest_vllm_guard.engine.acts import Acts
 from pytest_vllm_guard.engine.judgements import Deployment, Judgement
 from pytest_vllm_guard.engine.safety import consent
 from pytest_vllm_guard.engine.safety.private_places import move_to_private_places
@@ -101,7 +102,7 @@ def test_with_no_ptx_a_simulated_engine_is_never_started(monkeypatch):
     checked = Deployment("m", judgements=[Judgement("configuration", "passed")])
     monkeypatch.setattr(supervisor, "check", lambda *_: checked)
     monkeypatch.setattr(supervisor, "start_of", lambda *_, **__: pytest.fail("it was started"))
-    found = supervisor.rehearse(ServeCommand(["m"], "."), PROFILES["h100"].simulated(), 0, print)
+    found = Acts(ServeCommand(["m"], "."), PROFILES["h100"].simulated(), 0, print).rehearse()
     assert (found.rehearsal.stages, "--guard-emulate=0" in found.rehearsal.gaps[0]) == ([], True)
 
 
