@@ -69,7 +69,7 @@ def rehearsal_of(record: RunRecord) -> Iterator[Block]:
 
 def _facts(verdict: Verdict) -> Iterator[Paragraph]:
     for name, record in verdict.runs.items():
-        body = [doc.Aside(gpu, "GPU:") for gpu in describe_gpus(record)]
+        body: list[Paragraph] = [doc.Aside(gpu, "GPU:") for gpu in describe_gpus(record)]
         body.append(doc.Aside(count_evidence(record.results), "Evidence:"))
         if record.deployment and record.deployment.command:
             body.insert(0, Code(record.deployment.command, "Deployment:"))
@@ -141,7 +141,8 @@ def _coverage(verdict: Verdict, decision: Decision) -> Iterator[Block]:
     yield Paragraph(f"It reaches {cases(len(decision.judged))}: {count_evidence(decision.judged)}.")
     deployment = verdict.runs["New"].deployment
     assert deployment
-    acts = filter(None, (deployment.rehearsal, deployment.miniature and deployment.miniature.run))
+    small = deployment.miniature.run if deployment.miniature else None
+    acts = filter(None, (deployment.rehearsal, small))
     replaced = dict.fromkeys(each.seam for act in acts for each in act.substitutes)
     yield doc.Names([*replaced], REPLACED, detail=Detail.TERMINAL)
     closers = [

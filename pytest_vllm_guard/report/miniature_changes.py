@@ -60,4 +60,5 @@ def changes_of(old: RunRecord, new: RunRecord) -> Iterator[Changes]:
     was, now = ({*each.contracts} for each in both)
     yield Changes.come("Contracts that are new in the miniature", sorted(now - was))
     yield Changes.gone("Contracts that are gone from the miniature", sorted(was - now))
-    yield differences("The miniature", *({"reference": each.reference} for each in both))
+    before, after = ({"reference": each.reference} for each in both)
+    yield differences("The miniature", before, after)
