@@ -17,7 +17,7 @@ _FIRST_TOKEN = 16
 _LOGPROBS = 4
 _PROBE_TOKENS = 150
 _ARRIVALS = 7
-_SAMPLING: tuple[dict[str, Any], ...] = ({}, {"temperature": 1.0}, {"temperature": 3.0, "top_k": 3})
+_SAMPLING: tuple[dict[str, Any], ...] = ({}, {"temperature": 1.0}, {"temperature": 2.0, "top_k": 3})
 # With so few tokens to choose from, n-grams recur in some steps and not in others.
 _FEW = [20, 21, 22]
 
