@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import importlib
 import json
 import os
 import sys
 from collections.abc import Generator, Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import pytest
@@ -18,30 +20,46 @@ from pytest_vllm_guard.simulator.cuda import ledger
 
 PINS_VARIABLE = "GUARD_PROOF_PINS"
 CALLS_VARIABLE = "GUARD_PROOF_CALLS"
+PROJECT_VARIABLE = "GUARD_PROOF_PROJECT"
+_ALIASES = (
+    *(f"vllm_flash_attn{inner}" for inner in ("", ".flash_attn_interface")),
+    *(f"flash_attn{inner}" for inner in ("", ".cute", ".cute.interface", ".cute.testing")),
+)
 _MOST_CASES = 8
 _MOST_OPTIONS = 3
 """A parameter with more values than this is taken for a size."""
 
 
-def pytest_collect_file(file_path: Path) -> None:
-    """FlashAttention's tests import it by its own names, and vLLM has it within itself."""
-    if "flash_attn" in file_path.name and "vllm_flash_attn" not in sys.modules:
-        for theirs, inner in {
-            "vllm_flash_attn": "",
-            "vllm_flash_attn.flash_attn_interface": ".flash_attn_interface",
-        }.items():
-            sys.modules[theirs] = importlib.import_module(f"vllm.vllm_flash_attn{inner}")
-    if file_path.parent.name == "cute":
-        for inner in ("", ".cute", ".cute.interface", ".cute.testing"):
-            sys.modules[f"flash_attn{inner}"] = importlib.import_module(
-                f"vllm.vllm_flash_attn{inner}"
-            )
+class _Alias(ModuleType):
+    """FlashAttention's tests import it by its own names, and some functions that vLLM left out."""
+
+    def __getattr__(self, name: str) -> Any:
+        inner = "".join(self.__name__.partition(".")[1:])
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(importlib.import_module(f"vllm.vllm_flash_attn{inner}"), name, None)
+
+
+def pytest_configure() -> None:
+    if os.environ[PROJECT_VARIABLE] == "flash-attention":
+        sys.modules.update({name: _Alias(name) for name in _ALIASES})
+
+
+@functools.cache
+def _pins() -> dict[str, list[dict[str, str]]]:
+    return dict(json.loads(os.environ[PINS_VARIABLE]))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pycollect_makeitem(collector: pytest.Collector, name: str) -> list[Any] | None:
+    """A file's other functions may have many thousands of cases."""
+    return None if f"{collector.nodeid}::{name}" in _pins() else []
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None]:
     yield
-    every = json.loads(os.environ[PINS_VARIABLE]).get(metafunc.definition.nodeid, [])
+    every = _pins()[metafunc.definition.nodeid]
     picked = (call for pins in every for call in _sample(_pinned(metafunc._calls, pins)))
     metafunc._calls[:] = {call.id: call for call in picked}.values()
 

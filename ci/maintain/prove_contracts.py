@@ -25,7 +25,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from ci.maintain.proof_cases import CALLS_VARIABLE, PINS_VARIABLE
+from ci.maintain.proof_cases import CALLS_VARIABLE, PINS_VARIABLE, PROJECT_VARIABLE
 from ci.maintain.suite_runs import CHECKOUT, options_with_results
 from pytest_vllm_guard.hardware.targets import choose_gpu
 from pytest_vllm_guard.report.record import Result, RunRecord
@@ -73,9 +73,12 @@ def run(
     variables["PYTHONPATH"] += os.pathsep + str(CHECKOUT)
     variables |= {SOURCE_VARIABLE: str(csrc.resolve()), "HF_HUB_OFFLINE": "1"}
     variables |= {PINS_VARIABLE: json.dumps(pins), CALLS_VARIABLE: str(calls)}
+    variables[PROJECT_VARIABLE] = proofs[0].project
     command = [sys.executable, "-m", "pytest", "-q", "-pno:cacheprovider", "--rootdir=."]
     command += ["-pci.maintain.proof_cases", "--continue-on-collection-errors"]
-    command += [f"--timeout={_SECONDS_A_CASE}", f"--guard-json={record}", *pins]
+    command += [f"--timeout={_SECONDS_A_CASE}", f"--guard-json={record}"]
+    command += ["--import-mode=importlib"] if proofs[0].project == "flashinfer" else []
+    command += dict.fromkeys(test.partition("::")[0] for test in pins)
     with (folder / "log").open("w") as log:
         subprocess.run(command, cwd=folder, env=variables, stdout=log, stderr=log, check=False)
     called = dict(map(json.loads, calls.read_text().splitlines()))
