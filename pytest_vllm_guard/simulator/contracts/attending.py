@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pytest_vllm_guard.simulator.contracts.contract import require
+from pytest_vllm_guard.simulator.torch.shadows import widened
 
 _ALIGNMENT = 16
 
@@ -63,7 +64,7 @@ class Keys:
             f"sequence {sequence} would read keys {span.start} to {span.stop} of {len(keys)}",
         )
         rows = slice(first, first + len(span))
-        return keys[rows].float().transpose(0, 1), values[rows].float().transpose(0, 1)
+        return widened(keys[rows]).transpose(0, 1), widened(values[rows]).transpose(0, 1)
 
 
 def spans_of(starts: Tensor) -> list[range]:
@@ -147,7 +148,7 @@ def attend_evenly(
 
 
 def _by_kv_head(queries: Tensor, kv_heads: int) -> Tensor:
-    return queries.float().transpose(0, 1).reshape(kv_heads, -1, queries.shape[-1])
+    return widened(queries).transpose(0, 1).reshape(kv_heads, -1, queries.shape[-1])
 
 
 def _weigh(scores: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
@@ -165,7 +166,7 @@ def _weigh(scores: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
         scores.masked_fill_(~seen, -math.inf)
     sums = scores.logsumexp(-1)
     if scoring.sinks is not None:
-        sums = torch.logaddexp(sums, scoring.sinks.float()[:, None])
+        sums = torch.logaddexp(sums, widened(scoring.sinks)[:, None])
     return scores.sub_(sums.nan_to_num(math.nan, neginf=0)[..., None]).exp_(), sums
 
 

@@ -12,6 +12,7 @@ from torch.nn import functional
 from pytest_vllm_guard.simulator.contracts.attending import require_within, spans_of
 from pytest_vllm_guard.simulator.contracts.contract import Contract, require
 from pytest_vllm_guard.simulator.contracts.norms import rms_normed
+from pytest_vllm_guard.simulator.torch.shadows import widened
 
 _CHUNK = 64
 _SKIPPED = -1
@@ -27,7 +28,7 @@ class _Slots:
         self._written: set[int] = set()
 
     def read(self, sequence: int, pool: Tensor, slot: int) -> Tensor:
-        return self._use(sequence, pool, slot, False).to(torch.float32, copy=True)
+        return widened(self._use(sequence, pool, slot, False)).clone()
 
     def write(self, sequence: int, pool: Tensor, slot: int, state: Tensor) -> None:
         self._use(sequence, pool, slot, True).copy_(state)
@@ -51,7 +52,7 @@ def _advance(state: Tensor, q: Tensor, k: Tensor, v: Tensor, gate: Tensor, beta:
     Each token's correction depends on those before it, which makes a triangular system.
     """
     logs = gate.double().clamp_min(1e-30).log().cumsum(1)
-    since_start, between = logs.exp().float(), (logs - logs.mT).exp().tril().float()
+    since_start, between = logs.exp().to(q.dtype), (logs - logs.mT).exp().tril().to(q.dtype)
     missing = beta * (v - since_start * (k @ state.mT))
     system = beta * between * (k @ k.mT)
     corrections = torch.linalg.solve_triangular(system, missing, upper=False, unitriangular=True)
@@ -67,7 +68,7 @@ def _chunks(span: range, prefix: int) -> Iterator[slice]:
 
 
 def _by_head(tokens: Tensor, heads: int) -> Tensor:
-    return tokens.float().repeat_interleave(heads // tokens.shape[1], 1).transpose(0, 1)
+    return widened(tokens).repeat_interleave(heads // tokens.shape[1], 1).transpose(0, 1)
 
 
 def _prefill(
@@ -112,8 +113,9 @@ def _prefill(
             mixed = _advance(state, *(each[:, chunk] for each in inputs))
             output[chunk] = mixed.transpose(0, 1) * (scale or size**-0.5)
             done = prefix + chunk.stop - span.start
-            is_due = state_checkpoints is not None and done % checkpoint_every_n_tokens == 0
-            if state_checkpoints is not None and is_due and (row := next(rows)) != _SKIPPED:
+            if state_checkpoints is None or done % checkpoint_every_n_tokens:
+                continue
+            if (row := next(rows)) != _SKIPPED:
                 slots.write(sequence, state_checkpoints, row, state)
         if finals is not None and targets[sequence] != skipped:
             slots.write(sequence, finals, targets[sequence], state)
@@ -159,8 +161,8 @@ def _decode(
     every = mixed_qkv.unflatten(1, (-1, size))
     q, k = (_unit(_by_head(each, heads))[..., None] for each in every[:, :-heads].chunk(2, 1))
     v = _by_head(every[:, -heads:], heads)[..., None]
-    decay = (-A_log.exp() * functional.softplus(a.float() + dt_bias))[..., None, None].exp()
-    beta = b.float().sigmoid()[..., None, None]
+    decay = (-A_log.exp() * functional.softplus(widened(a) + dt_bias))[..., None, None].exp()
+    beta = widened(b).sigmoid()[..., None, None]
     activate = {"silu": functional.silu, "sigmoid": torch.sigmoid}[output_gate_activation]
     slots = _Slots()
     each = zip(
@@ -182,19 +184,19 @@ def _decode(
             if slot > _NULL_SLOT:
                 slots.write(sequence, state, slot, held)
         normed = rms_normed(out[rows], norm_weight, norm_eps)
-        out[rows] = normed * activate(output_gate[rows].float())
+        out[rows] = normed * activate(widened(output_gate[rows]))
 
 
-_THEIRS = "flashinfer:tests/gdn/test_prefill"
 CONTRACTS = (
     Contract(
         "FlashInfer's gated delta rule",
         "attention",
         "contracts_attention.delta_prefill",
         _prefill,
-        f"{_THEIRS}_delta_rule.py::test_prefill_kernel_nonfull; "
-        f"{_THEIRS}_delta_rule.py::test_checkpoint_correctness; "
-        f"{_THEIRS}_state_indices.py::test_prefill_state_indices_matches_packed H=8; "
+        "tests/kernels/mamba/test_gdn_forward_core_split.py::test_flashinfer_prefill_correctness"
+        " num_decodes=2 state_dtype=torch.float32; "
+        "flashinfer:tests/gdn/test_prefill_state_indices.py"
+        "::test_prefill_state_indices_matches_packed H=8; "
         "tests/kernels/mamba/test_gdn_prefill_flashinfer.py"
         "::test_flashinfer_checkpoints_export_the_state_at_each_offset",
         tuning=("use_cp", "backend", "_cp_chunk_len", "max_seqlen", "cu_seqlens_cpu"),

@@ -25,17 +25,21 @@ _FOURTH = "flash-attention:tests/cute/test_flash_attn.py::test_flash_attn_kvcach
 
 
 def _schedule(
-    metadata: Tensor, batch_size: int, num_heads: int, num_heads_k: int, cu_seqlens_q: Tensor | None
+    metadata: Tensor,
+    batch_size: int,
+    max_seqlen_q: int,
+    num_heads: int,
+    num_heads_k: int,
+    cu_seqlens_q: Tensor | None,
 ) -> None:
     """It begins with each sequence's rows for one KV head. The rest only divides the work."""
-    if cu_seqlens_q is None:
-        raise NotImplementedError("a schedule for queries that are not ragged")
-    require(
-        batch_size < len(cu_seqlens_q),
-        f"it would schedule {batch_size} sequences, and cu_seqlens_q has {len(cu_seqlens_q) - 1}",
-    )
     metadata.zero_()
-    metadata[:batch_size] = cu_seqlens_q[: batch_size + 1].diff() * (num_heads // num_heads_k)
+    metadata[:batch_size] = max_seqlen_q
+    if cu_seqlens_q is not None:
+        given = len(cu_seqlens_q) - 1
+        require(batch_size <= given, f"it would schedule {batch_size} sequences of {given}")
+        metadata[:batch_size] = cu_seqlens_q[: batch_size + 1].diff()
+    metadata *= num_heads // num_heads_k
 
 
 def _require_scheduled(spans: Sequence[range], group: int, metadata: Tensor) -> None:
@@ -165,7 +169,7 @@ CONTRACTS = (
         _SCHEDULED,
         operation="_vllm_fa3_C::get_scheduler_metadata",
         tuning=(
-            *("max_seqlen_q", "max_seqlen_k", "max_seqlen_k_new", "seqused_k", "page_size"),
+            *("max_seqlen_k", "max_seqlen_k_new", "seqused_k", "page_size"),
             *("headdim", "headdim_v", "qkv_dtype", "is_causal", "has_softcap"),
             *("window_size_left", "window_size_right", "num_splits", "pack_gqa", "sm_margin"),
         ),

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from pytest_vllm_guard.simulator.contracts.contract import Contract, require
+from pytest_vllm_guard.simulator.torch.shadows import widened
 
 
 def rms_normed(rows: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return torch.rms_norm(rows.float(), weight.shape, weight.float(), eps)
+    return torch.rms_norm(widened(rows), weight.shape, widened(weight), eps)
 
 
 def _require_fit(input: Tensor, weight: Tensor, residual: Tensor | None, out: Tensor) -> None:
@@ -49,11 +50,11 @@ def _norm(
     """Each launcher has only some of these. One that has no output writes over its input."""
     target = next(each for each in (out, output, input) if each is not None)
     _require_fit(input, weight, residual, target)
-    rows = input.float()
+    rows = widened(input)
     if residual is not None:
         rows = rows + residual  # the norm takes the sum before it is rounded
         residual.copy_(rows)
-    rows = rms_normed(rows, weight.float() + weight_bias, eps)
+    rows = rms_normed(rows, widened(weight) + weight_bias, eps)
     if scale is not None:
         most = torch.finfo(target.dtype).max
         rows.div_(scale).clamp_(-most, most)
