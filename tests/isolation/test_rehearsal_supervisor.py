@@ -74,7 +74,7 @@ def supervise(engine):
 
 def test_a_rehearsal_that_finishes_has_its_stages_and_vllms_warnings(supervise):
     found = supervise("""
-        seed = json.load(sys.stdin)[2]
+        seed = json.load(sys.stdin)["seed"]
         begin("load"); time.sleep(0.6); begin(f"seed {seed}\\x1b[2J"); begin("load")
         for pid in (7, 8):
             print(f"(Worker_TP0 pid={pid}) WARNING 01-02 03:04:05 [a.py:{pid}] {pid} s is slow")

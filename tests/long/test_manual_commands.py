@@ -20,6 +20,7 @@ COMMANDS = [
     for line in block.replace("\\\n", " ").splitlines()
 ]
 RUN_ELSEWHERE = {
+    r"h100 examples/serve.sh": "tests/releases/test_headline.py",
     r"tests/(unit)?$|check_seams": ".ci/run",
     r"ci.maintain.prove_bugs": "ci/matrix",
     r"pip install": "test_adoption.py",
@@ -46,6 +47,7 @@ def shell(write, tmp_path):
     for name in ("MODEL", "qwen3-coder-480b-fp8"):
         write(json.dumps(config), f"{name}/config.json")
     write(f"vllm serve ./MODEL {' '.join(FLAGS)}", "serve.sh")
+    shutil.copytree(CHECKOUT / "examples", tmp_path / "examples")
     write(json.dumps(POD), "deployment.yaml")
     write("#!/bin/sh\ncat deployment.yaml", "bin/helm").chmod(0o755)
     for name in ("server.log", "dmesg.txt"):
@@ -91,7 +93,7 @@ def test_the_readmes_rehearsal_prints_what_the_readme_shows(shell):
     ],
 )
 def test_it_runs(command, shell):
-    command = re.sub(r"^vllm-guard upgrade", rf"\g<0> -k '{FEW}'", command)
+    command = re.sub(r"^vllm-guard upgrade", rf"\g<0> --only=full -k '{FEW}'", command)
     if command.startswith("vllm-guard run"):
         command += f" -k '{FEW}'"
     done = shell(command)

@@ -1,12 +1,14 @@
-"""The README's two main examples, on a small model with the heads of its 480B deployment."""
+"""The README's main examples. A small model has the heads of its 480B deployment."""
 
 import json
+import re
 import shlex
+import shutil
 from dataclasses import replace
 
 import pytest
 
-from ci.maintain.suite_runs import python_of
+from ci.maintain.suite_runs import CHECKOUT, python_of
 from engine_tests.families import FAMILIES
 from tests.support.helpers import NEWEST, OLD
 
@@ -24,6 +26,20 @@ def serve(tmp_path):
         return ["--gpu=b200", "--guard-gpu=sim", "--", *shlex.split(family.command(tmp_path))]
 
     return words
+
+
+def test_the_first_example_runs_as_written(vllm_guard, tmp_path):
+    def in_outline(text):
+        """The figures move with each release."""
+        return " ".join(re.sub(r"\b\d[\d.,]*\b", "N", text).split())
+
+    readme = (CHECKOUT / "README.md").read_text()
+    shutil.copytree(CHECKOUT / "examples", tmp_path / "examples")
+    command, *words = re.search(r"(?m)^vllm-guard (.*)", readme)[1].split()
+    run = vllm_guard(command, "--guard-gpu=sim", *words, stack=NEWEST)
+    assert run.status == 0, run.output
+    for part in re.search(r"(?s)\n```\n(Miniature.*?)```", readme)[1].split("..."):
+        assert in_outline(part) in in_outline(run.output)
 
 
 def test_a_compiled_moe_with_ranks_serves_on_flashinfer(vllm_guard, serve, tmp_path):
