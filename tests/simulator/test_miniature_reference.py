@@ -174,3 +174,11 @@ def test_a_formats_list_follows_the_layers_that_are_kept():
 def test_what_cannot_be_made_is_not_checked(settings, reason):
     with pytest.raises(NotChecked, match=reason):
         checkpoints.build(CONFIGS["dense"] | settings, None, None, 0)
+
+
+def test_yarn_sharpens_latent_attention_in_every_transformers():
+    rope = YARN | {"factor": 40.0, "mscale": 0.707, "mscale_all_dim": 0.707}
+    latent = {"q_lora_rank": None, "num_key_value_heads": 16, "first_k_dense_replace": 12}
+    config = config_of("deepseek_v2", "DeepseekV2", rope_scaling=rope, **latent, **ROUTED)
+    model = architectures.load(checkpoints.build(config, None, None, 0).plain)
+    assert model.model.layers[0].self_attn.scaling == pytest.approx(0.114721, rel=1e-4)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import json
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -99,7 +100,17 @@ def load(folder: Path) -> Any:
         raise NotChecked(f"transformers does not find {missing[0]} in the miniature's weights.")
     for weight in model.parameters():
         weight.data = weight.data.clone()  # Weights are told apart by their storage.
+    _sharpen_latent_attention(model, text_of(config))
     return model.eval().requires_grad_(False)
+
+
+def _sharpen_latent_attention(model: Any, text: Config) -> None:
+    """DeepSeek V2 scales its scores for YaRN. Older transformers leaves that out."""
+    rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
+    if text.get("model_type") == "deepseek_v2" and rope.get("mscale_all_dim"):
+        gain = 1 + 0.1 * rope["mscale_all_dim"] * math.log(max(rope.get("factor", 1), 1))
+        for layer in layers_in(model):
+            layer.self_attn.scaling = gain**2 * layer.self_attn.qk_head_dim**-0.5
 
 
 def logits_of(model: Any, tokens: torch.Tensor) -> torch.Tensor:
