@@ -9,6 +9,7 @@ import contextlib
 import json
 import os
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -106,8 +107,10 @@ class Journal:
         self.found.failure = Failure(self.stage, Finding.of_check(failure))
         self.save()
         self._stays_in_its_stage = True
-        with contextlib.suppress(Exception):
+        try:
             yield
+        except Exception:
+            traceback.print_exc()
 
     def add_gap(self, text: str, code: str) -> None:
         self._note(_Note("gap", text, code))

@@ -75,6 +75,7 @@ class Act:
         scored = zip(probe.tokens[1:-2], probe.tables, strict=False)
         found.probe = [round(max(-_INFINITE, table[token]), 4) for token, table in scored]
         if failure := compared.failure():
+            player.last_part = compared.first_wrong_part
             raise failure if self._without else self._with_its_layer(failure, player, seed)
         if is_batch_invariant():
             journal.begin("serve: the same requests alone")

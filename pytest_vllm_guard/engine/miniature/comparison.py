@@ -52,6 +52,10 @@ class Comparison:
         self.limit = _TIMES_THE_LARGEST * max(float(roundings.max()), _LEAST_ROUNDING)
         self.mean_limit = _TIMES_THE_MEAN * max(float(roundings.mean()), _LEAST_ROUNDING)
 
+    @property
+    def first_wrong_part(self) -> str | None:
+        return next((e.answer.part for e in self._differences if e.error > self.limit), None)
+
     def failure(self) -> CheckFailed | None:
         if wrong := [each for each in self._differences if each.error > self.limit]:
             extent = (

@@ -16,6 +16,7 @@ from pytest_vllm_guard.engine.workloads.workload import Part
 class MiniaturePlayer(RehearsalPlayer):
     answers: list[Answer]
     """These are of the latest traffic."""
+    last_part: str | None = None
 
     def parts(self, seed: int) -> Iterator[Part]:
         self.answers, self._texts = [], list[list[int]]()
@@ -25,6 +26,8 @@ class MiniaturePlayer(RehearsalPlayer):
             yield part
             self._journal.raise_refusal()
             if self._journal.found.is_in_doubt:  # the numbers can no longer mean anything
+                return
+            if part.name == self.last_part:
                 return
 
     def add(self, name: str, prompt: Any, **options: Any) -> None:
