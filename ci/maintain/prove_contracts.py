@@ -50,7 +50,7 @@ class Proof:
 
 
 def proofs_of(contract: str, text: str) -> Iterator[Proof]:
-    for place, *words in map(str.split, text.split(";")):
+    for place, *words in filter(None, map(str.split, text.split(";"))):
         project, test = re.sub(r"^(?![\w-]+:)", "vllm:", place).split(":", 1)
         pins = dict(each.split("=", 1) for each in words)
         yield Proof(contract, project, test, pins.pop("gpu", "h100"), pins)
@@ -98,12 +98,14 @@ def judge(proof: Proof, cases: list[tuple[Result, list[str]]]) -> tuple[bool, st
 
 
 def main(options: argparse.Namespace) -> int:
-    groups = defaultdict(list)
+    groups, verdicts = defaultdict(list), []
     for contract in every_contract():
+        if not contract.proof and re.search(options.only, contract.name):
+            print(f"NOT PROVED: {contract.name}: it names no test")
+            verdicts.append(False)
         for proof in proofs_of(contract.name, contract.proof):
             if re.search(options.only, f"{proof.contract} {proof.project}:{proof.test}"):
                 groups[proof.project, proof.gpu].append(proof)
-    verdicts = []
     for (project, gpu), proofs in groups.items():
         source = getattr(options, project.replace("-", "_"))
         folder = options.out.resolve() / f"{project}-{gpu}"
