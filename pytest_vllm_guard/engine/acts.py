@@ -37,6 +37,8 @@ class Acts:
     timeout: float = supervisor.DEFAULT_TIMEOUT
     preloads: bool = True
     source: Path | None = None
+    diagnoses: bool = True
+    """A miniature that fails is run again, to find the layer and the features of its fault."""
 
     def rehearse(self, only: Only | None = None) -> Deployment:
         """A deployment that fails at full size gets no miniature."""
@@ -78,16 +80,18 @@ class Acts:
             except SetupError as error:
                 lack = f"{error}; name a checkout or the source distribution with --source"
         order = Order(self.command, self.gpu, "miniature", self.seed, source=str(csrc or ""))
-        found = self._run(order, lambda text: self.say(f"the miniature: {text}"))
+        first = replace(order, finds_the_layer=self.diagnoses)
+        found = self._run(first, lambda text: self.say(f"the miniature: {text}"))
         if not found.rehearsal:
             return found
         miniature = second_act.miniature_of(found)
         if lack and "unfinished_kernel" in miniature.run.gap_codes:
             miniature.run.add_gap(lack, "no_source")
-        second_act.find_features(
-            miniature,
-            lambda each: self._run(replace(order, without=each), lambda _: None),
-            self.say,
-        )
+        if self.diagnoses:
+            second_act.find_features(
+                miniature,
+                lambda each: self._run(replace(order, without=each), lambda _: None),
+                self.say,
+            )
         judgements = settlement.indispensable(found.judgements)
         return replace(found, rehearsal=None, miniature=miniature, layers=[], judgements=judgements)

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import functools
+import gc
 from typing import Any
 
 from pytest_vllm_guard import seams
 from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.engine.drivers.engines import SteppedDriver
 from pytest_vllm_guard.engine.journal import Journal
-from pytest_vllm_guard.engine.manifest import COMPARISON, Feature, Miniature
+from pytest_vllm_guard.engine.manifest import COMPARISON, Miniature
 from pytest_vllm_guard.engine.miniature import architectures, checkpoints, fitting, itself, muting
 from pytest_vllm_guard.engine.miniature.comparison import Comparison
 from pytest_vllm_guard.engine.miniature.player import MiniaturePlayer
 from pytest_vllm_guard.engine.miniature.reference import Reference
 from pytest_vllm_guard.engine.start import configuration, nodes
+from pytest_vllm_guard.engine.start.launch import Order
 from pytest_vllm_guard.engine.start.missing_files import Lacks
-from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.hardware.variables import is_batch_invariant
 
 _WEIGHTS_SEED = 0  # other weights would need another checkpoint, and another compilation
@@ -24,12 +25,12 @@ _INFINITE = 1e9  # JSON has no infinity
 
 
 class Act:
-    def __init__(self, journal: Journal, without: Feature | None) -> None:
-        self._journal, self._without = journal, without
+    def __init__(self, order: Order, journal: Journal) -> None:
+        self._order, self._journal = order, journal
         self._found = journal.deployment.miniature = Miniature()
 
-    def configure(self, full_size: Any, lacks: Lacks, gpu: GpuTarget) -> Any:
-        found, options = self._found, lacks.options
+    def configure(self, full_size: Any, lacks: Lacks) -> Any:
+        found, options, gpu = self._found, lacks.options, self._order.gpu
         configuration.note_what_is_withheld(lacks, self._journal)
         self._journal.begin("shrinking")
         model, hf_quant_config, drafter = fitting.describe_model(full_size)
@@ -43,25 +44,26 @@ class Act:
         if not is_known:
             options.load_format, options.quantization = itself.LOAD_FORMAT, None
             seams.note_use("miniature.dummy_loader")
-        if self._without:
-            fitting.turn_off(self._without, options)
+        if self._order.without:
+            fitting.turn_off(self._order.without, options)
         if not gpu.simulated:
             nodes.fit_to_rehearse(options, gpu.count, self._journal)
         if full_size.model_config.is_multimodal_model:
             configuration.do_without_media(options, gpu)
-        self._config, self._capability = lacks.configure(), gpu.capability
+        self._config = lacks.configure()
         if not is_known:
             layers = self._config.model_config.hf_text_config.num_hidden_layers
             self._reference = itself.Itself(lacks, self._journal, layers)
         return self._config
 
-    def serve(self, driver: SteppedDriver, seed: int) -> MiniaturePlayer:
+    def serve(self, driver: SteppedDriver) -> MiniaturePlayer:
         player = MiniaturePlayer(driver, self._journal)
-        player.serve(seed)
+        gc.freeze()  # transformers collects garbage, and would search the whole engine for it
+        player.serve(self._order.seed)
         self._found.requests = list(dict.fromkeys(each.part for each in player.answers))
         return player
 
-    def compare(self, player: MiniaturePlayer, seed: int) -> None:
+    def compare(self, player: MiniaturePlayer) -> None:
         journal, found = self._journal, self._found
         if journal.found.is_in_doubt:
             return
@@ -76,7 +78,7 @@ class Act:
         found.probe = [round(max(-_INFINITE, table[token]), 4) for token, table in scored]
         if failure := compared.failure():
             player.last_part = compared.first_wrong_part
-            raise failure if self._without else self._with_its_layer(failure, player, seed)
+            raise self._with_its_layer(failure, player) if self._order.finds_the_layer else failure
         if is_batch_invariant():
             journal.begin("serve: the same requests alone")
             player.repeat_alone()
@@ -97,18 +99,16 @@ class Act:
         is_quantised = getattr(model.hf_config, "quantization_config", None)
         online = None if is_quantised else model.quantization
         cache = self._config.cache_config.cache_dtype
-        return Reference(self._checkpoint, model.dtype, cache, online, self._capability)
+        return Reference(self._checkpoint, model.dtype, cache, online, self._order.gpu.capability)
 
-    def _with_its_layer(
-        self, failure: CheckFailed, player: MiniaturePlayer, seed: int
-    ) -> CheckFailed:
+    def _with_its_layer(self, failure: CheckFailed, player: MiniaturePlayer) -> CheckFailed:
         """No hook sees into a graph, so we silence layers from the last, until the fault goes."""
         with self._journal.looking_into(failure):
             for layer in reversed(range(self._reference.layers)):
                 self._reference.mute(layer)
                 player.driver.executor.collective_rpc(muting.mute, args=(layer,))
                 player.forget_prefixes()
-                player.serve(seed)
+                player.serve(self._order.seed)
                 if not self._compared(player).failure():
                     self._found.first_layer = layer
                     return failure.with_clue("in_a_layer", f"the first layer that parts is {layer}")

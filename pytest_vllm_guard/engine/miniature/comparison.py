@@ -7,7 +7,7 @@ Its limits come from how far the reference moves when it rounds as the deploymen
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -29,7 +29,7 @@ class Answer:
     request: str
     tokens: list[int]
     """The prompt comes first."""
-    tables: list[Mapping[int, float]]
+    tables: Sequence[Mapping[int, float]]
     """The engine gave these for the last tokens, one table for each."""
 
 

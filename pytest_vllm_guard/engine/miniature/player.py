@@ -40,7 +40,7 @@ class MiniaturePlayer(RehearsalPlayer):
             (prompt, options), call = self._asked[request.name], request.call
             chosen = [token for token, _ in call.received]
             _check_choices(request.name, chosen, call.tables, options)
-            if tables := call.prompt_tables + call.tables:
+            if tables := [*call.prompt_tables, *call.tables]:
                 self._texts.append(prompt + chosen)
                 self.answers.append(Answer(self._part, request.name, prompt + chosen, tables))
 

@@ -17,7 +17,6 @@ _FIRST_TOKEN = 16
 _LOGPROBS = 4
 _PROBE_TOKENS = 150
 _ARRIVALS = 7
-_SAMPLING: tuple[dict[str, Any], ...] = ({}, {"temperature": 1.0}, {"temperature": 2.0, "top_k": 3})
 # With so few tokens to choose from, n-grams recur in some steps and not in others.
 _FEW = [20, 21, 22]
 
@@ -73,8 +72,10 @@ class Traffic:
         actions = []
         for number in range(_ARRIVALS):
             size, answer = self._draws.choice((1, 2, 9, 30, 70)), self._draws.randint(8, 24)
-            sampling = _SAMPLING[number % len(_SAMPLING)]
+            sampling = {"temperature": 1.0} if number % 2 else {}
             actions += [self._request(self._text(size), answer, **sampling), Action("step")]
+        # A kernel for top-k sorts the vocabulary, which takes long on a simulated GPU.
+        actions.append(self._request(self._text(9), 3, temperature=2.0, top_k=2))
         leaving = self._request(self._text(self._limits.chunk + 9), 24)
         return [*actions, leaving, Action("step", (2,)), Action("abort", leaving.arguments[:1])]
 

@@ -34,6 +34,7 @@ class Order:
     act: Literal["check", "full", "miniature"]
     seed: int = 0
     without: Feature | None = None
+    finds_the_layer: bool = False
     source: str = ""
     """This is the path of vLLM's `csrc/`, whose kernels a miniature executes."""
 

@@ -57,10 +57,10 @@ def _at_full_size(
 def _in_miniature(order: Order, config: Any, checks: Checks, journal: Journal, _: Path) -> None:
     with _importing(journal):
         from pytest_vllm_guard.engine.miniature.act import Act
-    act = Act(journal, order.without)
-    with _serving(act.configure(config, checks.lacks, order.gpu), journal) as driver:
-        player = act.serve(driver, order.seed)
-    act.compare(player, order.seed)
+    act = Act(order, journal)
+    with _serving(act.configure(config, checks.lacks), journal) as driver:
+        player = act.serve(driver)
+    act.compare(player)
 
 
 @contextlib.contextmanager
