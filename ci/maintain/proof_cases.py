@@ -67,7 +67,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None]:
 def _pinned(calls: list[Any], pins: dict[str, str]) -> list[Any]:
     """A pin keeps the cases that have its value. If none has, it shrinks a size of the test."""
     for name, text in pins.items():
-        having = [call for call in calls if str(call.params[name]) == text]
+        having = [call for call in calls if str(call.params[name]).replace(" ", "") == text]
         first = calls[0].params[name]
         calls = having or [
             dataclasses.replace(call, params=call.params | {name: int(text)})

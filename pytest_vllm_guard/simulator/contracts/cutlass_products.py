@@ -139,14 +139,19 @@ def _machete(
     result.copy_(sums)
 
 
-_TESTS = "tests/kernels/quantization"
+_TESTS = "tests/kernels/quantization/test_cutlass_scaled_mm.py"
+_MACHETES_PROOF = (
+    "tests/kernels/quantization/test_machete_mm.py::test_machete_heuristic shape=(1,128,128)"
+)
 CONTRACTS = [
     Contract(
         "cutlass_scaled_mm",
         "GEMM",
         "contracts_products.scaled",
         _scaled,
-        f"{_TESTS}/test_cutlass_scaled_mm.py::test_cutlass_fp8_gemm",
+        f"{_TESTS}::test_cutlass_fp8_gemm m=33 n=384 k=256;"
+        f"{_TESTS}::test_cutlass_fp8_blockwise_scale_gemm m=35 n=384 k=256;"
+        f"{_TESTS}::test_cutlass_subset gpu=a100",
         operation="_C::cutlass_scaled_mm",
     ),
     Contract(
@@ -154,7 +159,7 @@ CONTRACTS = [
         "GEMM",
         "contracts_products.zero_points",
         _scaled,
-        f"{_TESTS}/test_cutlass_scaled_mm.py::test_cutlass_int8_azp",
+        f"{_TESTS}::test_cutlass_int8_azp",
         operation="_C::cutlass_scaled_mm_azp",
     ),
     Contract(
@@ -162,7 +167,7 @@ CONTRACTS = [
         "MoE",
         "contracts_products.grouped",
         _experts,
-        f"{_TESTS}/test_cutlass_scaled_mm.py::test_cutlass_fp8_group_gemm",
+        f"{_TESTS}::test_cutlass_fp8_group_gemm num_experts=8",
         operation="_C::cutlass_moe_mm",
     ),
     Contract(
@@ -170,7 +175,7 @@ CONTRACTS = [
         "GEMM",
         "contracts_products.machete_layout",
         _prepack,
-        f"{_TESTS}/test_machete_mm.py::test_machete_heuristic",
+        _MACHETES_PROOF,
         operation="_C::machete_prepack_B",
         tuning=("a_type", "b_type", "group_scales_type"),
     ),
@@ -179,7 +184,7 @@ CONTRACTS = [
         "GEMM",
         "contracts_products.machete",
         _machete,
-        f"{_TESTS}/test_machete_mm.py::test_machete_heuristic",
+        _MACHETES_PROOF,
         operation="_C::machete_mm",
         tuning=("out_type", "schedule"),
     ),

@@ -115,7 +115,7 @@ CONTRACTS = [
         "GEMM",
         "contracts_products.deep_dense",
         _dense,
-        f"{_DENSE_TESTS}::test_w8a8_block_fp8_deep_gemm_matmul",
+        f"{_DENSE_TESTS}::test_w8a8_block_fp8_deep_gemm_matmul M=7 N=384 K=256",
         tuning=("is_deep_gemm_e8m0_used",),  # Hopper's kernel takes the scales as they are
     ),
     Contract(
@@ -123,7 +123,8 @@ CONTRACTS = [
         "MoE",
         "contracts_products.deep_contiguous",
         _contiguous,
-        "tests/kernels/moe/test_deepgemm.py::test_deepgemm_prefix_sum_leaves_unused_capacity_untouched",
+        "tests/kernels/moe/test_deepgemm.py::test_deepgemm_vs_triton"
+        " m=128 n=640 k=256 topk=2 num_experts=4",
         settings=_alignment,
     ),
     Contract(
@@ -131,14 +132,15 @@ CONTRACTS = [
         "MoE",
         "contracts_products.deep_masked",
         _masked,
-        "tests/kernels/moe/test_batched_deepgemm.py::test_batched_deepgemm_vs_triton",
+        "tests/kernels/moe/test_batched_deepgemm.py::test_batched_deepgemm_vs_triton"
+        " E=4 T=32 K=256 N=128 topk=2 clamp_source=None",
     ),
     Contract(
         "deep_gemm::transform_sf_into_required_layout",
         "GEMM",
         "contracts_products.deep_scales",
         _transform,
-        f"{_DENSE_TESTS}::test_w8a8_block_fp8_deep_gemm_matmul",
+        f"{_DENSE_TESTS}::test_w8a8_block_fp8_deep_gemm_matmul M=7 N=384 K=256",
         tuning=("mn", "k", "recipe", "num_groups", "is_sfa"),
     ),
     Contract(
@@ -146,7 +148,7 @@ CONTRACTS = [
         "GEMM",
         "contracts_products.flashinfer_blocks",
         _flashinfer,
-        f"{_DENSE_TESTS}::test_w8a8_block_fp8_flashinfer_matmul",
+        f"{_DENSE_TESTS}::test_w8a8_block_fp8_flashinfer_matmul M=7 N=384 K=256",
         tuning=("out", "out_dtype"),
     ),
 ]

@@ -195,7 +195,8 @@ CONTRACTS = [
         "MoE",
         "contracts_products.cute_experts",
         _in_cute_dsl,
-        "tests/kernels/moe/test_flashinfer_cutedsl_sm90_moe.py::test_flashinfer_cutedsl_sm90_moe",
+        "tests/kernels/moe/test_flashinfer_cutedsl_sm90_moe.py::test_flashinfer_cutedsl_sm90_moe"
+        " k=512",
         tuning=(*_TUNING, "moe_output", "intermediate_buffer", "tactic"),
     ),
     Contract(
@@ -203,7 +204,8 @@ CONTRACTS = [
         "MoE",
         "contracts_products.cutlass_experts",
         _in_cutlass,
-        "tests/kernels/moe/test_flashinfer.py::test_flashinfer_cutlass_moe_fp8_no_graph",
+        "tests/kernels/moe/test_flashinfer.py::test_flashinfer_cutlass_moe_fp8_no_graph"
+        " m=10 n=128 k=256 e=4",
         # The weights' own shapes say which part of the model this rank has.
         tuning=(
             *(*_TUNING, "output", "output_dtype", "tp_size", "tp_rank", "ep_size"),

@@ -160,13 +160,19 @@ def _experts(
 # The launcher has checked the sizes against the tensors, and returns `c` if it was given one.
 _CHECKED = ("c_or_none", "size_m", "size_n", "size_k", "is_zp_float", "is_k_full", "is_full_k")
 _TUNING = ("use_atomic_add", "use_fp32_reduce", "thread_k", "thread_n", "blocks_per_sm")
+_TYPES = ("uint4", "uint4b8", "uint8b128", "float8_e4m3fn", "float4_e2m1f")
+_DENSE_PROOF = (
+    "tests/kernels/quantization/test_marlin_gemm.py::test_marlin_gemm"
+    " size_m=1 size_n=64 size_k=256 use_atomic_add=False use_fp32_reduce=True"
+)
+_EXPERTS_PROOF = "tests/kernels/moe/test_moe.py::test_fused_marlin_moe m=5 n=128 k=256 e=5 topk=2"
 CONTRACTS = [
     Contract(
         "marlin_gemm",
         "GEMM",
         "contracts_products.marlin",
         _dense,
-        "tests/kernels/quantization/test_marlin_gemm.py::test_marlin_gemm",
+        ";".join(f"{_DENSE_PROOF} b_type={each}" for each in _TYPES),
         operation="_C::marlin_gemm",
         tuning=(*_CHECKED, *_TUNING),
     ),
@@ -175,7 +181,7 @@ CONTRACTS = [
         "MoE",
         "contracts_products.marlin_experts",
         _experts,
-        "tests/kernels/moe/test_moe.py::test_fused_marlin_moe",
+        f"{_EXPERTS_PROOF} ep_size=1 b_type=float4_e2m1f;{_EXPERTS_PROOF} ep_size=1 b_type=uint4",
         operation="_moe_C::moe_wna16_marlin_gemm",
         tuning=(*_CHECKED, *_TUNING),
     ),

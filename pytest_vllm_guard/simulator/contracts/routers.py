@@ -37,7 +37,7 @@ CONTRACTS = [
         "GEMM",
         "contracts_products.router",
         _few_rows,
-        "tests/kernels/test_ll_bf16_gemm.py::test_dispatch_boundary",
+        "tests/kernels/test_ll_bf16_gemm.py::test_dotprod_small_K",
         tuning=("self", "output_dtype"),
     ),
     Contract(
@@ -45,7 +45,7 @@ CONTRACTS = [
         "GEMM",
         "contracts_products.wide_router",
         _few_rows,
-        "tests/kernels/test_ll_fp32w_gemm.py::test_arbitrary_N",
+        "tests/kernels/test_ll_fp32w_gemm.py::test_small_K",
         tuning=("self", "output_dtype"),
     ),
     Contract(
