@@ -125,5 +125,6 @@ if __name__ == "__main__":
     parser.add_argument("--flashinfer", type=Path, metavar="DIR")
     parser.add_argument("--flash-attention", type=Path, metavar="DIR")
     parser.add_argument("--only", default="", metavar="REGEX", help="of contracts and their tests")
+    parser.set_defaults(own=CHECKOUT)  # for a library whose runner of tests needs our cases
     with options_with_results(parser) as given:
         sys.exit(main(given))

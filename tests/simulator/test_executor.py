@@ -176,6 +176,7 @@ def test_a_stray_access_names_the_first_block_that_makes_it(run, step, text):
     [
         (1, 15, 16, "there is no barrier 16"),
         (2, 1, 2, "an mbarrier has more arrivals than it expects"),
+        (4, 0, 1, "an mbarrier has more arrivals than it expects"),
         (3, 16, 17, "a copy reads more bytes than it writes"),
     ],
 )

@@ -203,6 +203,10 @@ KERNEL misbehave(const int* bytes, int how, int number) {
         "mbarrier.init.shared.b64 [%0], 1; mbarrier.arrive.shared.b64 _, [%0], %1;" ::"r"(at),
         "r"(number));
   }
+  if (how == 4) {
+    asm volatile("mbarrier.init.shared.b64 [%0], 0b1; mbarrier.inval.shared.b64 [%0];" ::"r"(at));
+    if (number) asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(at));
+  }
   if (how == 3) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(at), "l"(bytes),
                  "r"(number));

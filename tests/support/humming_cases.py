@@ -14,6 +14,7 @@ CASES = {
     "zero points": ("dense", INT4 | {"has_zero_point": True, "has_bias": True}),
     "padded": ("grouped_masked", INT4 | {"num_experts": 2, "pad_shape_n": 64}),
     "nvfp4": ("grouped_contiguous", NVFP4 | {"num_experts": 2, "weight_scale_2_type": "tensor"}),
+    "sign and size": ("dense", INT4 | {"b_dtype": "float4e0m3"}),
     "channels": ("dense", {"b_dtype": "uint4"}),
 }
 

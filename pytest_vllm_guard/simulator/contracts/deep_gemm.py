@@ -85,15 +85,6 @@ def _masked(_: None, a: Operand, b: Operand, d: Tensor, counts: Tensor, _expecte
             d[expert, :count] = product(inputs, weights[expert])
 
 
-def _transform(result: Tensor, sf: Tensor) -> None:
-    """On Hopper it only gives the scales other strides, if they need any."""
-    if result.data_ptr() == sf.data_ptr():
-        return
-    if result.dtype != sf.dtype:
-        raise NotImplementedError("it packs the scales' exponents")
-    result.copy_(sf)
-
-
 def _flashinfer(
     result: Tensor,
     input: Tensor,
@@ -134,14 +125,6 @@ CONTRACTS = [
         _masked,
         "tests/kernels/moe/test_batched_deepgemm.py::test_batched_deepgemm_vs_triton"
         " E=4 T=32 K=256 N=128 topk=2 clamp_source=None",
-    ),
-    Contract(
-        "deep_gemm::transform_sf_into_required_layout",
-        "GEMM",
-        "contracts_products.deep_scales",
-        _transform,
-        f"{_DENSE_TESTS}::test_w8a8_block_fp8_deep_gemm_matmul M=7 N=384 K=256",
-        tuning=("mn", "k", "recipe", "num_groups", "is_sfa"),
     ),
     Contract(
         "flashinfer::fp8_blockscale_gemm_sm90",

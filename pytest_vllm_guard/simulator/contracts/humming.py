@@ -109,12 +109,12 @@ def _weights(
     kind, bits = kernel.b_dtype, kernel.b_dtype.num_bits
     if kind.is_integer_type:
         code = Code(0, bits, False, 0 if kernel.has_zero_point else 1 << bits - 1)
-    elif kind.exponent_bits:
-        code = Code(kind.exponent_bits, kind.mantissa_bits, kind.is_signed)
     else:
-        raise NotImplementedError(f"its weights are of {kind}")
+        code = Code(kind.exponent_bits, kind.mantissa_bits, kind.is_signed)
     words = _stored(words, "weight", experts, outputs, inputs * bits // 32)
     weights = code.values_of(unpacked(words, bits))
+    if code.is_signed and not code.exponent:  # such a float is a sign and a whole number
+        weights = torch.where(weights < 0, -weights - (1 << bits - 1), weights)
     if kernel.has_zero_point:
         weights -= _zero_points(kernel, zeros)
     weights *= _scales(kernel, scales)
@@ -189,7 +189,7 @@ def _multiply(
         out[rows] = (sums if biases is None else sums + biases[expert, : shape[1]]).to(out.dtype)
 
 
-_PROOF = "tests/kernels/moe/test_moe.py::test_humming_post_gemm2_hook_matches_topk_reduce"
+_PROOF = "own:tests/support/humming_cases.py::test_a_product"
 CONTRACTS = [
     Contract(
         "humming::repack_weight",

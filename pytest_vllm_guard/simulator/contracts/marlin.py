@@ -74,20 +74,19 @@ def _weights(
         points = zeros if zeros.is_floating_point() else _codes(zeros, code.bits)
         values -= group_scales_in_order(points).mT.gather(2, places)
     factors = _scales(scales, groups > 1)
-    rest = torch.ones(experts, 1, 1, dtype=torch.float64)
     if global_scale is not None:
-        rest *= packed(global_scale, "global_scale", experts, 1, 1)
+        factors *= packed(global_scale, "global_scale", experts, 1, 1)
     if code.exponent and (scales.itemsize > 1 or global_scale is not None):
         # It moves a float's bits and leaves its bias, which the caller has put into a scale.
-        bias = 2.0 ** (2 ** (code.exponent - 1) - 2 ** (_EXPONENT_BITS[dtype] - 1))
-        factors, rest = (factors * bias, rest) if global_scale is None else (factors, rest * bias)
+        factors *= 2.0 ** (2 ** (code.exponent - 1) - 2 ** (_EXPONENT_BITS[dtype] - 1))
     weights = values * factors.float().mT.gather(2, places)
-    return (weights.to(dtype) if groups > 1 else weights) * rest.float()
+    # A global scale, and those of channels, are applied to the sums.
+    return weights.to(dtype).float() if groups > 1 and global_scale is None else weights
 
 
 def _given(tensor: Tensor | None, *leading: int) -> Tensor | None:
     """vLLM passes an empty tensor for none."""
-    return tensor.view(*leading, *tensor.shape) if tensor is not None and tensor.numel() else None
+    return tensor.view((*leading, *tensor.shape)) if tensor is not None and tensor.numel() else None
 
 
 def _require_open(locks: Tensor) -> None:
@@ -163,7 +162,7 @@ _TUNING = ("use_atomic_add", "use_fp32_reduce", "thread_k", "thread_n", "blocks_
 _TYPES = ("uint4", "uint4b8", "uint8b128", "float8_e4m3fn", "float4_e2m1f")
 _DENSE_PROOF = (
     "tests/kernels/quantization/test_marlin_gemm.py::test_marlin_gemm"
-    " size_m=1 size_n=64 size_k=256 use_atomic_add=False use_fp32_reduce=True"
+    " size_m=1 size_n=64 size_k=128 use_atomic_add=False use_fp32_reduce=True"
 )
 _EXPERTS_PROOF = "tests/kernels/moe/test_moe.py::test_fused_marlin_moe m=5 n=128 k=256 e=5 topk=2"
 CONTRACTS = [

@@ -35,6 +35,11 @@ void init(Warp& warp, const Instruction& instruction, Mask lanes) {
   }
 }
 
+// It then expects no arrival, so one that comes is a fault.
+void invalidate(Warp& warp, const Instruction& instruction, Mask lanes) {
+  for (int lane : Lanes{lanes}) Mbarrier::at(warp, instruction, 0, 0, lane).init(0);
+}
+
 // Its operands are the barrier, the arrivals and the bytes.
 void arrive(Warp& warp, const Instruction& instruction, Mask lanes) {
   for (int lane : Lanes{lanes}) {
@@ -62,6 +67,10 @@ bool decode_mbarrier(Decoder& d) {
     d.read_address(d.take_operand(), space);
     d.read(d.take_operand());
     return d.emit(init);
+  }
+  if (d.take("inval")) {
+    d.read_address(d.take_operand(), space);
+    return d.emit(invalidate);
   }
   if (d.take("arrive")) {
     if (d.take_operand() != "_") d.reject("a state that is kept");

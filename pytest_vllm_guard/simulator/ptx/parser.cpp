@@ -227,9 +227,10 @@ uint64_t parse_number(Text text) {
   if (text == "0." || text == "0.0") return 0;  // The bits of other decimals depend on the type.
   const std::string digits(text);
   const bool is_float = text.size() > 2 && text[0] == '0' && Text("fFdD").find(text[1]) != kNowhere;
+  const bool is_binary = text.starts_with("0b") || text.starts_with("0B");
+  const int base = is_float ? 16 : is_binary ? 2 : 0;
   char* end;
-  const uint64_t value =
-      std::strtoull(digits.c_str() + (is_float ? 2 : 0), &end, is_float ? 16 : 0);
+  const uint64_t value = std::strtoull(digits.c_str() + (base ? 2 : 0), &end, base);
   if (text.empty() || (*end && Text(end) != "U")) throw Unknown("the number " + digits);
   return value;
 }

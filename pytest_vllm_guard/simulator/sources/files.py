@@ -17,6 +17,18 @@ def _texts(csrc: Path) -> dict[Path, str]:
     return {path: path.read_text(errors="replace") for path in ours}
 
 
+def needs_cutlass(path: Path, csrc: Path) -> bool:
+    """Whether the file includes a header of CUTLASS, itself or through other headers."""
+    texts, found = _texts(csrc), [path]
+    for each in found:  # the list grows as we go
+        names = re.findall(r'#include\s+["<](.*)[">]', texts[each])
+        if any(name.startswith(("cutlass/", "cute/")) for name in names):
+            return True
+        headers = (folder / name for folder in (each.parent, csrc) for name in names)
+        found += [header for header in headers if header in texts and header not in found]
+    return False
+
+
 def files_for(kernel: str, csrc: Path) -> list[Path]:
     """Returns the `.cu` files that define a kernel of this name, or include one that does."""
     definition = re.compile(rf"__global__[^;{{]*?\b{re.escape(kernel)}\s*\(")

@@ -14,10 +14,12 @@ from types import ModuleType
 
 import torch
 
+from pytest_vllm_guard import seams
+from pytest_vllm_guard.core.installed import is_installed
 from pytest_vllm_guard.core.symbols import full_names
 from pytest_vllm_guard.simulator.cuda import execution, log, runtime
 from pytest_vllm_guard.simulator.sources import SOURCE_VARIABLE, file_of, has_source
-from pytest_vllm_guard.simulator.sources.files import files_for
+from pytest_vllm_guard.simulator.sources.files import files_for, needs_cutlass
 
 _FLAGS = ("-std=c++20", "-O3", "-w", "--expt-relaxed-constexpr", "--extended-lambda")
 _DEFINITIONS = ("ENABLE_FP8", "NDEBUG", "USE_CUDA")
@@ -78,7 +80,7 @@ def _compile(path: Path, csrc: Path) -> tuple[str, dict[str, str]] | Exception:
                 *(f"-D{each}" for each in (*_DEFINITIONS, *_torchs_release(path, csrc))),
             ),
             "-arch=compute_{}{}".format(*torch.cuda.get_device_capability()),
-            *(f"-I{each}" for each in (csrc, *_HEADERS)),
+            *(f"-I{each}" for each in (csrc, *_HEADERS, *_cutlass_for(path, csrc))),
             *("--generate-dependencies-with-compile", "-MF", output.with_suffix(".d")),
             *("-ptx", path, "-o", output),
         ]
@@ -91,6 +93,11 @@ def _compile(path: Path, csrc: Path) -> tuple[str, dict[str, str]] | Exception:
         text = output.read_text()
     entries = re.findall(r"\.entry (\S+)\(", text)
     return text, dict(zip(full_names(entries), entries, strict=True))
+
+
+def _cutlass_for(path: Path, csrc: Path) -> list[Path]:
+    is_possible = needs_cutlass(path, csrc) and is_installed("flashinfer")
+    return list(seams.get("contracts_products.cutlass_headers")) if is_possible else []
 
 
 def _torchs_release(path: Path, csrc: Path) -> list[str]:

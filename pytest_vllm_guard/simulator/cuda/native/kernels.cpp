@@ -165,11 +165,14 @@ cudaError_t set_kernel_attribute(const void* handle, int attribute, int value) {
 // Where launches are only tallied, a thread's are logged while it is watched.
 extern "C" void guard_watch_launches(bool watch) { guard::is_watched = watch; }
 
+extern "C" bool guard_is_paused();
+
 // CUB asks this of an empty kernel, to learn which architecture its module was built for.
 extern "C" cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* function) {
   using namespace guard;
   const Kernel& kernel = kernel_at(function);
-  if (!kernel.resources && !policy().launches_torch) {
+  // A paused launcher's choice of a kernel changes no result, as a contract does the work.
+  if (!kernel.resources && !policy().launches_torch && !guard_is_paused()) {
     return static_cast<cudaError_t>(guard_unmodelled("the attributes of a prebuilt kernel"));
   }
   const auto [registers, shared_memory] = kernel.resources.value_or(kAssumedResources);
