@@ -1,14 +1,20 @@
 """Calls the PTX executor directly, with NumPy arrays as a GPU's memory."""
 
+from __future__ import annotations
+
 import ctypes
 import functools
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pytest_vllm_guard.simulator.build.executor import build_executor
 
+Array = NDArray[Any]
+
 ENDINGS = ("finished", "fault", "unknown")
-_modules = {}  # the executor remembers a module by its address
+_modules: dict[str, bytes] = {}  # the executor remembers a module by its address
 
 
 class Job(ctypes.Structure):
@@ -29,26 +35,26 @@ class Job(ctypes.Structure):
 
 
 @functools.cache
-def _library():
+def _library() -> ctypes.CDLL:
     return ctypes.CDLL(str(build_executor()))
 
 
-def address_of(index):
+def address_of(index: int) -> int:
     """Where a kernel sees its argument of this index."""
     return (index + 1) << 32
 
 
 def launch(
-    module,
-    kernel,
-    *arguments,
-    grid=(1, 1, 1),
-    block=(32, 1, 1),
-    shared=0,
-    threads=2,
-    steps=10**7,
-    cooperative=False,
-):
+    module: str,
+    kernel: str,
+    *arguments: Array | int,
+    grid: tuple[int, int, int] = (1, 1, 1),
+    block: tuple[int, int, int] = (32, 1, 1),
+    shared: int = 0,
+    threads: int = 2,
+    steps: int = 10**7,
+    cooperative: bool = False,
+) -> str:
     """Returns "finished", or the ending and its reason."""
     arrays = {i: each for i, each in enumerate(arguments) if isinstance(each, np.ndarray)}
     values = np.array([address_of(i) if i in arrays else each for i, each in enumerate(arguments)])
@@ -61,7 +67,7 @@ def launch(
     return f"{ENDINGS[ending]}: {why.decode()}" if ending else ENDINGS[ending]
 
 
-def execute(job, values, arrays):
+def execute(job: Job, values: Array, arrays: dict[int, Array]) -> tuple[int, bytes]:
     """The job points into `values` and `arrays`, which tests/long sends to another process."""
     why = ctypes.c_char_p()
-    return _library().guard_execute(ctypes.byref(job), ctypes.byref(why)), why.value
+    return _library().guard_execute(ctypes.byref(job), ctypes.byref(why)), why.value or b""

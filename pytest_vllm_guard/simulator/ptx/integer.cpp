@@ -185,10 +185,32 @@ bool decode_words(Decoder& d) {
   });
 }
 
+template <typename T, typename Function>
+bool in_pairs(Decoder& d, Function) {
+  return lanewise<U32, U32, U32>(d, [](uint32_t a, uint32_t b) {
+    const uint16_t low = Function()(T(a), T(b)), high = Function()(T(a >> 16), T(b >> 16));
+    return uint32_t{high} << 16 | low;
+  });
+}
+
+template <typename T>
+bool decode_pairs(Decoder& d) {
+  if (d.is("add")) return in_pairs<T>(d, std::plus<>());
+  if (!d.is("min") && !d.is("max")) return false;
+  if (std::is_signed_v<T> && d.take("relu")) {
+    if (d.is("min")) return in_pairs<T>(d, [](T a, T b) { return std::max<T>(std::min(a, b), 0); });
+    return in_pairs<T>(d, [](T a, T b) { return std::max<T>(std::max(a, b), 0); });
+  }
+  if (d.is("min")) return in_pairs<T>(d, [](T a, T b) { return std::min(a, b); });
+  return in_pairs<T>(d, [](T a, T b) { return std::max(a, b); });
+}
+
 }  // namespace
 
 bool decode_integer(Decoder& d) {
   const Text type = d.next_type();
+  const auto pairs = [&]<typename I>(I) { return decode_pairs<typename I::Value>(d); };
+  if (with_format<U16, S16>(half_of(type), pairs)) return d.take_type(), true;
   const bool is_logic = d.is("and") || d.is("or") || d.is("xor") || d.is("not");
   const bool is_known = type == "pred"
                             ? is_logic && decode_wrapping<U32>(d)
