@@ -5,6 +5,7 @@
 links, each of which is one note:
 
 - `ports` maps each port that a fenced process asked for to the one that it got;
+- `moved-sockets` maps the inode of each such socket to the port that it asked for;
 - `segments` names what those processes made in /dev/shm;
 - `hosts` names what the user lets them reach;
 - `refused-addresses`, `refused-paths` and `refused-code` say what was stopped.
@@ -62,7 +63,7 @@ class Fence:
         self._folder = scratch / "fence"
         self.temporary = scratch / "t"  # short, as the path of a socket is
         self.temporary.mkdir()
-        for kind in ("ports", "segments", "hosts", *_REFUSALS):
+        for kind in ("ports", "moved-sockets", "segments", "hosts", *_REFUSALS):
             (self._folder / kind).mkdir(parents=True)
         allowed = re.findall(r"[^,\s]+", os.environ.get(ALLOW_VARIABLE, ""))
         for host in {each for each in allowed if "/" not in each}:

@@ -175,8 +175,7 @@ def test_a_port_that_production_has_is_moved_and_stays_private(fenced):
         run = fenced(f"""
             early = socket.socket().connect_ex(("127.0.0.1", {port}))
             server = socket.create_server(("", {port}))
-            host, port = server.getsockname()
-            assert early and (host, port != {port}) == ("127.0.0.1", True)
+            assert early and server.getsockname() == ("127.0.0.1", {port})
             call = "import socket; socket.create_connection(('127.0.0.1', {port})).send(b'hello')"
             subprocess.run([sys.executable, "-c", call], check=True)
             assert server.accept()[0].recv(5) == b"hello"

@@ -4,9 +4,11 @@
 #include <errno.h>
 #include <limits.h>
 #include <netdb.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <sys/un.h>
 #include <unistd.h>
 
@@ -92,6 +94,12 @@ static bool may_reach(int socket, Address* address) {
   return true;
 }
 
+static void socket_text(int socket, char* text) {
+  struct stat status = {0};
+  fstat(socket, &status);
+  sprintf(text, "%ju", (uintmax_t)status.st_ino);
+}
+
 // glibc declares these parameters as unions of every kind of address.
 EXPORTED int bind(int socket, __CONST_SOCKADDR_ARG given, socklen_t size) {
   Address address;
@@ -111,10 +119,29 @@ EXPORTED int bind(int socket, __CONST_SOCKADDR_ARG given, socklen_t size) {
   recall("ports", asked, actual, sizeof actual);
   move_to_loopback(socket, &address, actual);
   if (NEXT(bind)(socket, &address.any, size) != 0) return -1;
-  getsockname(socket, &address.any, &size);
+  NEXT(getsockname)(socket, &address.any, &size);
   port_text(&address, actual);
   note("ports", actual, actual);
-  if (strcmp(asked, "0") != 0) note("ports", asked, actual);
+  if (strcmp(asked, "0") == 0) return 0;
+  char name[24];
+  socket_text(socket, name);
+  note("ports", asked, actual);
+  note("moved-sockets", name, asked);
+  return 0;
+}
+
+// A socket seems to have the port that it asked for. torch's store refuses to start otherwise.
+EXPORTED int getsockname(int socket, __SOCKADDR_ARG found, socklen_t* size) {
+  const socklen_t room = size ? *size : 0;
+  const int status = NEXT(getsockname)(socket, found, size);
+  if (status != 0 || !applies() || room < sizeof(struct sockaddr_in)) return status;
+  const int family = found.__sockaddr__->sa_family;
+  if (family != AF_INET && family != AF_INET6) return 0;
+  char name[24], asked[8];
+  socket_text(socket, name);
+  if (recall("moved-sockets", name, asked, sizeof asked)) {
+    found.__sockaddr_in__->sin_port = htons(atoi(asked));
+  }
   return 0;
 }
 
