@@ -15,7 +15,7 @@ KERNEL = """
 {{
   .reg .b64 %address, %offset, %d, %a, %b, %c;
   .reg .b32 %thread, %r<4>;
-  .reg .pred %p;
+  .reg .pred %p, %q;
   ld.param.u64 %address, [rows];
   mad.lo.u32 %thread, %ctaid.x, 32, %tid.x;
   mul.wide.u32 %offset, %thread, 32;
@@ -117,6 +117,48 @@ def test_integers(kind):
 )
 def test_single_results(statement, expected):
     assert compute(statement, np.zeros(1, np.uint64)).tolist() == [expected]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        "mul.ftz.f32 800000 3f7fffff 0",
+        "mul.rm.ftz.f32 3f7fffff 80800000 80000000",
+        "div.rn.ftz.f32 3f7fffff fe800000 80000000",
+        "div.approx.ftz.f32 3f7fffff 7e800000 0",
+        "div.approx.f32 33000000 1 7d800000",
+        "add.rm.f32 3fc00000 bfc00000 80000000",
+        "fma.rm.f32 c3000000 0 0 80000000",
+        "fma.rn.f16x2 80013801 5f005bff 80000401 81c05801",
+        "fma.rn.bf16x2 4700cf01 477f3fc0 7f7f3300 7f7fcf41",
+        "rcp.approx.ftz.f64 7fefffffffffffff 0",
+        "rsqrt.approx.ftz.f64 800fffffffffffff fff0000000000000",
+        "cvt.rn.f16.f64 40effdffffffffff 7bff",
+        "cvt.rn.bf16.f64 3ecad00000000001 3657",
+        "cvt.rn.bf16.s32 8e400001 cee3",
+        "cvt.rn.bf16.u64 de80000000000001 5f5f",
+        "cvt.rz.ftz.bf16.f32 807fffff 8000",
+        "cvt.rna.tf32.f32 ff800001 ff800000",
+        "bfe.u64 ffffffff80000000 1 80000001 7fffffffc0000000",
+        "bfe.s64 ffffffff80000000 101 ffffffc1 ffffffffffffffff",
+        "bfi.b64 ffffffffffffffe1 8000000000000001 1 101 ffffffffffffffc3",
+    ],
+)
+def test_what_an_h100_answered(row):
+    opcode, *sources, answer = row.split()
+    statement = f"{opcode} %d, " + ", ".join(f"0x{each}" for each in sources)
+    assert compute(statement, np.zeros(1, np.uint64)).tolist() == [int(answer, 16)]
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("u16x2", np.uint16), ("s16x2", np.int16)])
+def test_pairs_of_integers(kind, dtype):
+    a, b = grid_of(EDGES, 2, np.uint64).astype(dtype)
+    expected = {"add": a + b, "min": np.minimum(a, b), "max": np.maximum(a, b)}
+    if kind == "s16x2":
+        expected |= {f"{name}.relu": expected[name].clip(0) for name in ("min", "max")}
+    for name, values in expected.items():
+        got = apply(f"{name}.{kind}", a.view(np.uint32), b.view(np.uint32))
+        assert (got.astype(np.uint32).view(dtype) == values).all(), name
 
 
 BITWISE = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
@@ -340,6 +382,8 @@ def test_halves_in_atomics_comparisons_and_approximations(name, dtype):
     only_low = torch.where(torch.arange(128) % 2 == 0, a + b, a)
     assert torch.equal(halves(add.format(name)), only_low)
     assert torch.equal(halves(f"set.lt.{name}x2.{name}x2 %d, %a, %b"), (a < b).to(dtype))
+    both = f"setp.lt.{name}x2 %p|%q, %a, %b; selp.b32 %r0, 1, 0, %p; selp.b32 %r1, 1, 0, %q;"
+    assert compute(both + "mov.b64 %d, {%r0, %r1}", *words).view("u4").tolist() == (a < b).tolist()
     torch.testing.assert_close(halves(f"tanh.approx.{name}x2 %d, %a"), a.tanh())
 
 

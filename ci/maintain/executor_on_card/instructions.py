@@ -56,6 +56,7 @@ _FORMS = (
     f"{{neg,abs,ex2.approx,tanh.approx}}{{,.ftz}}.{_HALVES} <=T>, <T>",
     f"setp.{{eq,ne,lt,le,gt,ge}}.{_INTEGERS} <=pred>, <T>, <T>",
     f"setp.{_RELATIONS}.{{f16,bf16,f32,ftz.f32,f64}} <=pred>, <T>, <T>",
+    f"setp.{_RELATIONS}.{{f16x2,bf16x2}} <=pred>|<=pred>, <T>, <T>",
     f"set.{_RELATIONS}.{{f16x2.f16x2,bf16x2.bf16x2,u32.f16x2,u32.bf16x2}} <=S>, <T>, <T>",
     f"cvt{{,.rn,.rz,.rni,.rzi,.rmi,.rpi}}{{,.ftz}}{{,.sat}}.{_SCALARS}.{_SCALARS} <=S>, <T>",
     "cvt.{rn,rna,rz}.tf32.f32 <=S>, <T>",

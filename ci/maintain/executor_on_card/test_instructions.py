@@ -45,8 +45,10 @@ def differing_rows(instruction: Instruction, ours: Array, theirs: Array) -> Arra
         agrees = (found == expected) & (np.signbit(found) == np.signbit(expected))
         agrees |= np.isnan(found) & np.isnan(expected)
         if {"approx", "full"} & {*instruction.name.split(".")}:
-            error = np.abs(found - expected)
-            agrees |= np.isfinite(error) & (error <= allowed_error(instruction, ours, expected))
+            # An infinity is the next number after the largest.
+            largest = torch.finfo(operands.float_type(kind)).max
+            found, expected = found.clip(-largest, largest), expected.clip(-largest, largest)
+            agrees |= np.abs(found - expected) <= allowed_error(instruction, ours, expected)
         differs |= ~agrees.all(axis=1)
     return np.flatnonzero(differs)
 

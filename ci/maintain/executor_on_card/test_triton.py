@@ -23,8 +23,9 @@ _PACKED = {"fp32": "f4x", "fp64": "d"}
 
 
 def run_both(kernel: Any, on_card: Any, x: int, y: int, z: int, *rest: Any) -> None:
-    given = zip(kernel.src.signature.values(), rest[_LAUNCHERS_OWN_ARGUMENTS:], strict=True)
-    arguments = [(kind, value) for kind, value in given if kind != "constexpr"]
+    signature = kernel.src.signature
+    given = dict(zip(signature, rest[_LAUNCHERS_OWN_ARGUMENTS:], strict=True))
+    arguments = [(kind, given[name]) for name, kind in signature.items() if kind != "constexpr"]
     tensors = [value for _, value in arguments if torch.is_tensor(value)]
     copies = {each.untyped_storage().data_ptr(): whole_storage(each).cpu() for each in tensors}
     first = len(arguments) + len(_SCRATCH_POINTERS)
@@ -49,6 +50,9 @@ def run_both(kernel: Any, on_card: Any, x: int, y: int, z: int, *rest: Any) -> N
     assert ending == "finished"
     on_card(x, y, z, *rest)
     for tensor in tensors:
+        # What a scan leaves in its workspace depends on the order of its blocks.
+        if tensor is given.get("ws_ptr") or not tensor.numel():
+            continue
         ours = copies[tensor.untyped_storage().data_ptr()].view(tensor.dtype)
         ours = ours.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
         assert_alike(ours, tensor.cpu(), kernel.name)

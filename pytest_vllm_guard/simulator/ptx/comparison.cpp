@@ -40,6 +40,31 @@ bool decode_pair_of_answers(Decoder& d) {
   });
 }
 
+// The operands are a predicate for each half, and the two sources.
+template <typename Half, typename Relation>
+void relate_halves(Warp& warp, const Instruction& instruction, Mask lanes) {
+  const Plane &a = warp.operand(instruction, 2), &b = warp.operand(instruction, 3);
+  Plane answers[2];
+  for (int half = 0; half < 2; ++half) {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      answers[half].lane[lane] = Relation()(Half::decode(a.lane[lane] >> 16 * half),
+                                            Half::decode(b.lane[lane] >> 16 * half));
+    }
+  }
+  for (int half = 0; half < 2; ++half)
+    assign(warp.operand(instruction, half), answers[half], lanes);
+}
+
+template <typename Half>
+bool decode_pair_of_predicates(Decoder& d) {
+  const auto results = split(d.take_operand(), "|");
+  if (results.size() != 2) return false;
+  for (Text each : results) d.write(each, 1);
+  for (int i = 0; i < 2; ++i) d.read(d.take_operand());
+  return decode_relation<float>(
+      d, [&]<typename Relation>(Relation) { return d.emit(relate_halves<Half, Relation>); });
+}
+
 bool decode_set(Decoder& d) {
   const Text result = d.take_type(), type = d.take_type();
   if (type == "f16x2" && result == type) return decode_pair_of_answers<F16, 0x3c00>(d);
@@ -55,6 +80,8 @@ bool decode_comparison(Decoder& d) {
   if (d.is("set")) return decode_set(d);
   if (!d.is("setp")) return false;
   const Text type = d.take_type();
+  const auto pairs = [&]<typename Half>(Half) { return decode_pair_of_predicates<Half>(d); };
+  if (with_format<F16, BF16>(half_of(type), pairs)) return true;
   const auto relate = [&]<typename F>(F) {
     const auto by = [&](auto relation) { return lanewise<Predicate, F, F>(d, relation); };
     return decode_relation<typename F::Value>(d, by);

@@ -9,6 +9,24 @@ namespace {
 
 constexpr auto kSame = [](auto value) { return value; };
 
+// What to encode as a `To`, so that the value is rounded only once.
+template <typename To>
+struct RoundingOnce {
+  template <typename T>
+  auto operator()(T value) const {
+    if constexpr (!std::is_same_v<To, F16> && !std::is_same_v<To, BF16>) {
+      return value;
+    } else if constexpr (std::is_same_v<T, float> || sizeof(T) < 4) {
+      return static_cast<float>(value);
+    } else if constexpr (std::is_integral_v<T> && sizeof(T) == 8) {
+      const double low = value % (1 << 16), high = value - value % (1 << 16), near = high + low;
+      return rounded_to_odd(near, low - (near - high));
+    } else {
+      return rounded_to_odd(value);
+    }
+  }
+};
+
 template <typename Visit>
 bool with_any_integer(Text type, Visit visit) {
   return with_format<U8, S8>(type, visit) || with_integer_format(type, visit);
@@ -92,7 +110,8 @@ bool decode_conversion(Decoder& d) {
   const bool flushes = d.take("ftz");
   if (to == "tf32") return from == "f32" && d.take("rna") && lanewise<TF32, F32>(d, kSame);
   if (to == "bf16" && from == "f32" && d.take("rz")) {
-    return lanewise<U32, F32>(d, [](float a) { return a != a ? 0x7fff : word_of(a) >> 16; });
+    constexpr auto cut = [](float a) { return a != a ? 0x7fff : word_of(a) >> 16; };
+    return flushes ? lanewise<U32, FlushedF32>(d, cut) : lanewise<U32, F32>(d, cut);
   }
   if (to == "f32" && from == "f32" && d.take("sat")) {
     constexpr auto saturated = [](float a) { return a > 0 ? std::min(a, 1.f) : 0.f; };
@@ -118,13 +137,14 @@ bool decode_conversion(Decoder& d) {
   }
   d.ignore({"rn"});
   const auto from_integer = [&]<typename From>(From) {
-    const auto convert = [&]<typename To>(To) { return lanewise<To, From>(d, kSame); };
+    const auto convert = [&]<typename To>(To) { return lanewise<To, From>(d, RoundingOnce<To>()); };
     return with_any_integer(to, convert) || with_format<F16, BF16, F32, F64>(to, convert);
   };
   return with_any_integer(from, from_integer) ||
          with_any_float(from, flushes, [&]<typename From>(From) {
-           return with_any_float(to, flushes,
-                                 [&]<typename To>(To) { return lanewise<To, From>(d, kSame); });
+           return with_any_float(to, flushes, [&]<typename To>(To) {
+             return lanewise<To, From>(d, RoundingOnce<To>());
+           });
          });
 }
 

@@ -1,4 +1,5 @@
 // Floating-point arithmetic, rounded to the nearest. Approximations are closer than a GPU's.
+#include <cfloat>
 #include <cmath>
 #include <functional>
 
@@ -54,12 +55,44 @@ bool decode_choice(Decoder& d, Choose) {
       d, [](float a, float b, float c) { return Choose()(Choose()(a, b), c); });
 }
 
+// A product, a quotient or a * b + c is flushed before it can round up to the least normal number.
+template <typename F, typename Function>
+struct Underflowing {
+  auto operator()(auto a, auto b, auto... c) const {
+    const auto result = Function{}(a, b, c...);
+    if constexpr (std::is_same_v<F, FlushedF32>) {
+      const bool is_tiny = std::fabs(Function{}(2 * a, b, 2 * c...)) < 2 * FLT_MIN;
+      return is_tiny ? float_of(word_of(result) & kSign) : result;
+    } else {
+      return result;
+    }
+  }
+};
+
+// a * b + c, without rounding. A double holds the product, and `lost` the rest of the sum.
+struct ExactSum {
+  double product, sum, lost;
+
+  ExactSum(float a, float b, float c) : product(double{a} * b), sum(product + c) {
+    const double of_c = sum - product;
+    lost = (product - (sum - of_c)) + (c - of_c);
+  }
+};
+
 // Makes instructions for one value in a lane.
 template <typename F>
 struct Singly {
   static bool unary(Decoder& d, auto function) { return lanewise<F, F>(d, function); }
   static bool binary(Decoder& d, auto function) { return lanewise<F, F, F>(d, function); }
-  static bool ternary(Decoder& d, auto function) { return lanewise<F, F, F, F>(d, function); }
+  static bool scaling(Decoder& d, auto function) {
+    return binary(d, Underflowing<F, decltype(function)>());
+  }
+  static bool fused(Decoder& d, auto function) {
+    return lanewise<F, F, F, F>(d, Underflowing<F, decltype(function)>());
+  }
+  static bool fused(Decoder& d) {
+    return fused(d, [](auto a, auto b, auto c) { return std::fma(a, b, c); });
+  }
 };
 
 // And for both halves of a lane, which also serves where only the low half counts.
@@ -81,10 +114,15 @@ struct InPairs {
   static bool binary(Decoder& d, Function) {
     return Singly<U32>::binary(d, Twice<Function>());
   }
-  template <typename Function>
-  static bool ternary(Decoder& d, Function) {
-    return Singly<U32>::ternary(d, Twice<Function>());
-  }
+  static bool scaling(Decoder& d, auto function) { return binary(d, function); }
+
+  struct Fused {
+    float operator()(float a, float b, float c) const {
+      const ExactSum exact(a, b, c);
+      return rounded_to_odd(exact.sum, exact.lost);
+    }
+  };
+  static bool fused(Decoder& d) { return lanewise<U32, U32, U32, U32>(d, Twice<Fused>()); }
 };
 
 // And for the two floats of a 64-bit register, which are a plane each.
@@ -123,11 +161,11 @@ bool decode_mixed(Decoder& d) {
                             d, [](float a, float b, float c) { return std::fma(a, b, c); });
 }
 
-// Rounds a * b + c towards zero, down or up. A double holds the product, and `lost` the rest.
+// Rounds a * b + c towards zero, down or up.
 template <int kDirection>
 float directed(float a, float b, float c) {
-  const double product = double{a} * b, sum = product + c, of_c = sum - product;
-  const double lost = (product - (sum - of_c)) + (c - of_c);
+  const auto [product, sum, lost] = ExactSum(a, b, c);
+  if (kDirection == 1 && sum == 0) return std::signbit(product) || std::signbit(c) ? -0.f : 0.f;
   const float nearest = sum;
   const double excess = (nearest - sum) - lost;
   const bool goes_down = kDirection == 0 ? sum > 0 : kDirection == 1;
@@ -141,20 +179,21 @@ bool decode_directed(Decoder& d) {
   constexpr auto round = directed<kDirection>;
   if (d.is("add")) return Make::binary(d, [](float a, float b) { return round(a, 1, b); });
   if (d.is("sub")) return Make::binary(d, [](float a, float b) { return round(a, 1, -b); });
-  if (d.is("mul")) return Make::binary(d, [](float a, float b) { return round(a, b, -0.f); });
-  return d.is("fma") && Make::ternary(d, [](float a, float b, float c) { return round(a, b, c); });
+  constexpr float kNothing = kDirection == 1 ? 0.f : -0.f;  // Adding it keeps the sign of a zero.
+  if (d.is("mul")) return Make::scaling(d, [](float a, float b) { return round(a, b, kNothing); });
+  return d.is("fma") && Make::fused(d, [](float a, float b, float c) { return round(a, b, c); });
 }
 
 template <typename Make>
 bool decode_arithmetic(Decoder& d) {
   if (d.is("add")) return Make::binary(d, std::plus<>());
   if (d.is("sub")) return Make::binary(d, std::minus<>());
-  if (d.is("mul")) return Make::binary(d, std::multiplies<>());
+  if (d.is("mul")) return Make::scaling(d, std::multiplies<>());
   if (d.is("max")) return Make::binary(d, Larger());
   if (d.is("min")) return Make::binary(d, Smaller());
   if (d.is("neg")) return Make::unary(d, std::negate<>());
   if (d.is("abs")) return Make::unary(d, [](auto a) { return std::fabs(a); });
-  return d.is("fma") && Make::ternary(d, [](auto a, auto b, auto c) { return std::fma(a, b, c); });
+  return d.is("fma") && Make::fused(d);
 }
 
 template <typename Make>
@@ -174,8 +213,22 @@ bool decode_approximation(Decoder& d) {
   if (d.is("cos")) return Make::unary(d, [](float a) { return std::cos(a); });
   if (d.is("rsqrt")) return Make::unary(d, [](float a) { return 1 / std::sqrt(a); });
   // The reciprocal of a divisor above 2^126 is lost.
-  return d.is("div") &&
-         Make::binary(d, [](float a, float b) { return a * FlushedF32::decode(word_of(1 / b)); });
+  return d.is("div") && Make::scaling(d, [](float a, float b) {
+           return std::fabs(b) < FLT_MIN ? a / b : a * FlushedF32::decode(word_of(1 / b));
+         });
+}
+
+// An approximation with `.ftz` has only the high word of a double, and no subnormal numbers.
+struct CoarseF64 : F64 {
+  static Bits coarse(Bits bits) { return bits & (bits >> 52 & 0x7ff ? ~0ull << 32 : 1ull << 63); }
+  static Value decode(Bits bits) { return F64::decode(coarse(bits)); }
+  static Bits encode(Value value) { return coarse(F64::encode(value)); }
+};
+
+template <typename F>
+bool decode_wide_approximation(Decoder& d) {
+  if (d.is("rcp")) return Singly<F>::unary(d, [](double a) { return 1 / a; });
+  return d.is("rsqrt") && Singly<F>::unary(d, [](double a) { return 1 / std::sqrt(a); });
 }
 
 template <typename F>
@@ -193,11 +246,11 @@ bool decode_scalar(Decoder& d) {
     if (d.is("max")) return choose(Larger());
     if (d.is("min")) return choose(Smaller());
   }
-  if (kWidth<F> == 64 && d.take("approx")) {  // The exact value is one that these may give.
-    d.ignore({"ftz"});
-    if (d.is("rsqrt")) return Make::unary(d, [](auto a) { return 1 / std::sqrt(a); });
+  if (kWidth<F> == 64 && d.take("approx")) {
+    return d.take("ftz") ? decode_wide_approximation<CoarseF64>(d)
+                         : decode_wide_approximation<F64>(d);
   }
-  if (d.is("div")) return d.ignore({"full"}), Make::binary(d, std::divides<>());
+  if (d.is("div")) return d.ignore({"full"}), Make::scaling(d, std::divides<>());
   if (d.is("rcp")) return Make::unary(d, [](auto a) { return 1 / a; });
   if (d.is("sqrt")) return Make::unary(d, [](auto a) { return std::sqrt(a); });
   if (d.is("copysign")) return Make::binary(d, [](auto a, auto b) { return std::copysign(b, a); });

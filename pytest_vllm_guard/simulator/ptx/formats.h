@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <type_traits>
 
@@ -23,6 +24,16 @@ inline uint32_t word_of(float value) { return reinterpret<uint32_t>(value); }
 
 constexpr uint32_t kSign = 0x80000000;
 constexpr uint32_t kInfinity = 0x7f800000;
+
+// The float for `near + lost`, with its last bit set if that is inexact. Rounding it to a narrower
+// type then gives what rounding the exact value would.
+inline float rounded_to_odd(double near, double lost = 0) {
+  const float nearest = near;
+  const double excess = (nearest - near) - lost;
+  const bool is_inexact = (excess != 0) & (std::fabs(nearest) < INFINITY);
+  const uint32_t truncated = word_of(nearest) - ((excess > 0) == (near > 0));
+  return is_inexact ? float_of(truncated | 1) : nearest;
+}
 
 // A format has a Value that instructions compute with, and Bits that a lane holds.
 template <typename Type>
@@ -90,7 +101,7 @@ struct TF32 : F32 {
   static constexpr Bits kKept = ~0u << 13;
   static Value decode(Bits bits) { return float_of(bits & kKept); }
   static Bits encode(Value value) {
-    return value != value ? ~kSign & kKept : (word_of(value) + (1 << 12)) & kKept;
+    return (word_of(value) + (value != value ? 0 : 1 << 12)) & kKept;
   }
   static bool has_name(Text type) { return type == "tf32"; }
 };

@@ -64,10 +64,16 @@ bool decode_product(Decoder& d) {
   return lanewise<Wide, I, I, Wide>(d, [](T a, T b, W c) { return Doubled<T>{a} * b + c; });
 }
 
+// Of a field's start or length, a card reads only the low byte if the value has 32 bits.
+template <typename T>
+uint32_t field_bound(uint32_t given) {
+  return sizeof(T) == 8 ? std::min(given, 0xffu) : given & 0xff;
+}
+
 template <typename T>
 T extract_field(T value, uint32_t start, uint32_t length) {
   constexpr uint32_t kSize = 8 * sizeof(T);
-  start &= 0xff, length &= 0xff;
+  start = field_bound<T>(start), length = field_bound<T>(length);
   if (!length) return 0;
   if (start >= kSize) return value >> (kSize - 1) >> 1;
   const uint32_t end = std::min(start + length, kSize);
@@ -115,7 +121,7 @@ template <typename U>
 bool decode_field_insertion(Decoder& d) {
   using T = typename U::Value;
   return lanewise<U, U, U, U32, U32>(d, [](T field, T into, uint32_t start, uint32_t length) {
-    start &= 0xff, length &= 0xff;
+    start = field_bound<T>(start), length = field_bound<T>(length);
     if (start >= kWidth<U>) return into;
     const T mask = (length < kWidth<U> ? (T{1} << length) - 1 : ~T{0}) << start;
     return (into & ~mask) | (field << start & mask);
