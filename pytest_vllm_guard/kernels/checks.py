@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import importlib
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -80,7 +79,7 @@ def _audit_plan(family: KernelFamily, call: KernelCall[Any], gpu: Gpu) -> None:
 
 def prepare(case: KernelCase, gpu: Gpu) -> KernelCall[Any]:
     adapter = _family_of(case).adapter(case)
-    if adapter.module not in sys.modules and not is_installed(adapter.library):
+    if not is_installed(adapter.library):
         raise NotChecked(f"{_LIBRARY_NAMES.get(adapter.library, adapter.library)} is not installed")
     call: KernelCall[Any] = importlib.import_module(adapter.module).prepare(case, gpu)
     return call

@@ -75,6 +75,12 @@ def test_flashinfer_0_6_4_has_4002_and_needs_no_vllm(run_suite):
     ]
 
 
+def test_without_vllm_its_kernels_are_not_checked(run_suite):
+    run = run_suite(FLASHINFER_ALONE, "-m", "b200", "-k", "routing or rejection or sparse_indices")
+    verdicts = {(r["outcome"], r["reason"]) for r in run.results.values()}
+    assert verdicts == {("not_checked", "vLLM is not installed")}
+
+
 def test_flashinfer_0_6_4_has_wrong_numbers_that_take_no_gpu_to_see(run_suite):
     bugs = ["flashinfer_4267", "flashinfer_3871", "flashinfer_4452"]
     run = run_suite(FLASHINFER_ALONE, "-m", "b200", "-k", " or ".join(bugs))
