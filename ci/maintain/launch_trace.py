@@ -47,7 +47,8 @@ def test_launches(
 
 
 def _read_log(gpu: Gpu) -> list[tuple[Any, ...]]:
-    return [(x.kernel, x.grid, x.block, x.shared_memory) for x in gpu.take_log().launches]
+    """A record would keep a tuple only as text."""
+    return [(x.kernel, [*x.grid], [*x.block], x.shared_memory) for x in gpu.take_log().launches]
 
 
 def _profile(run: Callable[[], object], folder: Path) -> list[tuple[Any, ...]]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 import pytest
 
@@ -12,7 +14,7 @@ from tests.support.executor_driver import Array, Job
 
 # The PTX manual leaves it open what a card does with the first. The others race on purpose.
 NOT_LAUNCHED = (b"arrive_then_sync",)
-SETTLED_PART = {
+SETTLED_PART: dict[bytes, Callable[[Array], Array]] = {
     b"staged_copies": lambda array: array[-1],
     b"take_tickets": np.sort,
 }
