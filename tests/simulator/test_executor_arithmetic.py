@@ -131,6 +131,7 @@ def test_single_results(statement, expected):
         "fma.rm.f32 c3000000 0 0 80000000",
         "fma.rn.f16x2 80013801 5f005bff 80000401 81c05801",
         "fma.rn.bf16x2 4700cf01 477f3fc0 7f7f3300 7f7fcf41",
+        "fma.rn.bf16x2 df80 5f81 7e81 ff42",
         "rcp.approx.ftz.f64 7fefffffffffffff 0",
         "rsqrt.approx.ftz.f64 800fffffffffffff fff0000000000000",
         "cvt.rn.f16.f64 40effdffffffffff 7bff",

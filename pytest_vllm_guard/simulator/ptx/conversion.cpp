@@ -9,6 +9,11 @@ namespace {
 
 constexpr auto kSame = [](auto value) { return value; };
 
+float narrowed(double near, double lost = 0) {
+  const float nearest = near;
+  return rounded_to_odd(nearest, nearest - near > lost, nearest - near < lost);
+}
+
 // What to encode as a `To`, so that the value is rounded only once.
 template <typename To>
 struct RoundingOnce {
@@ -20,9 +25,9 @@ struct RoundingOnce {
       return static_cast<float>(value);
     } else if constexpr (std::is_integral_v<T> && sizeof(T) == 8) {
       const double low = value % (1 << 16), high = value - value % (1 << 16), near = high + low;
-      return rounded_to_odd(near, low - (near - high));
+      return narrowed(near, low - (near - high));
     } else {
-      return rounded_to_odd(value);
+      return narrowed(value);
     }
   }
 };

@@ -69,16 +69,6 @@ struct Underflowing {
   }
 };
 
-// a * b + c, without rounding. A double holds the product, and `lost` the rest of the sum.
-struct ExactSum {
-  double product, sum, lost;
-
-  ExactSum(float a, float b, float c) : product(double{a} * b), sum(product + c) {
-    const double of_c = sum - product;
-    lost = (product - (sum - of_c)) + (c - of_c);
-  }
-};
-
 // Makes instructions for one value in a lane.
 template <typename F>
 struct Singly {
@@ -116,10 +106,12 @@ struct InPairs {
   }
   static bool scaling(Decoder& d, auto function) { return binary(d, function); }
 
+  // A float holds the product of two halves, and `lost` the rest of the sum.
   struct Fused {
     float operator()(float a, float b, float c) const {
-      const ExactSum exact(a, b, c);
-      return rounded_to_odd(exact.sum, exact.lost);
+      const float product = a * b, sum = std::fma(a, b, c), of_c = sum - product;
+      const float lost = (product - (sum - of_c)) + (c - of_c);
+      return std::fabs(product) < INFINITY ? rounded_to_odd(sum, lost < 0, lost > 0) : sum;
     }
   };
   static bool fused(Decoder& d) { return lanewise<U32, U32, U32, U32>(d, Twice<Fused>()); }
@@ -161,10 +153,11 @@ bool decode_mixed(Decoder& d) {
                             d, [](float a, float b, float c) { return std::fma(a, b, c); });
 }
 
-// Rounds a * b + c towards zero, down or up.
+// Rounds a * b + c towards zero, down or up. A double holds the product, and `lost` the rest.
 template <int kDirection>
 float directed(float a, float b, float c) {
-  const auto [product, sum, lost] = ExactSum(a, b, c);
+  const double product = double{a} * b, sum = product + c, of_c = sum - product;
+  const double lost = (product - (sum - of_c)) + (c - of_c);
   if (kDirection == 1 && sum == 0) return std::signbit(product) || std::signbit(c) ? -0.f : 0.f;
   const float nearest = sum;
   const double excess = (nearest - sum) - lost;

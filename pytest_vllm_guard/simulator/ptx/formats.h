@@ -3,7 +3,6 @@
 #pragma once
 
 #include <algorithm>
-#include <cmath>
 #include <cstring>
 #include <type_traits>
 
@@ -25,14 +24,12 @@ inline uint32_t word_of(float value) { return reinterpret<uint32_t>(value); }
 constexpr uint32_t kSign = 0x80000000;
 constexpr uint32_t kInfinity = 0x7f800000;
 
-// The float for `near + lost`, with its last bit set if that is inexact. Rounding it to a narrower
-// type then gives what rounding the exact value would.
-inline float rounded_to_odd(double near, double lost = 0) {
-  const float nearest = near;
-  const double excess = (nearest - near) - lost;
-  const bool is_inexact = (excess != 0) & (std::fabs(nearest) < INFINITY);
-  const uint32_t truncated = word_of(nearest) - ((excess > 0) == (near > 0));
-  return is_inexact ? float_of(truncated | 1) : nearest;
+// Of the floats around an exact value, the one whose last bit is set. Rounding that to a narrower
+// type gives what rounding the exact value would.
+inline float rounded_to_odd(float nearest, bool is_too_high, bool is_too_low) {
+  const uint32_t bits = word_of(nearest);
+  const bool is_inexact = (is_too_high | is_too_low) & ((bits & ~kSign) < kInfinity);
+  return float_of(is_inexact ? (bits - (is_too_low == bits >> 31)) | 1 : bits);
 }
 
 // A format has a Value that instructions compute with, and Bits that a lane holds.
