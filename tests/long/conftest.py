@@ -8,14 +8,24 @@ import pytest
 SLICE_SIZE = 4
 # These need no tool or stack that CI lacks, and no test of theirs takes it more than two minutes.
 SLICED = {
+    "test_attention_inputs",
+    "test_deployments",
+    "test_flash_attention",
     "test_full_tier",
     "test_hub_headers",
     "test_measure_start",
+    "test_production_files",
     "test_real_branch",
+    "test_real_machines",
     "test_rehearsal_faults",
+    "test_rehearsed_attention",
     "test_rehearsed_checkpoints",
+    "test_rms_norm",
+    "test_server_faults",
     "test_server_inputs",
+    "test_sweeps_follow_rehearsals",
     "test_triage_advice",
+    "test_upgrade",
     "test_what_is_lacking",
 }
 
