@@ -24,6 +24,14 @@ inline uint32_t word_of(float value) { return reinterpret<uint32_t>(value); }
 constexpr uint32_t kSign = 0x80000000;
 constexpr uint32_t kInfinity = 0x7f800000;
 
+// Of the floats around an exact value, the one whose last bit is set. Rounding that to a narrower
+// type gives what rounding the exact value would.
+inline float rounded_to_odd(float nearest, bool is_too_high, bool is_too_low) {
+  const uint32_t bits = word_of(nearest);
+  const bool is_inexact = (is_too_high | is_too_low) & ((bits & ~kSign) < kInfinity);
+  return float_of(is_inexact ? (bits - (is_too_low == bits >> 31)) | 1 : bits);
+}
+
 // A format has a Value that instructions compute with, and Bits that a lane holds.
 template <typename Type>
 struct Integer {
@@ -90,7 +98,7 @@ struct TF32 : F32 {
   static constexpr Bits kKept = ~0u << 13;
   static Value decode(Bits bits) { return float_of(bits & kKept); }
   static Bits encode(Value value) {
-    return value != value ? ~kSign & kKept : (word_of(value) + (1 << 12)) & kKept;
+    return (word_of(value) + (value != value ? 0 : 1 << 12)) & kKept;
   }
   static bool has_name(Text type) { return type == "tf32"; }
 };

@@ -64,10 +64,16 @@ bool decode_product(Decoder& d) {
   return lanewise<Wide, I, I, Wide>(d, [](T a, T b, W c) { return Doubled<T>{a} * b + c; });
 }
 
+// Of a field's start or length, a card reads only the low byte if the value has 32 bits.
+template <typename T>
+uint32_t field_bound(uint32_t given) {
+  return sizeof(T) == 8 ? std::min(given, 0xffu) : given & 0xff;
+}
+
 template <typename T>
 T extract_field(T value, uint32_t start, uint32_t length) {
   constexpr uint32_t kSize = 8 * sizeof(T);
-  start &= 0xff, length &= 0xff;
+  start = field_bound<T>(start), length = field_bound<T>(length);
   if (!length) return 0;
   if (start >= kSize) return value >> (kSize - 1) >> 1;
   const uint32_t end = std::min(start + length, kSize);
@@ -115,7 +121,7 @@ template <typename U>
 bool decode_field_insertion(Decoder& d) {
   using T = typename U::Value;
   return lanewise<U, U, U, U32, U32>(d, [](T field, T into, uint32_t start, uint32_t length) {
-    start &= 0xff, length &= 0xff;
+    start = field_bound<T>(start), length = field_bound<T>(length);
     if (start >= kWidth<U>) return into;
     const T mask = (length < kWidth<U> ? (T{1} << length) - 1 : ~T{0}) << start;
     return (into & ~mask) | (field << start & mask);
@@ -185,10 +191,32 @@ bool decode_words(Decoder& d) {
   });
 }
 
+template <typename T, typename Function>
+bool in_pairs(Decoder& d, Function) {
+  return lanewise<U32, U32, U32>(d, [](uint32_t a, uint32_t b) {
+    const uint16_t low = Function()(T(a), T(b)), high = Function()(T(a >> 16), T(b >> 16));
+    return uint32_t{high} << 16 | low;
+  });
+}
+
+template <typename T>
+bool decode_pairs(Decoder& d) {
+  if (d.is("add")) return in_pairs<T>(d, std::plus<>());
+  if (!d.is("min") && !d.is("max")) return false;
+  if (std::is_signed_v<T> && d.take("relu")) {
+    if (d.is("min")) return in_pairs<T>(d, [](T a, T b) { return std::max<T>(std::min(a, b), 0); });
+    return in_pairs<T>(d, [](T a, T b) { return std::max<T>(std::max(a, b), 0); });
+  }
+  if (d.is("min")) return in_pairs<T>(d, [](T a, T b) { return std::min(a, b); });
+  return in_pairs<T>(d, [](T a, T b) { return std::max(a, b); });
+}
+
 }  // namespace
 
 bool decode_integer(Decoder& d) {
   const Text type = d.next_type();
+  const auto pairs = [&]<typename I>(I) { return decode_pairs<typename I::Value>(d); };
+  if (with_format<U16, S16>(half_of(type), pairs)) return d.take_type(), true;
   const bool is_logic = d.is("and") || d.is("or") || d.is("xor") || d.is("not");
   const bool is_known = type == "pred"
                             ? is_logic && decode_wrapping<U32>(d)
