@@ -94,6 +94,12 @@ def _sample(calls: list[Any]) -> Iterator[Any]:
         yield calls[best]
 
 
+@pytest.fixture(autouse=True)
+def _no_benchmark(monkeypatch: pytest.MonkeyPatch) -> None:
+    """Some tests time their kernel after they have checked it, and divide by that time."""
+    monkeypatch.setattr("triton.testing.do_bench", lambda *_, **__: 1.0)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
     before = ledger.tally()

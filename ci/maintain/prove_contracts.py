@@ -34,9 +34,7 @@ from pytest_vllm_guard.simulator.environment import simulated_variables
 from pytest_vllm_guard.simulator.policy import SIMULATE
 from pytest_vllm_guard.simulator.sources import SOURCE_VARIABLE
 
-PROVING = dataclasses.replace(
-    SIMULATE, contracts=True, libraries="listed", timers="tied", budget=False
-)
+PROVING = dataclasses.replace(SIMULATE, contracts=True, libraries="listed", budget=False)
 _SECONDS_A_CASE = 300
 
 

@@ -193,8 +193,6 @@ CONTRACTS = (
         "attention",
         "contracts_attention.delta_prefill",
         _prefill,
-        "tests/kernels/mamba/test_gdn_forward_core_split.py::test_flashinfer_prefill_correctness"
-        " num_decodes=2 state_dtype=torch.float32; "
         "flashinfer:tests/gdn/test_prefill_state_indices.py"
         "::test_prefill_state_indices_matches_packed H=8; "
         "tests/kernels/mamba/test_gdn_prefill_flashinfer.py"

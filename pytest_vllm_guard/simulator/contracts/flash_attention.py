@@ -17,10 +17,7 @@ from pytest_vllm_guard.simulator.contracts.attending import (
 )
 from pytest_vllm_guard.simulator.contracts.contract import Contract, require
 
-_SCHEDULED = (
-    "flash-attention:tests/test_vllm_flash_attn.py::test_varlen_with_paged_kv"
-    " fa_version=3 num_blocks=128"
-)
+_THIRD = "flash-attention:tests/test_vllm_flash_attn.py"
 _FOURTH = "flash-attention:tests/cute/test_flash_attn.py::test_flash_attn_kvcache"
 
 
@@ -156,7 +153,8 @@ CONTRACTS = (
         "contracts_attention.third",
         _attend_as_third,
         "tests/kernels/attention/test_flash_attn.py::test_varlen_with_paged_kv"
-        f" fa_version=3 head_size=80 num_blocks=128; {_SCHEDULED}",
+        f" fa_version=3 head_size=80 num_blocks=128; {_THIRD}::test_varlen_with_paged_kv"
+        " fa_version=3 num_blocks=128 aot_schedule=False",
         operation="_vllm_fa3_C::fwd",
         # The last one says nothing without rotary tables, which the contract refuses.
         tuning=("num_splits", "pack_gqa", "sm_margin", "is_rotary_interleaved"),
@@ -166,7 +164,9 @@ CONTRACTS = (
         "attention",
         "contracts_attention.schedule",
         _schedule,
-        _SCHEDULED,
+        # It needs its model's configuration in the hub's cache.
+        "tests/v1/attention/test_attention_backends.py::test_causal_backend_correctness"
+        " batch_spec_name=mixed_small tensor_parallel_size=4 kv_cache_dtype=auto",
         operation="_vllm_fa3_C::get_scheduler_metadata",
         tuning=(
             *("max_seqlen_k", "max_seqlen_k_new", "seqused_k", "page_size"),
