@@ -115,8 +115,8 @@ def _machete_weight(
     weight = code.values_of(unpacked(words.T, code.bits))
     if scales is None:
         return weight
-    weight = weight.to(scales.dtype) * spread(scales.T, *weight.shape, 1, group)
-    return (weight if zeros is None else weight + spread(zeros.T, *weight.shape, 1, group)).float()
+    weight = weight.to(scales.dtype) * spread(scales.T, weight.shape, 1, group)
+    return (weight if zeros is None else weight + spread(zeros.T, weight.shape, 1, group)).float()
 
 
 def _machete(

@@ -88,7 +88,7 @@ def _scales(kernel: Any, stored: Tensor) -> Tensor:
         scales = channel_scales_in_order(scales)
     elif kernel.is_group_weight_scale:
         scales = group_scales_in_order(scales)
-    return spread(scales.mT, outputs, inputs, height, width)
+    return spread(scales.mT, (outputs, inputs), height, width)
 
 
 def _zero_points(kernel: Any, stored: Tensor | None) -> Tensor:
@@ -97,7 +97,7 @@ def _zero_points(kernel: Any, stored: Tensor | None) -> Tensor:
     words = outputs if kernel.is_fp_zero_point else outputs * bits // 32
     points = _stored(stored, "zero_point", experts, inputs // width, words)
     points = points if kernel.is_fp_zero_point else unpacked(points, bits)
-    return spread(group_scales_in_order(points).mT, outputs, inputs, 1, width)
+    return spread(group_scales_in_order(points).mT, (outputs, inputs), 1, width)
 
 
 @decoded_once

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -62,19 +62,20 @@ def _identity(value: Any) -> Any:
     return value
 
 
-def spread(scales: Tensor, rows: int, columns: int, height: int, width: int) -> Tensor:
+def spread(scales: Tensor, shape: Sequence[int], height: int, width: int) -> Tensor:
     """Repeats each scale over its block of this height and width."""
+    rows, columns = shape[-2:]
     wide = scales.repeat_interleave(width, -1)[..., :columns]
     return wide if height == 1 else wide.repeat_interleave(height, -2)[..., :rows, :]
 
 
 def scaled_by_group(rows: Tensor, scales: Tensor) -> Tensor:
-    return rows.float() * spread(scales, *rows.shape[-2:], 1, BLOCK)
+    return rows.float() * spread(scales, rows.shape, 1, BLOCK)
 
 
 @decoded_once
 def scaled_by_block(weight: Tensor, scales: Tensor, height: int) -> Tensor:
-    return weight.float() * spread(scales, *weight.shape[-2:], height, BLOCK)
+    return weight.float() * spread(scales, weight.shape, height, BLOCK)
 
 
 @decoded_once

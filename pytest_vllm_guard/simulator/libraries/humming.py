@@ -24,6 +24,7 @@ products: list[Any] = []
 
 def install(_module: ModuleType) -> None:
     seams.replace("contracts_products.humming_builds", _prepare)
+    seams.replace("contracts_products.humming_threads", lambda: 1)
     seams.replace("contracts_products.humming_products", _leave_unbuilt, name="prepare")
     seams.replace("contracts_products.humming_products", _register, name="register_kernel")
 
@@ -33,9 +34,8 @@ def _leave_unbuilt(_kernel: Any) -> None:
 
 
 def _register(kernel: Any) -> None:
-    products.append(kernel)  # Humming describes its kernels in several threads
-    kernel.kernel_id = next(i for i, each in enumerate(products) if each is kernel)
-    kernel.kernel_name = kernel.name
+    kernel.kernel_id, kernel.kernel_name = len(products), kernel.name
+    products.append(kernel)
 
 
 def _prepare(kernel: Any) -> None:

@@ -48,8 +48,18 @@ struct KeepingNan {
   float operator()(float a, float b) const { return (a != a) | (b != b) ? NAN : Choose()(a, b); }
 };
 
+// Triton clamps to a symmetric range with this.
+template <typename Choose>
+struct BySize {
+  float operator()(float a, float b) const {
+    const uint32_t sign = (word_of(a) ^ word_of(b)) & 0x80000000;
+    return float_of(word_of(std::fabs(Choose()(std::fabs(a), std::fabs(b)))) | sign);
+  }
+};
+
 template <typename F, typename Choose>
 bool decode_choice(Decoder& d, Choose) {
+  if (d.take("xorsign")) return d.require({"abs"}), lanewise<F, F, F>(d, BySize<Choose>());
   if (d.operands_left() == 3) return lanewise<F, F, F>(d, Choose());
   return lanewise<F, F, F, F>(
       d, [](float a, float b, float c) { return Choose()(Choose()(a, b), c); });
