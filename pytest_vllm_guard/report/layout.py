@@ -66,7 +66,7 @@ def rehearsal_of(record: RunRecord) -> Iterator[Block]:
 
 def _facts(verdict: Verdict) -> Iterator[Paragraph]:
     for name, record in verdict.runs.items():
-        body = [doc.Aside(gpu, "GPU:") for gpu in describe_gpus(record)]
+        body: list[Block] = [doc.Aside(gpu, "GPU:") for gpu in describe_gpus(record)]
         body.append(doc.Aside(count_evidence(record.results), "Evidence:"))
         if record.deployment and record.deployment.command:
             body.insert(0, Code(record.deployment.command, "Deployment:"))

@@ -100,7 +100,7 @@ extern "C" CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType
                             {},
                             swizzled_bytes(swizzle)};
     std::copy_n(sizes, rank, known.sizes);
-    std::copy_n(strides, rank - 1, known.strides + 1);
+    for (cuuint32_t axis = 1; axis < rank; ++axis) known.strides[axis] = strides[axis - 1];
     std::copy_n(box, rank, known.box);
     static_assert(sizeof known <= sizeof *map);
     std::memcpy(static_cast<void*>(map), &known, sizeof known);
