@@ -30,7 +30,7 @@ class Traffic:
 
     def parts(self) -> Iterator[Part]:
         yield Part("the log-probabilities of a prompt", [[self._probe()]])
-        yield Part("a long answer", [[self._request(self._text(5), 40)]])
+        yield Part("a long answer", [[self._request(self._text(1), 40)]])
         yield Part(_SHARING, [self._long_prompts()])
         yield Part("prefix hits and follow-up turns", [self._follow_ups()], "prefix hits")
         yield Part(_ARRIVING, [self._arrivals()], "full batches")
@@ -71,7 +71,7 @@ class Traffic:
     def _arrivals(self) -> list[Action]:
         actions = []
         for number in range(_ARRIVALS):
-            size, answer = self._draws.choice((1, 2, 9, 30, 70)), self._draws.randint(8, 24)
+            size, answer = self._draws.choice((2, 3, 9, 30, 70)), self._draws.randint(8, 24)
             sampling = {"temperature": 1.0} if number % 2 else {}
             actions += [self._request(self._text(size), answer, **sampling), Action("step")]
         # A kernel for top-k sorts the vocabulary, which takes long on a simulated GPU.
