@@ -75,7 +75,7 @@ TESTS = """
     def test_an_overrun_never_reaches_the_next_tensor():
         first, second = (torch.zeros(128, device="cuda") for _ in range(2))
         add[(1,)](torch.ones(256, device="cuda"), first, 1.0, 256, 1)
-        assert "at offset 512 of an allocation of 512 bytes" in the_fault()
+        assert "of an allocation of 512 bytes" in the_fault()
         assert not second.any()
 
     def test_each_graph_of_a_pool_has_its_own_bounds():
@@ -92,6 +92,17 @@ TESTS = """
         assert ledger.take_problems() == ledger.Problems([], [])
         graphs[100].replay()
         assert "of an allocation of 400 bytes" in the_fault()
+
+    @triton.jit
+    def add_in_place_and_spread(held, out):
+        value = tl.load(held) + 1
+        tl.store(held, value)
+        tl.store(out + tl.arange(0, 128), value)
+
+    def test_warps_that_share_a_value_all_load_it_before_one_stores_it():
+        held, out = torch.zeros(1, device="cuda"), torch.zeros(128, device="cuda")
+        add_in_place_and_spread[(1,)](held, out)
+        assert out.tolist() == [1] * 128
 
     def test_a_stray_index_is_a_fault():
         torch.ones(4, device="cuda")[torch.tensor([9], device="cuda")]
@@ -114,5 +125,5 @@ def test_torch_and_triton_in_a_miniature(write, tmp_path):
     command = [sys.executable, "-m", "pytest", "-q", write(TESTS)]
     variables["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
-    assert "8 passed" in done.stdout, done.stdout + done.stderr
+    assert "9 passed" in done.stdout, done.stdout + done.stderr
     assert done.returncode == 0

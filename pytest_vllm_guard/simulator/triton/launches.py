@@ -35,7 +35,7 @@ def install(_triton: ModuleType) -> None:
     if policy().graphs == "replayed":  # the interpreter's work cannot be a node of a graph
         from pytest_vllm_guard.simulator.triton import steering
 
-        steering.execute_every_kernel()
+        steering.note_compilations()  # the stand-in executes all the PTX that it loads
     elif policy().compute == "all":
         seams.around("triton.run", _running)
         seams.around("triton.load", _loading)

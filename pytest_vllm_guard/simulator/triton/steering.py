@@ -16,7 +16,6 @@ import torch
 
 from pytest_vllm_guard import seams
 from pytest_vllm_guard.simulator.cuda import execution, ledger
-from pytest_vllm_guard.simulator.policy import policy
 from pytest_vllm_guard.simulator.torch import effort, unknowns
 from pytest_vllm_guard.simulator.torch.shadows import shadow
 
@@ -34,14 +33,13 @@ _MOST_FLOATS = 1 << 20
 
 
 def install() -> None:
-    seams.around("triton.create", _creating)
-    seams.around("triton.load", functools.partial(_loading, is_wanted=_stores_integers))
+    note_compilations()
+    seams.around("triton.load", _loading)
     seams.around("triton.run", _running)
 
 
-def execute_every_kernel() -> None:
+def note_compilations() -> None:
     seams.around("triton.create", _creating)
-    seams.around("triton.load", functools.partial(_loading, is_wanted=lambda _: True))
 
 
 def _creating(create: Callable[..., None], kernel: Any, *arguments: Any, **options: Any) -> None:
@@ -50,11 +48,11 @@ def _creating(create: Callable[..., None], kernel: Any, *arguments: Any, **optio
     ledger.note_compiled(kernel.name)
 
 
-def _loading(load: Callable[[Any], None], kernel: Any, is_wanted: Callable[[Any], bool]) -> None:
+def _loading(load: Callable[[Any], None], kernel: Any) -> None:
     if kernel.module is not None:
         return
     load(kernel)
-    if is_wanted(kernel):
+    if _stores_integers(kernel):
         _attach(kernel)
 
 
@@ -66,7 +64,7 @@ def _attach(kernel: Any) -> None:
         # the executor runs one warp to its end before the next.
         ptx = _STORE.sub(r"bar.sync 0;\n\g<0>", ptx)
     execution.attach_ptx(kernel.function, ptx.encode())
-    if policy().compute == "steering" and _TAKES_FLOATS.search(_source_of(kernel)):
+    if _TAKES_FLOATS.search(_source_of(kernel)):
         ledger.dispensable.add(kernel.name)
 
 

@@ -13,6 +13,7 @@
 #include "kernels.h"
 #include "log.h"
 #include "profile.h"
+#include "triton_text.h"
 
 using namespace guard;
 
@@ -55,7 +56,8 @@ bool is_ptx(const char* image) {
 
 Module entries_in(const char* ptx) {
   Module functions{{}, true};
-  if (policy().replays_graphs && std::strstr(ptx, ".target")) functions.text = ptx;
+  if (policy().replays_graphs && std::strstr(ptx, ".target"))
+    functions.text = with_warps_in_step(ptx);
   for (const char* at = ptx; (at = std::strstr(at, ".entry "));) {
     at += std::strlen(".entry ");
     functions.emplace(at, std::strcspn(at, "( \n"));
