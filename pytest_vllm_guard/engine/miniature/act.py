@@ -6,6 +6,8 @@ import functools
 import gc
 from typing import Any
 
+import torch
+
 from pytest_vllm_guard import seams
 from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.engine.drivers.engines import SteppedDriver
@@ -58,6 +60,7 @@ class Act:
 
     def serve(self, driver: SteppedDriver) -> MiniaturePlayer:
         player = MiniaturePlayer(driver, self._journal)
+        torch.set_num_threads(1)  # on tensors this small, more threads only wait for each other
         gc.freeze()  # transformers collects garbage, and would search the whole engine for it
         player.serve(self._order.seed)
         self._found.requests = list(dict.fromkeys(each.part for each in player.answers))

@@ -30,7 +30,7 @@ class Traffic:
 
     def parts(self) -> Iterator[Part]:
         yield Part("the log-probabilities of a prompt", [[self._probe()]])
-        yield Part("a long answer", [[self._request(self._text(1), 40)]])
+        yield Part("a long answer", [[self._request(self._text(5), 40)]])
         yield Part(_SHARING, [self._long_prompts()])
         yield Part("prefix hits and follow-up turns", [self._follow_ups()], "prefix hits")
         yield Part(_ARRIVING, [self._arrivals()], "full batches")
@@ -69,6 +69,8 @@ class Traffic:
         return [self._request(each, 6) for each in prompts]
 
     def _arrivals(self) -> list[Action]:
+        """No prompt has only one token. A hybrid model can answer that wrongly on several
+        releases, which would hide each of its other faults."""
         actions = []
         for number in range(_ARRIVALS):
             size, answer = self._draws.choice((2, 3, 9, 30, 70)), self._draws.randint(8, 24)
