@@ -24,11 +24,11 @@ _ORIGINAL = "original_max_position_embeddings"
 _EDGES = {
     r"^sliding_window(_size)?$": 48,
     r"^(attention_|mamba_)?chunk_size$": 64,
-    r"^floor_scale$": 64,
     r"^attn_logit_softcapping$": 10.0,
     r"^final_logit_softcapping$": 15.0,
 }
-"""A short prompt with ordinary numbers must reach each of these."""
+"""A short prompt with ordinary numbers must reach each of these. `floor_scale` is left out, since
+vLLM chooses to ignore it in a short context."""
 _SPECIAL_TOKEN = re.compile(r"_token_(id|ids|index)$")
 _FURTHER = re.compile(r"^num_nextn_predict_layers$")
 _COUNT = re.compile(r"^(\w+_)?(n|num)_\w*layers?$|^depth$|^num_labels$")
