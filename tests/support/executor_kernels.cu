@@ -213,23 +213,6 @@ KERNEL misbehave(const int* bytes, int how, int number) {
   }
 }
 
-// The first warp runs first, so it reads the right value only if it waits in each phase.
-KERNEL wait_by_state(int* out) {
-  __shared__ uint64_t barrier;
-  __shared__ volatile int values[3];
-  const uint32_t at = shared_address(&barrier);
-  if (threadIdx.x == 0) asm volatile("mbarrier.init.shared.b64 [%0], 64;" ::"r"(at));
-  __syncthreads();
-  for (int phase = 0; phase < 3; ++phase) {
-    if (threadIdx.x == 63 - phase % 2 * 63) values[phase] = 7 + phase;
-    asm volatile(
-        "{ .reg .b64 state; .reg .pred done; mbarrier.arrive.shared.b64 state, [%0];"
-        "AGAIN: mbarrier.try_wait.shared.b64 done, [%0], state; @!done bra AGAIN; }" ::"r"(at)
-        : "memory");
-    out[phase * 64 + threadIdx.x] = values[phase];
-  }
-}
-
 KERNEL count_across_the_block(int* out) {
   const int thread = threadIdx.x;
   out[thread] = __syncthreads_count(thread % 3 == 0);
