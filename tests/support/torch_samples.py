@@ -27,7 +27,7 @@ def verdict_on(operation, dtype):
         return operation(sample.input, *sample.args, **sample.kwargs)
 
     try:
-        for sample in itertools.islice(operation.sample_inputs("cuda", dtype), SAMPLES):
+        for sample in itertools.islice(operation.sample_inputs("cuda:0", dtype), SAMPLES):
             on_cpu = sample.transform(moved)
             on_cpu.kwargs = {name: moved(value) for name, value in on_cpu.kwargs.items()}
             got, expected = called(sample), called(on_cpu)
@@ -55,7 +55,9 @@ def main():
 
     log.start_afresh()
     found = collections.defaultdict(list)
-    for operation, dtype in itertools.product(op_db, (torch.float32, torch.int64)):
+    # The CPU has no jiterator to compare with, though torch lists it as supported there.
+    operations = [each for each in op_db if not each.name.startswith("jiterator")]
+    for operation, dtype in itertools.product(operations, (torch.float32, torch.int64)):
         if all(dtype in operation.supported_dtypes(device) for device in ("cpu", "cuda")):
             found[verdict_on(operation, dtype)].append(operation.full_name)
     print(json.dumps(found))
