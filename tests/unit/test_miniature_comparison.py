@@ -60,6 +60,15 @@ def test_traffic_fits_the_context_and_follows_its_seed(length, block):
     assert drawn(0)[0] == drawn(1)[0]
 
 
+def test_answers_cross_the_place_where_a_window_leaves_its_first_block():
+    limits = EngineLimits(512, 160, 6, 1024, (CacheGroup(64, keeps_all=False),), 64)
+    *_, last = Traffic(limits, 0, [[20] * 200], window=80).parts()
+    first_without_it = 64 + 80 - 1
+    for each in last.waves[0]:
+        start = len(each.arguments[1])
+        assert start < first_without_it - 1 < start + each.options["max_tokens"] - 3
+
+
 def act(failure=None, compared=9, **run):
     failure = failure and Failure("a stage", Finding(failure, "it is wrong"))
     rehearsal = Rehearsal(failure=failure, **{"checks": ["progress"]} | run)

@@ -164,7 +164,7 @@ def test_mambas_heads_fill_its_expanded_stream():
 
 def test_a_short_prompt_reaches_each_edge():
     edges = {"sliding_window": 2048, "attention_chunk_size": 4096, "attn_logit_softcapping": 40.0}
-    assert picked(shrink(DENSE | edges), *edges) == (48, 64, 10.0)
+    assert picked(shrink(DENSE | edges), *edges) == (80, 64, 10.0)
     assert shrink(DENSE | edges | {"use_sliding_window": False})["sliding_window"] == 2048
 
 

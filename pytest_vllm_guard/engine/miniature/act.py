@@ -13,7 +13,14 @@ from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.engine.drivers.engines import SteppedDriver
 from pytest_vllm_guard.engine.journal import Journal
 from pytest_vllm_guard.engine.manifest import COMPARISON, Miniature
-from pytest_vllm_guard.engine.miniature import architectures, checkpoints, fitting, itself, muting
+from pytest_vllm_guard.engine.miniature import (
+    architectures,
+    checkpoints,
+    fitting,
+    itself,
+    muting,
+    staleness,
+)
 from pytest_vllm_guard.engine.miniature.comparison import Comparison
 from pytest_vllm_guard.engine.miniature.player import MiniaturePlayer
 from pytest_vllm_guard.engine.miniature.reference import Reference
@@ -61,6 +68,11 @@ class Act:
     def serve(self, driver: SteppedDriver) -> MiniaturePlayer:
         player = MiniaturePlayer(driver, self._journal)
         torch.set_num_threads(1)  # on tensors this small, more threads only wait for each other
+        model = self._config.model_config
+        if type(window := model.get_sliding_window()) is int:
+            player.window = window
+            if not model.is_hybrid:  # its states share the memory of the caches
+                driver.executor.collective_rpc(staleness.fill)
         gc.freeze()  # transformers collects garbage, and would search the whole engine for it
         player.serve(self._order.seed)
         self._found.requests = list(dict.fromkeys(each.part for each in player.answers))

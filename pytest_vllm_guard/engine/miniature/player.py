@@ -17,11 +17,12 @@ class MiniaturePlayer(RehearsalPlayer):
     answers: list[Answer]
     """These are of the latest traffic."""
     last_part: str | None = None
+    window: int | None = None
 
     def parts(self, seed: int) -> Iterator[Part]:
         self.answers, self._texts = [], list[list[int]]()
         self._asked: dict[str, tuple[list[int], dict[str, Any]]] = {}
-        for part in Traffic(self._limits, seed, self._texts).parts():
+        for part in Traffic(self._limits, seed, self._texts, self.window).parts():
             self._part = part.name
             yield part
             self._journal.raise_refusal()

@@ -22,7 +22,7 @@ CONTEXT = 1024
 _POSITIONS = ("max_position_embeddings", "n_positions", "max_seq_len", "model_max_length")
 _ORIGINAL = "original_max_position_embeddings"
 _EDGES = {
-    r"^sliding_window(_size)?$": 48,
+    r"^sliding_window(_size)?$": 80,  # It must be longer than a block, which may have 64 tokens.
     r"^(attention_|mamba_)?chunk_size$": 64,
     r"^attn_logit_softcapping$": 10.0,
     r"^final_logit_softcapping$": 15.0,

@@ -22,11 +22,13 @@ _FEW = [20, 21, 22]
 
 
 class Traffic:
-    def __init__(self, limits: EngineLimits, seed: int, texts: list[list[int]]) -> None:
+    def __init__(
+        self, limits: EngineLimits, seed: int, texts: list[list[int]], window: int | None = None
+    ) -> None:
         """Whoever plays the parts adds each prompt with its answer to `texts`."""
         self._limits, self._texts, self._draws = limits, texts, random.Random(seed)
         self._block = math.lcm(*(size for size, _ in limits.groups if size < limits.length))
-        self._names = map(str, itertools.count())
+        self._names, self._window = map(str, itertools.count()), window
 
     def parts(self) -> Iterator[Part]:
         yield Part("the log-probabilities of a prompt", [[self._probe()]])
@@ -37,6 +39,10 @@ class Traffic:
         yield Part("answers that repeat themselves", [self._repeating(1), self._repeating(3)])
         yield Part("a preemption", [self._preemption()], "preemptions")
         yield Part("the longest context", [[self._request(self._text(self._limits.length), 6)]])
+        if self._window:
+            size = self._block + self._window - 4
+            passing = [self._request(self._text(size), 7) for _ in range(3)]
+            yield Part("answers whose window leaves a block", [passing])
 
     def _text(self, size: int) -> list[int]:
         return self._draws.choices(range(_FIRST_TOKEN, self._limits.vocabulary), k=max(size, 1))
