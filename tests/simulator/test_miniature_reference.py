@@ -75,10 +75,11 @@ def test_rounding_is_small_beside_the_spread_of_the_answers(kind):
     [
         ("dense", {"rope_scaling": YARN | {"original_max_position_embeddings": 256}}, None),
         ("dense", {}, "k_proj.bias"),
-        ("windowed", {"sliding_window": 49}, None),
+        ("windowed", {"sliding_window": 81}, None),
         ("windowed", {"attn_logit_softcapping": None}, None),
         ("windowed", {"query_pre_attn_scalar": 84}, None),
         ("grouped", {"topk_group": 1}, None),
+        ("grouped", {"topk_group": 4}, None),
         ("grouped", {}, "e_score_correction_bias"),
         ("grouped", {}, "experts.3.down_proj.weight"),
         ("hybrid", {"rope_theta": 5000.0}, None),

@@ -95,7 +95,7 @@ def settle(model: Any, seed: int) -> None:
         margins = torch.stack([trial[name].margins() for trial in trials]).amin(0)
         choices = torch.stack([trial[name].choices() for trial in trials])
         margins[(choices != choices[0]).any(2).any(0)] = -1
-        _write(weight, candidates[name][_widest(margins, trials[0][name].experts())] / size)
+        _write(weight, candidates[name][_widest(margins, trials[0][name])] / size)
     if narrowest_margin(model, tokens[:2]) < _LEAST_MARGIN:
         raise NotChecked(f"The miniature has a near tie between experts, {_RISK}.")
 
@@ -122,12 +122,18 @@ def _size_of_marks(stream: torch.Tensor, tokens: torch.Tensor, name: str) -> flo
     return float(2 ** ((2 * marks[own].median().log2()).round() / 2))
 
 
-def _widest(margins: torch.Tensor, experts: torch.Tensor) -> list[int]:
-    """Of the candidates with the widest margins, takes those that spread the tokens most evenly."""
-    best = (64 * margins).floor().argsort(descending=True, stable=True)[: 3 * _CLASSES].tolist()
-    loads = torch.zeros(int(experts.max()) + 1)
-    taken: list[int] = []
-    for _ in range(_CLASSES):
+def _widest(margins: torch.Tensor, seen: _Seen) -> list[int]:
+    """Of the candidates with the widest margins, takes those that spread the tokens most evenly.
+
+    In the clearest choices the groups change nothing, so a few in which they do are taken first.
+    """
+    order = (64 * margins).floor().argsort(descending=True, stable=True)
+    is_wanted = seen.is_changed_by_groups() & (margins > 2 * _LEAST_MARGIN)
+    taken: list[int] = order[is_wanted[order]][: _CLASSES // 4].tolist()
+    best = [each for each in order[: 3 * _CLASSES].tolist() if each not in taken]
+    experts = seen.experts()
+    loads = experts[taken].flatten().bincount(minlength=int(experts.max()) + 1).float()
+    while len(taken) < _CLASSES:
         taken.append(best.pop(int((0.25 ** loads[experts[best]]).sum(1).argmax())))
         loads[experts[taken[-1]]] += 1
     return taken
@@ -141,6 +147,8 @@ class _Seen:
     logits: torch.Tensor
     selections: list[tuple[torch.Tensor, int]] = field(default_factory=list)
     """Each is some scores, and how many of the best were taken."""
+    biased: torch.Tensor | None = None
+    """These are the scores of all experts, by which their groups were ranked."""
 
     def _ranked(self) -> list[tuple[torch.Tensor, torch.Tensor, int]]:
         # A router that calls no `topk` takes the best expert, and perhaps then the next.
@@ -167,6 +175,11 @@ class _Seen:
     def experts(self) -> torch.Tensor:
         scores, count = self.selections[-1] if self.selections else (self.logits, 1)
         return scores.topk(count).indices
+
+    def is_changed_by_groups(self) -> torch.Tensor:
+        chosen = self.experts().sort().values
+        free = (self.logits if self.biased is None else self.biased).topk(chosen.shape[1]).indices
+        return (chosen != free.sort().values).any(1) & (len(self.selections) > 1)
 
 
 def _watched(model: Any, tokens: torch.Tensor, logits: dict[str, torch.Tensor]) -> dict[str, _Seen]:
@@ -209,4 +222,6 @@ class _Watch(TorchFunctionMode):  # type: ignore[misc]
             if len(scores) == tokens and scores.shape[1] <= experts:
                 count = kwargs["k"] if "k" in kwargs else args[1]
                 self._latest.selections.append((scores.clone(), count))
+            elif scores.numel() == tokens * experts:
+                self._latest.biased = scores.reshape(tokens, experts).clone()
         return func(*args, **kwargs)
