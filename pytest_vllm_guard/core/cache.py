@@ -18,6 +18,7 @@ PARTS = {
     "modules": "FlashInfer's and Triton's kernels, compiled for a simulated GPU",
     "objects": "what nvcc made, which environments with the same sources share",
     "sources": "the C++ kernels of vLLM's source distributions",
+    "humming": "the PTX of Humming's small kernels",
     "stacks": "releases of vLLM that `upgrade` installed",
     "overlays": "copies of this package for those stacks",
     "simulator": "the stand-in CUDA runtime",
@@ -30,7 +31,7 @@ PARTS = {
     "private": "what stands in for a deployment's own caches",
     "witness": "that library, as earlier releases built it",
     "cpu-platform": "the engine suite's platform and caches",
-    "models": "the tiny models",
+    "models": "the tiny models and the miniatures",
     "deployments": "what `check --sweep` resolved",
     "gpu-locks": "how workers share GPUs",
 }

@@ -170,7 +170,8 @@ def test_the_workflows_scripts_on_vllms_source(home, python, workflow):
 
 def test_a_contributors_edit_to_flashinfers_source_is_what_runs(home, workflow):
     source = source_tree("flashinfer-python", home)
-    (source / "flashinfer/_build_meta.py").unlink()  # which a clone does not have
+    (source / "flashinfer/_build_meta.py").unlink()  # a clone has neither of these
+    shutil.rmtree(source / "flashinfer_python.egg-info")
     (source / "version.txt").write_text(DEVELOPMENT_VERSION)
     options = {"SUITES": "kernel", "MIN_KERNEL_CASES": "3"}
     assert workflow("install-checkout", source) == 0

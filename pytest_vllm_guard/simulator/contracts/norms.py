@@ -63,16 +63,22 @@ def _norm(
 
 def _contract(name: str, seam: str, *tests: str) -> Contract:
     proof = "; ".join(f"flashinfer:tests/utils/test_norm.py::{each}" for each in tests)
-    name, seam = f"FlashInfer's {name}", f"contracts_attention.{seam}"
-    return Contract(name, "other", seam, _norm, proof, tuning=("enable_pdl",))
+    return Contract(f"FlashInfer's {name}", "other", seam, _norm, proof, tuning=("enable_pdl",))
 
 
 CONTRACTS = (
-    _contract("RMS norm", "norm", "test_norm", "test_gemma_norm"),
-    _contract("RMS norm of heads", "norm_of_heads", "test_qknorm"),
-    _contract("RMS norm to fp8", "norm_to_fp8", "test_norm_quant"),
+    _contract("RMS norm", "contracts_attention.norm", "test_norm", "test_gemma_norm"),
+    _contract("RMS norm of heads", "contracts_attention.norm_of_heads", "test_qknorm"),
+    _contract("RMS norm to fp8", "contracts_attention.norm_to_fp8", "test_norm_quant"),
     _contract(
-        "sum and RMS norm", "sum_and_norm", "test_fused_add_rmsnorm", "test_gemma_fused_add_rmsnorm"
+        "sum and RMS norm",
+        "contracts_attention.sum_and_norm",
+        "test_fused_add_rmsnorm",
+        "test_gemma_fused_add_rmsnorm",
     ),
-    _contract("sum and RMS norm to fp8", "sum_and_norm_to_fp8", "test_fused_add_rmsnorm_quant"),
+    _contract(
+        "sum and RMS norm to fp8",
+        "contracts_attention.sum_and_norm_to_fp8",
+        "test_fused_add_rmsnorm_quant",
+    ),
 )

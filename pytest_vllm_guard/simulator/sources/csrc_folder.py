@@ -22,9 +22,9 @@ _MOST_BYTES = 256 << 20
 
 def find_csrc(given: Path | None, *nearby: Path) -> Path | None:
     """With none given, it is in one of the `nearby` folders, or where vLLM is installed from."""
+    installed = importlib.util.find_spec("vllm")
+    homes = [Path(installed.origin).parents[1]] if installed and installed.origin else []
     if given is None:
-        installed = importlib.util.find_spec("vllm")
-        homes = [Path(installed.origin).parents[1]] if installed and installed.origin else []
         folder = next(filter(_has_kernels, (*nearby, *homes)), None)
     else:
         folder = _unpacked(given) if given.is_file() else given.resolve()
@@ -32,7 +32,8 @@ def find_csrc(given: Path | None, *nearby: Path) -> Path | None:
             raise SetupError(f"{given} has no csrc/ with vLLM's torch_bindings.cpp; {_REMEDY}")
     if folder is None:
         return None
-    _refuse_another_release(folder, given or folder)
+    if folder not in homes:  # an editable install may give itself any version
+        _refuse_another_release(folder, given or folder)
     return folder / "csrc"
 
 
