@@ -296,6 +296,8 @@ def test_choices_of_three_and_with_nan():
     a, b, c = grid_of(FLOATS, 3, np.float32)
     assert same(apply("max.f32", a, b, c), np.fmax(np.fmax(a, b), c))
     assert same(apply("min.NaN.f32", a, b), np.minimum(a, b))
+    a, b = a.astype(np.float16), b.astype(np.float16)
+    assert same(apply("max.NaN.f16", a, b), np.maximum(a, b))
     values, bounds = (np.array(each, np.float32) for each in ([-9, -2, 2, 9, 9], [3, 3, 3, 3, -3]))
     assert same(apply("min.xorsign.abs.f32", values, bounds), np.float32([-3, -2, 2, 3, -3]))
 

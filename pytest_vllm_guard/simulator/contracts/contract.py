@@ -97,7 +97,7 @@ class Contract:
 def require(condition: object, what_the_kernel_would_do: str) -> None:
     """Reports a fault of the caller. For what a contract cannot do, raise NotImplementedError."""
     if not condition:
-        raise CheckFailed("contract", what_the_kernel_would_do)
+        raise CheckFailed("contract", what_the_kernel_would_do, "broken")
 
 
 _signature_of = functools.cache(inspect.signature)

@@ -167,7 +167,8 @@ def take_ending() -> Ending | None:
 
 def parse_ending(line: str) -> Ending:
     kind, kernel, why = line.split("\t", 2)
-    return Ending(kind, log.short_name(kernel), why)
+    is_a_symbol = " " not in kernel  # a contract, or an operation of torch, is named in words
+    return Ending(kind, log.short_name(kernel) if is_a_symbol else kernel, why)
 
 
 def stop(kind: str, name: str, why: str = "") -> Exception:

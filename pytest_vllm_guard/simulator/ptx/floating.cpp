@@ -201,6 +201,8 @@ bool decode_arithmetic(Decoder& d) {
 
 template <typename Make>
 bool decode_halves(Decoder& d) {
+  if (d.is("max") && d.take("NaN")) return Make::binary(d, KeepingNan<Larger>());
+  if (d.is("min") && d.take("NaN")) return Make::binary(d, KeepingNan<Smaller>());
   if (!d.take("approx")) return decode_arithmetic<Make>(d);
   if (d.is("ex2")) return Make::unary(d, [](float a) { return power_of_two(a); });
   return d.is("tanh") && Make::unary(d, [](float a) { return hyperbolic_tangent(a); });

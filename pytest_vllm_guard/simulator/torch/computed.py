@@ -44,7 +44,9 @@ class _Computed(launched.Launched):
             values = self._compute(args, kwargs)
         except (IndexError, RuntimeError) as error:
             if seams.pattern("simulator.stray_index").search(str(error)):
-                raise CheckFailed("kernel", f"a device-side assertion: {error}") from error
+                raise CheckFailed(
+                    "kernel", f"a device-side assertion: {error}", "assertion"
+                ) from error
             raise
         for output, value in zip(new, tensors_in([values]), strict=False):
             output.copy_(value)
@@ -86,7 +88,9 @@ def _scaled_product(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tens
 
 def _assert(args: tuple[Any, ...], _kwargs: dict[str, Any]) -> None:
     if not args[0].item():
-        raise CheckFailed("kernel", " ".join(["a device-side assertion failed", *args[1:]]))
+        raise CheckFailed(
+            "kernel", " ".join(["a device-side assertion failed", *args[1:]]), "assertion"
+        )
 
 
 _SPECIAL: dict[str, Callable[[tuple[Any, ...], dict[str, Any]], Any]] = {

@@ -178,8 +178,10 @@ def _modelopt(settings: Settings) -> Format:
     mixed = str(settings["quant_algo"]).upper() == "MIXED_PRECISION"
 
     def scheme_of(module: str) -> Scheme | None:
-        if is_within(module, ignored) or (is_head(module) and not mixed):
+        if is_within(module, ignored):
             return None
+        if is_head(module) and not mixed:  # Some releases of vLLM quantise it, and others do not.
+            raise unknown("ModelOpt's settings that do not leave out lm_head")
         recipes = [settings]
         if mixed:
             recipes = [
