@@ -78,10 +78,18 @@ TESTS = """
         assert "of an allocation of 512 bytes" in the_fault()
         assert not second.any()
 
+    def test_a_read_just_past_a_tensor_gives_nan_and_one_further_on_is_a_fault():
+        out = torch.zeros(512, device="cuda")
+        add[(1,)](torch.ones(200, device="cuda"), out, 1.0, 256, 0)
+        assert out[:256].isnan().tolist() == [False] * 200 + [True] * 56
+        assert ledger.take_problems() == ledger.Problems([], [])
+        add[(1,)](torch.ones(200, device="cuda"), out, 1.0, 512, 4)
+        assert "out-of-bounds access" in the_fault()
+
     def test_each_graph_of_a_pool_has_its_own_bounds():
         x, pool = torch.ones(256, device="cuda"), torch.cuda.graph_pool_handle()
         graphs, places = {}, set()
-        for test, size in ((2, 256), (3, 100)):
+        for test, size in ((2, 256), (3, 200)):
             add[(1,)](x, x.clone(), 1.0, 256, test)
             with torch.cuda.graph(graphs.setdefault(size, torch.cuda.CUDAGraph()), pool):
                 add[(1,)](x, out := torch.empty(size, device="cuda"), 1.0, 256, test)
@@ -90,8 +98,8 @@ TESTS = """
         assert len(places) == 1
         graphs[256].replay()
         assert ledger.take_problems() == ledger.Problems([], [])
-        graphs[100].replay()
-        assert "of an allocation of 400 bytes" in the_fault()
+        graphs[200].replay()
+        assert "of an allocation of 800 bytes" in the_fault()
 
     @triton.jit
     def add_in_place_and_spread(held, out):
@@ -125,5 +133,5 @@ def test_torch_and_triton_in_a_miniature(write, tmp_path):
     command = [sys.executable, "-m", "pytest", "-q", write(TESTS)]
     variables["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
-    assert "9 passed" in done.stdout, done.stdout + done.stderr
+    assert "10 passed" in done.stdout, done.stdout + done.stderr
     assert done.returncode == 0

@@ -14,6 +14,8 @@ std::vector<ptx::Region> allocated_regions();
 
 // Adds an allocation's tensors, or the whole of it if none has been noted there.
 void add_tensors_of(ptx::Region allocation, std::vector<ptx::Region>& regions);
+bool take_write_to_a_gap();
+void remove_gaps(std::vector<ptx::Region>& regions);
 void forget_tensors(uint64_t address, uint64_t size);
 
 // Takes device memory, or returns false if too little is left.

@@ -112,14 +112,19 @@ void execute(Kernel& kernel, const LaunchShape& shape, void** arguments) {
   if (!text) return;
   const auto& [grid, block, shared_memory, stream, cluster, is_cooperative] = shape;
   if (cluster.x * cluster.y * cluster.z > 1) return stop("unknown", kernel, "a cluster of blocks");
-  const std::vector<ptx::Region> regions = visible_regions();
-  const ptx::Job job = {
-      text,          kernel.name, {grid.x, grid.y, grid.z}, {block.x, block.y, block.z},
-      shared_memory, arguments,   regions.data(),           regions.size(),
-      host_threads,  most_steps,  is_cooperative,           &steps_left};
+  std::vector<ptx::Region> regions = visible_regions();
+  ptx::Job job = {text,          kernel.name, {grid.x, grid.y, grid.z}, {block.x, block.y, block.z},
+                  shared_memory, arguments,   regions.data(),           regions.size(),
+                  host_threads,  most_steps,  is_cooperative,           &steps_left};
   const char* why;
   ++executed;
-  const ptx::Ending result = executor(&job, &why);
+  ptx::Ending result = executor(&job, &why);
+  if (take_write_to_a_gap()) {  // With no gaps, the executor names the access.
+    remove_gaps(regions);
+    job.region_count = regions.size();
+    if (executor(&job, &why) != ptx::Ending::kFault) why = "a write past the end of a tensor";
+    result = ptx::Ending::kFault;
+  }
   if (result == ptx::Ending::kFinished) {
     kernel.executed = true;
   } else if (std::strstr(why, ptx::kWithheld)) {

@@ -2,6 +2,10 @@
 //
 // A tensor is forgotten only when another takes its place, since a graph goes on using those that
 // were freed during its capture. Graphs share a pool, so a replay places its own tensors again.
+//
+// Kernels often read a little past a tensor and drop what they get, which harms no GPU. So the gap
+// behind each one reads as NaN, and only a write to it is a fault.
+#include <algorithm>
 #include <map>
 
 #include "allocations.h"
@@ -11,6 +15,13 @@
 namespace guard {
 namespace {
 
+constexpr uint64_t kGap = 512;  // As in torch/tensor_bounds.cpp.
+
+std::string& gap() {
+  static auto* bytes = new std::string(kGap, '\xff');
+  return *bytes;
+}
+
 // The size of each, by its address.
 std::map<uint64_t, uint64_t>& tensors() {
   static auto* known = new std::map<uint64_t, uint64_t>;
@@ -19,7 +30,7 @@ std::map<uint64_t, uint64_t>& tensors() {
 
 void place_tensor(uint64_t address, uint64_t size) {
   auto held = lock();
-  forget_tensors(address, size);
+  forget_tensors(address, size + kGap);
   tensors()[address] = size;
 }
 
@@ -27,7 +38,8 @@ void place_tensor(uint64_t address, uint64_t size) {
 
 void forget_tensors(uint64_t address, uint64_t size) {
   auto first = tensors().lower_bound(address);
-  if (first != tensors().begin() && std::prev(first)->first + std::prev(first)->second > address) {
+  if (first != tensors().begin() &&
+      std::prev(first)->first + std::prev(first)->second + kGap > address) {
     --first;
   }
   tensors().erase(first, tensors().lower_bound(address + size));
@@ -39,7 +51,19 @@ void add_tensors_of(ptx::Region allocation, std::vector<ptx::Region>& regions) {
   if (first == last) regions.push_back(allocation);
   for (auto at = first; at != last; ++at) {
     regions.push_back({at->first, at->second, allocation.bytes + (at->first - allocation.address)});
+    regions.push_back({at->first + at->second, kGap, gap().data()});
   }
+}
+
+bool take_write_to_a_gap() {
+  if (gap().find_first_not_of('\xff') == gap().npos) return false;
+  std::fill(gap().begin(), gap().end(), '\xff');
+  return true;
+}
+
+void remove_gaps(std::vector<ptx::Region>& regions) {
+  const auto is_gap = [](const ptx::Region& each) { return each.bytes == gap().data(); };
+  regions.erase(std::remove_if(regions.begin(), regions.end(), is_gap), regions.end());
 }
 
 }  // namespace guard
