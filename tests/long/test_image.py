@@ -192,7 +192,7 @@ def test_a_run_on_a_cache_whose_every_file_is_truncated(image, shell):
 def test_upgrade_finds_a_python_for_a_release_that_refuses_the_images(shell, tmp_path):
     run = shell(f"{UPGRADE} -k '42655 and not async_llm' --out out", UV_LINK_MODE="hardlink")
     assert run.status == 0
-    assert "Fixed: 1 case\n  1 case: vllm #42655" in run.output
+    assert "Fixed: 1 case\n  vllm #42655" in run.output
     old, new = (json.loads((tmp_path / f"out/{side}.json").read_text()) for side in ("old", "new"))
     assert new["stack"]["python"].startswith("3.14.")
     assert not old["stack"]["python"].startswith("3.14.")
