@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import copy
+from pathlib import Path
 from typing import Any, get_args
 
 from vllm.config import CUDAGraphMode
@@ -56,9 +57,10 @@ def describe_model(config: Any) -> tuple[dict[str, Any], dict[str, Any] | None, 
 
 
 def _file_of(model: Any, name: str) -> dict[str, Any] | None:
-    found: dict[str, Any] | None = seams.get("miniature.files")(
-        name, model.hf_config_path or model.model, model.revision
-    )
+    source = model.hf_config_path or model.model
+    if Path(source).is_dir() and not Path(source, name).is_file():  # vLLM would ask the hub next
+        return None
+    found: dict[str, Any] | None = seams.get("miniature.files")(name, source, model.revision)
     return found
 
 
