@@ -9,6 +9,7 @@ those whose choices have the widest margins at every scale.
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -90,14 +91,17 @@ def settle(model: Any, seed: int) -> None:
         _watched(model, tokens, {name: scale * each for name, each in candidates.items()})
         for scale in _SCALES
     ]
-    for name, weight in routers.items():
-        size = _size_of_marks(trials[0][name].stream, tokens.flatten(), name)
-        margins = torch.stack([trial[name].margins() for trial in trials]).amin(0)
-        choices = torch.stack([trial[name].choices() for trial in trials])
-        margins[(choices != choices[0]).any(2).any(0)] = -1
-        _write(weight, candidates[name][_widest(margins, trials[0][name])] / size)
-    if narrowest_margin(model, tokens[:2]) < _LEAST_MARGIN:
-        raise NotChecked(f"The miniature has a near tie between experts, {_RISK}.")
+    # A choice that the groups change is less clear, and may prove too close in a real context.
+    for least in (2 * _LEAST_MARGIN, 3 * _LEAST_MARGIN, math.inf):
+        for name, weight in routers.items():
+            size = _size_of_marks(trials[0][name].stream, tokens.flatten(), name)
+            margins = torch.stack([trial[name].margins() for trial in trials]).amin(0)
+            choices = torch.stack([trial[name].choices() for trial in trials])
+            margins[(choices != choices[0]).any(2).any(0)] = -1
+            _write(weight, candidates[name][_widest(margins, trials[0][name], least)] / size)
+        if narrowest_margin(model, tokens[:2]) >= _LEAST_MARGIN:
+            return
+    raise NotChecked(f"The miniature has a near tie between experts, {_RISK}.")
 
 
 def narrowest_margin(model: Any, tokens: torch.Tensor) -> float:
@@ -122,13 +126,13 @@ def _size_of_marks(stream: torch.Tensor, tokens: torch.Tensor, name: str) -> flo
     return float(2 ** ((2 * marks[own].median().log2()).round() / 2))
 
 
-def _widest(margins: torch.Tensor, seen: _Seen) -> list[int]:
+def _widest(margins: torch.Tensor, seen: _Seen, least: float) -> list[int]:
     """Of the candidates with the widest margins, takes those that spread the tokens most evenly.
 
     In the clearest choices the groups change nothing, so a few in which they do are taken first.
     """
     order = (64 * margins).floor().argsort(descending=True, stable=True)
-    is_wanted = seen.is_changed_by_groups() & (margins > 2 * _LEAST_MARGIN)
+    is_wanted = seen.is_changed_by_groups() & (margins > least)
     taken: list[int] = order[is_wanted[order]][: _CLASSES // 4].tolist()
     best = [each for each in order[: 3 * _CLASSES].tolist() if each not in taken]
     experts = seen.experts()
