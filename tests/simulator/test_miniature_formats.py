@@ -197,6 +197,7 @@ def test_stacked_experts_are_saved_one_by_one(inputs_first):
     assert result.rounding.input_of(experts).number == "fp8"
 
 
+MODELOPT_FP8 = {"quant_method": "modelopt", "quant_algo": "FP8"}
 MIXED = {
     "quant_method": "modelopt",
     "quant_algo": "MIXED_PRECISION",
@@ -209,7 +210,7 @@ MIXED = {
     [
         ({"quant_method": "fp8", "ignored_layers": [f"{LAYER}.mlp.gate"]}, "q_proj gate_proj"),
         ({"quant_method": "fp8", "modules_to_not_convert": [QUERY]}, "gate_proj"),
-        ({"quant_method": "modelopt", "quant_algo": "FP8", "ignore": [f"{LAYER}.m*"]}, "q_proj"),
+        (MODELOPT_FP8 | {"ignore": [f"{LAYER}.m*", "lm_head"]}, "q_proj"),
         (MIXED, "q_proj lm_head"),
         (compressed("pack-quantized", INT4, ignore=["re:.*self_attn"]), "gate_proj"),
         (FORMATS["awq"][0] | {"modules_to_not_convert": ["mlp"]}, "q_proj"),
@@ -223,6 +224,11 @@ def test_which_modules_are_quantised(settings, expected):
     result = written(settings, seeded({f"{module}.weight": (128, 128) for module in modules}))
     changed = [module for module in modules if len(parts(result, module)) > 1]
     assert [module.rpartition(".")[2] for module in changed] == expected.split()
+
+
+def test_a_head_that_modelopt_does_not_leave_out_is_a_gap():
+    with pytest.raises(NotChecked, match="lm_head"):
+        written(MODELOPT_FP8, seeded({"lm_head.weight": (128, 128)}))
 
 
 def test_lists_follow_renumbered_layers():
