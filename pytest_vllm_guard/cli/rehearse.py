@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
@@ -34,8 +33,10 @@ def main(words: list[str]) -> int:
     options, files, command, gpu = check.parse(parser, words, "rehearse")
 
     say(f"starting on the {gpu}")
-    acts = Acts(command, gpu, options.seed, say, options.verbose, options.timeout)
-    deployment = replace(acts, source=options.source).rehearse(options.only)
+    acts = Acts(
+        command, gpu, options.seed, say, options.verbose, options.timeout, source=options.source
+    )
+    deployment = acts.rehearse(options.only)
     record = record_of_rehearsal(deployment, gpu, ["rehearse", *words])
     check.show(record, deployment, gpu)
     verdict = judge_run(record)

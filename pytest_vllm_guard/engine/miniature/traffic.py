@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from pytest_vllm_guard.datatypes.engines import Action
+from pytest_vllm_guard.engine.miniature.shrinking import FIRST_ORDINARY_TOKEN
 from pytest_vllm_guard.engine.oracles.step_report import EngineLimits
 from pytest_vllm_guard.engine.workloads.workload import Part
 
 CROWDED = _SHARING, _ARRIVING = "prompts that share steps", "arrivals and aborts"
-_FIRST_TOKEN = 16
 _LOGPROBS = 4
 _PROBE_TOKENS = 150
 _ARRIVALS = 7
@@ -45,7 +45,9 @@ class Traffic:
             yield Part("answers whose window leaves a block", [passing])
 
     def _text(self, size: int) -> list[int]:
-        return self._draws.choices(range(_FIRST_TOKEN, self._limits.vocabulary), k=max(size, 1))
+        return self._draws.choices(
+            range(FIRST_ORDINARY_TOKEN, self._limits.vocabulary), k=max(size, 1)
+        )
 
     def _request(self, prompt: list[int], answer: int, **options: Any) -> Action:
         answer = min(answer, self._limits.length // 2)
@@ -56,7 +58,7 @@ class Traffic:
 
     def _probe(self) -> Action:
         """This is the same for every seed and release, so that two records can be compared."""
-        tokens = range(_FIRST_TOKEN, self._limits.vocabulary)
+        tokens = range(FIRST_ORDINARY_TOKEN, self._limits.vocabulary)
         prompt = random.Random(0).choices(tokens, k=_PROBE_TOKENS)
         return self._request(prompt, 2, prompt_logprobs=1)
 

@@ -28,6 +28,12 @@ _INTERLEAVED = 32
 """The CuTe DSL's first weight has this many rows of `up`, then as many of `gate`, and so on."""
 
 
+def _up_and_gate(sums: Tensor, run: int) -> tuple[Tensor, Tensor]:
+    """The sums have `run` values of `up`, then as many of `gate`, and so on."""
+    up, gate = sums.unflatten(1, (-1, 2, run)).unbind(2)
+    return up.flatten(1), gate.flatten(1)
+
+
 def _activated(
     sums: Tensor,
     kind: int,
@@ -36,11 +42,10 @@ def _activated(
     beta: float = 0.0,
     limit: float = math.inf,
 ) -> Tensor:
-    """The sums have `run` values of `up`, then as many of `gate`, and so on."""
     kinds: type[enum.IntEnum] = seams.get("contracts_products.activations")
     if (name := kinds(kind).name) == "Relu2":
         return sums.relu().square()
-    up, gate = (each.flatten(1) for each in sums.unflatten(1, (-1, 2, run)).unbind(2))
+    up, gate = _up_and_gate(sums, run)
     if name in ("Swiglu", "SwigluBias"):
         gate = gate.clamp(max=limit)
         return gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + beta)
@@ -107,7 +112,7 @@ def _in_cute_dsl(
 
 
 def _situ(sums: Tensor, gate_bound: float, up_bound: float | None) -> Tensor:
-    up, gate = (each.flatten(1) for each in sums.unflatten(1, (-1, 2, _INTERLEAVED)).unbind(2))
+    up, gate = _up_and_gate(sums, _INTERLEAVED)
     up = up if up_bound is None else up_bound * (up / up_bound).tanh()
     return gate_bound * (gate / gate_bound).tanh() * gate.sigmoid() * up
 
