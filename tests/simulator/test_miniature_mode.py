@@ -112,6 +112,9 @@ TESTS = """
         add_in_place_and_spread[(1,)](held, out)
         assert out.tolist() == [1] * 128
 
+    def test_an_operation_that_torch_compiles_with_nvrtc_is_computed():
+        assert torch.tensor(0.5, device="cuda").erfinv().item() == pytest.approx(0.476936)
+
     def test_a_stray_index_is_a_fault():
         torch.ones(4, device="cuda")[torch.tensor([9], device="cuda")]
         assert "device-side assertion" in the_fault()
@@ -132,6 +135,7 @@ def test_torch_and_triton_in_a_miniature(write, tmp_path):
     variables = {**os.environ, **simulated_variables(PROFILES["h100"].simulated(), MINIATURE)}
     command = [sys.executable, "-m", "pytest", "-q", write(TESTS)]
     variables["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    variables["USE_PYTORCH_KERNEL_CACHE"] = "0"
     done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
-    assert "10 passed" in done.stdout, done.stdout + done.stderr
+    assert "11 passed" in done.stdout, done.stdout + done.stderr
     assert done.returncode == 0

@@ -9,6 +9,7 @@
 #include <cstring>
 #include <optional>
 
+#include "callers.h"
 #include "capture.h"
 #include "driver.h"
 #include "log.h"
@@ -180,6 +181,12 @@ CUresult cuGetProcAddress(const char* name, void** function, int version, cuuint
                           CUdriverProcAddressQueryResult* result) {
   return as_driver(
       entry_point_by_version(name, function, version, 0, reinterpret_cast<int*>(result)));
+}
+
+// NVRTC asks for this private table, and compiles without it. A static runtime cannot do without.
+CUresult cuGetExportTable(const void**, const CUuuid*) {
+  const bool is_optional = lies_in("libnvrtc", __builtin_return_address(0));
+  return is_optional ? CUDA_ERROR_NOT_SUPPORTED : driver_gap(__func__);
 }
 
 CUresult cuDeviceGetCount(int* count) { return as_driver(cudaGetDeviceCount(count)); }

@@ -4,8 +4,9 @@
 // held back here until an executor asks for it, so that a test's own fork is refused as usual.
 #include <dlfcn.h>
 
-#include <cstring>
 #include <vector>
+
+#include "callers.h"
 
 namespace {
 
@@ -24,9 +25,7 @@ std::vector<Registration>& held() {
 }
 
 bool belongs_to_torch(Handler handler) {
-  Dl_info found;
-  return dladdr(reinterpret_cast<void*>(handler), &found) && found.dli_fname &&
-         std::strstr(found.dli_fname, "libtorch_python");
+  return guard::lies_in("libtorch_python", reinterpret_cast<void*>(handler));
 }
 
 }  // namespace

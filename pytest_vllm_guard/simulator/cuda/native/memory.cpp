@@ -1,7 +1,6 @@
 // Device memory. A device pointer is unreadable, so that a host dereference faults as it does with
 // a real GPU. Its bytes live in a shadow mapping that takes no RAM until it is written.
 #include <cuda.h>
-#include <dlfcn.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -9,6 +8,7 @@
 #include <map>
 
 #include "allocations.h"
+#include "callers.h"
 #include "capture.h"
 #include "driver.h"
 #include "log.h"
@@ -40,11 +40,6 @@ Memory& memory() {
 // It throws torch's OutOfMemoryError. See torch/allocator.py.
 using Raiser = void (*)(size_t size);
 Raiser (*find_raiser)() = nullptr;
-
-bool is_torchs_allocator(const void* caller) {
-  Dl_info found;
-  return dladdr(caller, &found) && found.dli_fname && std::strstr(found.dli_fname, "libc10_cuda");
-}
 
 size_t page_size() { return sysconf(_SC_PAGESIZE); }
 
@@ -165,7 +160,7 @@ cudaError_t cudaMalloc(void** pointer, size_t size) {
   if (!size) return cudaSuccess;
   const cudaError_t error = allocate(pointer, size, cudaMemoryTypeDevice, size,
                                      policy().caches_memory ? kAlignment : page_size());
-  if (error && find_raiser && is_torchs_allocator(__builtin_return_address(0))) {
+  if (error && find_raiser && lies_in("libc10_cuda", __builtin_return_address(0))) {
     cudaGetLastError();  // torch's allocator checks that none is pending.
     if (const Raiser raise = find_raiser()) raise(size);
   }
