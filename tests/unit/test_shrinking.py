@@ -49,6 +49,12 @@ def picked(config, *keys):
     return tuple(config[key] for key in keys)
 
 
+def test_an_inner_width_that_vllm_works_out_stays_four_times_the_stream():
+    config = without(DENSE, "head_dim") | {"num_key_value_heads": 1, "ffn_hidden_size": 4 * 3072}
+    assert picked(shrink(config), "hidden_size", "ffn_hidden_size") == (1024, 4096)
+    assert shrink(config | {"ffn_hidden_size": 9000})["ffn_hidden_size"] == 384
+
+
 def test_heads_keep_their_size_and_ratio():
     original = copy.deepcopy(DENSE)
     small = shrink(original)

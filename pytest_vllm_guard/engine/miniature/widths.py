@@ -59,9 +59,15 @@ def narrowed(config: Config, whole_heads: bool) -> Config:
     small |= _mamba(small, new_width)
     for key, value in config.items():
         follows = _FOLLOWS_WIDTH.search(key) and key not in WIDTHS and not _INNER.search(key)
+        follows = follows or key == _fourfold(config, width)
         if follows and type(value) is int and value % width == 0:
             small[key] = value // width * new_width
     return small
+
+
+def _fourfold(config: Config, width: int) -> str | None:
+    """A class makes this inner width four times the stream's, and vLLM may never read it."""
+    return "ffn_hidden_size" if config.get("ffn_hidden_size") == 4 * width else None
 
 
 def _set(config: Config, keys: tuple[str, ...], value: int) -> Config:
@@ -86,8 +92,9 @@ def _attention(config: Config, width: int) -> Config:
         group = min(group, 64)
         sizes = _set(config, WIDTHS, _WIDTH) | {"head_dim": size}
     else:
-        group = max(1, min(group, _WIDEST // size))
-        counts = [n for n in range(kept, shared + 1) if n * group * size <= _WIDEST] or [1]
+        widest = _WIDEST // 2 if _fourfold(config, width) else _WIDEST
+        group = max(1, min(group, widest // size))
+        counts = [n for n in range(kept, shared + 1) if n * group * size <= widest] or [1]
         even = [n for n in counts if n * group * size >= _WIDTH and n * group * size % 128 == 0]
         kept = (even or counts[-1:])[0]
         sizes = _set(config, WIDTHS, kept * group * size)
