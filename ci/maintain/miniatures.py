@@ -13,11 +13,12 @@ from pytest_vllm_guard.engine.manifest import Miniature, Rehearsal
 from pytest_vllm_guard.hardware.profiles import PROFILES
 
 
-def computed(command: str, record: Path, gpu: str = "h100", seed: int = 0) -> Miniature:
-    """A record that is there already is used."""
+def computed(command: str, record: Path, gpu: str = "h100", seeds: int = 1) -> Miniature:
+    """A record that is there already is used. Its errors are of the seed nearest to a limit."""
     if not record.exists():
         served, target = commands.from_words(shlex.split(command)), PROFILES[gpu].simulated()
-        found = Acts(served, target, seed, lambda _: None, diagnoses=False).rehearse("miniature")
+        acts = Acts(served, target, 0, lambda _: None, diagnoses=False, seeds=seeds)
+        found = acts.rehearse("miniature")
         reasons = [each.text for each in found.judgements if each.outcome != "passed"]
         miniature = found.miniature or Miniature(Rehearsal(gaps=reasons, gap_codes=["refused"]))
         record.parent.mkdir(parents=True, exist_ok=True)

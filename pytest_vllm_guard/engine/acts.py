@@ -39,6 +39,7 @@ class Acts:
     source: Path | None = None
     diagnoses: bool = True
     """A miniature that fails is run again, to find the layer and the features of its fault."""
+    seeds: int = 1
 
     def rehearse(self, only: Only | None = None) -> Deployment:
         """A deployment that fails at full size gets no miniature."""
@@ -79,7 +80,8 @@ class Acts:
                 csrc = download.fetch_csrc()
             except SetupError as error:
                 lack = f"{error}; name a checkout or the source distribution with --source"
-        order = Order(self.command, self.gpu, "miniature", self.seed, source=str(csrc or ""))
+        order = Order(self.command, self.gpu, "miniature", self.seed)
+        order = replace(order, source=str(csrc or ""), seeds=self.seeds)
         first = replace(order, finds_the_layer=self.diagnoses)
         found = self._run(first, lambda text: self.say(f"the miniature: {text}"))
         if not found.rehearsal:

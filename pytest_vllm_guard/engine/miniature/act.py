@@ -21,7 +21,7 @@ from pytest_vllm_guard.engine.miniature import (
     muting,
     staleness,
 )
-from pytest_vllm_guard.engine.miniature.comparison import Comparison
+from pytest_vllm_guard.engine.miniature.comparison import Answer, Comparison
 from pytest_vllm_guard.engine.miniature.player import MiniaturePlayer
 from pytest_vllm_guard.engine.miniature.reference import Reference
 from pytest_vllm_guard.engine.start import configuration, nodes
@@ -74,7 +74,12 @@ class Act:
             if not model.is_hybrid:  # its states share the memory of the caches
                 driver.executor.collective_rpc(staleness.fill)
         gc.freeze()  # transformers collects garbage, and would search the whole engine for it
-        player.serve(self._order.seed)
+        self._answers: dict[int, list[Answer]] = {}
+        for seed in range(self._order.seed, self._order.seed + self._order.seeds):
+            if self._answers:
+                player.forget_prefixes()
+            player.serve(seed)
+            self._answers[seed] = player.answers
         self._found.requests = list(dict.fromkeys(each.part for each in player.answers))
         return player
 
@@ -83,9 +88,12 @@ class Act:
         if journal.found.is_in_doubt:
             return
         journal.begin(COMPARISON)
-        compared = self._compared(player)
+        # Each seed has its own limits, as it would in a start of its own.
+        by_seed = {seed: self._compared(answers) for seed, answers in self._answers.items()}
+        seed, compared = max(by_seed.items(), key=lambda each: each[1].share_of_a_limit)
         journal.note_check("numbers")
-        found.compared, found.ranks = compared.count, len(journal.found.ranks)
+        found.compared = sum(each.count for each in by_seed.values())
+        found.ranks = len(journal.found.ranks)
         for name in ("largest_error", "limit", "mean_error", "mean_limit"):
             vars(found)[name] = round(min(getattr(compared, name), _INFINITE), 5)
         probe = player.answers[0]
@@ -93,18 +101,22 @@ class Act:
         found.probe = [round(max(-_INFINITE, table[token]), 4) for token, table in scored]
         if failure := compared.failure():
             player.last_part = compared.first_wrong_part
-            raise self._with_its_layer(failure, player) if self._order.finds_the_layer else failure
+            if len(by_seed) > 1:
+                failure = failure.with_clue("in_a_seed", f"the seed is {seed}")
+            if self._order.finds_the_layer:
+                failure = self._with_its_layer(failure, player, seed)
+            raise failure
         if is_batch_invariant():
             journal.begin("serve: the same requests alone")
             player.repeat_alone()
 
-    def _compared(self, player: MiniaturePlayer) -> Comparison:
+    def _compared(self, answers: list[Answer]) -> Comparison:
         def logprobs(tokens: list[int], first: int) -> tuple[Any, Any]:
             self._journal.show_life()
             return self._reference.logprobs(tokens, first)
 
         try:
-            return Comparison(player.answers, logprobs)
+            return Comparison(answers, logprobs)
         except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
             raise NotChecked(f"transformers could not compute the reference: {error}") from error
 
@@ -116,15 +128,17 @@ class Act:
         cache = self._config.cache_config.cache_dtype
         return Reference(self._checkpoint, model.dtype, cache, online, self._order.gpu.capability)
 
-    def _with_its_layer(self, failure: CheckFailed, player: MiniaturePlayer) -> CheckFailed:
+    def _with_its_layer(
+        self, failure: CheckFailed, player: MiniaturePlayer, seed: int
+    ) -> CheckFailed:
         """No hook sees into a graph, so we silence layers from the last, until the fault goes."""
         with self._journal.looking_into(failure):
             for layer in reversed(range(self._reference.layers)):
                 self._reference.mute(layer)
                 player.driver.executor.collective_rpc(muting.mute, args=(layer,))
                 player.forget_prefixes()
-                player.serve(self._order.seed)
-                if not self._compared(player).failure():
+                player.serve(seed)
+                if not self._compared(player.answers).failure():
                     self._found.first_layer = layer
                     return failure.with_clue("in_a_layer", f"the first layer that parts is {layer}")
             return failure.with_clue("outside_the_layers", "they part with every layer silenced")

@@ -53,6 +53,10 @@ class Comparison:
         self.mean_limit = _TIMES_THE_MEAN * max(float(roundings.mean()), _LEAST_ROUNDING)
 
     @property
+    def share_of_a_limit(self) -> float:
+        return max(self.largest_error / self.limit, self.mean_error / self.mean_limit)
+
+    @property
     def first_wrong_part(self) -> str | None:
         return next((e.answer.part for e in self._differences if e.error > self.limit), None)
 

@@ -37,6 +37,8 @@ class Order:
     finds_the_layer: bool = False
     source: str = ""
     """This is the path of vLLM's `csrc/`, whose kernels a miniature executes."""
+    seeds: int = 1
+    """A miniature plays the traffic of so many seeds, from `seed` on."""
 
 
 @dataclass(frozen=True)
