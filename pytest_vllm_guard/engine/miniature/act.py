@@ -73,6 +73,8 @@ class Act:
             player.window = window
             if not model.is_hybrid:  # its states share the memory of the caches
                 driver.executor.collective_rpc(staleness.fill)
+        if self._found.reference == "itself" and self._config.speculative_config:
+            player.sure_draft = itself.SURE_DRAFT
         gc.freeze()  # transformers collects garbage, and would search the whole engine for it
         self._answers: dict[int, list[Answer]] = {}
         for seed in range(self._order.seed, self._order.seed + self._order.seeds):
@@ -97,8 +99,9 @@ class Act:
         for name in ("largest_error", "limit", "mean_error", "mean_limit"):
             vars(found)[name] = round(min(getattr(compared, name), _INFINITE), 5)
         probe = player.answers[0]
-        scored = zip(probe.tokens[1:-2], probe.tables, strict=False)
-        found.probe = [round(max(-_INFINITE, table[token]), 4) for token, table in scored]
+        if len(probe.tables) == len(probe.tokens) - 1:  # vLLM scored its prompt
+            scored = list(zip(probe.tokens[1:], probe.tables, strict=True))[:-2]
+            found.probe = [round(max(-_INFINITE, table[token]), 4) for token, table in scored]
         if failure := compared.failure():
             player.last_part = compared.first_wrong_part
             if len(by_seed) > 1:
@@ -109,6 +112,8 @@ class Act:
         if is_batch_invariant():
             journal.begin("serve: the same requests alone")
             player.repeat_alone()
+        if self._config.speculative_config and not player.accepted_drafts:
+            journal.add_gap("The miniature accepted no draft, so none was checked", "no_draft")
 
     def _compared(self, answers: list[Answer]) -> Comparison:
         def logprobs(tokens: list[int], first: int) -> tuple[Any, Any]:
@@ -131,15 +136,32 @@ class Act:
     def _with_its_layer(
         self, failure: CheckFailed, player: MiniaturePlayer, seed: int
     ) -> CheckFailed:
-        """No hook sees into a graph, so we silence layers from the last, until the fault goes."""
+        """No hook sees into a graph, so we silence layers. Only one that fails alone is named.
+
+        That a fault goes with a layer says little, as the layer may only have enlarged it.
+        """
+        layers = set(range(self._reference.layers))
         with self._journal.looking_into(failure):
-            for layer in reversed(range(self._reference.layers)):
-                self._reference.mute(layer)
-                player.driver.executor.collective_rpc(muting.mute, args=(layer,))
-                player.forget_prefixes()
-                player.serve(seed)
-                if not self._compared(player.answers).failure():
+            if self._fails_without(layers, player, seed):
+                words = "they part with every layer silenced"
+                return failure.with_clue("outside_the_layers", words)
+            for layer in sorted(layers):
+                if self._fails_without(layers - {layer}, player, seed):
                     self._found.first_layer = layer
                     return failure.with_clue("in_a_layer", f"the first layer that parts is {layer}")
-            return failure.with_clue("outside_the_layers", "they part with every layer silenced")
         return failure
+
+    def _fails_without(self, layers: set[int], player: MiniaturePlayer, seed: int) -> bool:
+        if not all(player.driver.executor.collective_rpc(muting.silence, args=(layers,))):
+            raise NotChecked("we cannot tell this model's layers by their names")
+        if isinstance(self._reference, itself.Itself):
+            self._reference.silence(layers)
+        else:
+            del self._reference  # a new one has all of its weights again
+            for layer in layers:
+                self._reference.mute(layer)
+        player.forget_prefixes()
+        player.serve(seed)
+        if self._journal.found.is_in_doubt:
+            raise NotChecked("a gap arose with some layers silenced")
+        return bool(self._compared(player.answers).failure())

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,20 +46,29 @@ class Difference(NamedTuple):
 
 class Comparison:
     def __init__(self, answers: Iterable[Answer], logprobs: Logprobs) -> None:
-        self._differences = [each for a in answers for each in _differences_in(a, logprobs)]
+        self._by_answer = [list(_differences_in(each, logprobs)) for each in answers]
+        self._differences = [each for own in self._by_answer for each in own]
         errors, roundings = np.array([each[:2] for each in self._differences]).reshape(-1, 2).T
         self.count = len(errors)
         self.largest_error, self.mean_error = float(errors.max()), float(errors.mean())
         self.limit = _TIMES_THE_LARGEST * max(float(roundings.max()), _LEAST_ROUNDING)
         self.mean_limit = _TIMES_THE_MEAN * max(float(roundings.mean()), _LEAST_ROUNDING)
+        # A small fault of one request is lost in the mean of all, and may pass the largest limit.
+        noisiest = max(fmean(each.rounding for each in own) for own in self._by_answer)
+        self._answer_limit = _TIMES_THE_LARGEST * max(noisiest, _LEAST_ROUNDING)
 
     @property
     def share_of_a_limit(self) -> float:
-        return max(self.largest_error / self.limit, self.mean_error / self.mean_limit)
+        of_an_answer = max(map(_mean_error, self._by_answer)) / self._answer_limit
+        return max(self.largest_error / self.limit, self.mean_error / self.mean_limit, of_an_answer)
 
     @property
     def first_wrong_part(self) -> str | None:
-        return next((e.answer.part for e in self._differences if e.error > self.limit), None)
+        wrong = [each for each in self._differences if each.error > self.limit]
+        return next((each.answer.part for each in wrong or self._first_wrong_answer()), None)
+
+    def _first_wrong_answer(self) -> list[Difference]:
+        return next((own for own in self._by_answer if _mean_error(own) > self._answer_limit), [])
 
     def failure(self) -> CheckFailed | None:
         if wrong := [each for each in self._differences if each.error > self.limit]:
@@ -67,6 +77,12 @@ class Comparison:
                 f"by up to {self.largest_error:.3f}"
             )
             return _wrong(wrong[0], extent)
+        if own := self._first_wrong_answer():
+            extent = (
+                f"that request's mean error is {_mean_error(own):.3f}, "
+                f"and its limit is {self._answer_limit:.3f}"
+            )
+            return _wrong(max(own, key=lambda each: each.error), extent)
         if self.mean_error > self.mean_limit:
             extent = (
                 f"the mean error of {self.count:,} is {self.mean_error:.4f}, "
@@ -74,6 +90,10 @@ class Comparison:
             )
             return _wrong(max(self._differences, key=lambda each: each.error), extent)
         return None
+
+
+def _mean_error(differences: list[Difference]) -> float:
+    return fmean(each.error for each in differences)
 
 
 def _differences_in(answer: Answer, logprobs: Logprobs) -> Iterable[Difference]:
@@ -93,4 +113,4 @@ def _wrong(each: Difference, extent: str) -> CheckFailed:
         f"{each.given:.3f} for token {each.token} at position {each.position}, and the reference "
         f"has {each.expected:.3f}; {extent}"
     )
-    return CheckFailed("answers", message, "wrong")
+    return CheckFailed("answers", message, "wrong", part=each.answer.part)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import json
+import math
 import multiprocessing
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -34,7 +35,12 @@ _DIFFERS = (
     "transformers lacks this architecture, so the reference is a plain engine of this vLLM. Its "
     "weights are not quantised, and no checkpoint is loaded."
 )
+SURE_DRAFT = 0
+"""A drafter's weights are zero, so it proposes the first token. Drawn ones would never be right."""
 _LOGIT_SPREAD = 2
+# Under a drafter a block lies between a hit and its answer. A wrong state must outlast that block,
+# and still stand out from the roundings of two engines.
+_LONGER_MEMORY = 5
 _FORKING = multiprocessing.get_context("fork")
 
 
@@ -66,7 +72,9 @@ class _SeededLoader(seams.get("miniature.dummy_loader")):  # type: ignore[misc]
     def load_weights(self, model: Any, model_config: Any) -> None:
         is_tied = getattr(model_config.hf_text_config, "tie_word_embeddings", False)
         for name, parameter in model.named_parameters():
-            if parameter.is_floating_point():
+            if model_config.runner_type == "draft":
+                parameter.data.zero_()
+            elif parameter.is_floating_point():
                 parameter.data.copy_(_drawn(name, parameter.data, is_tied))
 
 
@@ -76,7 +84,8 @@ def _drawn(name: str, initial: torch.Tensor, is_tied: bool) -> torch.Tensor:
         return -_drawn(f"{name}_log", initial, is_tied).exp()
     if initial.dim() < 2 or "conv" in name or name.endswith(("bias", "A_log")):
         first = initial.cpu().float() if "norm" in name else torch.ones(initial.shape, device="cpu")
-        return seeding.seeded({name: first}, 0, 0)[name]
+        drawn = seeding.seeded({name: first}, 0, 0)[name]
+        return drawn - math.log(_LONGER_MEMORY) if name.endswith("A_log") else drawn
     noise = seeding.normal(name, 0, *initial.shape)
     if "embed" in name and not is_tied:
         return noise
@@ -98,8 +107,8 @@ class Itself:
         exact, rounded = self._ask("logprobs", tokens, first)
         return torch.from_numpy(exact), torch.from_numpy(rounded)
 
-    def mute(self, layer: int) -> None:
-        self._ask("mute", layer)
+    def silence(self, layers: set[int]) -> None:
+        self._ask("silence", layers)
 
     def _ask(self, *order: Any) -> Any:
         try:
@@ -142,11 +151,11 @@ class _PlainEngine:
         self._states = (states[0] if isinstance(states, tuple) else states).clone()
 
     def _nudge(self, _embedding: Any, _inputs: Any, rows: torch.Tensor) -> torch.Tensor:
-        """A change as large as a rounding makes every later rounding fall anew."""
+        """It moves the rows as far as two roundings are apart, and later ones then fall anew."""
         if not self._is_nudged:
             return rows
         noise = seeding.normal("nudge", 0, *rows.shape).to(rows.device)
-        return (rows * (1 + torch.finfo(rows.dtype).eps / 2 * noise)).to(rows.dtype)
+        return (rows * (1 + torch.finfo(rows.dtype).eps / 4 * noise)).to(rows.dtype)
 
     def logprobs(self, tokens: list[int], first: int) -> list[Any]:
         return [self._rows(tokens, first, is_nudged) for is_nudged in (False, True)]
@@ -163,5 +172,5 @@ class _PlainEngine:
             logits = self._model.compute_logits(self._states[first : len(tokens)])
             return logits.float().cpu().log_softmax(-1).numpy()
 
-    def mute(self, layer: int) -> None:
-        self._driver.executor.collective_rpc(muting.mute, args=(layer,))
+    def silence(self, layers: set[int]) -> None:
+        self._driver.executor.collective_rpc(muting.silence, args=(layers,))

@@ -1,4 +1,4 @@
-"""Silences one layer of a running engine. `collective_rpc` calls it with a worker."""
+"""Silences layers of a running engine. `collective_rpc` calls it with a worker."""
 
 from __future__ import annotations
 
@@ -9,12 +9,21 @@ import torch
 
 _LAYER = re.compile(r"(?<!visual)\.(?:layers|h|blocks)\.(\d+)\.")
 
+_kept: dict[str, torch.Tensor] = {}
 
-def mute(worker: Any, layer: int) -> None:
-    """It writes in place, so that the graphs see it. A scale of inputs is a divisor, and stays."""
+
+def silence(worker: Any, layers: set[int]) -> bool:
+    """Every other layer gets its weights back. Returns whether each of these was found.
+
+    It writes in place, so that the graphs see it. A scale of inputs is a divisor, and stays.
+    """
+    missing = set(layers)
     for name, parameter in worker.model_runner.get_model().named_parameters():
         own, found = name.rpartition(".")[2], _LAYER.search(name)
         is_weight = (parameter.dim() > 1 or own.endswith(("weight", "bias"))) and "input" not in own
-        if is_weight and found and int(found[1]) == layer:
+        if is_weight and found:
+            missing.discard(layer := int(found[1]))
             with torch.inference_mode():
-                parameter.zero_()
+                weight = _kept.setdefault(name, parameter.clone())
+                parameter.zero_() if layer in layers else parameter.copy_(weight)
+    return not missing

@@ -11,6 +11,7 @@ from typing import Any
 from pytest_vllm_guard.datatypes.engines import Action
 from pytest_vllm_guard.engine.miniature.shrinking import FIRST_ORDINARY_TOKEN
 from pytest_vllm_guard.engine.oracles.step_report import EngineLimits
+from pytest_vllm_guard.engine.workloads import workload
 from pytest_vllm_guard.engine.workloads.workload import Part
 
 CROWDED = _SHARING, _ARRIVING = "prompts that share steps", "arrivals and aborts"
@@ -23,9 +24,18 @@ _FEW = [20, 21, 22]
 
 class Traffic:
     def __init__(
-        self, limits: EngineLimits, seed: int, texts: list[list[int]], window: int | None = None
+        self,
+        limits: EngineLimits,
+        seed: int,
+        texts: list[list[int]],
+        window: int | None = None,
+        sure_draft: int | None = None,
     ) -> None:
-        """Whoever plays the parts adds each prompt with its answer to `texts`."""
+        """Whoever plays the parts adds each prompt with its answer to `texts`.
+
+        If the drafter always proposes one token, that is the `sure_draft`.
+        """
+        self._allowed = _FEW if sure_draft is None else [sure_draft, *_FEW[1:]]
         self._limits, self._texts, self._draws = limits, texts, random.Random(seed)
         self._block = math.lcm(*(size for size, _ in limits.groups if size < limits.length))
         self._names, self._window = map(str, itertools.count()), window
@@ -35,7 +45,7 @@ class Traffic:
         yield Part("a long answer", [[self._request(self._text(5), 40)]])
         yield Part(_SHARING, [self._long_prompts()])
         yield Part("prefix hits and follow-up turns", [self._follow_ups()], "prefix hits")
-        yield Part(_ARRIVING, [self._arrivals()], "full batches")
+        yield Part(_ARRIVING, [self._arrivals(), [self._top_k()]], "full batches")
         yield Part("answers that repeat themselves", [self._repeating(1), self._repeating(3)])
         yield Part("a preemption", [self._preemption()], "preemptions")
         yield Part("the longest context", [[self._request(self._text(self._limits.length), 6)]])
@@ -63,9 +73,17 @@ class Traffic:
         return self._request(prompt, 2, prompt_logprobs=1)
 
     def _long_prompts(self) -> list[Action]:
-        """Each but the first begins with what is left of a step, so its chunks end anywhere."""
-        sizes = [blocks * self._block + self._draws.randrange(self._block) for blocks in (1, 3, 2)]
-        return [self._request(self._text(size + 40), 8) for size in sizes]
+        """The last two begin with what is left of a step.
+
+        One is cut early in its first block, and its answer fills a second. A hit then resumes after
+        the first, even under a drafter, which drops the last block of a hit.
+        """
+        limits, block, draw = self._limits, self._block, self._draws.randrange
+        before = limits.chunk - block // 4 - draw(block // 4 + 1)
+        # Under a drafter, a hybrid's scheduler cuts any prompt of two blocks where it likes.
+        count = min(before // (2 * block) + 1, max(limits.requests - 1, 1)) if limits.drafts else 1
+        sizes = *[before // count] * count, 2 * block - 4, 3 * block + 40 + draw(block)
+        return [self._request(self._text(max(size, 2)), 8) for size in sizes]
 
     def _follow_ups(self) -> list[Action]:
         """They go on from an earlier answer, or part from its prompt just after a block."""
@@ -84,18 +102,25 @@ class Traffic:
             size, answer = self._draws.choice((2, 3, 9, 30, 70)), self._draws.randint(8, 24)
             sampling = {"temperature": 1.0} if number % 2 else {}
             actions += [self._request(self._text(size), answer, **sampling), Action("step")]
-        # A kernel for top-k sorts the vocabulary, which takes long on a simulated GPU.
-        actions.append(self._request(self._text(9), 3, temperature=2.0, top_k=2))
         leaving = self._request(self._text(self._limits.chunk + 9), 24)
         return [*actions, leaving, Action("step", (2,)), Action("abort", leaving.arguments[:1])]
 
+    def _top_k(self) -> Action:
+        """It is short, since its kernel sorts the vocabulary. It is alone, since in so small a
+        vocabulary a larger batch meets vllm_top_p_race, which would hide every other fault."""
+        return self._request(self._text(9), 3, temperature=2.0, top_k=2)
+
     def _repeating(self, count: int) -> list[Action]:
         prompts = (self._text(9) + self._draws.choices(_FEW, k=6 * (n + 1)) for n in range(count))
-        return [self._request(p, 30, temperature=2.0, allowed_token_ids=_FEW) for p in prompts]
+        return [
+            self._request(p, 30, temperature=2.0, allowed_token_ids=self._allowed) for p in prompts
+        ]
 
     def _preemption(self) -> list[Action]:
-        """Each will need another block a few tokens into its answer."""
-        margin = 3 * (1 + self._limits.drafts)
-        size = -(-(margin + 1) // self._block) * self._block - margin
-        growing = [self._request(self._text(size), 3 * margin) for _ in range(3)]
-        return [*growing, Action("wait", (1,)), Action("squeeze")]
+        """The full size has the same, without log-probabilities."""
+        parts = workload.draw(self._limits, self._draws.randrange(1 << 31))
+        ((wave,),) = (each.waves for each in parts if each.aim == "preemptions")
+        return [
+            self._request(e.arguments[1], e.options["max_tokens"]) if e.verb == "add" else e
+            for e in wave
+        ]
