@@ -9,7 +9,8 @@ semicolons, each of this form:
     [PROJECT:]FILE::FUNCTION [PARAMETER=VALUE ...] [gpu=CLASS]
 
 A value keeps the cases that have it. If none has, it takes the place of a size. A few of the
-smallest cases run. None may fail, and one must pass with the contract called.
+smallest cases run. None may fail, and one must pass with the contract called. A contract that is
+only for other releases is left out, and needs a run on one of those.
 """
 
 from __future__ import annotations
@@ -29,6 +30,7 @@ from ci.maintain.proof_cases import CALLS_VARIABLE, PINS_VARIABLE, PROJECT_VARIA
 from ci.maintain.suite_runs import CHECKOUT, options_with_results
 from pytest_vllm_guard.hardware.targets import choose_gpu
 from pytest_vllm_guard.report.record import Result, RunRecord
+from pytest_vllm_guard.seams.rows import table
 from pytest_vllm_guard.simulator.contracts import every_contract
 from pytest_vllm_guard.simulator.environment import simulated_variables
 from pytest_vllm_guard.simulator.policy import SIMULATE
@@ -98,6 +100,9 @@ def judge(proof: Proof, cases: list[tuple[Result, list[str]]]) -> tuple[bool, st
 def main(options: argparse.Namespace) -> int:
     groups, verdicts = defaultdict(list), []
     for contract in every_contract():
+        if not (seam := table()[contract.seam]).is_required:
+            print(f"left out: {contract.name}: it is for {seam.releases}")
+            continue
         if not contract.proof and re.search(options.only, contract.name):
             print(f"NOT PROVED: {contract.name}: it names no test")
             verdicts.append(False)
@@ -123,6 +128,6 @@ if __name__ == "__main__":
     parser.add_argument("--flashinfer", type=Path, metavar="DIR")
     parser.add_argument("--flash-attention", type=Path, metavar="DIR")
     parser.add_argument("--only", default="", metavar="REGEX", help="of contracts and their tests")
-    parser.set_defaults(own=CHECKOUT)  # for a library whose runner of tests needs our cases
+    parser.set_defaults(own=CHECKOUT)  # for kernels that upstream gives no cases
     with options_with_results(parser) as given:
         sys.exit(main(given))

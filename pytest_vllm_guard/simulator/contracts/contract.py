@@ -14,12 +14,8 @@ from pytest_vllm_guard import seams
 from pytest_vllm_guard.datatypes.errors import CheckFailed
 from pytest_vllm_guard.seams.kernel_roles import Part
 from pytest_vllm_guard.simulator.cuda import execution, ledger
+from pytest_vllm_guard.simulator.torch.interception import intercept
 from pytest_vllm_guard.simulator.torch.replay import now_or_at_replay
-
-# Every call passes this key last, in any mode, before it reaches the operation's CUDA kernel.
-_KEY = torch._C.DispatchKey.BackendSelect
-
-_libraries: list[Any] = []  # a registration lasts only as long as its library
 
 
 @dataclass(frozen=True)
@@ -32,7 +28,7 @@ class Contract:
     """It gets what the real launcher returned, and then the arguments that it names. Each tensor
     is a CPU tensor over the GPU's bytes, which it writes in place."""
     proof: str
-    """This is upstream's own test of the kernel, which the contract passes."""
+    """This is upstream's own test of the kernel, if it has one, which the contract passes."""
     operation: str = ""
     """If the launcher is an operation of torch, such as `_C::cutlass_scaled_mm`, this names it."""
     tuning: tuple[str, ...] = ()
@@ -43,12 +39,10 @@ class Contract:
     """It gets the real launcher and the arguments, and allocates where that one cannot run."""
 
     def install(self) -> None:
-        if not self.operation:
+        if self.operation:
+            intercept(self.operation, self._stand_in)
+        else:
             seams.on_import(self.seam, lambda _: seams.around(self.seam, self._call_function))
-            return
-        namespace, _, name = self.operation.partition("::")
-        _libraries.append(library := torch.library.Library(namespace, "IMPL"))
-        library.impl(name, self._call_operation, _KEY.name, with_keyset=True)
 
     def _call_function(self, launch: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
         signature = _signature_of(launch)
@@ -61,17 +55,6 @@ class Contract:
         defaults = {name: each.default for name, each in signature.parameters.items()}
         arguments = signature.bind(*given, **named).arguments
         return self._stand_in(lambda: launch(*given, **named), arguments, defaults)
-
-    def _call_operation(self, keys: Any, /, *given: Any, **named: Any) -> Any:
-        operation, defaults = _operation_named(self.operation)
-        below = keys.remove(_KEY)
-        launch = functools.partial(operation.redispatch, below, *given, **named)
-        if below.highestPriorityTypeId() != torch._C.DispatchKey.CUDA:
-            return launch()
-        result = self._stand_in(launch, dict(zip(defaults, given, strict=False)) | named, defaults)
-        if isinstance(result, list):  # Python may not hand back a tensor that is undefined
-            return [torch.empty(0) if each is None else each for each in result]
-        return result
 
     def _stand_in(
         self, launch: Callable[[], Any], given: dict[str, Any], defaults: dict[str, Any]
@@ -101,13 +84,6 @@ def require(condition: object, what_the_kernel_would_do: str) -> None:
 
 
 _signature_of = functools.cache(inspect.signature)
-
-
-@functools.cache
-def _operation_named(name: str) -> tuple[Any, dict[str, Any]]:
-    name, _, overload = name.partition(".")
-    operation = functools.reduce(getattr, [*name.split("::"), overload or "default"], torch.ops)
-    return operation, {each.name: each.default_value for each in operation._schema.arguments}
 
 
 def _asks_for_nothing(value: Any, default: Any) -> bool:

@@ -19,10 +19,9 @@ from pytest_vllm_guard.simulator.contracts.multiplying import (
     rounded_by_group,
     rows_by_expert,
     scaled_by_block,
-    to_fp8,
     unscaled,
 )
-from pytest_vllm_guard.simulator.torch.shadows import widened
+from pytest_vllm_guard.simulator.torch.shadows import to_fp8, widened
 
 _INTERLEAVED = 32
 """The CuTe DSL's first weight has this many rows of `up`, then as many of `gate`, and so on."""

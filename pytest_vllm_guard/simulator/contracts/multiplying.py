@@ -12,11 +12,10 @@ import torch
 from torch import Tensor
 
 from pytest_vllm_guard.simulator.contracts.contract import require
-from pytest_vllm_guard.simulator.torch.shadows import widened
+from pytest_vllm_guard.simulator.torch.shadows import FP8_LARGEST, to_fp8, widened
 
 BLOCK = 128
 """One scale of FP8 by block serves this many columns, and this many rows of a weight."""
-_FP8_LARGEST = 448.0
 _MOST_REMEMBERED_BYTES = 1 << 28
 
 _remembered: dict[tuple[Any, ...], tuple[list[bytes], Tensor]] = {}
@@ -83,15 +82,10 @@ def unscaled(weight: Tensor) -> Tensor:
     return weight.to(torch.float32, copy=True)
 
 
-def to_fp8(values: Tensor) -> Tensor:
-    """A GPU's conversion saturates, where torch's gives NaN."""
-    return values.clamp(-_FP8_LARGEST, _FP8_LARGEST).to(torch.float8_e4m3fn)
-
-
 def rounded_by_group(rows: Tensor) -> Tensor:
     """Rounds each group of a row to FP8, with a scale that fits its largest value."""
     groups = rows.float().unflatten(-1, (-1, BLOCK))
-    factors = _FP8_LARGEST / groups.abs().amax(-1, keepdim=True).clamp(min=1e-10)
+    factors = FP8_LARGEST / groups.abs().amax(-1, keepdim=True).clamp(min=1e-10)
     return (to_fp8(groups * factors).float() / factors).flatten(-2)
 
 

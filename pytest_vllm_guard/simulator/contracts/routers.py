@@ -29,7 +29,7 @@ CONTRACTS = [
         "GEMM",
         "contracts_products.cublas_router",
         _in_cublas,
-        "",  # only older releases have this call of cuBLAS
+        "own:tests/support/router_cases.py::test_it_agrees_with_a_linear_layer",
         operation="_moe_C::router_gemm_bf16_fp32",
     ),
     Contract(

@@ -8,7 +8,7 @@ import torch
 
 from pytest_vllm_guard.core.paged_cache import write_rows
 from pytest_vllm_guard.simulator.libraries import vllm_helpers
-from pytest_vllm_guard.simulator.torch.shadows import shadow
+from pytest_vllm_guard.simulator.torch.shadows import shadow, to_fp8
 
 _PLAIN_TYPES = ("auto", "bfloat16", "float16")
 
@@ -37,10 +37,4 @@ def as_cached(rows: torch.Tensor, cache_type: str, scale: torch.Tensor) -> torch
         return shadow(rows)
     if cache_type != "fp8" or scale.numel() != 1:
         raise NotImplementedError(f"a cache of {cache_type} with {scale.numel()} scales")
-    return _quantised(shadow(rows), shadow(scale))
-
-
-def _quantised(rows: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-    """The kernel saturates, where some releases of torch would give NaN."""
-    largest = torch.finfo(torch.float8_e4m3fn).max
-    return (rows.float() / scale).clamp(-largest, largest).to(torch.float8_e4m3fn)
+    return to_fp8(shadow(rows).float() / shadow(scale))

@@ -9,19 +9,14 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
-
-import torch
 
 from pytest_vllm_guard import seams
 from pytest_vllm_guard.simulator.cuda import execution, runtime
 from pytest_vllm_guard.simulator.sources import has_source
+from pytest_vllm_guard.simulator.torch.interception import Arguments, intercept
 
 Substitutes = Mapping[str, Callable[..., None]]
 """The keys are operations' names, such as `_C::silu_and_mul`."""
-
-# Every call passes this key last, in any mode, before it reaches the operation's CUDA kernel.
-_KEY = torch._C.DispatchKey.BackendSelect
 
 _in_use: dict[str, Callable[..., None]] = {}
 
@@ -46,30 +41,23 @@ def replacing(substitutes: Substitutes) -> Iterator[None]:
 
 
 @functools.cache
-def _intercept(name: str) -> Any:
-    """The dispatcher keeps the registration until vLLM defines the operation."""
-    namespace, _, short_name = name.partition("::")
-
-    def call(dispatch_keys: Any, *arguments: Any) -> None:
-        operation = getattr(getattr(torch.ops, namespace), short_name).default
-        is_replaced = name in _in_use and execution.is_executing() and arguments[0].is_cuda
+def _intercept(name: str) -> None:
+    def call(launch: Callable[[], None], given: Arguments, _defaults: Arguments) -> None:
+        is_replaced = name in _in_use and execution.is_executing()
         with execution.paused() if is_replaced else contextlib.nullcontext():
-            operation.redispatch(dispatch_keys.remove(_KEY), *arguments)
+            launch()
         if is_replaced:
-            _substitute(_in_use[name], operation._schema, arguments)
+            _substitute(name, given)
 
-    library = torch.library.Library(namespace, "IMPL")
-    library.impl(short_name, call, _KEY.name, with_keyset=True)
-    return library
+    intercept(name, call)
 
 
-def _substitute(function: Callable[..., None], schema: Any, arguments: tuple[Any, ...]) -> None:
+def _substitute(name: str, arguments: Arguments) -> None:
     """An argument that the substitute does not take must be one that asks for nothing."""
     seams.note_use("simulator.vllm_helpers")
-    named = zip((each.name for each in schema.arguments), arguments, strict=False)
-    given = {name: value for name, value in named if value is not None and value is not False}
+    given = {key: each for key, each in arguments.items() if each is not None and each is not False}
     try:
-        inspect.signature(function).bind(**given)
-        function(**given)
+        inspect.signature(_in_use[name]).bind(**given)
+        _in_use[name](**given)
     except (NotImplementedError, TypeError) as error:
-        raise runtime.gap(f"we do not recognise the arguments of {schema}: {error}") from error
+        raise runtime.gap(f"we do not recognise the arguments of {name}: {error}") from error

@@ -13,6 +13,7 @@ from pytest_vllm_guard.hardware.variables import is_batch_invariant
 from pytest_vllm_guard.simulator.cuda.runtime import host_address
 
 CPU = torch.device("cpu")
+FP8_LARGEST = 448.0
 _WIDE = torch.float64 if is_batch_invariant() else torch.float32
 
 
@@ -37,6 +38,11 @@ def shadow(tensor: torch.Tensor) -> torch.Tensor:
 def widened(tensor: torch.Tensor) -> torch.Tensor:
     """A GPU sums in fp32. The order of a CPU's sums depends on the batch, which fp64 hides."""
     return tensor if tensor.dtype == torch.float64 else tensor.to(_WIDE)
+
+
+def to_fp8(values: torch.Tensor) -> torch.Tensor:
+    """A GPU's conversion saturates, where that of some releases of torch gives NaN."""
+    return values.clamp(-FP8_LARGEST, FP8_LARGEST).to(torch.float8_e4m3fn)
 
 
 def as_array(tensor: torch.Tensor) -> NDArray[Any]:
