@@ -46,7 +46,8 @@ class Traffic:
         yield Part(_SHARING, [self._long_prompts()])
         yield Part("prefix hits and follow-up turns", [self._follow_ups()], "prefix hits")
         yield Part(_ARRIVING, [self._arrivals(), [self._top_k()]], "full batches")
-        yield Part("answers that repeat themselves", [self._repeating(1), self._repeating(3)])
+        waves = [self._repeating(1), self._repeating(3) + self._foreseeable()]
+        yield Part("answers that repeat themselves", waves)
         yield Part("a preemption", [self._preemption()], "preemptions")
         yield Part("the longest context", [[self._request(self._text(self._limits.length), 6)]])
         if self._window:
@@ -115,6 +116,13 @@ class Traffic:
         return [
             self._request(p, 30, temperature=2.0, allowed_token_ids=self._allowed) for p in prompts
         ]
+
+    def _foreseeable(self) -> list[Action]:
+        """Its answer is one token over and over, so that even a long n-gram gets a draft right."""
+        if not self._limits.drafts:
+            return []
+        prompt, only = self._text(9) + _FEW[:1] * 12, self._allowed[:1]
+        return [self._request(prompt, 12, temperature=1.0, allowed_token_ids=only)]
 
     def _preemption(self) -> list[Action]:
         """The full size has the same, without log-probabilities."""
