@@ -1,4 +1,4 @@
-"""Describes a small model of each family. Heads have real sizes, since those choose the kernels."""
+"""Lists a deployment of each model family, to rehearse."""
 
 from __future__ import annotations
 
@@ -6,9 +6,16 @@ import json
 import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-Config = dict[str, Any]
+from pytest_vllm_guard.datatypes.model_configs import (
+    EAGLE3,
+    HYBRID_GDN,
+    LLAMA,
+    MLA,
+    MOE,
+    Config,
+    model,
+)
 
 # The block pool is bounded, or so small a model would get millions of blocks.
 _LIMITS = "--max-num-seqs 16 --gpu-memory-utilization 0.3 --num-gpu-blocks-override 512"
@@ -42,79 +49,13 @@ def _written(config: Config, folder: Path) -> str:
     return str(folder)
 
 
-def model(architecture: str, model_type: str, **changes: Any) -> Config:
-    return {
-        "architectures": [architecture],
-        "model_type": model_type,
-        "torch_dtype": "bfloat16",
-        "vocab_size": 4096,
-        "bos_token_id": 1,
-        "eos_token_id": 2,
-        "max_position_embeddings": 4096,
-        "hidden_size": 1024,
-        "intermediate_size": 2048,
-        "hidden_act": "silu",
-        "num_hidden_layers": 2,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 2,
-        "rms_norm_eps": 1e-6,
-        "tie_word_embeddings": False,
-        **changes,
-    }
-
-
-_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 512, "norm_topk_prob": True}
-LLAMA = model("LlamaForCausalLM", "llama")
-_FP8_MOE = model(
-    "Qwen3MoeForCausalLM",
-    "qwen3_moe",
-    head_dim=128,
-    num_experts=16,
-    **_EXPERTS,
-    quantization_config={
+_FP8_MOE = MOE | {
+    "quantization_config": {
         "quant_method": "fp8",
         "activation_scheme": "dynamic",
         "weight_block_size": [128, 128],
-    },
-)
-MLA = model(
-    "DeepseekV3ForCausalLM",
-    "deepseek_v3",
-    num_attention_heads=16,
-    num_key_value_heads=16,
-    q_lora_rank=1536,
-    kv_lora_rank=512,
-    qk_nope_head_dim=128,
-    qk_rope_head_dim=64,
-    v_head_dim=128,
-    first_k_dense_replace=1,
-    moe_layer_freq=1,
-    n_routed_experts=16,
-    n_shared_experts=1,
-    n_group=1,
-    topk_group=1,
-    topk_method="noaux_tc",
-    scoring_func="sigmoid",
-    routed_scaling_factor=2.5,
-    num_nextn_predict_layers=1,
-    **_EXPERTS,
-)
-HYBRID_GDN = model(
-    "Qwen3NextForCausalLM",
-    "qwen3_next",
-    num_hidden_layers=4,
-    full_attention_interval=4,
-    head_dim=256,
-    partial_rotary_factor=0.25,
-    linear_conv_kernel_dim=4,
-    linear_key_head_dim=128,
-    linear_value_head_dim=128,
-    linear_num_key_heads=4,
-    linear_num_value_heads=8,
-    num_experts=16,
-    shared_expert_intermediate_size=512,
-    **_EXPERTS,
-)
+    }
+}
 _SINKS = model(
     "GptOssForCausalLM",
     "gpt_oss",
@@ -232,13 +173,7 @@ FAMILIES = {
     "eagle3": Family(
         LLAMA | {"num_hidden_layers": 4},
         speculation={"method": "eagle3", "num_speculative_tokens": 3},
-        drafter=model(
-            "LlamaForCausalLMEagle3",
-            "llama",
-            num_hidden_layers=1,
-            draft_vocab_size=1024,
-            eagle_aux_hidden_state_layer_ids=[1, 2, 3],
-        ),
+        drafter=EAGLE3 | {"eagle_aux_hidden_state_layer_ids": [1, 2, 3]},
     ),
     "ngram": Family(
         LLAMA | _WIDE,

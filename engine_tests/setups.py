@@ -46,6 +46,22 @@ _FULL = tuple(
     )
 )
 
+_GRAPHS = EngineSetup(cuda_graphs=True, prefix_caching=True, drafts=2)
+HYBRID = replace(_GRAPHS, model="hybrid", speculation="mtp", prefix_caching=False)
+_QUICK_MINIATURES = (
+    replace(_GRAPHS, model="dense", speculation="eagle", kv_blocks=FEW_BLOCKS),
+    replace(_GRAPHS, model="moe", speculation="ngram", scheduling="sync", token_budget=128),
+    replace(_GRAPHS, model="mla", speculation="mtp", drafts=1),
+    HYBRID,
+)
+# A recurrent state is cached only at the end of a block, and such a model's blocks are long.
+_FOR_LONG_BLOCKS = {"prefix_caching": True, "token_budget": 320, "max_model_len": 512}
+_FULL_MINIATURES = (
+    *(replace(each, speculation=None, scheduling="async") for each in _QUICK_MINIATURES),
+    *(replace(each, speculation="ngram", scheduling="sync") for each in _QUICK_MINIATURES),
+    replace(HYBRID, **_FOR_LONG_BLOCKS),
+)
+
 
 def those(
     keep: Callable[[EngineSetup], object] = bool, quick: tuple[EngineSetup, ...] = _QUICK
@@ -53,7 +69,18 @@ def those(
     return lambda gpu, tier: list(filter(keep, _QUICK + _FULL if tier == "full" else quick))
 
 
+def with_miniatures(tiny: Setups, keep: Callable[[EngineSetup], object] = bool) -> Setups:
+    """A test for these asserts on no particular token, since a near tie may fall either way."""
+
+    def draw(gpu: GpuTarget, tier: str) -> list[EngineSetup]:
+        miniatures = _QUICK_MINIATURES + (_FULL_MINIATURES if tier == "full" else ())
+        return [*tiny(gpu, tier), *filter(keep, miniatures)]
+
+    return draw
+
+
 ALL = those()
+NONE = those(lambda _: False)
 CORE = those(quick=(PLAIN, SYNC, MIXED))
 
 
@@ -80,32 +107,60 @@ def servers(gpu: GpuTarget, tier: str) -> list[EngineSetup]:
 
 
 _DRAFTERS = {None: None, "ngram": "ngram", "draft_model": "mixed", "eagle": "eagle", "mtp": "mtp"}
+_DRAFTERS_OF_MINIATURES = _DRAFTERS | {"eagle3": "eagle"}
+_USUAL_BLOCK = 32
+_UNRESOLVED = NotChecked("the deployment's scheduling was not resolved")
 
 
 def of_deployment(
     gpu: GpuTarget, tier: str, deployment: Deployment
 ) -> dict[str, EngineSetup | NotChecked]:
-    """Scales a deployment down to the tiny model, and keeps whether a prompt can span steps."""
-    settings = deployment.settings
-    if "async_scheduling" not in settings:
-        return {"deployment": NotChecked("the deployment's scheduling was not resolved")}
-    method, drafts = settings["speculation"], settings["speculative_tokens"]
-    drafter = "mtp" if method and method.endswith("mtp") else method
+    """Gives the tiny model a deployment's scheduling."""
+    if "async_scheduling" not in deployment.settings:
+        return {"deployment": _UNRESOLVED}
+    found: dict[str, EngineSetup | NotChecked] = {"deployment": _scaled_down(deployment, _DRAFTERS)}
+    drafters = _DRAFTERS_OF_MINIATURES if _has_a_miniature(gpu, deployment) else _DRAFTERS
+    if (method := _method_of(deployment)) not in drafters:
+        gap = f"the deployment speculates by {method}, for which there is no small drafter"
+        found["speculation"] = NotChecked(gap)
+    return found
+
+
+def with_its_miniature(
+    gpu: GpuTarget, tier: str, deployment: Deployment
+) -> dict[str, EngineSetup | NotChecked]:
+    found, settings = of_deployment(gpu, tier, deployment), deployment.settings
+    if _has_a_miniature(gpu, deployment):
+        setup = _scaled_down(deployment, _DRAFTERS_OF_MINIATURES)
+        setup = replace(setup, model="deployment", cuda_graphs=settings["cuda_graphs"] != "NONE")
+        has_long_blocks = setup.prefix_caching and settings.get("block_size", 0) > _USUAL_BLOCK
+        found["miniature"] = replace(setup, **_FOR_LONG_BLOCKS) if has_long_blocks else setup
+    return found
+
+
+def _has_a_miniature(gpu: GpuTarget, deployment: Deployment) -> bool:
+    return gpu != CPU_PLATFORM and bool(deployment.model_key)
+
+
+def _method_of(deployment: Deployment) -> str | None:
+    method = deployment.settings["speculation"]
+    return "mtp" if method and method.endswith("mtp") else method
+
+
+def _scaled_down(deployment: Deployment, drafters: dict) -> EngineSetup:
+    """It keeps whether a prompt can span steps."""
+    settings, drafts = deployment.settings, deployment.settings["speculative_tokens"]
     is_chunked = (
         settings["chunked_prefill"]
         and settings["max_num_batched_tokens"] < settings["max_model_len"]
     )
     runner = deployment.variables.get("VLLM_USE_V2_MODEL_RUNNER")
-    setup = EngineSetup(
+    return EngineSetup(
         scheduling="async" if settings["async_scheduling"] else "sync",
-        speculation=_DRAFTERS.get(drafter),
+        speculation=drafters.get(_method_of(deployment)),
         drafts=drafts or EngineSetup.drafts,
         token_budget=max(16, 4 * (drafts + 1)) if is_chunked else EngineSetup.max_model_len,
         max_requests=min(settings["max_num_seqs"], EngineSetup.max_requests),
         prefix_caching=settings["prefix_caching"],
         runner={"0": "v1", "1": "v2"}.get(runner),
     )
-    if drafter in _DRAFTERS:
-        return {"deployment": setup}
-    gap = NotChecked(f"the deployment speculates by {method}, for which there is no tiny model")
-    return {"deployment": setup, "speculation": gap}

@@ -2,8 +2,10 @@
 
 import pytest
 
+from pytest_vllm_guard.datatypes.model_configs import HYBRID_GDN, LLAMA, MLA, model
+
 from . import SUITE_MARKS, setups
-from .families import HYBRID_GDN, LLAMA, MLA, Family, model
+from .families import Family
 from .setups import ACCEPTED, MIXED, PLAIN, SYNC, both_ways
 
 pytestmark = SUITE_MARKS

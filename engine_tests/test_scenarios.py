@@ -7,7 +7,7 @@ from . import SUITE_MARKS, setups
 pytestmark = SUITE_MARKS
 
 
-@pytest.mark.guard_engine(setups=setups.ALL)
+@pytest.mark.guard_engine(setups=setups.with_miniatures(setups.ALL))
 def test_requests_come_and_go(engine):
     engine.add("long", 40, max_tokens=5)
     engine.add("short", 3, max_tokens=2)
@@ -19,7 +19,7 @@ def test_requests_come_and_go(engine):
     assert len(engine.tokens("long")) == 5
 
 
-@pytest.mark.guard_engine(setups=setups.ALL)
+@pytest.mark.guard_engine(setups=setups.with_miniatures(setups.ALL))
 def test_a_conversation(engine):
     """The client waits for each answer before it sends the next chunk."""
     for length in (7, 20):
@@ -28,7 +28,7 @@ def test_a_conversation(engine):
     assert len(engine.tokens("talk")) == 6
 
 
-@pytest.mark.guard_engine(setups=setups.ALL)
+@pytest.mark.guard_engine(setups=setups.with_miniatures(setups.ALL))
 def test_updates_that_do_not_wait(engine):
     engine.add("bystander", 5, max_tokens=8)
     engine.update("talk", 4, max_tokens=2)
@@ -52,6 +52,17 @@ def test_drafts_are_kept_as_far_as_they_are_right(engine):
     assert drafts
     expected = {"accepted": [drafts], "rejected": [0], "mixed": range(1, drafts)}
     assert accepted in expected.get(engine.setup.speculation, range(drafts + 1))
+
+
+@pytest.mark.guard_engine(setups=setups.with_miniatures(setups.NONE, lambda each: each.speculation))
+def test_a_stream_goes_on_after_drafts_were_kept_and_dropped(engine):
+    """With so few tokens allowed, every kind of drafter is often right and often wrong."""
+    few = {"max_tokens": 16, "allowed_token_ids": [20, 21, 22], "temperature": 2.0, "seed": 1}
+    engine.add("bystander", 19, max_tokens=40)
+    for prompt in ([20, 21, 22, 21, 20, 22, 20], 18, 2):
+        engine.update("talk", prompt, **few)
+        engine.wait()
+    assert 0 < engine.history.totals["accepted"] < engine.history.totals["drafts"]
 
 
 @pytest.mark.guard_engine(setups=setups.those(quick=(setups.PLAIN, setups.SYNC, setups.ACCEPTED)))
@@ -109,14 +120,14 @@ def test_a_shared_block_outlives_its_first_reader(engine):
     assert len(engine.tokens("second")) == 14
 
 
-@pytest.mark.guard_engine(setups=setups.CORE)
+@pytest.mark.guard_engine(setups=setups.with_miniatures(setups.CORE))
 def test_an_answer_ends_at_the_longest_length(engine):
     engine.add("a", engine.setup.max_model_len - 3, max_tokens=9)
     engine.wait()
     assert len(engine.tokens("a")) == 3
 
 
-@pytest.mark.guard_engine(setups=setups.CORE)
+@pytest.mark.guard_engine(setups=setups.with_miniatures(setups.CORE))
 def test_streams_are_aborted_at_work_and_at_rest(engine):
     engine.update("resting", 5, max_tokens=2)
     engine.wait()
@@ -160,6 +171,8 @@ def test_an_option_is_turned_on_and_off_between_chunks(engine, option):
     assert len(engine.tokens("talk")) >= 5
 
 
-@pytest.mark.guard_engine(setups=setups.those(quick=(setups.PLAIN, setups.MIXED)))
+@pytest.mark.guard_engine(
+    setups=setups.with_miniatures(setups.those(quick=(setups.PLAIN, setups.MIXED)))
+)
 def test_generated_scenarios(search_scenarios):
     search_scenarios()

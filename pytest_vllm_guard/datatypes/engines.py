@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, get_args, get_type_hints
 
 from pytest_vllm_guard.core.errors import SetupError
-from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM, GpuTarget
+from pytest_vllm_guard.hardware.gpus import GpuTarget
 
 BLOCK_SIZE = 16
 PROCESS_VARIABLES = {
@@ -18,6 +18,7 @@ PROCESS_VARIABLES = {
 
 
 Driver = Literal["stepped", "async_llm", "server"]
+Model = Literal["tiny", "dense", "moe", "mla", "hybrid", "deployment"]
 Speculation = Literal[None, "ngram", "accepted", "rejected", "mixed", "eagle", "mtp"]
 
 
@@ -39,6 +40,7 @@ class EngineSetup:
     tensor_parallel: int = 1
     cuda_graphs: bool = False
     fp8: bool = False
+    model: Model = "tiny"
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> EngineSetup:
@@ -55,14 +57,24 @@ class EngineSetup:
                     raise SetupError(f"{name} is {value!r}; use a whole number above 0")
             elif value not in (choices := get_args(kind) or (False, True)):
                 raise SetupError(f"{name} is {value!r}; use one of {choices}")
-        if self.driver == "stepped" and (self.tensor_parallel > 1 or self.cuda_graphs):
-            raise SetupError("a stepped engine is one eager process; use `server`")
+        if self.driver == "stepped" and self.tensor_parallel > 1:
+            raise SetupError("a stepped engine is one process; use `server`")
+        if self.is_miniature and (self.driver == "server" or self.tensor_parallel > 1):
+            raise SetupError("a miniature has one rank and no server; use `engine`")
+        has_no_drafter = self.is_miniature and self.model != "deployment"
+        if has_no_drafter and self.speculation in ("accepted", "rejected", "mixed"):
+            raise SetupError("a miniature has no draft model; use 'ngram', 'eagle' or 'mtp'")
         if self.driver != "server" and self.fp8:
             raise SetupError("fp8 tokens differ from the reference's; use `server`")
 
     @property
+    def is_miniature(self) -> bool:
+        return self.model != "tiny"
+
+    @property
     def id(self) -> str:
         parts = (
+            self.is_miniature and self.model,
             self.driver if self.driver == "async_llm" else None,
             self.scheduling,
             self.speculation and f"{self.speculation}{self.drafts}",
@@ -79,8 +91,8 @@ class EngineSetup:
         return "-".join(part for part in parts if part)
 
     def is_forked_on(self, target: GpuTarget) -> bool:
-        """Says whether tests fork a started engine. CUDA and subprocesses do not survive that."""
-        return self.driver == "stepped" and target == CPU_PLATFORM
+        """Says whether tests fork a started engine. Real CUDA and subprocesses cannot."""
+        return self.driver == "stepped" and target.simulated
 
     def facts(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

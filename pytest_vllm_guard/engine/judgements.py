@@ -87,6 +87,8 @@ class Deployment:
     unexercised: list[str] = field(default_factory=list)
     """vLLM parsed these flags, and nothing that ran acted on them."""
     miniature: Miniature | None = None
+    model_key: str = ""
+    """Our cache has under this what the engine suite needs for a miniature of the model."""
 
     @property
     def flags(self) -> list[str]:

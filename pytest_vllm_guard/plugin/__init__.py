@@ -12,7 +12,7 @@ from typing import Any
 import pytest
 
 from pytest_vllm_guard.core.errors import SetupError
-from pytest_vllm_guard.hardware.gpus import SIMULATED_CLASS_VARIABLE
+from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM, SIMULATED_CLASS_VARIABLE
 from pytest_vllm_guard.hardware.profiles import GENERATIONS, PROFILES
 from pytest_vllm_guard.isolation import fork_server, identity, reaper
 from pytest_vllm_guard.isolation.contract import Placement
@@ -222,7 +222,7 @@ def _prepare(config: pytest.Config, items: list[pytest.Item]) -> None:
     if gpu_tests and machine:
         config.pluginmanager.register(Judge(config))
         if to_run := [item for item in gpu_tests if item in placements]:
-            config.stash[_ENVIRONMENTS].prepare_run(to_run, machine)
+            config.stash[_ENVIRONMENTS].prepare_run(to_run, machine, selection.places)
     if not placements:
         return
     if flag := _debugger(config):
@@ -296,6 +296,8 @@ def _run_without_isolation(config: pytest.Config, gpu_tests: list[pytest.Item], 
 
 def pytest_report_collectionfinish(config: pytest.Config, items: list[pytest.Item]) -> list[str]:
     targets = dict.fromkeys(item.stash[TARGET] for item in items if TARGET in item.stash)
-    machine = config.stash[_SELECTION].machine
-    lost = [machine.describe_lost()] if machine and machine.lost else []
-    return [f"vllm-guard: {line}" for line in (*targets, *lost)]
+    machine, places = config.stash[_SELECTION].machine, config.stash[_SELECTION].places
+    notes = [machine.describe_lost()] if machine and machine.lost else []
+    if places and places.lack and CPU_PLATFORM in targets:
+        notes.append(f"no simulated GPU can compute an engine: {places.lack}")
+    return [f"vllm-guard: {line}" for line in (*targets, *notes)]

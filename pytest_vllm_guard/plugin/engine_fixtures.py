@@ -19,7 +19,7 @@ from pytest_vllm_guard.core.installed import versions
 from pytest_vllm_guard.core.variables import changed_variables
 from pytest_vllm_guard.datatypes.engines import Driver, EngineSetup
 from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
-from pytest_vllm_guard.plugin.fixtures import TARGET, uses_fixture_of
+from pytest_vllm_guard.plugin.fixtures import DEPLOYMENT, TARGET, uses_fixture_of
 
 if TYPE_CHECKING:
     from pytest_vllm_guard.engine.drivers.server import Server
@@ -80,7 +80,7 @@ def guard_running() -> Iterator[dict[Any, Server]]:
     yield servers
     _stop_all(servers)
     # Importing that module would import vLLM.
-    if starts := sys.modules.get("pytest_vllm_guard.engine.drivers.tiny_engine"):
+    if starts := sys.modules.get("pytest_vllm_guard.engine.drivers.starts"):
         starts.stop_free_engines()
 
 
@@ -91,12 +91,13 @@ def _stop_all(servers: dict[Any, Server]) -> None:
 
 def _scenario(request: pytest.FixtureRequest) -> Iterator[Scenario]:
     from pytest_vllm_guard.engine.drivers.settings import engine_variables
-    from pytest_vllm_guard.engine.drivers.tiny_engine import driver_for
+    from pytest_vllm_guard.engine.drivers.starts import engine_for
     from pytest_vllm_guard.engine.workloads.scenario import Scenario
 
-    setup = _setup_of(request)
+    setup, target = _setup_of(request), request.node.stash[TARGET]
     with changed_variables(engine_variables(setup)):  # vLLM reads some at each request
-        scenario = Scenario(setup, driver_for(setup, request.node.stash[TARGET]))
+        started = engine_for(setup, target, request.node.stash.get(DEPLOYMENT, None))
+        scenario = Scenario(setup, *started, target)
         request.node.stash[SCENARIO] = scenario
         yield scenario
         scenario.driver.end()
@@ -140,13 +141,13 @@ def search_scenarios(request: pytest.FixtureRequest, engine: Scenario) -> Callab
 
 
 def _new_server(request: pytest.FixtureRequest, own: str | None, *extra: str) -> Server:
-    from pytest_vllm_guard.engine.drivers import settings, tiny_engine
+    from pytest_vllm_guard.engine.drivers import settings, starts
     from pytest_vllm_guard.engine.drivers.server import Server
 
     setup, target = _setup_of(request), request.node.stash[TARGET]
     if own:
         return Server([*shlex.split(own), *extra], os.environ, is_exact=False)
-    why_no_worker = tiny_engine.check_features(setup, target)
+    why_no_worker = starts.check_features(setup, target)
     return Server(
         [*settings.serve_arguments(setup, target, has_workers=not why_no_worker), *extra],
         os.environ | settings.engine_variables(setup),

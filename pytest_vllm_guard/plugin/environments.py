@@ -35,26 +35,30 @@ from pytest_vllm_guard.kernels.registry import family_of
 from pytest_vllm_guard.plugin import early_builds, gpu_process
 from pytest_vllm_guard.plugin.collection import is_simulated_only_to_collect
 from pytest_vllm_guard.plugin.engine_fixtures import SETUP
+from pytest_vllm_guard.plugin.engine_places import EnginePlaces, source_of
 from pytest_vllm_guard.plugin.fixtures import CASE, DEPLOYMENT, TARGET, exclusive_gpus
 from pytest_vllm_guard.plugin.rehearse_fixture import rehearses
 from pytest_vllm_guard.simulator import cpu_platform
 from pytest_vllm_guard.simulator.build.executor import build_executor
-from pytest_vllm_guard.simulator.cuda import execution
+from pytest_vllm_guard.simulator.cuda import execution, log
 from pytest_vllm_guard.simulator.environment import simulated_variables, variables_outside
-from pytest_vllm_guard.simulator.sources import SOURCE_VARIABLE, csrc_folder
+from pytest_vllm_guard.simulator.policy import MINIATURE
+from pytest_vllm_guard.simulator.sources import SOURCE_VARIABLE
 
 
 class GpuEnvironments:
     """Implements isolation's `Environments`."""
 
     def __init__(self, run: str | None) -> None:
-        self._variables: dict[GpuTarget, dict[str, str]] = {}
+        self._variables: dict[tuple[GpuTarget, bool], dict[str, str]] = {}
         self._machine = Machine()
         self._share: GpuShare | None = None
         self.run = run or uuid.uuid4().hex
         """All workers of one run have the same name for it."""
 
-    def prepare_run(self, items: Sequence[pytest.Item], machine: Machine) -> None:
+    def prepare_run(
+        self, items: Sequence[pytest.Item], machine: Machine, places: EnginePlaces | None
+    ) -> None:
         """Finds and builds what GPU tests need, so that anything missing stops the run early."""
         self._machine = machine
         if any(map(_uses_real_gpu, items)) and hasattr(items[0].config, "workerinput"):
@@ -66,16 +70,22 @@ class GpuEnvironments:
         for module in dict.fromkeys(required):
             installed.require_installed(module)
         compiles = "flashinfer" in required and not installed.is_installed("flashinfer_jit_cache")
-        for target in dict.fromkeys(item.stash[TARGET] for item in items if _is_on_target(item)):
+        for place in dict.fromkeys(map(_place_of, filter(_is_on_target, items))):
+            target, has_engine = place
             if target == CPU_PLATFORM:
-                self._variables[target] = {**common_variables(), **cpu_platform.variables()}
+                variables = {**common_variables(), **cpu_platform.variables()}
+            elif target.simulated and has_engine and places:
+                variables = simulated_variables(target, MINIATURE) | {SOURCE_VARIABLE: places.csrc}
             elif target.simulated:
-                self._variables[target] = simulated_variables(target) | _source(items[0].config)
+                variables = simulated_variables(target) | {
+                    SOURCE_VARIABLE: source_of(items[0].config)
+                }
                 if cases and not execution.is_forbidden():
                     build_executor()
             else:
                 toolkit = find_toolkit(target.capability) if compiles else toolkit_for(target)
-                self._variables[target] = real_variables(target, toolkit) | _driver_variables(items)
+                variables = real_variables(target, toolkit) | _driver_variables(items)
+            self._variables[place] = variables
 
     def variables(self, item: pytest.Item | None) -> dict[str, str]:
         is_plain = item is None or TARGET not in item.stash
@@ -84,7 +94,7 @@ class GpuEnvironments:
         return {**inherited, **(self._added_variables(item) if item else {})}
 
     def _added_variables(self, item: pytest.Item) -> dict[str, str]:
-        variables = self._variables[item.stash[TARGET]] if _is_on_target(item) else {}
+        variables = self._variables[_place_of(item)] if _is_on_target(item) else {}
         variables = {**kernel_variables(item), **variables}
         if TARGET in item.stash:
             variables[kernel_repository.RUN_VARIABLE] = self.run
@@ -115,10 +125,10 @@ class GpuEnvironments:
         return self._share is not None and _uses_real_gpu(item) and self._share.is_awaited()
 
     def compile_cache(self, item: pytest.Item) -> Path | None:
-        target = item.stash.get(TARGET, None)
-        if target not in self._variables or target == CPU_PLATFORM:
+        variables = self._variables.get(_place_of(item)) if TARGET in item.stash else None
+        if variables is None or item.stash[TARGET] == CPU_PLATFORM:
             return None
-        return Path(self._variables[target].get("FLASHINFER_WORKSPACE_BASE") or real_workspace())
+        return Path(variables.get("FLASHINFER_WORKSPACE_BASE") or real_workspace())
 
     def prepare_fork_server(self, item: pytest.Item) -> None:
         target = item.stash.get(TARGET, None)
@@ -127,11 +137,11 @@ class GpuEnvironments:
         seams.table()  # or each test would parse it
         _import_early("msgspec")  # for the attachments of each report
         if SETUP in item.stash:
-            if target == CPU_PLATFORM:
+            if target.simulated:
                 with _as_a_head_start():
-                    from pytest_vllm_guard.engine.drivers.tiny_engine import import_for_cpu_platform
+                    from pytest_vllm_guard.engine.drivers.starts import import_early
 
-                    import_for_cpu_platform()
+                    import_early(target)
             return
         _drop_log_capture_if_unused(item)
         cases = (each.stash[CASE] for each in item.session.items if CASE in each.stash)
@@ -148,18 +158,19 @@ class GpuEnvironments:
         setup, target = item.stash[SETUP], item.stash[TARGET]
         if setup.is_forked_on(target):
             with _as_a_head_start():
-                from pytest_vllm_guard.engine.drivers.tiny_engine import driver_for
+                from pytest_vllm_guard.engine.drivers.starts import engine_for
 
-                driver_for(setup, target)
+                engine_for(setup, target, item.stash.get(DEPLOYMENT, None))
 
     def fork_hazard(self) -> str | None:
         return gpu_process.fork_hazard()
 
     def prepare_process(self, item: pytest.Item) -> None:
-        # An engine starts CUDA itself, or must be able to fork.
-        if not (SETUP in item.stash or rehearses(item)) and (
-            target := item.stash.get(TARGET, None)
-        ):
+        target = item.stash.get(TARGET, None)
+        if SETUP in item.stash:  # an engine starts CUDA itself, or must be able to fork
+            if target and target.place == "simulated-gpu":
+                log.start_afresh()
+        elif target and not rehearses(item):
             try:
                 gpu_process.start(target)
             except SetupError:
@@ -171,16 +182,14 @@ class GpuEnvironments:
 
 def kernel_variables(item: pytest.Item) -> dict[str, str]:
     """Returns a swept deployment's variables, which may choose a layout or a workspace's size."""
-    is_swept = DEPLOYMENT in item.stash and CASE in item.stash
+    is_its_model = SETUP in item.stash and item.stash[SETUP].model == "deployment"
+    is_swept = DEPLOYMENT in item.stash and (CASE in item.stash or is_its_model)
     return item.stash[DEPLOYMENT].variables if is_swept else {}
 
 
-def _source(config: pytest.Config) -> dict[str, str]:
-    given: Path | None = config.getoption("guard_source")
-    if given is None and SOURCE_VARIABLE in os.environ:  # `simulate` has chosen
-        return {}
-    csrc = csrc_folder.find_csrc(given and config.invocation_params.dir / given)
-    return {SOURCE_VARIABLE: str(csrc or "")}
+def _place_of(item: pytest.Item) -> tuple[GpuTarget, bool]:
+    """An engine needs another policy of the simulated GPU than a kernel does."""
+    return item.stash[TARGET], SETUP in item.stash
 
 
 def _driver_variables(items: Sequence[pytest.Item]) -> dict[str, str]:

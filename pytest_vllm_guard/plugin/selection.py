@@ -16,7 +16,7 @@ from pytest_vllm_guard.core.suites import SUITES, suites_root
 from pytest_vllm_guard.datatypes.engines import EngineSetup
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.engine.judgements import Deployment
-from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM, GpuTarget
+from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.hardware.machine import Machine, inspect_machine
 from pytest_vllm_guard.hardware.profiles import GENERATIONS, HARDWARE_MARKERS, PROFILES
 from pytest_vllm_guard.hardware.targets import Targets, choose_targets
@@ -25,6 +25,7 @@ from pytest_vllm_guard.known_bugs import catalogue
 from pytest_vllm_guard.plugin import fixtures, rehearse_fixture
 from pytest_vllm_guard.plugin.deployment_selection import Deployments
 from pytest_vllm_guard.plugin.engine_fixtures import SETUP
+from pytest_vllm_guard.plugin.engine_places import EnginePlaces
 from pytest_vllm_guard.plugin.engine_selection import engine_fixture_of, setups_for
 from pytest_vllm_guard.plugin.fixtures import (
     CASE,
@@ -47,6 +48,8 @@ class Selection:
         self.machine = Machine.from_json(shared["machine"]) if shared else None
         """This is None until a GPU test has been collected."""
         self.deployments = Deployments(config, shared["deployments"] if shared else {})
+        self.places = EnginePlaces(**shared["places"]) if shared and shared["places"] else None
+        """This is None until an engine's test has been collected for a simulated GPU."""
         self._problem: SetupError | None = None
         self._misuse: SetupError | None = None
         self._named = names_in(config.getoption("markexpr"))
@@ -59,6 +62,7 @@ class Selection:
         return {
             "machine": dataclasses.asdict(self.machine),
             "deployments": self.deployments.for_fork_servers(),
+            "places": self.places and dataclasses.asdict(self.places),
         }
 
     @functools.cached_property
@@ -101,7 +105,9 @@ class Selection:
         ]
         metafunc.parametrize((_TARGET_PARAMETER, "case"), pairs)
 
-    def _draw(self, source: Any, target: GpuTarget) -> list[tuple[str | None, Any]]:
+    def _draw(
+        self, source: Any, target: GpuTarget, deployed_on: GpuTarget | None = None
+    ) -> list[tuple[str | None, Any]]:
         """Lists a marker's cases or set-ups, each with its name if it was given one."""
         if callable(source):
             option, named = self._config.getoption, inspect.signature(source).parameters
@@ -109,26 +115,37 @@ class Selection:
                 name: option(f"guard_{name}") for name in ("seed", "examples") if name in named
             }
             if "deployment" in named:
-                options["deployment"] = self._deployment(target)
+                options["deployment"] = self._deployment(deployed_on or target)
             source = source(target, option("guard_tier"), **options)
         return list(
             source.items() if isinstance(source, Mapping) else ((None, each) for each in source)
         )
 
     def _deployment(self, target: GpuTarget) -> Deployment:
-        gpu = self._targets.for_test(set())[0] if target == CPU_PLATFORM else target
         try:
             if not self._problem:
-                return self.deployments.on(gpu)
+                return self.deployments.on(target)
         except SetupError as error:
             self._misuse = error
         return Deployment("")
 
-    def _setups(self, node: pytest.Item) -> list[tuple[str, EngineSetup | NotChecked]]:
+    def _gpu_for(self, node: pytest.Item) -> GpuTarget:
+        return self._targets.for_test(_hardware_marks(node))[0]
+
+    def _engine_target(self, gpu: GpuTarget, setup: EngineSetup) -> GpuTarget:
+        if not gpu.simulated:
+            return gpu
         try:
-            return setups_for(
-                node, lambda source: self._draw(source, self._targets.real or CPU_PLATFORM)
-            )
+            self.places = self.places or EnginePlaces.find(self._config, gpu)
+        except SetupError as error:
+            self._misuse, self.places = error, EnginePlaces(lack=str(error))
+        return self.places.target(gpu, setup)
+
+    def _setups(self, node: pytest.Item) -> list[tuple[str, EngineSetup | NotChecked]]:
+        gpu = self._gpu_for(node)
+        target = self._engine_target(gpu, EngineSetup())
+        try:
+            return setups_for(node, lambda source: self._draw(source, target, gpu))
         except SetupError as error:
             self._misuse = error
             return [("", EngineSetup())]
@@ -139,13 +156,13 @@ class Selection:
             drawn = (each for _, each in self._setups(item) if isinstance(each, EngineSetup))
             setup = next(drawn, EngineSetup())
         item.stash[SETUP] = setup
-        real = self._targets.real
-        if real is None:  # the CPU platform serves whichever GPU class the run asked for
+        gpu = self._gpu_for(item)
+        if gpu.simulated:  # an engine stands for whichever GPU class the run asked for
             for name in self._targets.asked:
                 item.add_marker(name)
         elif setup.tensor_parallel > 1:
             item.add_marker(pytest.mark.multi_gpu(setup.tensor_parallel))
-        return real or CPU_PLATFORM
+        return self._engine_target(gpu, setup)
 
     def _assign_rehearsal(self, item: pytest.Item, target: GpuTarget) -> None:
         if engine_fixture_of(item) or _uses_gpu_fixture(item):
@@ -172,10 +189,11 @@ class Selection:
         marked = _hardware_marks(item)
         # A unittest case cannot be parametrized, so it gets one GPU.
         target = _parameter(item, _TARGET_PARAMETER)
+        if not isinstance(target, GpuTarget):
+            target = self._gpu_for(item)
+        deployed_on = target
         if engine_fixture_of(item):
             target = self._assign_engine(item)
-        elif not isinstance(target, GpuTarget):
-            target = self._targets.for_test(marked)[0]
         bug = item.get_closest_marker("known_bug")
         if bug and not (bug.args and bug.args[0] in catalogue()):
             self._misuse = SetupError(
@@ -188,12 +206,12 @@ class Selection:
         if rehearse_fixture.rehearses(item):
             self._assign_rehearsal(item, target)
         elif _wants_deployment(item):
-            item.stash[DEPLOYMENT] = self._deployment(target)
+            item.stash[DEPLOYMENT] = self._deployment(deployed_on)
         if isinstance(case := _parameter(item, "case"), KernelCase):
             item.stash[CASE] = case
         if reason := _unmet_need(item, target, marked):
             item.add_marker(pytest.mark.skip(reason=reason))
-        else:
+        elif target == deployed_on:
             for name in target.markers & HARDWARE_MARKERS:
                 item.add_marker(name)
 
@@ -244,6 +262,8 @@ def _param(name: str, *values: object) -> Any:
 
 
 def _wants_deployment(item: pytest.Item) -> bool:
+    if SETUP in item.stash and item.stash[SETUP].model == "deployment":
+        return True
     if item.config.getoption("guard_deployment"):
         marks = (
             mark for name in ("guard_cases", "guard_engine") for mark in item.iter_markers(name)
@@ -281,7 +301,7 @@ def _uses_gpu_fixture(node: pytest.Item) -> bool:
 
 
 def _unmet_need(item: pytest.Item, target: GpuTarget, marked: set[str]) -> str | None:
-    if marked and target == CPU_PLATFORM:
+    if marked and SETUP in item.stash and target.simulated and not marked & target.markers:
         return f"needs a real {' or '.join(sorted(marked))}"
     if marked and not marked & target.markers:
         return f"needs {' or '.join(sorted(marked))}, not an {target.name}"

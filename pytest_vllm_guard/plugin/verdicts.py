@@ -65,6 +65,8 @@ def _evidence(item: pytest.Item, seen: Observation) -> Evidence:
     outputs: Outputs
     if seen.miniature and (seen.miniature.has_passed or seen.miniature.run.failure):
         return evidence_of_a_miniature(target.place)
+    if SETUP in item.stash and item.stash[SETUP].is_miniature:
+        return evidence_of_a_miniature(target.place)
     if rehearses(item):
         outputs = "not compared" if seen.rehearsal else "not computed"
     elif SETUP in item.stash:

@@ -20,7 +20,7 @@ from pytest_vllm_guard.core.outputs import RECORD, Output, is_stream
 from pytest_vllm_guard.core.secrets import hide_secrets
 from pytest_vllm_guard.engine.judgements import Deployment
 from pytest_vllm_guard.engine.manifest import Miniature, Rehearsal
-from pytest_vllm_guard.hardware.gpus import GpuTarget
+from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM, GpuTarget
 from pytest_vllm_guard.known_bugs.bug import KnownBug, Versions, is_rehearsal
 from pytest_vllm_guard.live.measurement import Measurement
 
@@ -74,6 +74,14 @@ class Result:
     @property
     def is_of_rehearsal(self) -> bool:
         return self.id.startswith(REHEARSAL_PREFIX) or is_rehearsal(self.case or {})
+
+    @property
+    def is_of_an_engine(self) -> bool:
+        return "driver" in (self.case or {}) or self.is_of_rehearsal or self.ran_on_the_cpu
+
+    @property
+    def ran_on_the_cpu(self) -> bool:
+        return self.gpu == CPU_PLATFORM.gpu_class
 
     @property
     def is_harness_error(self) -> bool:

@@ -12,26 +12,23 @@ from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM, GpuTarget
 
 _KV_BYTES = 32 << 20
 _GPU_SHARE = 0.1
+_OF_A_MINIATURE = {"skip_tokenizer_init": True, "generation_config": "vllm"}
 
 
 def is_exact(setup: EngineSetup, target: GpuTarget) -> bool:
     """Says whether the engine runs in float32, and so must give the reference's tokens.
 
-    A server on a GPU runs the default backend and data type instead, as in production.
+    A server on a real GPU runs the default backend and data type instead, as in production.
     """
-    return target == CPU_PLATFORM or setup.driver != "server"
+    return setup.driver != "server" or (target.simulated and not setup.fp8)
 
 
 def engine_arguments(setup: EngineSetup, target: GpuTarget) -> dict[str, Any]:
-    if target == CPU_PLATFORM and (setup.cuda_graphs or setup.fp8):
-        raise NotChecked("CUDA graphs and fp8 need a real GPU")
+    """A miniature adds its own model to these."""
+    if target == CPU_PLATFORM and (setup.cuda_graphs or setup.fp8 or setup.is_miniature):
+        raise NotChecked("the CPU platform has no CUDA graphs, fp8 or miniatures")
     arguments: dict[str, Any] = {
-        "model": str(folder_of("mtp" if setup.speculation == "mtp" else "target")),
-        "dtype": "float32"
-        if is_exact(setup, target)
-        else "bfloat16"
-        if target.has_bf16
-        else "half",
+        **(_OF_A_MINIATURE if setup.is_miniature else _of_the_tiny_model(setup, target)),
         "enforce_eager": not setup.cuda_graphs,
         "async_scheduling": setup.scheduling == "async",
         "speculative_config": _speculation(setup),
@@ -39,7 +36,6 @@ def engine_arguments(setup: EngineSetup, target: GpuTarget) -> dict[str, Any]:
         "max_num_seqs": setup.max_requests,
         "max_model_len": setup.max_model_len,
         "enable_prefix_caching": setup.prefix_caching,
-        "block_size": BLOCK_SIZE,
         "kv_cache_memory_bytes": _KV_BYTES,
         "num_gpu_blocks_override": setup.kv_blocks,
         "tensor_parallel_size": setup.tensor_parallel,
@@ -49,8 +45,19 @@ def engine_arguments(setup: EngineSetup, target: GpuTarget) -> dict[str, Any]:
     }
     if target != CPU_PLATFORM:
         arguments["gpu_memory_utilization"] = _GPU_SHARE
-        arguments["attention_backend"] = "TRITON_ATTN" if is_exact(setup, target) else None
     return {name: value for name, value in arguments.items() if value is not None}
+
+
+def _of_the_tiny_model(setup: EngineSetup, target: GpuTarget) -> dict[str, Any]:
+    arguments = {
+        "model": str(folder_of("mtp" if setup.speculation == "mtp" else "target")),
+        "dtype": "bfloat16" if target.has_bf16 else "half",
+        "block_size": BLOCK_SIZE,
+    }
+    if is_exact(setup, target):
+        arguments["dtype"] = "float32"
+        arguments["attention_backend"] = None if target == CPU_PLATFORM else "TRITON_ATTN"
+    return arguments
 
 
 def _speculation(setup: EngineSetup) -> dict[str, Any] | None:

@@ -61,8 +61,8 @@ class _Observer:
         self.batches: list[list[Row]] = []
         self.foreign: list[int] = []
         self._runner, self._is_simulated = runner, is_simulated
-        # A compiled model calls no hook, and a simulated drafter's tokens are not computed.
-        if runner.model_config.enforce_eager and not is_simulated:
+        # A compiled model calls no hook, and at full size a drafter's tokens are not computed.
+        if runner.model_config.enforce_eager and policy().compute == "all":
             drafter = getattr(runner, "drafter", None) or getattr(runner, "speculator", None)
             models = filter(None, (runner.get_model(), getattr(drafter, "model", None)))
             for module in {module for each in models for module in each.modules()}:
@@ -112,5 +112,5 @@ class _Observer:
         return as_array(tensor) if self._is_simulated and tensor.is_cuda else tensor.cpu().numpy()
 
     def _note_tokens(self, embedding: Any, arguments: tuple[Any, ...]) -> None:
-        tokens = arguments[0].flatten().tolist()
+        tokens = self._read(arguments[0]).flatten().tolist()
         self.foreign += [token for token in tokens if not 0 <= token < embedding.org_vocab_size]

@@ -127,11 +127,7 @@ class Act:
 
     @functools.cached_property
     def _reference(self) -> Reference | itself.Itself:
-        model = self._config.model_config
-        is_quantised = getattr(model.hf_config, "quantization_config", None)
-        online = None if is_quantised else model.quantization
-        cache = self._config.cache_config.cache_dtype
-        return Reference(self._checkpoint, model.dtype, cache, online, self._order.gpu.capability)
+        return Reference.for_engine(self._checkpoint, self._config, self._order.gpu.capability)
 
     def _with_its_layer(
         self, failure: CheckFailed, player: MiniaturePlayer, seed: int

@@ -45,6 +45,19 @@ class Reference:
             capability,
         )
 
+    @classmethod
+    def for_engine(
+        cls, checkpoint: Checkpoint, config: Any, capability: tuple[int, int]
+    ) -> Reference:
+        """`config` is vLLM's, for this checkpoint."""
+        model = config.model_config
+        is_quantised = getattr(model.hf_config, "quantization_config", None)
+        online = None if is_quantised else model.quantization
+        return cls(checkpoint, model.dtype, config.cache_config.cache_dtype, online, capability)
+
+    def next_logits(self, tokens: list[int]) -> torch.Tensor:
+        return architectures.logits_of(self._model, torch.tensor([tokens], device="cpu"))[0, -1]
+
     def logprobs(self, tokens: list[int], first: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the exact and the rounded values. Row 0 is what follows `tokens[first]`."""
         ids = torch.tensor([tokens], device="cpu")

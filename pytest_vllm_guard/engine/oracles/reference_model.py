@@ -55,13 +55,6 @@ class Context:
         return logits
 
 
-def greedy(prompt: Sequence[int], count: int) -> list[int]:
-    context, tokens = Context(), list[int]()
-    for _ in range(count):
-        tokens.append(int(context.extend(tokens[-1:] or prompt).argmax()))
-    return tokens
-
-
 def log_softmax(logits: Array) -> Array:
     shifted = logits - logits.max(-1, keepdims=True)
     result: Array = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))

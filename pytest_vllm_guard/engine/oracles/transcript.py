@@ -15,11 +15,10 @@ from typing import Any
 import numpy as np
 
 from pytest_vllm_guard.datatypes.errors import CheckFailed
-from pytest_vllm_guard.engine.oracles.reference_model import Array, Context, log_softmax
-from pytest_vllm_guard.engine.oracles.tiny_models import VOCABULARY, text_of
+from pytest_vllm_guard.engine.oracles.known_model import TINY, KnownModel
+from pytest_vllm_guard.engine.oracles.reference_model import Array, log_softmax
+from pytest_vllm_guard.engine.oracles.tiny_models import text_of
 
-# In float32, two right implementations differ by about 1e-5. A wrong key moves logits by about 1.
-_TOLERANCE = 1e-3
 _MODELLED = {
     "allowed_token_ids",
     "logit_bias",
@@ -38,7 +37,9 @@ _PENALTIES = {"frequency_penalty", "presence_penalty", "repetition_penalty"}
 
 
 class Transcript:
-    def __init__(self, name: str, max_model_len: int, strays: Iterable[int] = ()) -> None:
+    def __init__(
+        self, name: str, max_model_len: int, strays: Iterable[int] = (), model: KnownModel = TINY
+    ) -> None:
         """`strays` may have been in flight to an aborted request of the same name."""
         self.tokens: list[int] = []
         """These are the tokens of its context."""
@@ -48,7 +49,8 @@ class Transcript:
         """A chunk did not fit. vLLM may refuse it in any way, so nothing after it is checked."""
         self._name = name
         self._max_model_len = max_model_len
-        self._context = Context()
+        self._context = model.new_context()
+        self._vocabulary, self._tolerance = model.vocabulary, model.tolerance
         self._waiting: deque[tuple[Sequence[int], Mapping[str, Any]]] = deque()
         self._options: Mapping[str, Any] | None = None
         self._prompt: Sequence[int] = ()
@@ -64,7 +66,7 @@ class Transcript:
 
     @property
     def length(self) -> int:
-        return self._context.length
+        return len(self.tokens)
 
     def send(self, prompt: Sequence[int], options: Mapping[str, Any]) -> None:
         self._waiting.append((prompt, options))
@@ -81,7 +83,7 @@ class Transcript:
         try:
             self._judge(token, logprob, options)
         finally:  # later tokens are judged as continuations of a wrong one
-            self._follow(token % VOCABULARY, options)
+            self._follow(token % self._vocabulary, options)
 
     def next_tokens(self, count: int) -> Iterator[int]:
         """Yields the tokens that are right for its next `count` places, and changes nothing."""
@@ -104,7 +106,7 @@ class Transcript:
         return (
             len(self._answer) + 1 == options["max_tokens"]
             or token in options.get("stop_token_ids", ())
-            or self._context.length + 1 == self._max_model_len
+            or self.length + 1 == self._max_model_len
         )
 
     def _extend(self, tokens: Sequence[int]) -> None:
@@ -115,7 +117,7 @@ class Transcript:
         self._options, self._answer = None, []
         if self._waiting and not self.overflowed:
             prompt, options = self._waiting.popleft()
-            self.overflowed = self._context.length + len(prompt) >= self._max_model_len
+            self.overflowed = self.length + len(prompt) >= self._max_model_len
             if not self.overflowed:
                 if self._turn:
                     self.dropped.append(self.tokens + self._received[-1:])
@@ -133,7 +135,7 @@ class Transcript:
             place = {"request": self._name, "answer": self._turn, "position": position}
             return CheckFailed(check, message, code, **place)
 
-        if not 0 <= token < VOCABULARY:
+        if not 0 <= token < self._vocabulary:
             raise fault("tokens", f"is {token}, which is not in the vocabulary", "unknown")
         if token not in self._choices(options):
             right = self._constrain(options).argmax()
@@ -150,7 +152,7 @@ class Transcript:
                     words = "it is the last before a chunk that asks for none"
                     raise failure.with_clue("next_options", words)
                 raise failure
-            if not abs(logprob - expected) <= _TOLERANCE:
+            if not abs(logprob - expected) <= self._tolerance:
                 raise fault("logprobs", f"has {logprob:.3f}, not {expected:.3f}", "wrong")
 
     def _clues(self, token: int, options: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
@@ -169,10 +171,10 @@ class Transcript:
 
     def _choices(self, options: Mapping[str, Any], parsed: list[int] | None = None) -> list[int]:
         if not options.keys() <= (_MODELLED | _PENALTIES if self._turn == 1 else _MODELLED):
-            return list(range(VOCABULARY))
+            return list(range(self._vocabulary))
         logits = self._constrain(options, parsed)
-        count = (options.get("top_k") or VOCABULARY) if options.get("temperature") else 1
-        least = np.sort(logits)[-min(count, VOCABULARY)] - _TOLERANCE
+        count = (options.get("top_k") or self._vocabulary) if options.get("temperature") else 1
+        least = np.sort(logits)[-min(count, self._vocabulary)] - self._tolerance
         return [int(token) for token in np.flatnonzero((logits > -np.inf) & (logits >= least))]
 
     def _constrain(self, options: Mapping[str, Any], parsed: list[int] | None = None) -> Array:
@@ -182,18 +184,18 @@ class Transcript:
             logits[token] += bias
         seen, factor = list({*self._prompt, *self._answer}), options.get("repetition_penalty", 1)
         logits[seen] *= np.where(logits[seen] > 0, 1 / factor, factor)
-        counts = np.bincount(np.array(self._answer, int), minlength=VOCABULARY)
+        counts = np.bincount(np.array(self._answer, int), minlength=self._vocabulary)
         logits -= options.get("frequency_penalty", 0) * counts
         logits -= options.get("presence_penalty", 0) * (counts > 0)
         banned = set[int]()
         if len(self._answer) < options.get("min_tokens", 0):
             banned.update(options.get("stop_token_ids", ()))
         if allowed := options.get("allowed_token_ids"):
-            banned.update(set(range(VOCABULARY)).difference(allowed))
+            banned.update(set(range(self._vocabulary)).difference(allowed))
         if pattern := options.get("regex"):
             text = "".join(map(text_of, parsed or self._answer))
             banned.update(
-                t for t in range(VOCABULARY) if not re.fullmatch(pattern, text + text_of(t))
+                t for t in range(self._vocabulary) if not re.fullmatch(pattern, text + text_of(t))
             )
         logits[list(banned)] = -np.inf
         return logits

@@ -342,7 +342,11 @@ class Checks:
     def _build(self, config: Any) -> None:
         found, stages = self._found, []
         with self._stage("model", refusals=()):
+            from pytest_vllm_guard.engine.drivers import descriptions
             from pytest_vllm_guard.engine.start import vllm_model
+
+            if config.model_config.runner_type == "generate":
+                found.model_key = descriptions.keep(config, self.lacks.options)
         with contextlib.suppress(_Stop):
             with (
                 self._stage("model", (ValueError, NotImplementedError)),

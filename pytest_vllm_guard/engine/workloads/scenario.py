@@ -1,4 +1,4 @@
-"""Implements the `engine` fixture: scenarios on the tiny model, whose tokens are known."""
+"""Implements the `engine` fixture: scenarios on a model whose answers are known."""
 
 from __future__ import annotations
 
@@ -15,13 +15,15 @@ from pytest_vllm_guard.datatypes.engines import Action, EngineSetup
 from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.engine.drivers.engines import UNLOGGED, Driver
 from pytest_vllm_guard.engine.drivers.front_end import Call
-from pytest_vllm_guard.engine.oracles import reference_model
-from pytest_vllm_guard.engine.oracles.tiny_models import VOCABULARY, seeded_tokens
+from pytest_vllm_guard.engine.oracles.known_model import KnownModel
+from pytest_vllm_guard.engine.oracles.tiny_models import seeded_tokens
 from pytest_vllm_guard.engine.oracles.transcript import Transcript
 from pytest_vllm_guard.engine.workloads.facts import facts_of, outgrow_the_cache
 from pytest_vllm_guard.engine.workloads.player import CannotGoOn, Player
 from pytest_vllm_guard.engine.workloads.requests import ComparedRequest
+from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM, GpuTarget
 from pytest_vllm_guard.simulator.cpu_platform import is_our_gap
+from pytest_vllm_guard.simulator.cuda import ledger
 
 T = TypeVar("T")
 Prompt = int | Sequence[int]
@@ -34,11 +36,16 @@ _STEPS_IN_FLIGHT = 2
 class Scenario(Player[ComparedRequest]):
     """It goes on past a broken invariant, to show what a user would have met."""
 
-    def __init__(self, setup: EngineSetup, driver: Driver) -> None:
-        self.setup = setup
+    def __init__(
+        self, setup: EngineSetup, driver: Driver, model: KnownModel, target: GpuTarget
+    ) -> None:
+        self.setup, self.target, self._model = setup, target, model
+        self.greedy = model.greedy
         self.checks: set[Check] = {"progress", "tokens"}
         if setup.driver == "stepped":
             self.checks.add("invariants")
+        if target.place == "simulated-gpu":
+            self.checks |= {"refusals", "kernel-faults"}
         # Preemption may make each request compute the longest prompt again, so allow for that.
         prompt_steps = math.ceil(setup.max_model_len / setup.token_budget)
         super().__init__(driver, _SLACK_STEPS + setup.max_requests * prompt_steps)
@@ -96,7 +103,6 @@ class Scenario(Player[ComparedRequest]):
         return [token for token, _ in self._named(name).call.received]
 
     prompt = staticmethod(seeded_tokens)
-    greedy = staticmethod(reference_model.greedy)
 
     def facts(self) -> dict[str, Any]:
         """Returns the facts that known bugs are matched on."""
@@ -113,16 +119,22 @@ class Scenario(Player[ComparedRequest]):
         __tracebackhide__ = True
         name, prompt = action.arguments
         options = {"max_tokens": _DEFAULT_MAX_TOKENS, **action.options}
-        shared = options.pop("shared", 0)
+        shared, words = options.pop("shared", 0), self._model.vocabulary
+        if self.setup.is_miniature:
+            if "regex" in options:
+                raise NotChecked("a miniature has no tokenizer, which structured output needs")
+            options.setdefault("logprobs", 0)  # in 16 bits, a token alone says too little
         if isinstance(prompt, int):
             prompt = seeded_tokens(f"{name}/{len(request.chunks) if request else 0}", prompt)
         prompt = [*seeded_tokens("shared", shared), *prompt]
-        if not prompt or not all(token in range(VOCABULARY) for token in prompt):
-            raise ValueError(f"the prompt of {name!r} needs one or more tokens below {VOCABULARY}")
+        if not prompt or not all(token in range(words) for token in prompt):
+            raise ValueError(f"the prompt of {name!r} needs one or more tokens below {words}")
         if request is None:
             is_stream = action.verb == "update"
             call = Call(self.llm, self.driver.loop, name, None if is_stream else prompt, options)
-            transcript = Transcript(name, self.setup.max_model_len, self._strays_for(name))
+            transcript = Transcript(
+                name, self.setup.max_model_len, self._strays_for(name), self._model
+            )
             request = ComparedRequest(name, call, is_stream, transcript)
             self._requests.append(request)
         self._act(action, functools.partial(request.send, prompt, options))
@@ -175,8 +187,10 @@ class Scenario(Player[ComparedRequest]):
 
     def _judge_news(self) -> None:
         self._has_outgrown_the_cache |= outgrow_the_cache(self.setup, self._requests)
+        if self.target.place == "simulated-gpu":
+            self._heed_the_simulator()
         if death := self._death():
-            if is_our_gap(death) and not self._broken:
+            if self.target == CPU_PLATFORM and is_our_gap(death) and not self._broken:
                 self._has_failed = True
                 raise HarnessError(
                     f"the CPU platform cannot run this: {death}"
@@ -187,6 +201,17 @@ class Scenario(Player[ComparedRequest]):
                 "engine died", death, "error", error="" if death == UNLOGGED else death
             )
         super()._judge_news()
+
+    def _heed_the_simulator(self) -> None:
+        """After a kernel that did not finish, nothing that the engine does can be judged."""
+        problems = ledger.take_problems()
+        if problems.faults:
+            self._note_broken(*problems.faults[:1])
+            raise CannotGoOn("engine died", "a real GPU would end the engine here", "fault")
+        if problems.gaps:
+            self.raise_if_broken()
+            self._has_failed = True
+            raise NotChecked("; ".join(dict.fromkeys(each.text for each in problems.gaps)))
 
     def _death(self) -> str | None:
         """Says why the engine died, if it did.

@@ -18,7 +18,6 @@ from pytest_vllm_guard.core.installed import versions
 from pytest_vllm_guard.datatypes.engines import BLOCK_SIZE, Action
 from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.engine.workloads.scenario import Scenario
-from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM
 from pytest_vllm_guard.isolation.processes import ask_a_fork
 
 Excuse = Callable[[dict[str, Any], CheckFailed], str | None]
@@ -149,7 +148,9 @@ class Search:
             facts = self._scenario.facts()
             if excuse := self._excuse(facts, failure):
                 return f"{_EXCUSED}{excuse}"
-            bug = known_bugs.identify(facts, CPU_PLATFORM, Finding.of_check(failure), versions())
+            bug = known_bugs.identify(
+                facts, self._scenario.target, Finding.of_check(failure), versions()
+            )
             return f"{_KNOWN}{bug.id}" if bug else failure.check
         except NotChecked:
             return _DECLINED

@@ -6,7 +6,7 @@ import contextlib
 import importlib.util
 import traceback
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm import AsyncEngineArgs
 
@@ -16,12 +16,15 @@ from pytest_vllm_guard.core.findings import message_of
 from pytest_vllm_guard.core.variables import changed_variables
 from pytest_vllm_guard.datatypes.engines import EngineSetup
 from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
-from pytest_vllm_guard.engine.drivers import front_end
+from pytest_vllm_guard.engine.drivers import descriptions, front_end
 from pytest_vllm_guard.engine.drivers.engines import Driver, FreeDriver, SteppedDriver
 from pytest_vllm_guard.engine.drivers.settings import engine_arguments, engine_variables
+from pytest_vllm_guard.engine.judgements import Deployment
+from pytest_vllm_guard.engine.oracles.known_model import TINY, KnownModel
 from pytest_vllm_guard.engine.workloads.scenario import Scenario
-from pytest_vllm_guard.hardware.gpus import GpuTarget
+from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM, GpuTarget
 from pytest_vllm_guard.hardware.shared_memory import largest_segment
+from pytest_vllm_guard.simulator.cuda import log
 
 _RUNNERS = {"v1": "vllm.v1.worker.gpu_model_runner", "v2": "vllm.v1.worker.gpu.model_runner"}
 _NEEDED_BY_EVERY_START = (
@@ -32,28 +35,35 @@ _NEEDED_BY_EVERY_START = (
     "vllm.v1.executor.uniproc_executor",
 )
 
-_started: dict[EngineSetup, Driver | Exception] = {}
+
+class Engine(NamedTuple):
+    driver: Driver
+    model: KnownModel
 
 
-def import_for_cpu_platform() -> None:
+_started: dict[EngineSetup, Engine | Exception] = {}
+
+
+def import_early(target: GpuTarget) -> None:
     """This only saves time, so a module that a release lacks is passed over."""
     for module in filter(importlib.util.find_spec, _NEEDED_BY_EVERY_START):
         importlib.import_module(module)
-    from pytest_vllm_guard.simulator.cpu_platform import worker  # noqa: F401
+    if target == CPU_PLATFORM:
+        from pytest_vllm_guard.simulator.cpu_platform import worker  # noqa: F401
 
 
-def driver_for(setup: EngineSetup, target: GpuTarget) -> Driver:
+def engine_for(setup: EngineSetup, target: GpuTarget, deployment: Deployment | None) -> Engine:
     __tracebackhide__ = True
     if setup not in _started:
         try:
             with changed_variables(engine_variables(setup)):
-                _started[setup] = _start(setup, target)
+                _started[setup] = _start(setup, target, deployment)
         except NotChecked as reason:
             _started[setup] = reason
         except Exception as error:
             cause = message_of(error)[:300].partition(" What happened")[0]
             _started[setup] = HarnessError(
-                f"the smoke check failed on the {target.name}, so nothing is known of this vLLM: "
+                f"the smoke check failed on the {target}, so nothing is known of this vLLM: "
                 f"{cause}\n\n{traceback.format_exc()}"
             )
     found = _started[setup]
@@ -63,19 +73,19 @@ def driver_for(setup: EngineSetup, target: GpuTarget) -> Driver:
 
 
 def stop_free_engines() -> None:
-    for setup, driver in list(_started.items()):
-        if isinstance(driver, FreeDriver):
-            driver.llm.shutdown()
+    for setup, engine in list(_started.items()):
+        if isinstance(engine, Engine) and isinstance(engine.driver, FreeDriver):
+            engine.driver.llm.shutdown()
             del _started[setup]
 
 
 def check_features(setup: EngineSetup, target: GpuTarget) -> str | None:
     """Raises NotChecked as a start does. Returns why a lone worker can have no process."""
     with changed_variables(engine_variables(setup)):
-        return _lack_of_shared_memory(_configure(setup, target))
+        return _lack_of_shared_memory(_configure(setup, engine_arguments(setup, target)))
 
 
-def _configure(setup: EngineSetup, target: GpuTarget) -> Any:
+def _configure(setup: EngineSetup, arguments: dict[str, Any]) -> Any:
     """Returns vLLM's configuration, or raises NotChecked if this release lacks a needed feature.
 
     Call it, and use the engine, under the set-up's `engine_variables`.
@@ -85,7 +95,7 @@ def _configure(setup: EngineSetup, target: GpuTarget) -> Any:
     if setup.runner and not importlib.util.find_spec(_RUNNERS[setup.runner]):
         raise NotChecked(f"this vLLM has no {setup.runner.upper()} model runner")
     with _heeding_refusals():
-        config = AsyncEngineArgs(**engine_arguments(setup, target)).create_engine_config()
+        config = AsyncEngineArgs(**arguments).create_engine_config()
     if bool(config.scheduler_config.async_scheduling) != (setup.scheduling == "async"):
         raise NotChecked(f"this vLLM has no {setup.scheduling} scheduling with {setup.speculation}")
     if setup.tensor_parallel > 1 and (lack := _lack_of_shared_memory(config)):
@@ -109,19 +119,30 @@ def _heeding_refusals() -> Iterator[None]:
         raise
 
 
-def _start(setup: EngineSetup, target: GpuTarget) -> Driver:
-    config = _configure(setup, target)
+def _start(setup: EngineSetup, target: GpuTarget, deployment: Deployment | None) -> Engine:
+    arguments, model = engine_arguments(setup, target), TINY
+    if setup.is_miniature:
+        from pytest_vllm_guard.engine.drivers.miniatures import Miniature
+
+        miniature = Miniature(descriptions.of(setup, deployment), setup, target)
+        config = _configure(setup, miniature.arguments)
+        model = miniature.known(config)
+    else:
+        config = _configure(setup, arguments)
+    if is_simulated := target.place == "simulated-gpu":
+        log.start_afresh()
     with _heeding_refusals():
-        driver: Driver = SteppedDriver(config) if setup.driver == "stepped" else FreeDriver(config)
+        is_stepped = setup.driver == "stepped"
+        driver: Driver = SteppedDriver(config, is_simulated) if is_stepped else FreeDriver(config)
     try:
-        _smoke_check(Scenario(setup, driver))
+        _smoke_check(Scenario(setup, driver, model, target))
     except BaseException:
         with contextlib.suppress(Exception):
             driver.llm.shutdown()
         raise
     finally:
         driver.end()
-    return driver
+    return Engine(driver, model)
 
 
 def _smoke_check(smoke: Scenario) -> None:

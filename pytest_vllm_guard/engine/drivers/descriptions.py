@@ -1,0 +1,85 @@
+"""Keeps what a miniature is made from, so that a test needs neither the model nor its command."""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from pytest_vllm_guard.core.cache import build_once, cache_root, fingerprint
+from pytest_vllm_guard.datatypes import model_configs
+from pytest_vllm_guard.datatypes.engines import EngineSetup
+from pytest_vllm_guard.datatypes.errors import NotChecked
+from pytest_vllm_guard.datatypes.model_configs import Config
+from pytest_vllm_guard.engine.judgements import Deployment
+
+_FAMILIES = {
+    "dense": model_configs.LLAMA,
+    "moe": model_configs.MOE,
+    "mla": model_configs.MLA,
+    "hybrid": model_configs.HYBRID_GDN,
+}
+# These choose kernels, and name neither a file nor code.
+_KEPT_OPTIONS = (
+    *("dtype", "quantization", "kv_cache_dtype", "block_size", "model_impl"),
+    *("attention_backend", "moe_backend", "linear_backend", "gdn_prefill_backend"),
+    *("mamba_cache_mode", "mamba_cache_dtype", "mamba_ssm_cache_dtype", "disable_sliding_window"),
+)
+_FILE = "description.json"
+
+
+@dataclass(frozen=True)
+class Description:
+    config: Config = field(default_factory=dict)
+    hf_quant_config: Config | None = None
+    method: str | None = None
+    """This is how a model of its own drafts for it, if one does."""
+    drafter: Config | None = None
+    arguments: dict[str, Any] = field(default_factory=dict)
+    takes_media: bool = False
+    gap: str = ""
+
+
+def keep(config: Any, options: argparse.Namespace) -> str:
+    """Describes the model of vLLM's configuration in our cache, and returns the key."""
+    from pytest_vllm_guard.engine.miniature.fitting import describe_model
+
+    given = {name: getattr(options, name, None) for name in _KEPT_OPTIONS}
+    arguments = {name: value for name, value in given.items() if type(value) in (str, int, bool)}
+    try:
+        own, quantisation, drafter = describe_model(config)
+        drafting = (drafter.method, drafter.config) if drafter else (None, None)
+        takes_media = bool(config.model_config.is_multimodal_model)
+        found = Description(own, quantisation, *drafting, arguments, takes_media)
+    except NotChecked as reason:
+        found = Description(gap=str(reason))
+    content = msgspec.json.encode(found)
+    key = fingerprint(content)
+    build_once(_folder(key), lambda folder: (folder / _FILE).write_bytes(content))
+    return key
+
+
+def of(setup: EngineSetup, deployment: Deployment | None) -> Description:
+    if setup.model == "deployment":
+        return _kept(deployment.model_key if deployment else "")
+    drafting: dict[str | None, tuple[str, Config | None]] = {
+        "eagle": ("eagle3", model_configs.EAGLE3),
+        "mtp": ("mtp", None),
+    }
+    return Description(_FAMILIES[setup.model], None, *drafting.get(setup.speculation, (None, None)))
+
+
+def _kept(key: str) -> Description:
+    path = cache_root() / _folder(key) / _FILE
+    if not (key.isalnum() and path.is_file()):
+        raise NotChecked("this machine has not seen the model; give --guard-deployment its command")
+    found = msgspec.json.decode(path.read_bytes(), type=Description)
+    if found.gap:
+        raise NotChecked(found.gap)
+    return found
+
+
+def _folder(key: str) -> str:
+    return f"models/described-{key}"

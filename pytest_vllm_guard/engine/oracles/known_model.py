@@ -1,0 +1,33 @@
+"""Says what a scenario's oracle knows of the model that its engine serves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from pytest_vllm_guard.engine.oracles import reference_model, tiny_models
+from pytest_vllm_guard.engine.oracles.reference_model import Array
+
+
+class Context(Protocol):
+    def extend(self, tokens: Sequence[int]) -> Array:
+        """Adds these tokens, and returns the logits of the next one."""
+
+
+@dataclass(frozen=True)
+class KnownModel:
+    vocabulary: int
+    tolerance: float
+    """A right engine's log-probabilities are at most this far from the reference's."""
+    new_context: Callable[[], Context]
+
+    def greedy(self, prompt: Sequence[int], count: int) -> list[int]:
+        context, tokens = self.new_context(), list[int]()
+        for _ in range(count):
+            tokens.append(int(context.extend(tokens[-1:] or prompt).argmax()))
+        return tokens
+
+
+# In float32, two right implementations differ by about 1e-5. A wrong key moves logits by about 1.
+TINY = KnownModel(tiny_models.VOCABULARY, 1e-3, reference_model.Context)
