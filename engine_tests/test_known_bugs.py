@@ -6,7 +6,7 @@ from pytest_vllm_guard.datatypes.model_configs import HYBRID_GDN, LLAMA, MLA, mo
 
 from . import SUITE_MARKS, setups
 from .families import Family
-from .setups import ACCEPTED, MIXED, PLAIN, SYNC, both_ways
+from .setups import ACCEPTED, HYBRID, MIXED, PLAIN, SYNC, both_ways
 
 pytestmark = SUITE_MARKS
 rehearsed = pytest.mark.guard_rehearsal(tier="full", deployment=False)
@@ -168,6 +168,14 @@ def test_vllm_reset_drops_outputs(engine):
 @pytest.mark.guard_engine(setups=both_ways(SYNC))
 def test_vllm_46243_a_stop_token_is_allowed_after_min_tokens(engine):
     engine.add("a", 3, min_tokens=1, stop_token_ids=[7], logit_bias={7: 100})
+
+
+@pytest.mark.known_bug("vllm_padded_prompt_state")
+@pytest.mark.guard_engine(setups=[HYBRID])
+def test_vllm_padded_prompt_state(engine):
+    engine.add("bystander", 9, max_tokens=24)
+    engine.wait(2)
+    engine.add("short", 1, max_tokens=8)
 
 
 @rehearsed

@@ -17,9 +17,10 @@ from pathlib import Path
 from ci.maintain.altered_copies import alter
 from ci.maintain.miniatures import computed, in_words
 from ci.maintain.suite_runs import options_with_results
-from engine_tests.families import HYBRID_GDN, LLAMA, MLA, Family, model
+from engine_tests.families import Family
 from pytest_vllm_guard.core.toml import read_toml
 from pytest_vllm_guard.core.variables import changed_variables
+from pytest_vllm_guard.datatypes.model_configs import HYBRID_GDN, LLAMA, MLA, model
 from pytest_vllm_guard.engine.manifest import Miniature
 
 Fault = dict[str, str]

@@ -19,6 +19,7 @@ from pytest_vllm_guard.core.installed import versions
 from pytest_vllm_guard.core.variables import changed_variables
 from pytest_vllm_guard.datatypes.engines import Driver, EngineSetup
 from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
+from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.plugin.fixtures import DEPLOYMENT, TARGET, uses_fixture_of
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from pytest_vllm_guard.engine.workloads.scenario import Scenario
 
 SETUP = pytest.StashKey[EngineSetup]()
+ASKED = pytest.StashKey[GpuTarget]()
 SCENARIO = pytest.StashKey["Scenario"]()
 SERVER = pytest.StashKey["Server"]()
 METRICS = pytest.StashKey[list[str]]()

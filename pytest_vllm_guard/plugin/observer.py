@@ -23,6 +23,7 @@ from pytest_vllm_guard.plugin.causes import LoggedCause, cause_in_log
 from pytest_vllm_guard.plugin.engine_fixtures import METRICS, SCENARIO, SERVER, SETUP
 from pytest_vllm_guard.plugin.fixtures import GPU, TARGET, gpu_of
 from pytest_vllm_guard.plugin.rehearse_fixture import REHEARSED, RehearsalFailed, rehearses
+from pytest_vllm_guard.simulator.cuda import ledger
 from pytest_vllm_guard.simulator.policy import policy
 from pytest_vllm_guard.simulator.sources import compiled_files
 
@@ -67,6 +68,11 @@ class Observer:
                     raise
                 item.stash[SCENARIO].finish()
                 return None
+            if SETUP in item.stash and item.stash[TARGET].place == "simulated-gpu":
+                try:
+                    return (yield)
+                finally:  # what a server's kernels met is the cause of anything else
+                    ledger.take_problems().raise_first()
             if SETUP in item.stash or rehearses(item):
                 return (yield)
             is_foreign = foreign_tests.is_foreign(item)

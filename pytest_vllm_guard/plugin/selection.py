@@ -24,7 +24,7 @@ from pytest_vllm_guard.kernels.protocol import KernelCase
 from pytest_vllm_guard.known_bugs import catalogue
 from pytest_vllm_guard.plugin import fixtures, rehearse_fixture
 from pytest_vllm_guard.plugin.deployment_selection import Deployments
-from pytest_vllm_guard.plugin.engine_fixtures import SETUP
+from pytest_vllm_guard.plugin.engine_fixtures import ASKED, SETUP
 from pytest_vllm_guard.plugin.engine_places import EnginePlaces
 from pytest_vllm_guard.plugin.engine_selection import engine_fixture_of, setups_for
 from pytest_vllm_guard.plugin.fixtures import (
@@ -156,7 +156,7 @@ class Selection:
             drawn = (each for _, each in self._setups(item) if isinstance(each, EngineSetup))
             setup = next(drawn, EngineSetup())
         item.stash[SETUP] = setup
-        gpu = self._gpu_for(item)
+        gpu = item.stash[ASKED] = self._gpu_for(item)
         if gpu.simulated:  # an engine stands for whichever GPU class the run asked for
             for name in self._targets.asked:
                 item.add_marker(name)

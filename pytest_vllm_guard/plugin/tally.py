@@ -5,7 +5,7 @@ from __future__ import annotations
 import pytest
 
 from pytest_vllm_guard.core.secrets import hide_in_text
-from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM, GpuTarget
+from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.hardware.targets import gpu_options
 from pytest_vllm_guard.isolation.attachments import FINDING
 from pytest_vllm_guard.plugin.raised import RAISED
@@ -104,7 +104,9 @@ class Tally:
         elif outcome != "passed":
             result.detail = hide_in_text(report.longreprtext)
             result.raised = RAISED.get(report) or []
-            result.rerun = _rerun_command(self._config, result.id, verdict.gpu if verdict else None)
+            result.rerun = _rerun_command(
+                self._config, result.id, verdict.asked if verdict else None
+            )
 
 
 def _rerun_command(config: pytest.Config, test: str, gpu: GpuTarget | None) -> str:
@@ -113,11 +115,7 @@ def _rerun_command(config: pytest.Config, test: str, gpu: GpuTarget | None) -> s
     path, here = config.rootpath / file, config.invocation_params.dir
     path = path.relative_to(here) if path.is_relative_to(here) else path
     words = ["pytest", f"{path}{separator}{name}"]
-    if gpu == CPU_PLATFORM:
-        words += ["--guard-gpu=sim"]
-        if config.getoption("guard_deployment") and config.getoption("markexpr"):
-            words += ["-m", config.getoption("markexpr")]
-    elif gpu and gpu.simulated:
+    if gpu and gpu.simulated:
         words += gpu_options(gpu)
     for option, default in _OPTION_DEFAULTS.items():
         if (value := config.getoption(f"guard_{option}")) != default:

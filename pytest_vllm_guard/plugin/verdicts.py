@@ -27,7 +27,7 @@ from pytest_vllm_guard.kernels.registry import facts_of
 from pytest_vllm_guard.known_bugs.bug import REHEARSAL
 from pytest_vllm_guard.plugin import foreign_tests
 from pytest_vllm_guard.plugin.causes import lead_with_cause
-from pytest_vllm_guard.plugin.engine_fixtures import SETUP, compares_tokens
+from pytest_vllm_guard.plugin.engine_fixtures import ASKED, SETUP, compares_tokens
 from pytest_vllm_guard.plugin.fixtures import CASE, DEPLOYMENT, TARGET
 from pytest_vllm_guard.plugin.observer import OBSERVATION, Observation
 from pytest_vllm_guard.plugin.rehearse_fixture import rehearses
@@ -38,6 +38,8 @@ class CaseVerdict:
     """What the run record needs to know of a GPU test, beyond its outcome."""
 
     gpu: GpuTarget
+    asked: GpuTarget
+    """The test is for this GPU. An engine may have run on another, or on none."""
     stack: dict[str, str]
     """Under xdist this is the worker's stack, and the worker may be on another machine."""
     evidence: str | None
@@ -140,8 +142,10 @@ class Judge:
         is_checked = report.when == "call" and not skipped and not is_our_error
         evidence = _evidence(item, seen) if is_checked else None
         facts = _facts(item, seen)
+        asked = item.stash.get(ASKED, target)
         verdict = CaseVerdict(
             gpu=target,
+            asked=asked,
             stack=versions(),
             evidence=evidence.name if evidence else None,
             checks=seen.checks if evidence else [],
@@ -149,8 +153,8 @@ class Judge:
             size=item.stash[CASE].size if CASE in item.stash else (facts or {}).get("requests", 0),
             of_deployment=DEPLOYMENT in item.stash,
         )
-        if DEPLOYMENT in item.stash and target.gpu_class not in self._described:
-            self._described.add(target.gpu_class)  # under xdist, only a worker has resolved it
+        if DEPLOYMENT in item.stash and asked.gpu_class not in self._described:
+            self._described.add(asked.gpu_class)  # under xdist, only a worker has resolved it
             verdict.deployment = item.stash[DEPLOYMENT]
         if (seen.rehearsal or seen.miniature) and DEPLOYMENT in item.stash:
             found = replace(item.stash[DEPLOYMENT], miniature=seen.miniature)

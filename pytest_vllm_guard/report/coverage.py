@@ -249,9 +249,9 @@ class _Coverage:
         own = [each for each in own if not each.is_of_rehearsal]
         compared = list(filter(_has_numbers, own))
         if compared and len(compared) == len(own):
-            basis = (
-                f"A tiny model ran {cases(len(own))} with its settings, and tokens were compared."
-            )
+            has_own = any((each.case or {}).get("model") == "deployment" for each in own)
+            models = "A tiny model and its miniature" if has_own else "A tiny model"
+            basis = f"{models} ran {cases(len(own))} with its settings, and tokens were compared."
             level = PARTLY if self._cut_short else NUMBERS
             return Part("scheduling", level, f"{basis} {self._cut_short}".strip())
         if "invariants" in self._rehearsal.checks:

@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator
 
 from pytest_vllm_guard.core.errors import Status
-from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM
 from pytest_vllm_guard.report.record import Result, RunRecord
 
 NOTHING_CHECKED = "Nothing was checked."
@@ -69,9 +68,8 @@ def main_results(results: Collection[Result]) -> list[Result]:
     """Returns the results that a run is for. No number of other passes stands in for them."""
     tests = [each for each in results if not each.is_of_check]
     ours = [each for each in tests if each.gpu]
-    # A rehearsal is a test of the engine, so it does not stand in for the kernels' tests either.
-    on_gpus = [e for e in ours if e.gpu != CPU_PLATFORM.gpu_class and not e.is_of_rehearsal]
-    return on_gpus or ours or tests or list(results)
+    of_kernels = [each for each in ours if not each.is_of_an_engine]
+    return of_kernels or ours or tests or list(results)
 
 
 def _is_red(result: Result) -> bool:

@@ -44,6 +44,7 @@ class _Paths:
         self._has_own_ids = deployment.variables.get(_OWN_IDS, "0") != "0"
         self._splits_context = any(j.subject in _CONTEXT_PARALLEL for j in deployment.judgements)
         self._is_plain = bool(self._layers) and all(kind.is_plain for kind in self._layers)
+        self._recurrent = [kind for kind in self._layers if kind.name.endswith(" layers")]
         rehearsal = deployment.rehearsal or Rehearsal()
         self._backends = {kind.backend for kind in self._layers}
         # `check` does not build a drafter, whose layers may have another shape and backend.
@@ -77,7 +78,8 @@ class _Paths:
             case "sparse_index":
                 return any("SPARSE" in backend for backend in self._backends)
         if case.get("driver") in ("stepped", "async_llm"):  # a server's tests are of every server
-            return self._schedules_alike(case, bug) and not self.bypass(case, bug)
+            is_alike = self._has_its_layers(case) and self._schedules_alike(case, bug)
+            return is_alike and not self.bypass(case, bug)
         return True
 
     def bypass(self, case: Mapping[str, Any], bug_id: str | None = None) -> bool:
@@ -113,8 +115,7 @@ class _Paths:
         if case["drafts"] and self._is_off("speculation"):
             return False
         mamba = case["layer"] == "mamba2"
-        recurrent = (kind for kind in self._layers if kind.name.endswith(" layers"))
-        return any(not kind.form or (kind.form == "mamba2") == mamba for kind in recurrent)
+        return any(not kind.form or (kind.form == "mamba2") == mamba for kind in self._recurrent)
 
     def _has_backend(self, case: Mapping[str, Any]) -> bool:
         backend = case.get("backend")
@@ -135,6 +136,16 @@ class _Paths:
         dtype = _DATA_TYPES.get(str(self._settings.get("kv_cache_dtype")).partition("_")[0])
         has_size = 0 in sizes or "head_size" not in case or case["head_size"] in sizes
         return has_size and dtype in (None, case.get("dtype", dtype))
+
+    def _has_its_layers(self, case: Mapping[str, Any]) -> bool:
+        match case.get("model") if self._layers else None:
+            case "moe":
+                return not self._has_no_experts
+            case "mla":
+                return any("MLA" in backend for backend in self._backends)
+            case "hybrid":
+                return bool(self._recurrent)
+        return True
 
     def _schedules_alike(self, case: Mapping[str, Any], bug_id: str | None) -> bool:
         """A known bug's test has one set-up of many, so only the bug's own conditions count."""

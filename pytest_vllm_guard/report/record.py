@@ -77,11 +77,11 @@ class Result:
 
     @property
     def is_of_an_engine(self) -> bool:
-        return "driver" in (self.case or {}) or self.is_of_rehearsal or self.ran_on_the_cpu
-
-    @property
-    def ran_on_the_cpu(self) -> bool:
-        return self.gpu == CPU_PLATFORM.gpu_class
+        return (
+            "driver" in (self.case or {})
+            or self.is_of_rehearsal
+            or self.gpu == CPU_PLATFORM.gpu_class
+        )
 
     @property
     def is_harness_error(self) -> bool:

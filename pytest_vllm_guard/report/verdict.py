@@ -14,7 +14,7 @@ from pytest_vllm_guard.report.document import Figure
 from pytest_vllm_guard.report.failures import cause_of, what_happened
 from pytest_vllm_guard.report.green import cases
 from pytest_vllm_guard.report.measured import speed
-from pytest_vllm_guard.report.record import Result, RunRecord
+from pytest_vllm_guard.report.record import Gpu, Result, RunRecord
 
 PRESENT, ABSENT = "present", "absent"
 
@@ -126,13 +126,24 @@ def describe_stack(record: RunRecord) -> str:
 
 
 def describe_gpus(record: RunRecord) -> list[str]:
-    engine = "none for the engine, which" if len(record.gpus) > 1 else "none; the engine"
-    return [
-        f"{engine} ran on the CPU platform"
-        if name == CPU_PLATFORM.gpu_class
-        else f"{gpu['name']}, {'SIMULATED' if gpu['simulated'] else 'real'}"
-        for name, gpu in record.gpus.items()
-    ]
+    scenarios = {
+        each.gpu for each in record.results if each.is_of_an_engine and not each.is_of_rehearsal
+    }
+    others = {
+        each.gpu for each in record.results if each.is_of_rehearsal or not each.is_of_an_engine
+    }
+
+    def describe(name: str, gpu: Gpu) -> str:
+        if name != CPU_PLATFORM.gpu_class:
+            is_borrowed = name in scenarios - others and bool(record.gpus.keys() & others)
+            kind = "SIMULATED" if gpu["simulated"] else "real"
+            return f"{gpu['name']}, {kind}{', for the engine' * is_borrowed}"
+        if len(record.gpus) == 1:
+            return "none; the engine ran on the CPU platform"
+        which = "some engines" if scenarios - {name, None} else "the engine"
+        return f"none for {which}, which ran on the CPU platform"
+
+    return [describe(*each) for each in record.gpus.items()]
 
 
 def count_evidence(results: Iterable[Result]) -> str:

@@ -8,7 +8,8 @@ import subprocess
 import pytest
 
 from ci.maintain.suite_runs import python_of
-from engine_tests.families import FAMILIES, HYBRID_GDN, SMALLEST, Family
+from engine_tests.families import FAMILIES, SMALLEST, Family
+from pytest_vllm_guard.datatypes.model_configs import HYBRID_GDN
 from tests.support.helpers import NEWEST
 
 # `check` comes first in the command, and sees none of these.

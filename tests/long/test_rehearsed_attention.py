@@ -5,7 +5,8 @@ import shlex
 
 import pytest
 
-from engine_tests.families import Family, model
+from engine_tests.families import Family
+from pytest_vllm_guard.datatypes.model_configs import model
 from tests.support.helpers import NEWEST, OLD
 
 BACKEND = "v1/attention/backends/flashinfer.py"

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from engine_tests.families import FAMILIES, LLAMA, SMALLEST, Family
+from engine_tests.families import FAMILIES, SMALLEST, Family
+from pytest_vllm_guard.datatypes.model_configs import LLAMA
 from tests.long.test_rehearsal_faults import DIVIDES, IN_PROFILE, RUNNER
 from tests.support.helpers import NEWEST
 

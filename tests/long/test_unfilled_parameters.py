@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from engine_tests.families import LLAMA, MLA
+from pytest_vllm_guard.datatypes.model_configs import LLAMA, MLA
 from tests.releases.test_production_files import CONFIG, on_real_gpus
 from tests.support.checkpoints import (
     EAGLE3,

@@ -11,7 +11,7 @@ import subprocess
 import pytest
 
 from ci.maintain.suite_runs import CHECKOUT, python_of
-from engine_tests.families import LLAMA
+from pytest_vllm_guard.datatypes.model_configs import LLAMA
 from tests.support.checkpoints import tensors_of
 from tests.support.helpers import NEWEST
 from tests.support.shards import header_of, write_files

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 
-from engine_tests.families import MLA
 from pytest_vllm_guard.datatypes.errors import NotChecked
+from pytest_vllm_guard.datatypes.model_configs import MLA
 from pytest_vllm_guard.engine.miniature.drafters import eagle, with_mtp
 from tests.support.checkpoints import tensors_of
 

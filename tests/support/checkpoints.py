@@ -2,7 +2,8 @@
 
 import re
 
-from engine_tests.families import FAMILIES, LLAMA, MLA, model
+from engine_tests.families import FAMILIES
+from pytest_vllm_guard.datatypes.model_configs import LLAMA, MLA, model
 
 QWEN_MOE = model(
     "Qwen3MoeForCausalLM",

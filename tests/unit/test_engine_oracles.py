@@ -6,7 +6,8 @@ import pytest
 
 from pytest_vllm_guard.datatypes.errors import CheckFailed
 from pytest_vllm_guard.engine.oracles.invariants import Invariants, leaks_in
-from pytest_vllm_guard.engine.oracles.reference_model import Context, greedy
+from pytest_vllm_guard.engine.oracles.known_model import TINY
+from pytest_vllm_guard.engine.oracles.reference_model import Context
 from pytest_vllm_guard.engine.oracles.step_report import (
     Batch,
     CacheGroup,
@@ -34,15 +35,17 @@ def test_the_reference_is_the_same_whole_or_a_token_at_a_time():
 
 def test_one_wrong_token_in_the_context_mostly_changes_the_answer():
     changed = [[*PROMPT[:index], 3, *PROMPT[index + 1 :]] for index in range(len(PROMPT))]
-    assert sum(greedy(each, 4) != greedy(PROMPT, 4) for each in changed) > len(changed) / 2
+    assert (
+        sum(TINY.greedy(each, 4) != TINY.greedy(PROMPT, 4) for each in changed) > len(changed) / 2
+    )
 
 
 def test_a_turn_follows_all_but_the_last_token_of_the_one_before():
     transcript = Transcript("a", 128)
     transcript.send(PROMPT, {"max_tokens": 3})
     transcript.send([9], {"max_tokens": 2})
-    first = greedy(PROMPT, 3)
-    for token in first + greedy([*PROMPT, *first[:-1], 9], 2):
+    first = TINY.greedy(PROMPT, 3)
+    for token in first + TINY.greedy([*PROMPT, *first[:-1], 9], 2):
         assert transcript.is_owed
         transcript.receive(token)
     assert not transcript.is_owed
@@ -99,7 +102,12 @@ def complaint_about(token, *chunks, strays=()):
     [
         (SECOND, [{"stop_token_ids": [BEST], "min_tokens": 0}], (), "min_tokens is one more"),
         (SECOND, [{}], [SECOND], "owed to the aborted request"),
-        (greedy([*PROMPT, 9], 1)[0], [{}, {"regex": "t5"}], (), "first chunk's structured output"),
+        (
+            TINY.greedy([*PROMPT, 9], 1)[0],
+            [{}, {"regex": "t5"}],
+            (),
+            "first chunk's structured output",
+        ),
     ],
 )
 def test_a_clue_is_given_only_for_the_token_that_its_mistake_gives(token, chunks, strays, clue):
@@ -110,7 +118,7 @@ def test_a_clue_is_given_only_for_the_token_that_its_mistake_gives(token, chunks
 def test_looking_ahead_leaves_a_transcript_as_it_was():
     transcript = Transcript("a", 128)
     transcript.send(PROMPT, {"max_tokens": 3})
-    assert list(transcript.next_tokens(9)) == greedy(PROMPT, 3)
+    assert list(transcript.next_tokens(9)) == TINY.greedy(PROMPT, 3)
     assert list(transcript.next_tokens(1)) == [BEST]
 
 

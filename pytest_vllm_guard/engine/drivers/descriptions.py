@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -50,14 +51,17 @@ def keep(config: Any, options: argparse.Namespace) -> str:
     arguments = {name: value for name, value in given.items() if type(value) in (str, int, bool)}
     try:
         own, quantisation, drafter = describe_model(config)
-        drafting = (drafter.method, drafter.config) if drafter else (None, None)
+        method, its_config = (drafter.method, drafter.config) if drafter else (None, None)
         takes_media = bool(config.model_config.is_multimodal_model)
-        found = Description(own, quantisation, *drafting, arguments, takes_media)
+        found = Description(own, quantisation, method, its_config, arguments, takes_media)
     except NotChecked as reason:
         found = Description(gap=str(reason))
     content = msgspec.json.encode(found)
-    key = fingerprint(content)
-    build_once(_folder(key), lambda folder: (folder / _FILE).write_bytes(content))
+
+    def write(folder: Path) -> None:
+        (folder / _FILE).write_bytes(content)
+
+    build_once(_folder(key := fingerprint(content)), write)
     return key
 
 

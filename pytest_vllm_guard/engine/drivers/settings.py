@@ -49,7 +49,7 @@ def engine_arguments(setup: EngineSetup, target: GpuTarget) -> dict[str, Any]:
 
 
 def _of_the_tiny_model(setup: EngineSetup, target: GpuTarget) -> dict[str, Any]:
-    arguments = {
+    arguments: dict[str, Any] = {
         "model": str(folder_of("mtp" if setup.speculation == "mtp" else "target")),
         "dtype": "bfloat16" if target.has_bf16 else "half",
         "block_size": BLOCK_SIZE,

@@ -204,14 +204,15 @@ class Scenario(Player[ComparedRequest]):
 
     def _heed_the_simulator(self) -> None:
         """After a kernel that did not finish, nothing that the engine does can be judged."""
-        problems = ledger.take_problems()
-        if problems.faults:
-            self._note_broken(*problems.faults[:1])
-            raise CannotGoOn("engine died", "a real GPU would end the engine here", "fault")
-        if problems.gaps:
+        try:
+            ledger.take_problems().raise_first()
+        except CheckFailed as fault:
+            self._note_broken(fault)
+            raise CannotGoOn("engine died", "a real GPU would end it here", "fault") from None
+        except NotChecked:
             self.raise_if_broken()
             self._has_failed = True
-            raise NotChecked("; ".join(dict.fromkeys(each.text for each in problems.gaps)))
+            raise
 
     def _death(self) -> str | None:
         """Says why the engine died, if it did.

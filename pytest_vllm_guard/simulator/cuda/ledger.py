@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pytest_vllm_guard.core.errors import Gap
 from pytest_vllm_guard.core.symbols import kernel_names
-from pytest_vllm_guard.datatypes.errors import CheckFailed
+from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.simulator.cuda import execution, log, runtime
 from pytest_vllm_guard.simulator.policy import policy
 
@@ -29,6 +29,12 @@ class Kernel:
 class Problems:
     faults: list[CheckFailed]
     gaps: list[Gap]
+
+    def raise_first(self) -> None:
+        if self.faults:
+            raise self.faults[0]
+        if self.gaps:
+            raise NotChecked("; ".join(dict.fromkeys(each.text for each in self.gaps)))
 
 
 triton_names: set[str] = set()
