@@ -27,6 +27,16 @@ def test_its_scheduling(engine, scenario):
     scenario(engine)
 
 
+@on_both_models
+def test_its_shortest_prompts(engine):
+    engine.add("bystander", 9, max_tokens=24)
+    for length in (1 + engine.setup.drafts, 1):
+        engine.wait(2)
+        engine.add(f"of {length}", length, max_tokens=8)
+    engine.wait()
+    assert len(engine.tokens("of 1")) == 8
+
+
 @pytest.mark.guard_engine(setups=setups.of_deployment)
 def test_its_stop_tokens(engine):
     scenarios.test_a_stop_token_ends_an_answer(engine)

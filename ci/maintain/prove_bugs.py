@@ -85,7 +85,8 @@ class Observations:
                 chosen = " or ".join(f"test_{bug.id}" for bug in group)
                 # Skip emulation unless the bug needs it, or another kernel bug could fail the test.
                 options = ["-m", gpu, "-k", chosen]
-                options += [] if in_kernel or is_rehearsed else ["--guard-emulate=0"]
+                is_of_a_host = suite.startswith("kernel") and not (in_kernel or is_rehearsed)
+                options += ["--guard-emulate=0"] * is_of_a_host
                 options += ["--guard-tier=full"] * is_rehearsed
                 kind = "rehearsed" if is_rehearsed else f"{in_kernel:d}"
                 record = self._folder / f"{stack}-{gpu}-{Path(suite).parent}-{kind}.json"

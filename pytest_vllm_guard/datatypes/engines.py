@@ -12,6 +12,7 @@ from pytest_vllm_guard.hardware.gpus import GpuTarget
 BLOCK_SIZE = 16
 PROCESS_VARIABLES = {
     "PYTHONHASHSEED": "0",  # the scheduler keeps request ids in sets
+    "NUMBA_THREADING_LAYER": "workqueue",  # for ngram; its OpenMP layer refuses a fork
     "VLLM_LOGGING_COLOR": "0",
 }
 """These must be set before an engine's Python starts, and are the same for every set-up."""

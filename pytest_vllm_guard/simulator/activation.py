@@ -103,6 +103,8 @@ def _install_parts() -> None:
 
     execution.follow_the_parent()
     seams.unfit_modules.tell = lambda error: runtime.gap(str(error), log.BROKEN_SEAM)
+    if policy().graphs == "replayed":  # no memory is counted, so garbage may stay frozen
+        seams.replace("simulator.thaw", lambda: None)
     seams.on_import("hardware.download", "pytest_vllm_guard.hardware.kernel_downloads:attach")
     for seam_id, part in _parts(policy()):
         seams.on_import(seam_id, f"{__package__}.{part}")

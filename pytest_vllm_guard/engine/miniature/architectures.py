@@ -55,7 +55,9 @@ def unquantised(config: Config) -> Config:
 
 def is_known(config: Config) -> bool:
     names = config.get("architectures") or [""]
-    return config.get("model_type") in CONFIG_MAPPING_NAMES and str(names[0]) in dir(transformers)
+    return (
+        config.get("model_type") in CONFIG_MAPPING_NAMES and str(names[0]) in transformers.__all__
+    )
 
 
 def complete(config: Config) -> Config:

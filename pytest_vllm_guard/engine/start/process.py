@@ -23,6 +23,9 @@ from pytest_vllm_guard.engine.start.launch import Order
 from pytest_vllm_guard.hardware.kernel_downloads import explaining_shortages
 from pytest_vllm_guard.simulator.cuda import ledger, log, runtime
 
+_kept_to_the_end: list[Any] = []
+"""An engine that is dropped shuts down, which takes a second."""
+
 
 def _rehearse(order: Order, journal: Journal, scratch: Path) -> None:
     if journal.is_simulated:
@@ -80,6 +83,7 @@ def _serving(config: Any, journal: Journal) -> Iterator[Any]:
     if journal.is_simulated:
         journal.note_check("refusals")
     driver = engine_core.start(config, journal)
+    _kept_to_the_end.append(driver)
     workers.describe(driver.executor, journal)
     if config.lora_config:
         journal.leave_out("Dummy adapters were used in the start, and no request named an adapter.")

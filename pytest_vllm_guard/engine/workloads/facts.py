@@ -33,6 +33,7 @@ def facts_of(
         "stream_names": sorted({r.name for r in streams}),
         "updated": sorted({r.name for r in streams if len(r.chunks) > 1}),
         "overflowing": sorted({r.name for r in requests if r.transcript.overflowed}),
+        "padded_prompts": sorted(history.padded_prompts),
         "reused_names": sorted(name for name, count in uses.items() if count > 1),
         "readers_of_a_dropped_token": _readers_of_a_dropped_token(requests),
     }

@@ -14,6 +14,8 @@ class History:
         self.actions: list[Action] = []
         self.steps = 0
         self.totals = Counter[str]()
+        self.padded_prompts: set[str] = set()
+        """The very first step of these requests had drafts, which can only be padding."""
         self._lines: list[str] = []
 
     def note_action(self, action: Action) -> None:
@@ -33,6 +35,8 @@ class History:
         for batch in step.started:
             parts += [f"preempts {name!r}" for name in batch.preempted]
             parts += [f"runs {name!r} {_span(order)}" for name, order in batch.orders.items()]
+            first = (name for name, e in batch.orders.items() if e.drafts and not e.start)
+            self.padded_prompts.update(name.rstrip("+") for name in first)
             self.totals.update(preemptions=len(batch.preempted), scheduled=batch.size)
             self.totals.update({"prefix hits": batch.prefix_hits, "full batches": batch.is_full})
         for batch in step.completed:

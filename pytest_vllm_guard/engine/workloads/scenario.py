@@ -107,6 +107,7 @@ class Scenario(Player[ComparedRequest]):
     def facts(self) -> dict[str, Any]:
         """Returns the facts that known bugs are matched on."""
         facts = facts_of(self.setup, self._requests, self.history)
+        facts["recurrent"] = bool(self.llm.model_config.is_hybrid)
         return {**facts, "outgrows_the_cache": self._has_outgrown_the_cache}
 
     def _stream(self, name: str) -> ComparedRequest:
@@ -206,9 +207,8 @@ class Scenario(Player[ComparedRequest]):
         """After a kernel that did not finish, nothing that the engine does can be judged."""
         try:
             ledger.take_problems().raise_first()
-        except CheckFailed as fault:
-            self._note_broken(fault)
-            raise CannotGoOn("engine died", "a real GPU would end it here", "fault") from None
+        except CheckFailed as fault:  # a real GPU would end the engine here
+            self._fail(fault)
         except NotChecked:
             self.raise_if_broken()
             self._has_failed = True

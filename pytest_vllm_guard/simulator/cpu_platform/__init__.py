@@ -38,7 +38,6 @@ def variables() -> dict[str, str]:
         "TORCHDYNAMO_DISABLE": "1",
         "OMP_NUM_THREADS": "1",
         "OPENBLAS_NUM_THREADS": "1",
-        "NUMBA_THREADING_LAYER": "workqueue",  # for ngram; its OpenMP layer refuses a fork
         "VLLM_WORKER_MULTIPROC_METHOD": "fork",
         "VLLM_CACHE_ROOT": str(caches / "vllm"),
         "TRITON_CACHE_DIR": str(caches / "triton"),

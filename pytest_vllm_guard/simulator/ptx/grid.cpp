@@ -1,6 +1,7 @@
 #include "grid.h"
 
 #include <algorithm>
+#include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -20,6 +21,9 @@ constexpr size_t kMostWaiting = 256;
 constexpr uint64_t kSample = 8;
 constexpr double kMargin = 4;
 
+// A thread costs more to start than fewer steps take.
+constexpr uint64_t kStepsForAThread = 1 << 16;
+
 // A block that waits for another is set aside. Each pass gives those a turn, and starts new ones.
 class Grid {
  public:
@@ -27,23 +31,26 @@ class Grid {
       : program_(program), job_(job), blocks_(uint64_t{job.grid[0]} * job.grid[1] * job.grid[2]) {}
 
   void run() {
-    uint64_t fruitless_steps = 0;
+    const std::atomic_ref forecast(program_.steps_of_a_block);
+    threads_ = std::min<double>(job_.threads, 1 + double(forecast) * blocks_ / kStepsForAThread);
+    uint64_t fruitless_steps = 0, all_steps = 0;
     do {
       resuming_ = std::exchange(waiting_, {});
       has_advanced_ = false;
       steps_ = 0;
       pass();
+      all_steps += steps_;
       fruitless_steps = has_advanced_ ? 0 : fruitless_steps + steps_;
       if (fruitless_steps > job_.most_steps) give_up();
     } while (!waiting_.empty() || started_ < blocks_);
+    forecast = all_steps / std::max<uint64_t>(blocks_, 1);
   }
 
  private:
   using Block = std::unique_ptr<Scheduler>;
 
   void pass() {
-    const uint64_t threads =
-        std::min<uint64_t>(job_.threads, resuming_.size() + blocks_ - started_);
+    const uint64_t threads = std::min<uint64_t>(threads_, resuming_.size() + blocks_ - started_);
     std::vector<std::thread> helpers;
     try {
       while (helpers.size() + 1 < threads) helpers.emplace_back([this] { work(); });
@@ -98,7 +105,8 @@ class Grid {
       if (started_ == blocks_ || !has_room) return false;
       number = started_++;
     }
-    if (!block) block = std::make_unique<Scheduler>(program_, job_);
+    // Many blocks may wait at once, and touching all their registers would take seconds.
+    if (!block) block = std::make_unique<Scheduler>(program_, job_, number < threads_);
     block->start(number);
     return true;
   }
@@ -115,7 +123,7 @@ class Grid {
   std::mutex mutex_;
   std::map<uint64_t, Block> resuming_, waiting_;
   std::map<uint64_t, std::exception_ptr> failures_;
-  uint64_t started_ = 0, ended_ = 0, steps_ = 0;
+  uint64_t threads_ = 1, started_ = 0, ended_ = 0, steps_ = 0;
   double spent_ = 0;
   bool has_advanced_ = false;
 };

@@ -119,6 +119,7 @@ struct Program {
   std::vector<Span> parameters;
   std::vector<char> data;
   uint32_t planes = 0, parameter_bytes = 0, local_bytes = 0, dynamic_shared_start = 0;
+  mutable uint64_t steps_of_a_block = ~0u;  // In the last launch. Use it through std::atomic_ref.
 };
 
 Program decode(const KernelText& kernel);

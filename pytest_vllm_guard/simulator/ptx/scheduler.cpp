@@ -24,11 +24,13 @@ constexpr size_t kLongestQuote = 100;
 
 }  // namespace
 
-Scheduler::Scheduler(const Program& program, const Job& job)
+Scheduler::Scheduler(const Program& program, const Job& job, bool spoils_registers)
     : program_(program), job_(job), memory_(program, job) {
   const uint32_t threads = job.block[0] * job.block[1] * job.block[2];
   warps_.resize((threads + kLanes - 1) / kLanes);
-  planes_.assign(warps_.size() * program.planes, filled_with(~0u));
+  const size_t planes = warps_.size() * program.planes;
+  planes_.reset(new Plane[planes]);
+  if (spoils_registers) std::fill_n(planes_.get(), planes, filled_with(~0u));
   for (uint32_t index = 0; index < warps_.size(); ++index) {
     Warp& warp = warps_[index].warp;
     warp.planes = &planes_[index * program.planes];

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -17,7 +18,8 @@ constexpr uint32_t kWarpsInGroup = 4;
 // The means to run a launch's blocks, one at a time.
 class Scheduler {
  public:
-  Scheduler(const Program& program, const Job& job);
+  // A spoiled register gives NaN if it is read before it is written.
+  Scheduler(const Program& program, const Job& job, bool spoils_registers);
 
   void start(uint64_t number);
 
@@ -70,7 +72,7 @@ class Scheduler {
   const Program& program_;
   const Job& job_;
   Memory memory_;
-  std::vector<Plane> planes_;
+  std::unique_ptr<Plane[]> planes_;
   std::vector<Progress> warps_;
   std::array<Barrier, kBarriers> barriers_;
   uint32_t busy_barriers_;  // A bit for each.
