@@ -1,4 +1,4 @@
-"""Measures what a crash and the invariants cost in the engine suite, on the CPU platform.
+"""Measures what a crash and the invariants cost in the engine suite, with no GPU.
 
     $(ci/stack vllm) -m ci.benchmarks.engine
 

@@ -1,4 +1,4 @@
-"""A worker for the CPU platform that has the fault which a file names, for try_measure.py.
+"""Workers for try_measure.py on the CPU platform, one of which has the fault that a file names.
 
 The file is read at each step, so one server can show every fault in turn.
 """
@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import wrapt
+from triton.runtime.interpreter import InterpretedFunction
 from vllm.v1.attention.backends import triton_attn
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.worker.gpu.sample import logprob
@@ -60,7 +61,21 @@ def _slowly(call: Any, *arguments: Any) -> Any:
     return result
 
 
-class FaultyWorker(CpuWorker):
+def _widening(run: Any, kernel: Any, arguments: Any, options: Any) -> Any:
+    """The interpreter's time goes by blocks, and a real model's vocabulary has many."""
+    if kernel.fn.__name__ in ("_ranks_kernel", "_topk_log_softmax_kernel"):
+        size = dict(zip(kernel.arg_names, arguments, strict=False)).get("vocab_size", 0)
+        options["BLOCK_SIZE"] = max(options["BLOCK_SIZE"], 1 << size.bit_length())
+    return run(*arguments, **options)
+
+
+class SoundWorker(CpuWorker):
+    def load_model(self, **options: Any) -> None:
+        super().load_model(**options)
+        wrapt.wrap_function_wrapper(InterpretedFunction, "run", _widening)
+
+
+class FaultyWorker(SoundWorker):
     def load_model(self, **options: Any) -> None:
         super().load_model(**options)
         self.model_runner.model.register_forward_pre_hook(_shifting, with_kwargs=True)

@@ -117,8 +117,8 @@ class Trial:
     @contextlib.contextmanager
     def _server(self, is_faulty: bool = False) -> Iterator[str]:
         self._fault.write_text("{}")
-        worker = ["--worker-cls=ci.maintain.faulty_worker.FaultyWorker"] * is_faulty
-        words = [*SERVE, "--distributed-executor-backend=uni", *worker]
+        worker = f"ci.maintain.faulty_worker.{'Faulty' if is_faulty else 'Sound'}Worker"
+        words = [*SERVE, "--distributed-executor-backend=uni", f"--worker-cls={worker}"]
         variables = os.environ | self._variables | {"PLANTED_FAULT": str(self._fault)}
         server = Server(words, variables, False)
         try:

@@ -102,7 +102,7 @@ def test_a_wheel_and_a_git_url_work_for_a_plain_user_and_offline(home, python):
         command = home / "venv/bin/vllm-guard"
         for words, evidence in (
             (["kernel", "-m", "b200", "-k", KERNEL_CASES], "emulated"),
-            (["engine", "-k", ENGINE_CASES], "cpu-engine"),
+            (["engine", "-k", ENGINE_CASES], "emulated"),
         ):
             done = as_a_plain_user(home, command, "run", *words, "--guard-gpu=sim", offline=offline)
             assert done.returncode == 0

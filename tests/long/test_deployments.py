@@ -67,7 +67,7 @@ def test_check_sweeps_both_kinds_of_layer_of_a_hybrid_model(check):
     passed = [each for each in run.record["results"] if each["outcome"] == "passed"]
     families = {each["case"].get("kernel_family") for each in passed if each["case"]}
     assert {"attention", "recurrent"} <= families
-    assert {"emulated", "cpu-engine"} <= {each["evidence"] for each in passed}
+    assert {"emulated", "computed"} <= {each["evidence"] for each in passed}
 
 
 def test_a_suite_that_cannot_start_is_not_checked(vllm_guard, tmp_path):
@@ -105,6 +105,7 @@ def test_a_deployment_is_swept_up_to_its_limits(run_pytest):
     assert run.results["test_its_attention[b200-full_attention-drafts]"]["evidence"] == "emulated"
     engine = run.results["test_its_scheduling[deployment-a_conversation]"]["case"]
     assert (engine["scheduling"], engine["speculation"], engine["drafts"]) == ("sync", "ngram", 2)
+    assert run.results["test_its_scheduling[miniature-a_conversation]"]["evidence"] == "computed"
     assert run.record["deployments"]["b200"]["settings"]["max_model_len"] == 70000
 
 

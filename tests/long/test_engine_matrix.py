@@ -47,6 +47,32 @@ def test_a_fault_planted_elsewhere_is_caught(run_suite, altered_vllm, fault):
     assert summary in result["finding"]["summary"]
 
 
+PLANTED_IN_MINIATURES = {
+    "a chunk forgets the state of the one before": (
+        ("v1/attention/backends/gdn_attn.py", "context_lens_tensor > 0", "context_lens_tensor < 0"),
+        "hybrid",
+    ),
+    "graphs capture a copy of the block tables": (
+        (
+            "v1/worker/gpu/block_table.py",
+            "tuple(block_table[:num_reqs] for",
+            "tuple(block_table[:num_reqs].clone() for",
+        ),
+        "dense",
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", PLANTED_IN_MINIATURES)
+def test_a_fault_that_the_tiny_model_cannot_have_is_caught(run_suite, altered_vllm, fault):
+    change, model = PLANTED_IN_MINIATURES[fault]
+    chosen = f"a_conversation and ({model} or ownids)"
+    run = run_suite(NEWEST, "-k", chosen, suite="engine_tests", env=altered_vllm(*change))
+    tiny, miniature = run.results.values()
+    assert (tiny["outcome"], miniature["outcome"]) == ("passed", "failed")
+    assert miniature["finding"]["summary"].startswith(("logprobs: ", "tokens: "))
+
+
 def test_a_users_own_server_is_soaked_and_a_harmless_signal_is_no_fault(run_pytest, write):
     write("""
         import signal
@@ -63,6 +89,7 @@ print(shlex.join(serve_arguments({setup!r}, CPU_PLATFORM)))
 """
     flags = subprocess.check_output([python_of(NEWEST), "-c", source], text=True).splitlines()[-1]
     options = [f"--guard-serve=vllm serve {flags}", "--guard-soak=30", "--guard-gpu=sim"]
+    options.append("--guard-emulate=0")
     files = [CHECKOUT / "engine_tests", "test_it.py", "-k", f"({RAMP}) or test_it"]
     soaked, injected = run_pytest(*files, *options, python=python_of(NEWEST)).results.values()
     assert (soaked["outcome"], soaked["evidence"]) == ("passed", "host-only")

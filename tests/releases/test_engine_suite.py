@@ -14,21 +14,43 @@ SCHEDULER = "v1/core/sched/scheduler.py"
 def test_the_newest_vllm_passes_with_its_open_bugs_listed(run_suite):
     run = run_suite(NEWEST, suite="engine_tests")
     assert run.status == 0
-    assert "GPU: none for the engine, which ran on the CPU platform" in run.output
+    assert "GPU: NVIDIA H100 80GB HBM3, SIMULATED, for the engine" in run.output
+    assert "Known bug vllm_padded_prompt_state: no release has a fix" in run.output
     assert "Known bug vllm_57790: no release has a fix" in run.output
     results = run.results
     rehearsed = results.pop("test_a_small_dense_model[b200]")
     assert (rehearsed["outcome"], rehearsed["evidence"]) == ("passed", "rehearsed")
     assert rehearsed["rehearsal"]["kv_tokens"]
     assert rehearsed["rehearsal"]["kernels"]
-    for name, result in results.items():
-        if result["outcome"] == "passed":
-            assert result["evidence"] == ("host-only" if "cannot_work" in name else "cpu-engine")
+    assert "not_checked" not in run.outcomes.values()
+    passed = [each for each in results.values() if each["outcome"] == "passed"]
+    stepped = [each for each in passed if each["case"]["driver"] == "stepped"]
+    assert {(e["case"]["model"], e["case"]["cuda_graphs"], e["evidence"]) for e in stepped} == {
+        ("tiny", False, "emulated"),
+        *((model, True, "computed") for model in ("dense", "moe", "mla", "hybrid")),
+    }
     fixed = {name for name, bug in run.record["known_bugs"].items() if bug["status"] == "fixed"}
     assert fixed >= {"vllm_42655", "vllm_42489", "vllm_37159", "vllm_idle_stream_hang"}
     assert "the symptom and not the upstream cause" in run.output
-    assert re.search(r"SIGFPE to VLLM::Worker_TP1 \(process \d+\): after [\d.]+ s", run.output)
+    assert re.search(r"SIGFPE to VLLM::Worker \(process \d+\): after [\d.]+ s", run.output)
     assert run.record["leaks"] == []
+
+
+def test_with_no_ptx_the_engine_runs_on_the_cpu_platform(run_suite):
+    chosen = "(come_and_go and (mixed or hybrid)) or injected_sigfpe"
+    run = run_suite(NEWEST, "-k", chosen, "--guard-emulate=0", suite="engine_tests")
+    assert "no simulated GPU can compute an engine: --guard-emulate is 0" in run.output
+    assert "GPU: none; the engine ran on the CPU platform" in run.output
+    assert "SIGFPE to VLLM::Worker_TP1" in run.output
+    evidence = {each["case"]["model"]: each["evidence"] for each in run.results.values()}
+    assert (run.status, evidence) == (0, {"tiny": "cpu-engine", "hybrid": None})
+
+
+def test_with_no_source_of_vllm_it_does_so_too(run_suite, tmp_path):
+    offline = {"UV_OFFLINE": "1", "VLLM_GUARD_CACHE": str(tmp_path / "empty")}
+    run = run_suite(NEWEST, "--collect-only", "-k", "49377", suite="engine_tests", env=offline)
+    assert "vllm-guard: CPU platform (no GPU)" in run.output
+    assert "UV_OFFLINE turns downloads off" in run.output
 
 
 def test_vllm_0_17_1_has_its_bugs_stepped_and_through_the_public_api(run_suite):
@@ -87,6 +109,9 @@ def test_without_vllm_one_line_says_so(run_suite):
         ("speculation='medusa'", [], "speculation is 'medusa'; use one of"),
         ("drafts=0", [], "use a whole number above 0"),
         ("tensor_parallel=2", [], "use `server`"),
+        ("model='llama'", [], "model is 'llama'; use one of"),
+        ("model='moe', speculation='mixed'", [], "a miniature has no draft model"),
+        ("model='deployment'", [], "--guard-deployment: a selected test needs this option"),
         ("setups=[3]", [], "give it EngineSetup objects"),
         ("16", [], "name each setting"),
         ("", ["--guard-serve=vllm serve"], "give what follows `vllm serve`"),

@@ -1,7 +1,8 @@
 """Lets vLLM's CUDA wheel run its real scheduler, engine core and GPU model runner on a CPU.
 
-This package declares no entry point of vLLM's, so installing it cannot change a server. The
-plugin exists only for processes that are given these variables.
+It serves where no simulated GPU can compute an engine. This package declares no entry point of
+vLLM's, so installing it cannot change a server. The plugin exists only for processes that are given
+these variables.
 """
 
 from __future__ import annotations

@@ -16,7 +16,6 @@ from pytest_vllm_guard.simulator.cpu_platform import attention, streams
 from pytest_vllm_guard.simulator.triton import interpreter
 
 _DEFAULT_KV_BYTES = 32 << 20
-_LOOPS_OVER_THE_VOCABULARY = seams.table()["cpu.vocabulary_kernels"].names
 
 
 def _listing_rows(apply: Callable[..., None], *given: Any, indices: Any = None, **kw: Any) -> None:
@@ -25,20 +24,11 @@ def _listing_rows(apply: Callable[..., None], *given: Any, indices: Any = None, 
     apply(*given, indices=rows, **kw)
 
 
-def _widening(run: Callable[..., Any], kernel: Any, /, *arguments: Any, **options: Any) -> Any:
-    """The interpreter's time goes by blocks, and a real model's vocabulary has many."""
-    if kernel.fn.__name__ in _LOOPS_OVER_THE_VOCABULARY:
-        size = dict(zip(kernel.arg_names, arguments, strict=False)).get("vocab_size", 0)
-        options["BLOCK_SIZE"] = max(options["BLOCK_SIZE"], 1 << size.bit_length())
-    return run(kernel, *arguments, **options)
-
-
 streams.install()
 interpreter.prepare_for_cpu_tensors()
 seams.replace("cpu.attention", attention.attend)
 seams.replace("cpu.cache_write", attention.write_cache)
 seams.around("cpu.bitmask", _listing_rows)
-seams.around("cpu.blocks", _widening)
 
 
 class CpuWorker(gpu_worker.Worker):  # type: ignore[misc]
