@@ -170,6 +170,20 @@ def test_vllm_46243_a_stop_token_is_allowed_after_min_tokens(engine):
     engine.add("a", 3, min_tokens=1, stop_token_ids=[7], logit_bias={7: 100})
 
 
+@pytest.mark.known_bug("vllm_53051")
+@pytest.mark.guard_engine(setups=[HYBRID])
+def test_vllm_53051_a_prompt_that_looks_like_a_step_of_drafts(engine):
+    engine.add("a", 1 + engine.setup.drafts, max_tokens=10)
+
+
+@pytest.mark.known_bug("vllm_one_token_state")
+@pytest.mark.guard_engine(setups=[HYBRID])
+def test_vllm_one_token_state(engine):
+    for name, length in (("earlier", 12), ("short", 1)):
+        engine.add(name, length, max_tokens=6)
+        engine.wait()
+
+
 @pytest.mark.known_bug("vllm_padded_prompt_state")
 @pytest.mark.guard_engine(setups=[HYBRID])
 def test_vllm_padded_prompt_state(engine):

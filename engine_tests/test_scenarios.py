@@ -65,15 +65,6 @@ def test_a_stream_goes_on_after_drafts_were_kept_and_dropped(engine):
     assert 0 < engine.history.totals["accepted"] < engine.history.totals["drafts"]
 
 
-@pytest.mark.guard_engine(setups=setups.with_miniatures(setups.NONE, lambda each: each.speculation))
-def test_prompts_that_look_like_a_step_of_drafts(engine):
-    """A runner may choose its graph by the shape of a batch alone."""
-    for name in ("alone", "beside another"):
-        engine.add(name, 1 + engine.setup.drafts, max_tokens=10)
-        engine.wait(2)
-    assert engine.tokens("beside another")
-
-
 @pytest.mark.guard_engine(setups=setups.those(quick=(setups.PLAIN, setups.SYNC, setups.ACCEPTED)))
 def test_a_stop_token_ends_an_answer(engine):
     """With speculation, the stop token arrives among other accepted drafts."""

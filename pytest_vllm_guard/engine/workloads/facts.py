@@ -33,7 +33,10 @@ def facts_of(
         "stream_names": sorted({r.name for r in streams}),
         "updated": sorted({r.name for r in streams if len(r.chunks) > 1}),
         "overflowing": sorted({r.name for r in requests if r.transcript.overflowed}),
-        "padded_prompts": sorted(history.padded_prompts),
+        "one_token_prompts": history.requests_with(lambda each: each == (0, 1, 0)),
+        "prefills_like_drafts": history.requests_with(
+            lambda each: each.size == 1 + setup.drafts and not each.drafts
+        ),
         "reused_names": sorted(name for name, count in uses.items() if count > 1),
         "readers_of_a_dropped_token": _readers_of_a_dropped_token(requests),
     }

@@ -4,9 +4,17 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
 
 from pytest_vllm_guard.datatypes.engines import Action, EngineSetup
 from pytest_vllm_guard.engine.oracles.step_report import Order, StepReport
+
+
+class Span(NamedTuple):
+    start: int
+    size: int
+    drafts: int
 
 
 class History:
@@ -14,8 +22,7 @@ class History:
         self.actions: list[Action] = []
         self.steps = 0
         self.totals = Counter[str]()
-        self.padded_prompts: set[str] = set()
-        """The very first step of these requests had drafts, which can only be padding."""
+        self._spans: set[tuple[str, Span]] = set()
         self._lines: list[str] = []
 
     def note_action(self, action: Action) -> None:
@@ -35,8 +42,8 @@ class History:
         for batch in step.started:
             parts += [f"preempts {name!r}" for name in batch.preempted]
             parts += [f"runs {name!r} {_span(order)}" for name, order in batch.orders.items()]
-            first = (name for name, e in batch.orders.items() if e.drafts and not e.start)
-            self.padded_prompts.update(name.rstrip("+") for name in first)
+            for name, order in batch.orders.items():
+                self._spans.add((name.rstrip("+"), Span(order.start, order.size, order.drafts)))
             self.totals.update(preemptions=len(batch.preempted), scheduled=batch.size)
             self.totals.update({"prefix hits": batch.prefix_hits, "full batches": batch.is_full})
         for batch in step.completed:
@@ -47,6 +54,10 @@ class History:
         self.note(
             f"step {self.steps}: {', '.join(parts)}" if parts else "a step that starts nothing"
         )
+
+    def requests_with(self, is_meant: Callable[[Span], object]) -> list[str]:
+        """Names the requests of which some step ran such a span."""
+        return sorted({name for name, span in self._spans if is_meant(span)})
 
     def report(self, setup: EngineSetup) -> str:
         runs = [(line, len(list(run))) for line, run in itertools.groupby(self._lines)]

@@ -41,6 +41,7 @@ class Scenario(Player[ComparedRequest]):
     ) -> None:
         self.setup, self.target, self._model = setup, target, model
         self.greedy = model.greedy
+        self._is_recurrent = bool(driver.llm.model_config.is_hybrid)
         self.checks: set[Check] = {"progress", "tokens"}
         if setup.driver == "stepped":
             self.checks.add("invariants")
@@ -107,7 +108,7 @@ class Scenario(Player[ComparedRequest]):
     def facts(self) -> dict[str, Any]:
         """Returns the facts that known bugs are matched on."""
         facts = facts_of(self.setup, self._requests, self.history)
-        facts["recurrent"] = bool(self.llm.model_config.is_hybrid)
+        facts["recurrent"] = self._is_recurrent
         return {**facts, "outgrows_the_cache": self._has_outgrown_the_cache}
 
     def _stream(self, name: str) -> ComparedRequest:
@@ -202,6 +203,18 @@ class Scenario(Player[ComparedRequest]):
                 "engine died", death, "error", error="" if death == UNLOGGED else death
             )
         super()._judge_news()
+
+    def _note_broken(self, *failures: CheckFailed) -> None:
+        super()._note_broken(*map(self._with_any_padding, failures))
+
+    def _with_any_padding(self, failure: CheckFailed) -> CheckFailed:
+        """Attention overwrites padding, but a recurrent state keeps it for every later token."""
+        values = failure.symptoms[0].values
+        is_later = (values.get("answer", "1"), values.get("position", "1")) != ("1", "1")
+        padded = self.history.requests_with(lambda each: each.drafts and not each.start)
+        if self._is_recurrent and is_later and values.get("request") in padded:
+            return failure.with_clue("padded", "its prompt of one token was padded with drafts")
+        return failure
 
     def _heed_the_simulator(self) -> None:
         """After a kernel that did not finish, nothing that the engine does can be judged."""
