@@ -19,6 +19,7 @@ FEW_BLOCKS = 10
 PLAIN = EngineSetup(prefix_caching=True, kv_blocks=FEW_BLOCKS, random_ids=False)
 SYNC = EngineSetup(scheduling="sync", prefix_caching=True, kv_blocks=FEW_BLOCKS)
 ACCEPTED = EngineSetup(speculation="accepted")
+REJECTED = EngineSetup(speculation="rejected", drafts=2, scheduling="sync")
 MIXED = EngineSetup(speculation="mixed", prefix_caching=True, kv_blocks=FEW_BLOCKS)
 
 _QUICK = (
@@ -26,7 +27,7 @@ _QUICK = (
     SYNC,
     ACCEPTED,
     MIXED,
-    EngineSetup(speculation="rejected", drafts=2, scheduling="sync"),
+    REJECTED,
     EngineSetup(speculation="ngram", scheduling="sync", token_budget=128),
     EngineSetup(speculation="eagle", drafts=2),
     EngineSetup(speculation="mtp", drafts=1, token_budget=128),

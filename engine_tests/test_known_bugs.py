@@ -6,7 +6,7 @@ from pytest_vllm_guard.datatypes.model_configs import HYBRID_GDN, LLAMA, MLA, mo
 
 from . import SUITE_MARKS, setups
 from .families import Family
-from .setups import ACCEPTED, HYBRID, MIXED, PLAIN, SYNC, both_ways
+from .setups import ACCEPTED, HYBRID, MIXED, PLAIN, REJECTED, SYNC, both_ways
 
 pytestmark = SUITE_MARKS
 rehearsed = pytest.mark.guard_rehearsal(tier="full", deployment=False)
@@ -168,6 +168,20 @@ def test_vllm_reset_drops_outputs(engine):
 @pytest.mark.guard_engine(setups=both_ways(SYNC))
 def test_vllm_46243_a_stop_token_is_allowed_after_min_tokens(engine):
     engine.add("a", 3, min_tokens=1, stop_token_ids=[7], logit_bias={7: 100})
+
+
+@pytest.mark.known_bug("vllm_allowed_tokens_with_drafts")
+@pytest.mark.guard_engine(setups=[REJECTED])
+def test_vllm_allowed_tokens_with_drafts(engine):
+    engine.add("a", 5, max_tokens=8, allowed_token_ids=[5, 6, 7])
+
+
+@pytest.mark.known_bug("vllm_36917")
+@pytest.mark.guard_engine(setups=[HYBRID])
+def test_vllm_36917_a_last_chunk_of_one_token_beside_drafts(engine):
+    engine.add("bystander", 9, max_tokens=24)
+    engine.wait(2)
+    engine.add("a", engine.setup.token_budget - engine.setup.drafts, max_tokens=4)
 
 
 @pytest.mark.known_bug("vllm_53051")

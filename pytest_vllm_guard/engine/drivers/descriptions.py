@@ -28,6 +28,7 @@ _KEPT_OPTIONS = (
     *("attention_backend", "moe_backend", "linear_backend", "gdn_prefill_backend"),
     *("mamba_cache_mode", "mamba_cache_dtype", "mamba_ssm_cache_dtype", "disable_sliding_window"),
 )
+_LAYERS = 4  # EAGLE3 needs as many, and shrinking cuts them for the others
 _FILE = "description.json"
 
 
@@ -72,7 +73,8 @@ def of(setup: EngineSetup, deployment: Deployment | None) -> Description:
         "eagle": ("eagle3", model_configs.EAGLE3),
         "mtp": ("mtp", None),
     }
-    return Description(_FAMILIES[setup.model], None, *drafting.get(setup.speculation, (None, None)))
+    config = _FAMILIES[setup.model] | {"num_hidden_layers": _LAYERS}
+    return Description(config, None, *drafting.get(setup.speculation, (None, None)))
 
 
 def _kept(key: str) -> Description:

@@ -159,8 +159,8 @@ def _decode(
     """It goes on from the last accepted token's state, and keeps a state for each new token."""
     heads, size = state.shape[1:3]
     every = mixed_qkv.unflatten(1, (-1, size))
-    q, k = (_unit(_by_head(each, heads))[..., None] for each in every[:, :-heads].chunk(2, 1))
-    v = _by_head(every[:, -heads:], heads)[..., None]
+    q, k = (_unit(_by_head(each, heads))[..., None, :] for each in every[:, :-heads].chunk(2, 1))
+    v = _by_head(every[:, -heads:], heads)[..., None, :]  # rows multiply faster than columns
     decay = (-A_log.exp() * functional.softplus(widened(a) + dt_bias))[..., None, None].exp()
     beta = widened(b).sigmoid()[..., None, None]
     activate = {"silu": functional.silu, "sigmoid": torch.sigmoid}[output_gate_activation]
@@ -179,8 +179,8 @@ def _decode(
         held = slots.read(sequence, state, own[accepted - 1])
         for token, slot in zip(span, own, strict=False):
             held *= decay[token]
-            held.baddbmm_(beta[token] * (v[:, token] - held @ k[:, token]), k[:, token].mT)
-            out[token] = (held @ q[:, token])[..., 0] * scale
+            held.baddbmm_((beta[token] * (v[:, token] - k[:, token] @ held.mT)).mT, k[:, token])
+            out[token] = (q[:, token] @ held.mT)[:, 0] * scale
             if slot > _NULL_SLOT:
                 slots.write(sequence, state, slot, held)
         normed = rms_normed(out[rows], norm_weight, norm_eps)

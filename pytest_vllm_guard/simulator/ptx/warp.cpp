@@ -33,7 +33,15 @@ void shuffle(Warp& warp, const Instruction& instruction, Mask lanes) {
     is_in_range.lane[lane] = kDirection == kUp ? source >= limit : source <= limit;
     sources.lane[lane] = is_in_range.lane[lane] ? source : lane;
   }
+#ifdef __AVX512F__
+  const __m512i low = _mm512_load_si512(values.lane), high = _mm512_load_si512(values.lane + 16);
+  for (int first : {0, 16}) {
+    const __m512i chosen = _mm512_load_si512(sources.lane + first);
+    _mm512_store_si512(results.lane + first, _mm512_permutex2var_epi32(low, chosen, high));
+  }
+#else
   for (int lane = 0; lane < kLanes; ++lane) results.lane[lane] = values.lane[sources.lane[lane]];
+#endif
   assign(warp.operand(instruction, 1), results, lanes);
   assign(warp.operand(instruction, 2), is_in_range, lanes);
 }

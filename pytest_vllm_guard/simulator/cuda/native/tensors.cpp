@@ -6,7 +6,7 @@
 // Kernels often read a little past a tensor and drop what they get, which harms no GPU. So the gap
 // behind each one reads as NaN, and only a write to it is a fault.
 #include <algorithm>
-#include <map>
+#include <vector>
 
 #include "allocations.h"
 #include "capture.h"
@@ -22,36 +22,46 @@ std::string& gap() {
   return *bytes;
 }
 
-// The size of each, by its address.
-std::map<uint64_t, uint64_t>& tensors() {
-  static auto* known = new std::map<uint64_t, uint64_t>;
+struct Tensor {
+  uint64_t address, size;
+};
+
+// In the order of their addresses. Each launch walks through them, which is slow in a tree.
+std::vector<Tensor>& tensors() {
+  static auto* known = new std::vector<Tensor>;
   return *known;
+}
+
+std::vector<Tensor>::iterator first_from(uint64_t address) {
+  return std::partition_point(tensors().begin(), tensors().end(),
+                              [=](const Tensor& each) { return each.address < address; });
 }
 
 void place_tensor(uint64_t address, uint64_t size) {
   auto held = lock();
   forget_tensors(address, size + kGap);
-  tensors()[address] = size;
+  tensors().insert(first_from(address), {address, size});
 }
 
 }  // namespace
 
 void forget_tensors(uint64_t address, uint64_t size) {
-  auto first = tensors().lower_bound(address);
+  auto first = first_from(address);
   if (first != tensors().begin() &&
-      std::prev(first)->first + std::prev(first)->second + kGap > address) {
+      std::prev(first)->address + std::prev(first)->size + kGap > address) {
     --first;
   }
-  tensors().erase(first, tensors().lower_bound(address + size));
+  tensors().erase(first, first_from(address + size));
 }
 
 void add_tensors_of(ptx::Region allocation, std::vector<ptx::Region>& regions) {
-  const auto first = tensors().lower_bound(allocation.address);
-  const auto last = tensors().lower_bound(allocation.address + allocation.size);
+  const auto first = first_from(allocation.address);
+  const auto last = first_from(allocation.address + allocation.size);
   if (first == last) regions.push_back(allocation);
   for (auto at = first; at != last; ++at) {
-    regions.push_back({at->first, at->second, allocation.bytes + (at->first - allocation.address)});
-    regions.push_back({at->first + at->second, kGap, gap().data()});
+    regions.push_back(
+        {at->address, at->size, allocation.bytes + (at->address - allocation.address)});
+    regions.push_back({at->address + at->size, kGap, gap().data()});
   }
 }
 
