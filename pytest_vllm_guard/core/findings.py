@@ -16,6 +16,11 @@ from pytest_vllm_guard.datatypes.errors import CheckFailed, Symptom
 
 FindingKind = Literal["crash", "hang", "check", "exception", "harness"]
 
+SIMULATED_DISPATCH = tuple(
+    f"pytest_vllm_guard/simulator/torch/{name}.py"
+    for name in ("launched", "steered", "host_tensors")
+)
+"""torch raises its own errors through these files."""
 _LONGEST_MESSAGE = 300
 
 CRASHED, KILLED, STILL_COMPILING = "crashed", "killed", "timeout.compiling"
@@ -170,7 +175,7 @@ def blame(frames: Iterable[tuple[str, str]]) -> str:
     """
     for path, function in frames:
         short = shorten_paths(path)
-        if short.endswith(".py") and short != "torch/_ops.py":
+        if short.endswith(".py") and not short.endswith(("torch/_ops.py", *SIMULATED_DISPATCH)):
             return f"{short} in {function}"
     return ""
 

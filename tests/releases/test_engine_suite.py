@@ -91,6 +91,20 @@ def test_a_fault_planted_in_the_scheduler_is_caught(
     assert summary in result["finding"]["summary"]
 
 
+def test_what_a_simulated_kernel_meets_decides_a_scenario(run_pytest, write):
+    write("""
+        import pytest
+        from pytest_vllm_guard.simulator.cuda import execution
+        @pytest.mark.parametrize("ending", ["unknown", "fault"])
+        def test_it(engine, ending):
+            execution.stop(ending, "a planted kernel", "this")
+            engine.add("a", 3)
+    """)
+    unknown, fault = run_pytest("--guard-gpu=sim", python=python_of(NEWEST)).results.values()
+    assert unknown["reason"] == "the PTX executor does not know this, in a planted kernel"
+    assert fault["finding"]["summary"] == "kernel: a planted kernel: this"
+
+
 def test_installing_us_gives_vllm_no_plugin():
     points = importlib.metadata.distribution("pytest-vllm-guard").entry_points
     assert points.groups == {"console_scripts", "pytest11"}

@@ -10,6 +10,7 @@ import types
 
 import pytest
 
+from pytest_vllm_guard.core.findings import blame
 from pytest_vllm_guard.datatypes.errors import CheckFailed
 from pytest_vllm_guard.engine.journal import Journal
 from pytest_vllm_guard.engine.start.errors import explain, lack_of_this_machine
@@ -144,3 +145,8 @@ def test_an_absent_package_excuses_only_an_error_that_names_it(tmp_path):
     journal.absent_packages = {"NIXL": "It needs NIXL."}
     assert journal.absent_package_in("TypeError (at vllm/nixl/worker.py)") == "It needs NIXL."
     assert journal.absent_package_in("CUDA out of memory") is None
+
+
+def test_an_error_of_torch_is_placed_where_it_would_be_on_a_gpu():
+    ours = "/stack/pytest_vllm_guard/simulator/torch/launched.py", "_run"
+    assert blame([ours, ("/stack/vllm/sampler.py", "apply")]) == "/stack/vllm/sampler.py in apply"

@@ -9,7 +9,13 @@ from pathlib import Path
 
 from pytest_vllm_guard import seams
 from pytest_vllm_guard.core.errors import HarnessError, SetupError
-from pytest_vllm_guard.core.findings import Finding, blame, message_of, shorten_paths
+from pytest_vllm_guard.core.findings import (
+    SIMULATED_DISPATCH,
+    Finding,
+    blame,
+    message_of,
+    shorten_paths,
+)
 from pytest_vllm_guard.core.suites import PACKAGE
 from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.engine.start import packages
@@ -19,10 +25,6 @@ from pytest_vllm_guard.simulator.cuda import ledger
 _LONGEST_MESSAGE = 600
 _LONGEST_DETAIL = 20_000
 _BELOW_VLLM = re.compile(r"(torch|triton|pydantic|numpy)/|[\w.]+\.py$|/")
-# torch raises its own errors through these files.
-_PASSES_ERRORS_ON = tuple(
-    PACKAGE / f"simulator/torch/{name}.py" for name in ("launched", "steered", "host_tensors")
-)
 _SHORTAGES = {
     seams.table()["start.no_host_memory"].pattern: "this machine ran out of memory",
     r"No space left on device|Disk quota exceeded": "a disk of this machine is full",
@@ -129,7 +131,8 @@ def _frame_of(chain: list[BaseException]) -> str:
 def _why_it_is_ours(root: BaseException, is_simulated: bool) -> str | None:
     frames = traceback.extract_tb(root.__traceback__)
     path = Path(frames[-1].filename if frames else "")
-    is_torchs = path in _PASSES_ERRORS_ON and not isinstance(root, AttributeError | TypeError)
+    is_torchs = str(path).endswith(SIMULATED_DISPATCH)
+    is_torchs &= not isinstance(root, AttributeError | TypeError)
     if path.is_relative_to(PACKAGE) and not is_torchs:
         return "pytest-vllm-guard does not recognise this release's API"
     if not is_simulated:

@@ -18,10 +18,11 @@ from pytest_vllm_guard.engine.drivers.front_end import Call
 from pytest_vllm_guard.engine.oracles.known_model import KnownModel
 from pytest_vllm_guard.engine.oracles.tiny_models import seeded_tokens
 from pytest_vllm_guard.engine.oracles.transcript import Transcript
+from pytest_vllm_guard.engine.start.errors import explain
 from pytest_vllm_guard.engine.workloads.facts import facts_of, outgrow_the_cache
 from pytest_vllm_guard.engine.workloads.player import CannotGoOn, Player
 from pytest_vllm_guard.engine.workloads.requests import ComparedRequest
-from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM, GpuTarget
+from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.simulator.cpu_platform import is_our_gap
 from pytest_vllm_guard.simulator.cuda import ledger
 
@@ -192,17 +193,21 @@ class Scenario(Player[ComparedRequest]):
         if self.target.place == "simulated-gpu":
             self._heed_the_simulator()
         if death := self._death():
-            if self.target == CPU_PLATFORM and is_our_gap(death) and not self._broken:
+            if self._is_our_doing(death) and not self._broken:
                 self._has_failed = True
-                raise HarnessError(
-                    f"the CPU platform cannot run this: {death}"
-                ) from self.driver.error
+                message = f"the {self.target} cannot run this: {death}"
+                raise HarnessError(message) from self.driver.error
             victims = [r.name for r in self._requests if r.is_live]
             self.history.note(f"the engine dies, and with it {victims}")
             raise CannotGoOn(
                 "engine died", death, "error", error="" if death == UNLOGGED else death
             )
         super()._judge_news()
+
+    def _is_our_doing(self, death: str) -> bool:
+        if self.target.place == "simulated-gpu" and (error := self.driver.error):
+            return explain(error, is_simulated=True).finding.kind == "harness"
+        return self.target.simulated and is_our_gap(death)
 
     def _note_broken(self, *failures: CheckFailed) -> None:
         super()._note_broken(*map(self._with_any_padding, failures))
