@@ -183,3 +183,9 @@ def test_yarn_sharpens_latent_attention_in_every_transformers():
     config = config_of("deepseek_v2", "DeepseekV2", rope_scaling=rope, **latent, **ROUTED)
     model = architectures.load(checkpoints.build(config, None, None, 0).plain)
     assert model.model.layers[0].self_attn.scaling == pytest.approx(0.114721, rel=1e-4)
+
+
+def test_layers_are_found_when_the_embedding_lies_a_level_deeper():
+    config = config_of("modernbert-decoder", "ModernBertDecoder")
+    model = architectures.empty_model(config, "meta")
+    assert architectures.layers_in(model) is model.model.layers

@@ -122,14 +122,15 @@ def logits_of(model: Any, tokens: torch.Tensor) -> torch.Tensor:
 
 
 def layers_in(model: Any) -> torch.nn.ModuleList:
-    """The decoder's layers are the largest list of modules beside the embedding."""
+    """The decoder's layers are the largest list of modules nearest to the embedding."""
     embedding = model.get_input_embeddings()
     name = next(name for name, module in model.named_modules() if module is embedding)
-    decoder = model.get_submodule(name.rpartition(".")[0])
-    lists = [module for module in decoder.modules() if isinstance(module, torch.nn.ModuleList)]
-    if not lists:
-        raise NotChecked(f"{type(model).__name__} has no list of layers.")
-    return max(lists, key=lambda layers: sum(each.numel() for each in layers.parameters()))
+    while name:
+        name = name.rpartition(".")[0]
+        beside = model.get_submodule(name).modules()
+        if lists := [module for module in beside if isinstance(module, torch.nn.ModuleList)]:
+            return max(lists, key=lambda layers: sum(each.numel() for each in layers.parameters()))
+    raise NotChecked(f"{type(model).__name__} has no list of layers.")
 
 
 def is_norm(module: torch.nn.Module) -> bool:
