@@ -65,12 +65,12 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None]:
 
 
 def _pinned(calls: list[Any], pins: dict[str, str]) -> list[Any]:
-    """A pin keeps the cases that have its value. If none has, it shrinks a size of the test."""
+    """A pin keeps the cases that have its value. If none has, it replaces the test's first."""
     for name, text in pins.items():
         having = [call for call in calls if str(call.params[name]).replace(" ", "") == text]
-        first = calls[0].params[name]
+        first, value = calls[0].params[name], int(text) if text.isdigit() else text
         calls = having or [
-            dataclasses.replace(call, params=call.params | {name: int(text)})
+            dataclasses.replace(call, params=call.params | {name: value})
             for call in calls
             if call.params[name] == first
         ]

@@ -8,9 +8,10 @@ semicolons, each of this form:
 
     [PROJECT:]FILE::FUNCTION [PARAMETER=VALUE ...] [gpu=CLASS]
 
-A value keeps the cases that have it. If none has, it takes the place of a size. A few of the
-smallest cases run. None may fail, and one must pass with the contract called. A contract that is
-only for other releases is left out, and needs a run on one of those.
+A value keeps the cases that have it. If none has, it takes the place of a size, or of a model of
+the hub: `llama` names a configuration of ours. A few of the smallest cases run. None may fail, and
+one must pass with the contract called. A contract that is only for other releases is left out, and
+needs a run on one of those.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ from pathlib import Path
 
 from ci.maintain.proof_cases import CALLS_VARIABLE, PINS_VARIABLE, PROJECT_VARIABLE
 from ci.maintain.suite_runs import CHECKOUT, options_with_results
+from engine_tests.families import LLAMA
 from pytest_vllm_guard.hardware.targets import choose_gpu
 from pytest_vllm_guard.report.record import Result, RunRecord
 from pytest_vllm_guard.seams.rows import table
@@ -63,6 +65,8 @@ def run(
     folder.mkdir(parents=True, exist_ok=True)
     if not (folder / "tests").exists():  # the source's own package would hide the installed one
         (folder / "tests").symlink_to(source.resolve() / "tests")
+    (folder / "llama").mkdir(exist_ok=True)
+    (folder / "llama" / "config.json").write_text(json.dumps(LLAMA))
     record, calls = folder / "record.json", folder / "calls.jsonl"
     record.unlink(missing_ok=True)
     calls.write_text("")
@@ -93,7 +97,8 @@ def judge(proof: Proof, cases: list[tuple[Result, list[str]]]) -> tuple[bool, st
     if bad := next(failing, None) or next((e for e in through if e.outcome != "passed"), None):
         return False, f"{bad.id} is {bad.outcome}: {str(bad.finding or bad.reason)[:300]}"
     if not through:
-        return False, f"none of {len(own)} cases of {proof.test} called it"
+        why = next((f", as {case.reason}" for case, _ in own if case.reason), "")
+        return False, f"none of {len(own)} cases of {proof.test} called it{why}"
     return True, f"{len(through)} of {len(own)} cases of {proof.test} passed through it"
 
 
@@ -101,7 +106,8 @@ def main(options: argparse.Namespace) -> int:
     groups, verdicts = defaultdict(list), []
     for contract in every_contract():
         if not (seam := table()[contract.seam]).is_required:
-            print(f"left out: {contract.name}: it is for {seam.releases}")
+            if re.search(options.only, contract.name):
+                print(f"left out: {contract.name}: it is for {seam.releases}")
             continue
         if not contract.proof and re.search(options.only, contract.name):
             print(f"NOT PROVED: {contract.name}: it names no test")

@@ -164,9 +164,8 @@ CONTRACTS = (
         "attention",
         "contracts_attention.schedule",
         _schedule,
-        # It needs its model's configuration in the hub's cache.
         "tests/v1/attention/test_attention_backends.py::test_causal_backend_correctness"
-        " batch_spec_name=mixed_small tensor_parallel_size=4 kv_cache_dtype=auto",
+        " batch_spec_name=mixed_small tensor_parallel_size=4 kv_cache_dtype=auto model=llama",
         operation="_vllm_fa3_C::get_scheduler_metadata",
         tuning=(
             *("max_seqlen_k", "max_seqlen_k_new", "seqused_k", "page_size"),
