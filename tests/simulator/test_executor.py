@@ -207,6 +207,18 @@ def test_kernels_are_named_briefly():
     assert list(map(short_name, names)) == ["MergeKernel", "peek", "plain"]
 
 
+def test_an_mbarrier_is_awaited_by_the_state_of_an_arrival(run):
+    out = integers((3, 64))
+    assert run("wait_by_state", out, block=(64, 1, 1)) == "finished"
+    assert out.T.tolist() == [[7, 8, 9]] * 64
+
+
+def test_each_warp_reads_a_ticket_before_the_first_goes_on(run):
+    tickets, out = integers(1) + 9, integers(128)
+    assert run("pass_a_ticket", tickets, integers(16), out, block=(128, 1, 1)) == "finished"
+    assert set(out) == {9}
+
+
 def test_a_barrier_counts_and_polls_its_threads(run):
     out = integers((3, 96))
     assert run("count_across_the_block", out, block=(96, 1, 1)) == "finished"

@@ -213,6 +213,38 @@ KERNEL misbehave(const int* bytes, int how, int number) {
   }
 }
 
+// The first warp runs first, so it reads the right value only if it waits in each phase.
+KERNEL wait_by_state(int* out) {
+  __shared__ uint64_t barrier;
+  __shared__ volatile int values[3];
+  const uint32_t at = shared_address(&barrier);
+  if (threadIdx.x == 0) asm volatile("mbarrier.init.shared.b64 [%0], 64;" ::"r"(at));
+  __syncthreads();
+  for (int phase = 0; phase < 3; ++phase) {
+    if (threadIdx.x == 63 - phase % 2 * 63) values[phase] = 7 + phase;
+    asm volatile(
+        "{ .reg .b64 state; .reg .pred done; mbarrier.arrive.shared.b64 state, [%0];"
+        "AGAIN: mbarrier.try_wait.shared.b64 done, [%0], state; @!done bra AGAIN; }" ::"r"(at)
+        : "memory");
+    out[phase * 64 + threadIdx.x] = values[phase];
+  }
+}
+
+// As in XQA, the first warp overwrites the ticket after a load, with no barrier in between.
+KERNEL pass_a_ticket(int* tickets, const int* later, int* out) {
+  __shared__ volatile int ticket;
+  if (threadIdx.x == 0) ticket = atomicAdd(tickets, 1);
+  __syncthreads();
+  const int seen = ticket;
+  if (threadIdx.x < 32) {
+    int sum = 0;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) sum += later[i];
+    ticket = sum;
+  }
+  out[threadIdx.x] = seen;
+}
+
 KERNEL count_across_the_block(int* out) {
   const int thread = threadIdx.x;
   out[thread] = __syncthreads_count(thread % 3 == 0);

@@ -40,12 +40,18 @@ void invalidate(Warp& warp, const Instruction& instruction, Mask lanes) {
   for (int lane : Lanes{lanes}) Mbarrier::at(warp, instruction, 0, 0, lane).init(0);
 }
 
-// Its operands are the barrier, the arrivals and the bytes.
+// Its operands are the barrier, the arrivals, the bytes and, if the detail is 1, a state to keep.
+// That state is opaque, and ours is the parity of the phase in which the lane arrived.
 void arrive(Warp& warp, const Instruction& instruction, Mask lanes) {
   for (int lane : Lanes{lanes}) {
-    Mbarrier::at(warp, instruction, 0, 0, lane)
-        .count(warp, warp.operand(instruction, 1).lane[lane],
-               warp.operand(instruction, 2).lane[lane]);
+    Mbarrier& barrier = Mbarrier::at(warp, instruction, 0, 0, lane);
+    const uint32_t phase = barrier.phase();
+    barrier.count(warp, warp.operand(instruction, 1).lane[lane],
+                  warp.operand(instruction, 2).lane[lane]);
+    if (!instruction.detail) continue;
+    Plane* state = &warp.operand(instruction, 3);
+    state[0].lane[lane] = phase;
+    state[1].lane[lane] = 0;
   }
 }
 
@@ -73,15 +79,16 @@ bool decode_mbarrier(Decoder& d) {
     return d.emit(invalidate);
   }
   if (d.take("arrive")) {
-    if (d.take_operand() != "_") d.reject("a state that is kept");
+    const Text state = d.take_operand();
     d.read_address(d.take_operand(), space);
     const bool expects_bytes = d.take("expect_tx");
     d.read(!expects_bytes && d.operands_left() ? d.take_operand() : "1");
     d.read(expects_bytes ? d.take_operand() : "0");
-    return d.emit(arrive);
+    if (state != "_") d.write(state, 64);
+    return d.emit(arrive, state != "_");
   }
   if (!d.take_one_of({"try_wait", "test_wait"})) return false;
-  d.require({"parity"});
+  d.ignore({"parity"});
   d.write(d.take_operand(), 1);
   d.read_address(d.take_operand(), space);
   d.read(d.take_operand());

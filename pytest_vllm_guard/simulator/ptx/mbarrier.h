@@ -13,6 +13,7 @@ class Mbarrier {
 
   void init(uint32_t arrivals);
   void count(Warp& warp, uint32_t arrivals, int32_t bytes_to_come);
+  uint32_t phase() const { return phase_; }
   bool has_passed(uint32_t parity) const { return phase_ != (parity & 1); }
 
  private:

@@ -20,6 +20,11 @@ constexpr int kFruitlessPolls = 4;
 // A block makes way for others after so many rounds in which it polled global memory.
 constexpr int kPatience = 8;
 
+// A block that has polled global memory, as for a ticket, passes the result on through a barrier.
+// Each warp then goes so far before any goes on. XQA reuses that shared memory with no second
+// barrier, but only after a load from global memory, for which a GPU's other warps do not wait.
+constexpr uint32_t kStepsAbreast = 16;
+
 constexpr size_t kLongestQuote = 100;
 
 }  // namespace
@@ -65,8 +70,10 @@ void Scheduler::start(uint64_t number) {
   barriers_ = {};
   busy_barriers_ = 0;
   steps_ = 0;
+  has_polled_ = false;
+  memory_.take_note(Memory::kPoll);
   int threads_left = job_.block[0] * job_.block[1] * job_.block[2];
-  for (auto& [warp, paths, at_barrier] : warps_) {
+  for (auto& [warp, paths, at_barrier, keeps_abreast] : warps_) {
     warp.live = kAllLanes >> std::max(0, kLanes - threads_left);
     threads_left -= kLanes;
     warp.copies.clear();
@@ -75,6 +82,7 @@ void Scheduler::start(uint64_t number) {
       warp.planes[kBlockIndex + axis] = filled_with(position_[axis]);
     paths = {{0, warp.live}};
     at_barrier = {};
+    keeps_abreast = false;
   }
 }
 
@@ -93,6 +101,7 @@ bool Scheduler::resume() {
     if (!any_is_live) return true;
     is_stuck = steps_ == steps_before;
     if (is_stuck && ++fruitless_polls > kFruitlessPolls) throw deadlock();
+    has_polled_ |= memory_.has_note(Memory::kPoll);
     if (!is_alone && memory_.take_note(Memory::kPoll) && ++polling_rounds == kPatience) {
       return false;
     }
@@ -107,7 +116,10 @@ void Scheduler::take_turn(Progress& progress, bool polls_give_up) {
   for (Path& path : progress.paths) path.has_yielded = false;
   uint32_t meeting_point;
   while (Path* path = choose_path(progress, meeting_point)) {
+    const bool is_short = std::exchange(progress.keeps_abreast, false);
+    if (is_short) meeting_point = std::min(meeting_point, path->next + kStepsAbreast);
     follow(progress, *path, meeting_point, polls_give_up);
+    if (is_short) return;
   }
 }
 
@@ -251,6 +263,7 @@ void Scheduler::settle_barriers() {
       for (Path& path : progress.paths) {
         if (path.barrier != number || !(all || path.only_arrives)) continue;
         path.barrier = kNoBarrier;
+        progress.keeps_abreast = all && (has_polled_ || memory_.has_note(Memory::kPoll));
         announce_count(progress.warp, path, barrier);
       }
     };

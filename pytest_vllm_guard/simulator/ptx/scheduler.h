@@ -51,6 +51,7 @@ class Scheduler {
     Warp warp;
     std::vector<Path> paths;
     std::array<Mask, kBarriers> at_barrier;
+    bool keeps_abreast;  // Its next turn is short.
   };
 
   struct Barrier {
@@ -78,6 +79,7 @@ class Scheduler {
   uint32_t busy_barriers_;  // A bit for each.
   uint32_t position_[3];
   uint64_t steps_;
+  bool has_polled_;
 };
 
 }  // namespace ptx
