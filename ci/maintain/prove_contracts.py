@@ -80,7 +80,7 @@ def run(
     variables[PROJECT_VARIABLE] = proofs[0].project
     command = [sys.executable, "-m", "pytest", "-q", "-pno:cacheprovider", "--rootdir=."]
     command += ["-pci.maintain.proof_cases", "--continue-on-collection-errors"]
-    command += [f"--timeout={_SECONDS_A_CASE}", f"--guard-json={record}"]
+    command += [f"--timeout={_SECONDS_A_CASE}", f"--guard-json={record}", "--guard-emulate=1000"]
     command += ["--import-mode=importlib"] if proofs[0].project == "flashinfer" else []
     command += dict.fromkeys(test.partition("::")[0] for test in pins)
     with (folder / "log").open("w") as log:
