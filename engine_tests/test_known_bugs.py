@@ -298,3 +298,22 @@ def test_vllm_43263_mla_with_4_bit_weights(rehearse, tmp_path):
     }
     quantized = MLA | {"quantization_config": quantization}
     rehearse(Family(quantized, "--enforce-eager").command(tmp_path), only="full")
+
+
+def hybrid_with_drafts(scheduling):
+    flags = f"--enforce-eager --enable-prefix-caching {scheduling}"
+    return Family(HYBRID_GDN, flags, speculation={"method": "mtp", "num_speculative_tokens": 2})
+
+
+@rehearsed
+@pytest.mark.known_bug("vllm_43559")
+def test_vllm_43559_a_hit_on_a_state_from_mid_block(rehearse, tmp_path):
+    rehearse(hybrid_with_drafts("--no-async-scheduling").command(tmp_path), only="miniature")
+
+
+@rehearsed
+@pytest.mark.known_bug("vllm_51571_race")
+def test_vllm_51571_race_as_rows_move_after_accepted_drafts(rehearse, tmp_path):
+    """With two rows, each request that arrives takes the place of another."""
+    family = hybrid_with_drafts("--async-scheduling --max-num-seqs 2")
+    rehearse(family.command(tmp_path), only="miniature")

@@ -29,7 +29,7 @@ from pathlib import Path
 
 from ci.maintain.proof_cases import CALLS_VARIABLE, PINS_VARIABLE, PROJECT_VARIABLE
 from ci.maintain.suite_runs import CHECKOUT, options_with_results
-from engine_tests.families import LLAMA
+from pytest_vllm_guard.datatypes.model_configs import LLAMA
 from pytest_vllm_guard.hardware.targets import choose_gpu
 from pytest_vllm_guard.report.record import Result, RunRecord
 from pytest_vllm_guard.seams.rows import table
