@@ -101,7 +101,9 @@ def servers(gpu: GpuTarget, tier: str) -> list[EngineSetup]:
         prefix_caching=True,
         tensor_parallel=ranks,
     )
-    found = [base, replace(base, cuda_graphs=True), replace(base, cuda_graphs=True, fp8=True)]
+    found = [base, replace(base, cuda_graphs=True)]
+    if tier == "full" or not gpu.simulated:  # a simulated server takes long to start
+        found.append(replace(base, cuda_graphs=True, fp8=True))
     if tier == "full":
         found += [replace(base, fp8=True), replace(base, scheduling="sync", tensor_parallel=1)]
     return found

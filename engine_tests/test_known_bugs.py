@@ -198,6 +198,14 @@ def test_vllm_one_token_state(engine):
         engine.wait()
 
 
+@pytest.mark.known_bug("vllm_stream_state")
+@pytest.mark.guard_engine(setups=[HYBRID])
+def test_vllm_stream_state(engine):
+    """The first token stops its turn, and by then the next step is in flight."""
+    engine.update("talk", 6, max_tokens=8, allowed_token_ids=[7], stop_token_ids=[7])
+    engine.update("talk", 2, max_tokens=8)
+
+
 @pytest.mark.known_bug("vllm_padded_prompt_state")
 @pytest.mark.guard_engine(setups=[HYBRID])
 def test_vllm_padded_prompt_state(engine):

@@ -65,6 +65,10 @@ class Transcript:
         return self._options is not None
 
     @property
+    def is_between_answers(self) -> bool:
+        return not self._answer
+
+    @property
     def length(self) -> int:
         return len(self.tokens)
 

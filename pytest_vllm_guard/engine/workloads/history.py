@@ -22,6 +22,8 @@ class History:
         self.actions: list[Action] = []
         self.steps = 0
         self.totals = Counter[str]()
+        self.sampled = Counter[str]()
+        """The worker has sampled so many tokens for each request."""
         self._spans: set[tuple[str, Span]] = set()
         self._lines: list[str] = []
 
@@ -47,6 +49,7 @@ class History:
             self.totals.update(preemptions=len(batch.preempted), scheduled=batch.size)
             self.totals.update({"prefix hits": batch.prefix_hits, "full batches": batch.is_full})
         for batch in step.completed:
+            self.sampled.update({name: len(each) for name, each in batch.sampled.items()})
             for name, order in batch.orders.items():
                 if order.drafts and (sampled := batch.sampled.get(name)):
                     parts.append(f"{name!r} keeps {len(sampled) - 1} of {order.drafts} drafts")

@@ -12,7 +12,7 @@ from pytest_vllm_guard.datatypes.errors import CheckFailed, Symptom
 from pytest_vllm_guard.engine.drivers.engines import Driver
 from pytest_vllm_guard.engine.oracles.invariants import Invariants, leaks_in
 from pytest_vllm_guard.engine.workloads.history import History
-from pytest_vllm_guard.engine.workloads.requests import Request
+from pytest_vllm_guard.engine.workloads.requests import News, Request
 
 R = TypeVar("R", bound=Request)
 
@@ -142,8 +142,11 @@ class Player(abc.ABC, Generic[R]):
         for request in filter(lambda each: each.has_news, self._requests):
             tokens, has_ended = request.take_news()
             self.history.note_news(request.name, [token for token, _ in tokens], has_ended)
-            for failure in request.judge(tokens, has_ended):
+            for failure in self._faults_of(request, tokens, has_ended):
                 self._note_broken(failure)
+
+    def _faults_of(self, request: R, news: News, has_ended: bool) -> Iterable[CheckFailed]:
+        return request.judge(news, has_ended)
 
     def _note_broken(self, *failures: CheckFailed) -> None:
         for symptom in (each for failure in failures for each in failure.symptoms):

@@ -62,6 +62,7 @@ class ComparedRequest(Request):
         self.chunks: list[Mapping[str, Any]] = []
         """This holds the sampling options of each chunk."""
         self.transcript = transcript
+        self.ended_a_turn_on_drafts = False
 
     @property
     def is_awaited(self) -> bool:
@@ -87,6 +88,7 @@ class ComparedRequest(Request):
                 self.transcript.receive(token, logprob)
             except CheckFailed as wrong:
                 yield wrong
+        self.ended_a_turn_on_drafts |= len(news) > 1 and self.transcript.is_between_answers
         if not has_ended or self.transcript.overflowed:
             return
         if error := self.call.error:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
 
@@ -19,9 +19,10 @@ from pytest_vllm_guard.engine.oracles.known_model import KnownModel
 from pytest_vllm_guard.engine.oracles.tiny_models import seeded_tokens
 from pytest_vllm_guard.engine.oracles.transcript import Transcript
 from pytest_vllm_guard.engine.start.errors import explain
+from pytest_vllm_guard.engine.workloads import state_clues
 from pytest_vllm_guard.engine.workloads.facts import facts_of, outgrow_the_cache
 from pytest_vllm_guard.engine.workloads.player import CannotGoOn, Player
-from pytest_vllm_guard.engine.workloads.requests import ComparedRequest
+from pytest_vllm_guard.engine.workloads.requests import ComparedRequest, News
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.simulator.cpu_platform import is_our_gap
 from pytest_vllm_guard.simulator.cuda import ledger
@@ -209,17 +210,11 @@ class Scenario(Player[ComparedRequest]):
             return explain(error, is_simulated=True).finding.kind == "harness"
         return self.target.simulated and is_our_gap(death)
 
-    def _note_broken(self, *failures: CheckFailed) -> None:
-        super()._note_broken(*map(self._with_any_padding, failures))
-
-    def _with_any_padding(self, failure: CheckFailed) -> CheckFailed:
-        """Attention overwrites padding, but a recurrent state keeps it for every later token."""
-        values = failure.symptoms[0].values
-        is_later = (values.get("answer", "1"), values.get("position", "1")) != ("1", "1")
-        padded = self.history.requests_with(lambda each: each.drafts and not each.start)
-        if self._is_recurrent and is_later and values.get("request") in padded:
-            return failure.with_clue("padded", "its prompt of one token was padded with drafts")
-        return failure
+    def _faults_of(
+        self, request: ComparedRequest, news: News, has_ended: bool
+    ) -> Iterator[CheckFailed]:
+        for each in request.judge(news, has_ended):
+            yield state_clues.with_clue(each, request, self.history) if self._is_recurrent else each
 
     def _heed_the_simulator(self) -> None:
         """After a kernel that did not finish, nothing that the engine does can be judged."""
