@@ -92,7 +92,7 @@ def both_ways(setup: EngineSetup) -> list[EngineSetup]:
 
 def servers(gpu: GpuTarget, tier: str) -> list[EngineSetup]:
     """Lists server set-ups, with two ranks where possible. Faults are injected into the first."""
-    ranks = 2 if gpu == CPU_PLATFORM or gpu.count > 1 else 1
+    ranks = 2 if gpu.simulated or gpu.count > 1 else 1
     base = EngineSetup(
         speculation="eagle",
         drafts=1,
@@ -101,9 +101,9 @@ def servers(gpu: GpuTarget, tier: str) -> list[EngineSetup]:
         prefix_caching=True,
         tensor_parallel=ranks,
     )
-    found = [base, replace(base, cuda_graphs=True)]
-    if tier == "full" or not gpu.simulated:  # a simulated server takes long to start
-        found.append(replace(base, cuda_graphs=True, fp8=True))
+    found = [base, replace(base, cuda_graphs=True), replace(base, cuda_graphs=True, fp8=True)]
+    if gpu.place == "simulated-gpu":  # two ranks run on the CPU platform, which has no graphs
+        found.append(replace(base, cuda_graphs=True, tensor_parallel=1))
     if tier == "full":
         found += [replace(base, fp8=True), replace(base, scheduling="sync", tensor_parallel=1)]
     return found
@@ -112,37 +112,25 @@ def servers(gpu: GpuTarget, tier: str) -> list[EngineSetup]:
 _DRAFTERS = {None: None, "ngram": "ngram", "draft_model": "mixed", "eagle": "eagle", "mtp": "mtp"}
 _DRAFTERS_OF_MINIATURES = _DRAFTERS | {"eagle3": "eagle"}
 _USUAL_BLOCK = 32
-_UNRESOLVED = NotChecked("the deployment's scheduling was not resolved")
 
 
 def of_deployment(
     gpu: GpuTarget, tier: str, deployment: Deployment
 ) -> dict[str, EngineSetup | NotChecked]:
-    """Gives the tiny model a deployment's scheduling."""
-    if "async_scheduling" not in deployment.settings:
-        return {"deployment": _UNRESOLVED}
-    found: dict[str, EngineSetup | NotChecked] = {"deployment": _scaled_down(deployment, _DRAFTERS)}
-    drafters = _DRAFTERS_OF_MINIATURES if _has_a_miniature(gpu, deployment) else _DRAFTERS
+    """Gives a deployment's scheduling to the tiny model, and to its own model's miniature."""
+    settings, drafters = deployment.settings, _DRAFTERS
+    if "async_scheduling" not in settings:
+        return {"deployment": NotChecked("the deployment's scheduling was not resolved")}
+    found: dict[str, EngineSetup | NotChecked] = {"deployment": _scaled_down(deployment, drafters)}
+    if gpu != CPU_PLATFORM and deployment.model_key:
+        setup = _scaled_down(deployment, drafters := _DRAFTERS_OF_MINIATURES)
+        setup = replace(setup, model="deployment", cuda_graphs=settings["cuda_graphs"] != "NONE")
+        has_long_blocks = setup.prefix_caching and settings.get("block_size", 0) > _USUAL_BLOCK
+        found["miniature"] = replace(setup, **_FOR_LONG_BLOCKS) if has_long_blocks else setup
     if (method := _method_of(deployment)) not in drafters:
         gap = f"the deployment speculates by {method}, for which there is no small drafter"
         found["speculation"] = NotChecked(gap)
     return found
-
-
-def with_its_miniature(
-    gpu: GpuTarget, tier: str, deployment: Deployment
-) -> dict[str, EngineSetup | NotChecked]:
-    found, settings = of_deployment(gpu, tier, deployment), deployment.settings
-    if _has_a_miniature(gpu, deployment):
-        setup = _scaled_down(deployment, _DRAFTERS_OF_MINIATURES)
-        setup = replace(setup, model="deployment", cuda_graphs=settings["cuda_graphs"] != "NONE")
-        has_long_blocks = setup.prefix_caching and settings.get("block_size", 0) > _USUAL_BLOCK
-        found["miniature"] = replace(setup, **_FOR_LONG_BLOCKS) if has_long_blocks else setup
-    return found
-
-
-def _has_a_miniature(gpu: GpuTarget, deployment: Deployment) -> bool:
-    return gpu != CPU_PLATFORM and bool(deployment.model_key)
 
 
 def _method_of(deployment: Deployment) -> str | None:

@@ -15,6 +15,7 @@ def test_the_newest_vllm_passes_with_its_open_bugs_listed(run_suite):
     run = run_suite(NEWEST, suite="engine_tests")
     assert run.status == 0
     assert "GPU: NVIDIA H100 80GB HBM3, SIMULATED, for the engine" in run.output
+    assert "GPU: none for some engines, which ran on the CPU platform" in run.output
     assert "Known bug vllm_padded_prompt_state: no release has a fix" in run.output
     assert "Known bug vllm_57790: no release has a fix" in run.output
     results = run.results
@@ -22,7 +23,7 @@ def test_the_newest_vllm_passes_with_its_open_bugs_listed(run_suite):
     assert (rehearsed["outcome"], rehearsed["evidence"]) == ("passed", "rehearsed")
     assert rehearsed["rehearsal"]["kv_tokens"]
     assert rehearsed["rehearsal"]["kernels"]
-    assert "not_checked" not in run.outcomes.values()
+    assert all("tp2-graphs" in name for name, e in run.outcomes.items() if e == "not_checked")
     passed = [each for each in results.values() if each["outcome"] == "passed"]
     stepped = [each for each in passed if each["case"]["driver"] == "stepped"]
     assert {(e["case"]["model"], e["case"]["cuda_graphs"], e["evidence"]) for e in stepped} == {
@@ -32,16 +33,15 @@ def test_the_newest_vllm_passes_with_its_open_bugs_listed(run_suite):
     fixed = {name for name, bug in run.record["known_bugs"].items() if bug["status"] == "fixed"}
     assert fixed >= {"vllm_42655", "vllm_42489", "vllm_37159", "vllm_idle_stream_hang"}
     assert "the symptom and not the upstream cause" in run.output
-    assert re.search(r"SIGFPE to VLLM::Worker \(process \d+\): after [\d.]+ s", run.output)
+    assert re.search(r"SIGFPE to VLLM::Worker_TP1 \(process \d+\): after [\d.]+ s", run.output)
     assert run.record["leaks"] == []
 
 
 def test_with_no_ptx_the_engine_runs_on_the_cpu_platform(run_suite):
-    chosen = "(come_and_go and (mixed or hybrid)) or injected_sigfpe"
+    chosen = "come_and_go and (mixed or hybrid)"
     run = run_suite(NEWEST, "-k", chosen, "--guard-emulate=0", suite="engine_tests")
     assert "no simulated GPU can compute an engine: --guard-emulate is 0" in run.output
     assert "GPU: none; the engine ran on the CPU platform" in run.output
-    assert "SIGFPE to VLLM::Worker_TP1" in run.output
     evidence = {each["case"]["model"]: each["evidence"] for each in run.results.values()}
     assert (run.status, evidence) == (0, {"tiny": "cpu-engine", "hybrid": None})
 
