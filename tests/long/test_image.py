@@ -104,7 +104,10 @@ def test_the_docker_line_without_gpus(image, project):
     assert [(each["evidence"], "numbers" in each["checks"]) for each in kernel].count(
         ("emulated", True)
     ) >= 2
-    assert [(each["outcome"], each["evidence"]) for each in engine] == [("passed", "emulated")] * 2
+    assert [(each["outcome"], each["evidence"]) for each in engine] == [
+        ("passed", "emulated"),
+        ("passed", "cpu-engine"),
+    ]
 
 
 def test_the_main_job_in_a_shell(image, project, installed):
