@@ -10,6 +10,7 @@ from pytest_vllm_guard.engine.manifest import Miniature
 _BACKENDS = {"attention": "attention", "MoE": "moe", "GEMM": "gemm"}
 _CAPTURE = "graph capture"
 _COMPARED = "The miniature's numbers were compared"
+_SAMPLED = "with no penalties and no top-p, and not through FlashInfer's sampler"
 
 
 class Computed(NamedTuple):
@@ -54,7 +55,7 @@ class ComputedParts:
         if not (uses or self._is_real):
             return Computed("not")
         if part == "sampling":
-            return Computed("compared", f"{_COMPARED}, with no penalties and no top-p.")
+            return Computed("compared", f"{_COMPARED}, {_SAMPLED}.")
         return Computed("compared", f"{_COMPARED}, with its own kernels.")
 
     def of_graphs(self) -> Computed:

@@ -106,6 +106,8 @@ def _variables_of(chosen: Policy, workspace: Path, tools: Path) -> dict[str, str
         variables |= executor_variables()
     if chosen.allocator == "exact":
         variables["PYTORCH_CUDA_ALLOC_CONF"] = variables["PYTORCH_ALLOC_CONF"] = "backend:native"
+    if chosen.contracts:  # it takes minutes to compile, and vLLM avoids it for seeded requests
+        variables["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
     if chosen.torch_kernels == "replaced":
         return variables | {"TORCHDYNAMO_DISABLE": "1"}
     caches = workspace / "rehearsal"  # their "cubins" are no machine code
