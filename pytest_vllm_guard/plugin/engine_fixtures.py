@@ -99,7 +99,7 @@ def _scenario(request: pytest.FixtureRequest) -> Iterator[Scenario]:
     setup, target = _setup_of(request), request.node.stash[TARGET]
     with changed_variables(engine_variables(setup)):  # vLLM reads some at each request
         started = engine_for(setup, target, request.node.stash.get(DEPLOYMENT, None))
-        scenario = Scenario(setup, *started, target)
+        scenario = Scenario(setup, started.driver, started.model, target, started.fault)
         request.node.stash[SCENARIO] = scenario
         yield scenario
         scenario.driver.end()

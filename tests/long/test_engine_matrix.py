@@ -17,7 +17,7 @@ OUTPUT = "v1/engine/output_processor.py"
 WHOLE = "token_ids = self.detokenizer.output_token_ids"
 LENGTH = "self.prompt_len = length_from"
 RAMP = "ramp and not graphs"
-# A server's smoke check sends 33 tokens, and an engine's 3, so these faults spare them.
+# A server's smoke check sends 33 tokens, and an engine's 5, so these faults spare them.
 PLANTED_ELSEWHERE = {
     "a reply lacks a token": (
         (OUTPUT, WHOLE, f"{WHOLE}[self.prompt_len > 33 :]"),
@@ -70,7 +70,7 @@ def test_a_fault_that_the_tiny_model_cannot_have_is_caught(run_suite, altered_vl
     run = run_suite(NEWEST, "-k", chosen, suite="engine_tests", env=altered_vllm(*change))
     tiny, miniature = run.results.values()
     assert (tiny["outcome"], miniature["outcome"]) == ("passed", "failed")
-    assert miniature["finding"]["summary"].startswith(("logprobs: ", "tokens: "))
+    assert miniature["finding"]["summary"].startswith(("logprobs: ", "tokens: ", "kernel: "))
 
 
 def test_a_users_own_server_is_soaked_and_a_harmless_signal_is_no_fault(run_pytest, write):

@@ -39,6 +39,8 @@ _NEEDED_BY_EVERY_START = (
 class Engine(NamedTuple):
     driver: Driver
     model: KnownModel
+    fault: CheckFailed | None
+    """Its first request met this, which leaves the engine unfit to show it again."""
 
 
 _started: dict[EngineSetup, Engine | Exception] = {}
@@ -135,22 +137,27 @@ def _start(setup: EngineSetup, target: GpuTarget, deployment: Deployment | None)
         is_stepped = setup.driver == "stepped"
         driver: Driver = SteppedDriver(config, is_simulated) if is_stepped else FreeDriver(config)
     try:
-        _smoke_check(Scenario(setup, driver, model, target))
+        fault = _smoke_check(Scenario(setup, driver, model, target))
     except BaseException:
         with contextlib.suppress(Exception):
             driver.llm.shutdown()
         raise
     finally:
         driver.end()
-    return Engine(driver, model)
+    return Engine(driver, model, fault)
 
 
-def _smoke_check(smoke: Scenario) -> None:
+def _smoke_check(smoke: Scenario) -> CheckFailed | None:
+    """The tiny model with no drafter checks our harness. Other set-ups' faults are vLLM's."""
+    setup = smoke.setup
     try:
-        smoke.add("smoke", 3, max_tokens=3)
+        smoke.add("smoke", setup.drafts + 2, max_tokens=3)  # it must not look like a step of drafts
         smoke.finish()
     except CheckFailed as failure:
-        # A leak, or wrong tokens under speculation, is vLLM's fault, and each test will report it.
-        # Engines with no drafter already check the platform's arithmetic.
-        if failure.check != "leak" and not (failure.check == "tokens" and smoke.setup.speculation):
+        is_wrong = failure.check in ("tokens", "logprobs")
+        if failure.check == "leak" or (is_wrong and (setup.speculation or setup.is_miniature)):
+            return None  # each test will meet it again
+        if not setup.is_miniature:
             raise
+        return failure
+    return None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -37,7 +36,7 @@ class Traffic:
         """
         self._allowed = _FEW if sure_draft is None else [sure_draft, *_FEW[1:]]
         self._limits, self._texts, self._draws = limits, texts, random.Random(seed)
-        self._block = math.lcm(*(size for size, _ in limits.groups if size < limits.length))
+        self._block = limits.block
         self._names, self._window = map(str, itertools.count()), window
 
     def parts(self) -> Iterator[Part]:

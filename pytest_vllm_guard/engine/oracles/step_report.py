@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -28,6 +29,11 @@ class EngineLimits:
     drafts: int = 0
     unsure_drafts: int = 0
     """A scheduler that runs ahead counts on drafts that the worker may since have rejected."""
+
+    @property
+    def block(self) -> int:
+        """Prefixes are cached in multiples of this. A state may have one block for the context."""
+        return math.lcm(*(size for size, _ in self.groups if size < self.length))
 
 
 class Order(NamedTuple):

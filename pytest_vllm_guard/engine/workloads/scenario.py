@@ -39,8 +39,15 @@ class Scenario(Player[ComparedRequest]):
     """It goes on past a broken invariant, to show what a user would have met."""
 
     def __init__(
-        self, setup: EngineSetup, driver: Driver, model: KnownModel, target: GpuTarget
+        self,
+        setup: EngineSetup,
+        driver: Driver,
+        model: KnownModel,
+        target: GpuTarget,
+        fault: CheckFailed | None = None,
     ) -> None:
+        """If the engine has already met a `fault`, the first action fails with it."""
+        self._earlier_fault = fault
         self.setup, self.target, self._model = setup, target, model
         self.greedy = model.greedy
         self._is_recurrent = bool(driver.llm.model_config.is_hybrid)
@@ -154,6 +161,9 @@ class Scenario(Player[ComparedRequest]):
 
     def _act(self, action: Action | None, work: Callable[[], object]) -> None:
         __tracebackhide__ = True
+        if self._earlier_fault:
+            self._has_failed = True
+            raise self._earlier_fault
         try:
             super()._act(action, work)
         except CannotGoOn as end:

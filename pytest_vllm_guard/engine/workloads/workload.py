@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import random
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
@@ -41,8 +40,7 @@ class Part(NamedTuple):
 def draw(limits: EngineLimits, seed: int, pooling_tasks: tuple[str, ...] = ()) -> list[Part]:
     """A request that names no pooling task has the first."""
     names = map(str, itertools.count())
-    # Prefixes are cached in multiples of this. A state may have one block for the whole context.
-    block = math.lcm(*(size for size, _ in limits.groups if size < limits.length))
+    block = limits.block
     draws = random.Random(seed)
     tokens = range(min(_FIRST_TOKEN, limits.vocabulary // 2), min(_LAST_TOKEN, limits.vocabulary))
 
