@@ -80,7 +80,12 @@ class Act:
         for seed in range(self._order.seed, self._order.seed + self._order.seeds):
             if self._answers:
                 player.forget_prefixes()
-            player.serve(seed)
+            try:
+                player.serve(seed)
+            except CheckFailed as failure:
+                if self._order.seeds == 1:
+                    raise
+                raise _in_seed(failure, seed) from None
             self._answers[seed] = player.answers
         self._found.requests = list(dict.fromkeys(each.part for each in player.answers))
         return player
@@ -105,7 +110,7 @@ class Act:
         if failure := compared.failure():
             player.last_part = compared.first_wrong_part
             if len(by_seed) > 1:
-                failure = failure.with_clue("in_a_seed", f"the seed is {seed}")
+                failure = _in_seed(failure, seed)
             if self._order.finds_the_layer:
                 failure = self._with_its_layer(failure, player, seed)
             raise failure
@@ -161,3 +166,7 @@ class Act:
         if self._journal.found.is_in_doubt:
             raise NotChecked("a gap arose with some layers silenced")
         return bool(self._compared(player.answers).failure())
+
+
+def _in_seed(failure: CheckFailed, seed: int) -> CheckFailed:
+    return failure.with_clue("in_a_seed", f"the seed is {seed}")
