@@ -9,7 +9,7 @@ from dataclasses import replace
 from pytest_vllm_guard.datatypes.engines import EngineSetup
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.engine.judgements import Deployment
-from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM, GpuTarget
+from pytest_vllm_guard.hardware.gpus import GpuTarget
 
 Setups = Callable[[GpuTarget, str], list[EngineSetup]]
 
@@ -122,7 +122,7 @@ def of_deployment(
     if "async_scheduling" not in settings:
         return {"deployment": NotChecked("the deployment's scheduling was not resolved")}
     found: dict[str, EngineSetup | NotChecked] = {"deployment": _scaled_down(deployment, drafters)}
-    if gpu != CPU_PLATFORM and deployment.model_key:
+    if deployment.model_key:  # a model that generates no text has no scenario
         setup = _scaled_down(deployment, drafters := _DRAFTERS_OF_MINIATURES)
         setup = replace(setup, model="deployment", cuda_graphs=settings["cuda_graphs"] != "NONE")
         has_long_blocks = setup.prefix_caching and settings.get("block_size", 0) > _USUAL_BLOCK

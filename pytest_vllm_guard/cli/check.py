@@ -10,7 +10,7 @@ from pytest_vllm_guard.cli import arguments
 from pytest_vllm_guard.cli.parser import Parser
 from pytest_vllm_guard.core.cache import cache_root, fingerprint
 from pytest_vllm_guard.core.errors import SetupError, Status
-from pytest_vllm_guard.core.suites import WITHOUT_THE_CHECK
+from pytest_vllm_guard.core.suites import WITHOUT_ITS_MINIATURE, WITHOUT_THE_CHECK
 from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.deployment.launchers import FORMS
 from pytest_vllm_guard.engine import supervisor
@@ -97,5 +97,6 @@ def _sweep(checked: RunRecord, gpu: GpuTarget) -> RunRecord:
     with tempfile.TemporaryDirectory() as scratch:
         record = Path(scratch, "sweep.json")
         options = [f"--guard-deployment={source}", f"--guard-json={record}", *gpu_options(gpu)]
-        run.main([*options, "-k", f"test_deployment and {WITHOUT_THE_CHECK}"])
+        chosen = f"test_deployment and {WITHOUT_THE_CHECK} and {WITHOUT_ITS_MINIATURE}"
+        run.main([*options, "-k", chosen])
         return RunRecord.read(record)

@@ -14,3 +14,6 @@ WITHOUT_REHEARSALS = "not guard_rehearsal"
 def suites_root() -> Path:
     """A wheel has the suites inside the package; a checkout has them beside it."""
     return PACKAGE if (PACKAGE / SUITES["kernel"]).is_dir() else PACKAGE.parent
+
+
+WITHOUT_ITS_MINIATURE = "not miniature"

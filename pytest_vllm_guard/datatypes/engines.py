@@ -60,8 +60,8 @@ class EngineSetup:
                 raise SetupError(f"{name} is {value!r}; use one of {choices}")
         if self.driver == "stepped" and self.tensor_parallel > 1:
             raise SetupError("a stepped engine is one process; use `server`")
-        if self.is_miniature and (self.driver == "server" or self.tensor_parallel > 1):
-            raise SetupError("a miniature has one rank and no server; use `engine`")
+        if self.is_miniature and (self.driver == "server" or self.tensor_parallel > 1 or self.fp8):
+            raise SetupError("a miniature takes no server, ranks or fp8; use the tiny model")
         has_no_drafter = self.is_miniature and self.model != "deployment"
         if has_no_drafter and self.speculation in ("accepted", "rejected", "mixed"):
             raise SetupError("a miniature has no draft model; use 'ngram', 'eagle' or 'mtp'")

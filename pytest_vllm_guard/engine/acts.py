@@ -89,6 +89,9 @@ class Acts:
         miniature = second_act.miniature_of(found)
         if lack and "unfinished_kernel" in miniature.run.gap_codes:
             miniature.run.add_gap(lack, "no_source")
+        if miniature.run.gaps and self.gpu.simulated and not self.gpu.computes_engines:
+            remedy = "With no GPU, a miniature needs Ampere, Ada or Hopper; try --gpu h100"
+            miniature.run.add_gap(remedy, "no_contracts")
         if self.diagnoses:
             second_act.find_features(
                 miniature,

@@ -54,6 +54,11 @@ class GpuTarget:
         return "simulated-gpu" if self.simulated else "gpu"
 
     @property
+    def computes_engines(self) -> bool:
+        """Whether the simulator has a way to compute each of vLLM's default kernels for it."""
+        return self.generation in ("ampere", "ada", "hopper")
+
+    @property
     def has_bf16(self) -> bool:
         return self.capability >= (8, 0)
 

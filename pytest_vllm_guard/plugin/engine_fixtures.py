@@ -138,6 +138,7 @@ def search_scenarios(request: pytest.FixtureRequest, engine: Scenario) -> Callab
             request.node.user_properties.append(("guard_scenarios", dict(search.outcomes)))
         if not search.outcomes["passed"]:
             raise NotChecked("every generated scenario was declined, or met a known bug")
+        engine.checks.add("tokens")  # it may have compared them in forks
 
     return run
 

@@ -17,7 +17,6 @@ from pytest_vllm_guard.hardware.toolkit import find_toolkit
 from pytest_vllm_guard.simulator.cuda import execution
 from pytest_vllm_guard.simulator.sources import SOURCE_VARIABLE, csrc_folder, download
 
-_COMPUTED_GENERATIONS = ("ampere", "ada", "hopper")
 _STANDS_FOR_OTHERS = "h100"
 
 
@@ -55,5 +54,4 @@ def source_of(config: pytest.Config) -> str:
 
 
 def _computing(gpu: GpuTarget) -> GpuTarget:
-    is_computed = gpu.generation in _COMPUTED_GENERATIONS
-    return gpu if is_computed else PROFILES[_STANDS_FOR_OTHERS].simulated()
+    return gpu if gpu.computes_engines else PROFILES[_STANDS_FOR_OTHERS].simulated()

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import inspect
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pytest
@@ -205,7 +205,7 @@ class Selection:
         item.stash[TARGET] = target
         if rehearse_fixture.rehearses(item):
             self._assign_rehearsal(item, target)
-        elif _wants_deployment(item):
+        elif _wants_deployment(item) and self._config.getoption("guard_deployment"):
             item.stash[DEPLOYMENT] = self._deployment(deployed_on)
         if isinstance(case := _parameter(item, "case"), KernelCase):
             item.stash[CASE] = case
@@ -215,11 +215,16 @@ class Selection:
             for name in target.markers & HARDWARE_MARKERS:
                 item.add_marker(name)
 
-    def verify(self, selected: Iterable[pytest.Item]) -> None:
+    def verify(self, selected: Sequence[pytest.Item]) -> None:
         if not self._has_gpu_tests:
             return
         if self._misuse:
             raise self._misuse
+        if not self._config.getoption("guard_deployment"):
+            for item in (e for e in selected if TARGET in e.stash and _wants_deployment(e)):
+                raise SetupError(
+                    f"{item.nodeid} needs --guard-deployment; give it your `vllm serve ...`"
+                )
         registered = {re.split(r"[:(]", line)[0].strip() for line in self._config.getini("markers")}
         for name in self._named.keys() - registered - self._applied:
             raise SetupError(

@@ -21,7 +21,7 @@ from pytest_vllm_guard.core.installed import versions
 from pytest_vllm_guard.engine.judgements import Deployment
 from pytest_vllm_guard.engine.manifest import Miniature, Rehearsal
 from pytest_vllm_guard.engine.start import settlement
-from pytest_vllm_guard.hardware.gpus import GpuTarget
+from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM, GpuTarget
 from pytest_vllm_guard.isolation.attachments import FINDING, Attachment
 from pytest_vllm_guard.kernels.registry import facts_of
 from pytest_vllm_guard.known_bugs.bug import REHEARSAL
@@ -67,6 +67,8 @@ def _evidence(item: pytest.Item, seen: Observation) -> Evidence:
     outputs: Outputs
     if seen.miniature and (seen.miniature.has_passed or seen.miniature.run.failure):
         return evidence_of_a_miniature(target.place)
+    if SETUP in item.stash and seen.facts and not (seen.finding or "tokens" in seen.checks):
+        return evidence_for(target.place, "not compared")  # no request got a token
     if SETUP in item.stash and item.stash[SETUP].is_miniature:
         return evidence_of_a_miniature(target.place)
     if rehearses(item):
@@ -141,8 +143,9 @@ class Judge:
         is_our_error = finding is not None and finding.kind == "harness"
         is_checked = report.when == "call" and not skipped and not is_our_error
         evidence = _evidence(item, seen) if is_checked else None
-        facts = _facts(item, seen)
-        asked = item.stash.get(ASKED, target)
+        facts, asked = _facts(item, seen), item.stash.get(ASKED, target)
+        if facts and target not in (asked, CPU_PLATFORM):
+            facts = facts | {"in_place_of": asked.name}
         verdict = CaseVerdict(
             gpu=target,
             asked=asked,

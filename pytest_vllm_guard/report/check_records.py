@@ -48,6 +48,12 @@ def _result(judgement: Judgement, gpu: GpuTarget, rerun: str) -> Result:
 
 def recorded_deployment(path: Path, gpu: GpuTarget) -> Deployment:
     record = RunRecord.read(path)
+    if (
+        record.stack == versions()
+        and record.deployments
+        and gpu.gpu_class not in record.deployments
+    ):
+        raise SetupError(f"{path} is not for {gpu.gpu_class}; add -m {min(record.deployments)}")
     if gpu.gpu_class not in record.deployments or record.stack != versions():
         raise SetupError(
             f"{path} has no deployment that this stack resolved for {gpu.gpu_class}; "

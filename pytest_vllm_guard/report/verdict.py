@@ -126,21 +126,16 @@ def describe_stack(record: RunRecord) -> str:
 
 
 def describe_gpus(record: RunRecord) -> list[str]:
-    scenarios = {
-        each.gpu for each in record.results if each.is_of_an_engine and not each.is_of_rehearsal
-    }
-    others = {
-        each.gpu for each in record.results if each.is_of_rehearsal or not each.is_of_an_engine
-    }
+    engines = [each for each in record.results if each.is_of_an_engine and not each.is_of_rehearsal]
+    replaced = {e.gpu: e.case["in_place_of"] for e in engines if e.case and "in_place_of" in e.case}
 
     def describe(name: str, gpu: Gpu) -> str:
         if name != CPU_PLATFORM.gpu_class:
-            is_borrowed = name in scenarios - others and bool(record.gpus.keys() & others)
-            kind = "SIMULATED" if gpu["simulated"] else "real"
-            return f"{gpu['name']}, {kind}{', for the engine' * is_borrowed}"
+            role = f", for engines in place of the {replaced[name]}" if name in replaced else ""
+            return f"{gpu['name']}, {'SIMULATED' if gpu['simulated'] else 'real'}{role}"
         if len(record.gpus) == 1:
             return "none; the engine ran on the CPU platform"
-        which = "some engines" if scenarios - {name, None} else "the engine"
+        which = "some engines" if {each.gpu for each in engines} - {name, None} else "the engine"
         return f"none for {which}, which ran on the CPU platform"
 
     return [describe(*each) for each in record.gpus.items()]

@@ -11,7 +11,12 @@ from pytest_vllm_guard.core.cache import fingerprint
 from pytest_vllm_guard.core.code_state import state_of_ours
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.core.secrets import hide_in_text
-from pytest_vllm_guard.core.suites import SUITES, WITHOUT_REHEARSALS, WITHOUT_THE_CHECK
+from pytest_vllm_guard.core.suites import (
+    SUITES,
+    WITHOUT_ITS_MINIATURE,
+    WITHOUT_REHEARSALS,
+    WITHOUT_THE_CHECK,
+)
 from pytest_vllm_guard.deployment import fingerprints
 from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.hardware.gpus import GpuTarget
@@ -55,6 +60,7 @@ class Plan:
         ours = itertools.takewhile("--".__ne__, self.deployment)
         options += ["--guard-trust-code"] if "--trust-code" in ours else []
         chosen = f"{WITHOUT_THE_CHECK} and {WITHOUT_REHEARSALS}"
+        chosen += f" and {WITHOUT_ITS_MINIATURE}" if self.only else ""
         options += ["-k", chosen + (f" and ({self.keywords})" if self.keywords else "")]
         for suite in SUITES:
             path = self.folder / f"{side}-{suite}.json"

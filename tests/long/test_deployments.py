@@ -67,7 +67,8 @@ def test_check_sweeps_both_kinds_of_layer_of_a_hybrid_model(check):
     passed = [each for each in run.record["results"] if each["outcome"] == "passed"]
     families = {each["case"].get("kernel_family") for each in passed if each["case"]}
     assert {"attention", "recurrent"} <= families
-    assert {"emulated", "computed"} <= {each["evidence"] for each in passed}
+    engines = [each for each in passed if "driver" in (each["case"] or {})]
+    assert {(e["case"]["model"], e["evidence"]) for e in engines} == {("tiny", "emulated")}
 
 
 def test_a_suite_that_cannot_start_is_not_checked(vllm_guard, tmp_path):

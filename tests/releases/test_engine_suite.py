@@ -14,7 +14,10 @@ SCHEDULER = "v1/core/sched/scheduler.py"
 def test_the_newest_vllm_passes_with_its_open_bugs_listed(run_suite):
     run = run_suite(NEWEST, suite="engine_tests")
     assert run.status == 0
-    assert "GPU: NVIDIA H100 80GB HBM3, SIMULATED, for the engine" in run.output
+    assert (
+        "GPU: NVIDIA H100 80GB HBM3, SIMULATED, for engines in place of the NVIDIA B200"
+        in run.output
+    )
     assert "GPU: none for some engines, which ran on the CPU platform" in run.output
     assert "Known bug vllm_padded_prompt_state: no release has a fix" in run.output
     assert "Known bug vllm_57790: no release has a fix" in run.output
@@ -105,6 +108,20 @@ def test_what_a_simulated_kernel_meets_decides_a_scenario(run_pytest, write):
     assert fault["finding"]["summary"] == "kernel: a planted kernel: this"
 
 
+def test_a_scenario_claims_only_what_it_compared(run_pytest, write):
+    write("""
+        import pytest
+        def test_too_long(engine): engine.add("a", 500)
+        def test_two_answers(engine): engine.add("a", 5, n=2, temperature=1.0)
+        @pytest.mark.guard_engine(model="deployment")
+        def test_left_out(engine): pass
+    """)
+    run = run_pytest("--guard-gpu=sim", "-k", "not left_out", python=python_of(NEWEST))
+    too_long, two_answers = run.results.values()
+    assert (too_long["evidence"], "tokens" in too_long["checks"]) == ("rehearsed", False)
+    assert two_answers["outcome"] == "not_checked"
+
+
 def test_installing_us_gives_vllm_no_plugin():
     points = importlib.metadata.distribution("pytest-vllm-guard").entry_points
     assert points.groups == {"console_scripts", "pytest11"}
@@ -125,7 +142,7 @@ def test_without_vllm_one_line_says_so(run_suite):
         ("tensor_parallel=2", [], "use `server`"),
         ("model='llama'", [], "model is 'llama'; use one of"),
         ("model='moe', speculation='mixed'", [], "a miniature has no draft model"),
-        ("model='deployment'", [], "--guard-deployment: a selected test needs this option"),
+        ("model='deployment'", [], "needs --guard-deployment"),
         ("setups=[3]", [], "give it EngineSetup objects"),
         ("16", [], "name each setting"),
         ("", ["--guard-serve=vllm serve"], "give what follows `vllm serve`"),

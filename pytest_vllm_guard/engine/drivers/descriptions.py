@@ -80,7 +80,10 @@ def of(setup: EngineSetup, deployment: Deployment | None) -> Description:
 def _kept(key: str) -> Description:
     path = cache_root() / _folder(key) / _FILE
     if not (key.isalnum() and path.is_file()):
-        raise NotChecked("this machine has not seen the model; give --guard-deployment its command")
+        raise NotChecked(
+            "a miniature needs a model that generates text, and its command line or a record "
+            "from this machine in --guard-deployment"
+        )
     found = msgspec.json.decode(path.read_bytes(), type=Description)
     if found.gap:
         raise NotChecked(found.gap)

@@ -67,7 +67,7 @@ def differences(config: Config, small: Config, complete: Complete = dict) -> lis
         "Its hidden size is {}, not {}.": lambda text: widths.size_of(text, widths.WIDTHS),
         "It has {} attention heads of {}.": lambda text: widths.size_of(text, widths.HEADS),
         "It has {} experts of {}.": lambda text: widths.count_of(text, widths.EXPERTS),
-        "It has {} tokens of {}.": lambda text: text.get("vocab_size"),
+        "Its vocabulary has {} tokens of {}.": lambda text: text.get("vocab_size"),
         "Its window is {} tokens, not {}.": lambda text: text.get("sliding_window"),
         "Its chunks are {} tokens, not {}.": lambda text: text.get("attention_chunk_size"),
     }

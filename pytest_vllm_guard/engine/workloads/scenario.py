@@ -51,7 +51,7 @@ class Scenario(Player[ComparedRequest]):
         self.setup, self.target, self._model = setup, target, model
         self.greedy = model.greedy
         self._is_recurrent = bool(driver.llm.model_config.is_hybrid)
-        self.checks: set[Check] = {"progress", "tokens"}
+        self.checks: set[Check] = {"progress"}
         if setup.driver == "stepped":
             self.checks.add("invariants")
         if target.place == "simulated-gpu":
@@ -131,6 +131,8 @@ class Scenario(Player[ComparedRequest]):
         name, prompt = action.arguments
         options = {"max_tokens": _DEFAULT_MAX_TOKENS, **action.options}
         shared, words = options.pop("shared", 0), self._model.vocabulary
+        if options.get("n", 1) != 1:
+            raise NotChecked("a scenario follows one answer to each request; add several instead")
         if self.setup.is_miniature:
             if "regex" in options:
                 raise NotChecked("a miniature has no tokenizer, which structured output needs")
@@ -223,6 +225,8 @@ class Scenario(Player[ComparedRequest]):
     def _faults_of(
         self, request: ComparedRequest, news: News, has_ended: bool
     ) -> Iterator[CheckFailed]:
+        if news:
+            self.checks.add("tokens")
         for each in request.judge(news, has_ended):
             yield state_clues.with_clue(each, request, self.history) if self._is_recurrent else each
 
