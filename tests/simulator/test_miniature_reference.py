@@ -189,3 +189,8 @@ def test_layers_are_found_when_the_embedding_lies_a_level_deeper():
     config = config_of("modernbert-decoder", "ModernBertDecoder")
     model = architectures.empty_model(config, "meta")
     assert architectures.layers_in(model) is model.model.layers
+
+
+def test_no_token_of_an_answer_is_taken_for_a_placeholder():
+    checkpoint = checkpoints.build(CONFIGS["dense"] | {"image_token_id": 69_000}, None, None, 0)
+    assert architectures.load(checkpoint.plain).config.image_token_id == -1

@@ -6,6 +6,7 @@ import copy
 import inspect
 import json
 import math
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +20,8 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.engine.miniature.depth import Config
 from pytest_vllm_guard.engine.miniature.shrinking import text_of
+
+_PLACEHOLDER = re.compile(r"(image|video|audio)_token_(id|index)")
 
 
 @contextmanager
@@ -103,6 +106,9 @@ def load(folder: Path) -> Any:
     for weight in model.parameters():
         weight.data = weight.data.clone()  # Weights are told apart by their storage.
     _sharpen_latent_attention(model, text_of(config))
+    # A model may write a placeholder for media. vLLM then embeds it as it does any other token.
+    for key in filter(_PLACEHOLDER.fullmatch, list(vars(model.config))):
+        vars(model.config)[key] = -1
     return model.eval().requires_grad_(False)
 
 
