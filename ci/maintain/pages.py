@@ -49,7 +49,8 @@ def _with_parts(name: str, **parts: str) -> str:
 def _row_of_a_bug(bug: KnownBug) -> list[str]:
     name = f"[`{bug.id}`]({bug.links[0]})" if bug.links else f"`{bug.id}`"
     fix = (bug.fixed_in or "None") + (f", by {bug.unproven}" if bug.unproven else "")
-    return [name, bug.trigger, bug.effect, f"{_NAMES[bug.package]} {bug.seen_in}", fix]
+    seen_in = f"{_NAMES[bug.package]} {bug.seen_in}" if bug.kernel_family else bug.seen_in
+    return [name, bug.trigger, bug.effect, seen_in, fix]
 
 
 def _table_of_bugs(suite: str) -> str:

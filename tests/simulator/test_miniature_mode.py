@@ -37,6 +37,11 @@ TESTS = """
         product = (a.cuda() @ a.cuda().T).cpu()
         assert torch.equal(product, (a.float() @ a.float().T).bfloat16())
 
+    def test_a_product_has_only_positive_nans():
+        a = torch.full((64, 64), -torch.nan).bfloat16().cuda()
+        for product in (a @ a, torch.mm(a, a, out=torch.empty_like(a)), a.clone().addmm_(a, a)):
+            assert product.isnan().all() and (product.view(torch.int16) > 0).all()
+
     def test_a_replay_does_what_was_captured_and_the_capture_does_nothing():
         x, total = torch.ones(8, device="cuda"), torch.zeros(8, device="cuda")
         pinned, number = torch.ones(8).pin_memory(), torch.tensor(2.0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -50,6 +51,8 @@ class _Computed(launched.Launched):
             raise
         for output, value in zip(new, tensors_in([values]), strict=False):
             output.copy_(value)
+        if self.packet in _PRODUCTS or self.packet == "_scaled_mm":
+            _clear_the_sign_of_nans(new[0] if new else kwargs.get("out", args[0]))
 
     def _multiply(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Most CPUs have no fast product of 16-bit floats."""
@@ -67,6 +70,13 @@ def _convolve(image: Any, weight: Any, padding: Any, stride: Any, dilation: Any,
     result = image.new_empty(torch.convolution(image.to("meta"), weight.to("meta"), *layout).shape)
     now_or_at_replay("cuDNN's convolution", work, result, image, weight)
     return result
+
+
+def _clear_the_sign_of_nans(product: torch.Tensor) -> None:
+    """A GPU's arithmetic gives only positive ones. Routers sort scores by their bits, and a graph's
+    padding often has NaN for its scores."""
+    if product.itemsize > 1 and product.sum().isnan():
+        product.masked_fill_(product.isnan(), math.nan)
 
 
 def _is_large(tensor: torch.Tensor) -> bool:
