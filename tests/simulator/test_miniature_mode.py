@@ -142,5 +142,5 @@ def test_torch_and_triton_in_a_miniature(write, tmp_path):
     variables["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     variables["USE_PYTORCH_KERNEL_CACHE"] = "0"
     done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
-    assert "11 passed" in done.stdout, done.stdout + done.stderr
+    assert "12 passed" in done.stdout, done.stdout + done.stderr
     assert done.returncode == 0

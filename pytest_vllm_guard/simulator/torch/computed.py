@@ -51,7 +51,7 @@ class _Computed(launched.Launched):
             raise
         for output, value in zip(new, tensors_in([values]), strict=False):
             output.copy_(value)
-        if self.packet in _PRODUCTS or self.packet == "_scaled_mm":
+        if self.packet.removesuffix("_") in (*_PRODUCTS, "_scaled_mm"):
             _clear_the_sign_of_nans(new[0] if new else kwargs.get("out", args[0]))
 
     def _multiply(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
