@@ -68,8 +68,13 @@ def rehearsal_of(record: RunRecord) -> Iterator[Block]:
 
 
 def _facts(verdict: Verdict) -> Iterator[Paragraph]:
+    earlier: list[str] = []
     for name, record in verdict.runs.items():
-        body: list[Paragraph] = [doc.Aside(gpu, "GPU:") for gpu in describe_gpus(record)]
+        gpus = describe_gpus(record)
+        if len(gpus) > 1 and gpus == earlier:
+            gpus = ["the same"]
+        earlier = gpus
+        body: list[Paragraph] = [doc.Aside(gpu, "GPU:") for gpu in gpus]
         body.append(doc.Aside(count_evidence(record.results), "Evidence:"))
         if record.deployment and record.deployment.command:
             body.insert(0, Code(record.deployment.command, "Deployment:"))
