@@ -15,6 +15,7 @@ from pytest_vllm_guard.datatypes.engines import EngineSetup
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.datatypes.model_configs import Config
 from pytest_vllm_guard.engine.judgements import Deployment
+from pytest_vllm_guard.engine.miniature.depth import LAYERS_FOR_EAGLE3
 
 _FAMILIES = {
     "dense": model_configs.LLAMA,
@@ -28,7 +29,6 @@ _KEPT_OPTIONS = (
     *("attention_backend", "moe_backend", "linear_backend", "gdn_prefill_backend"),
     *("mamba_cache_mode", "mamba_cache_dtype", "mamba_ssm_cache_dtype", "disable_sliding_window"),
 )
-_LAYERS = 4  # EAGLE3 needs as many, and shrinking cuts them for the others
 _FILE = "description.json"
 
 
@@ -73,7 +73,7 @@ def of(setup: EngineSetup, deployment: Deployment | None) -> Description:
         "eagle": ("eagle3", model_configs.EAGLE3),
         "mtp": ("mtp", None),
     }
-    config = _FAMILIES[setup.model] | {"num_hidden_layers": _LAYERS}
+    config = _FAMILIES[setup.model] | {"num_hidden_layers": LAYERS_FOR_EAGLE3}
     return Description(config, None, *drafting.get(setup.speculation, (None, None)))
 
 

@@ -19,7 +19,6 @@ from pytest_vllm_guard.engine.oracles.reference_model import Array
 from pytest_vllm_guard.engine.start import configuration
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 
-_WEIGHTS_SEED = 0  # as in a rehearsal, which then has the same checkpoint
 _SAMPLE_TEXTS, _LIKELIEST = 4, 4
 
 
@@ -32,9 +31,7 @@ class Miniature:
         if not method and setup.speculation not in (None, "ngram"):
             raise NotChecked(f"the deployment has no drafter of the kind {setup.speculation!r}")
         drafter = checkpoints.Drafter(method, described.drafter) if method else None
-        self._checkpoint = checkpoints.build(
-            described.config, described.hf_quant_config, drafter, _WEIGHTS_SEED
-        )
+        self._checkpoint = checkpoints.build(described.config, described.hf_quant_config, drafter)
         self.arguments = engine_arguments(setup, target) | described.arguments
         self.arguments["model"] = str(self._checkpoint.folder)
         if described.takes_media:

@@ -29,7 +29,6 @@ from pytest_vllm_guard.engine.start.launch import Order
 from pytest_vllm_guard.engine.start.missing_files import Lacks
 from pytest_vllm_guard.hardware.variables import is_batch_invariant
 
-_WEIGHTS_SEED = 0  # other weights would need another checkpoint, and another compilation
 _INFINITE = 1e9  # JSON has no infinity
 
 
@@ -44,7 +43,7 @@ class Act:
         self._journal.begin("shrinking")
         model, hf_quant_config, drafter = fitting.describe_model(full_size)
         if is_known := architectures.is_known(model):
-            self._checkpoint = checkpoints.build(model, hf_quant_config, drafter, _WEIGHTS_SEED)
+            self._checkpoint = checkpoints.build(model, hf_quant_config, drafter)
         else:
             self._checkpoint = itself.without_weights(model, drafter, full_size)
         found.reference = "transformers" if is_known else "itself"

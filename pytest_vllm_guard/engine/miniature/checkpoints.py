@@ -15,8 +15,16 @@ from safetensors.torch import load_file, save_file
 
 from pytest_vllm_guard.core import cache
 from pytest_vllm_guard.datatypes.errors import NotChecked
-from pytest_vllm_guard.engine.miniature import architectures, drafters, seeding, shrinking, tuning
-from pytest_vllm_guard.engine.miniature.depth import Config
+from pytest_vllm_guard.engine.miniature import (
+    architectures,
+    drafters,
+    routing,
+    seeding,
+    shrinking,
+    tuning,
+    widths,
+)
+from pytest_vllm_guard.engine.miniature.depth import LAYERS_FOR_EAGLE3, Config
 from pytest_vllm_guard.engine.miniature.formats import quantise
 from pytest_vllm_guard.engine.miniature.formats.naming import renumbered
 from pytest_vllm_guard.engine.miniature.formats.rounding import Rounding
@@ -24,8 +32,6 @@ from pytest_vllm_guard.engine.miniature.formats.rounding import Rounding
 Tensors = dict[str, torch.Tensor]
 
 _MOST_PARAMETERS = 80_000_000
-_LAYERS_FOR_EAGLE3 = 4
-"""It reads three inner states, and older releases take none from either end."""
 _TOWER = re.compile(r"vision_tower\.(?!vision_model\.)")
 _WEIGHTS = "model.safetensors"
 
@@ -52,15 +58,15 @@ class Checkpoint:
 
 
 def build(
-    config: Config, hf_quant_config: Config | None, drafter: Drafter | None, seed: int
+    config: Config, hf_quant_config: Config | None, drafter: Drafter | None, seed: int = 0
 ) -> Checkpoint:
-    least_layers = _LAYERS_FOR_EAGLE3 if drafter and drafter.method == "eagle3" else 2
+    """Every run has the same weights, as others would need another compilation."""
+    least_layers = LAYERS_FOR_EAGLE3 if drafter and drafter.method == "eagle3" else 2
     small, settings = _shrunken(config, hf_quant_config, least_layers)
     if drafter and drafter.method == "draft_model":
         drafter = Drafter(drafter.method, _shrunken(drafter.config or {}, None, 2)[0])
-    source = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
     inputs = json.dumps([small, settings, drafter and vars(drafter)], sort_keys=True)
-    key = cache.fingerprint(inputs, seed, source, transformers.__version__)
+    key = cache.fingerprint(inputs, seed, _source(), transformers.__version__)
     root = cache.build_once(
         f"models/miniature-{key}", lambda draft: _write(draft, small, settings, drafter, seed)
     )
@@ -73,6 +79,14 @@ def build(
         rounding=Rounding.from_json(facts["rounding"]),
         differs=shrinking.differences(config, small, architectures.complete),
     )
+
+
+def _source() -> list[bytes]:
+    """Returns the code that turns a small config into a checkpoint."""
+    modules = (architectures, drafters, routing, seeding, shrinking, tuning, widths)
+    here = Path(__file__)
+    paths = [here, *(Path(str(each.__file__)) for each in modules)]
+    return [path.read_bytes() for path in (*paths, *sorted(here.parent.glob("formats/*.py")))]
 
 
 def _shrunken(

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import copy
 import json
-import math
 import multiprocessing
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -38,9 +37,6 @@ _DIFFERS = (
 SURE_DRAFT = 0
 """A drafter's weights are zero, so it proposes the first token. Drawn ones would never be right."""
 _LOGIT_SPREAD = 2
-# Under a drafter a block lies between a hit and its answer. A wrong state must outlast that block,
-# and still stand out from the roundings of two engines.
-_LONGER_MEMORY = 5
 _FORKING = multiprocessing.get_context("fork")
 
 
@@ -84,8 +80,7 @@ def _drawn(name: str, initial: torch.Tensor, is_tied: bool) -> torch.Tensor:
         return -_drawn(f"{name}_log", initial, is_tied).exp()
     if initial.dim() < 2 or "conv" in name or name.endswith(("bias", "A_log")):
         first = initial.cpu().float() if "norm" in name else torch.ones(initial.shape, device="cpu")
-        drawn = seeding.seeded({name: first}, 0, 0)[name]
-        return drawn - math.log(_LONGER_MEMORY) if name.endswith("A_log") else drawn
+        return seeding.seeded({name: first}, 0, 0)[name]
     noise = seeding.normal(name, 0, *initial.shape)
     if "embed" in name and not is_tied:
         return noise

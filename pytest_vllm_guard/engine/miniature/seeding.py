@@ -15,8 +15,9 @@ _WRITES_TO_THE_STREAM = re.compile(
     r"(^|\.)(o_proj|o_b_proj|out_proj|down_proj|w2|wo|wo_b|dense|dense_4h_to_h|c_proj|fc2|fc_out"
     r"|output_linear|per_layer_projection|fc2_latent_proj)(_bias)?(\.|$)"
 )
-_MEMORY = (12.0, 60.0)
-"""A recurrent state fades to a third within so many tokens. Rounding piles up in a longer one."""
+_MEMORY = (60.0, 300.0)
+"""A recurrent state fades to a third within so many tokens. A wrong one must outlast the block
+that lies between a hit and its answer under a drafter. Rounding piles up in a longer one."""
 _STEP = 0.1
 
 
