@@ -59,6 +59,22 @@ def original_layers(config: Config, complete: Complete = dict, least_layers: int
     return [*depth.kept_layers(text, least_layers), *further]
 
 
+def special_tokens(config: Config, complete: Complete = dict) -> list[tuple[str, int, int]]:
+    """Returns each key that names a token, with the id that it has and the one that it gets."""
+    whole = _with_defaults(config, complete(config))
+    numbers: dict[int, int] = {}
+    _with_special_tokens(whole, numbers)
+    parts = [whole, *(value for key, value in whole.items() if _is_part(key, value))]
+    return [
+        (key, token, numbers[token])
+        for part in parts
+        for key, value in sorted(part.items())
+        if _SPECIAL_TOKEN.search(key)
+        for token in (value if isinstance(value, list) else [value])
+        if type(token) is int and token in numbers
+    ]
+
+
 def differences(config: Config, small: Config, complete: Complete = dict) -> list[str]:
     """Says in short sentences what was cut."""
     old, new = (text_of(_with_defaults(each, complete(each))) for each in (config, small))
