@@ -51,7 +51,9 @@ class Acts:
             return self._in_miniature(csrc)
         found = self._at_full_size()
         if not only and found.is_configured and found.rehearsal and not found.rehearsal.failure:
-            found.miniature = self._in_miniature(csrc).miniature or Miniature()
+            served = self._in_miniature(csrc)
+            found.miniature = served.miniature or Miniature()
+            second_act.take_judgements(found, served)
             second_act.note_other_backends(found.miniature, found.rehearsal)
         return found
 

@@ -12,7 +12,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 
@@ -27,6 +27,8 @@ from pytest_vllm_guard.simulator.cuda import ledger
 _SECONDS_BETWEEN_SAVES = 1.0
 _MOST_GAPS = 20
 _VARIABLE = "GUARD_JOURNAL"
+
+J = TypeVar("J", bound="Journal")
 
 
 class _Note(NamedTuple):
@@ -70,7 +72,7 @@ class Journal:
             ledger.on_doubt = self.save if is_simulated else None
 
     @classmethod
-    def reopen(cls) -> Journal:
+    def reopen(cls: type[J]) -> J:
         """Lets any process below the owner add gaps, checks and what it left out."""
         output, is_simulated = json.loads(os.environ[_VARIABLE])
         return cls(Path(output), is_simulated, is_owner=False)
@@ -118,6 +120,11 @@ class Journal:
     def leave_out(self, sentence: str, code: str = "") -> None:
         self._note(_Note("left out", sentence, code))
 
+    def note_start(self) -> None:
+        self.found.checks = ["configuration", "start"]
+        if self.is_simulated:
+            self.note_check("refusals")
+
     def note_check(self, name: str) -> None:
         self._note(_Note("check", name))
 
@@ -138,6 +145,19 @@ class Journal:
         if time.monotonic() - self._saved > _SECONDS_BETWEEN_SAVES:
             self.raise_refusal()
 
+    def look_for_problems(self) -> None:
+        """It saves only if there is one, since whoever watches takes a save for a sign of life."""
+        self._take_problems()
+        if self.refusal:
+            self.raise_refusal()
+
+    def _take_problems(self) -> None:
+        if self.is_simulated:
+            problems = ledger.take_problems()
+            self._refusals += problems.faults
+            for gap in problems.gaps:
+                self.add_gap(gap.text, gap.code)
+
     def raise_refusal(self) -> None:
         """vLLM does not read the status of every launch, so a refused one may raise nothing."""
         self.save()
@@ -155,11 +175,7 @@ class Journal:
         for stage in self.found.stages[-1:]:
             stage.seconds = round(stage.seconds + now - self._saved, 2)
         self._saved = now
-        if self.is_simulated:
-            problems = ledger.take_problems()
-            self._refusals += problems.faults
-            for gap in problems.gaps:
-                self.add_gap(gap.text, gap.code)
+        self._take_problems()
         take_notes(self._output, self.found)
         whole = msgspec.to_builtins(self.deployment)
         whole["judgements"] += msgspec.to_builtins(self.provisional)

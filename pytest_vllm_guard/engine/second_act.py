@@ -56,3 +56,13 @@ def note_other_backends(miniature: Miniature, full_size: Rehearsal) -> None:
                 f"Its {part} backend is {', '.join(own)}, and that of the full size is "
                 f"{', '.join(theirs)}."
             )
+
+
+def take_judgements(full_size: Deployment, served: Deployment) -> None:
+    """Only the miniature has an API server, so it settles what the full size left open."""
+    passed = {each.subject: each for each in served.those("passed")}
+    is_settled = lambda each: each.outcome == "not_checked" and each.subject in passed  # noqa: E731
+    settled = [*full_size.unexercised, *(e.subject for e in full_size.judgements if is_settled(e))]
+    full_size.unexercised = [flag for flag in full_size.unexercised if flag not in passed]
+    full_size.judgements = [each for each in full_size.judgements if not is_settled(each)]
+    full_size.judgements += [passed[subject] for subject in settled if subject in passed]

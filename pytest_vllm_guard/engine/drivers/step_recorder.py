@@ -68,11 +68,28 @@ class StepRecorder:
         self._completed: list[Batch] = []
         self._rows: deque[list[Row]] = deque()
         self._names: dict[str, str] = {}
+        self._reads_workers = True
 
     def watch_workers(self, rpc: Callable[..., list[Any]], is_simulated: bool) -> None:
         """`rpc` is the executor's `collective_rpc`. The scheduler hears from the last worker."""
         self._rpc = rpc
         self.why_no_rows: str | None = rpc(worker_observer.watch, args=(is_simulated,))[-1]
+
+    def read_workers(self, reads: bool) -> None:
+        """A report that asks the workers makes the engine wait for them. Call it while idle."""
+        self._reads_workers = reads
+        self._rpc(worker_observer.keep_watch, args=(reads,))
+
+    def names(self) -> list[str]:
+        return list(map(self._name, self._scheduler.requests))
+
+    @property
+    def has_news(self) -> bool:
+        """A scheduler that waits for something makes empty batches. This drops them."""
+        batches = (*self._started, *self._completed)
+        if not any(each.orders or each.preempted for each in batches):
+            self._started, self._completed = [], []
+        return bool(self._started or self._completed)
 
     @property
     def has_ordered(self) -> bool:
@@ -120,10 +137,13 @@ class StepRecorder:
     @recognising()
     def take_report(self) -> StepReport:
         """Reports what has happened since the previous report."""
-        rows, foreign = self._rpc(worker_observer.take_seen)[-1]
+        rows, foreign = (
+            self._rpc(worker_observer.take_seen)[-1] if self._reads_workers else ([], [])
+        )
         self._rows += rows
         for batch in self._completed:
-            if batch.orders and not self.why_no_rows:  # a worker takes its batches in order
+            if batch.orders and self._reads_workers and not self.why_no_rows:
+                # A worker takes its batches in order.
                 batch.rows = self._rows.popleft() if self._rows else []
         requests = {
             self._name(key): RequestState(
@@ -138,9 +158,10 @@ class StepRecorder:
         return StepReport(started, completed, foreign, requests, _counters(self._scheduler))
 
     @recognising()
-    def holdings(self, llm: Any) -> Holdings:
+    def holdings(self, llm: Any = None) -> Holdings:
+        """`llm` is the front end, if that is in this process."""
         kept = {
-            "the front end": llm.output_processor.request_states,
+            "the front end": llm.output_processor.request_states if llm else (),
             "the scheduler": self._scheduler.requests,
             "the worker": self._rpc(worker_observer.held_requests)[-1],
         }

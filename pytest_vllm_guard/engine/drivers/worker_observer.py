@@ -38,6 +38,11 @@ def watch(worker: Any, is_simulated: bool) -> str | None:
     return None
 
 
+def keep_watch(worker: Any, is_watching: bool) -> None:
+    """On a real GPU, reading a buffer makes the host wait, which would hide its races."""
+    _observers[worker.model_runner].is_watching = is_watching
+
+
 def take_seen(worker: Any) -> tuple[list[list[Row]], list[int]]:
     """Returns the rows of each batch since the last call, and the ids outside the vocabulary."""
     observer = _observers[worker.model_runner]
@@ -60,6 +65,7 @@ class _Observer:
     def __init__(self, runner: Any, is_simulated: bool) -> None:
         self.batches: list[list[Row]] = []
         self.foreign: list[int] = []
+        self.is_watching = True
         self._runner, self._is_simulated = runner, is_simulated
         # A compiled model calls no hook, and at full size a drafter's tokens are not computed.
         if runner.model_config.enforce_eager and policy().compute == "all":
@@ -93,6 +99,8 @@ class _Observer:
         self, starts: Any, positions: Any, tokens: Any, tables: list[tuple[Any, int]]
     ) -> None:
         """With each table comes the number of the kernel's blocks in one of the scheduler's."""
+        if not self.is_watching:
+            return
         starts = self._read(starts).tolist()
         positions = self._read(positions[: starts[-1]]).tolist()
         is_only_stage = self._runner.parallel_config.pipeline_parallel_size == 1
@@ -112,5 +120,5 @@ class _Observer:
         return as_array(tensor) if self._is_simulated and tensor.is_cuda else tensor.cpu().numpy()
 
     def _note_tokens(self, embedding: Any, arguments: tuple[Any, ...]) -> None:
-        tokens = self._read(arguments[0]).flatten().tolist()
+        tokens = self._read(arguments[0]).flatten().tolist() if self.is_watching else []
         self.foreign += [token for token in tokens if not 0 <= token < embedding.org_vocab_size]

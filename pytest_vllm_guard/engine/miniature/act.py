@@ -10,7 +10,6 @@ import torch
 
 from pytest_vllm_guard import seams
 from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
-from pytest_vllm_guard.engine.drivers.engines import SteppedDriver
 from pytest_vllm_guard.engine.journal import Journal
 from pytest_vllm_guard.engine.manifest import COMPARISON, Miniature
 from pytest_vllm_guard.engine.miniature import (
@@ -20,25 +19,49 @@ from pytest_vllm_guard.engine.miniature import (
     itself,
     muting,
     staleness,
+    tokenizer,
 )
 from pytest_vllm_guard.engine.miniature.comparison import Answer, Comparison
 from pytest_vllm_guard.engine.miniature.player import MiniaturePlayer
 from pytest_vllm_guard.engine.miniature.reference import Reference
+from pytest_vllm_guard.engine.server import options as server_options
+from pytest_vllm_guard.engine.server.running import RunningServer
 from pytest_vllm_guard.engine.start import configuration, nodes
+from pytest_vllm_guard.engine.start.checks import Checks
 from pytest_vllm_guard.engine.start.launch import Order
-from pytest_vllm_guard.engine.start.missing_files import Lacks
 from pytest_vllm_guard.hardware.variables import is_batch_invariant
 
 _INFINITE = 1e9  # JSON has no infinity
 
 
 class Act:
-    def __init__(self, order: Order, journal: Journal) -> None:
-        self._order, self._journal = order, journal
+    def __init__(self, order: Order, full_size: Any, checks: Checks, journal: Journal) -> None:
+        """`full_size` is vLLM's configuration of the deployment itself."""
+        self._order, self._full_size, self._checks, self._journal = (
+            order,
+            full_size,
+            checks,
+            journal,
+        )
+        self._options = checks.lacks.options
         self._found = journal.deployment.miniature = Miniature()
 
-    def configure(self, full_size: Any, lacks: Lacks) -> Any:
-        found, options, gpu = self._found, lacks.options, self._order.gpu
+    def run(self) -> None:
+        self._shrink()
+        self._start()
+        player = self._play_traffic()
+        if not self._journal.found.is_in_doubt:
+            self._judge_traffic(player)
+        self._server.describe()
+
+    def _shrink(self) -> None:
+        found, options, gpu, full_size = (
+            self._found,
+            self._options,
+            self._order.gpu,
+            self._full_size,
+        )
+        lacks = self._checks.lacks
         configuration.note_what_is_withheld(lacks, self._journal)
         self._journal.begin("shrinking")
         model, hf_quant_config, drafter = fitting.describe_model(full_size)
@@ -48,7 +71,13 @@ class Act:
             self._checkpoint = itself.without_weights(model, drafter, full_size)
         found.reference = "transformers" if is_known else "itself"
         found.weights, found.features = self._checkpoint.digest, fitting.features_of(full_size)
-        found.differs = self._checkpoint.differs + fitting.fit(options, full_size, self._checkpoint)
+        unusable = {e.subject for e in self._journal.deployment.judgements if e.outcome != "passed"}
+        has_a_key = "VLLM_API_KEY" in self._order.command.variables
+        of_the_server = list(server_options.fit(options, unusable, has_a_key))
+        options.lora_modules = None
+        self._tokenizer = self._cut_tokenizer(model)
+        found.differs = [*self._checkpoint.differs, *self._tokenizer.differs]
+        found.differs += [*fitting.fit(options, full_size, self._checkpoint), *of_the_server]
         if not is_known:
             options.load_format, options.quantization = itself.LOAD_FORMAT, None
             seams.note_use("miniature.dummy_loader")
@@ -62,19 +91,35 @@ class Act:
         if not is_known:
             layers = self._config.model_config.hf_text_config.num_hidden_layers
             self._reference = itself.Itself(lacks, self._journal, layers)
-        return self._config
 
-    def serve(self, driver: SteppedDriver) -> MiniaturePlayer:
-        player = MiniaturePlayer(driver, self._journal)
+    def _cut_tokenizer(self, model: dict[str, Any]) -> tokenizer.Tokenizer:
+        options = self._options
+        source = None if options.skip_tokenizer_init else options.tokenizer or options.model
+        revision = options.tokenizer_revision or options.revision
+        template = seams.get("start.load_template")(options.chat_template)
+        made = tokenizer.build(source, revision, model, options.trust_remote_code, template)
+        options.tokenizer, options.skip_tokenizer_init = str(made.folder), False
+        return made
+
+    def _start(self) -> None:
+        journal, parallel = self._journal, self._config.parallel_config
+        journal.note_start()
+        journal.found.ranks = list(range(parallel.world_size_across_dp))
+        journal.begin("load")
+        self._server = RunningServer(self._options, parallel.data_parallel_size, journal)
+        self._checks.pass_the_servers_flags()
+        journal.found.checks += ["progress", "invariants"]
         torch.set_num_threads(1)  # on tensors this small, more threads only wait for each other
-        model = self._config.model_config
+        gc.freeze()  # transformers collects garbage, and would search all of vLLM for it
+
+    def _play_traffic(self) -> MiniaturePlayer:
+        player, model = MiniaturePlayer(self._server, self._journal), self._config.model_config
         if type(window := model.get_sliding_window()) is int:
             player.window = window
             if not model.is_hybrid:  # its states share the memory of the caches
-                driver.executor.collective_rpc(staleness.fill)
+                self._server.ask_workers(staleness.fill)
         if self._found.reference == "itself" and self._config.speculative_config:
             player.sure_draft = itself.SURE_DRAFT
-        gc.freeze()  # transformers collects garbage, and would search the whole engine for it
         self._answers: dict[int, list[Answer]] = {}
         for seed in range(self._order.seed, self._order.seed + self._order.seeds):
             if self._answers:
@@ -87,12 +132,11 @@ class Act:
                 raise _in_seed(failure, seed) from None
             self._answers[seed] = player.answers
         self._found.requests = list(dict.fromkeys(each.part for each in player.answers))
+        self._server.describe()
         return player
 
-    def compare(self, player: MiniaturePlayer) -> None:
+    def _judge_traffic(self, player: MiniaturePlayer) -> None:
         journal, found = self._journal, self._found
-        if journal.found.is_in_doubt:
-            return
         journal.begin(COMPARISON)
         # Each seed has its own limits, as it would in a start of its own.
         by_seed = {seed: self._compared(answers) for seed, answers in self._answers.items()}
@@ -116,7 +160,7 @@ class Act:
         if is_batch_invariant():
             journal.begin("serve: the same requests alone")
             player.repeat_alone()
-        if self._config.speculative_config and not player.accepted_drafts:
+        if self._config.speculative_config and not self._server.history.totals["accepted"]:
             journal.add_gap("The miniature accepted no draft, so none was checked", "no_draft")
 
     def _compared(self, answers: list[Answer]) -> Comparison:
@@ -152,7 +196,7 @@ class Act:
         return failure
 
     def _fails_without(self, layers: set[int], player: MiniaturePlayer, seed: int) -> bool:
-        if not all(player.driver.executor.collective_rpc(muting.silence, args=(layers,))):
+        if not all(self._server.ask_workers(muting.silence, layers)):
             raise NotChecked("we cannot tell this model's layers by their names")
         if isinstance(self._reference, itself.Itself):
             self._reference.silence(layers)

@@ -23,12 +23,15 @@ _CACHE_BYTES = 48 << 20
 _BLOCK, _HYBRID_BLOCK = 32, 144
 
 _OF_THE_CHECKPOINT: dict[str, Any] = {
-    **dict.fromkeys(("revision", "code_revision", "tokenizer_revision", "tokenizer")),
-    **dict.fromkeys(("hf_config_path", "served_model_name", "download_dir")),
+    **dict.fromkeys(("revision", "code_revision", "tokenizer_revision")),
+    **dict.fromkeys(("hf_config_path", "download_dir", "model_tag")),
     **{"config_format": "hf", "load_format": "safetensors", "tokenizer_mode": "auto"},
     **{"hf_overrides": {}, "model_loader_extra_config": {}, "override_generation_config": {}},
-    **{"generation_config": "vllm", "skip_tokenizer_init": True, "reasoning_parser": ""},
-    **{"logprobs_mode": "raw_logprobs", "max_logprobs": _MOST_LOGPROBS},
+    **{
+        "generation_config": "vllm",
+        "logprobs_mode": "raw_logprobs",
+        "max_logprobs": _MOST_LOGPROBS,
+    },
 }
 _ONE_RANK: dict[str, Any] = {
     **{f"{kind}_parallel_size": 1 for kind in ("tensor", "pipeline", "data")},
@@ -86,6 +89,7 @@ def fit(options: argparse.Namespace, config: Any, checkpoint: Checkpoint) -> lis
     """`config` is that of the full size. Returns sentences on what now differs from it."""
     given, differs = vars(options), []
     nodes.gather_here(options)
+    options.served_model_name = options.served_model_name or [options.model]
     if (ranks := config.parallel_config.world_size_across_dp) > 1:
         differs.append(f"It has one rank of {ranks}, with no collectives.")
     if any(given.get(name) for name in _MOVES_THE_CACHE):

@@ -1,77 +1,179 @@
-"""Plays a miniature's traffic, and keeps each answer for the comparison."""
+"""Plays a miniature's traffic on its server, and keeps each answer for the comparison."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from pytest_vllm_guard.datatypes.engines import Action
-from pytest_vllm_guard.datatypes.errors import NotChecked
+from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
+from pytest_vllm_guard.engine.journal import Journal
 from pytest_vllm_guard.engine.miniature import choices
 from pytest_vllm_guard.engine.miniature.comparison import Answer
 from pytest_vllm_guard.engine.miniature.traffic import CROWDED, Traffic
-from pytest_vllm_guard.engine.workloads.rehearsal import RehearsalPlayer
-from pytest_vllm_guard.engine.workloads.workload import Part
+from pytest_vllm_guard.engine.server.completions import Completion
+from pytest_vllm_guard.engine.server.core_observer import Observer
+from pytest_vllm_guard.engine.server.running import RunningServer
+from pytest_vllm_guard.engine.start import workers
+from pytest_vllm_guard.engine.workloads.workload import MISSED, Part
+from pytest_vllm_guard.live.client import RequestFailed
 
 # Some sound settings rule it out, such as LoRA on the head. The request then goes without it.
 _MAY_BE_REFUSED = "prompt_logprobs"
+_MOST_HELD_STEPS = 500
 
 
-class MiniaturePlayer(RehearsalPlayer):
-    answers: list[Answer]
-    """These are of the latest traffic."""
+class MiniaturePlayer:
+    """Its verbs are those of an `Action`.
+
+    One core is held while a wave arrives, so that a seed decides its steps. Replicas run freely,
+    since they wait for one another.
+    """
+
     last_part: str | None = None
     window: int | None = None
     sure_draft: int | None = None
-    accepted_drafts = 0
 
-    def parts(self, seed: int) -> Iterator[Part]:
-        self.answers, self._texts = [], list[list[int]]()
-        self._asked: dict[str, tuple[list[int], dict[str, Any]]] = {}
-        for part in Traffic(self._limits, seed, self._texts, self.window, self.sure_draft).parts():
-            self._part = part.name
-            yield part
-            self.accepted_drafts += self.history.totals["accepted"]
-            self._journal.raise_refusal()
-            if self._journal.found.is_in_doubt:  # the numbers can no longer mean anything
-                return
-            if part.name == self.last_part:
+    def __init__(self, server: RunningServer, journal: Journal) -> None:
+        self.server, self._journal = server, journal
+        self._can_hold = len(server.cores) == 1
+        self.answers: list[Answer] = []
+        """These are of the latest traffic."""
+        self._texts: list[list[int]] = []
+        self._asked: dict[str, Completion] = {}
+        self._calls: list[Completion] = []
+
+    def serve(self, seed: int) -> None:
+        self.answers, self._texts = [], []
+        if why := self.server.why_no_rows:
+            sentence = f"The worker's positions, tokens and blocks were not checked: {why}."
+            self._journal.leave_out(sentence)
+        self._take_compiled()
+        traffic = Traffic(self.server.limits, seed, self._texts, self.window, self.sure_draft)
+        self.play_parts(traffic.parts())
+
+    def play_parts(self, parts: Iterable[Part]) -> None:
+        journal, totals = self._journal, self.server.history.totals
+        for part in parts:
+            journal.begin(f"serve: {part.name}")
+            before = totals.copy()
+            for wave in part.waves:
+                self._keep_answers(part.name, self.play(wave))
+            if part.aim in MISSED and totals[part.aim] == before[part.aim]:
+                journal.leave_out(MISSED[part.aim])
+            compiled = journal.found.compiled_while_serving
+            compiled[:] = dict.fromkeys([*compiled, *self._take_compiled()])
+            journal.raise_refusal()
+            # After a gap the numbers can no longer mean anything.
+            if journal.found.is_in_doubt or part.name == self.last_part:
                 return
 
-    def add(self, name: str, prompt: Any, **options: Any) -> None:
-        self._asked[name] = prompt, options
-        count = len(self._requests)
-        super().add(name, prompt, **options)
-        if len(self._requests) == count:
+    def _take_compiled(self) -> list[str]:
+        if not self._journal.is_simulated:
+            return []
+        return self.server.ask(lambda core: workers.take_compiled(core.executor))[0]
+
+    def play(self, actions: Iterable[Action]) -> list[Completion]:
+        server, can_hold, self._calls = self.server, self._can_hold, []
+
+        def begin(core: Observer) -> None:
+            core.recorder.forget_names()
+            core.recorder.read_workers(True)
+            if can_hold:
+                core.hold()
+
+        server.ask(begin)
+        server.seen.clear()
+        server.history.sampled.clear()
+        for action in actions:
+            getattr(self, action.verb)(*action.arguments, **action.options)
+        server.ask(Observer.release)
+        server.wait_until(lambda: all(each.has_ended for each in self._calls))
+        for call in self._calls:
+            self._require_an_answer(call)
+        server.require_rest()
+        server.ask(lambda core: core.recorder.read_workers(False))
+        return self._calls
+
+    def add(self, name: str, prompt: list[int], **options: Any) -> None:
+        server = self.server
+        call = self._asked[name] = Completion(server, name, prompt, options)
+        server.wait_until(lambda: call.name_in_the_core in server.seen or call.has_ended)
+        if _status_of(call) == 400 and _MAY_BE_REFUSED in options:
+            self._journal.leave_out(f"vLLM declined a request with {_MAY_BE_REFUSED}.")
             del options[_MAY_BE_REFUSED]
             self.add(name, prompt, **options)
+        else:
+            self._calls.append(call)
 
-    def _note_refusal(self, error: BaseException, options: list[str]) -> None:
-        if _MAY_BE_REFUSED not in options:
-            raise NotChecked(f"vLLM declined one of the miniature's requests: {error}")
-        super()._note_refusal(error, [_MAY_BE_REFUSED])
+    def abort(self, name: str) -> None:
+        call, cores = self._asked[name], self.server.cores
+        call.abort()
+        self.server.wait_until(lambda: all(call.name_in_the_core not in c.requests for c in cores))
 
-    def finish(self) -> None:
-        super().finish()
-        for request in self._requests:
-            (prompt, options), call = self._asked[request.name], request.call
-            chosen = [token for token, _ in call.received]
-            choices.check_choices(request.name, chosen, call.tables, options)
-            if "prompt_logprobs" in options:
-                choices.check_prompt(request.name, prompt, call.prompt_tables)
-            if tables := [*call.prompt_tables, *call.tables]:
-                self._texts.append(prompt + chosen)
-                self.answers.append(Answer(self._part, request.name, prompt + chosen, tables))
+    def step(self, count: int = 1) -> None:
+        for _ in range(count):
+            self._step()
+
+    def _step(self) -> bool:
+        """Returns False if there was nothing to do."""
+        server, history = self.server, self.server.history
+        steps = history.steps
+        if self._can_hold and not server.ask(Observer.grant)[0]:
+            return False
+        is_idle = lambda: not (self._can_hold or any(core.requests for core in server.cores))  # noqa: E731
+        server.wait_until(lambda: history.steps > steps or is_idle())
+        return history.steps > steps
+
+    def wait(self, tokens: int) -> None:
+        """Waits until the workers have sampled so many tokens for each request."""
+        sampled = self.server.history.sampled
+        for _ in range(_MOST_HELD_STEPS):
+            if all(sampled[each.name_in_the_core] >= tokens for each in self._calls):
+                return
+            self._step()
+
+    def squeeze(self) -> None:
+        """Takes the free blocks, as other requests would, until a request is preempted."""
+        server, totals = self.server, self.server.history.totals
+        before = totals["preemptions"]
+        for _ in range(_MOST_HELD_STEPS):
+            server.ask(Observer.take_free_blocks)
+            if totals["preemptions"] > before or not self._step():
+                break
+        server.ask(Observer.return_blocks)
+
+    def _require_an_answer(self, call: Completion) -> None:
+        if call.error:
+            self.server.require_health()
+            if (status := _status_of(call)) in (401, 403, 429):
+                raise NotChecked(f"the server's middleware turned us away: {call.error}")
+            message = f"request {call.name}, which is valid, got {call.error}"
+            raise CheckFailed("requests", message, "failed", status=status)
+        if not call.is_aborted and len(call.tokens) != (owed := call.options["max_tokens"]):
+            message = f"a request for {owed} tokens ended with {len(call.tokens)}"
+            raise CheckFailed("tokens", message, "count")
+
+    def _keep_answers(self, part: str, calls: list[Completion]) -> None:
+        """How much of its answer an aborted request has read depends on the sockets' timing."""
+        for call in (each for each in calls if not each.is_aborted):
+            choices.check_choices(call.name, call.tokens, call.tables, dict(call.options))
+            if "prompt_logprobs" in call.options:
+                choices.check_prompt(call.name, call.prompt, call.prompt_tables)
+            self._texts.append(text := call.prompt + call.tokens)
+            self.answers.append(Answer(part, call.name, text, [*call.prompt_tables, *call.tables]))
 
     def repeat_alone(self) -> None:
         """Under batch invariance, neither other requests nor the cache may change one bit."""
         for first in [each for each in self.answers if each.part in CROWDED]:
-            prompt, options = self._asked[first.request]
-            self._requests = []
+            asked = self._asked[first.request]
             self.forget_prefixes()
-            self.play([Action("add", (first.request, prompt), options)])
-            choices.check_repeat(first, self._requests[0].call.tables)
+            (alone,) = self.play([Action("add", (asked.name, asked.prompt), dict(asked.options))])
+            choices.check_repeat(first, alone.tables)
 
     def forget_prefixes(self) -> None:
-        self.driver.loop.run_until_complete(self.llm.reset_prefix_cache())
-        self._advance()
+        self.server.ask(lambda core: core.core.reset_prefix_cache())
+
+
+def _status_of(call: Completion) -> int | None:
+    return call.error.status if isinstance(call.error, RequestFailed) else None

@@ -63,8 +63,9 @@ class Traffic:
         answer = min(answer, self._limits.length // 2)
         if options.get("temperature"):
             options["seed"] = self._draws.randrange(1 << 31)
-        options |= {"max_tokens": answer, "logprobs": _LOGPROBS}
-        return Action("add", (next(self._names), prompt[: self._limits.length - answer]), options)
+        name = next(self._names)
+        options |= {"max_tokens": answer, "logprobs": _LOGPROBS, "stream": int(name) % 2 == 1}
+        return Action("add", (name, prompt[: self._limits.length - answer]), options)
 
     def _probe(self) -> Action:
         """This is the same for every seed and release, so that two records can be compared."""

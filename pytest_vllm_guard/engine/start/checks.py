@@ -313,6 +313,14 @@ class Checks:
             for flag in (flag for flag, name in self._parsed.items() if name in used):
                 self._judge(flag, None)
 
+    def pass_the_servers_flags(self) -> None:
+        """Call it once an API server has answered. A flag passes if that server had its value."""
+        now, left = vars(self.lacks.options), self._found.unexercised
+        for flag, name in self._parsed.items():
+            if flag in left and now.get(name) == self._as_given.get(name):
+                left.remove(flag)
+                self._judge(flag, None)
+
     def _try_the_servers_inputs(self, options: argparse.Namespace, config: Any) -> None:
         with self._stage("API server", refusals=()):
             from pytest_vllm_guard.engine.start import server_inputs

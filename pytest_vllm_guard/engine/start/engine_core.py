@@ -34,7 +34,7 @@ def start(config: Any, journal: Journal) -> SteppedDriver:
         executor = Executor.get_class(config)
         journal.found.ranks = list(range(config.parallel_config.world_size))
     _hear_the_cache_size(journal)
-    _follow(executor, journal)
+    follow(executor, journal)
     journal.begin("load")
     return SteppedDriver(config, journal.is_simulated)
 
@@ -56,7 +56,7 @@ def _stand_as_first_replica(config: Any, journal: Journal) -> None:
         )
 
 
-def _follow(executor_class: type, journal: Journal) -> None:
+def follow(executor_class: type, journal: Journal) -> None:
     def load(original: Callable[[Any], None], executor: Any) -> None:
         original(executor)
         workers.describe(executor, journal)

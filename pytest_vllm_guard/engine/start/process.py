@@ -47,23 +47,27 @@ def _at_full_size(
 ) -> None:
     with _importing(journal):
         from pytest_vllm_guard.engine.oracles import attention_audit
-        from pytest_vllm_guard.engine.start import configuration
+        from pytest_vllm_guard.engine.start import configuration, engine_core, workers
         from pytest_vllm_guard.engine.weights import checkpoint
         from pytest_vllm_guard.engine.workloads.rehearsal import RehearsalPlayer
     config = configuration.for_a_rehearsal(config, checks.lacks, order.gpu, journal)
     checkpoint.prepare(config, scratch, journal)
-    with _serving(config, journal) as driver:
-        attention_audit.begin(driver.executor, order.gpu, journal)
-        RehearsalPlayer(driver, journal).serve(order.seed)
+    journal.note_start()
+    driver = engine_core.start(config, journal)
+    _kept_to_the_end.append(driver)
+    workers.describe(driver.executor, journal)
+    if config.lora_config:
+        journal.leave_out("Dummy adapters were used in the start, and no request named an adapter.")
+    journal.found.checks += ["progress", "invariants"]
+    attention_audit.begin(driver.executor, order.gpu, journal)
+    RehearsalPlayer(driver, journal).serve(order.seed)
+    workers.describe(driver.executor, journal)
 
 
 def _in_miniature(order: Order, config: Any, checks: Checks, journal: Journal, _: Path) -> None:
     with _importing(journal):
         from pytest_vllm_guard.engine.miniature.act import Act
-    act = Act(order, journal)
-    with _serving(act.configure(config, checks.lacks), journal) as driver:
-        player = act.serve(driver)
-    act.compare(player)
+    Act(order, config, checks, journal).run()
 
 
 @contextlib.contextmanager
@@ -72,24 +76,6 @@ def _importing(journal: Journal) -> Iterator[None]:
         yield
     gc.freeze()
     gc.enable()
-
-
-@contextlib.contextmanager
-def _serving(config: Any, journal: Journal) -> Iterator[Any]:
-    """Starts the engine, and yields its driver."""
-    from pytest_vllm_guard.engine.start import engine_core, workers
-
-    journal.found.checks = ["configuration", "start"]
-    if journal.is_simulated:
-        journal.note_check("refusals")
-    driver = engine_core.start(config, journal)
-    _kept_to_the_end.append(driver)
-    workers.describe(driver.executor, journal)
-    if config.lora_config:
-        journal.leave_out("Dummy adapters were used in the start, and no request named an adapter.")
-    journal.found.checks += ["progress", "invariants"]
-    yield driver
-    workers.describe(driver.executor, journal)
 
 
 def _note_error(error: Exception, journal: Journal) -> None:
@@ -109,7 +95,7 @@ def _note_error(error: Exception, journal: Journal) -> None:
         journal.found.failure = Failure(stage, finding, explained.detail)
         if journal.found.is_in_doubt:
             journal.found.doubt_failure()
-    if journal.is_simulated and journal.found.implementation:
+    if journal.is_simulated and journal.found.implementation and not journal.deployment.miniature:
         from pytest_vllm_guard.engine.start import workers
 
         with contextlib.suppress(Exception):

@@ -1,4 +1,4 @@
-"""Brings the error of one of vLLM's own workers to the engine's process.
+"""Brings the first error of any of vLLM's own processes to the one that started them.
 
 A worker logs its error, and the engine then raises a sentence that names no cause.
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import multiprocessing
 import os
 import tempfile
 from pathlib import Path
@@ -18,6 +19,7 @@ from pytest_vllm_guard.core.findings import Finding
 from pytest_vllm_guard.core.secrets import hide_in_text
 from pytest_vllm_guard.engine.start.errors import Explained, explain
 from pytest_vllm_guard.fence.inside import on_import_everywhere
+from pytest_vllm_guard.hardware.gpus import SIMULATED_CLASS_VARIABLE
 
 
 def listen_in_every_worker() -> None:
@@ -25,7 +27,7 @@ def listen_in_every_worker() -> None:
 
 
 def first() -> Explained | None:
-    """The other ranks then fail only because this one has gone."""
+    """The others then fail only because this one has gone."""
     with contextlib.suppress(FileNotFoundError):
         return Explained(*msgspec.json.decode(_place().read_bytes(), type=tuple[Finding, str]))
     return None
@@ -40,13 +42,17 @@ def _listen(executor: ModuleType) -> None:
 def _keep(record: logging.LogRecord) -> bool:
     error = record.exc_info[1] if record.exc_info else None
     if error and "Worker" in str(record.processName):
-        explained = explain(error, is_simulated=False)
-        finding = explained.finding.rewritten(hide_in_text)
-        detail = f"In {record.processName}:\n{explained.detail}"
-        with contextlib.suppress(OSError), tempfile.NamedTemporaryFile(buffering=0) as draft:
-            draft.write(msgspec.json.encode((finding, hide_in_text(detail))))
-            os.link(draft.name, _place())
+        keep(error)
     return True
+
+
+def keep(error: BaseException) -> None:
+    explained = explain(error, is_simulated=SIMULATED_CLASS_VARIABLE in os.environ)
+    finding = explained.finding.rewritten(hide_in_text)
+    detail = f"In {multiprocessing.current_process().name}:\n{explained.detail}"
+    with contextlib.suppress(OSError), tempfile.NamedTemporaryFile(buffering=0) as draft:
+        draft.write(msgspec.json.encode((finding, hide_in_text(detail))))
+        os.link(draft.name, _place())
 
 
 def _place() -> Path:

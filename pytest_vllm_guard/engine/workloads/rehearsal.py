@@ -24,12 +24,6 @@ _MOST_IDLE_STEPS = 50
 _MOST_CHUNKS_IN_FULL = 16
 # A plugin's requests have a form of its own.
 _POOLING_TASKS = ("embed", "classify", "score", "token_embed", "token_classify")
-_MISSED = {
-    "prefix hits": "No request hit the prefix cache.",
-    "drafts": "No draft was proposed, so none was verified.",
-    "preemptions": "No request could be made to be preempted.",
-    "full batches": "The engine never ran max_num_seqs requests at once.",
-}
 
 
 class RehearsalPlayer(Player[Request]):
@@ -61,8 +55,8 @@ class RehearsalPlayer(Player[Request]):
                 self._requests, self._patience = [], 4 * sum(sizes)
                 with self._sparing_the_middle_chunks(sizes[0] // self._limits.chunk):
                     self.play(wave)
-            if part.aim in _MISSED and not self.history.totals[part.aim]:
-                journal.leave_out(_MISSED[part.aim])
+            if part.aim in workload.MISSED and not self.history.totals[part.aim]:
+                journal.leave_out(workload.MISSED[part.aim])
             if journal.is_simulated:
                 compiled = journal.found.compiled_while_serving
                 compiled[:] = dict.fromkeys([*compiled, *workers.take_compiled(executor)])

@@ -10,6 +10,14 @@ from typing import Any, Literal, NamedTuple
 from pytest_vllm_guard.datatypes.engines import Action
 from pytest_vllm_guard.engine.oracles.step_report import EngineLimits
 
+MISSED = {
+    "prefix hits": "No request hit the prefix cache.",
+    "drafts": "No draft was proposed, so none was verified.",
+    "preemptions": "No request could be made to be preempted.",
+    "full batches": "The engine never ran max_num_seqs requests at once.",
+}
+"""A part that does not reach its aim says so."""
+
 _FIRST_TOKEN, _LAST_TOKEN = 16, 1000  # special tokens lie outside these in nearly every vocabulary
 _SHARERS = 16
 _SHARED_TOKENS = 512

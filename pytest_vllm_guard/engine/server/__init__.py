@@ -1,0 +1,1 @@
+"""Runs the real `vllm serve` of a miniature, and watches it from within."""
