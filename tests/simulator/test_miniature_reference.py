@@ -167,7 +167,7 @@ def test_a_formats_list_follows_the_layers_that_are_kept():
     ("settings", "reason"),
     [
         ({"model_type": "unheard_of"}, "has no model of the type"),
-        ({"architectures": ["LlamaModel"]}, "generates text"),
+        ({"architectures": ["LlamaConfig"]}, "has no LlamaConfig"),
         ({"head_dim": 2**20}, "million parameters"),
         ({"hidden_act": "unheard_of"}, "cannot"),
     ],
@@ -193,4 +193,7 @@ def test_layers_are_found_when_the_embedding_lies_a_level_deeper():
 
 def test_no_token_of_an_answer_is_taken_for_a_placeholder():
     checkpoint = checkpoints.build(CONFIGS["dense"] | {"image_token_id": 69_000}, None, None, 0)
-    assert architectures.load(checkpoint.plain).config.image_token_id == -1
+    model, seen = architectures.load(checkpoint.plain), []
+    model.register_forward_pre_hook(lambda *_: seen.append(model.config.image_token_id))
+    architectures.logits_of(model, torch.tensor([TOKENS]))
+    assert seen == [-1] != [model.config.image_token_id]

@@ -9,7 +9,7 @@ import math
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.engine.miniature.depth import Config
+from pytest_vllm_guard.engine.miniature.seeding import normal
 from pytest_vllm_guard.engine.miniature.shrinking import text_of
 
 _PLACEHOLDER = re.compile(r"(image|video|audio)_token_(id|index)")
@@ -106,9 +107,6 @@ def load(folder: Path) -> Any:
     for weight in model.parameters():
         weight.data = weight.data.clone()  # Weights are told apart by their storage.
     _sharpen_latent_attention(model, text_of(config))
-    # A model may write a placeholder for media. vLLM then embeds it as it does any other token.
-    for key in filter(_PLACEHOLDER.fullmatch, list(vars(model.config))):
-        vars(model.config)[key] = -1
     return model.eval().requires_grad_(False)
 
 
@@ -121,10 +119,29 @@ def _sharpen_latent_attention(model: Any, text: Config) -> None:
             layer.self_attn.scaling = gain**2 * layer.self_attn.qk_head_dim**-0.5
 
 
-def logits_of(model: Any, tokens: torch.Tensor) -> torch.Tensor:
-    with asking_transformers("run the miniature"), torch.no_grad():
-        logits: torch.Tensor = model(input_ids=tokens, use_cache=False).logits
+def logits_of(model: Any, tokens: torch.Tensor, **inputs: Any) -> torch.Tensor:
+    """`inputs` are what a processor adds. A model with no head returns its last states."""
+    arguments = {"input_ids": tokens}
+    if model.config.is_encoder_decoder:
+        arguments, inputs = {"decoder_input_ids": tokens}, inputs or _some_sound(model.config)
+    with asking_transformers("run the miniature"), torch.no_grad(), ExitStack() as undo:
+        if not inputs:  # vLLM then embeds a placeholder as it does any other token
+            settings = vars(model.config)
+            named = {key: settings[key] for key in settings if _PLACEHOLDER.fullmatch(key)}
+            undo.callback(settings.update, named)
+            settings.update(dict.fromkeys(named, -1))
+        result = model(**arguments, **inputs, **({"use_cache": False} if generates(model) else {}))
+    logits: torch.Tensor = result["logits" if "logits" in result else "last_hidden_state"]
     return logits
+
+
+def _some_sound(config: Any) -> dict[str, torch.Tensor]:
+    shape = 1, config.num_mel_bins, 2 * config.max_source_positions
+    return {"input_features": normal("sound", 0, *shape) / 2}
+
+
+def generates(model: Any) -> bool:
+    return isinstance(model, transformers.GenerationMixin)
 
 
 def layers_in(model: Any) -> torch.nn.ModuleList:
@@ -137,6 +154,12 @@ def layers_in(model: Any) -> torch.nn.ModuleList:
         if lists := [module for module in beside if isinstance(module, torch.nn.ModuleList)]:
             return max(lists, key=lambda layers: sum(each.numel() for each in layers.parameters()))
     raise NotChecked(f"{type(model).__name__} has no list of layers.")
+
+
+def encoder_layers_in(model: Any) -> list[torch.nn.Module]:
+    inside = set(layers_in(model).modules())
+    lists = (each for each in model.modules() if isinstance(each, torch.nn.ModuleList))
+    return [layer for layers in lists if layers not in inside for layer in layers]
 
 
 def is_norm(module: torch.nn.Module) -> bool:
@@ -175,7 +198,7 @@ def _model_class(config: Config) -> Any:
     name = str(names[0]) if isinstance(names, list) and names else "architecture"
     with asking_transformers(f"import {name}"):
         found = getattr(transformers, name, None)
-    if not (isinstance(found, type) and issubclass(found, transformers.GenerationMixin)):
+    if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
         version = transformers.__version__
-        raise NotChecked(f"transformers {version} has no {name:.60} that generates text.")
+        raise NotChecked(f"transformers {version} has no {name:.60}.")
     return found

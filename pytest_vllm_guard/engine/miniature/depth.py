@@ -9,7 +9,7 @@ from pytest_vllm_guard.datatypes.errors import NotChecked
 
 Config = dict[str, Any]
 
-DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers")
 LAYERS_FOR_EAGLE3 = 4
 """It reads three inner states, and older releases take none from either end."""
 MOST_LAYERS = 12

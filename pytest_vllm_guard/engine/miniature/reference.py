@@ -58,13 +58,24 @@ class Reference:
     def next_logits(self, tokens: list[int]) -> torch.Tensor:
         return architectures.logits_of(self._model, torch.tensor([tokens], device="cpu"))[0, -1]
 
-    def logprobs(self, tokens: list[int], first: int) -> tuple[torch.Tensor, torch.Tensor]:
+    def logprobs(
+        self, tokens: list[int], first: int, **inputs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the exact and the rounded values. Row 0 is what follows `tokens[first]`."""
-        ids = torch.tensor([tokens], device="cpu")
-        exact = architectures.logits_of(self._model, ids)[0, first:]
+        exact, rounded = self.outputs(tokens, **inputs)
+        return exact[first:].log_softmax(-1), rounded[first:].log_softmax(-1)
+
+    def outputs(
+        self, tokens: list[int], headless: bool = False, **inputs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns the exact and the rounded logits, or the last states where there is no head."""
+        model = self._model.base_model if headless else self._model
+        ids, narrow = torch.tensor([tokens], device="cpu"), self._roundings.narrow
+        exact = architectures.logits_of(model, ids, **inputs)[0]
         with self._roundings:
-            rounded = architectures.logits_of(self._model, ids)[0, first:]
-        return exact.log_softmax(-1), self._roundings.narrow(rounded).log_softmax(-1)
+            stored = {name: narrow(value) for name, value in inputs.items()}
+            rounded = architectures.logits_of(model, ids, **stored)[0]
+        return exact, narrow(rounded)
 
     def mute(self, layer: int) -> None:
         for weight in self._layers[layer].parameters():
@@ -106,10 +117,10 @@ class _Roundings(TorchFunctionMode):  # type: ignore[misc]
             if id(weight) in quantised:
                 self._online.add(address)
                 self._inputs[address] = Rounder("fp8") if capability >= (8, 9) else None
+        encoders = architectures.encoder_layers_in(model)
         for module in model.modules():
-            if module in layers or re.search(
-                r"Norm|Rotary|Conv1d|Embedding", type(module).__name__
-            ):
+            is_stored = re.search(r"Norm|Rotary|Conv\dd|Embedding", type(module).__name__)
+            if is_stored or module in layers or module in encoders:
                 module.register_forward_hook(self._round_result)
         for number, layer in enumerate(layers):
             for module in filter(is_attention, layer.modules()):

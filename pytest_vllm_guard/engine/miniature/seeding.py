@@ -61,6 +61,9 @@ def _drawn(name: str, initial: torch.Tensor, width: int, seed: int) -> torch.Ten
         return (0.1 if re.search(r"norm|ln_|correction|expert_bias", name) else 0.25) * noise
     if sum(size > 1 for size in initial.shape) < 2 and (initial.dim() < 2 or leaf != "weight"):
         return _near(initial, noise, "norm" in name)
+    if name.endswith(".conv1.weight") and initial.dim() == 3:
+        # It hears a spectrum, most of which is the same floor in every sound.
+        return 4 * (noise - noise.mean(1, keepdim=True)) / math.sqrt(initial[0].numel())
     if "conv" in name and initial.dim() == 3:
         return noise / math.sqrt(initial[0].numel())
     if re.search(r"(wpe|embed_positions|position_embeddings?)\.weight$", name):

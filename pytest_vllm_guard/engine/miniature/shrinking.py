@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pytest_vllm_guard.datatypes.errors import NotChecked
-from pytest_vllm_guard.engine.miniature import depth, widths
+from pytest_vllm_guard.engine.miniature import depth, towers, widths
 from pytest_vllm_guard.engine.miniature.depth import Config
 
 Complete = Callable[[Config], Config]
@@ -32,7 +32,7 @@ vLLM chooses to ignore it in a short context."""
 _SPECIAL_TOKEN = re.compile(r"_token_(id|ids|index)$")
 _FURTHER = re.compile(r"^num_nextn_predict_layers$")
 _COUNT = re.compile(r"^(\w+_)?(n|num)_\w*layers?$|^depth$|^num_labels$")
-_TOWER = re.compile(r"(vision|visual|audio|speech|image|video)\w*_config$")
+_OF_GENERATION = ("suppress_tokens", "begin_suppress_tokens", "forced_decoder_ids")
 
 
 def shrink(config: Config, complete: Complete = dict, least_layers: int = 2) -> Config:
@@ -122,7 +122,7 @@ def _accepted(config: Config, complete: Complete) -> Config | None:
 
 
 def _is_part(key: str, value: object) -> bool:
-    return isinstance(value, dict) and (key == "text_config" or bool(_TOWER.search(key)))
+    return isinstance(value, dict) and (key == "text_config" or bool(towers.NAME.search(key)))
 
 
 def _with_defaults(config: Config, completed: Config) -> Config:
@@ -176,11 +176,16 @@ def _cut(whole: Config, least_layers: int, whole_heads: bool) -> Config:
         small |= {key: new for key in widths.WIDTHS if whole.get(key) == old}
     for key, value in whole.items():
         if key != "text_config" and _is_part(key, value):
-            small[key] = widths.narrowed_tower(value, old, new)
+            small[key] = towers.narrowed(value, old, new)
+    if vision := towers.vision_of(whole):
+        small = towers.following(small, towers.divisor_of(vision))
     return _with_special_tokens(small, {})
 
 
 def _cut_text(text: Config, least_layers: int, whole_heads: bool) -> Config:
+    if text.get("is_encoder_decoder"):  # its config is a tower's, with a decoder's keys too
+        unset = dict.fromkeys(_OF_GENERATION & text.keys())
+        return _with_small_vocabulary(towers.narrowed(text, 0, 0)) | unset
     shallow = depth.with_layers(text, depth.kept_layers(text, least_layers))
     small = widths.narrowed(shallow, whole_heads)
     for key, value in text.items():

@@ -16,7 +16,13 @@ from torch.overrides import TorchFunctionMode
 
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.engine.miniature import routing
-from pytest_vllm_guard.engine.miniature.architectures import added_to, is_norm, layers_in, logits_of
+from pytest_vllm_guard.engine.miniature.architectures import (
+    added_to,
+    generates,
+    is_norm,
+    layers_in,
+    logits_of,
+)
 from pytest_vllm_guard.engine.miniature.seeding import normal, probe, writes_to_the_stream
 from pytest_vllm_guard.engine.miniature.shrinking import VOCABULARY
 
@@ -27,7 +33,7 @@ _ALL_BRANCHES = 1.3
 """This is the size of all that the layers add to the stream, if the embedding's is 1."""
 
 _QUERY_NORM = re.compile(r"(q|query)_(layer_?)?norm$")
-_QUERY = re.compile(r"(q_proj|q_b_proj|wq|wq_b)$")
+_QUERY = re.compile(r"(q_proj|q_b_proj|wq|wq_b|^query)$")
 _FUSED_QUERY = re.compile(r"(qkv_proj|query_key_value|c_attn|Wqkv)$")
 
 
@@ -41,7 +47,8 @@ def tune(model: Any, seed: int) -> None:
     _scale_attention(model, tokens)
     _balance_branches(model, tokens)
     _scale_branches(model, tokens)
-    _shape_logits(model, tokens, reserved, seed)
+    if generates(model):
+        _shape_logits(model, tokens, reserved, seed)
     routing.settle(model, seed)
     if not logits_of(model, tokens).isfinite().all():
         raise NotChecked("The miniature's logits are not finite in transformers.")

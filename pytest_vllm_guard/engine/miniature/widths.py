@@ -23,12 +23,10 @@ _STATE_IN_TOKENS = 136
 
 _CHOSEN = re.compile(r"experts_per_tok|^moe_(top_?)?k$|^top_k_experts$")
 _GROUPS = re.compile(r"^n_group$|^num_expert_groups?$")
-_INNER = re.compile(r"intermediate_size|ffn_(hidden_size|dim)$|^n_inner$|^d_ff$|_ff_dim$")
+INNER = re.compile(r"intermediate_size|ffn_(hidden_size|dim)$|^n_inner$|^d_ff$|_ff_dim$")
 _OTHER_HEADS = re.compile(r"num_(\w+_)?(attention|key_value)_heads(_per_layer)?$|^o_groups$")
 _FOLLOWS_WIDTH = re.compile(r"(hidden_size|embed(_proj)?_dim|embedding_size)$")
-_TOWER_DEPTH = re.compile(r"^depth$|^(num_hidden|num|encoder)_layers$")
 _RANK = re.compile(r"(q|o)_lora_rank$")
-_LAYER_NUMBERS = re.compile(r"_(indexes|indices)$")
 
 
 def size_of(config: Config, keys: tuple[str, ...]) -> int | None:
@@ -58,7 +56,7 @@ def narrowed(config: Config, whole_heads: bool) -> Config:
     small |= _experts(config) | _inner_widths(config) | _linear_attention(small)
     small |= _mamba(small, new_width)
     for key, value in config.items():
-        follows = _FOLLOWS_WIDTH.search(key) and key not in WIDTHS and not _INNER.search(key)
+        follows = _FOLLOWS_WIDTH.search(key) and key not in WIDTHS and not INNER.search(key)
         follows = follows or key == _fourfold(config, width)
         if follows and type(value) is int and value % width == 0:
             small[key] = value // width * new_width
@@ -157,7 +155,7 @@ def _experts(config: Config) -> Config:
 
 
 def _inner_widths(config: Config) -> Config:
-    inner = [key for key in config if _INNER.search(key)]
+    inner = [key for key in config if INNER.search(key)]
     own = [k for k in inner if re.search(r"moe|expert", k) and "shared" not in k and config[k]]
     if not own and count_of(config, EXPERTS):
         own = ["intermediate_size"]
@@ -220,30 +218,3 @@ def _mamba(config: Config, width: int) -> Config:
         | _set(config, groups, min(size_of(config, groups) or 1, 2))
         | _set(config, ("mamba_d_ssm",), expansion * width)
     )
-
-
-def narrowed_tower(config: Config, text_width: int, new_text_width: int) -> Config:
-    """A tower for images or sound is loaded and never run, so it only has to be valid."""
-    widths = ("embed_dim", *WIDTHS)
-    heads_keys = (*HEADS, "encoder_attention_heads")
-    width, heads = size_of(config, widths), size_of(config, heads_keys)
-    if not width or not heads or width % heads:
-        return config
-    new_width = width // heads * min(heads, 2)
-    small = dict(config)
-    for key, value in config.items():
-        if isinstance(value, list) and _LAYER_NUMBERS.search(key):
-            small[key] = [1][: len(value)]
-        elif type(value) is not int:
-            continue
-        elif _TOWER_DEPTH.search(key) or key in heads_keys + KV_HEADS:
-            small[key] = min(value, 2)
-        elif value == width and key in widths:
-            small[key] = new_width
-        elif _INNER.search(key):
-            small[key] = value // width * new_width if value % width == 0 else 128
-        elif re.search(r"_(size|dim|dims)$", key) and value == text_width and "image" not in key:
-            small[key] = new_text_width
-        elif re.search(r"(put|proj\w*)_dims?$", key):
-            small[key] = min(value, _WIDTH)
-    return small

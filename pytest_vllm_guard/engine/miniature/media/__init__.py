@@ -1,0 +1,1 @@
+"""Gives a miniature images and sound, or pools its states, as its deployment does."""
