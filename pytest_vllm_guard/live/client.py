@@ -10,7 +10,7 @@ import ssl
 import time
 import urllib.parse
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from prometheus_client import Metric
@@ -51,6 +51,28 @@ class RequestFailed(Exception):
     ) -> None:
         super().__init__(message)
         self.status, self.timed_out, self.body = status, timed_out, body
+
+
+class Form(bytes):
+    """This is a body that uploads one file, with some fields."""
+
+    BOUNDARY = "vllm-guard-form-boundary"
+
+    @classmethod
+    def of(cls, fields: Mapping[str, object], file_name: str, content: bytes) -> Form:
+        parts = {f'name="{name}"': str(value).encode() for name, value in fields.items()}
+        parts[f'name="file"; filename="{file_name}"'] = content
+        body = b"".join(
+            f"--{cls.BOUNDARY}\r\nContent-Disposition: form-data; {head}\r\n\r\n".encode()
+            + value
+            + b"\r\n"
+            for head, value in parts.items()
+        )
+        return cls(body + f"--{cls.BOUNDARY}--\r\n".encode())
+
+
+def _encoded(body: object) -> bytes:
+    return body if isinstance(body, Form) else json.dumps(body).encode()
 
 
 def _metrics_of(samples: list[Sample]) -> Metrics:
@@ -199,13 +221,13 @@ class ServerClient:
 
     def ask(self, path: str, body: object, timeout: float, engine: int | None = None) -> Any:
         """Posts `body` as JSON, or gets the path if that is None. Returns the reply's JSON."""
-        encoded = None if body is None else json.dumps(body).encode()
+        encoded = None if body is None else _encoded(body)
         return _decoded(self._fetch(path, encoded, timeout, engine))
 
     def stream(self, path: str, body: object, timeout: float) -> Iterator[Any]:
         """Yields the JSON of each event of a streamed reply, as it comes."""
         deadline, room = time.monotonic() + timeout, _LONGEST_REPLY
-        with self._opened(path, json.dumps(body).encode(), timeout) as response:
+        with self._opened(path, _encoded(body), timeout) as response:
             while (line := response.readline(MIB)).strip() != b"data: [DONE]":
                 if not line:
                     raise ConnectionError("the stream ended early")
@@ -252,6 +274,8 @@ class ServerClient:
         self, path: str, body: bytes | None, timeout: float, engine: int | None = None
     ) -> Iterator[http.client.HTTPResponse]:
         headers, is_sent = dict(_HEADERS), False
+        if isinstance(body, Form):
+            headers["Content-Type"] = f"multipart/form-data; boundary={Form.BOUNDARY}"
         if engine is not None:
             headers["X-data-parallel-rank"] = str(engine)
         try:

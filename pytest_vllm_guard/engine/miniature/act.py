@@ -164,9 +164,9 @@ class Act:
             journal.add_gap("The miniature accepted no draft, so none was checked", "no_draft")
 
     def _compared(self, answers: list[Answer]) -> Comparison:
-        def logprobs(tokens: list[int], first: int) -> tuple[Any, Any]:
+        def logprobs(tokens: list[int], first: int, **inputs: Any) -> tuple[Any, Any]:
             self._journal.show_life()
-            return self._reference.logprobs(tokens, first)
+            return self._reference.logprobs(tokens, first, **inputs)
 
         try:
             return Comparison(answers, logprobs)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -20,8 +20,8 @@ from pytest_vllm_guard.datatypes.errors import CheckFailed
 _TIMES_THE_LARGEST, _TIMES_THE_MEAN = 3, 2
 _LEAST_ROUNDING = 1e-4  # sums in fp32 depend on their order
 
-Logprobs = Callable[[list[int], int], tuple[Any, Any]]
-"""Given tokens and a first position, it returns the exact and the rounded rows from there on."""
+Logprobs = Callable[..., tuple[Any, Any]]
+"""Given tokens, a first position and any inputs, it returns the exact and the rounded rows."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,10 @@ class Answer:
     """The prompt comes first."""
     tables: Sequence[Mapping[int, float]]
     """The engine gave these for the last tokens, one table for each."""
+    inputs: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """The reference gets these too, such as an image's pixels."""
+    is_pooled: bool = False
+    """Its tables are then the rows of its output, and the reference gets all of its tokens."""
 
 
 class Difference(NamedTuple):
@@ -73,14 +77,14 @@ class Comparison:
     def failure(self) -> CheckFailed | None:
         if wrong := [each for each in self._differences if each.error > self.limit]:
             extent = (
-                f"{len(wrong):,} of {self.count:,} are beyond the limit of {self.limit:.3f}, "
-                f"by up to {self.largest_error:.3f}"
+                f"{len(wrong):,} of {self.count:,} are beyond the limit of {_shown(self.limit)}, "
+                f"by up to {_shown(self.largest_error)}"
             )
             return _wrong(wrong[0], extent)
         if own := self._first_wrong_answer():
             extent = (
-                f"that request's mean error is {_mean_error(own):.3f}, "
-                f"and its limit is {self._answer_limit:.3f}"
+                f"that request's mean error is {_shown(_mean_error(own))}, "
+                f"and its limit is {_shown(self._answer_limit)}"
             )
             return _wrong(max(own, key=lambda each: each.error), extent)
         if self.mean_error > self.mean_limit:
@@ -98,7 +102,8 @@ def _mean_error(differences: list[Difference]) -> float:
 
 def _differences_in(answer: Answer, logprobs: Logprobs) -> Iterable[Difference]:
     first = len(answer.tokens) - len(answer.tables)
-    exact, rounded = (each.numpy() for each in logprobs(answer.tokens[:-1], first - 1))
+    tokens = answer.tokens if answer.is_pooled else answer.tokens[:-1]
+    exact, rounded = (each.numpy() for each in logprobs(tokens, first - 1, **answer.inputs))
     for row, table in enumerate(answer.tables):
         for token, given in table.items():
             expected = float(exact[row, token])
@@ -107,10 +112,17 @@ def _differences_in(answer: Answer, logprobs: Logprobs) -> Iterable[Difference]:
             yield Difference(error, rounding, answer, first + row, token, given, expected)
 
 
+def _shown(value: float) -> str:
+    return f"{value:.5f}" if 0 < abs(value) < 0.01 else f"{value:.3f}"
+
+
 def _wrong(each: Difference, extent: str) -> CheckFailed:
+    given = _shown(each.given)
+    what = f"a log-probability of {given} for token {each.token} at position {each.position}"
+    if each.answer.is_pooled:
+        what = f"{given} as value {each.token} of its output"
     message = (
-        f"request {each.answer.request} of {each.answer.part!r} has a log-probability of "
-        f"{each.given:.3f} for token {each.token} at position {each.position}, and the reference "
-        f"has {each.expected:.3f}; {extent}"
+        f"request {each.answer.request} of {each.answer.part!r} has {what}, and the reference "
+        f"has {_shown(each.expected)}; {extent}"
     )
     return CheckFailed("answers", message, "wrong", part=each.answer.part)

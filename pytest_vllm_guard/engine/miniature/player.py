@@ -11,7 +11,7 @@ from pytest_vllm_guard.engine.journal import Journal
 from pytest_vllm_guard.engine.miniature import choices
 from pytest_vllm_guard.engine.miniature.comparison import Answer
 from pytest_vllm_guard.engine.miniature.traffic import CROWDED, Traffic
-from pytest_vllm_guard.engine.server.completions import Completion
+from pytest_vllm_guard.engine.server.completions import Call, Completion
 from pytest_vllm_guard.engine.server.core_observer import Observer
 from pytest_vllm_guard.engine.server.running import RunningServer
 from pytest_vllm_guard.engine.start import workers
@@ -143,13 +143,16 @@ class MiniaturePlayer:
                 break
         server.ask(Observer.return_blocks)
 
-    def _require_an_answer(self, call: Completion) -> None:
+    def _require_a_reply(self, call: Call) -> None:
         if call.error:
             self.server.require_health()
             if (status := _status_of(call)) in (401, 403, 429):
                 raise NotChecked(f"the server's middleware turned us away: {call.error}")
             message = f"request {call.name}, which is valid, got {call.error}"
             raise CheckFailed("requests", message, "failed", status=status)
+
+    def _require_an_answer(self, call: Completion) -> None:
+        self._require_a_reply(call)
         if not call.is_aborted and len(call.tokens) != (owed := call.options["max_tokens"]):
             message = f"a request for {owed} tokens ended with {len(call.tokens)}"
             raise CheckFailed("tokens", message, "count")
@@ -175,5 +178,5 @@ class MiniaturePlayer:
         self.server.ask(lambda core: core.core.reset_prefix_cache())
 
 
-def _status_of(call: Completion) -> int | None:
+def _status_of(call: Call) -> int | None:
     return call.error.status if isinstance(call.error, RequestFailed) else None

@@ -1,4 +1,4 @@
-"""Asks a server for one completion of given tokens, in a thread of its own."""
+"""Makes one request of a server, such as for a completion, in a thread of its own."""
 
 from __future__ import annotations
 
@@ -13,28 +13,22 @@ from typing import Any
 from pytest_vllm_guard.engine.server.running import RunningServer
 from pytest_vllm_guard.live.client import RequestFailed, ServerClient
 
-_PATH = "/v1/completions"
 _PLAIN = {"temperature": 0, "ignore_eos": True}
 _AS_TOKENS = {"return_token_ids": True, "return_tokens_as_token_ids": True}
 _NEVER = 1e6  # whoever watches the server decides when it has stalled
 
 
-class Completion(ServerClient):
+class Call(ServerClient):
     def __init__(
-        self, server: RunningServer, name: str, prompt: list[int], options: Mapping[str, Any]
+        self, server: RunningServer, name: str, path: str, body: object, is_streamed: bool = False
     ) -> None:
         super().__init__(server.url, server.key, sends_key_unverified=True)
-        self.name, self.prompt, self.options = name, prompt, options
-        self.name_in_the_core = f"cmpl-{name}-0"
-        self.tokens: list[int] = []
-        self.tables: list[dict[int, float]] = []
-        self.prompt_tables: list[dict[int, float]] = []
-        """These have every log-probability that vLLM gave, with a table for each position."""
+        self.name = name
+        self.replies: list[Any] = []
         self.error: Exception | None = None
         self.is_aborted = False
-        body = {"model": server.model, "prompt": prompt, "request_id": name}
         self._thread = threading.Thread(
-            target=self._read, args=(body | _PLAIN | _AS_TOKENS | dict(options),), daemon=True
+            target=self._read, args=(path, body, is_streamed), daemon=True
         )
         self._thread.start()
 
@@ -53,24 +47,65 @@ class Completion(ServerClient):
         self._socket = connection.sock
         return connection, key
 
-    def _read(self, body: dict[str, Any]) -> None:
+    def _read(self, path: str, body: object, is_streamed: bool) -> None:
         try:
-            is_streamed = body.get("stream")
-            replies = (
-                self.stream(_PATH, body, _NEVER) if is_streamed else [self.ask(_PATH, body, _NEVER)]
-            )
-            for reply in replies:
-                for choice in reply["choices"]:
-                    self._take(choice)
+            for reply in (
+                self.stream(path, body, _NEVER) if is_streamed else [self.ask(path, body, _NEVER)]
+            ):
+                self._take_reply(reply)
         except (RequestFailed, AttributeError, LookupError, TypeError, ValueError) as error:
             self.error = None if self.is_aborted else error
+
+    def _take_reply(self, reply: Any) -> None:
+        self.replies.append(reply)
+
+
+class Completion(Call):
+    _PATH, _IN_THE_CORE = "/v1/completions", "cmpl-{}-0"
+
+    def __init__(
+        self, server: RunningServer, name: str, prompt: list[int], options: Mapping[str, Any]
+    ) -> None:
+        self.prompt, self.options = prompt, options
+        self.name_in_the_core = self._IN_THE_CORE.format(name)
+        self.tokens: list[int] = []
+        self.tables: list[dict[int, float]] = []
+        self.prompt_tables: list[dict[int, float]] = []
+        """These have every log-probability that vLLM gave, with a table for each position."""
+        body = {"model": server.model, "request_id": name} | ({"prompt": prompt} if prompt else {})
+        body |= _PLAIN | _AS_TOKENS | dict(options)
+        super().__init__(server, name, self._PATH, body, bool(body.get("stream")))
+
+    def _take_reply(self, reply: Any) -> None:
+        for choice in reply["choices"]:
+            self._take(choice)
 
     def _take(self, choice: dict[str, Any]) -> None:
         for table in filter(None, choice.get("prompt_logprobs") or ()):
             self.prompt_tables.append({int(k): _number(v["logprob"]) for k, v in table.items()})
         for table in (choice["logprobs"] or {}).get("top_logprobs", ()):
-            self.tables.append({int(k.partition(":")[2]): _number(v) for k, v in table.items()})
+            self.tables.append(_by_id(table))
         self.tokens += choice["token_ids"] or ()
+
+
+class Chat(Completion):
+    """Its `messages` are among its options, and the server says what tokens they became."""
+
+    _PATH, _IN_THE_CORE = "/v1/chat/completions", "chatcmpl-{}"
+
+    def _take_reply(self, reply: Any) -> None:
+        self.prompt = reply.get("prompt_token_ids") or self.prompt
+        super()._take_reply(reply)
+
+    def _take(self, choice: dict[str, Any]) -> None:
+        for chosen in (choice.get("logprobs") or {}).get("content") or ():
+            named = {each["token"]: each["logprob"] for each in (chosen, *chosen["top_logprobs"])}
+            self.tables.append(_by_id(named))
+        self.tokens += choice.get("token_ids") or ()
+
+
+def _by_id(table: dict[str, float | None]) -> dict[int, float]:
+    return {int(token.partition(":")[2]): _number(value) for token, value in table.items()}
 
 
 def _number(given: float | None) -> float:
