@@ -22,6 +22,17 @@ Check = Literal[
     "progress",
     "invariants",
     "tokens",
+    "HTTP",
+    "tools",
+    "reasoning",
+    "structured output",
+    "adapters",
+    "images",
+    "audio",
+    "pooling",
+    "collectives",
+    "offloading",
+    "sleep",
 ]
 
 

@@ -11,23 +11,28 @@ import torch
 from pytest_vllm_guard import seams
 from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.engine.journal import Journal
-from pytest_vllm_guard.engine.manifest import COMPARISON, Miniature
+from pytest_vllm_guard.engine.manifest import COMPARISON, Miniature, add_new
 from pytest_vllm_guard.engine.miniature import (
     architectures,
     checkpoints,
     fitting,
     itself,
+    moved_memory,
     muting,
     staleness,
     tokenizer,
 )
+from pytest_vllm_guard.engine.miniature.adapters import Adapters
+from pytest_vllm_guard.engine.miniature.checkpoints import Checkpoint
 from pytest_vllm_guard.engine.miniature.comparison import Answer, Comparison
 from pytest_vllm_guard.engine.miniature.player import MiniaturePlayer
 from pytest_vllm_guard.engine.miniature.reference import Reference
+from pytest_vllm_guard.engine.server import keys
 from pytest_vllm_guard.engine.server import options as server_options
 from pytest_vllm_guard.engine.server.running import RunningServer
 from pytest_vllm_guard.engine.start import configuration, nodes
 from pytest_vllm_guard.engine.start.checks import Checks
+from pytest_vllm_guard.engine.start.errors import Explained
 from pytest_vllm_guard.engine.start.launch import Order
 from pytest_vllm_guard.hardware.variables import is_batch_invariant
 
@@ -37,12 +42,8 @@ _INFINITE = 1e9  # JSON has no infinity
 class Act:
     def __init__(self, order: Order, full_size: Any, checks: Checks, journal: Journal) -> None:
         """`full_size` is vLLM's configuration of the deployment itself."""
-        self._order, self._full_size, self._checks, self._journal = (
-            order,
-            full_size,
-            checks,
-            journal,
-        )
+        self._order, self._full_size = order, full_size
+        self._checks, self._journal = checks, journal
         self._options = checks.lacks.options
         self._found = journal.deployment.miniature = Miniature()
 
@@ -52,16 +53,12 @@ class Act:
         player = self._play_traffic()
         if not self._journal.found.is_in_doubt:
             self._judge_traffic(player)
+            self._serve_what_is_on(player)
         self._server.describe()
 
     def _shrink(self) -> None:
-        found, options, gpu, full_size = (
-            self._found,
-            self._options,
-            self._order.gpu,
-            self._full_size,
-        )
-        lacks = self._checks.lacks
+        found, options, gpu = self._found, self._options, self._order.gpu
+        full_size, lacks = self._full_size, self._checks.lacks
         configuration.note_what_is_withheld(lacks, self._journal)
         self._journal.begin("shrinking")
         model, hf_quant_config, drafter = fitting.describe_model(full_size)
@@ -74,7 +71,10 @@ class Act:
         unusable = {e.subject for e in self._journal.deployment.judgements if e.outcome != "passed"}
         has_a_key = "VLLM_API_KEY" in self._order.command.variables
         of_the_server = list(server_options.fit(options, unusable, has_a_key))
-        options.lora_modules = None
+        self._adapters = Adapters(options, self._journal)
+        if options.enable_lora:
+            of_the_server += self._adapters.shrink(model, self._checkpoint)
+        moved_memory.fit(options)
         self._tokenizer = self._cut_tokenizer(model)
         found.differs = [*self._checkpoint.differs, *self._tokenizer.differs]
         found.differs += [*fitting.fit(options, full_size, self._checkpoint), *of_the_server]
@@ -106,7 +106,10 @@ class Act:
         journal.note_start()
         journal.found.ranks = list(range(parallel.world_size_across_dp))
         journal.begin("load")
-        self._server = RunningServer(self._options, parallel.data_parallel_size, journal)
+        try:
+            self._server = RunningServer(self._options, parallel.data_parallel_size, journal)
+        except Explained as error:
+            raise self._adapters.blame(error) from None
         self._checks.pass_the_servers_flags()
         journal.found.checks += ["progress", "invariants"]
         torch.set_num_threads(1)  # on tensors this small, more threads only wait for each other
@@ -163,10 +166,38 @@ class Act:
         if self._config.speculative_config and not self._server.history.totals["accepted"]:
             journal.add_gap("The miniature accepted no draft, so none was checked", "no_draft")
 
-    def _compared(self, answers: list[Answer]) -> Comparison:
+    def _serve_what_is_on(self, player: MiniaturePlayer) -> None:
+        """These parts follow the comparison, so a wrong answer in one is that feature's fault."""
+        journal, server, player.answers = self._journal, self._server, []
+        if server.key:
+            journal.begin("serve: a client without the key")
+            server.run(lambda: keys.require_the_key(server))
+        if names := list(self._adapters.merged):
+            player.play_parts([player.traffic.with_adapters(server.model, names)])
+            self._adapters.judge(player.take_answers_by_model(), self._require_right)
+            journal.note_check("adapters")
+        moved_memory.serve(self._config, player, journal)
+        player.apply_load(names)
+        for model, answers in player.take_answers_by_model().items():
+            self._require_right(answers, self._adapters.merged.get(model))
+
+    def _require_right(self, answers: list[Answer], adapted: Checkpoint | None = None) -> None:
+        self._journal.raise_refusal()
+        if self._journal.found.is_in_doubt:
+            return
+        capability = self._order.gpu.capability
+        reference = adapted and Reference.for_engine(adapted, self._config, capability)
+        compared = self._compared(answers, reference)
+        self._found.compared += compared.count
+        for each in answers:
+            add_new(self._found.requests, each.part)
+        if failure := compared.failure():
+            raise failure
+
+    def _compared(self, answers: list[Answer], reference: Reference | None = None) -> Comparison:
         def logprobs(tokens: list[int], first: int, **inputs: Any) -> tuple[Any, Any]:
             self._journal.show_life()
-            return self._reference.logprobs(tokens, first, **inputs)
+            return (reference or self._reference).logprobs(tokens, first, **inputs)
 
         try:
             return Comparison(answers, logprobs)

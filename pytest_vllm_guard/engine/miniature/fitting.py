@@ -40,7 +40,6 @@ _ONE_RANK: dict[str, Any] = {
     "distributed_executor_backend": None,
 }
 _SIZES_OF_GRAPHS = ("cudagraph_capture_sizes", "max_cudagraph_capture_size", "compile_sizes")
-_MOVES_THE_CACHE = ("kv_transfer_config", "kv_offloading_size", "ec_transfer_config")
 _OF_THE_DRAFTERS_CHECKPOINT = ("revision", "draft_tensor_parallel_size", "max_model_len")
 
 
@@ -92,13 +91,13 @@ def fit(options: argparse.Namespace, config: Any, checkpoint: Checkpoint) -> lis
     options.served_model_name = options.served_model_name or [options.model]
     if (ranks := config.parallel_config.world_size_across_dp) > 1:
         differs.append(f"It has one rank of {ranks}, with no collectives.")
-    if any(given.get(name) for name in _MOVES_THE_CACHE):
-        differs.append("Its KV cache is neither offloaded nor transferred.")
+    if given.get("ec_transfer_config"):
+        differs.append("Its encoder's cache is not transferred.")
     if config.model_config.is_multimodal_model:
         differs.append("It gets only text, so its encoder does not run.")
     changes = {
         **copy.deepcopy(_OF_THE_CHECKPOINT | _ONE_RANK),
-        **dict.fromkeys((*_SIZES_OF_GRAPHS, *_MOVES_THE_CACHE, "num_gpu_blocks_override")),
+        **dict.fromkeys((*_SIZES_OF_GRAPHS, "ec_transfer_config", "num_gpu_blocks_override")),
         **_limits(config),
         "model": str(checkpoint.folder),
     }

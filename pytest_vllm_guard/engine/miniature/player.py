@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
 from pytest_vllm_guard.datatypes.engines import Action
 from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.engine.journal import Journal
-from pytest_vllm_guard.engine.miniature import choices
+from pytest_vllm_guard.engine.miniature import choices, load
 from pytest_vllm_guard.engine.miniature.comparison import Answer
 from pytest_vllm_guard.engine.miniature.traffic import CROWDED, Traffic
 from pytest_vllm_guard.engine.server.completions import Call, Completion
@@ -49,8 +50,25 @@ class MiniaturePlayer:
             sentence = f"The worker's positions, tokens and blocks were not checked: {why}."
             self._journal.leave_out(sentence)
         self._take_compiled()
-        traffic = Traffic(self.server.limits, seed, self._texts, self.window, self.sure_draft)
-        self.play_parts(traffic.parts())
+        self.traffic = Traffic(self.server.limits, seed, self._texts, self.window, self.sure_draft)
+        self.play_parts(self.traffic.parts())
+
+    def apply_load(self, adapters: list[str]) -> None:
+        """Nothing holds the core or reads its workers, so that their own timing decides."""
+        server, part = self.server, self.traffic.load([self.server.model, *adapters])
+        self._journal.begin(f"serve: {part.name}")
+        clients = 2 * server.limits.requests * len(server.cores)
+        calls = load.apply(server, part.waves[0], clients)
+        for call in calls:
+            self._require_an_answer(call)
+        server.require_rest()
+        self._keep_answers(part.name, calls)
+
+    def take_answers_by_model(self) -> dict[str, list[Answer]]:
+        taken, answers, self.answers = defaultdict(list), self.answers, []
+        for answer in answers:
+            taken[self._asked[answer.request].options.get("model", "")].append(answer)
+        return taken
 
     def play_parts(self, parts: Iterable[Part]) -> None:
         journal, totals = self._journal, self.server.history.totals
@@ -163,6 +181,7 @@ class MiniaturePlayer:
             choices.check_choices(call.name, call.tokens, call.tables, dict(call.options))
             if "prompt_logprobs" in call.options:
                 choices.check_prompt(call.name, call.prompt, call.prompt_tables)
+            self._asked[call.name] = call
             self._texts.append(text := call.prompt + call.tokens)
             self.answers.append(Answer(part, call.name, text, [*call.prompt_tables, *call.tables]))
 

@@ -16,7 +16,9 @@ from pytest_vllm_guard.engine.workloads.workload import Part
 CROWDED = _SHARING, _ARRIVING = "prompts that share steps", "arrivals and aborts"
 _LOGPROBS = 4
 _PROBE_TOKENS = 150
-_ARRIVALS = 7
+_ARRIVALS, _LOAD = 7, 20
+LEAVES_AFTER = "leaves_after"
+"""A streaming client with this option hangs up once it has so many tokens."""
 # With so few tokens to choose from, n-grams recur in some steps and not in others.
 _FEW = [20, 21, 22]
 
@@ -53,6 +55,39 @@ class Traffic:
             size = self._block + self._window - 4
             passing = [self._request(self._text(size), 7) for _ in range(3)]
             yield Part("answers whose window leaves a block", [passing])
+
+    def with_adapters(self, base: str, adapters: list[str]) -> Part:
+        """All get one prompt, so none may take another's blocks from the prefix cache."""
+        models, prompt = [base, *adapters], self._text(self._limits.chunk + 9)
+        waves = [
+            [self._request(prompt + self._text(3), 8, model=each) for each in order]
+            for order in (models[:1], models[1:2], models[::-1])
+        ]
+        return Part("LoRA adapters", waves)
+
+    def twice(self, name: str) -> tuple[Part, Part]:
+        """The second part's prompts begin with whole blocks of the first's."""
+        prompts = [self._text(count * self._block + 5) for count in (2, 3, 3)]
+        first, again = (
+            Part(name, [[self._request(each + self._text(4), 8) for each in prompts]])
+            for _ in range(2)
+        )
+        return first, again
+
+    def load(self, models: list[str]) -> Part:
+        """Its prompts share a few beginnings, and some of its clients leave early."""
+        draws, limits, requests = self._draws, self._limits, []
+        beginnings = [[], *(self._text(count * self._block) for count in (1, 2))]
+        for number in range(_LOAD):
+            prompt = draws.choice(beginnings) + self._text(draws.choice((9, 30, limits.chunk + 9)))
+            sampling = {"temperature": 1.0} if number % 3 else {}
+            each = self._request(
+                prompt, draws.randint(4, 12), model=draws.choice(models), **sampling
+            )
+            if each.options["stream"] and number % 3 == 0:
+                each.options[LEAVES_AFTER] = 1
+            requests.append(each)
+        return Part("a load of many clients", [requests])
 
     def _text(self, size: int) -> list[int]:
         return self._draws.choices(

@@ -47,6 +47,8 @@ _OWN_LIBRARY_PATH = (
 _LOGGING_LEFT_OUT = "It was left out, as it names the server's logs and may name code."
 _NO_TOKENIZER = "The folder has no tokenizer, so none was tried. The server will need one."
 _MOST_GPUS = 4096
+# A miniature has a key of its own, and each adapter has a judgement of its own.
+_STOOD_IN = ("api_key", "lora_modules")
 
 
 class _Stop(Exception):
@@ -317,7 +319,7 @@ class Checks:
         """Call it once an API server has answered. A flag passes if that server had its value."""
         now, left = vars(self.lacks.options), self._found.unexercised
         for flag, name in self._parsed.items():
-            if flag in left and now.get(name) == self._as_given.get(name):
+            if flag in left and (name in _STOOD_IN or now.get(name) == self._as_given.get(name)):
                 left.remove(flag)
                 self._judge(flag, None)
 
