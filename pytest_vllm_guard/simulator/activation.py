@@ -54,14 +54,21 @@ def _parts(chosen: Policy) -> Iterator[tuple[str, str]]:
     yield "triton.package", "triton.launches:install"
     if chosen.torch_kernels == "launched":
         yield "triton.inductors_tuner", "triton.autotuner:install_in_inductor"
-    if chosen.ranks == "absent":
-        yield "ranks.operators", "ranks.collectives:install"
+    if chosen.ranks != "refused":
         yield "ranks.rendezvous", "ranks.peers:install_in_torch"
         yield "ranks.copy", "ranks.peers:install_in_cuda_python"
         yield "ranks.workspace", "ranks.peers:install_in_flashinfer"
         yield "ranks.multicast_buffer", "ranks.peers:install_in_mnnvl"
+    if chosen.ranks == "absent":
+        yield "ranks.operators", "ranks.collectives:install"
         yield "ranks.queues", "ranks.cluster:install_in_queues"
         yield "ranks.sums", "ranks.cluster:install_in_sums"
+    elif chosen.ranks == "real":
+        yield "ranks.operators", "ranks.groups:install"
+        yield "ranks.operators", "ranks.moving:install"
+        yield "ranks.spinning", "ranks.spinning:install"
+        yield "ranks.custom_group", "contracts.all_reduces:install_in_vllm"
+        yield "ranks.fused_group", "contracts.all_reduces:install_in_flashinfer"
 
 
 def activate(gpu_class: str | GpuTarget) -> None:

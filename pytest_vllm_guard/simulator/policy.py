@@ -30,7 +30,8 @@ class Policy:
     graphs: Literal["refused", "counted", "replayed"] = "refused"
     unfinished_kernel: Literal["stops_all", "stops_itself"] = "stops_all"
     """Later kernels would read what it did not write. An engine must go on, to name them all."""
-    ranks: Literal["refused", "absent"] = "refused"
+    ranks: Literal["refused", "absent", "real"] = "refused"
+    """One rank stands for `absent` ones. `real` ones are processes, which ranks/switch.py joins."""
     timers: Literal["refused", "unmeasured", "tied"] = "refused"
     budget: bool = False
     """torch's operations and Triton's interpreter are charged to a test's budget, as PTX is."""
@@ -59,6 +60,7 @@ REHEARSAL = Policy(
 MINIATURE = dataclasses.replace(
     REHEARSAL, compute="all", contracts=True, allocator="bounded", graphs="replayed"
 )
+SERVER = dataclasses.replace(MINIATURE, ranks="real")
 
 
 @functools.cache

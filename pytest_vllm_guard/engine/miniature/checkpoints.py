@@ -58,13 +58,13 @@ class Checkpoint:
 
 
 def build(
-    config: Config, hf_quant_config: Config | None, drafter: Drafter | None, seed: int = 0
+    config: Config, hf_quant_config: Config | None, drafter: Drafter | None, seed: int = 0, shares: widths.Shares = widths.WHOLE
 ) -> Checkpoint:
     """Every run has the same weights, as others would need another compilation."""
     least_layers = LAYERS_FOR_EAGLE3 if drafter and drafter.method == "eagle3" else 2
-    small, settings = _shrunken(config, hf_quant_config, least_layers)
+    small, settings = _shrunken(config, hf_quant_config, max(least_layers, shares.stages), shares)
     if drafter and drafter.method == "draft_model":
-        drafter = Drafter(drafter.method, _shrunken(drafter.config or {}, None, 2)[0])
+        drafter = Drafter(drafter.method, _shrunken(drafter.config or {}, None, 2, shares)[0])
     inputs = json.dumps([small, settings, drafter and vars(drafter)], sort_keys=True)
     key = cache.fingerprint(inputs, seed, _source(), transformers.__version__)
     root = cache.build_once(
@@ -90,10 +90,10 @@ def _source() -> list[bytes]:
 
 
 def _shrunken(
-    config: Config, hf_quant_config: Config | None, least_layers: int
+    config: Config, hf_quant_config: Config | None, least_layers: int, shares: widths.Shares
 ) -> tuple[Config, Config | None]:
     """A format's lists name layers by number, so that they change with the layers."""
-    small = shrinking.shrink(config, architectures.complete, least_layers)
+    small = shrinking.shrink(config, architectures.complete, least_layers, shares)
     kept = shrinking.original_layers(config, architectures.complete, least_layers)
     for holder in {id(each): each for each in (small, shrinking.text_of(small))}.values():
         for key in {"quantization_config", "compression_config"} & set(holder):

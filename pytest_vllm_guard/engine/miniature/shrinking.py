@@ -35,7 +35,7 @@ _COUNT = re.compile(r"^(\w+_)?(n|num)_\w*layers?$|^depth$|^num_labels$")
 _OF_GENERATION = ("suppress_tokens", "begin_suppress_tokens", "forced_decoder_ids")
 
 
-def shrink(config: Config, complete: Complete = dict, least_layers: int = 2) -> Config:
+def shrink(config: Config, complete: Complete = dict, least_layers: int = 2, shares: widths.Shares = widths.WHOLE) -> Config:
     """The result spells its keys as `config` does.
 
     With `complete`, the rules also see the class's defaults, and those that must change are added.
@@ -43,7 +43,7 @@ def shrink(config: Config, complete: Complete = dict, least_layers: int = 2) -> 
     _refuse_absurd(config)
     whole = _with_defaults(config, complete(config))
     for whole_heads in (False, True):
-        wanted = _cut(whole, least_layers, whole_heads)
+        wanted = _cut(whole, least_layers, whole_heads, shares)
         small = _only_keys_of(config, wanted)
         # A class may refuse some sizes until its defaults have been cut to match.
         small = _with_corrections(small, whole, wanted, _accepted(small, complete) or whole)
@@ -166,9 +166,9 @@ def _with_corrections(small: Config, whole: Config, wanted: Config, implied: Con
     return small
 
 
-def _cut(whole: Config, least_layers: int, whole_heads: bool) -> Config:
+def _cut(whole: Config, least_layers: int, whole_heads: bool, shares: widths.Shares) -> Config:
     text = text_of(whole)
-    small_text = _cut_text(text, least_layers, whole_heads)
+    small_text = _cut_text(text, least_layers, whole_heads, shares)
     old, new = (widths.size_of(each, widths.WIDTHS) or 0 for each in (text, small_text))
     small = small_text
     if text is not whole:
@@ -182,12 +182,12 @@ def _cut(whole: Config, least_layers: int, whole_heads: bool) -> Config:
     return _with_special_tokens(small, {})
 
 
-def _cut_text(text: Config, least_layers: int, whole_heads: bool) -> Config:
+def _cut_text(text: Config, least_layers: int, whole_heads: bool, shares: widths.Shares) -> Config:
     if text.get("is_encoder_decoder"):  # its config is a tower's, with a decoder's keys too
         unset = dict.fromkeys(_OF_GENERATION & text.keys())
         return _with_small_vocabulary(towers.narrowed(text, 0, 0)) | unset
     shallow = depth.with_layers(text, depth.kept_layers(text, least_layers))
-    small = widths.narrowed(shallow, whole_heads)
+    small = widths.narrowed(shallow, whole_heads, shares)
     for key, value in text.items():
         edge = next((edge for name, edge in _EDGES.items() if re.search(name, key)), None)
         unused = "window" in key and text.get("use_sliding_window") is False

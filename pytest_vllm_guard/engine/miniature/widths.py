@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.engine.miniature.depth import Config
@@ -22,11 +22,25 @@ _STATE_IN_TOKENS = 136
 """vLLM makes a block of keys and values as large as a recurrent layer's state."""
 
 _CHOSEN = re.compile(r"experts_per_tok|^moe_(top_?)?k$|^top_k_experts$")
+_SHARED = re.compile(r"^(moe_)?(num|n)_shared_experts?$")
 _GROUPS = re.compile(r"^n_group$|^num_expert_groups?$")
 INNER = re.compile(r"intermediate_size|ffn_(hidden_size|dim)$|^n_inner$|^d_ff$|_ff_dim$")
 _OTHER_HEADS = re.compile(r"num_(\w+_)?(attention|key_value)_heads(_per_layer)?$|^o_groups$")
 _FOLLOWS_WIDTH = re.compile(r"(hidden_size|embed(_proj)?_dim|embedding_size)$")
 _RANK = re.compile(r"(q|o)_lora_rank$")
+
+
+class Shares(NamedTuple):
+    """This says among how many ranks the miniature's widths must divide."""
+
+    tensors: int = 1
+    tensors_at_full_size: int = 1
+    slices_of_an_expert: int = 1
+    holders_of_experts: int = 1
+    stages: int = 1
+
+
+WHOLE = Shares()
 
 
 def size_of(config: Config, keys: tuple[str, ...]) -> int | None:
@@ -40,7 +54,7 @@ def count_of(config: Config, pattern: re.Pattern[str]) -> int:
     return max((v for k, v in config.items() if pattern.search(k) and type(v) is int), default=0)
 
 
-def narrowed(config: Config, whole_heads: bool) -> Config:
+def narrowed(config: Config, whole_heads: bool, shares: Shares = WHOLE) -> Config:
     """A model whose config has the key `head_dim` may have more heads than its stream holds.
 
     With `whole_heads`, the stream's width is still a multiple of their number.
@@ -48,13 +62,13 @@ def narrowed(config: Config, whole_heads: bool) -> Config:
     width = size_of(config, WIDTHS)
     if not width:
         raise NotChecked("The model's config gives no hidden size.")
-    small = config | _attention(config, width)
+    small = config | _attention(config, width, shares)
     if whole_heads and "head_dim" in config:
         step = math.lcm(128, size_of(small, HEADS) or 1)
         small |= _set(config, WIDTHS, step * math.ceil(_WIDTH / step))
     new_width = size_of(small, WIDTHS) or _WIDTH
-    small |= _experts(config) | _inner_widths(config) | _linear_attention(small)
-    small |= _mamba(small, new_width)
+    small |= _experts(config, shares.holders_of_experts) | _inner_widths(config, shares)
+    small |= _linear_attention(small, shares.tensors) | _mamba(small, new_width, shares.tensors)
     for key, value in config.items():
         follows = _FOLLOWS_WIDTH.search(key) and key not in WIDTHS and not INNER.search(key)
         follows = follows or key == _fourfold(config, width)
@@ -72,12 +86,12 @@ def _set(config: Config, keys: tuple[str, ...], value: int) -> Config:
     return {key: value for key in keys if type(config.get(key)) is int}
 
 
-def _attention(config: Config, width: int) -> Config:
+def _attention(config: Config, width: int, shares: Shares) -> Config:
     heads = size_of(config, HEADS[:-1])
     if not heads:
         return _set(config, WIDTHS, _WIDTH)
     if config.get("kv_lora_rank") or config.get("q_lora_rank"):
-        return _latent_attention(config, heads)
+        return _latent_attention(config, heads, shares)
     shared = size_of(config, KV_HEADS) or heads
     if heads % shared or not (size := size_of(config, ("head_dim",)) or width // heads):
         raise NotChecked(
@@ -86,13 +100,17 @@ def _attention(config: Config, width: int) -> Config:
     # Layers with fewer KV heads keep their own ratio too.
     fewest = min(_counts_of_heads(config), default=shared)
     group, kept = heads // shared, min(shared, max(2, shared // fewest))
+    # Where several ranks hold one KV head at full size, they do so here, and share its group.
+    holders = min(shares.tensors, max(1, shares.tensors_at_full_size // shared))
+    step = max(1, shares.tensors // holders)
+    kept, most = (step, step) if holders > 1 else (min(shared, math.lcm(kept, step)), shared)
     if "head_dim" in config:
         group = min(group, 64)
         sizes = _set(config, WIDTHS, _WIDTH) | {"head_dim": size}
     else:
         widest = _WIDEST // 2 if _fourfold(config, width) else _WIDEST
-        group = max(1, min(group, widest // size))
-        counts = [n for n in range(kept, shared + 1) if n * group * size <= widest] or [1]
+        group = max(1, min(group, widest // size // step) // holders) * holders
+        counts = [n for n in range(kept, most + 1, step) if n * group * size <= widest] or [step]
         even = [n for n in counts if n * group * size >= _WIDTH and n * group * size % 128 == 0]
         kept = (even or counts[-1:])[0]
         sizes = _set(config, WIDTHS, kept * group * size)
@@ -124,25 +142,26 @@ def _in_proportion(config: Config, kept: int, of: int) -> Config:
     return {key: cut(key, value) for key, value in config.items()}
 
 
-def _latent_attention(config: Config, heads: int) -> Config:
-    kept = min(heads, _LATENT_HEADS)
+def _latent_attention(config: Config, heads: int, shares: Shares) -> Config:
+    of_a_rank = min(max(1, heads // shares.tensors_at_full_size), _LATENT_HEADS)
+    kept = of_a_rank * shares.tensors
     sizes = _in_proportion(config, kept, heads) | _set(config, HEADS[:-1], kept)
-    if config.get("index_topk"):
-        # An indexer's many heads multiply these ranks, which no attention kernel sees.
+    if config.get("index_topk") or kept > 2 * _LATENT_HEADS:
+        # Many heads, such as an indexer's, multiply these ranks, which no attention kernel sees.
         sizes |= {
             k: min(v, _WIDTH) for k, v in config.items() if _RANK.search(k) and type(v) is int
         }
     return sizes | _set(config, WIDTHS, _WIDTH)
 
 
-def _experts(config: Config) -> Config:
+def _experts(config: Config, holders: int) -> Config:
     """Some experts are always left out, and a group has enough for its two best to be a choice."""
     experts = count_of(config, EXPERTS)
     if experts <= 0:
         return {}
     groups, chosen = max(count_of(config, _GROUPS), 1), count_of(config, _CHOSEN)
-    least = max(8, 4 * groups, chosen * 3 // 2)
-    kept = min(experts, groups * 2 ** math.ceil(math.log2(least / groups)))
+    least = max(8, 4 * groups, chosen * 3 // 2, 2 * holders)
+    kept = min(experts, math.lcm(holders, groups * 2 ** math.ceil(math.log2(least / groups))))
     if kept > _MOST_EXPERTS:
         raise NotChecked(
             f"The model's routing needs {kept:,} experts, and a miniature has at most "
@@ -154,18 +173,23 @@ def _experts(config: Config) -> Config:
     return sizes
 
 
-def _inner_widths(config: Config) -> Config:
+def _inner_widths(config: Config, shares: Shares) -> Config:
+    """Each rank's slice is a whole number of a quantisation's blocks."""
     inner = [key for key in config if INNER.search(key)]
     own = [k for k in inner if re.search(r"moe|expert", k) and "shared" not in k and config[k]]
     if not own and count_of(config, EXPERTS):
         own = ["intermediate_size"]
+    # A shared expert is sliced as a dense layer is, and may take its width from the others.
+    slices = math.lcm(shares.slices_of_an_expert, shares.tensors if count_of(config, _SHARED) else 1)
+    dense = shares.tensors * (3 if shares.tensors <= 2 else 1)
 
     def cut(key: str, value: Any) -> Any:
         if isinstance(value, list):
             return [cut(key, item) for item in value]
         if type(value) is not int or value <= 0:
             return value
-        return _EXPERT_WIDTH if key in own or "shared_expert" in key else 3 * _EXPERT_WIDTH
+        blocks = slices if key in own else shares.tensors if "shared_expert" in key else dense
+        return blocks * _EXPERT_WIDTH
 
     return {key: cut(key, config[key]) for key in inner}
 
@@ -176,20 +200,21 @@ def _bytes_for_a_token(config: Config) -> int:
     return 4 * (size_of(config, KV_HEADS) or heads) * size
 
 
-def _linear_attention(config: Config) -> Config:
+def _linear_attention(config: Config, ranks: int) -> Config:
     keys = size_of(config, ("linear_num_key_heads",))
     values = size_of(config, ("linear_num_value_heads",))
     if not keys or not values:
-        return _set(config, ("linear_num_heads",), 2)
+        return _set(config, ("linear_num_heads",), max(2, ranks))
     group = max(1, values // keys)
     state = 4 * group
     for key in ("linear_key_head_dim", "linear_value_head_dim"):
         state *= size_of(config, (key,)) or 128
-    kept = min(keys, 2 if 2 * state <= _STATE_IN_TOKENS * _bytes_for_a_token(config) else 1)
+    fits = 2 * state <= _STATE_IN_TOKENS * _bytes_for_a_token(config)
+    kept = min(keys, math.lcm(2 if fits else 1, ranks))
     return {"linear_num_key_heads": kept, "linear_num_value_heads": kept * group}
 
 
-def _mamba(config: Config, width: int) -> Config:
+def _mamba(config: Config, width: int, tensors: int) -> Config:
     """The heads together are as wide as the stream times the expansion."""
     expansions = ("mamba_expand", "expand")
     counts = ("mamba_n_heads", "mamba_num_heads", "n_mamba_heads", "num_heads")
@@ -210,11 +235,12 @@ def _mamba(config: Config, width: int) -> Config:
     state = size_of(config, ("mamba_d_state", "ssm_state_size", "state_size")) or 128
     if attends and 2 * state * expansion * width > _STATE_IN_TOKENS * _bytes_for_a_token(config):
         expansion = 1
+    size = math.gcd(size, expansion * width // tensors)
     return (
         ranks
         | _set(config, expansions, expansion)
         | _set(config, sizes, size)
         | _set(config, counts, expansion * width // size)
-        | _set(config, groups, min(size_of(config, groups) or 1, 2))
+        | _set(config, groups, min(size_of(config, groups) or 1, max(2, tensors)))
         | _set(config, ("mamba_d_ssm",), expansion * width)
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -121,7 +122,7 @@ def tally() -> Counter[Kernel]:
         origin = _origin(symbol, library)
         evidence = "executed" if symbol in executed else "audited"
         if origin in _LIBRARIES.values():  # their host code is replaced too
-            evidence = "listed"
+            evidence = "contract" if origin == "NCCL" and policy().ranks == "real" else "listed"
         found[Kernel(name, origin, evidence)] += int(launches)
     return found
 
@@ -153,4 +154,6 @@ def take_problems() -> Problems:
             text = f"the PTX executor could not finish {log.short_name(kernel)}: {why}"
             gaps.append(Gap(text, "unfinished_kernel"))
     seen = log.take_log()
-    return Problems([*faults, *map(log.refusal_of, seen.refusals)], [*gaps, *seen.gaps])
+    faults += map(log.refusal_of, seen.refusals)
+    faults += (CheckFailed("ranks", **json.loads(line)) for line in log.take("ranks"))
+    return Problems(faults, [*gaps, *seen.gaps])

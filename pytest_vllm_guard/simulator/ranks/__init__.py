@@ -1,1 +1,1 @@
-"""Stands in for the ranks that do not run."""
+"""Stands in for the ranks that do not run, and joins those that do."""

@@ -18,14 +18,14 @@ import torch.distributed as dist
 
 from pytest_vllm_guard import seams
 from pytest_vllm_guard.simulator.cuda import runtime
-from pytest_vllm_guard.simulator.ranks import post
+from pytest_vllm_guard.simulator.ranks import operators, post
 from pytest_vllm_guard.simulator.torch import effort
+from pytest_vllm_guard.simulator.torch.launched import tensors_in
 from pytest_vllm_guard.simulator.torch.shadows import shadow
 
 # The allowance for NCCL's memory was fitted with nothing charged for these.
 _UNCHARGED = ("barrier", "recv_", "send")
 
-_library = torch.library.Library("c10d", "IMPL")
 _own_broadcasts: deque[torch.Tensor] = deque(maxlen=2)  # an object takes two: its size, and itself
 
 
@@ -43,15 +43,7 @@ def use_the_fake_backend() -> None:
 
 def install(_torch: ModuleType) -> None:
     use_the_fake_backend()
-    operators = seams.get("ranks.operators")
-    for space, _, name in (each.partition("::") for each in seams.get("ranks.operator_names")()):
-        if space == "c10d":
-            operator = getattr(operators, name).default
-            if "process_group" in (parameters := [a.name for a in operator._schema.arguments]):
-                call = functools.partial(
-                    _calling, name, operator, parameters.index("process_group")
-                )
-                _library.impl(name, call, "BackendSelect", with_keyset=True)
+    operators.intercept(_calling)
 
 
 def enter(group_name: str, operation: str, size: int, *, connects: bool) -> None:
@@ -61,21 +53,17 @@ def enter(group_name: str, operation: str, size: int, *, connects: bool) -> None
         raise torch.OutOfMemoryError("CUDA out of memory: NCCL could not allocate its buffers")
 
 
-def _calling(name: str, operator: Any, place: int, keys: Any, *arguments: Any) -> Any:
+def _calling(name: str, group: Any, arguments: dict[str, Any], call: Callable[[], Any]) -> Any:
     """An operator takes its outputs, its inputs, the group, and then a peer or a reduction."""
-    group, inputs = dist.ProcessGroup.unbox(arguments[place]), _tensors(arguments[place - 1])
-    result = operator.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *arguments)
+    place, values = list(arguments).index("process_group"), list(arguments.values())
+    inputs, result = tensors_in([values[place - 1]]), call()
     if group.size() > 1 and inputs and not inputs[0].is_meta:
         connects = inputs[0].is_cuda and name not in _UNCHARGED
         enter(group.group_name, name, sum(each.nbytes for each in inputs), connects=connects)
         if exchange := _EXCHANGES.get(name):
             members = tuple(dist.get_process_group_ranks(group))
-            exchange(members, inputs[0], arguments[0 if place > 1 else 2])
+            exchange(members, inputs[0], values[0 if place > 1 else 2])
     return result
-
-
-def _tensors(nested: Any) -> list[torch.Tensor]:
-    return [nested] if torch.is_tensor(nested) else [t for each in nested for t in _tensors(each)]
 
 
 def _reduce(members: post.Members, tensor: torch.Tensor, reduction: Any) -> None:

@@ -31,6 +31,7 @@ struct Location {
   size_t room;
   cudaMemoryType type;
   const char* start = nullptr;
+  int device = 0;
 };
 
 Location locate(const void* pointer);
@@ -39,3 +40,5 @@ Location locate(const void* pointer);
 void clear(char* bytes, size_t size);
 
 }  // namespace guard
+
+extern "C" void guard_withhold(uint64_t address, uint64_t size);

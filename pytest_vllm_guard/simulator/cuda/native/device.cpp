@@ -1,5 +1,5 @@
 // The device, its context, and its streams and events. All work is done when its call returns,
-// so there is never anything to wait for. Several devices can be counted, and are all this one.
+// so there is never anything to wait for. Several devices can be chosen, and share one memory.
 #include <cuda.h>
 #include <dlfcn.h>
 #include <elf.h>
@@ -109,9 +109,9 @@ using namespace guard;
 extern "C" {
 
 cudaError_t cudaGetDeviceCount(int* count) { return answer(count, device_count()); }
-cudaError_t cudaGetDevice(int* device) { return answer(device, 0); }
+cudaError_t cudaGetDevice(int* device) { return answer(device, current_device); }
 cudaError_t cudaSetDevice(int device) {
-  return is_device(device) ? cudaSuccess : fail(cudaErrorInvalidDevice);
+  return is_device(device) ? answer(&current_device, device) : fail(cudaErrorInvalidDevice);
 }
 cudaError_t cudaDriverGetVersion(int* version) { return answer(version, kDriverVersion); }
 

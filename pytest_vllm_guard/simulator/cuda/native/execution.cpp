@@ -128,6 +128,7 @@ void execute(Kernel& kernel, const LaunchShape& shape, void** arguments) {
   if (result == ptx::Ending::kFinished) {
     kernel.executed = true;
   } else if (std::strstr(why, ptx::kWithheld)) {
+    if (policy().has_real_ranks) stop("unknown", kernel, "memory that ranks share");
     kernel.ptx = nullptr;
   } else if (result == ptx::Ending::kOverBudget) {
     stop("budget", kernel, "");

@@ -121,6 +121,10 @@ void guard_report_gap(const char* message) {
   guard::report_problem(guard::join("\t", "gap", message));
 }
 
+void guard_report_ranks(const char* fault) {
+  guard::report_problem(guard::join("\t", "ranks", fault));
+}
+
 // For a call of the driver or a library. The driver gives "not supported" the runtime's number.
 int guard_unmodelled_elsewhere(const char* call) {
   guard::report_problem(guard::join("\t", "unmodelled", call));

@@ -25,6 +25,7 @@ struct Allocation {
   size_t charged;
   char* mapping;  // Null if the memory is the caller's own, and was only registered.
   size_t mapped;
+  int device = current_device;
 };
 
 struct Memory {
@@ -120,7 +121,7 @@ Location locate(const void* pointer) {
     const auto& [start, allocation] = *std::prev(next);
     if (size_t offset = address - start; offset < allocation.span) {
       const size_t room = offset < allocation.size ? allocation.size - offset : 0;
-      return {allocation.bytes + offset, room, allocation.type, start};
+      return {allocation.bytes + offset, room, allocation.type, start, allocation.device};
     }
   }
   return {address, SIZE_MAX, cudaMemoryTypeUnregistered};
@@ -237,7 +238,7 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
   // Only the fields that every CUDA release has: the caller's struct may be the shorter one.
   void* address = const_cast<void*>(pointer);
   attributes->type = locate(pointer).type;
-  attributes->device = 0;
+  attributes->device = locate(pointer).device;
   attributes->devicePointer = attributes->type == cudaMemoryTypeUnregistered ? nullptr : address;
   attributes->hostPointer = attributes->type == cudaMemoryTypeDevice ? nullptr : address;
   return cudaSuccess;

@@ -34,20 +34,22 @@ using namespace guard;
 extern "C" {
 
 cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t* handle, void* pointer) {
-  if (!policy().has_absent_ranks) return static_cast<cudaError_t>(guard_unmodelled(__func__));
+  if (!policy().has_ranks) return static_cast<cudaError_t>(guard_unmodelled(__func__));
   const SharedMemory shared = {pointer, locate(pointer).room, getpid()};
   *handle = {};
   std::memcpy(handle, &shared, sizeof shared);
   return cudaSuccess;
 }
 
-// An absent rank's memory is this rank's own. Another pipeline stage's has its size, and no data.
+// An absent rank's memory is this rank's own. Another process's has its size, and no data.
 cudaError_t cudaIpcOpenMemHandle(void** pointer, cudaIpcMemHandle_t handle, unsigned) {
-  if (!policy().has_absent_ranks) return static_cast<cudaError_t>(guard_unmodelled(__func__));
+  if (!policy().has_ranks) return static_cast<cudaError_t>(guard_unmodelled(__func__));
   SharedMemory shared;
   std::memcpy(&shared, &handle, sizeof shared);
-  if (shared.owner != getpid()) return reserve(pointer, shared.size, getpagesize());
   *pointer = shared.pointer;
+  if (shared.owner == getpid()) return cudaSuccess;
+  if (const cudaError_t error = reserve(pointer, shared.size, getpagesize())) return error;
+  if (policy().has_real_ranks) guard_withhold(reinterpret_cast<uint64_t>(*pointer), shared.size);
   return cudaSuccess;
 }
 

@@ -20,6 +20,8 @@ struct Policy {
   bool captures_graphs = replays_graphs || policy_has("graphs", "counted");
   bool outlives_unfinished_kernels = policy_has("unfinished_kernel", "stops_itself");
   bool has_absent_ranks = policy_has("ranks", "absent");
+  bool has_real_ranks = policy_has("ranks", "real");
+  bool has_ranks = has_absent_ranks || has_real_ranks;
   bool has_unmeasured_timers = policy_has("timers", "unmeasured");
   bool has_tied_timers = policy_has("timers", "tied");
 };

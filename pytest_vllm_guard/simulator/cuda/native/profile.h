@@ -48,6 +48,8 @@ inline int device_count() {
   return text ? std::atoi(text) : 1;
 }
 
+inline thread_local int current_device = 0;
+
 inline bool is_device(int index) { return index >= 0 && index < device_count(); }
 
 }  // namespace guard
