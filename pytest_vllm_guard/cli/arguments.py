@@ -57,6 +57,15 @@ def _leaving_no_folders(options: argparse.Namespace) -> Iterator[None]:
                 folder.rmdir()
 
 
+def add_ranks(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--ranks",
+        choices=("few", "all"),
+        default="few",
+        help="the miniature's ranks: two for each kind of parallelism, or all (default: few)",
+    )
+
+
 def add_limits(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--slower",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import get_args
 
-from pytest_vllm_guard.cli import check
+from pytest_vllm_guard.cli import arguments, check
 from pytest_vllm_guard.core import numbers
 from pytest_vllm_guard.core.errors import Status
 from pytest_vllm_guard.core.text import say
@@ -29,12 +29,20 @@ def main(words: list[str]) -> int:
         help="how long the engine may show no sign of life, apart from compiling (default: 600)",
     )
     parser.add_argument("--only", choices=get_args(Only), help="run one act (default: both)")
+    arguments.add_ranks(parser)
     parser.add_argument("--source", type=Path, metavar="PATH", help=csrc_folder.HELP)
     options, files, command, gpu = check.parse(parser, words, "rehearse")
 
     say(f"starting on the {gpu}")
     acts = Acts(
-        command, gpu, options.seed, say, options.verbose, options.timeout, source=options.source
+        command,
+        gpu,
+        options.seed,
+        say,
+        options.verbose,
+        options.timeout,
+        source=options.source,
+        ranks=options.ranks,
     )
     deployment = acts.rehearse(options.only)
     record = record_of_rehearsal(deployment, gpu, ["rehearse", *words])

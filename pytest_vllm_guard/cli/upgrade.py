@@ -37,6 +37,7 @@ def _parser() -> argparse.ArgumentParser:
     arguments.add_deployment_options(parser)
     add("--tier", choices=("quick", "full"), default="quick", help="how wide the sweeps are")
     add("--only", choices=["full"], help="rehearse with no miniature")
+    arguments.add_ranks(parser)
     add("-k", dest="keywords", metavar="EXPRESSION", help="run only these tests, as pytest's -k")
     add(
         "--measure",
@@ -101,7 +102,7 @@ def main(words: list[str]) -> int:
         folder = hold(_folder(options, both["old"].version, both["new"].version))
         deployment = arguments.deployment_words(options) if is_deployed else []
         asked_for = options.tier, options.keywords, deployment
-        plan = Plan(both, gpu, *asked_for, folder.path, measuring, options.only)
+        plan = Plan(both, gpu, *asked_for, folder.path, measuring, options.only, options.ranks)
         usual = folder.reports
         files = ReportFiles(asked.html or usual.html, asked.markdown or usual.markdown)
         taken = [path for step in plan.all_steps() for path in (step.path, step.log)]

@@ -13,7 +13,7 @@ from pytest_vllm_guard.engine import second_act, supervisor
 from pytest_vllm_guard.engine.judgements import Deployment
 from pytest_vllm_guard.engine.manifest import Miniature, Rehearsal
 from pytest_vllm_guard.engine.start import settlement
-from pytest_vllm_guard.engine.start.launch import Order
+from pytest_vllm_guard.engine.start.launch import Order, RankCount
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.simulator.cuda import execution
 from pytest_vllm_guard.simulator.sources import csrc_folder, download
@@ -40,6 +40,7 @@ class Acts:
     diagnoses: bool = True
     """A miniature that fails is run again, to find the layer and the features of its fault."""
     seeds: int = 1
+    ranks: RankCount = "few"
 
     def rehearse(self, only: Only | None = None) -> Deployment:
         """A deployment that fails at full size gets no miniature."""
@@ -83,7 +84,7 @@ class Acts:
             except SetupError as error:
                 lack = f"{error}; name a checkout or the source distribution with --source"
         order = Order(self.command, self.gpu, "miniature", self.seed)
-        order = replace(order, source=str(csrc or ""), seeds=self.seeds)
+        order = replace(order, source=str(csrc or ""), seeds=self.seeds, ranks=self.ranks)
         first = replace(order, finds_the_layer=self.diagnoses)
         found = self._run(first, lambda text: self.say(f"the miniature: {text}"))
         if not found.rehearsal:

@@ -8,7 +8,9 @@ from typing import Literal
 from pytest_vllm_guard.core.findings import Finding
 from pytest_vllm_guard.seams.kernel_roles import role_of
 
-Feature = Literal["drafts", "the prefix cache", "graphs", "compilation", "batching"]
+Feature = Literal[
+    "drafts", "the prefix cache", "graphs", "compilation", "batching", "further ranks"
+]
 COMPARISON = "the comparison"
 
 # An audit only looks on. trtllm-gen's launcher writes only attention's output, which stays zero.
@@ -122,6 +124,8 @@ class Miniature:
     reference: str = ""
     """It is `transformers`, or `itself` for an architecture that transformers lacks."""
     ranks: int = 0
+    collectives: int = 0
+    """So many were compared among its ranks, which happens only on a simulated GPU."""
     compared: int = 0
     """So many log-probabilities were compared with the reference."""
     largest_error: float | None = None

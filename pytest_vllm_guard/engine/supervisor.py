@@ -38,13 +38,13 @@ from pytest_vllm_guard.isolation.deaths import FAULTS, Explanation
 from pytest_vllm_guard.isolation.programs import Program
 from pytest_vllm_guard.seams.targets import describe_break
 from pytest_vllm_guard.simulator import environment
-from pytest_vllm_guard.simulator.policy import MINIATURE, REHEARSAL, SUITE
+from pytest_vllm_guard.simulator.policy import REHEARSAL, SERVER, SUITE
 from pytest_vllm_guard.simulator.sources import SOURCE_VARIABLE
 from pytest_vllm_guard.triage.lines import parse
 
 DEFAULT_TIMEOUT = 600.0
 
-_POLICIES = {"check": SUITE, "full": REHEARSAL, "miniature": MINIATURE}
+_POLICIES = {"check": SUITE, "full": REHEARSAL, "miniature": SERVER}
 _LONGEST_COMPILATION = 3600.0
 _PATIENCE_AFTER_A_REFUSAL = 120.0
 _LEAST_FREE_BYTES = 8 << 20

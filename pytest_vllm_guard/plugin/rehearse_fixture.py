@@ -19,6 +19,7 @@ from pytest_vllm_guard.plugin.fixtures import DEPLOYMENT, TARGET, uses_fixture_o
 
 if TYPE_CHECKING:
     from pytest_vllm_guard.engine.acts import Only
+    from pytest_vllm_guard.engine.start.launch import RankCount
 
 MARKER = "guard_rehearsal"
 REHEARSED = pytest.StashKey[Deployment]()
@@ -92,22 +93,28 @@ def rehearse(request: pytest.FixtureRequest) -> Callable[..., Manifest]:
     if TARGET not in item.stash:
         pytest.fail("name `rehearse` among the test's arguments: it is chosen at collection", False)
 
-    def run(command: str | os.PathLike[str] | None = None, only: Only | None = None) -> Manifest:
+    def run(
+        command: str | os.PathLike[str] | None = None,
+        only: Only | None = None,
+        ranks: RankCount = "few",
+    ) -> Manifest:
         __tracebackhide__ = True
         if only not in (None, "full", "miniature"):
             pytest.fail("`rehearse` takes only='full' or only='miniature'", False)
+        if ranks not in ("few", "all"):
+            pytest.fail("`rehearse` takes ranks='few' or ranks='all'", False)
         if (command is None) != (DEPLOYMENT in item.stash):
             pytest.fail(
                 f"give `rehearse` either a command line or {MARKER}(deployment=True)", False
             )
-        item.stash[REHEARSED] = found = _rehearse(item, command, only)
+        item.stash[REHEARSED] = found = _rehearse(item, command, only, ranks)
         return _judge(found)
 
     return run
 
 
 def _rehearse(
-    item: pytest.Item, source: str | os.PathLike[str] | None, only: Only | None
+    item: pytest.Item, source: str | os.PathLike[str] | None, only: Only | None, ranks: RankCount
 ) -> Deployment:
     from pytest_vllm_guard.deployment import commands, input_screen
     from pytest_vllm_guard.engine.acts import Acts
@@ -127,6 +134,7 @@ def _rehearse(
             shows_log=True,
             preloads=not option("guard_no_preload"),
             source=checkout and item.config.invocation_params.dir / checkout,
+            ranks=ranks,
         ).rehearse(only)
     except SetupError as error:  # the engine's other tests need no CUDA toolkit
         raise NotChecked(str(error)) from error

@@ -28,7 +28,16 @@ _BACKENDS = {"MoE": ("moe",), "GEMM": ("gemm",), "collectives": ("all_reduce", "
 _LEVELS = {"compared": NUMBERS, "contract": BY_CONTRACT, "partly": PARTLY}
 _CAPTURE = "graph capture"
 _OF_POOLING = "serve: long and short prompts"  # only a model that samples nothing has this stage
-_OUR_OPTIONS = ("--json", "--html", "--markdown", "--gpu", "--guard-gpu", "--only", "--source")
+_OUR_OPTIONS = (
+    "--json",
+    "--html",
+    "--markdown",
+    "--gpu",
+    "--guard-gpu",
+    "--only",
+    "--source",
+    "--ranks",
+)
 _RECORD = "real.json"
 _WHOLE_SWEEPS = (None, "test_deployment", "test_its_attention")
 _MOST_NAMES = 4

@@ -45,6 +45,7 @@ class Plan:
     """These are further options of `measure`, or None if the servers are not to be measured."""
     only: str | None = None
     """This names the one act to rehearse. No source is passed on, as each release has its own."""
+    ranks: str = "few"
 
     def steps(self, side: str) -> list[Step]:
         stack, gpu = self.stacks[side], self.gpu
@@ -53,6 +54,8 @@ class Plan:
         what = self.deployment or [f"--model={_TYPICAL_MODEL}"]
         if self.deployment and self.only:
             what = [f"--only={self.only}", *what]
+        if self.deployment and self.ranks != "few":
+            what = [f"--ranks={self.ranks}", *what]
         first = [command, *gpu_options(gpu, "--gpu"), f"--json={checked}", *what]
         steps = [Step(f"{title} {name}", stack, first, checked)]
         options = [*gpu_options(gpu), f"--guard-tier={self.tier}", "--guard-resume"]
@@ -83,7 +86,7 @@ class Plan:
 
     def inputs(self, command: ServeCommand | None) -> dict[str, str]:
         """Fingerprints all that decides the results."""
-        options = (self.tier, self.keywords, self.deployment, self.measuring, self.only)
+        options = (self.tier, self.keywords, self.deployment, self.measuring, self.only, self.ranks)
         found = {
             "an option": fingerprint(hide_in_text(repr(options))),
             "the GPU": fingerprint(self.gpu),

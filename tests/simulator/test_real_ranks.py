@@ -27,7 +27,7 @@ TESTS = """
         def running(work, ranks=2, around=contextlib.nullcontext):
             log.start_afresh()
             fork = multiprocessing.get_context("fork")
-            with switch.running(0) as joined, around(joined):
+            with contextlib.closing(switch.Switch(0)) as joined, around(joined):
                 family = [fork.Process(target=rank_of, args=(work, i, ranks)) for i in range(ranks)]
                 try:
                     for each in family:

@@ -19,6 +19,7 @@ from pytest_vllm_guard.engine.miniature import (
     itself,
     moved_memory,
     muting,
+    ranks,
     staleness,
     tokenizer,
 )
@@ -29,12 +30,14 @@ from pytest_vllm_guard.engine.miniature.player import MiniaturePlayer
 from pytest_vllm_guard.engine.miniature.reference import Reference
 from pytest_vllm_guard.engine.server import keys
 from pytest_vllm_guard.engine.server import options as server_options
+from pytest_vllm_guard.engine.server import pulse
 from pytest_vllm_guard.engine.server.running import RunningServer
 from pytest_vllm_guard.engine.start import configuration, nodes
 from pytest_vllm_guard.engine.start.checks import Checks
 from pytest_vllm_guard.engine.start.errors import Explained
 from pytest_vllm_guard.engine.start.launch import Order
 from pytest_vllm_guard.hardware.variables import is_batch_invariant
+from pytest_vllm_guard.simulator.ranks.switch import Switch
 
 _INFINITE = 1e9  # JSON has no infinity
 
@@ -55,6 +58,9 @@ class Act:
             self._judge_traffic(player)
             self._serve_what_is_on(player)
         self._server.describe()
+        if self._switch:
+            self._found.collectives = self._switch.compared()
+            self._journal.note_check("collectives")
 
     def _shrink(self) -> None:
         found, options, gpu = self._found, self._options, self._order.gpu
@@ -62,12 +68,18 @@ class Act:
         configuration.note_what_is_withheld(lacks, self._journal)
         self._journal.begin("shrinking")
         model, hf_quant_config, drafter = fitting.describe_model(full_size)
-        if is_known := architectures.is_known(model):
-            self._checkpoint = checkpoints.build(model, hf_quant_config, drafter)
+        is_known = architectures.is_known(model)
+        chosen = ranks.Ranks.chosen(full_size.parallel_config, self._order, is_known)
+        if is_known:
+            self._checkpoint = checkpoints.build(
+                model, hf_quant_config, drafter, shares=chosen.shares
+            )
         else:
             self._checkpoint = itself.without_weights(model, drafter, full_size)
         found.reference = "transformers" if is_known else "itself"
         found.weights, found.features = self._checkpoint.digest, fitting.features_of(full_size)
+        if chosen.count > 1:
+            found.features.append("further ranks")
         unusable = {e.subject for e in self._journal.deployment.judgements if e.outcome != "passed"}
         has_a_key = "VLLM_API_KEY" in self._order.command.variables
         of_the_server = list(server_options.fit(options, unusable, has_a_key))
@@ -76,7 +88,7 @@ class Act:
             of_the_server += self._adapters.shrink(model, self._checkpoint)
         moved_memory.fit(options)
         self._tokenizer = self._cut_tokenizer(model)
-        found.differs = [*self._checkpoint.differs, *self._tokenizer.differs]
+        found.differs = [*self._checkpoint.differs, *self._tokenizer.differs, *chosen.fit(options)]
         found.differs += [*fitting.fit(options, full_size, self._checkpoint), *of_the_server]
         if not is_known:
             options.load_format, options.quantization = itself.LOAD_FORMAT, None
@@ -106,10 +118,15 @@ class Act:
         journal.note_start()
         journal.found.ranks = list(range(parallel.world_size_across_dp))
         journal.begin("load")
+        is_joined = journal.is_simulated and len(journal.found.ranks) > 1
+        self._switch = Switch(self._order.seed) if is_joined else None
+        replicas, others = parallel.data_parallel_size, ranks.other_nodes(self._options)
         try:
-            self._server = RunningServer(self._options, parallel.data_parallel_size, journal)
+            self._server = RunningServer(self._options, replicas, journal, others)
         except Explained as error:
             raise self._adapters.blame(error) from None
+        if self._switch:
+            pulse.keep_taking(self._server, self._switch)
         self._checks.pass_the_servers_flags()
         journal.found.checks += ["progress", "invariants"]
         torch.set_num_threads(1)  # on tensors this small, more threads only wait for each other

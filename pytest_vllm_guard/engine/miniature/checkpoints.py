@@ -58,7 +58,11 @@ class Checkpoint:
 
 
 def build(
-    config: Config, hf_quant_config: Config | None, drafter: Drafter | None, seed: int = 0, shares: widths.Shares = widths.WHOLE
+    config: Config,
+    hf_quant_config: Config | None,
+    drafter: Drafter | None,
+    seed: int = 0,
+    shares: widths.Shares = widths.WHOLE,
 ) -> Checkpoint:
     """Every run has the same weights, as others would need another compilation."""
     least_layers = LAYERS_FOR_EAGLE3 if drafter and drafter.method == "eagle3" else 2

@@ -12,8 +12,8 @@ from vllm.config import CUDAGraphMode
 from pytest_vllm_guard import seams
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.engine.manifest import Feature
+from pytest_vllm_guard.engine.miniature import ranks
 from pytest_vllm_guard.engine.miniature.checkpoints import Checkpoint, Drafter
-from pytest_vllm_guard.engine.start import nodes
 
 FEATURES: tuple[Feature, ...] = get_args(Feature)
 _MOST_LOGPROBS = 8
@@ -33,14 +33,8 @@ _OF_THE_CHECKPOINT: dict[str, Any] = {
         "max_logprobs": _MOST_LOGPROBS,
     },
 }
-_ONE_RANK: dict[str, Any] = {
-    **{f"{kind}_parallel_size": 1 for kind in ("tensor", "pipeline", "data")},
-    **{f"{kind}_context_parallel_size": 1 for kind in ("prefill", "decode")},
-    **{f"enable_{name}": False for name in ("expert_parallel", "eplb", "dbo", "elastic_ep")},
-    "distributed_executor_backend": None,
-}
 _SIZES_OF_GRAPHS = ("cudagraph_capture_sizes", "max_cudagraph_capture_size", "compile_sizes")
-_OF_THE_DRAFTERS_CHECKPOINT = ("revision", "draft_tensor_parallel_size", "max_model_len")
+_OF_THE_DRAFTERS_CHECKPOINT = ("revision", "max_model_len")
 
 
 def describe_model(config: Any) -> tuple[dict[str, Any], dict[str, Any] | None, Drafter | None]:
@@ -87,16 +81,13 @@ def features_of(config: Any) -> list[Feature]:
 def fit(options: argparse.Namespace, config: Any, checkpoint: Checkpoint) -> list[str]:
     """`config` is that of the full size. Returns sentences on what now differs from it."""
     given, differs = vars(options), []
-    nodes.gather_here(options)
     options.served_model_name = options.served_model_name or [options.model]
-    if (ranks := config.parallel_config.world_size_across_dp) > 1:
-        differs.append(f"It has one rank of {ranks}, with no collectives.")
     if given.get("ec_transfer_config"):
         differs.append("Its encoder's cache is not transferred.")
     if config.model_config.is_multimodal_model:
         differs.append("It gets only text, so its encoder does not run.")
     changes = {
-        **copy.deepcopy(_OF_THE_CHECKPOINT | _ONE_RANK),
+        **copy.deepcopy(_OF_THE_CHECKPOINT),
         **dict.fromkeys((*_SIZES_OF_GRAPHS, "ec_transfer_config", "num_gpu_blocks_override")),
         **_limits(config),
         "model": str(checkpoint.folder),
@@ -104,6 +95,8 @@ def fit(options: argparse.Namespace, config: Any, checkpoint: Checkpoint) -> lis
     given |= {name: value for name, value in changes.items() if name in given}
     vars(options.compilation_config).update(dict.fromkeys(_SIZES_OF_GRAPHS))
     if speculation := options.speculative_config:
+        if speculation.get("draft_tensor_parallel_size") != 1:
+            speculation.pop("draft_tensor_parallel_size", None)
         for name in _OF_THE_DRAFTERS_CHECKPOINT:
             speculation.pop(name, None)
         if checkpoint.drafter_folder or speculation.get("model") == config.model_config.model:
@@ -143,3 +136,5 @@ def turn_off(feature: Feature, options: argparse.Namespace) -> None:
             vars(options.compilation_config)["mode"] = seams.get("miniature.uncompiled")
         case "batching":
             options.max_num_seqs = 1
+        case "further ranks":
+            ranks.turn_off(options)

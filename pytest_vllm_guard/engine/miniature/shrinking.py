@@ -35,7 +35,12 @@ _COUNT = re.compile(r"^(\w+_)?(n|num)_\w*layers?$|^depth$|^num_labels$")
 _OF_GENERATION = ("suppress_tokens", "begin_suppress_tokens", "forced_decoder_ids")
 
 
-def shrink(config: Config, complete: Complete = dict, least_layers: int = 2, shares: widths.Shares = widths.WHOLE) -> Config:
+def shrink(
+    config: Config,
+    complete: Complete = dict,
+    least_layers: int = 2,
+    shares: widths.Shares = widths.WHOLE,
+) -> Config:
     """The result spells its keys as `config` does.
 
     With `complete`, the rules also see the class's defaults, and those that must change are added.

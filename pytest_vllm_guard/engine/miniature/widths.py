@@ -180,7 +180,9 @@ def _inner_widths(config: Config, shares: Shares) -> Config:
     if not own and count_of(config, EXPERTS):
         own = ["intermediate_size"]
     # A shared expert is sliced as a dense layer is, and may take its width from the others.
-    slices = math.lcm(shares.slices_of_an_expert, shares.tensors if count_of(config, _SHARED) else 1)
+    slices = math.lcm(
+        shares.slices_of_an_expert, shares.tensors if count_of(config, _SHARED) else 1
+    )
     dense = shares.tensors * (3 if shares.tensors <= 2 else 1)
 
     def cut(key: str, value: Any) -> Any:

@@ -10,7 +10,7 @@ import queue
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -58,7 +58,13 @@ class Core:
 class RunningServer:
     limits: EngineLimits
 
-    def __init__(self, options: argparse.Namespace, replicas: int, journal: Journal) -> None:
+    def __init__(
+        self,
+        options: argparse.Namespace,
+        replicas: int,
+        journal: Journal,
+        other_nodes: Iterable[argparse.Namespace] = (),
+    ) -> None:
         """Returns once the server answers. Make it before this process has other threads."""
         self._journal, self._switchboard = journal, Switchboard()
         self.cores: list[Core] = []
@@ -74,10 +80,12 @@ class RunningServer:
         self.client = ServerClient(self.url, self.key, sends_key_unverified=True)
         worker_errors.listen_in_every_worker()
         on_import_everywhere("server.core", core_observer.install)
-        self._process = multiprocessing.get_context("fork").Process(
-            target=_serve, args=(options, journal.is_simulated)
-        )
-        self._process.start()
+        fork = multiprocessing.get_context("fork").Process
+        everyones = (options, *other_nodes)
+        self._nodes = [fork(target=_serve, args=(each, journal.is_simulated)) for each in everyones]
+        self._process = self._nodes[0]
+        for node in self._nodes:
+            node.start()
         self._switchboard.listen()
         self._is_up = False
         self.wait_until(lambda: len(self.cores) == replicas)
@@ -178,8 +186,8 @@ class RunningServer:
     def _look(self) -> None:
         self._looked = time.monotonic()
         self._journal.look_for_problems()
-        if not self._process.is_alive():
-            message = f"the server ended with status {self._process.exitcode}"
+        for node in (each for each in self._nodes if not each.is_alive()):
+            message = f"the server ended with status {node.exitcode}"
             raise worker_errors.first() or CheckFailed("progress", message, "died")
         if error := worker_errors.first():
             raise error
@@ -227,6 +235,7 @@ def _serve(options: argparse.Namespace, is_simulated: bool) -> None:
     if is_simulated:  # each new Python would import vLLM again
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
         seams.replace("server.spawning", lambda: None)
+        seams.replace("server.spawning_workers", lambda: None)
     try:
         ServeSubcommand.cmd(options)
     except Exception as error:

@@ -24,6 +24,9 @@ from pytest_vllm_guard.simulator.environment import variables_outside
 # With -c, Python would import from the command's folder, which may be the model's.
 _START = "import sys; sys.path[:] = filter(None, sys.path); from {} import main; main()"
 
+RankCount = Literal["few", "all"]
+"""With `few`, a miniature has two ranks for each kind of parallelism in use."""
+
 
 @dataclass(frozen=True)
 class Order:
@@ -39,6 +42,7 @@ class Order:
     """This is the path of vLLM's `csrc/`, whose kernels a miniature executes."""
     seeds: int = 1
     """A miniature plays the traffic of so many seeds, from `seed` on."""
+    ranks: RankCount = "few"
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -15,7 +16,6 @@ from collections.abc import Iterator
 from multiprocessing.connection import Client
 
 from pytest_vllm_guard.core.errors import HarnessError
-from pytest_vllm_guard.core.variables import changed_variables
 from pytest_vllm_guard.simulator.ranks.calls import ADDRESS_VARIABLE
 
 # With -c, Python would import from the present folder, which may be a model's.
@@ -23,10 +23,25 @@ _START = "import sys; sys.path[:] = filter(None, sys.path); from {} import main;
 
 
 class Switch:
-    def __init__(self, address: str) -> None:
+    def __init__(self, seed: int) -> None:
+        """Start the ranks after this. The seed sets how much slower each is than the others.
+
+        It lasts as long as this process, unless it is closed.
+        """
+        self._folder = tempfile.mkdtemp()
+        os.environ[ADDRESS_VARIABLE] = address = f"{self._folder}/switch"
+        start = _START.format(f"{__package__}.switchboard")
+        words = [sys.executable, "-c", start, address, str(seed)]
+        self._process = subprocess.Popen(words, stdout=subprocess.PIPE)
+        if not (self._process.stdout and self._process.stdout.readline()):
+            raise HarnessError("the switch between the ranks did not start")
         self._connection, self._lock = Client(address), threading.Lock()
         self._connection.send(("orders", os.getpid(), ""))
         self._lack = ""
+
+    def close(self) -> None:
+        shutil.rmtree(self._folder)  # which ends its process
+        self._process.communicate()
 
     def compared(self) -> int:
         """Returns the number of collectives and transfers on which all their ranks have agreed."""
@@ -47,18 +62,3 @@ class Switch:
         finally:
             self._lack = ""
             self.compared()
-
-
-@contextlib.contextmanager
-def running(seed: int) -> Iterator[Switch]:
-    """Start the ranks within this. The seed sets how much slower each is than the others."""
-    with contextlib.ExitStack() as stack:
-        folder = tempfile.TemporaryDirectory()
-        address = f"{folder.name}/switch"
-        words = [sys.executable, "-c", _START.format(f"{__package__}.switchboard"), address, str(seed)]
-        process = stack.enter_context(subprocess.Popen(words, stdout=subprocess.PIPE))
-        stack.callback(folder.cleanup)  # which ends it
-        if not (process.stdout and process.stdout.readline()):
-            raise HarnessError("the switch between the ranks did not start")
-        with changed_variables({ADDRESS_VARIABLE: address}):
-            yield Switch(address)
