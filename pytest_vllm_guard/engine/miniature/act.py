@@ -28,9 +28,8 @@ from pytest_vllm_guard.engine.miniature.checkpoints import Checkpoint
 from pytest_vllm_guard.engine.miniature.comparison import Answer, Comparison
 from pytest_vllm_guard.engine.miniature.player import MiniaturePlayer
 from pytest_vllm_guard.engine.miniature.reference import Reference
-from pytest_vllm_guard.engine.server import keys
+from pytest_vllm_guard.engine.server import keys, pulse
 from pytest_vllm_guard.engine.server import options as server_options
-from pytest_vllm_guard.engine.server import pulse
 from pytest_vllm_guard.engine.server.running import RunningServer
 from pytest_vllm_guard.engine.start import configuration, nodes
 from pytest_vllm_guard.engine.start.checks import Checks
