@@ -66,6 +66,7 @@ def _parts(chosen: Policy) -> Iterator[tuple[str, str]]:
     elif chosen.ranks == "real":
         yield "ranks.operators", "ranks.groups:install"
         yield "ranks.operators", "ranks.moving:install"
+        yield "ranks.operators", "ranks.writes:install"
         yield "ranks.spinning", "ranks.spinning:install"
         yield "ranks.custom_group", "contracts.all_reduces:install_in_vllm"
         yield "ranks.fused_group", "contracts.all_reduces:install_in_flashinfer"

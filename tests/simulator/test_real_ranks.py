@@ -9,7 +9,7 @@ from pytest_vllm_guard.simulator.environment import count_variables, simulated_v
 from pytest_vllm_guard.simulator.policy import SERVER
 
 TESTS = """
-    import contextlib, fcntl, multiprocessing, os, signal, threading, time
+    import contextlib, ctypes, fcntl, multiprocessing, os, signal, threading, time
     from pytest_vllm_guard.simulator.cuda import ledger, log, runtime
     from pytest_vllm_guard.simulator.ranks import switch
     runtime.allow_forks(True)
@@ -105,6 +105,23 @@ TESTS = """
             assert buffer.tolist() == [3] * 8
         assert run(work) == NONE
 
+    def test_a_copy_to_another_rank_arrives_with_its_flag(run):
+        class Handle(ctypes.Structure):
+            _fields_ = [("bytes", ctypes.c_ubyte * 64)]
+
+        def work(rank, cpu):
+            cuda, word = runtime.library(), ctypes.c_uint64
+            own, handle, theirs = runtime.allocate(16), Handle(), word()
+            cuda.cudaIpcGetMemHandle(ctypes.byref(handle), word(own))
+            dist.all_gather_object(handles := [None] * 2, bytes(handle), group=cpu)
+            opened = Handle.from_buffer_copy(handles[1 - rank])
+            cuda.cudaIpcOpenMemHandle(ctypes.byref(theirs), opened, 0)
+            cuda.cudaMemcpyAsync(word(theirs.value + 8), b"rank %d" % rank, word(6), 4, None)
+            cuda.cuStreamWriteValue64_v2(None, theirs, word(1), 0)
+            cuda.cuStreamWaitValue64_v2(None, word(own), word(1), 0)
+            assert ctypes.string_at(runtime.host_address(own + 8), 6) == b"rank %d" % (1 - rank)
+        assert run(work) == NONE
+
     def test_sizes_that_differ(run):
         def sums_its_own_size(rank, cpu):
             dist.all_reduce(on_gpu(0))
@@ -170,4 +187,4 @@ def test_real_ranks(write, tmp_path):
     variables["GLOO_SOCKET_IFNAME"] = "lo"
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", write(TESTS)]
     done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
-    assert "11 passed" in done.stdout, done.stdout + done.stderr
+    assert "12 passed" in done.stdout, done.stdout + done.stderr

@@ -7,6 +7,7 @@
 #include "capture.h"
 #include "driver.h"
 #include "log.h"
+#include "peers.h"
 
 namespace guard {
 namespace {
@@ -21,7 +22,10 @@ cudaError_t copy(void* destination, const void* source, size_t size, bool is_mad
   if (size_t room = std::min(to.room, from.room); size > room) {
     return refuse_overrun("a copy", size, room);
   }
-  if (size && is_made && !is_muted) std::memmove(to.bytes, from.bytes, size);
+  if (!size || !is_made || is_muted) return cudaSuccess;
+  doubt_read(source);
+  std::memmove(to.bytes, from.bytes, size);
+  pass_on_write(destination, size);
   return cudaSuccess;
 }
 
@@ -34,6 +38,7 @@ cudaError_t fill(void* destination, int value, size_t size, bool is_made) {
   } else {
     std::memset(to.bytes, value, size);
   }
+  pass_on_write(destination, size);
   return cudaSuccess;
 }
 
