@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import random
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from pytest_vllm_guard.engine.miniature import (
     checkpoints,
     fitting,
     itself,
+    media,
     moved_memory,
     muting,
     ranks,
@@ -25,7 +27,8 @@ from pytest_vllm_guard.engine.miniature import (
 )
 from pytest_vllm_guard.engine.miniature.adapters import Adapters
 from pytest_vllm_guard.engine.miniature.checkpoints import Checkpoint
-from pytest_vllm_guard.engine.miniature.comparison import Answer, Comparison
+from pytest_vllm_guard.engine.miniature.comparison import Answer, Comparison, Logprobs
+from pytest_vllm_guard.engine.miniature.media.player import MediaPlayer
 from pytest_vllm_guard.engine.miniature.player import MiniaturePlayer
 from pytest_vllm_guard.engine.miniature.reference import Reference
 from pytest_vllm_guard.engine.server import keys, pulse
@@ -48,13 +51,17 @@ class Act:
         self._checks, self._journal = checks, journal
         self._options = checks.lacks.options
         self._found = journal.deployment.miniature = Miniature()
+        self._nearest = 0.0
 
     def run(self) -> None:
         self._shrink()
         self._start()
-        player = self._play_traffic()
-        if not self._journal.found.is_in_doubt:
+        player = self._play_traffic() if self._media.generates_from_text else None
+        if player and not self._journal.found.is_in_doubt:
             self._judge_traffic(player)
+        if not self._journal.found.is_in_doubt:
+            self._serve_media()
+        if not self._journal.found.is_in_doubt:
             self._serve_what_is_on(player)
         self._server.describe()
         if self._switch:
@@ -66,12 +73,16 @@ class Act:
         full_size, lacks = self._full_size, self._checks.lacks
         configuration.note_what_is_withheld(lacks, self._journal)
         self._journal.begin("shrinking")
+        # On tensors this small, more threads only wait for each other. A fork would wait for ever.
+        torch.set_num_threads(1)
         model, hf_quant_config, drafter = fitting.describe_model(full_size)
+        kind = media.class_for(full_size.model_config)
+        self._media = kind(model, full_size, lacks, gpu, self._journal)
         is_known = architectures.is_known(model)
         chosen = ranks.Ranks.chosen(full_size.parallel_config, self._order, is_known)
         if is_known:
             self._checkpoint = checkpoints.build(
-                model, hf_quant_config, drafter, shares=chosen.shares
+                self._media.config, hf_quant_config, drafter, shares=chosen.shares
             )
         else:
             self._checkpoint = itself.without_weights(model, drafter, full_size)
@@ -96,8 +107,8 @@ class Act:
             fitting.turn_off(self._order.without, options)
         if not gpu.simulated:
             nodes.fit_to_rehearse(options, gpu.count, self._journal)
-        if full_size.model_config.is_multimodal_model:
-            configuration.do_without_media(options, gpu)
+        found.differs += self._media.fit(self._checkpoint, self._tokenizer)
+        found.differs.append(fitting.describe_limits(options))
         self._config = lacks.configure()
         if not is_known:
             layers = self._config.model_config.hf_text_config.num_hidden_layers
@@ -108,7 +119,9 @@ class Act:
         source = None if options.skip_tokenizer_init else options.tokenizer or options.model
         revision = options.tokenizer_revision or options.revision
         template = seams.get("start.load_template")(options.chat_template)
-        made = tokenizer.build(source, revision, model, options.trust_remote_code, template)
+        made = tokenizer.build(
+            source, revision, model, options.trust_remote_code, template, self._media.markers
+        )
         options.tokenizer, options.skip_tokenizer_init = str(made.folder), False
         return made
 
@@ -128,7 +141,6 @@ class Act:
             pulse.keep_taking(self._server, self._switch)
         self._checks.pass_the_servers_flags()
         journal.found.checks += ["progress", "invariants"]
-        torch.set_num_threads(1)  # on tensors this small, more threads only wait for each other
         gc.freeze()  # transformers collects garbage, and would search all of vLLM for it
 
     def _play_traffic(self) -> MiniaturePlayer:
@@ -160,11 +172,8 @@ class Act:
         # Each seed has its own limits, as it would in a start of its own.
         by_seed = {seed: self._compared(answers) for seed, answers in self._answers.items()}
         seed, compared = max(by_seed.items(), key=lambda each: each[1].share_of_a_limit)
-        journal.note_check("numbers")
         found.compared = sum(each.count for each in by_seed.values())
-        found.ranks = len(journal.found.ranks)
-        for name in ("largest_error", "limit", "mean_error", "mean_limit"):
-            vars(found)[name] = round(min(getattr(compared, name), _INFINITE), 5)
+        self._note_errors(compared)
         probe = player.answers[0]
         if len(probe.tables) == len(probe.tokens) - 1:  # vLLM scored its prompt
             scored = list(zip(probe.tokens[1:], probe.tables, strict=True))[:-2]
@@ -182,12 +191,36 @@ class Act:
         if self._config.speculative_config and not self._server.history.totals["accepted"]:
             journal.add_gap("The miniature accepted no draft, so none was checked", "no_draft")
 
-    def _serve_what_is_on(self, player: MiniaturePlayer) -> None:
+    def _note_errors(self, compared: Comparison) -> None:
+        """The record has those of the comparison that comes nearest to a limit."""
+        self._journal.note_check("numbers")
+        self._found.ranks = len(self._journal.found.ranks)
+        if compared.share_of_a_limit >= self._nearest:
+            self._nearest = compared.share_of_a_limit
+            for name in ("largest_error", "limit", "mean_error", "mean_limit"):
+                vars(self._found)[name] = round(min(getattr(compared, name), _INFINITE), 5)
+
+    def _serve_media(self) -> None:
+        journal, player = self._journal, MediaPlayer(self._server, self._journal)
+        for seed in range(self._order.seed, self._order.seed + self._order.seeds):
+            for check, answers in self._media.serve(player, random.Random(seed)):
+                if journal.found.is_in_doubt:
+                    return
+                journal.begin(COMPARISON)
+                journal.note_check(check)
+                self._judge(answers, self._media.expected_by(self._reference), notes_errors=True)
+
+    def _serve_what_is_on(self, player: MiniaturePlayer | None) -> None:
         """These parts follow the comparison, so a wrong answer in one is that feature's fault."""
-        journal, server, player.answers = self._journal, self._server, []
+        journal, server = self._journal, self._server
         if server.key:
             journal.begin("serve: a client without the key")
             server.run(lambda: keys.require_the_key(server))
+        if not player:
+            if self._adapters.merged:
+                journal.leave_out("No request named an adapter, since it generates no text.")
+            return
+        player.answers = []
         if names := list(self._adapters.merged):
             player.play_parts([player.traffic.with_adapters(server.model, names)])
             self._adapters.judge(player.take_answers_by_model(), self._require_right)
@@ -203,17 +236,24 @@ class Act:
             return
         capability = self._order.gpu.capability
         reference = adapted and Reference.for_engine(adapted, self._config, capability)
-        compared = self._compared(answers, reference)
+        self._judge(answers, reference.logprobs if reference else None)
+
+    def _judge(
+        self, answers: list[Answer], expected: Logprobs | None, notes_errors: bool = False
+    ) -> None:
+        compared = self._compared(answers, expected)
+        if notes_errors:
+            self._note_errors(compared)
         self._found.compared += compared.count
         for each in answers:
             add_new(self._found.requests, each.part)
         if failure := compared.failure():
             raise failure
 
-    def _compared(self, answers: list[Answer], reference: Reference | None = None) -> Comparison:
+    def _compared(self, answers: list[Answer], expected: Logprobs | None = None) -> Comparison:
         def logprobs(tokens: list[int], first: int, **inputs: Any) -> tuple[Any, Any]:
             self._journal.show_life()
-            return (reference or self._reference).logprobs(tokens, first, **inputs)
+            return (expected or self._reference.logprobs)(tokens, first, **inputs)
 
         try:
             return Comparison(answers, logprobs)

@@ -40,19 +40,17 @@ _OF_THE_DRAFTERS_CHECKPOINT = ("revision", "max_model_len")
 def describe_model(config: Any) -> tuple[dict[str, Any], dict[str, Any] | None, Drafter | None]:
     """Returns its config.json, its hf_quant_config.json and its drafter."""
     model, speculation = config.model_config, config.speculative_config
-    if model.runner_type != "generate" or model.is_encoder_decoder:
-        raise NotChecked("only a decoder that generates text has a miniature; add --only full")
-    if not (own := _file_of(model, "config.json")):
+    if not (own := file_of(model, "config.json")):
         raise NotChecked(f"a miniature is made from a config.json, and {model.model} has none")
     own = _merged(own, model.hf_overrides if isinstance(model.hf_overrides, dict) else {})
     drafter, draft = None, speculation and speculation.draft_model_config
     if draft and draft is not model:
         is_inside = draft.model == model.model and "mtp" in speculation.method
-        drafter = Drafter(speculation.method, None if is_inside else _file_of(draft, "config.json"))
-    return own, _file_of(model, "hf_quant_config.json"), drafter
+        drafter = Drafter(speculation.method, None if is_inside else file_of(draft, "config.json"))
+    return own, file_of(model, "hf_quant_config.json"), drafter
 
 
-def _file_of(model: Any, name: str) -> dict[str, Any] | None:
+def file_of(model: Any, name: str) -> dict[str, Any] | None:
     source = model.hf_config_path or model.model
     if Path(source).is_dir() and not Path(source, name).is_file():  # vLLM would ask the hub next
         return None
@@ -84,8 +82,6 @@ def fit(options: argparse.Namespace, config: Any, checkpoint: Checkpoint) -> lis
     options.served_model_name = options.served_model_name or [options.model]
     if given.get("ec_transfer_config"):
         differs.append("Its encoder's cache is not transferred.")
-    if config.model_config.is_multimodal_model:
-        differs.append("It gets only text, so its encoder does not run.")
     changes = {
         **copy.deepcopy(_OF_THE_CHECKPOINT),
         **dict.fromkeys((*_SIZES_OF_GRAPHS, "ec_transfer_config", "num_gpu_blocks_override")),
@@ -101,11 +97,14 @@ def fit(options: argparse.Namespace, config: Any, checkpoint: Checkpoint) -> lis
             speculation.pop(name, None)
         if checkpoint.drafter_folder or speculation.get("model") == config.model_config.model:
             speculation["model"] = str(checkpoint.drafter_folder or checkpoint.folder)
-    return [
-        *differs,
+    return differs
+
+
+def describe_limits(options: argparse.Namespace) -> str:
+    return (
         f"Its context is {options.max_model_len} tokens, and a step has at most "
-        f"{options.max_num_batched_tokens} tokens of {options.max_num_seqs} requests.",
-    ]
+        f"{options.max_num_batched_tokens} tokens of {options.max_num_seqs} requests."
+    )
 
 
 def _limits(config: Any) -> dict[str, int]:

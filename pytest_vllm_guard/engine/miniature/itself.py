@@ -97,9 +97,14 @@ class Itself:
         _FORKING.Process(target=_serve, args=(theirs, lacks, journal)).start()
         theirs.close()
 
-    def logprobs(self, tokens: list[int], first: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """The second result is the first with other roundings."""
-        exact, rounded = self._ask("logprobs", tokens, first)
+    def logprobs(
+        self, tokens: list[int], first: int, **prompt: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The second result is the first with other roundings.
+
+        With media, `prompt` is what vLLM expands into these tokens.
+        """
+        exact, rounded = self._ask("logprobs", tokens, first, prompt)
         return torch.from_numpy(exact), torch.from_numpy(rounded)
 
     def silence(self, layers: set[int]) -> None:
@@ -152,19 +157,20 @@ class _PlainEngine:
         noise = seeding.normal("nudge", 0, *rows.shape).to(rows.device)
         return (rows * (1 + torch.finfo(rows.dtype).eps / 4 * noise)).to(rows.dtype)
 
-    def logprobs(self, tokens: list[int], first: int) -> list[Any]:
-        return [self._rows(tokens, first, is_nudged) for is_nudged in (False, True)]
+    def logprobs(self, tokens: list[int], first: int, prompt: dict[str, Any]) -> list[Any]:
+        rows = slice(first, len(tokens))
+        return [self._rows(prompt or tokens, rows, is_nudged) for is_nudged in (False, True)]
 
-    def _rows(self, tokens: list[int], first: int, is_nudged: bool) -> Any:
+    def _rows(self, prompt: Any, rows: slice, is_nudged: bool) -> Any:
         driver, self._is_nudged = self._driver, is_nudged
-        call = Call(driver.llm, driver.loop, "reference", tokens, {"max_tokens": 1})
+        call = Call(driver.llm, driver.loop, "reference", prompt, {"max_tokens": 1})
         driver.settle()
         while not driver.error and driver.advance(True, bool):
             driver.recorder.take_report()
         if error := driver.error or call.error:
             raise error
         with torch.inference_mode():
-            logits = self._model.compute_logits(self._states[first : len(tokens)])
+            logits = self._model.compute_logits(self._states[rows])
             return logits.float().cpu().log_softmax(-1).numpy()
 
     def silence(self, layers: set[int]) -> None:

@@ -33,11 +33,11 @@ class Reference:
             raise NotChecked(f"The reference cannot round as a KV cache in {cache_dtype} does.")
         if online_quantisation and "fp8" not in online_quantisation:
             raise NotChecked(f"The reference cannot round as {online_quantisation} does.")
-        self._model = architectures.load(checkpoint.plain)
-        self._layers = architectures.layers_in(self._model)
+        self.model = architectures.load(checkpoint.plain)
+        self._layers = architectures.layers_in(self.model)
         self.layers = len(self._layers)
         self._roundings = _Roundings(
-            self._model,
+            self.model,
             checkpoint.rounding,
             dtype,
             cache_dtype,
@@ -56,7 +56,7 @@ class Reference:
         return cls(checkpoint, model.dtype, config.cache_config.cache_dtype, online, capability)
 
     def next_logits(self, tokens: list[int]) -> torch.Tensor:
-        return architectures.logits_of(self._model, torch.tensor([tokens], device="cpu"))[0, -1]
+        return architectures.logits_of(self.model, torch.tensor([tokens], device="cpu"))[0, -1]
 
     def logprobs(
         self, tokens: list[int], first: int, **inputs: Any
@@ -69,7 +69,7 @@ class Reference:
         self, tokens: list[int], headless: bool = False, **inputs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the exact and the rounded logits, or the last states where there is no head."""
-        model = self._model.base_model if headless else self._model
+        model = self.model.base_model if headless else self.model
         ids, narrow = torch.tensor([tokens], device="cpu"), self._roundings.narrow
         exact = architectures.logits_of(model, ids, **inputs)[0]
         with self._roundings:

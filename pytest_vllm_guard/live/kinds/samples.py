@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import array
+import base64
+import functools
 import io
 import math
 import random
 import struct
 import wave
 import zlib
+from typing import Any
 
 _CELLS = 3  # along each side of an image
 _NOTE_SECONDS = 0.2
 
 
+@functools.lru_cache(64)
 def image(seed: int, width: int, height: int) -> bytes:
     """Returns a PNG of a few fields around one colour, so that no average of it is another's."""
     draws = random.Random(seed)
@@ -35,6 +39,7 @@ def image(seed: int, width: int, height: int) -> bytes:
     )
 
 
+@functools.lru_cache(64)
 def sound(seed: int, seconds: float, rate: int = 16_000) -> bytes:
     """Returns a WAV of notes over a drone, in one channel of 16 bits."""
     draws = random.Random(seed)
@@ -48,3 +53,17 @@ def sound(seed: int, seconds: float, rate: int = 16_000) -> bytes:
         writer.setparams((1, 2, rate, 0, "NONE", ""))
         writer.writeframes(samples.tobytes())
     return file.getvalue()
+
+
+def as_a_part(modality: str, file: bytes) -> dict[str, Any]:
+    """Returns a part of a chat's message that holds the file itself, so that nothing is fetched."""
+    kind = "png" if modality == "image" else "wav"
+    url = f"data:{modality}/{kind};base64,{base64.b64encode(file).decode()}"
+    return {"type": f"{modality}_url", f"{modality}_url": {"url": url}}
+
+
+def text_in(reply: Any) -> str:
+    """`reply` is a transcription, or one event of its stream."""
+    if "choices" not in reply:
+        return str(reply["text"])
+    return "".join(each["delta"].get("content") or "" for each in reply["choices"])

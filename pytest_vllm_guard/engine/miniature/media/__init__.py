@@ -1,1 +1,19 @@
-"""Gives a miniature images and sound, or pools its states, as its deployment does."""
+"""Chooses what a miniature gets beside text, by the kind of its model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pytest_vllm_guard.engine.miniature.media.attachments import Attachments
+from pytest_vllm_guard.engine.miniature.media.base import Media
+from pytest_vllm_guard.engine.miniature.media.pooling import Pooling
+from pytest_vllm_guard.engine.miniature.media.speech import Speech
+
+
+def class_for(model: Any) -> type[Media]:
+    """`model` is vLLM's configuration of it."""
+    if model.runner_type == "pooling":
+        return Pooling
+    if model.is_encoder_decoder:
+        return Speech
+    return Attachments if model.is_multimodal_model else Media

@@ -15,11 +15,13 @@ import transformers
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 
 from pytest_vllm_guard.datatypes.errors import NotChecked
-from pytest_vllm_guard.engine.miniature import architectures, shrinking, towers
+from pytest_vllm_guard.engine.miniature import architectures, shrinking, tokenizer, towers
+from pytest_vllm_guard.engine.miniature.checkpoints import Checkpoint
 from pytest_vllm_guard.engine.miniature.depth import Config
+from pytest_vllm_guard.engine.miniature.media.base import folder_beside
 from pytest_vllm_guard.engine.miniature.tokenizer.cutting import stand_in
 
-FILES = ("*processor_config.json", "chat_template.json")
+_FILES = ("*processor_config.json", "chat_template.json")
 _OF_IMAGES, _OF_THE_WHOLE = "preprocessor_config.json", "processor_config.json"
 _TOKEN = re.compile(r"<[^<>]+>|\[[^\[\]]+\]")
 _OPENS, _CLOSES = re.compile(r"start|begin|^bo[iav]$"), re.compile(r"end|^eo[iav]$")
@@ -30,8 +32,38 @@ _SYNONYMS = {
 }
 
 
-def write(folder: Path, own: Sequence[Path], config: Config) -> None:
-    """`own` are those of the model's `FILES` that could be had, and `config` is the model's."""
+def folder_for(
+    model: Any,
+    config: Config,
+    checkpoint: Checkpoint,
+    words: tokenizer.Tokenizer,
+    placeholders: Mapping[str, str],
+) -> tuple[Path, bool]:
+    """Returns a folder to serve, and whether its processor is the model's.
+
+    `model` is vLLM's configuration of the full size, and `config` is its config.json.
+    """
+    own = tokenizer.files_of(model.model, model.revision, _FILES)
+
+    def write(folder: Path) -> None:
+        copy_tokenizer(words.folder, folder, config, None if words.is_own else placeholders)
+        _write(folder, own, config)
+
+    inputs = [path.read_bytes() for path in own], config, words.folder, placeholders
+    is_own = any(path.name in (_OF_IMAGES, _OF_THE_WHOLE) for path in own)
+    return folder_beside(checkpoint, inputs, write), is_own
+
+
+def without_sizes(options: Config) -> Config:
+    """The sizes in --mm-processor-kwargs are those of the whole tower."""
+    return {
+        key: without_sizes(value) if isinstance(value, dict) else value
+        for key, value in towers.following(options, 1).items()
+        if not key.endswith(("size", "_pixels"))
+    }
+
+
+def _write(folder: Path, own: Sequence[Path], config: Config) -> None:
     files = {path.name: json.loads(path.read_text()) for path in own}
     whole = architectures.complete(config) if architectures.is_known(config) else config
     if not files.keys() & {_OF_IMAGES, _OF_THE_WHOLE}:
@@ -131,6 +163,11 @@ class Processor:
     @property
     def extractor(self) -> Any:
         return self._own.feature_extractor
+
+    def placeholder(self, modality: str) -> list[int]:
+        return list(
+            self._own.tokenizer.encode(self._placeholders[modality], add_special_tokens=False)
+        )
 
     def read(self, modality: str, items: list[Any]) -> tuple[list[int], dict[str, Any]]:
         """Returns the tokens that stand for the items, and the model's other inputs."""

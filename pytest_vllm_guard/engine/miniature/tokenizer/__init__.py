@@ -52,7 +52,7 @@ def build(
     special = shrinking.special_tokens(
         original_config, architectures.complete if is_known else dict
     )
-    files = _files_of(source, revision) if source else []
+    files = files_of(source, revision, _FILES) if source else []
     stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     ours = [cache.contents_of(Path(__file__).parent), corpus.OURS, transformers.__version__]
     key = cache.fingerprint(stamps, special, trust_code, template, list(markers), ours)
@@ -77,15 +77,15 @@ def build(
     return Tokenizer(folder, facts["differs"], facts["is_own"], dict(facts["ids"]))
 
 
-def _files_of(source: str, revision: str | None) -> list[Path]:
+def files_of(source: str, revision: str | None, patterns: Sequence[str]) -> list[Path]:
     if not Path(source).is_dir():
         from huggingface_hub import snapshot_download
 
         try:
-            source = snapshot_download(source, revision=revision, allow_patterns=list(_FILES))
+            source = snapshot_download(source, revision=revision, allow_patterns=list(patterns))
         except Exception:  # the hub's client has many kinds, and each means the same here
             return []
-    return sorted({path for name in _FILES for path in Path(source).glob(name) if path.is_file()})
+    return sorted({path for name in patterns for path in Path(source).glob(name) if path.is_file()})
 
 
 def _loaded(source: str, revision: str | None, trust_code: bool) -> Any:
