@@ -24,7 +24,7 @@ from pytest_vllm_guard.engine.miniature.tokenizer import Tokenizer
 
 _CHECKS = {"image": "images", "audio": "audio"}
 _MOST_IN_A_PROMPT = 2
-_LINE_BREAKS = ["\n" * count for count in (2, 3, 4)]  # some processors look these tokens up
+_LINE_BREAKS = ["\n" * count for count in range(1, 5)]  # some processors look these tokens up
 
 
 class Attachments(Media):

@@ -39,6 +39,8 @@ class _Heard:
     prompt: list[int]
     is_free: bool
     """It may choose any token."""
+    is_greedy: bool
+    wants_logprobs: bool
     tokens: list[int] = field(default_factory=list)
     tables: list[dict[int, float]] = field(default_factory=list)
 
@@ -53,14 +55,17 @@ def _listen(observer: Observer) -> None:
 
 
 def _note_arrival(add: Callable[[Any], None], request: Any) -> None:
-    request.sampling_params.logprobs = _LOGPROBS
-    is_free = not request.sampling_params.allowed_token_ids
-    _heard[request.request_id] = _Heard(time.monotonic(), list(request.prompt_token_ids), is_free)
+    asked, prompt = request.sampling_params, list(request.prompt_token_ids)
+    how = not asked.allowed_token_ids, not asked.temperature, asked.logprobs is not None
+    _heard[request.request_id] = _Heard(time.monotonic(), prompt, *how)
+    asked.logprobs = _LOGPROBS if asked.logprobs is None else asked.logprobs
     add(request)
 
 
 def _note_outputs(update: Callable[..., Any], batch: Any, result: Any) -> Any:
-    rows, result.logprobs = result.logprobs, None  # the front end expects none
+    rows = result.logprobs
+    if not any(_heard[each].wants_logprobs for each in result.req_ids):
+        result.logprobs = None  # the front end expects none
     for index, sampled in enumerate(result.sampled_token_ids if rows else ()):
         own = rows.slice_request(index, len(sampled))
         pairs = zip(own.logprob_token_ids.tolist(), own.logprobs.tolist(), strict=True)
@@ -124,12 +129,15 @@ class Speech(Media):
         draws, first = self._draws, self._sound(0.95)
         for is_streamed in (False, True):
             yield "a sound that repeats", [self._upload(first, 24, stream=is_streamed)]
+        # vLLM may try a greedy one again and again, each time at a higher temperature.
+        yield "a greedy transcription", [self._upload(self._sound(0.8), 4, temperature="0")]
         crowd = []
         for number in range(_CROWD):
             sound = first if number % 4 == 3 else self._sound(draws.uniform(0.5, 1))
             prompt = text_of_size(self._tokenizer, draws.randint(1, length // 5), draws)
             most, prompt = draws.randint(6, 16), prompt if number % 3 == 1 else ""
-            crowd += [self._upload(sound, most, stream=bool(number % 2), prompt=prompt)]
+            greedy: dict[str, Any] = {"stream": True, "temperature": "0"} if number % 2 else {}
+            crowd += [self._upload(sound, most, prompt=prompt, **greedy)]
             crowd += [Action("step")] * draws.randrange(2)
         yield "sounds that share steps", crowd
         yield "a translation", [self._upload(self._sound(0.8), 6, "translations")]
@@ -147,7 +155,7 @@ class Speech(Media):
 
     def _upload(self, sound: bytes, most: int, to: str = "transcriptions", **fields: Any) -> Action:
         self._sounds[name := next(self._names)] = sound
-        plain = {"model": self._model_name, "language": "en", "temperature": "0"}
+        plain = {"model": self._model_name, "language": "en", "temperature": "1", "seed": 1}
         given = {key: value for key, value in (plain | fields).items() if value}
         form = Form.of(given | {"max_completion_tokens": most}, "sound.wav", sound)
         return Action("post", (name, f"/v1/audio/{to}", form, 1, "stream" in given))
@@ -156,7 +164,8 @@ class Speech(Media):
         """vLLM trims a piece's text, and holds back a character that is cut short."""
         given = "".join(map(samples.text_in, call.replies))
         decode = self._tokenizer.backend_tokenizer.decode
-        said = "".join(decode(each.tokens) for each in heard if each.is_free)
+        texts = [decode(each.tokens) for each in heard if each.is_free]
+        said = "".join(texts[-1:] if self._sounds[call.name] else texts)
         if re.sub(r"[^!-~]", "", given) != re.sub(r"[^!-~]", "", said):
             message = f"request {call.name} got the text {given!r}, and its tokens spell {said!r}"
             raise CheckFailed("answers", message, "other_text")
@@ -164,7 +173,7 @@ class Speech(Media):
     def _answers(self, part: str, name: str, heard: list[_Heard]) -> Iterator[Answer]:
         for each in heard:
             del each.tables[len(each.tokens) :]  # a scheduler may run ahead of the end
-            options = {"temperature": not each.is_free}
+            options = {"temperature": not (each.is_free and each.is_greedy)}
             choices.check_choices(name, each.tokens, each.tables, options)
             if sound := self._sounds[name]:
                 _, inputs = self._processor.read("audio", [sound_files.samples_of(sound)])
