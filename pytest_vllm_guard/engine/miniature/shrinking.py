@@ -181,7 +181,7 @@ def _cut(whole: Config, least_layers: int, whole_heads: bool, shares: widths.Sha
         small |= {key: new for key in widths.WIDTHS if whole.get(key) == old}
     for key, value in whole.items():
         if key != "text_config" and _is_part(key, value):
-            small[key] = towers.narrowed(value, old, new)
+            small[key] = towers.narrowed(value, old, new, shares.tensors)
     if vision := towers.vision_of(whole):
         small = towers.following(small, towers.divisor_of(vision))
     return _with_special_tokens(small, {})
@@ -190,7 +190,7 @@ def _cut(whole: Config, least_layers: int, whole_heads: bool, shares: widths.Sha
 def _cut_text(text: Config, least_layers: int, whole_heads: bool, shares: widths.Shares) -> Config:
     if text.get("is_encoder_decoder"):  # its config is a tower's, with a decoder's keys too
         unset = dict.fromkeys(_OF_GENERATION & text.keys())
-        return _with_small_vocabulary(towers.narrowed(text, 0, 0)) | unset
+        return _with_small_vocabulary(towers.narrowed(text, 0, 0, shares.tensors)) | unset
     shallow = depth.with_layers(text, depth.kept_layers(text, least_layers))
     small = widths.narrowed(shallow, whole_heads, shares)
     for key, value in text.items():

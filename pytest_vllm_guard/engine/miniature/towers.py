@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from typing import Any
 
@@ -25,21 +26,24 @@ _TILES = re.compile(r"^max_(patches|num_tiles|tiles|image_tiles|dynamic_patch|nu
 _DURATIONS = ("max_source_positions", "chunk_length", "n_samples", "nb_max_frames")
 
 
-def narrowed(config: Config, text_width: int, new_text_width: int) -> Config:
-    """It keeps its heads' size, and has two of them in each of two layers."""
+def narrowed(config: Config, text_width: int, new_text_width: int, ranks: int = 1) -> Config:
+    """It keeps its heads' size, and has two layers. Its heads divide among the ranks."""
     own_widths = ("embed_dim", *widths.WIDTHS)
     width, heads = widths.size_of(config, own_widths), widths.size_of(config, _HEADS)
     if not width or not heads or width % heads:
         return config
-    new_width = width // heads * min(heads, 2)
+    kept = min(heads, math.lcm(2, ranks))
+    new_width = width // heads * kept
     small = following(config, divisor_of(config))
     for key, value in config.items():
         if isinstance(value, list) and _LAYER_NUMBERS.search(key):
             small[key] = [1][: len(value)]
         elif type(value) is not int:
             continue
-        elif _DEPTH.search(key) or key in _HEADS + widths.KV_HEADS:
+        elif _DEPTH.search(key):
             small[key] = min(value, 2)
+        elif key in _HEADS + widths.KV_HEADS:
+            small[key] = min(value, kept)
         elif value == width and key in own_widths:
             small[key] = new_width
         elif widths.INNER.search(key):

@@ -144,9 +144,11 @@ class Attachments(Media):
             try:
                 player.play_parts(chats.parts())
             except CheckFailed as failure:
-                if self._is_own or not player.was_refused:
+                if self._is_own or player.played or failure.check != "requests":
                     raise
-                self._journal.leave_out(f"Our own processor made a prompt that failed: {failure}")
+                self._journal.leave_out(
+                    f"It got only text, since vLLM did not take our own processor: {failure}"
+                )
                 continue
             answers = [self._answer(*each, chats.items[each[1].name]) for each in player.played]
             yield _CHECKS[modality], answers

@@ -17,10 +17,6 @@ class MediaPlayer(MiniaturePlayer):
         self.played = []
         super().play_parts(parts)
 
-    @property
-    def was_refused(self) -> bool:
-        return any(getattr(each.error, "status", None) == 400 for each in self._calls)
-
     def chat(self, name: str, **options: Any) -> None:
         call = self._asked[name] = Chat(self.server, name, [], options)
         self._calls.append(call)

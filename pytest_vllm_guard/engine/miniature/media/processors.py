@@ -20,6 +20,7 @@ from pytest_vllm_guard.engine.miniature.checkpoints import Checkpoint
 from pytest_vllm_guard.engine.miniature.depth import Config
 from pytest_vllm_guard.engine.miniature.media.base import folder_beside
 from pytest_vllm_guard.engine.miniature.tokenizer.cutting import stand_in
+from pytest_vllm_guard.engine.miniature.tokenizer.making import CONTENT
 
 _FILES = ("*processor_config.json", "chat_template.json")
 _OF_IMAGES, _OF_THE_WHOLE = "preprocessor_config.json", "processor_config.json"
@@ -130,8 +131,22 @@ def copy_tokenizer(
             text = text.replace(json.dumps(old), json.dumps(new))
         settings = json.loads(text)
         if "config" in path.name:
-            settings |= {"extra_special_tokens": names}
+            template = settings["chat_template"].replace(CONTENT, _parts(placeholders))
+            settings |= {"extra_special_tokens": names, "chat_template": template}
         path.write_text(json.dumps(settings))
+
+
+def _parts(placeholders: Mapping[str, str]) -> str:
+    """A real template puts each placeholder where its part is. vLLM would put all of them first."""
+    each = "{{ part.text or " + json.dumps(dict(placeholders)) + ".get(part.type, '') }}"
+    loop = "{% for part in message.content %}" + each + "{% endfor %}"
+    return (
+        "{% if message.content is string or not message.content %}"
+        + CONTENT
+        + "{% else %}"
+        + loop
+        + "{% endif %}"
+    )
 
 
 def _roles_in(placeholder: str, modality: str, roles: list[str]) -> list[tuple[str, str]]:

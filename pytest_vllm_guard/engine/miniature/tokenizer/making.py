@@ -14,8 +14,9 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from pytest_vllm_guard.engine.miniature.tokenizer import corpus
 from pytest_vllm_guard.engine.miniature.tokenizer.cutting import stand_in
 
+CONTENT = "{{ message.content or '' }}"
 _TEMPLATE = (
-    "{% for message in messages %}{{ message.role }}: {{ message.content or '' }}{{ eos_token }}\n"
+    "{% for message in messages %}{{ message.role }}: " + CONTENT + "{{ eos_token }}\n"
     "{% endfor %}{% if add_generation_prompt %}assistant:\n{% endif %}"
 )
 
