@@ -33,6 +33,7 @@ Check = Literal[
     "collectives",
     "offloading",
     "sleep",
+    "pair",
 ]
 
 

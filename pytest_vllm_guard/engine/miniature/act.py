@@ -22,6 +22,7 @@ from pytest_vllm_guard.engine.miniature import (
     moved_memory,
     muting,
     ranks,
+    pair,
     staleness,
     tokenizer,
 )
@@ -97,6 +98,7 @@ class Act:
         if options.enable_lora:
             of_the_server += self._adapters.shrink(model, self._checkpoint)
         moved_memory.fit(options)
+        of_the_server += pair.fit(options, gpu.simulated)
         self._tokenizer = self._cut_tokenizer(model)
         found.differs = [*self._checkpoint.differs, *self._tokenizer.differs, *chosen.fit(options)]
         found.differs += [*fitting.fit(options, full_size, self._checkpoint), *of_the_server]
@@ -140,6 +142,7 @@ class Act:
         if self._switch:
             pulse.keep_taking(self._server, self._switch)
         self._checks.pass_the_servers_flags()
+        self._server.describe()
         journal.found.checks += ["progress", "invariants"]
         gc.freeze()  # transformers collects garbage, and would search all of vLLM for it
 
@@ -225,6 +228,8 @@ class Act:
             player.play_parts([player.traffic.with_adapters(server.model, names)])
             self._adapters.judge(player.take_answers_by_model(), self._require_right)
             journal.note_check("adapters")
+        if pair.is_one_half(self._options):
+            pair.serve(self._options, player, journal)
         moved_memory.serve(self._config, player, journal)
         player.apply_load(names)
         for model, answers in player.take_answers_by_model().items():

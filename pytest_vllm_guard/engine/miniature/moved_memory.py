@@ -8,6 +8,7 @@ from typing import Any
 
 from pytest_vllm_guard.datatypes.errors import CheckFailed
 from pytest_vllm_guard.engine.journal import Journal
+from pytest_vllm_guard.engine.miniature.pair import is_one_half
 from pytest_vllm_guard.engine.miniature.player import MiniaturePlayer
 from pytest_vllm_guard.live.client import RequestFailed
 
@@ -34,7 +35,7 @@ def _cut_sizes(settings: Any) -> None:
 
 def serve(config: Any, player: MiniaturePlayer, journal: Journal) -> None:
     """The player keeps the answers, for the comparison."""
-    if config.kv_transfer_config:
+    if config.kv_transfer_config and not is_one_half(config):
         _from_the_connector(player, journal)
     if config.model_config.enable_sleep_mode:
         _after_a_sleep(player, journal)

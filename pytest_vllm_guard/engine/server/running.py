@@ -64,8 +64,9 @@ class RunningServer:
         replicas: int,
         journal: Journal,
         other_nodes: Iterable[argparse.Namespace] = (),
+        names_its_stages: bool = True,
     ) -> None:
-        """Returns once the server answers. Make it before this process has other threads."""
+        """Returns once the server answers. It forks, so no other thread may be at work."""
         self._journal, self._switchboard = journal, Switchboard()
         self.cores: list[Core] = []
         self.history = History()
@@ -87,12 +88,16 @@ class RunningServer:
         for node in self._nodes:
             node.start()
         self._switchboard.listen()
-        self._is_up = False
+        self._is_up, self._names_stages = False, names_its_stages
         self.wait_until(lambda: len(self.cores) == replicas)
         self.cores.sort(key=lambda core: core.replica)
-        journal.begin("API server")
+        self._begin("API server")
         self.run(self._await_health)
         self._is_up = True
+
+    def _begin(self, stage: str) -> None:
+        if self._names_stages and not self._is_up:
+            self._journal.begin(stage)
 
     def _await_health(self) -> None:
         while self.client.health() is None:
@@ -152,8 +157,8 @@ class RunningServer:
         match news:
             case Rehearsal(stages=stages):
                 self._note_workers(news)
-                if stages and not self._is_up:
-                    self._journal.begin(stages[-1].name)
+                if stages:
+                    self._begin(stages[-1].name)
             case Started():
                 self.limits, self.why_no_rows = news.limits, news.why_no_rows
                 self.cores.append(Core(caller, news.replica, Invariants(news.limits)))

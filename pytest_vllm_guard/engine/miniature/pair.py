@@ -1,0 +1,78 @@
+"""Has a second server prefill the prompts that a deployment decodes, or the other way round."""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import os
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+from pytest_vllm_guard.datatypes.engines import Action
+from pytest_vllm_guard.datatypes.errors import CheckFailed
+from pytest_vllm_guard.engine.drivers.server import free_port
+from pytest_vllm_guard.engine.journal import Journal
+from pytest_vllm_guard.engine.miniature.player import MiniaturePlayer
+from pytest_vllm_guard.engine.server.running import RunningServer
+from pytest_vllm_guard.live.client import RequestFailed
+
+_PART = "a prefill and decode pair"
+_OTHER_ROLE = {"kv_producer": "kv_consumer", "kv_consumer": "kv_producer", "kv_both": "kv_both"}
+# A router sends this to the prefilling server, and passes its reply's on to the decoding one.
+_FOR_A_DECODER = {"do_remote_decode": True, "do_remote_prefill": False}
+_WITHOUT_CUDA = {"UCX_MODULES": "^cuda,ib,rdmacm", "UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
+_NEVER = 1e6
+
+
+def is_one_half(settings: Any) -> bool:
+    """It takes the options, or the configuration."""
+    transfer = settings.kv_transfer_config
+    return bool(transfer and (transfer.kv_role != "kv_both" or "Nixl" in repr(transfer)))
+
+
+def fit(options: argparse.Namespace, is_simulated: bool) -> Iterator[str]:
+    if is_simulated and "Nixl" in repr(transfer := options.kv_transfer_config):
+        transfer.kv_buffer_device = "cpu"
+        for inner in transfer.kv_connector_extra_config.get("connectors", ()):
+            inner["kv_buffer_device"] = "cpu"
+        os.environ.update(_WITHOUT_CUDA)
+        yield "NIXL moves its KV cache through the host's memory, and not from GPU to GPU."
+
+
+def serve(options: argparse.Namespace, player: MiniaturePlayer, journal: Journal) -> None:
+    """The player keeps the decoder's answers, for the comparison."""
+    journal.begin("the other server of a pair")
+    own, theirs = options.kv_transfer_config, copy.deepcopy(options)
+    theirs.kv_transfer_config.kv_role = _OTHER_ROLE[own.kv_role]
+    theirs.kv_transfer_config.engine_id = str(uuid.uuid4())
+    os.environ["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(free_port())
+    ours = player.server
+    other = RunningServer(theirs, len(ours.cores), journal, names_its_stages=False)
+    prefiller, decoder = (ours, other) if own.kv_role == "kv_producer" else (other, ours)
+    part, hits = player.traffic.twice(_PART)[0], decoder.history.totals["prefix hits"]
+    journal.begin(f"serve: {_PART}")
+    for request in part.waves[0]:
+        if parameters := _prefill(prefiller, request):
+            request.options["kv_transfer_params"] = parameters
+    player.server = decoder
+    player.play_parts([part])
+    player.server = ours
+    prefiller.require_rest()
+    if decoder.history.totals["prefix hits"] > hits:
+        journal.note_check("pair")
+    else:
+        journal.add_gap(
+            "The decoding server of a pair got no KV cache from the other", "no_transfer"
+        )
+
+
+def _prefill(server: RunningServer, request: Action) -> Any:
+    body = {"model": server.model, "prompt": request.arguments[1], "max_tokens": 1}
+    body["kv_transfer_params"] = _FOR_A_DECODER
+    try:
+        reply = server.run(lambda: server.client.ask("/v1/completions", body, _NEVER))
+    except RequestFailed as error:
+        message = f"a request to prefill, which is valid, got {error}"
+        raise CheckFailed("requests", message, "failed", status=error.status) from None
+    return reply.get("kv_transfer_params")
