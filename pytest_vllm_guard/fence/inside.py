@@ -37,8 +37,9 @@ def trusts_code() -> bool:
 def on_import_everywhere(seam_id: str, hook: Callable[[ModuleType], None]) -> None:
     """Calls the hook on that module's import, here and in each Python started from here."""
     entry = f"{seam_id}@{hook.__module__}:{hook.__name__}"
-    os.environ[_HOOKS_VARIABLE] = f"{os.environ.get(_HOOKS_VARIABLE, '')} {entry}"
-    seams.on_import(seam_id, hook)
+    if entry not in (entries := os.environ.get(_HOOKS_VARIABLE, "")).split():
+        os.environ[_HOOKS_VARIABLE] = f"{entries} {entry}"
+        seams.on_import(seam_id, hook)
 
 
 def _through_the_gate(send: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

@@ -21,7 +21,7 @@ _PART = "a prefill and decode pair"
 _OTHER_ROLE = {"kv_producer": "kv_consumer", "kv_consumer": "kv_producer", "kv_both": "kv_both"}
 # A router sends this to the prefilling server, and passes its reply's on to the decoding one.
 _FOR_A_DECODER = {"do_remote_decode": True, "do_remote_prefill": False}
-_WITHOUT_CUDA = {"UCX_MODULES": "^cuda,ib,rdmacm", "UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
+_WITHOUT_CUDA = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
 _NEVER = 1e6
 
 

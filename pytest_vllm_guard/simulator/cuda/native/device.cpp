@@ -50,6 +50,10 @@ std::optional<int> attribute(int which) {
     case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED:
       return 1;
     case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED:
+    case CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED:
+    case CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID:
+    case CU_DEVICE_ATTRIBUTE_PCI_BUS_ID:
+    case CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID:
     case CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED:
       return 0;
     case cudaDevAttrClusterLaunch:
@@ -222,6 +226,7 @@ CUresult cuDeviceGetName(char* name, int size, CUdevice) {
 }
 
 CUresult cuCtxGetDevice(CUdevice* device) { return as_driver(cudaGetDevice(device)); }
+CUresult cuCtxGetFlags(unsigned* flags) { return as_driver(answer(flags, 0)); }
 
 CUresult cuDevicePrimaryCtxGetState(CUdevice, unsigned* flags, int* active) {
   answer(flags, 0);
