@@ -21,8 +21,8 @@ from pytest_vllm_guard.engine.miniature import (
     media,
     moved_memory,
     muting,
-    ranks,
     pair,
+    ranks,
     staleness,
     tokenizer,
 )

@@ -22,6 +22,9 @@ _OTHER_ROLE = {"kv_producer": "kv_consumer", "kv_consumer": "kv_producer", "kv_b
 # A router sends this to the prefilling server, and passes its reply's on to the decoding one.
 _FOR_A_DECODER = {"do_remote_decode": True, "do_remote_prefill": False}
 _WITHOUT_CUDA = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
+_THROUGH_THE_HOST = (
+    "NIXL moves its KV cache through the host's memory, and only for prompts of one chunk."
+)
 _NEVER = 1e6
 
 
@@ -32,18 +35,21 @@ def is_one_half(settings: Any) -> bool:
 
 
 def fit(options: argparse.Namespace, is_simulated: bool) -> Iterator[str]:
-    if is_simulated and "Nixl" in repr(transfer := options.kv_transfer_config):
+    if not (is_simulated and "Nixl" in repr(transfer := options.kv_transfer_config)):
+        return
+    os.environ.update(_WITHOUT_CUDA)
+    if transfer.kv_buffer_device != "cpu":
         transfer.kv_buffer_device = "cpu"
         for inner in transfer.kv_connector_extra_config.get("connectors", ()):
             inner["kv_buffer_device"] = "cpu"
-        os.environ.update(_WITHOUT_CUDA)
-        yield "NIXL moves its KV cache through the host's memory, and not from GPU to GPU."
+        yield _THROUGH_THE_HOST
 
 
 def serve(options: argparse.Namespace, player: MiniaturePlayer, journal: Journal) -> None:
     """The player keeps the decoder's answers, for the comparison."""
     journal.begin("the other server of a pair")
     own, theirs = options.kv_transfer_config, copy.deepcopy(options)
+    theirs.nnodes = 1
     theirs.kv_transfer_config.kv_role = _OTHER_ROLE[own.kv_role]
     theirs.kv_transfer_config.engine_id = str(uuid.uuid4())
     os.environ["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(free_port())
@@ -53,6 +59,12 @@ def serve(options: argparse.Namespace, player: MiniaturePlayer, journal: Journal
     part, hits = player.traffic.twice(_PART)[0], decoder.history.totals["prefix hits"]
     journal.begin(f"serve: {_PART}")
     for request in part.waves[0]:
+        if (
+            journal.deployment.miniature
+            and _THROUGH_THE_HOST in journal.deployment.miniature.differs
+        ):
+            # A longer one would meet vllm_nixl_host_chunks, which this deployment cannot.
+            del request.arguments[1][prefiller.limits.chunk - 3 :]
         if parameters := _prefill(prefiller, request):
             request.options["kv_transfer_params"] = parameters
     player.server = decoder
