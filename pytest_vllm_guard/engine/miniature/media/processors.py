@@ -49,6 +49,8 @@ def folder_for(
     def write(folder: Path) -> None:
         copy_tokenizer(words.folder, folder, config, None if words.is_own else placeholders)
         _write(folder, own, config)
+        if not words.is_own:
+            _name_the_tokenizers_class(folder)
 
     inputs = [path.read_bytes() for path in own], config, words.folder, placeholders
     is_own = any(path.name in (_OF_IMAGES, _OF_THE_WHOLE) for path in own)
@@ -147,6 +149,18 @@ def _parts(placeholders: Mapping[str, str]) -> str:
         + loop
         + "{% endif %}"
     )
+
+
+def _name_the_tokenizers_class(folder: Path) -> None:
+    """An older processor takes only the classes that it lists. Each would add tokens of its own."""
+    files = [json.loads(path.read_text()) for path in folder.glob(_FILES[0])]
+    name = next(filter(None, (each.get("processor_class") for each in files)), "")
+    with architectures.asking_transformers("load the miniature's processor"):
+        listed = getattr(getattr(transformers, str(name), None), "tokenizer_class", None)
+    if isinstance(listed, tuple):
+        settings = json.loads((path := folder / "tokenizer_config.json").read_text())
+        unset = dict.fromkeys(("bos_token", "unk_token", "pad_token"))
+        path.write_text(json.dumps(unset | settings | {"tokenizer_class": listed[-1]}))
 
 
 def _roles_in(placeholder: str, modality: str, roles: list[str]) -> list[tuple[str, str]]:
