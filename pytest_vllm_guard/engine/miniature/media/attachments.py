@@ -133,10 +133,10 @@ class Attachments(Media):
         def text(size: int) -> str:
             return text_of_size(self._tokenizer, size, draws)
 
-        def place_in(name: str, item: Item) -> int:
+        def place_in(name: str, item: Item) -> tuple[int, int]:
             prompt = next(call.prompt for _, call in player.played if call.name == name)
             token = _placeholder_in(self._processor.read(item.modality, [item.decoded()])[0])
-            return int(prompt.index(token)) if token in prompt else 0
+            return prompt.index(token) if token in prompt else 0, len(prompt)
 
         for modality, most in self._counts.items():
             intake = Intake(modality, most, self._sizes[modality])

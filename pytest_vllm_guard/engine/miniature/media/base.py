@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import random
+import string
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -84,11 +85,10 @@ def folder_beside(checkpoint: Checkpoint, inputs: object, write: Callable[[Path]
 
 
 def text_of_size(tokenizer: Any, size: int, draws: random.Random) -> str:
-    """It has at most so many tokens, or else one word."""
-    chosen = draws.choices(words.PLAIN, k=max(size, 1))
-    while len(chosen) > 1:
-        excess = len(tokenizer.encode(" ".join(chosen), add_special_tokens=False)) - size
-        if excess <= 0:
-            break
-        del chosen[-min(excess // 4 + 1, len(chosen) - 1) :]
-    return " ".join(chosen)
+    """It begins with a letter, since a word with no space before it may be several tokens."""
+
+    def count(text: str) -> int:
+        return len(tokenizer.encode(text, add_special_tokens=False))
+
+    single = [word for word in words.PLAIN if count(f"a {word}") == count("a") + 1] or ["a"]
+    return " ".join([draws.choice(string.ascii_lowercase), *draws.choices(single, k=size - 1)])

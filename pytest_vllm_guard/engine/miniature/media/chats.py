@@ -64,9 +64,10 @@ class Chats:
         limits: EngineLimits,
         draws: random.Random,
         text: Callable[[int], str],
-        place_in: Callable[[str, Item], int],
+        place_in: Callable[[str, Item], tuple[int, int]],
     ) -> None:
-        """`text` draws so many tokens, and `place_in` finds an item in an answered request."""
+        """`text` draws so many tokens, and `place_in` says of an answered request where its
+        item began, and how long its prompt was."""
         self._intake, self._limits, self._draws = intake, limits, draws
         self._text, self._place_in = text, place_in
         self._numbers = itertools.count()
@@ -83,9 +84,10 @@ class Chats:
             small = self._item(3)
             pairs = (one, small), (small, one), (small, small)
             yield Part(f"two {noun} in a prompt", [[self._chat(lead, *each) for each in pairs]])
-        before = self._place_in(first.arguments[0], one) - 8
+        before, whole = (each - 8 for each in self._place_in(first.arguments[0], one))
         yield Part(f"{noun} at the edge of a chunk", list(self._at_edges(before)))
         yield Part(f"more {noun} than the encoder's cache holds", [self._crowd(), self._last(one)])
+        yield Part(f"a preemption with {noun}", [self._preemption(whole)], "preemptions")
 
     def _item(self, shape: int | None = None) -> Item:
         shape = self._draws.randrange(len(self._intake.sizes)) if shape is None else shape
@@ -106,7 +108,7 @@ class Chats:
         """A step ends just before an item, within it and just after it."""
         size, room = self._intake.sizes[1], self._limits.length - FRAME
         for inside in (0, 1, size // 2, size - 1):
-            lead = (-inside - before) % self._limits.chunk
+            lead = (-inside - before - 1) % self._limits.chunk + 1
             if lead + size <= room:
                 yield [self._chat(self._text(lead), self._item(1), answer=3)]
 
@@ -123,6 +125,15 @@ class Chats:
             actions.append(self._chat(lead, item, answer=answer, words=draws.choice((0, 2))))
             actions += [Action("step")] * draws.randrange(2)
         return actions
+
+    def _preemption(self, whole: int) -> list[Action]:
+        """Each answer soon needs another block. A prompt has `whole` tokens beside its lead."""
+        limits = self._limits
+        lead = (-whole - 7) % limits.block + 1
+        if whole + lead + 12 > limits.length or limits.requests < 2:
+            return []
+        chats = [self._chat(self._text(lead), self._item(0), answer=12) for _ in range(2)]
+        return [*chats, Action("wait", (1,)), Action("squeeze")]
 
     def _last(self, evicted: Item) -> list[Action]:
         """Its client leaves while an item is half read, and another asks for the same."""
