@@ -53,6 +53,8 @@ _STATIC_FP8 = {
 MODELS = {
     "dense": Family(_DENSE, _EAGER),
     "graphs": Family(_DENSE, _GRAPHS),
+    "adapters": Family(_DENSE, f"{_EAGER} --enable-lora --api-key secret"),
+    "moved": Family(_DENSE, f"{_EAGER} --enable-sleep-mode --kv-offloading-size 4"),
     "windowed": Family(_WINDOWED, _EAGER),
     "fp8": Family(LLAMA | {"quantization_config": _STATIC_FP8}, f"{_EAGER} --kv-cache-dtype fp8"),
     "experts": Family(_EXPERTS, _EAGER),

@@ -229,9 +229,14 @@ class Act:
             self._adapters.judge(player.take_answers_by_model(), self._require_right)
             journal.note_check("adapters")
         if pair.is_one_half(self._options):
-            pair.serve(self._options, player, journal)
-        moved_memory.serve(self._config, player, journal)
-        player.apply_load(names)
+            pair.serve(self._options, player, journal, lambda: self._judge_latest(player))
+        for _ in moved_memory.serve(self._config, player, journal):
+            self._judge_latest(player)
+        for seed in range(self._order.seed, self._order.seed + self._order.seeds):
+            player.apply_load(names, seed)
+            self._judge_latest(player)
+
+    def _judge_latest(self, player: MiniaturePlayer) -> None:
         for model, answers in player.take_answers_by_model().items():
             self._require_right(answers, self._adapters.merged.get(model))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from pytest_vllm_guard.datatypes.errors import CheckFailed
@@ -33,12 +34,14 @@ def _cut_sizes(settings: Any) -> None:
             settings[key] = min(int(float(value)), _HOST_BYTES)
 
 
-def serve(config: Any, player: MiniaturePlayer, journal: Journal) -> None:
-    """The player keeps the answers, for the comparison."""
+def serve(config: Any, player: MiniaturePlayer, journal: Journal) -> Iterator[None]:
+    """It yields whenever the player has answers to compare."""
     if config.kv_transfer_config and not is_one_half(config):
         _from_the_connector(player, journal)
+        yield
     if config.model_config.enable_sleep_mode:
         _after_a_sleep(player, journal)
+        yield
 
 
 def _from_the_connector(player: MiniaturePlayer, journal: Journal) -> None:

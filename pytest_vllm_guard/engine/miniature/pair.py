@@ -6,7 +6,7 @@ import argparse
 import copy
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from pytest_vllm_guard.datatypes.engines import Action
@@ -45,8 +45,13 @@ def fit(options: argparse.Namespace, is_simulated: bool) -> Iterator[str]:
         yield _THROUGH_THE_HOST
 
 
-def serve(options: argparse.Namespace, player: MiniaturePlayer, journal: Journal) -> None:
-    """The player keeps the decoder's answers, for the comparison."""
+def serve(
+    options: argparse.Namespace,
+    player: MiniaturePlayer,
+    journal: Journal,
+    judge: Callable[[], None],
+) -> None:
+    """`judge` compares the answers that the player has kept."""
     journal.begin("the other server of a pair")
     own, theirs = options.kv_transfer_config, copy.deepcopy(options)
     theirs.nnodes = 1
@@ -56,27 +61,36 @@ def serve(options: argparse.Namespace, player: MiniaturePlayer, journal: Journal
     ours = player.server
     other = RunningServer(theirs, len(ours.cores), journal, names_its_stages=False)
     prefiller, decoder = (ours, other) if own.kv_role == "kv_producer" else (other, ours)
-    part, hits = player.traffic.twice(_PART)[0], decoder.history.totals["prefix hits"]
-    journal.begin(f"serve: {_PART}")
-    for request in part.waves[0]:
-        if (
-            journal.deployment.miniature
-            and _THROUGH_THE_HOST in journal.deployment.miniature.differs
-        ):
-            # A longer one would meet vllm_nixl_host_chunks, which this deployment cannot.
-            del request.arguments[1][prefiller.limits.chunk - 3 :]
-        if parameters := _prefill(prefiller, request):
-            request.options["kv_transfer_params"] = parameters
-    player.server = decoder
-    player.play_parts([part])
-    player.server = ours
-    prefiller.require_rest()
-    if decoder.history.totals["prefix hits"] > hits:
-        journal.note_check("pair")
-    else:
-        journal.add_gap(
-            "The decoding server of a pair got no KV cache from the other", "no_transfer"
-        )
+    hits = decoder.history.totals["prefix hits"]
+
+    def hand_over(longest: int) -> None:
+        part = player.traffic.twice(_PART)[0]
+        journal.begin(f"serve: {_PART}")
+        for request in part.waves[0]:
+            del request.arguments[1][longest:]
+            if parameters := _prefill(prefiller, request):
+                request.options["kv_transfer_params"] = parameters
+        player.server = decoder
+        player.play_parts([part])
+        player.server = ours
+        prefiller.require_rest()
+        judge()
+
+    hand_over(prefiller.limits.chunk - 3)
+    if decoder.history.totals["prefix hits"] == hits:
+        journal.add_gap("The decoding server of a pair got no KV cache", "no_transfer")
+        return
+    journal.note_check("pair")
+    # Longer prompts would meet vllm_nixl_host_chunks, which a deployment on GPUs' memory cannot.
+    if journal.deployment.miniature and _THROUGH_THE_HOST in journal.deployment.miniature.differs:
+        return
+    try:
+        hand_over(prefiller.limits.length)
+    except CheckFailed as failure:
+        if own.kv_buffer_device != "cpu":
+            raise
+        words = "prompts of one chunk pass through the host's buffer rightly"
+        raise failure.with_clue("cut_in_the_host_buffer", words) from None
 
 
 def _prefill(server: RunningServer, request: Action) -> Any:

@@ -53,9 +53,9 @@ class MiniaturePlayer:
         self.traffic = Traffic(self.server.limits, seed, self._texts, self.window, self.sure_draft)
         self.play_parts(self.traffic.parts())
 
-    def apply_load(self, adapters: list[str]) -> None:
+    def apply_load(self, adapters: list[str], seed: int) -> None:
         """Nothing holds the core or reads its workers, so that their own timing decides."""
-        server, part = self.server, self.traffic.load([self.server.model, *adapters])
+        server, part = self.server, self.traffic.load([self.server.model, *adapters], seed)
         self._journal.begin(f"serve: {part.name}")
         clients = 2 * server.limits.requests * len(server.cores)
         calls = load.apply(server, part.waves[0], clients)

@@ -74,8 +74,9 @@ class Traffic:
         )
         return first, again
 
-    def load(self, models: list[str]) -> Part:
+    def load(self, models: list[str], seed: int) -> Part:
         """Its prompts share a few beginnings, and some of its clients leave early."""
+        self._draws = random.Random(f"load {seed}")
         draws, limits, requests = self._draws, self._limits, []
         beginnings = [[], *(self._text(count * self._block) for count in (1, 2))]
         for number in range(_LOAD):

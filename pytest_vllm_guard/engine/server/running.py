@@ -155,7 +155,7 @@ class RunningServer:
     def _hear(self, caller: Caller, news: Any) -> None:
         core = next((each for each in self.cores if each.caller is caller), None)
         match news:
-            case Rehearsal(stages=stages):
+            case Rehearsal(stages=stages) if self._names_stages:
                 self._note_workers(news)
                 if stages:
                     self._begin(stages[-1].name)
