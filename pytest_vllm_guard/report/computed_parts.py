@@ -58,6 +58,15 @@ class ComputedParts:
             return Computed("compared", f"{_COMPARED}, {_SAMPLED}.")
         return Computed("compared", f"{_COMPARED}, with its own kernels.")
 
+    def of_collectives(self) -> Computed:
+        if not (miniature := self._passed) or miniature.ranks < 2:
+            return Computed("not")
+        ranks = f"{_COMPARED}, on {miniature.ranks} ranks"
+        if self._is_real:
+            return Computed("compared", f"{ranks}.")
+        calls = f"whose {miniature.collectives:,} collectives agreed"
+        return Computed("contract", f"{ranks} {calls}, with no kernel of NCCL and no network.")
+
     def of_graphs(self) -> Computed:
         if self._passed and any(stage.name == _CAPTURE for stage in self._passed.run.stages):
             return Computed("compared", f"{_COMPARED}, with its graphs replayed.")

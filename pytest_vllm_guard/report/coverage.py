@@ -16,9 +16,11 @@ from pytest_vllm_guard.report.deployment_text import unexercised_flags
 from pytest_vllm_guard.report.green import cases
 from pytest_vllm_guard.report.manifests import launches
 from pytest_vllm_guard.report.record import MEASURE_PREFIX, Result, RunRecord
+from pytest_vllm_guard.report.served_parts import Served, served_parts
 
 NUMBERS = "numbers checked"
 BY_CONTRACT = "numbers by contract"
+ANSWERS = "answers checked"
 RAN = "ran, no numbers"
 HOST_SIDE = "host side only"
 PARTLY = "partly checked"
@@ -113,10 +115,11 @@ class _Coverage:
         if (others := self._computed.of_kernels("other")).how == "contract":
             yield self._part("other contracts", BY_CONTRACT, others.sentence)
         if max(self._rehearsal.world_size, settings.get("gpus") or 1) > 1:
-            yield self._collectives()
+            yield self._raised(self._collectives(), self._computed.of_collectives())
         if settings.get("cuda_graphs") != "NONE":
             yield self._raised(self._graphs(), self._computed.of_graphs())
         yield self._raised(self._scheduling(), self._computed.of_scheduling())
+        yield from map(_of_the_server, served_parts(self._deployment))
         if flags := unexercised_flags(self._deployment):
             yield Part("other flags", UNCHECKED, f"Parsed, and not exercised: {', '.join(flags)}.")
         yield from self._whole_model()
@@ -268,6 +271,13 @@ class _Coverage:
                 "scheduling", "The rehearsal checked its invariants at each step."
             )
         return self._rehearsed("scheduling", "The rehearsal ran it.")
+
+
+def _of_the_server(served: Served) -> Part:
+    if not served.checked:
+        return Part(served.name, UNCHECKED, served.unchecked)
+    basis = f"The miniature's server answered: {'; '.join(served.checked)}. {served.unchecked}"
+    return Part(served.name, PARTLY if served.unchecked else ANSWERS, basis.strip())
 
 
 def _never_ran(uses: list[KernelUse]) -> str:

@@ -37,7 +37,12 @@ COVERAGE = "What was checked on the new stack"
 UNREACHED = "What it does not reach"
 
 _TONES = {Status.NOTHING_FOUND: "good", Status.FOUND: "bad", Status.NOT_CHECKED: "unchecked"}
-_LOOKS = {coverage.NUMBERS: "emulated", coverage.RAN: "host-only", coverage.HOST_SIDE: "host-only"}
+_LOOKS = {
+    coverage.NUMBERS: "emulated",
+    coverage.ANSWERS: "emulated",
+    coverage.RAN: "host-only",
+    coverage.HOST_SIDE: "host-only",
+}
 _LOOKS[coverage.BY_CONTRACT] = "host-only"
 _LOOKS |= dict.fromkeys((coverage.PARTLY, coverage.UNCHECKED), "unchecked")
 

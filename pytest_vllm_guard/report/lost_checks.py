@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from pytest_vllm_guard.engine.manifest import Miniature, Rehearsal
 from pytest_vllm_guard.report.record import RunRecord
+from pytest_vllm_guard.report.served_parts import SERVED
 
 # These audit one attention backend, so a stack that chooses another has no use for them.
 _OF_A_BACKEND = {"plan", "launches"}
@@ -30,8 +31,11 @@ def gaps_between(old: RunRecord, new: RunRecord) -> Iterator[str]:
         if (was_small := earlier.get(name)) and was_small.has_passed:
             if small is None and name:  # the deployment's has a result, which is missed
                 yield f"The old rehearsal{name} had a miniature, and the new one did not."
-            elif small and small.has_passed and _lost_its_reference(was_small, small):
-                yield f"Only the old miniature{name} was compared with transformers."
+            elif small and small.has_passed:
+                if _lost_its_reference(was_small, small):
+                    yield f"Only the old miniature{name} was compared with transformers."
+                for check in sorted(SERVED & {*was_small.run.checks} - {*small.run.checks}):
+                    yield f"Only the old miniature{name} had the check {check!r}."
 
 
 def _lost_its_reference(was: Miniature, now: Miniature) -> bool:

@@ -27,8 +27,7 @@ def what_it_found(miniature: Miniature | None) -> str:
     if not miniature.has_passed:
         return "The miniature has a gap, so its numbers are not checked."
     sentences = [
-        f"A miniature with seeded weights matched {_reference(miniature)} in "
-        f"{miniature.compared:,} log-probabilities."
+        f"A miniature with seeded weights matched {_reference(miniature)} in {_count(miniature)}."
     ]
     if not miniature.has_an_outside_reference:
         sentences.append(_SHARED_FAULTS)
@@ -36,6 +35,11 @@ def what_it_found(miniature: Miniature | None) -> str:
         kernels = "1 kernel" if count == 1 else f"{count} kernels"
         sentences.append(f"Contracts stood in for {kernels}.")
     return " ".join(sentences)
+
+
+def _count(miniature: Miniature) -> str:
+    is_pooled = "pooling" in miniature.run.checks
+    return f"{miniature.compared:,} {'values' if is_pooled else 'log-probabilities'}"
 
 
 def _reference(miniature: Miniature) -> str:
@@ -78,16 +82,20 @@ def _blocks(miniature: Miniature) -> Iterator[Block]:
 def _rows(miniature: Miniature) -> dict[str, str]:
     run, layer = miniature.run, miniature.first_layer
     executed = sum(use.evidence == "executed" for use in run.kernels)
-    compared = f"{miniature.compared:,} log-probabilities, with {_reference(miniature)}"
+    compared = f"{_count(miniature)}, with {_reference(miniature)}"
+    unit = "" if "pooling" in run.checks else " nats"
     return {
         "stages": manifests.stages_text(run),
         **{manifests.label_of(part): ", ".join(names) for part, names in run.backends.items()},
         "kernels": f"{executed:,} executed, {len(miniature.contracts)} by contract"
         if run.kernels
         else "",
+        "ranks": f"{miniature.ranks}, with {miniature.collectives:,} collectives compared"
+        if miniature.collectives
+        else "",
         "compared": compared if miniature.compared else "nothing",
-        "largest error": _beside_its_limit(miniature.largest_error, miniature.limit),
-        "mean error": _beside_its_limit(miniature.mean_error, miniature.mean_limit),
+        "largest error": _beside_its_limit(miniature.largest_error, miniature.limit, unit),
+        "mean error": _beside_its_limit(miniature.mean_error, miniature.mean_limit, unit),
         "first layer that parts": "" if layer is None else str(layer),
         **{
             f"without {feature}": _OUTCOMES.get(outcome, "it could not be told")
@@ -96,5 +104,5 @@ def _rows(miniature: Miniature) -> dict[str, str]:
     }
 
 
-def _beside_its_limit(error: float | None, limit: float | None) -> str:
-    return "" if error is None or limit is None else f"{error:.3g} nats; the limit is {limit:.3g}"
+def _beside_its_limit(error: float | None, limit: float | None, unit: str) -> str:
+    return "" if error is None or limit is None else f"{error:.3g}{unit}; the limit is {limit:.3g}"

@@ -13,6 +13,7 @@ from pytest_vllm_guard.engine.manifest import COMPARISON, Failure, KernelUse, Mi
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.report import coverage
 from pytest_vllm_guard.report.comparison import compare
+from pytest_vllm_guard.report.lost_checks import gaps_between
 from pytest_vllm_guard.report.record import MINIATURE, RunRecord
 from pytest_vllm_guard.report.rehearsal_records import record_of_rehearsal
 from pytest_vllm_guard.upgrade.plan import Plan
@@ -178,3 +179,44 @@ def test_an_upgrade_runs_both_acts_unless_it_is_told(tmp_path, only):
     gpu = PROFILES["h100"].simulated()
     first = Plan(stacks, gpu, "quick", None, ["--", "m"], tmp_path, only=only).steps("old")[0]
     assert first.arguments[-3] == ("--only=full" if only else f"--json={first.path}")
+
+
+def served(*checks, **fields):
+    miniature = small(**fields)
+    miniature.run.checks = list(checks)
+    return miniature
+
+
+@pytest.mark.parametrize(
+    ("flags", "miniature", "row", "level"),
+    [
+        ([], None, "HTTP", coverage.UNCHECKED),
+        ([], served("HTTP"), "HTTP", coverage.ANSWERS),
+        ([], served("HTTP", failure=WRONG), "HTTP", coverage.UNCHECKED),
+        ([], served("HTTP"), "tools", None),
+        (["--enable-auto-tool-choice"], served("HTTP"), "tools", coverage.UNCHECKED),
+        (["--enable-auto-tool-choice"], served("tools"), "tools", coverage.ANSWERS),
+        (["--enable-auto-tool-choice"], served("reasoning"), "tools", coverage.PARTLY),
+        (["--enable-lora"], served("adapters"), "adapters", coverage.ANSWERS),
+        (["--enable-lora"], served(), "adapters", coverage.UNCHECKED),
+        (["--kv-transfer-config"], served("pair"), "moved memory", coverage.ANSWERS),
+        ([], served("images"), "media", coverage.ANSWERS),
+    ],
+)
+def test_a_kind_of_request_has_a_row_if_the_deployment_takes_it(flags, miniature, row, level):
+    assert levels(both(miniature, unexercised=flags)).get(row) == level
+
+
+def test_collectives_have_numbers_only_if_the_miniature_had_several_ranks():
+    def level(**fields):
+        record = run(rehearsal=whole(world_size=8, ranks=[0]), miniature=small(**fields))
+        return levels(record)["collectives"]
+
+    assert level(ranks=1) == coverage.UNCHECKED
+    assert level(ranks=2, collectives=900) == coverage.BY_CONTRACT
+
+
+def test_a_kind_of_request_that_only_the_old_miniature_got_is_a_gap():
+    old, new = both(served("HTTP", "tools")), both(served("HTTP"))
+    assert list(gaps_between(old, new)) == ["Only the old miniature had the check 'tools'."]
+    assert not list(gaps_between(new, old))

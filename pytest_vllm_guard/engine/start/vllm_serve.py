@@ -238,7 +238,7 @@ def settings_of(config: Any) -> dict[str, Any]:
     model, cache, scheduler = config.model_config, config.cache_config, config.scheduler_config
     parallel, speculation = config.parallel_config, config.speculative_config
     dtype = str(model.dtype).removeprefix("torch.")
-    graphs = config.compilation_config.cudagraph_mode
+    graphs, media = config.compilation_config.cudagraph_mode, model.multimodal_config
     return {
         "architecture": model.architecture,
         "dtype": dtype,
@@ -258,6 +258,7 @@ def settings_of(config: Any) -> dict[str, Any]:
         "async_scheduling": bool(scheduler.async_scheduling),
         "cascade_attention": not getattr(model, "disable_cascade_attn", True),
         "cuda_graphs": getattr(graphs, "name", "NONE"),
+        "takes_media": model.is_multimodal_model and not getattr(media, "language_model_only", 0),
         "speculation": speculation and speculation.method,
         "speculative_tokens": speculation.num_speculative_tokens if speculation else 0,
     }
