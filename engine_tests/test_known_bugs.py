@@ -325,3 +325,20 @@ def test_vllm_51571_race_as_rows_move_after_accepted_drafts(rehearse, tmp_path):
     """With two rows, each request that arrives takes the place of another."""
     family = hybrid_with_drafts("--async-scheduling --max-num-seqs 2")
     rehearse(family.command(tmp_path), only="miniature")
+
+
+@rehearsed
+@pytest.mark.known_bug("vllm_49118")
+def test_vllm_49118_an_abort_under_offloading(rehearse, tmp_path):
+    flags = "--enforce-eager --kv-offloading-size 4 --disable-hybrid-kv-cache-manager"
+    rehearse(Family(LLAMA, flags).command(tmp_path), only="miniature")
+
+
+@rehearsed
+@pytest.mark.known_bug("vllm_nixl_host_chunks")
+def test_vllm_nixl_host_chunks_that_end_in_mid_block(rehearse, tmp_path):
+    transfer = (
+        '{"kv_connector": "NixlConnector", "kv_role": "kv_consumer", "kv_buffer_device": "cpu"}'
+    )
+    flags = f"--enforce-eager --block-size 64 --kv-transfer-config '{transfer}'"
+    rehearse(Family(LLAMA, flags).command(tmp_path), only="miniature")

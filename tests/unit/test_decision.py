@@ -197,6 +197,7 @@ def test_coverage_names_each_part_and_the_commands_for_hardware():
     assert levels(verdict) == {
         **dict.fromkeys(["attention", "MoE", "collectives", "answers, speed"], coverage.UNCHECKED),
         **dict.fromkeys(["GEMM", "sampling", "graphs", "scheduling"], coverage.HOST_SIDE),
+        "HTTP": coverage.UNCHECKED,
     }
     assert [each.command for each in coverage.closers_of(parts(verdict))] == [
         "vllm-guard rehearse --guard-gpu=real --json=real.json --server=2 'my file.yaml'",

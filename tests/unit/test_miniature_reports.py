@@ -204,13 +204,13 @@ def served(*checks, **fields):
     ],
 )
 def test_a_kind_of_request_has_a_row_if_the_deployment_takes_it(flags, miniature, row, level):
-    assert levels(both(miniature, unexercised=flags)).get(row) == level
+    assert levels(compare(run(), both(miniature, unexercised=flags))).get(row) == level
 
 
 def test_collectives_have_numbers_only_if_the_miniature_had_several_ranks():
     def level(**fields):
         record = run(rehearsal=whole(world_size=8, ranks=[0]), miniature=small(**fields))
-        return levels(record)["collectives"]
+        return levels(compare(run(), record))["collectives"]
 
     assert level(ranks=1) == coverage.UNCHECKED
     assert level(ranks=2, collectives=900) == coverage.BY_CONTRACT
