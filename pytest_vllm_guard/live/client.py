@@ -27,6 +27,7 @@ _HEADERS = {"Content-Type": "application/json", "Connection": "close", "User-Age
 _LONGEST_REPLY = 32 * MIB
 _LONGEST_METRIC = 1 << 14
 _LONGEST_QUOTE = 200
+_NAN_IN_JSON = "Out of range float values are not JSON compliant"  # the words of Python's json
 _SAMPLES = {
     "prompt_tokens_total": "tokens",
     "generation_tokens_total": "tokens",
@@ -51,6 +52,10 @@ class RequestFailed(Exception):
     ) -> None:
         super().__init__(message)
         self.status, self.timed_out, self.body = status, timed_out, body
+
+    @property
+    def is_of_nan(self) -> bool:
+        return _NAN_IN_JSON in self.body
 
 
 class Form(bytes):

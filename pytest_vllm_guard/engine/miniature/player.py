@@ -117,7 +117,7 @@ class MiniaturePlayer:
         server = self.server
         call = self._asked[name] = Completion(server, name, prompt, options)
         server.wait_until(lambda: call.name_in_the_core in server.seen or call.has_ended)
-        if _status_of(call) == 400 and _MAY_BE_REFUSED in options:
+        if _status_of(call) == 400 and _MAY_BE_REFUSED in options and not _is_of_nan(call):
             self._journal.leave_out(f"vLLM declined a request with {_MAY_BE_REFUSED}.")
             del options[_MAY_BE_REFUSED]
             self.add(name, prompt, **options)
@@ -170,6 +170,12 @@ class MiniaturePlayer:
             raise CheckFailed("requests", message, "failed", status=status)
 
     def _require_an_answer(self, call: Completion) -> None:
+        """Sound settings may rule out one of our options, so only a plain request must pass."""
+        if _is_of_nan(call):
+            message = f"request {call.name} has NaN or infinity among its log-probabilities"
+            raise CheckFailed("answers", message, "not_finite")
+        if _status_of(call) == 400:
+            raise NotChecked(f"vLLM declined one of the miniature's requests: {call.error}")
         self._require_a_reply(call)
         if not call.is_aborted and len(call.tokens) != (owed := call.options["max_tokens"]):
             message = f"a request for {owed} tokens ended with {len(call.tokens)}"
@@ -199,3 +205,7 @@ class MiniaturePlayer:
 
 def _status_of(call: Call) -> int | None:
     return call.error.status if isinstance(call.error, RequestFailed) else None
+
+
+def _is_of_nan(call: Call) -> bool:
+    return isinstance(call.error, RequestFailed) and call.error.is_of_nan

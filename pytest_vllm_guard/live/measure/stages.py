@@ -23,7 +23,6 @@ SHORTEST = 32
 
 _FIRST_SECONDS = 30.0
 _CACHE_SETTINGS = ("cache_dtype", "enable_prefix_caching", "block_size", "num_gpu_blocks")
-_NAN_IN_JSON = "Out of range float values are not JSON compliant"  # the words of Python's json
 _ODD_REPLY = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
@@ -99,7 +98,7 @@ class Measuring:
         # An error may quote the prompt.
         is_private = failure.body and self._wishes.prompts and stage == ANSWERS
         got = f"HTTP {failure.status}" if is_private else str(failure)
-        if _NAN_IN_JSON in failure.body:
+        if failure.is_of_nan:
             message = f"the server computed NaN or infinity {when}: {got}"
             return CheckFailed("numbers", message, "not_finite", error=got)
         if failure.timed_out:
