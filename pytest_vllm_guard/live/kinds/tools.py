@@ -1,0 +1,193 @@
+"""Cases of tool calls. A puppet says a call as its template writes it, and we must get it back."""
+
+from __future__ import annotations
+
+import functools
+import json
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from pytest_vllm_guard.live.kinds import cases, schemas, structured, words
+from pytest_vllm_guard.live.kinds.cases import Case, LeftOut, Wrong, parsed
+from pytest_vllm_guard.live.kinds.replies import CALLS, CHAT, LENGTH, Reply
+from pytest_vllm_guard.live.kinds.speech import ASKED, Called, Json, Speech, turn
+from pytest_vllm_guard.live.kinds.subject import Subject
+
+_NO_TOOLS = "The server refuses tools, so no call was checked."
+
+
+def _values(draws: random.Random) -> list[tuple[Json, Any]]:
+    text, one, other = {"type": "string"}, *draws.sample(words.PLAIN, 2)
+    return [
+        (text, words.sentence(draws, 1, 2)),
+        (text, draws.choice([f'{one} "{other}"', f"{one}\n{other}", f"{{{one}}}\\"])),
+        (text, draws.choice(["17", "true"])),
+        ({"type": "integer"}, draws.randint(-99, 999)),
+        ({"type": "number"}, draws.randint(1, 99) + 0.5),
+        ({"type": "boolean"}, draws.random() < 0.5),
+        ({"type": "array", "items": text}, [one, other]),
+        (schemas.record({one: {"type": "integer"}}), {one: draws.randint(0, 9)}),
+    ]
+
+
+def _tool(name: str, properties: Json, **more: object) -> Json:
+    function = {"name": name, "description": name.replace("_", " ")}
+    return {"type": "function", "function": function | {"parameters": schemas.record(properties)} | more}
+
+
+class Tools:
+    def __init__(self, subject: Subject, speech: Speech, draws: random.Random) -> None:
+        self._subject, self._speech, self._draws = subject, speech, draws
+        values = _values(draws)
+        draws.shuffle(values)
+        keyed = list(zip(words.KEYS, values, strict=True))
+        groups = dict(zip(words.TOOLS, (keyed[:4], keyed[4:], []), strict=False))
+        self._tools = {n: _tool(n, {k: v[0] for k, v in group}) for n, group in groups.items()}
+        self._calls = [(name, {k: v[1] for k, v in group}) for name, group in groups.items()]
+        # Whatever a grammar makes of a push, a call of this tool is soon complete.
+        self._allowed, self._forbidden = draws.sample(words.PLAIN, 2)
+        one_word = {words.KEYS[0]: {"type": "string", "enum": [self._allowed]}}
+        self._closed = _tool(words.TOOLS[-1], one_word, strict=True)
+
+    def calls(self) -> Iterator[Case]:
+        subject = self._subject
+        if subject.puppet and not subject.has_tool_parser:
+            return
+        self._speech.require_chat()
+        first, second, bare = self._calls
+        result = {"role": "tool", "tool_call_id": "call00000", "name": first[0], "content": "7"}
+        body = self._body([first], messages=[*ASKED, turn("", [first]), result], max_tokens=2)
+        yield self._fitted(Case("a turn after a tool's result", CHAT, body))
+        if not subject.puppet:
+            for call in (first, second):
+                asked = [{"role": "user", "content": f"Call {call[0]} with {json.dumps(call[1])}"}]
+                body = self._body([call], messages=asked, max_tokens=structured.LIVE_TOKENS)
+                yield self._fitted(Case("a question with a tool", CHAT, body))
+            return
+        text = words.sentence(self._draws, 2)
+        says = self._speech.opening + subject.encode(text) + subject.end
+        yield self._said("an answer that calls no tool", [], says, text, self._body([first]))
+        whole = self._calling("a call", [first])
+        yield whole
+        yield self._calling("a call after some text", [second], text)
+        yield self._calling("a call with no arguments", [bare])
+        start = len(self._speech.opening) + 1
+        middle = (start + len(whole.says)) // 2
+        for low, high in ((start, middle), (middle, len(whole.says) - 6)):
+            body = whole.body | {"max_tokens": self._draws.randint(low, max(low, high))}
+            yield replace(whole, name="a call that is cut short", body=body, oracle=_require_cut)
+        yield self._calling("two calls", [self._closed_call(self._allowed), bare])
+
+    def with_grammars(self) -> Iterator[Case]:
+        subject, name = self._subject, words.TOOLS[-1]
+        if subject.puppet and not subject.has_tool_parser:
+            return
+        self._speech.require_chat()
+        body = {"messages": ASKED, "tools": [self._closed], "max_tokens": structured.LIVE_TOKENS}
+        choices = {"required": "required", "named": {"type": "function", "function": {"name": name}}}
+        pushed = Case("", CHAT, body, self._require_a_valid_call)
+        if subject.puppet:
+            wrong = self._calling("", [self._closed_call(self._forbidden)], is_strict=True)
+            right = self._calling("", [self._closed_call(self._allowed)], is_strict=True)
+            more = [t for t in right.says if t not in wrong.says]
+            body["max_tokens"] = len(right.says) + structured.TOKENS_TO_CLOSE
+            favourites = list(dict.fromkeys(more + structured.closers(subject)))
+            pushed = replace(pushed, says=wrong.says, favourites=favourites, has_grammar=True)
+        for kind, choice in choices.items():
+            case = replace(pushed, name=f"a {kind} call", body=body | {"tool_choice": choice})
+            yield self._fitted(case)
+        if subject.puppet:
+            yield replace(right, name="a call of a strict tool")
+            answer = structured.as_format(schemas.record({words.KEYS[1]: {"type": "boolean"}}))
+            body = right.body | {"response_format": answer}
+            yield replace(right, name="a call beside a response format", body=body)
+
+    def _closed_call(self, word: str) -> Called:
+        return words.TOOLS[-1], {words.KEYS[0]: word}
+
+    def _body(self, calls: Sequence[Called], is_strict: bool = False, **more: Any) -> Json:
+        """It offers only the tools that it needs, since each makes the prompt longer."""
+        lax = {key: value for key, value in self._closed["function"].items() if key != "strict"}
+        closed = self._closed if is_strict else self._closed | {"function": lax}
+        tools = [self._tools.get(name, closed) for name, _ in calls]
+        return {"messages": ASKED, "tools": tools, "tool_choice": "auto", **more}
+
+    def _fitted(self, case: Case) -> Case:
+        if not self._subject.puppet:
+            return replace(case, if_refused=_NO_TOOLS)
+        prompt = self._speech.rendered_if_it_can(case.body["messages"], case.body["tools"])
+        if len(prompt) + case.body["max_tokens"] > self._subject.context:
+            raise LeftOut("The context is too short for some of the tools.")
+        return case
+
+    def _calling(
+        self, name: str, calls: list[Called], text: str = "", is_strict: bool = False
+    ) -> Case:
+        body = self._body(calls, is_strict)
+        if not self._is_written:
+            says = self._in_the_commonest_form(calls, text)
+        elif not (says := self._speech.calling(calls, body["tools"], text)):
+            raise LeftOut(f"The template does not write {name or 'a call of a strict tool'}.")
+        case = self._said(name, calls, says, text * (text in self._subject.decode(says)), body)
+        return replace(case, has_grammar=True, favourites=structured.closers(self._subject))
+
+    @functools.cached_property
+    def _is_written(self) -> bool:
+        """If the template writes no call, we guess at one. That counts if the parser takes it."""
+        calls = [self._closed_call(self._allowed)]
+        if self._speech.calling(calls, (body := self._body(calls))["tools"]):
+            return True
+        guess = self._said("", calls, self._in_the_commonest_form(calls, ""), "", body)
+        got = cases.send(self._subject, guess, is_streamed=False).calls
+        if [(call.name, parsed(call.arguments)) for call in got] != calls:
+            raise LeftOut("The chat template writes no tool call, so the model said none.")
+        return False
+
+    def _in_the_commonest_form(self, calls: list[Called], text: str) -> list[int]:
+        bodies = (json.dumps({"name": n, "arguments": a}, ensure_ascii=False) for n, a in calls)
+        lines = [text] * bool(text) + [f"<tool_call>\n{each}\n</tool_call>" for each in bodies]
+        return self._speech.opening + self._subject.encode("\n".join(lines)) + self._subject.end
+
+    def _said(self, name: str, calls: list[Called], says: list[int], text: str, body: Json) -> Case:
+        subject = self._subject
+        thought = self._speech.thought * (self._speech.thought in subject.decode(says))
+
+        def oracle(case: Case, reply: Reply) -> None:
+            got = [(call.name, parsed(call.arguments or "{}")) for call in reply.calls]
+            if _spelled(got) != _spelled(calls):
+                how = {"was_overruled": reply.tokens != says, "calls": len(got)}
+                how |= {"has_grammar_of_calls": subject.has_grammar_of_calls}  # type: ignore[dict-item]
+                raise Wrong("calls", "came back as {}, and not {}", got or reply.text, calls, **how)
+            if calls and reply.finish != CALLS:
+                raise Wrong("finish", "ended for the reason {}", reply.finish)
+            if text not in reply.text or any(name in reply.text for name, _ in calls):
+                raise Wrong("text", "has the text {}, and not {}", reply.text, text)
+            if reply.reasoning.strip() != thought:
+                raise Wrong("reasoning", "has the reasoning {}, and not {}", reply.reasoning, thought)
+
+        room = len(says) + structured.TOKENS_TO_CLOSE // 4
+        return self._fitted(Case(name, CHAT, body | {"max_tokens": room}, oracle, says))
+
+    def _require_a_valid_call(self, case: Case, reply: Reply) -> None:
+        assert reply.counted
+        if reply.counted[1] >= case.body["max_tokens"]:
+            raise LeftOut(structured.UNFINISHED)
+        function = self._closed["function"]
+        if {call.name for call in reply.calls} != {function["name"]}:
+            got = [call.name for call in reply.calls] or reply.text
+            raise Wrong("no_call", "came back as {}", got)
+        for call in reply.calls:
+            structured.require_valid(function["parameters"], call.arguments)
+
+
+def _spelled(calls: Sequence[tuple[str, Any]]) -> str:
+    """Python takes True for 1, and a client does not."""
+    return json.dumps(calls, sort_keys=True, default=repr)
+
+
+def _require_cut(case: Case, reply: Reply) -> None:
+    """A client runs a call that is said to be complete."""
+    if reply.finish != LENGTH:
+        raise Wrong("cut_call", "ended for the reason {}, as if it were whole", reply.finish)
