@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from pytest_vllm_guard.core.findings import Finding
+from pytest_vllm_guard.live.kinds.subject import Outcome
 from pytest_vllm_guard.seams.kernel_roles import role_of
 
 Feature = Literal[
@@ -134,6 +135,8 @@ class Miniature:
     mean_limit: float | None = None
     contracts: list[str] = field(default_factory=list)
     requests: list[str] = field(default_factory=list)
+    kinds: list[Outcome] = field(default_factory=list)
+    """A wrong reply spoils nothing else, so it is here, and is no failure of the run."""
     differs: list[str] = field(default_factory=list)
     """These sentences say how it differs from the full size."""
     other_backends: list[str] = field(default_factory=list)

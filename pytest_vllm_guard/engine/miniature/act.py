@@ -31,7 +31,9 @@ from pytest_vllm_guard.engine.miniature.checkpoints import Checkpoint
 from pytest_vllm_guard.engine.miniature.comparison import Answer, Comparison, Logprobs
 from pytest_vllm_guard.engine.miniature.media.player import MediaPlayer
 from pytest_vllm_guard.engine.miniature.player import MiniaturePlayer
+from pytest_vllm_guard.engine.miniature.puppet import Puppet
 from pytest_vllm_guard.engine.miniature.reference import Reference
+from pytest_vllm_guard.engine.miniature.tokenizer import parsers
 from pytest_vllm_guard.engine.server import keys, pulse
 from pytest_vllm_guard.engine.server import options as server_options
 from pytest_vllm_guard.engine.server.running import RunningServer
@@ -43,6 +45,7 @@ from pytest_vllm_guard.hardware.variables import is_batch_invariant
 from pytest_vllm_guard.simulator.ranks.switch import Switch
 
 _INFINITE = 1e9  # JSON has no infinity
+_COMPANY = 2
 
 
 class Act:
@@ -60,6 +63,8 @@ class Act:
         player = self._play_traffic() if self._media.generates_from_text else None
         if player and not self._journal.found.is_in_doubt:
             self._judge_traffic(player)
+        if player and not self._journal.found.is_in_doubt:
+            self._send_the_kinds()
         if not self._journal.found.is_in_doubt:
             self._serve_media()
         if not self._journal.found.is_in_doubt:
@@ -121,10 +126,20 @@ class Act:
         source = None if options.skip_tokenizer_init else options.tokenizer or options.model
         revision = options.tokenizer_revision or options.revision
         template = seams.get("start.load_template")(options.chat_template)
+        options.reasoning_parser = self._checks.lacks.reasoning_parser
+        grammars = self._full_size.structured_outputs_config
+        self._parsers = parsers.classes_of(
+            options, options.reasoning_parser or grammars.reasoning_parser
+        )
+        markers = [*self._media.markers, *parsers.markers_of(self._parsers)]
         made = tokenizer.build(
-            source, revision, model, options.trust_remote_code, template, self._media.markers
+            source, revision, model, options.trust_remote_code, template, markers
         )
         options.tokenizer, options.skip_tokenizer_init = str(made.folder), False
+        whole = self._full_size.model_config
+        made.differs.extend(
+            parsers.do_without_the_unfit(options, self._parsers, whole, made.is_own)
+        )
         return made
 
     def _start(self) -> None:
@@ -193,6 +208,19 @@ class Act:
             player.repeat_alone()
         if self._config.speculative_config and not self._server.history.totals["accepted"]:
             journal.add_gap("The miniature accepted no draft, so none was checked", "no_draft")
+
+    def _send_the_kinds(self) -> None:
+        puppet = Puppet(self._server, self._journal, self._options.tokenizer)
+        subject = puppet.subject(self._options, self._config, self._parsers.get("tool"))
+        seeds = range(self._order.seed, self._order.seed + self._order.seeds)
+        puppet.play(subject, seeds, self._found.kinds)
+        self._found.requests += [each.kind for each in self._found.kinds if each.cases]
+        if puppet.answers:
+            self._journal.begin(COMPARISON)
+            # They are too few for limits of their own, so they join some that have been counted.
+            others = self._answers[seeds[0]][:_COMPANY]
+            self._require_right([*others, *puppet.answers])
+            self._found.compared -= sum(len(table) for each in others for table in each.tables)
 
     def _note_errors(self, compared: Comparison) -> None:
         """The record has those of the comparison that comes nearest to a limit."""

@@ -14,6 +14,7 @@ from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.engine.manifest import Feature
 from pytest_vllm_guard.engine.miniature import ranks
 from pytest_vllm_guard.engine.miniature.checkpoints import Checkpoint, Drafter
+from pytest_vllm_guard.engine.miniature.shrinking import CONTEXT
 
 FEATURES: tuple[Feature, ...] = get_args(Feature)
 _MOST_LOGPROBS = 8
@@ -85,7 +86,7 @@ def fit(options: argparse.Namespace, config: Any, checkpoint: Checkpoint) -> lis
     changes = {
         **copy.deepcopy(_OF_THE_CHECKPOINT),
         **dict.fromkeys((*_SIZES_OF_GRAPHS, "ec_transfer_config", "num_gpu_blocks_override")),
-        **_limits(config),
+        **_limits(config, options.enable_auto_tool_choice),
         "model": str(checkpoint.folder),
     }
     given |= {name: value for name, value in changes.items() if name in given}
@@ -107,10 +108,11 @@ def describe_limits(options: argparse.Namespace) -> str:
     )
 
 
-def _limits(config: Any) -> dict[str, int]:
+def _limits(config: Any, has_tools: bool) -> dict[str, int]:
     scheduler, is_hybrid = config.scheduler_config, config.model_config.is_hybrid
     block = _HYBRID_BLOCK if is_hybrid else max(_BLOCK, config.cache_config.block_size or 0)
-    length = min(config.model_config.max_model_len, 4 * block + 256)
+    # A chat template explains tools at length.
+    length = min(config.model_config.max_model_len, max(4 * block + 256, CONTEXT * has_tools))
     requests = min(scheduler.max_num_seqs, _MOST_REQUESTS)
     drafts = config.speculative_config.num_speculative_tokens if config.speculative_config else 0
     chunk = max(2 * block + 32, 2 * requests * (1 + drafts))

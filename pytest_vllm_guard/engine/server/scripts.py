@@ -80,12 +80,13 @@ class _Prompter:
         logits, cues, self._cues = compute(*arguments, **options), self._cues, []
         if logits is None or len(logits) != len(cues):
             return logits
-        bias = torch.zeros(logits.shape, device="cpu")
-        for row, cue in zip(bias, cues, strict=True):
+        pushed = torch.zeros(logits.shape, device="cpu")
+        for row, cue in zip(pushed, cues, strict=True):
             if cue:
                 script, place = cue
                 for rank, token in enumerate(script.favourites):
                     row[token] = _FAVOUR - _BETWEEN_FAVOURITES * rank
                 if 0 <= place < len(script.tokens):
                     row[script.tokens[place]] = _PUSH
-        return logits + bias.to(logits)
+        pushed = pushed.to(logits)  # in a sum, the model's own logits would reorder the favourites
+        return torch.where(pushed > 0, pushed, logits)

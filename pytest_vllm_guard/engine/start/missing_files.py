@@ -56,6 +56,8 @@ class Lacks:
                 vars(options).update(without)
                 flag = f"--{name.replace('_', '-')}"
                 self._note(flag, f"{path} is not on this machine, and was left out.")
+        self.reasoning_parser: str = options.reasoning_parser
+        """The options lose this along with the tokenizer."""
         self.withholds_remote_code = options.trust_remote_code and not trusts_code()
         options.trust_remote_code &= trusts_code()
         withheld = [] if trusts_code() else consent.withhold_code(options)

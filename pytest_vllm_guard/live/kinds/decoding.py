@@ -53,7 +53,7 @@ class Decoding:
         if texts and reply.text.strip(trimmed) not in texts:
             is_cut = self.subject.decode((prompt or [])[-_TOKENS_OF_CONTEXT:]).endswith(BROKEN)
             words = "has the text {}, and its tokens spell {}"
-            has_more = reply.text.strip(trimmed).endswith(texts[0])
+            has_more = reply.text.strip(trimmed).endswith(tuple(texts))
             how = {"prompt_ends_in_a_character": is_cut, "has_more_in_front": has_more}
             raise Wrong("text", words, reply.text, texts[0], **how)
 

@@ -50,13 +50,17 @@ class Speech:
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
 
+    @property
+    def has_chat(self) -> bool:
+        return not self._why_no_chat
+
     def require_chat(self) -> None:
         if reason := self._why_no_chat:
             raise LeftOut(reason)
 
     @functools.cached_property
     def _why_no_chat(self) -> str:
-        if not self._subject.puppet:
+        if not (self._subject.has_template or self._subject.lacks_chat):
             try:
                 self.rendered(ASKED)
             except RequestFailed as failure:
@@ -145,6 +149,7 @@ class Speech:
         _, plain = self._split(turn(_ANSWER), None)
         ends = [at for at in range(len(plain) + 1) if _ANSWER in subject.decode(plain[:at])]
         after = plain[min(ends, default=len(plain)) :]
+        said = said[: -len(after)] if after and said[-len(after) :] == after else said
         stops = {*subject.end, *subject.stop_tokens}
         stops |= set([t for t in after if subject.decode([t]) != subject.decode([t], True)][:1])
         return said[: next((at for at, token in enumerate(said) if token in stops), len(said))]

@@ -54,7 +54,9 @@ class Structured:
             oracle=lambda case, reply: self._require_kept(choice, reply),
         )
         any_object = self._case("any JSON object", Shape({"type": "object"}, {}, word))
-        yield replace(any_object, body=any_object.body | {"response_format": {"type": "json_object"}})
+        yield replace(
+            any_object, body=any_object.body | {"response_format": {"type": "json_object"}}
+        )
         for shape in schemas.generate(draws):
             case = self._case("an answer that is pushed to break its schema", shape)
             refusal = "The server's backend refuses some schemas." * (not subject.takes_any_schema)
@@ -102,7 +104,7 @@ class Structured:
             asked = [{"role": "user", "content": f"Repeat this, and say nothing else: {bad}"}]
             return Case(name, CHAT, body | {"messages": asked, "max_tokens": LIVE_TOKENS}, oracle)
         says = self._opening + _without_a_blank(subject, bad)
-        path = COMPLETION if subject.lacks_chat or self._draws.random() < 0.3 else CHAT
+        path = COMPLETION if not self._speech.has_chat or self._draws.random() < 0.3 else CHAT
         path = CHAT if subject.has_reasoning_parser else path
         body |= {"messages": ASKED} if path == CHAT else {"prompt": QUESTION}
         body["max_tokens"] = len(says) + TOKENS_TO_CLOSE

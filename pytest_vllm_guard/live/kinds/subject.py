@@ -45,6 +45,8 @@ class Subject:
     puppet: Puppet | None = None
     lacks_chat: str = ""
     """This says why it can have no chat."""
+    has_template: bool = False
+    """It has a chat template, so that it is at fault if it refuses a chat."""
     has_tool_parser: bool = False
     has_reasoning_parser: bool = False
     has_grammar_of_calls: bool | None = None
@@ -88,3 +90,8 @@ class Outcome:
     faults: list[Symptom] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)
+
+    def add(self, other: Outcome) -> None:
+        self.requests += other.requests
+        for name in ("faults", "left_out", "gaps"):
+            vars(self)[name] = list(dict.fromkeys(vars(self)[name] + vars(other)[name]))

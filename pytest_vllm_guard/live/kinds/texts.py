@@ -78,7 +78,9 @@ class Texts:
         room = self._draws.randint(1, 3)
         text = (self._sentence(8) * context)[: context + 1]
         near = text[: context - room]
-        yield self._completion("a prompt that fills the context", said, prompt=near, max_tokens=room)
+        yield self._completion(
+            "a prompt that fills the context", said, prompt=near, max_tokens=room
+        )
         over = self._completion("a prompt beyond the context", said, prompt=text, max_tokens=1)
         yield replace(over, is_invalid=True)
 
@@ -112,7 +114,9 @@ class Texts:
 
         def is_the_thought(case: Case, reply: Reply) -> None:
             if reply.reasoning.strip() != thought:
-                raise Wrong("reasoning", "has the reasoning {}, and not {}", reply.reasoning, thought)
+                raise Wrong(
+                    "reasoning", "has the reasoning {}, and not {}", reply.reasoning, thought
+                )
             whole.oracle(case, reply)
 
         whole = self._chat("an answer after reasoning", self._sentence(2, 1))

@@ -34,7 +34,10 @@ def _values(draws: random.Random) -> list[tuple[Json, Any]]:
 
 def _tool(name: str, properties: Json, **more: object) -> Json:
     function = {"name": name, "description": name.replace("_", " ")}
-    return {"type": "function", "function": function | {"parameters": schemas.record(properties)} | more}
+    return {
+        "type": "function",
+        "function": function | {"parameters": schemas.record(properties)} | more,
+    }
 
 
 class Tools:
@@ -86,7 +89,10 @@ class Tools:
             return
         self._speech.require_chat()
         body = {"messages": ASKED, "tools": [self._closed], "max_tokens": structured.LIVE_TOKENS}
-        choices = {"required": "required", "named": {"type": "function", "function": {"name": name}}}
+        choices = {
+            "required": "required",
+            "named": {"type": "function", "function": {"name": name}},
+        }
         pushed = Case("", CHAT, body, self._require_a_valid_call)
         if subject.puppet:
             wrong = self._calling("", [self._closed_call(self._forbidden)], is_strict=True)
@@ -165,7 +171,9 @@ class Tools:
             if text not in reply.text or any(name in reply.text for name, _ in calls):
                 raise Wrong("text", "has the text {}, and not {}", reply.text, text)
             if reply.reasoning.strip() != thought:
-                raise Wrong("reasoning", "has the reasoning {}, and not {}", reply.reasoning, thought)
+                raise Wrong(
+                    "reasoning", "has the reasoning {}, and not {}", reply.reasoning, thought
+                )
 
         room = len(says) + structured.TOKENS_TO_CLOSE // 4
         return self._fitted(Case(name, CHAT, body | {"max_tokens": room}, oracle, says))
