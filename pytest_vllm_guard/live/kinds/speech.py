@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import functools
+import itertools
 import json
 import os
 import re
@@ -88,6 +90,14 @@ class Speech:
             raise LeftOut("We cannot tell how the model ends its reasoning, so it said no answer.")
         return found
 
+    def without_blanks(self, says: list[int]) -> tuple[list[int], list[int]]:
+        """Splits an answer where its reasoning ends. A grammar begins there, before any blank."""
+        decode, opening = self._subject.decode, list(self.opening)
+        while opening and not decode(opening[-1:]).strip():
+            opening.pop()
+        rest = itertools.dropwhile(lambda token: decode([token]).isspace(), says[len(opening) :])
+        return opening, list(rest)
+
     @property
     def thought(self) -> str:
         return THOUGHT if THOUGHT in self._subject.decode(self.opening) else ""
@@ -116,7 +126,7 @@ class Speech:
     def _own_opening(self) -> list[int]:
         cue, said = self._split(turn(_ANSWER, reasoning=THOUGHT), None)
         decode = self._subject.decode
-        if decode(cue).strip() or THOUGHT not in decode(said):
+        if cue or THOUGHT not in decode(said):
             return []
         starts = [at for at in range(len(said)) if _ANSWER in decode(said[at:])]
         return said[: max(starts, default=0)]
@@ -147,8 +157,7 @@ class Speech:
     def _without_the_turns_end(self, said: list[int]) -> list[int]:
         subject = self._subject
         _, plain = self._split(turn(_ANSWER), None)
-        ends = [at for at in range(len(plain) + 1) if _ANSWER in subject.decode(plain[:at])]
-        after = plain[min(ends, default=len(plain)) :]
+        after = plain[self._end_of(_ANSWER, plain) :]
         said = said[: -len(after)] if after and said[-len(after) :] == after else said
         stops = {*subject.end, *subject.stop_tokens}
         stops |= set([t for t in after if subject.decode([t]) != subject.decode([t], True)][:1])
@@ -156,11 +165,24 @@ class Speech:
 
     def _split(self, message: Json, tools: list[Json] | None) -> tuple[list[int], list[int]]:
         """Returns what only the prompt has, and what only the finished turn has."""
-        prompt, whole = self._checked(ASKED, tools), self._checked([*ASKED, message], tools)
+        decode = self._subject.decode
+        # What comes before the question may depend on which turn is the last.
+        prompt, whole = (
+            tokens[self._end_of(QUESTION, tokens) :]
+            for tokens in (self._checked(ASKED, tools), self._checked([*ASKED, message], tools))
+        )
         shared = len(os.path.commonprefix([prompt, whole]))  # type: ignore[type-var]
-        if len(prompt) - shared > _LONGEST_CUE:
+        cue, said = prompt[shared:], whole[shared:]
+        if len(cue) > _LONGEST_CUE:
             raise LeftOut("The template rewrites earlier turns, so no answer was taken from it.")
-        return prompt[shared:], whole[shared:]
+        if decode(said).startswith(decode(cue)):  # the same text is in other tokens
+            return [], said[self._end_of(decode(cue), said) :]
+        return cue, said
+
+    def _end_of(self, text: str, tokens: list[int]) -> int:
+        """Counts the tokens up to the end of this text, or all of them if it is not there."""
+        decode = self._subject.decode
+        return bisect.bisect(range(len(tokens)), False, key=lambda at: text in decode(tokens[:at]))
 
     def _checked(self, messages: list[Json], tools: list[Json] | None = None) -> list[int]:
         try:

@@ -82,11 +82,7 @@ class Structured:
 
     @property
     def _opening(self) -> list[int]:
-        """The grammar begins where the reasoning ends, before any blank."""
-        opening = list(self._speech.opening) if self._subject.has_reasoning_parser else []
-        while opening and not self._subject.decode(opening[-1:]).strip():
-            opening.pop()
-        return opening
+        return self._speech.without_blanks([])[0] if self._subject.has_reasoning_parser else []
 
     def _case(self, name: str, shape: Shape) -> Case:
         subject = self._subject
@@ -103,12 +99,12 @@ class Structured:
             self._speech.require_chat()  # a reasoning parser holds a completion's grammar back
             asked = [{"role": "user", "content": f"Repeat this, and say nothing else: {bad}"}]
             return Case(name, CHAT, body | {"messages": asked, "max_tokens": LIVE_TOKENS}, oracle)
-        says = self._opening + _without_a_blank(subject, bad)
+        says = self._opening + tokens_of(subject, bad)
         path = COMPLETION if not self._speech.has_chat or self._draws.random() < 0.3 else CHAT
         path = CHAT if subject.has_reasoning_parser else path
         body |= {"messages": ASKED} if path == CHAT else {"prompt": QUESTION}
         body["max_tokens"] = len(says) + TOKENS_TO_CLOSE
-        good = _without_a_blank(subject, json.dumps(shape.good, ensure_ascii=False))
+        good = tokens_of(subject, json.dumps(shape.good, ensure_ascii=False))
         favourites = [*closers(subject), *(t for t in good if subject.decode([t]).strip())]
         return Case(name, path, body, oracle, says, list(dict.fromkeys(favourites)), True)
 
@@ -120,7 +116,7 @@ class Structured:
             raise Wrong("overruled", "gave {} in place of {}", parsed(reply.text), shape.good)
 
 
-def _without_a_blank(subject: Subject, text: str) -> list[int]:
-    """Some tokenizers put one before a text, but none after a line's end."""
+def tokens_of(subject: Subject, text: str) -> list[int]:
+    """Some tokenizers put a blank before a text, but none after a line's end."""
     line, both = subject.encode("\n"), subject.encode(f"\n{text}")
     return both[len(line) :] if both[: len(line)] == line else subject.encode(text)

@@ -84,31 +84,62 @@ class Tools:
         yield self._calling("two calls", [self._closed_call(self._allowed), bare])
 
     def with_grammars(self) -> Iterator[Case]:
-        subject, name = self._subject, words.TOOLS[-1]
+        subject = self._subject
         if subject.puppet and not subject.has_tool_parser:
             return
         self._speech.require_chat()
         body = {"messages": ASKED, "tools": [self._closed], "max_tokens": structured.LIVE_TOKENS}
-        choices = {
-            "required": "required",
-            "named": {"type": "function", "function": {"name": name}},
-        }
-        pushed = Case("", CHAT, body, self._require_a_valid_call)
+        wrong = Case("", CHAT, body, self._require_a_valid_call)
         if subject.puppet:
-            wrong = self._calling("", [self._closed_call(self._forbidden)], is_strict=True)
-            right = self._calling("", [self._closed_call(self._allowed)], is_strict=True)
-            more = [t for t in right.says if t not in wrong.says]
-            body["max_tokens"] = len(right.says) + structured.TOKENS_TO_CLOSE
-            favourites = list(dict.fromkeys(more + structured.closers(subject)))
-            pushed = replace(pushed, says=wrong.says, favourites=favourites, has_grammar=True)
-        for kind, choice in choices.items():
-            case = replace(pushed, name=f"a {kind} call", body=body | {"tool_choice": choice})
-            yield self._fitted(case)
+            right = self._under_a_grammar("a call of a strict tool", self._allowed, True)
+            says = self._under_a_grammar("", self._forbidden, True).says
+            favourites = [*(t for t in right.says if t not in says), *right.favourites]
+            wrong = replace(right, oracle=wrong.oracle, says=says, favourites=favourites)
+        named = {"type": "function", "function": {"name": words.TOOLS[-1]}}
+        for name, choice in (("a required call", "required"), ("a named call", named)):
+            yield self._fitted(replace(wrong, name=name, body=wrong.body | {"tool_choice": choice}))
         if subject.puppet:
-            yield replace(right, name="a call of a strict tool")
-            answer = structured.as_format(schemas.record({words.KEYS[1]: {"type": "boolean"}}))
-            body = right.body | {"response_format": answer}
-            yield replace(right, name="a call beside a response format", body=body)
+            yield right
+            yield from self._beside_a_format(is_strict=True)
+            yield from self._beside_a_format(is_strict=False)
+
+    def _under_a_grammar(self, name: str, word: str, is_strict: bool) -> Case:
+        """A grammar may have other blanks than the template, and the call is then its own."""
+        case = self._calling(name, [self._closed_call(word)], is_strict=is_strict)
+        opening, call = self._speech.without_blanks(list(case.says))
+        says, start = opening + call, len(opening) + 1
+
+        def oracle(asked: Case, reply: Reply) -> None:
+            if reply.tokens[:start] != says[:start] and not reply.calls:
+                may_be_held = is_strict and self._subject.has_grammar_of_calls is not False
+                raise Wrong(
+                    "call_masked",
+                    "could not begin, and came back as {}",
+                    reply.text,
+                    has_a_grammar=may_be_held,
+                )
+            (case.oracle if reply.tokens == says else self._require_a_valid_call)(asked, reply)
+
+        body = case.body | {"max_tokens": len(says) + structured.TOKENS_TO_CLOSE}
+        favourites = structured.closers(self._subject)
+        return Case(name, CHAT, body, oracle, says, favourites, has_grammar=True)
+
+    def _beside_a_format(self, is_strict: bool) -> Iterator[Case]:
+        """The model may then call a tool, or answer in that format."""
+        key, tool = words.KEYS[1], "a strict tool" if is_strict else "a tool"
+        schema = schemas.record({key: {"type": "boolean"}})
+        call = self._under_a_grammar(f"a call of {tool} beside a format", self._allowed, is_strict)
+        call = replace(call, body=call.body | {"response_format": structured.as_format(schema)})
+        yield call
+
+        def oracle(case: Case, reply: Reply) -> None:
+            if reply.finish == LENGTH:
+                raise LeftOut(structured.UNFINISHED)
+            structured.require_valid(schema, reply.text)
+
+        says = self._speech.without_blanks([])[0]
+        says += structured.tokens_of(self._subject, json.dumps({key: 7}))
+        yield replace(call, name=f"a format beside {tool}", oracle=oracle, says=says)
 
     def _closed_call(self, word: str) -> Called:
         return words.TOOLS[-1], {words.KEYS[0]: word}
@@ -137,7 +168,7 @@ class Tools:
         elif not (says := self._speech.calling(calls, body["tools"], text)):
             raise LeftOut(f"The template does not write {name or 'a call of a strict tool'}.")
         case = self._said(name, calls, says, text * (text in self._subject.decode(says)), body)
-        return replace(case, has_grammar=True, favourites=structured.closers(self._subject))
+        return replace(case, has_grammar=True)  # some parsers have one for every call
 
     @functools.cached_property
     def _is_written(self) -> bool:
@@ -164,7 +195,6 @@ class Tools:
             got = [(call.name, parsed(call.arguments or "{}")) for call in reply.calls]
             if _spelled(got) != _spelled(calls):
                 how = {"was_overruled": reply.tokens != says, "calls": len(got)}
-                how |= {"has_grammar_of_calls": subject.has_grammar_of_calls}  # type: ignore[dict-item]
                 raise Wrong("calls", "came back as {}, and not {}", got or reply.text, calls, **how)
             if calls and reply.finish != CALLS:
                 raise Wrong("finish", "ended for the reason {}", reply.finish)
