@@ -342,3 +342,57 @@ def test_vllm_nixl_host_chunks_that_end_in_mid_block(rehearse, tmp_path):
     )
     flags = f"--enforce-eager --block-size 64 --kv-transfer-config '{transfer}'"
     rehearse(Family(LLAMA, flags).command(tmp_path), only="miniature")
+
+
+def serve_requests(rehearse, folder, tool_parser=None):
+    """Every miniature gets the kinds of request that meet these bugs."""
+    tools = f"--enable-auto-tool-choice --tool-call-parser {tool_parser}" if tool_parser else ""
+    rehearse(Family(LLAMA, f"--enforce-eager {tools}").command(folder), only="miniature")
+
+
+@rehearsed
+@pytest.mark.known_bug("vllm_48853")
+def test_vllm_48853_a_prompt_that_ends_within_a_character(rehearse, tmp_path):
+    serve_requests(rehearse, tmp_path)
+
+
+@rehearsed
+@pytest.mark.known_bug("vllm_42474")
+def test_vllm_42474_a_max_tokens_beyond_the_context(rehearse, tmp_path):
+    serve_requests(rehearse, tmp_path)
+
+
+@rehearsed
+@pytest.mark.known_bug("vllm_56556")
+def test_vllm_56556_a_schema_of_two_parts(rehearse, tmp_path):
+    serve_requests(rehearse, tmp_path)
+
+
+@rehearsed
+@pytest.mark.known_bug("vllm_42403")
+def test_vllm_42403_a_stop_token_within_json(rehearse, tmp_path):
+    serve_requests(rehearse, tmp_path)
+
+
+@rehearsed
+@pytest.mark.known_bug("vllm_53269")
+def test_vllm_53269_a_streamed_call_that_is_cut_short(rehearse, tmp_path):
+    serve_requests(rehearse, tmp_path, "hermes")
+
+
+@rehearsed
+@pytest.mark.known_bug("vllm_39929")
+def test_vllm_39929_a_strict_tool_beside_a_format(rehearse, tmp_path):
+    serve_requests(rehearse, tmp_path, "hermes")
+
+
+@rehearsed
+@pytest.mark.known_bug("vllm_format_masks_calls")
+def test_vllm_format_masks_calls(rehearse, tmp_path):
+    serve_requests(rehearse, tmp_path, "hermes")
+
+
+@rehearsed
+@pytest.mark.known_bug("vllm_llama_streams_no_json")
+def test_vllm_llama_streams_no_json(rehearse, tmp_path):
+    serve_requests(rehearse, tmp_path, "llama3_json")

@@ -18,20 +18,22 @@ from pytest_vllm_guard.core.errors import SetupError, Status
 from pytest_vllm_guard.core.text import say
 from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.deployment.description import ServeCommand
+from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM
 from pytest_vllm_guard.live import addresses
 from pytest_vllm_guard.live.client import PROBE_SECONDS, ServerClient
 from pytest_vllm_guard.live.measure.answers import MOST_SCORED
 from pytest_vllm_guard.live.measure.prompts import read_prompts
-from pytest_vllm_guard.live.measure.stages import SHORTEST, STAGES, Measuring, Wishes
+from pytest_vllm_guard.live.measure.stages import REQUESTS, SHORTEST, STAGES, Measuring, Wishes
 from pytest_vllm_guard.live.measure.traffic import Traffic
 from pytest_vllm_guard.live.measure.turns import take_turns
 from pytest_vllm_guard.report.comparison import compare
 from pytest_vllm_guard.report.files import ReportFiles
 from pytest_vllm_guard.report.layout import report_of
 from pytest_vllm_guard.report.measured import soundness
-from pytest_vllm_guard.report.measured.results import result_of_stage
+from pytest_vllm_guard.report.measured.results import passed, result_of_stage
 from pytest_vllm_guard.report.printers import terminal
 from pytest_vllm_guard.report.record import RunRecord
+from pytest_vllm_guard.report.request_results import results_of
 from pytest_vllm_guard.report.verdict import Verdict, judge_run
 
 _MOST_TOKENS = 1 << 18
@@ -201,6 +203,10 @@ def _run(stage: str, sides: list[Measuring], records: _Records) -> None:
         for side, (_, record), stop in zip(sides, records, stops, strict=True):
             ending = soundness.ending_of(stage, side.measurement, stop)
             record.results.append(result_of_stage(stage, ending, time.monotonic() - started))
+            if stage == REQUESTS:
+                kinds, like = side.measurement.kinds, passed(stage)
+                facts = {"act": ["measure"]}
+                record.results += results_of(kinds, like, facts, CPU_PLATFORM, record)
     finally:
         for path, record in records:
             record.write(path)

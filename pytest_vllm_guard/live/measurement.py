@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from pytest_vllm_guard.live.kinds.subject import Outcome
+
 ALONE, IN_A_BATCH, AFTER_A_HIT = CONDITIONS = ("alone", "in a batch", "after a prefix hit")
 AFTER_A_WHOLE_HIT = "after a whole prefix hit"
 HITS = (AFTER_A_HIT, AFTER_A_WHOLE_HIT)
@@ -104,6 +106,8 @@ class Measurement:
     """This has the server's error for each kind of reply that it does not give."""
     turns: str | None = None
     """Two records have the same value here if their servers were timed in turns."""
+
+    kinds: list[Outcome] = field(default_factory=list)
 
     @property
     def rounds(self) -> int:

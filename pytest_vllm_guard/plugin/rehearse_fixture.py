@@ -10,7 +10,10 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_vllm_guard.core.errors import SetupError
+from pytest_vllm_guard.core.findings import fail_with
+from pytest_vllm_guard.core.installed import versions
 from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
+from pytest_vllm_guard.engine import wrong_replies
 from pytest_vllm_guard.engine.judgements import Deployment
 from pytest_vllm_guard.engine.manifest import Failure, Miniature, Rehearsal
 from pytest_vllm_guard.engine.start import settlement
@@ -108,7 +111,9 @@ def rehearse(request: pytest.FixtureRequest) -> Callable[..., Manifest]:
                 f"give `rehearse` either a command line or {MARKER}(deployment=True)", False
             )
         item.stash[REHEARSED] = found = _rehearse(item, command, only, ranks)
-        return _judge(found)
+        manifest = _judge(found)
+        _judge_replies(item, found)
+        return manifest
 
     return run
 
@@ -138,6 +143,23 @@ def _rehearse(
         ).rehearse(only)
     except SetupError as error:  # the engine's other tests need no CUDA toolkit
         raise NotChecked(str(error)) from error
+
+
+def _judge_replies(item: pytest.Item, deployment: Deployment) -> None:
+    """A known bug's own test fails by that bug, and by no other that is known."""
+    __tracebackhide__ = True
+    mark = item.get_closest_marker("known_bug")
+    kinds = deployment.miniature.kinds if deployment.miniature else []
+    facts, gpu = settlement.facts_of(deployment), item.stash[TARGET]
+    wrong = [
+        symptom
+        for each in wrong_replies.judged(kinds, facts, gpu, versions())
+        if each.finding
+        if (each.bug.id == mark.args[0] if mark and each.bug else not each.is_excused)
+        for symptom in each.finding.symptoms
+    ]
+    if wrong:
+        raise fail_with(wrong)
 
 
 def _judge(deployment: Deployment) -> Manifest:

@@ -118,7 +118,13 @@ def _sort_out(
     return sorted_out
 
 
+def _is_excused(result: Result) -> bool:
+    return result.is_of_a_request and result.outcome == "xfailed"
+
+
 def _is_its_rehearsal(result: Result) -> bool:
+    if _is_excused(result):
+        return False
     return result.is_of_rehearsal and (
         result.of_deployment or result.id.startswith(REHEARSAL_PREFIX)
     )
@@ -171,6 +177,8 @@ def _place(
         return (UNCHECKED, old) if green.is_needed(old) else None
     if not new.is_checked:
         return NEWLY_UNCHECKED if was_checked else UNCHECKED, new
+    if _is_excused(new) and not (old and old.outcome == "passed"):
+        return (BOTH, new) if was_checked else None
     if new.is_failing:
         if old and fails_as_before(*in_common_terms(old, new), stack):
             return BROKEN if is_broken(new) else BOTH, new
@@ -201,7 +209,8 @@ def _found(sorted_out: Mapping[str, list[Result]], new: RunRecord) -> list[str]:
     if any(result.is_of_check for result in (*regressed, *newly_failing, *lasting)):
         found.append("The command line has problems on the new stack.")
     if its_own := next(filter(_is_its_rehearsal, (*lasting, *regressed, *newly_failing)), None):
-        act = "miniature" if its_own.id in (MINIATURE, BOTH_MINIATURES) else "rehearsal"
+        is_small = its_own.is_of_a_request or its_own.id in (MINIATURE, BOTH_MINIATURES)
+        act = "miniature" if is_small else "rehearsal"
         where = "both stacks" if its_own in lasting else "the new stack"
         found.append(f"The {act} fails on {where}.")
     reached = " that this deployment reaches" if new.has_rehearsal else ""

@@ -24,7 +24,8 @@ def errors_in(detail: str) -> list[str]:
 
 
 def _place_of(result: Result) -> str:
-    if result.id == BOTH_MINIATURES or not result.id.startswith(REHEARSAL_PREFIX):
+    is_of_a_stage = result.id.startswith(REHEARSAL_PREFIX) and not result.is_of_a_request
+    if result.id == BOTH_MINIATURES or not is_of_a_stage:
         return ""
     if result.id == MINIATURE:
         stages = (result.case or {}).get("stage")

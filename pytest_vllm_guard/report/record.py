@@ -30,6 +30,7 @@ REHEARSAL_PREFIX = "rehearsal::"
 MEASURE_PREFIX = "measure::"
 WHOLE_REHEARSAL = f"{REHEARSAL_PREFIX}the whole"
 MINIATURE = f"{REHEARSAL_PREFIX}the miniature"
+REQUESTS = "requests"
 BOTH_MINIATURES = f"{REHEARSAL_PREFIX}both miniatures"
 """Only a comparison has this result."""
 
@@ -74,6 +75,12 @@ class Result:
     @property
     def is_of_rehearsal(self) -> bool:
         return self.id.startswith(REHEARSAL_PREFIX) or is_rehearsal(self.case or {})
+
+    @property
+    def is_of_a_request(self) -> bool:
+        return self.id.startswith(
+            (f"{REHEARSAL_PREFIX}{REQUESTS}[", f"{MEASURE_PREFIX}{REQUESTS}[")
+        )
 
     @property
     def is_of_an_engine(self) -> bool:

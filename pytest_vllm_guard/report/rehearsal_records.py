@@ -11,11 +11,13 @@ from pytest_vllm_guard.engine.judgements import REHEARSED, Deployment
 from pytest_vllm_guard.engine.manifest import Failure, Miniature, Rehearsal
 from pytest_vllm_guard.engine.start import settlement
 from pytest_vllm_guard.hardware.gpus import GpuTarget
+from pytest_vllm_guard.report import request_results
 from pytest_vllm_guard.report.check_records import record_of, rerun_of
 from pytest_vllm_guard.report.record import (
     CHECK_PREFIX,
     MINIATURE,
     REHEARSAL_PREFIX,
+    REQUESTS,
     WHOLE_REHEARSAL,
     BugStatus,
     Result,
@@ -51,6 +53,7 @@ def record_of_rehearsal(
             record.results.append(passed)
     if deployment.miniature:
         record.results.append(_of_the_miniature(deployment.miniature, gpu, record))
+        record.results += _of_requests(deployment, deployment.miniature, gpu, record)
     if not deployment.is_rehearsed:
         reason = f"Nothing was rehearsed, as {settlement.obstacle(deployment)}."
         record.results.append(replace(unchecked, reason=reason))
@@ -86,6 +89,18 @@ def _of_the_miniature(miniature: Miniature, gpu: GpuTarget, record: RunRecord) -
     if run.failure:
         return _failed(result, run.failure, gpu, record)
     return replace(result, outcome="passed")
+
+
+def _of_requests(
+    deployment: Deployment, miniature: Miniature, gpu: GpuTarget, record: RunRecord
+) -> Iterator[Result]:
+    if miniature.run.is_in_doubt:
+        return iter(())
+    passed = Result(REHEARSAL_PREFIX + REQUESTS, "passed", gpu=gpu.gpu_class, of_deployment=True)
+    passed.evidence, passed.ran_on = evidence_of_a_miniature(gpu.place).name, gpu.place
+    passed.checks = ["HTTP"]
+    facts = settlement.facts_of(deployment)
+    return request_results.results_of(miniature.kinds, passed, facts, gpu, record)
 
 
 def _failed(result: Result, failure: Failure, gpu: GpuTarget, record: RunRecord) -> Result:

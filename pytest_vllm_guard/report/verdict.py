@@ -163,10 +163,13 @@ def judge_run(record: RunRecord) -> Verdict:
     else:
         headline = f"Nothing failed, of {cases(checked)} checked."
     expected = [result for result in record.results if result.outcome == "xfailed"]
+    of_requests = [each for each in expected if each.known_bug and each.is_of_a_request]
+    lasting = [each for each in expected if each.known_bug and not each.is_of_a_request]
     unchecked = [result for result in record.results if not result.is_checked]
     sections = [
         section("Failed", "bad", failed, record),
-        section("Known bugs with no fix", "known", (r for r in expected if r.known_bug), record),
+        section("Known bugs with no fix", "known", lasting, record),
+        section("Known bugs that only some requests meet", "known", of_requests, record),
         section("Marked as xfail", "known", (r for r in expected if not r.known_bug), record),
         section("Not checked", "unchecked", unchecked, record),
     ]

@@ -57,7 +57,7 @@ class Puppet:
             puppet=self,
             lacks_chat=_HARMONY * (model.hf_config.model_type == "gpt_oss"),
             has_template=bool(options.chat_template or self.tokenizer.chat_template),
-            has_tool_parser=bool(options.enable_auto_tool_choice),
+            tool_parser=options.tool_call_parser if options.enable_auto_tool_choice else "",
             has_reasoning_parser=bool(grammars.reasoning_parser),
             has_grammar_of_calls=None if grammar_of_calls is ... else bool(grammar_of_calls),
             takes_any_schema=grammars.backend == "auto",
@@ -77,7 +77,7 @@ class Puppet:
                     earlier.add(outcome)
                 else:
                     outcomes.append(outcome)
-                if outcome.requests and kind in _CHECKS:
+                if outcome.cases and kind in _CHECKS:
                     self._journal.note_check(_CHECKS[kind])
                 for sentence in outcome.left_out:
                     self._journal.leave_out(sentence)

@@ -33,8 +33,11 @@ class LeftOut(Exception):
 class Wrong(Exception):
     """An oracle raises this. `words` follow the case's name, and each {} takes a `quoted` value."""
 
-    def __init__(self, code: str, words: str, *quoted: object, **values: object) -> None:
+    def __init__(
+        self, code: str, words: str, *quoted: object, clue: str = "", **values: object
+    ) -> None:
         super().__init__(words)
+        self.clues = (clue,) if clue else ()
         self.code, self.words, self.quoted, self.values = code, words, quoted, values
 
 
@@ -97,6 +100,8 @@ def play(subject: Subject, cases: Sequence[Case], outcome: Outcome) -> None:
     with ThreadPool(subject.at_once) as pool:
         got = pool.map(attempt, jobs, chunksize=1)
     for case, whole, streamed in zip(cases, got[::2], got[1::2], strict=True):
+        if case.name not in outcome.cases and (isinstance(whole, Reply) or case.is_invalid):
+            outcome.cases.append(case.name)
         with noting(outcome):
             fault = _fault_of(subject, case, whole, streamed)
             # A busy front end joins tokens, and a verdict must not depend on this machine's load.
@@ -134,7 +139,9 @@ def _fault_of(
 ) -> Symptom | None:
     is_streamed, inconclusive = False, None
     try:
-        for is_streamed, reply in ((False, whole), (True, streamed)):  # noqa: B007
+        for is_streamed, reply in ((False, whole), (True, streamed)):
+            if is_streamed and isinstance(whole, Reply) and isinstance(reply, Reply):
+                _require_something(subject, whole, reply)
             try:
                 _judge(subject, case, reply)
             except LeftOut as reason:
@@ -146,7 +153,8 @@ def _fault_of(
         quoted = (_quote(each) if subject.puppet else _summary(each) for each in wrong.quoted)
         message = f"{case.name}{', streamed,' * is_streamed} {wrong.words.format(*quoted)}"
         values = {"case": case.name, "streamed": is_streamed, **wrong.values}
-        return CheckFailed(CHECK, message, wrong.code, **values).symptoms[0]
+        symptom = CheckFailed(CHECK, message, wrong.code, **values).symptoms[0]
+        return replace(symptom, clues=wrong.clues)
     if inconclusive:
         raise inconclusive
     return None
@@ -173,6 +181,14 @@ def _judge(subject: Subject, case: Case, reply: Reply | Exception) -> None:
             raise Unscripted("The miniature did not say what it was pushed to say.")
         raise Wrong("lost_tokens", "lacks some of its tokens")
     return case.oracle(case, reply)
+
+
+def _require_something(subject: Subject, whole: Reply, streamed: Reply) -> None:
+    has_nothing = not (streamed.text or streamed.reasoning or streamed.calls)
+    if has_nothing and whole.text and whole.finish != LENGTH and whole.tokens == streamed.tokens:
+        clue = "begins_as_a_call" * whole.text.startswith("{")
+        words = "has no text, and {} when not streamed"
+        raise Wrong("empty", words, whole.text, clue=clue, tool_parser=subject.tool_parser)
 
 
 def error_of(failure: RequestFailed) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,8 @@ from pytest_vllm_guard.live.kinds.subject import Subject
 BROKEN = "\ufffd"
 
 _TOKENS_OF_CONTEXT = 16
+_TIDIED_BLANK = re.compile(r" +(?=[.?!,']|n't)|(?<=') +")
+"""A server's /detokenize may drop these, as transformers 4 does for some tokenizers."""
 
 
 @dataclass(frozen=True)
@@ -48,14 +51,18 @@ class Decoding:
             words = "ended for the reason {} after {} tokens, where {} were allowed"
             raise Wrong("finish", words, reply.finish, len(tokens), limit)
         is_parsed = case.path != COMPLETION and self.subject.has_reasoning_parser
-        trimmed = (BROKEN + " \n" * is_parsed) if ends else None
-        texts = [text.strip(trimmed) for text, finish in ends if finish == reply.finish]
-        if texts and reply.text.strip(trimmed) not in texts:
+        texts = [self._plain(text, is_parsed) for text, finish in ends if finish == reply.finish]
+        if texts and (got := self._plain(reply.text, is_parsed)) not in texts:
             is_cut = self.subject.decode((prompt or [])[-_TOKENS_OF_CONTEXT:]).endswith(BROKEN)
-            words = "has the text {}, and its tokens spell {}"
-            has_more = reply.text.strip(trimmed).endswith(tuple(texts))
-            how = {"prompt_ends_in_a_character": is_cut, "has_more_in_front": has_more}
-            raise Wrong("text", words, reply.text, texts[0], **how)
+            has_more = any(got.endswith(text) for text in texts if text)
+            clue = "more_after_a_cut_character" * (is_cut and has_more)
+            raise Wrong(
+                "text", "has the text {}, and its tokens spell {}", got, texts[0], clue=clue
+            )
+
+    def _plain(self, text: str, is_parsed: bool) -> str:
+        text = text.strip(BROKEN + " \n" * is_parsed)
+        return text if self.subject.puppet else _TIDIED_BLANK.sub("", text)
 
     def _texts(self, case: Case, prompt: list[int], tokens: list[int]) -> list[str]:
         """A token that ends within a character may be shown or held back, at either end."""

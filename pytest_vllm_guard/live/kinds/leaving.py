@@ -23,8 +23,9 @@ def disconnect(subject: Subject, outcome: Outcome) -> None:
     before = subject.server.metrics()
     if not (before and before.tokens):
         raise LeftOut("The server's /metrics count no tokens, so no client disconnected.")
-    if _when_idle(subject, time.monotonic() + 5 * _PATIENCE) is None:
+    if subject.has_other_traffic or _when_idle(subject, time.monotonic() + 5 * _PATIENCE) is None:
         raise LeftOut("The server had other requests, so no client disconnected.")
+    outcome.cases.append(outcome.kind)
     for is_streamed in (True, False):
         if all(_runs_on(subject, is_streamed, outcome) for _ in range(_TRIES)):
             how = "a stream" if is_streamed else "a request that is not streamed"
@@ -52,7 +53,8 @@ def _runs_on(subject: Subject, is_streamed: bool, outcome: Outcome) -> bool:
     after = _when_idle(subject, time.monotonic() + subject.seconds)
     if not (before and after):
         raise LeftOut("The server did not become idle after a client disconnected.")
-    return after.tokens - before.tokens >= length
+    # Any more are not ours, as when a load balancer gives another replica's figures.
+    return 0 <= after.tokens - before.tokens - length <= 2 * (len(prompt) + 2)
 
 
 def _when_idle(subject: Subject, deadline: float) -> Metrics | None:

@@ -171,7 +171,7 @@ class Speech:
             tokens[self._end_of(QUESTION, tokens) :]
             for tokens in (self._checked(ASKED, tools), self._checked([*ASKED, message], tools))
         )
-        shared = len(os.path.commonprefix([prompt, whole]))  # type: ignore[type-var]
+        shared = len(os.path.commonprefix([prompt, whole]))
         cue, said = prompt[shared:], whole[shared:]
         if len(cue) > _LONGEST_CUE:
             raise LeftOut("The template rewrites earlier turns, so no answer was taken from it.")

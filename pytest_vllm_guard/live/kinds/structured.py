@@ -34,9 +34,11 @@ def closers(subject: Subject) -> list[int]:
     return subject.end + [vocabulary[each] for each in _SOONEST_END if each in vocabulary]
 
 
-def require_valid(schema: Json, text: str, **values: object) -> None:
+def require_valid(schema: Json, text: str, at_a_stop_token: bool = False) -> None:
     if isinstance(value := parsed(text), bytes):
-        raise Wrong("not_json", "ended with {}, which is not JSON", text, **values)
+        raise Wrong(
+            "not_json", "ended with {}, which is not JSON", text, at_a_stop_token=at_a_stop_token
+        )
     for path in schemas.broken(schema, value):
         raise Wrong("schema", f"gave {{}}, against its schema's `{path}`", text, keywords=path)
 

@@ -38,6 +38,7 @@ class Subject:
     """This is the time limit of a request."""
     reaches_the_edge: bool = True
     """A prompt may be as long as the context."""
+    has_other_traffic: bool = False
     sending: Callable[[], contextlib.AbstractContextManager[float]] | None = None
     """This surrounds each request that the model has to answer, and gives its time limit."""
 
@@ -47,7 +48,7 @@ class Subject:
     """This says why it can have no chat."""
     has_template: bool = False
     """It has a chat template, so that it is at fault if it refuses a chat."""
-    has_tool_parser: bool = False
+    tool_parser: str = ""
     has_reasoning_parser: bool = False
     has_grammar_of_calls: bool | None = None
     """Its tool parser gives a grammar. This is None if no parser of its release does."""
@@ -87,11 +88,12 @@ class Outcome:
 
     kind: str
     requests: int = 0
+    cases: list[str] = field(default_factory=list)
     faults: list[Symptom] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)
 
     def add(self, other: Outcome) -> None:
         self.requests += other.requests
-        for name in ("faults", "left_out", "gaps"):
+        for name in ("cases", "faults", "left_out", "gaps"):
             vars(self)[name] = list(dict.fromkeys(vars(self)[name] + vars(other)[name]))

@@ -67,7 +67,11 @@ class Texts:
         said = self._sentence(3)
         yield self._completion("an answer of one token", said, max_tokens=1, prompt=said[:1])
         early = self._completion("an end before min_tokens", said[:1] + subject.end, min_tokens=3)
-        yield replace(early, body=early.body | {"max_tokens": 4}, favourites=said, has_grammar=True)
+        early = replace(early, body=early.body | {"max_tokens": 4}, favourites=said)
+        may_refuse = subject.sends_lumps or not subject.puppet  # some releases do with drafts
+        yield replace(
+            early, has_grammar=True, if_refused="The server refuses min_tokens." * may_refuse
+        )
         # Without a puppet, only the stop strings keep this short.
         soon = {"stop": list(" \ne.")} if not subject.puppet else {}
         name = "a max_tokens beyond the context"

@@ -56,7 +56,7 @@ class Tools:
 
     def calls(self) -> Iterator[Case]:
         subject = self._subject
-        if subject.puppet and not subject.has_tool_parser:
+        if subject.puppet and not subject.tool_parser:
             return
         self._speech.require_chat()
         first, second, bare = self._calls
@@ -85,7 +85,7 @@ class Tools:
 
     def with_grammars(self) -> Iterator[Case]:
         subject = self._subject
-        if subject.puppet and not subject.has_tool_parser:
+        if subject.puppet and not subject.tool_parser:
             return
         self._speech.require_chat()
         body = {"messages": ASKED, "tools": [self._closed], "max_tokens": structured.LIVE_TOKENS}
@@ -107,21 +107,20 @@ class Tools:
         """A grammar may have other blanks than the template, and the call is then its own."""
         case = self._calling(name, [self._closed_call(word)], is_strict=is_strict)
         opening, call = self._speech.without_blanks(list(case.says))
-        says, start = opening + call, len(opening) + 1
+        says, subject = opening + call, self._subject
 
         def oracle(asked: Case, reply: Reply) -> None:
-            if reply.tokens[:start] != says[:start] and not reply.calls:
-                may_be_held = is_strict and self._subject.has_grammar_of_calls is not False
-                raise Wrong(
-                    "call_masked",
-                    "could not begin, and came back as {}",
-                    reply.text,
-                    has_a_grammar=may_be_held,
-                )
+            if reply.tokens != says and not reply.calls and "response_format" in asked.body:
+                has_a_grammar = is_strict and subject.has_grammar_of_calls is not False
+                clue = "" if has_a_grammar else "no_grammar_of_calls"
+                raise Wrong("call_masked", "was forced to be {}", reply.text, clue=clue)
             (case.oracle if reply.tokens == says else self._require_a_valid_call)(asked, reply)
 
         body = case.body | {"max_tokens": len(says) + structured.TOKENS_TO_CLOSE}
-        favourites = structured.closers(self._subject)
+        # A model would say a marker as one token, and not spell it out.
+        markers = subject.puppet.tokenizer.added_tokens_decoder if subject.puppet else {}
+        ending = [token for token in reversed(call) if token in markers]
+        favourites = list(dict.fromkeys(structured.closers(subject) + ending))
         return Case(name, CHAT, body, oracle, says, favourites, has_grammar=True)
 
     def _beside_a_format(self, is_strict: bool) -> Iterator[Case]:
@@ -194,8 +193,8 @@ class Tools:
         def oracle(case: Case, reply: Reply) -> None:
             got = [(call.name, parsed(call.arguments or "{}")) for call in reply.calls]
             if _spelled(got) != _spelled(calls):
-                how = {"was_overruled": reply.tokens != says, "calls": len(got)}
-                raise Wrong("calls", "came back as {}, and not {}", got or reply.text, calls, **how)
+                shown = "came back as {}, and not {}"
+                raise Wrong("calls", shown, got or reply.text, calls, calls=len(got))
             if calls and reply.finish != CALLS:
                 raise Wrong("finish", "ended for the reason {}", reply.finish)
             if text not in reply.text or any(name in reply.text for name, _ in calls):

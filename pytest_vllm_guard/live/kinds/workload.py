@@ -38,7 +38,7 @@ def _played(subject: Subject, kind: str, generate: Callable[[], Iterator[Case]])
     outcome, listed = Outcome(kind), list[Case]()
     with cases.noting(outcome):
         for case in generate():  # those that came before one that is left out are still sent
-            listed.append(case)  # noqa: PERF402
+            listed.append(case)
     cases.play(subject, listed, outcome)
     return outcome
 

@@ -11,12 +11,11 @@ from typing import Any, TypeVar
 
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.live.client import RequestFailed
+from pytest_vllm_guard.live.kinds.cases import GREEDY
 from pytest_vllm_guard.live.measure.texts import harbour_log
 from pytest_vllm_guard.live.measure.traffic import Traffic
 
 COMPLETIONS = "/v1/completions"
-# A model's generation_config.json may set any of these.
-GREEDY = {"temperature": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 
 _CHARACTERS_A_TOKEN = 5
 _Item = TypeVar("_Item")
@@ -51,13 +50,19 @@ class Session:
     def ask(self, path: str, body: dict[str, Any]) -> Any:
         """Each engine of a server has its own prefix cache, so a body with a salt goes to one."""
         engine = 0 if "cache_salt" in body and self._has_several_engines else None
-        with self._bounded() as timeout, self._traffic.ours():
+        with self.sending() as timeout:
             return self.server.ask(path, self._completed(body), timeout, engine)
 
     def stream(self, path: str, body: dict[str, Any]) -> Iterator[Any]:
         streamed = {"stream": True, "stream_options": {"include_usage": True}}
-        with self._bounded() as timeout, self._traffic.ours():
+        with self.sending() as timeout:
             yield from self.server.stream(path, self._completed(body) | streamed, timeout)
+
+    @contextlib.contextmanager
+    def sending(self) -> Iterator[float]:
+        """Surrounds a request that the model has to answer, and gives its time limit."""
+        with self._bounded() as timeout, self._traffic.ours():
+            yield timeout
 
     def _completed(self, body: dict[str, Any]) -> dict[str, Any]:
         """A new salt keeps a request from the prefix cache."""

@@ -12,13 +12,15 @@ from pytest_vllm_guard.core.secrets import hide_in_text
 from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.live.addresses import why_unusable
 from pytest_vllm_guard.live.client import RequestFailed, ServerClient
+from pytest_vllm_guard.live.kinds import workload
+from pytest_vllm_guard.live.kinds.subject import Subject
 from pytest_vllm_guard.live.measure import answers, shapes, speed
 from pytest_vllm_guard.live.measure.prompts import Prompt
 from pytest_vllm_guard.live.measure.session import Session
 from pytest_vllm_guard.live.measure.traffic import Traffic
 from pytest_vllm_guard.live.measurement import Level, Measurement
 
-SHAPES, ANSWERS, SPEED = STAGES = ("shapes", "answers", "speed")
+SHAPES, ANSWERS, SPEED, REQUESTS = STAGES = ("shapes", "answers", "speed", "requests")
 SHORTEST = 32
 
 _FIRST_SECONDS = 30.0
@@ -46,6 +48,7 @@ class Measuring:
         model = _first_model(server)
         self._session = Session(traffic, model["id"], wishes.seconds, wishes.stall_seconds)
         self._context = int(model.get("max_model_len") or wishes.longest)
+        self._knows_its_context = bool(model.get("max_model_len"))
         self._has_broken_down = False
         self.measurement = Measurement(_settings(server, model), turns=turns)
         self.version = _version(server)
@@ -57,7 +60,7 @@ class Measuring:
         """
         if self._has_broken_down:
             raise NotChecked("the server broke down in an earlier stage")
-        steps = {SHAPES: self._shapes, ANSWERS: self._answers, SPEED: self._speed}[stage]
+        steps = (self._shapes, self._answers, self._speed, self._requests)[STAGES.index(stage)]
         doing = "the start"
         try:
             self._traffic.require_no_others()
@@ -93,6 +96,23 @@ class Measuring:
         sizes = min(self._wishes.input_tokens, self._context - output), output
         self.measurement.levels = [Level(each, *sizes) for each in self._wishes.concurrency]
         return speed.time_all(self._session, self.measurement.levels, self.measurement.rounds)
+
+    def _requests(self) -> Iterator[str]:
+        subject = Subject(
+            self._server,
+            self._session.model,
+            self._context,
+            at_once=max(self._wishes.concurrency),
+            seconds=min(_FIRST_SECONDS, self._wishes.stall_seconds),
+            reaches_the_edge=self._knows_its_context and self._context <= self._wishes.longest,
+            has_other_traffic=self._traffic.may_be_busy,
+            sending=self._session.sending,
+        )
+        notes = self.measurement.notes
+        for kind, send in workload.parts(subject):
+            yield kind
+            self.measurement.kinds.append(outcome := send())
+            notes += [each for each in outcome.left_out if each not in notes]
 
     def _explained(self, failure: RequestFailed, when: str, stage: str) -> Exception:
         # An error may quote the prompt.

@@ -17,7 +17,7 @@ _REMEDY = "measure a server with no other traffic, or accept the load on it with
 class Traffic:
     def __init__(self, server: ServerClient, may_be_busy: bool, is_said_to_be_idle: bool) -> None:
         self.server = server
-        self._may_be_busy, self._is_said_to_be_idle = may_be_busy, is_said_to_be_idle
+        self.may_be_busy, self._is_said_to_be_idle = may_be_busy, is_said_to_be_idle
         self._first: Metrics | None = None
         self._ours: list[bool] = []
         """This says of each request whether it was answered. Threads can append safely."""
@@ -25,7 +25,7 @@ class Traffic:
     def require_idle(self) -> None:
         """Call this before the first request. Short requests may all end between two readings."""
         self._first = self.server.metrics() if self.server.reports("num_requests_running") else None
-        if self._may_be_busy:
+        if self.may_be_busy:
             return
         for now in self._readings():
             if not (self._first and now):
@@ -47,7 +47,7 @@ class Traffic:
 
     def require_no_others(self) -> None:
         """Call this while no request of ours is under way."""
-        if not self._may_be_busy and all((self._others(e) or 0) > 0 for e in self._readings()):
+        if not self.may_be_busy and all((self._others(e) or 0) > 0 for e in self._readings()):
             raise NotChecked(f"we stopped, as the server became busy with other traffic; {_REMEDY}")
 
     def others(self) -> int | None:

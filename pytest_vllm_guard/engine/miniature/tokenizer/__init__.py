@@ -23,6 +23,7 @@ _FILES = (
 )
 _OF_THE_WHOLE = ("added_tokens_decoder", "auto_map", "tokenizer_file", "vocab_file", "merges_file")
 _LISTS_OF_TOKENS = ("additional_special_tokens", "extra_special_tokens")
+_ANY_CONFIG = {"model_type": "mamba", "architectures": ["MambaForCausalLM"]}
 _FACTS = "facts.json"
 
 
@@ -58,6 +59,11 @@ def build(
     key = cache.fingerprint(stamps, special, trust_code, template, list(markers), ours)
 
     def write(folder: Path) -> None:
+        write_its_files(folder)
+        # vLLM waits for a config beside a tokenizer, and tries again. This one changes no class.
+        (folder / "config.json").write_text(json.dumps(_ANY_CONFIG))
+
+    def write_its_files(folder: Path) -> None:
         reason = "No tokenizer could be had"
         if source and any(path.name != "config.json" for path in files):
             try:
