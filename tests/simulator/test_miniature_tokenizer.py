@@ -5,6 +5,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from pytest_vllm_guard.engine.miniature import shrinking, tokenizer
+from pytest_vllm_guard.engine.miniature.tokenizer import parsers
 
 WORDS = [a + b + c for a in "bdfgklmnprst" for b in ("a", "e", "ou", "ir") for c in "bdfgklmnprst"]
 TEXT = " ".join(a + b for a in WORDS[::3] for b in WORDS[::23]) + " the river, é"
@@ -76,3 +77,13 @@ def test_a_model_with_no_usable_tokenizer_gets_a_new_one(tmp_path, content):
     assert small.eos_token_id == 0
     assert len(small.encode("<think>")) == 1
     assert small.decode(small.encode("the 𝄞 river")) == "the 𝄞 river"
+
+
+def test_a_parser_shows_which_tokens_it_needs():
+    def parser(words):
+        vocabulary = words.get_vocab()
+        if "<a>" not in vocabulary or vocabulary.get("</a>") is None:
+            raise RuntimeError
+        return vocabulary["<b>"]
+
+    assert parsers.markers_of({"tool": parser}) == ["<a>", "</a>", "<b>"]

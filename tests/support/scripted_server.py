@@ -11,6 +11,8 @@ from pytest_vllm_guard.live.measure import traffic
 from pytest_vllm_guard.report.record import RunRecord
 
 SMALL = ["--concurrency=1,2", "--input-tokens=8", "--output-tokens=3"]
+ITS_STAGES = ["--only=shapes", "--only=answers", "--only=speed"]
+"""`small_front_end` is the server for the other stage."""
 BLOCK = 16
 
 
@@ -39,6 +41,7 @@ class Scripted(http.server.ThreadingHTTPServer):
     def measure(self, *words, status=0):
         self.path = self.folder / f"{len(list(self.folder.iterdir()))}.json"
         words = [f"{self.url}/v1", f"--json={self.path}", *SMALL, *map(str, words)]
+        words += ITS_STAGES * (not any(each.startswith("--only") for each in words))
         assert main(["measure", *words]) == status
         return RunRecord.read(self.path) if status != 2 else None
 
