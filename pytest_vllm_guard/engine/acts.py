@@ -98,7 +98,9 @@ class Acts:
         if self.diagnoses:
             second_act.find_features(
                 miniature,
-                lambda each: self._run(replace(order, without=each), lambda _: None),
+                lambda each, stage: self._run(
+                    replace(order, without=each, last_stage=stage), lambda _: None
+                ),
                 self.say,
             )
         judgements = settlement.indispensable(found.judgements)

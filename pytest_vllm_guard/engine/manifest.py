@@ -13,6 +13,7 @@ Feature = Literal[
     "drafts", "the prefix cache", "graphs", "compilation", "batching", "further ranks"
 ]
 COMPARISON = "the comparison"
+LOAD = "a load of many clients"
 
 # An audit only looks on. trtllm-gen's launcher writes only attention's output, which stays zero.
 _CHANGE_NOTHING = frozenset({"unaudited", "headers_unread", "attention_output_unwritten"})

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from pytest_vllm_guard.engine.judgements import Deployment
-from pytest_vllm_guard.engine.manifest import Feature, Miniature, Rehearsal
+from pytest_vllm_guard.engine.manifest import LOAD, Feature, Miniature, Rehearsal
 
-Run = Callable[[Feature | None], Deployment]
-"""It starts the miniature, without this feature if one is named."""
+Run = Callable[[Feature, str], Deployment]
+"""It runs the miniature without this feature, as far as this stage."""
 
 
 def miniature_of(found: Deployment) -> Miniature:
@@ -29,11 +29,13 @@ def miniature_of(found: Deployment) -> Miniature:
 
 
 def find_features(miniature: Miniature, run: Run, say: Callable[[str], object]) -> None:
-    if not (failure := miniature.run.failure):
+    """Timing decides the load, so a load that passes the next time would prove nothing."""
+    if not (failure := miniature.run.failure) or failure.stage.endswith(LOAD):
         return
+    served = [each.name for each in miniature.run.stages if each.name.startswith("serve")]
     for feature in miniature.features:
         say(f"the miniature again, without {feature}")
-        other = miniature_of(run(feature)).run
+        other = miniature_of(run(feature, served[-1] if served else "")).run
         outcome = "fails" if other.failure else "unknown" if other.gaps else "passes"
         miniature.without[feature] = outcome
     outcomes = miniature.without
@@ -61,8 +63,8 @@ def note_other_backends(miniature: Miniature, full_size: Rehearsal) -> None:
 def take_judgements(full_size: Deployment, served: Deployment) -> None:
     """Only the miniature has an API server, so it settles what the full size left open."""
     passed = {each.subject: each for each in served.those("passed")}
-    is_settled = lambda each: each.outcome == "not_checked" and each.subject in passed  # noqa: E731
-    settled = [*full_size.unexercised, *(e.subject for e in full_size.judgements if is_settled(e))]
-    full_size.unexercised = [flag for flag in full_size.unexercised if flag not in passed]
-    full_size.judgements = [each for each in full_size.judgements if not is_settled(each)]
-    full_size.judgements += [passed[subject] for subject in settled if subject in passed]
+    left_open = [each.subject for each in full_size.those("not_checked")] + full_size.unexercised
+    settled = {subject: passed[subject] for subject in left_open if subject in passed}
+    full_size.unexercised = [flag for flag in full_size.unexercised if flag not in settled]
+    others = [each for each in full_size.judgements if each.subject not in settled]
+    full_size.judgements = [*others, *settled.values()]

@@ -16,12 +16,12 @@ def worker_with(name):
 def test_a_layer_gets_its_weights_back():
     worker, (first, second) = worker_with("layers")
     weight = first.weight.clone()
-    assert muting.silence(worker, {0, 1})
+    assert muting.silence(worker, {0, 1}) == set()
     assert not first.weight.any()
-    assert muting.silence(worker, {1})
+    assert muting.silence(worker, {1}) == set()
     assert torch.equal(first.weight, weight)
     assert not second.weight.any()
 
 
 def test_layers_of_another_name_are_not_found():
-    assert not muting.silence(worker_with("stages")[0], {0})
+    assert muting.silence(worker_with("stages")[0], {0}) == {0}

@@ -159,6 +159,6 @@ def test_only_a_run_that_passes_names_a_feature():
     miniature = second_act.miniature_of(act("check"))
     miniature.features = ["drafts", "graphs", "batching"]
     others = {"drafts": act(), "graphs": act("check"), "batching": act(gaps=["a gap"])}
-    second_act.find_features(miniature, others.get, print)
+    second_act.find_features(miniature, lambda feature, _: others[feature], print)
     assert miniature.without == {"drafts": "passes", "graphs": "fails", "batching": "unknown"}
     assert miniature.run.failure.finding.summary == "it is wrong; it goes away without drafts"

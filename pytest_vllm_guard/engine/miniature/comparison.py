@@ -49,8 +49,12 @@ class Difference(NamedTuple):
 
 
 class Comparison:
-    def __init__(self, answers: Iterable[Answer], logprobs: Logprobs) -> None:
-        self._by_answer = [list(_differences_in(each, logprobs)) for each in answers]
+    def __init__(
+        self, answers: Iterable[Answer], logprobs: Logprobs, company: Comparison | None = None
+    ) -> None:
+        """Answers that are too few for limits of their own join a `company` that has passed."""
+        self._by_answer: list[list[Difference]] = [*company._by_answer] if company else []
+        self._by_answer += [list(_differences_in(each, logprobs)) for each in answers]
         self._differences = [each for own in self._by_answer for each in own]
         errors, roundings = np.array([each[:2] for each in self._differences]).reshape(-1, 2).T
         self.count = len(errors)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 from pytest_vllm_guard.datatypes.errors import CheckFailed
@@ -34,14 +34,16 @@ def _cut_sizes(settings: Any) -> None:
             settings[key] = min(int(float(value)), _HOST_BYTES)
 
 
-def serve(config: Any, player: MiniaturePlayer, journal: Journal) -> Iterator[None]:
-    """It yields whenever the player has answers to compare."""
+def serve(
+    config: Any, player: MiniaturePlayer, journal: Journal, judge: Callable[[], None]
+) -> None:
+    """`judge` compares the answers that the player has kept."""
     if config.kv_transfer_config and not is_one_half(config):
         _from_the_connector(player, journal)
-        yield
+        judge()
     if config.model_config.enable_sleep_mode:
         _after_a_sleep(player, journal)
-        yield
+        judge()
 
 
 def _from_the_connector(player: MiniaturePlayer, journal: Journal) -> None:

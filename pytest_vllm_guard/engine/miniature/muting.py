@@ -12,8 +12,8 @@ _LAYER = re.compile(r"(?<!visual)\.(?:layers|h|blocks)\.(\d+)\.")
 _kept: dict[str, torch.Tensor] = {}
 
 
-def silence(worker: Any, layers: set[int]) -> bool:
-    """Every other layer gets its weights back. Returns whether each of these was found.
+def silence(worker: Any, layers: set[int]) -> set[int]:
+    """Every other layer gets its weights back. Returns those of these that it does not have.
 
     It writes in place, so that the graphs see it. A scale of inputs is a divisor, and stays.
     """
@@ -26,4 +26,4 @@ def silence(worker: Any, layers: set[int]) -> bool:
             with torch.inference_mode():
                 weight = _kept.setdefault(name, parameter.clone())
                 parameter.zero_() if layer in layers else parameter.copy_(weight)
-    return not missing
+    return missing

@@ -22,6 +22,7 @@ from pytest_vllm_guard.live.client import RequestFailed
 # Some sound settings rule it out, such as LoRA on the head. The request then goes without it.
 _MAY_BE_REFUSED = "prompt_logprobs"
 _MOST_HELD_STEPS = 500
+_RAMP, _FOLLOWERS = 4, 8
 
 
 class MiniaturePlayer:
@@ -39,7 +40,6 @@ class MiniaturePlayer:
         self.server, self._journal = server, journal
         self._can_hold = len(server.cores) == 1
         self.answers: list[Answer] = []
-        """These are of the latest traffic."""
         self._texts: list[list[int]] = []
         self._asked: dict[str, Completion] = {}
         self._calls: list[Completion] = []
@@ -53,20 +53,28 @@ class MiniaturePlayer:
         self.traffic = Traffic(self.server.limits, seed, self._texts, self.window, self.sure_draft)
         self.play_parts(self.traffic.parts())
 
-    def apply_load(self, adapters: list[str], seed: int) -> None:
-        """Nothing holds the core or reads its workers, so that their own timing decides."""
-        server, part = self.server, self.traffic.load([self.server.model, *adapters], seed)
+    def apply_load(self, adapters: list[str], seed: int, round_: int) -> None:
+        """Nothing holds the core or reads its workers, so that their own timing decides.
+
+        A maintainer's later rounds ramp up.
+        """
+        server = self.server
+        clients = 2 * server.limits.requests * len(server.cores) << round_ % _RAMP
+        part = self.traffic.load([server.model, *adapters], seed, clients + _FOLLOWERS)
         self._journal.begin(f"serve: {part.name}")
-        clients = 2 * server.limits.requests * len(server.cores)
         calls = load.apply(server, part.waves[0], clients)
         for call in calls:
             self._require_an_answer(call)
         server.require_rest()
         self._keep_answers(part.name, calls)
 
+    def take_answers(self) -> list[Answer]:
+        taken, self.answers = self.answers, []
+        return taken
+
     def take_answers_by_model(self) -> dict[str, list[Answer]]:
-        taken, answers, self.answers = defaultdict(list), self.answers, []
-        for answer in answers:
+        taken = defaultdict(list)
+        for answer in self.take_answers():
             taken[self._asked[answer.request].options.get("model", "")].append(answer)
         return taken
 
@@ -139,8 +147,10 @@ class MiniaturePlayer:
         steps = history.steps
         if self._can_hold and not server.ask(Observer.grant)[0]:
             return False
-        is_idle = lambda: not (self._can_hold or any(core.requests for core in server.cores))  # noqa: E731
-        server.wait_until(lambda: history.steps > steps or is_idle())
+        cores = () if self._can_hold else server.cores  # a free one may run out of work
+        server.wait_until(
+            lambda: history.steps > steps or (cores and not any(each.requests for each in cores))
+        )
         return history.steps > steps
 
     def wait(self, tokens: int) -> None:
@@ -191,9 +201,9 @@ class MiniaturePlayer:
             self._texts.append(text := call.prompt + call.tokens)
             self.answers.append(Answer(part, call.name, text, [*call.prompt_tables, *call.tables]))
 
-    def repeat_alone(self) -> None:
+    def repeat_alone(self, answers: list[Answer]) -> None:
         """Under batch invariance, neither other requests nor the cache may change one bit."""
-        for first in [each for each in self.answers if each.part in CROWDED]:
+        for first in [each for each in answers if each.part in CROWDED]:
             asked = self._asked[first.request]
             self.forget_prefixes()
             (alone,) = self.play([Action("add", (asked.name, asked.prompt), dict(asked.options))])

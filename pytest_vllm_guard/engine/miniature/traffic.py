@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pytest_vllm_guard.datatypes.engines import Action
+from pytest_vllm_guard.engine.manifest import LOAD
 from pytest_vllm_guard.engine.miniature.shrinking import FIRST_ORDINARY_TOKEN
 from pytest_vllm_guard.engine.oracles.step_report import EngineLimits
 from pytest_vllm_guard.engine.workloads import workload
@@ -16,7 +17,7 @@ from pytest_vllm_guard.engine.workloads.workload import Part
 CROWDED = _SHARING, _ARRIVING = "prompts that share steps", "arrivals and aborts"
 _LOGPROBS = 4
 _PROBE_TOKENS = 150
-_ARRIVALS, _LOAD = 7, 20
+_ARRIVALS = 7
 LEAVES_AFTER = "leaves_after"
 """A streaming client with this option hangs up once it has so many tokens."""
 # With so few tokens to choose from, n-grams recur in some steps and not in others.
@@ -74,12 +75,12 @@ class Traffic:
         )
         return first, again
 
-    def load(self, models: list[str], seed: int) -> Part:
+    def load(self, models: list[str], seed: int, count: int) -> Part:
         """Its prompts share a few beginnings, and some of its clients leave early."""
         self._draws = random.Random(f"load {seed}")
         draws, limits, requests = self._draws, self._limits, []
         beginnings = [[], *(self._text(count * self._block) for count in (1, 2))]
-        for number in range(_LOAD):
+        for number in range(count):
             prompt = draws.choice(beginnings) + self._text(draws.choice((9, 30, limits.chunk + 9)))
             sampling = {"temperature": 1.0} if number % 3 else {}
             each = self._request(
@@ -88,7 +89,7 @@ class Traffic:
             if each.options["stream"] and number % 3 == 0:
                 each.options[LEAVES_AFTER] = 1
             requests.append(each)
-        return Part("a load of many clients", [requests])
+        return Part(LOAD, [requests])
 
     def _text(self, size: int) -> list[int]:
         return self._draws.choices(

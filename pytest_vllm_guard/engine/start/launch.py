@@ -42,7 +42,13 @@ class Order:
     """This is the path of vLLM's `csrc/`, whose kernels a miniature executes."""
     seeds: int = 1
     """A miniature plays the traffic of so many seeds, from `seed` on."""
+    last_stage: str = ""
+    """A miniature that is run again for a diagnosis need go no further."""
     ranks: RankCount = "few"
+
+    @property
+    def all_seeds(self) -> range:
+        return range(self.seed, self.seed + self.seeds)
 
 
 @dataclass(frozen=True)

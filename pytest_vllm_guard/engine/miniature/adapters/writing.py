@@ -102,6 +102,8 @@ def write(
         share = 0 if _ROUTER.search(factor.module) else _SHARE / len(down) ** 0.5 / (scale or 1)
         down *= own.std(0) / own.std() / own.shape[1] ** 0.5
         tensors[other] *= own.std(1, keepdim=True) * share * own.shape[1] ** 0.5
+        for each in (down, tensors[other]):  # so that loading them rounds nothing
+            each.copy_(each.bfloat16())
         if _is_targeted(factor.module, targets):
             own = own + scale * tensors[other].float() @ down.float()
             weights[weight] = (own.T if is_transposed else own).contiguous()
