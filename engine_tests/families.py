@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import shlex
+import string
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -36,6 +37,7 @@ class Family:
         """Writes its config.json below the folder, and returns the command line that serves it."""
         words = ["vllm", "serve", _written(self.config, folder / "model")]
         for name, contents in self.files.items():
+            (folder / "model" / name).parent.mkdir(exist_ok=True)
             (folder / "model" / name).write_text(json.dumps(contents))
         if self.speculation:
             drafter = {"model": _written(self.drafter, folder / "drafter")} if self.drafter else {}
@@ -79,7 +81,7 @@ _SINKS = model(
     },
     quantization_config={"quant_method": "mxfp4"},
 )
-_VISION = model(
+VISION = model(
     "Qwen2_5_VLForConditionalGeneration",
     "qwen2_5_vl",
     rope_scaling={"type": "mrope", "mrope_section": [16, 24, 24]},
@@ -99,14 +101,20 @@ _VISION = model(
 
 
 def _tokenizer(kind: str, first_special: int, specials: list[str]) -> dict[str, Config]:
-    vocabulary = {f"t{number}": number for number in range(first_special)}
+    """It spells ASCII, and has a token for each letter after a space."""
+    merges = [["Ġ", letter] for letter in string.ascii_lowercase]
+    tokens = ["t0", "t1", "t2", *map(chr, range(33, 127)), "Ġ", "Ċ", *map("".join, merges)]
+    tokens += [f"t{number}" for number in range(len(tokens), first_special)]
+    vocabulary = {token: number for number, token in enumerate(tokens)}
+    of_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
     return {
         "tokenizer_config.json": {
             "tokenizer_class": kind,
             **dict.fromkeys(("bos_token", "eos_token", "pad_token", "unk_token"), "t2"),
         },
         "tokenizer.json": {
-            "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
+            "model": {"type": "BPE", "vocab": vocabulary, "merges": merges},
+            **dict.fromkeys(("pre_tokenizer", "decoder"), of_bytes),
             "added_tokens": [
                 {"id": number, "content": token, "special": True}
                 | dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
@@ -145,12 +153,20 @@ _AUDIO: Config = {
         for name, size in {"layers": 2, "attention_heads": 8, "ffn_dim": 2048}.items()
     },
 }
+_SPEECH_TOKENS = [
+    "startoftranscript",
+    "notimestamps",
+    "en",
+    "transcribe",
+    "translate",
+    "startofprev",
+]
 _AUDIO_PROCESSOR: dict[str, Config] = {
     "preprocessor_config.json": {
         "feature_extractor_type": "WhisperFeatureExtractor",
         "processor_class": "WhisperProcessor",
     },
-    **_tokenizer("WhisperTokenizer", 4090, ["<|startoftranscript|>", "<|notimestamps|>"]),
+    **_tokenizer("WhisperTokenizer", 4090, [f"<|{each}|>" for each in _SPEECH_TOKENS]),
 }
 _ENCODER = model("BertModel", "bert", hidden_act="gelu", hidden_size=512, num_key_value_heads=8)
 # Logits of a real width are too many to compute, and a sampler then takes another path.
@@ -164,7 +180,7 @@ FAMILIES = {
     "mla": Family(MLA),
     "hybrid_gdn": Family(HYBRID_GDN),
     "sinks": Family(_SINKS),
-    "vision": Family(_VISION, files=_PROCESSOR),
+    "vision": Family(VISION, files=_PROCESSOR),
     "audio": Family(_AUDIO, files=_AUDIO_PROCESSOR, lengths="--max-num-batched-tokens 4096"),
     "pooling": Family(_ENCODER, lengths="--max-model-len 512 --max-num-batched-tokens 1024"),
     "lora": Family(LLAMA, f"{_FEW_GRAPHS} --enable-lora --max-lora-rank 16"),

@@ -2,10 +2,10 @@
 
 import pytest
 
-from pytest_vllm_guard.datatypes.model_configs import HYBRID_GDN, LLAMA, MLA, model
+from pytest_vllm_guard.datatypes.model_configs import EAGLE3, HYBRID_GDN, LLAMA, MLA, model
 
 from . import SUITE_MARKS, setups
-from .families import Family
+from .families import VISION, Family
 from .setups import ACCEPTED, HYBRID, MIXED, PLAIN, REJECTED, SYNC, both_ways
 
 pytestmark = SUITE_MARKS
@@ -396,3 +396,12 @@ def test_vllm_format_masks_calls(rehearse, tmp_path):
 @pytest.mark.known_bug("vllm_llama_streams_no_json")
 def test_vllm_llama_streams_no_json(rehearse, tmp_path):
     serve_requests(rehearse, tmp_path, "llama3_json")
+
+
+@rehearsed
+@pytest.mark.known_bug("vllm_38551")
+def test_vllm_38551_a_drafter_reads_an_image_that_is_not_encoded(rehearse, tmp_path):
+    drafter = EAGLE3 | {"eagle_aux_hidden_state_layer_ids": [1, 2, 3]}
+    speculation = {"method": "eagle3", "num_speculative_tokens": 2}
+    family = Family(VISION | {"num_hidden_layers": 4}, "--enforce-eager", speculation, drafter)
+    rehearse(family.command(tmp_path), only="miniature")

@@ -12,12 +12,14 @@ import re
 import sys
 import tempfile
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ci.maintain.altered_copies import alter
 from ci.maintain.miniatures import computed, in_words
 from ci.maintain.suite_runs import options_with_results
-from engine_tests.families import Family
+from engine_tests.families import FAMILIES, VISION, Family
 from pytest_vllm_guard.core.toml import read_toml
 from pytest_vllm_guard.core.variables import changed_variables
 from pytest_vllm_guard.datatypes.model_configs import HYBRID_GDN, LLAMA, MLA, model
@@ -50,6 +52,13 @@ _STATIC_FP8 = {
     "ignore": ["lm_head"],
     "kv_cache_scheme": {"type": "float", "num_bits": 8},
 }
+_MEAN: dict[str, Any] = {
+    "modules.json": [
+        {"path": "", "type": "sentence_transformers.models.Transformer"},
+        {"path": "pooling", "type": "sentence_transformers.models.Pooling"},
+    ],
+    "pooling/config.json": {"pooling_mode_mean_tokens": True},
+}
 MODELS = {
     "dense": Family(_DENSE, _EAGER),
     "graphs": Family(_DENSE, _GRAPHS),
@@ -59,6 +68,9 @@ MODELS = {
     "fp8": Family(LLAMA | {"quantization_config": _STATIC_FP8}, f"{_EAGER} --kv-cache-dtype fp8"),
     "experts": Family(_EXPERTS, _EAGER),
     "hybrid": Family(HYBRID_GDN, _EAGER),
+    "vision": Family(VISION, _EAGER),
+    "audio": replace(FAMILIES["audio"], flags=_EAGER),
+    "embeddings": replace(FAMILIES["pooling"], flags=_EAGER, files=_MEAN),
 }
 
 

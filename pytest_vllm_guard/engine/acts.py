@@ -90,6 +90,17 @@ class Acts:
         if not found.rehearsal:
             return found
         miniature = second_act.miniature_of(found)
+        if "media" in miniature.features and "not_shrunk" in miniature.run.gap_codes:
+            # An encoder may take its full sizes for granted.
+            reason, order = (
+                miniature.run.gaps[-1].removeprefix("after that, "),
+                replace(order, without="media"),
+            )
+            self.say("the miniature again, without media")
+            found = self._run(order, lambda _: None)
+            miniature = second_act.miniature_of(found)
+            miniature.features = []  # a further start could do without only one of them
+            miniature.differs.append(f"With its small encoder, vLLM failed {reason}.")
         if lack and "unfinished_kernel" in miniature.run.gap_codes:
             miniature.run.add_gap(lack, "no_source")
         if miniature.run.gaps and self.gpu.simulated and not self.gpu.computes_engines:

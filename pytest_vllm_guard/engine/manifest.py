@@ -10,7 +10,7 @@ from pytest_vllm_guard.live.kinds.subject import Outcome
 from pytest_vllm_guard.seams.kernel_roles import role_of
 
 Feature = Literal[
-    "drafts", "the prefix cache", "graphs", "compilation", "batching", "further ranks"
+    "drafts", "the prefix cache", "graphs", "compilation", "batching", "further ranks", "media"
 ]
 COMPARISON = "the comparison"
 LOAD = "a load of many clients"

@@ -57,6 +57,7 @@ class FrontEnd(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url, self.fault, self.reasons = f"http://127.0.0.1:{self.server_port}", fault, reasons
         self.scripts, self.compared, self.answered = {}, [], []
+        self.images = set()
         self.tokenizer = SimpleNamespace(
             encode=encode,
             backend_tokenizer=SimpleNamespace(decode=decode),
@@ -163,6 +164,12 @@ class Handler(http.server.BaseHTTPRequestHandler):
         prompt = asked.get("prompt")
         if prompt is None and it.fault == "the template is broken":
             return self.reply({"error": {"message": "'x' is undefined"}}, 400)
+        if images := re.findall(r"data:image/png;base64,[^']*", str(asked)):
+            if it.fault == "no images":
+                return self.reply({"error": {"message": "m is not a multimodal model"}}, 400)
+            is_lost = images[-1] in it.images and it.fault == "a cached image is lost"
+            prompt = rendered([{"role": "user", "content": "<image>" * (len(images) - is_lost)}])
+            it.images.update(images)
         if prompt is None:
             prompt = rendered(
                 asked.get("messages") or [{"role": "user", "content": asked["input"]}]

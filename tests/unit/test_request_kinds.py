@@ -25,7 +25,8 @@ def outcomes_of(fault="", seed=0, reasons=True, only=None, **changes):
 def test_a_sound_front_end_passes_every_kind(seed):
     found = outcomes_of(seed=seed, reasons=seed < 3)
     assert [e.faults + e.left_out + e.gaps for e in found.values()] == [[]] * len(found)
-    assert [kind for kind in found if not found[kind].cases] == ["reasoning"] * (seed == 3)
+    unsent = [kind for kind in found if not found[kind].cases]
+    assert unsent == [*["reasoning"] * (seed == 3), "images"]
 
 
 FAULTS = {
@@ -57,6 +58,16 @@ def test_a_fault_is_found(fault):
     kind, code = FAULTS[fault]
     found = outcomes_of(fault, only=kind)[kind]
     assert f"requests.{code}" in {each.code for each in found.faults}
+
+
+@pytest.mark.parametrize(
+    ("fault", "codes"),
+    [("", set()), ("a cached image is lost", {"requests.other_prompt"}), ("no images", set())],
+)
+def test_a_live_server_gets_images_if_it_takes_them(fault, codes):
+    found = outcomes_of(fault, only="images", puppet=None)["images"]
+    assert {each.code for each in found.faults} == codes
+    assert len(found.cases) == (0 if fault == "no images" else 6)
 
 
 def test_a_script_that_is_not_followed_is_our_gap():

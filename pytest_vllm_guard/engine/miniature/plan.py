@@ -35,7 +35,7 @@ class Plan:
         self._order, self._full_size, self._lacks, self._journal = order, full_size, lacks, journal
         self.options = options = lacks.options
         model, hf_quant_config, drafter = fitting.describe_model(full_size)
-        kind = media.class_for(full_size.model_config)
+        kind = media.class_for(full_size.model_config, order.without != "media")
         self.media = kind(model, full_size, lacks, order.gpu, journal)
         self.is_known = architectures.is_known(model)
         """transformers has its architecture."""
@@ -62,6 +62,7 @@ class Plan:
         if not order.gpu.simulated:
             nodes.fit_to_rehearse(options, order.gpu.count, journal)
         found.differs += self.media.fit(self.checkpoint, made)
+        found.features += ["media"] if self.media.can_be_left_out else []
         found.differs.append(fitting.describe_limits(options))
         self.config = lacks.configure()
 

@@ -117,6 +117,9 @@ class _Roundings(TorchFunctionMode):  # type: ignore[misc]
             if id(weight) in quantised:
                 self._online.add(address)
                 self._inputs[address] = Rounder("fp8") if capability >= (8, 9) else None
+        for module in model.modules():
+            if isinstance(module, torch.nn.LayerNorm):  # vLLM fuses no sum into this kind
+                module.register_forward_pre_hook(lambda m, args: self._round_result(m, (), args))
         encoders = architectures.encoder_layers_in(model)
         for module in model.modules():
             is_stored = re.search(r"Norm|Rotary|Conv\dd|Embedding", type(module).__name__)

@@ -190,7 +190,10 @@ def _cut(whole: Config, least_layers: int, whole_heads: bool, shares: widths.Sha
 def _cut_text(text: Config, least_layers: int, whole_heads: bool, shares: widths.Shares) -> Config:
     if text.get("is_encoder_decoder"):  # its config is a tower's, with a decoder's keys too
         unset = dict.fromkeys(_OF_GENERATION & text.keys())
-        return _with_small_vocabulary(towers.narrowed(text, 0, 0, shares.tensors)) | unset
+        return (
+            _with_small_vocabulary(towers.narrowed(towers.briefer(text), 0, 0, shares.tensors))
+            | unset
+        )
     shallow = depth.with_layers(text, depth.kept_layers(text, least_layers))
     small = widths.narrowed(shallow, whole_heads, shares)
     for key, value in text.items():

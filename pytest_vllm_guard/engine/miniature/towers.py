@@ -10,8 +10,6 @@ from pytest_vllm_guard.engine.miniature import widths
 from pytest_vllm_guard.engine.miniature.depth import Config
 
 NAME = re.compile(r"(vision|visual|audio|speech|image|video)\w*_config$")
-SOUND_DIVISOR = 10
-"""An encoder that always hears 30 seconds then hears 3."""
 
 _DEPTH = re.compile(r"^depth$|^(num_hidden|num|encoder|decoder)_layers$")
 _HEADS = (*widths.HEADS, "encoder_attention_heads", "decoder_attention_heads")
@@ -82,9 +80,20 @@ def following(settings: Config, divisor: int) -> Config:
             small[key] = min(value, _MOST_TILES)
         elif key == "max_soft_tokens":
             small[key] = 70  # its class takes no fewer
-        elif key in _DURATIONS and type(value) is int and value % (3 * SOUND_DIVISOR) == 0:
-            small[key] = value // SOUND_DIVISOR
     return small
+
+
+def briefer(settings: Config) -> Config:
+    """An encoder-decoder that always hears 30 seconds then hears 3.
+
+    A decoder's tower is left as it is, since short sounds are few tokens there anyway.
+    """
+    small = {k: briefer(v) if isinstance(v, dict) else v for k, v in settings.items()}
+    return small | {
+        key: value // 10
+        for key, value in settings.items()
+        if key in _DURATIONS and type(value) is int and value % 30 == 0
+    }
 
 
 def for_a_processor(settings: Config, divisor: int) -> Config:

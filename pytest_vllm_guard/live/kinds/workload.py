@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 from pytest_vllm_guard.live.kinds import cases, leaving
 from pytest_vllm_guard.live.kinds.cases import Case
+from pytest_vllm_guard.live.kinds.images import Images
 from pytest_vllm_guard.live.kinds.speech import Speech
 from pytest_vllm_guard.live.kinds.structured import Structured
 from pytest_vllm_guard.live.kinds.subject import Outcome, Subject
@@ -29,6 +30,7 @@ def parts(subject: Subject) -> Iterator[tuple[str, Callable[[], Outcome]]]:
         "structured output": Structured(subject, speech, draws).cases,
         "tool calls": tools.calls,
         "tools under a grammar": tools.with_grammars,
+        "images": Images(subject, speech, draws).chats,
     }.items():
         yield kind, functools.partial(_played, subject, kind, generate)
     yield "disconnects", functools.partial(_disconnects, subject)

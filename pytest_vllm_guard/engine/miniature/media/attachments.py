@@ -23,7 +23,12 @@ from pytest_vllm_guard.engine.miniature.media.player import MediaPlayer
 from pytest_vllm_guard.engine.miniature.tokenizer import Tokenizer
 
 _CHECKS = {"image": "images", "audio": "audio"}
+_ONE = {"image": "an image", "audio": "a sound"}
 _MOST_IN_A_PROMPT = 2
+_NO_CACHE = (
+    "The processor's cache was turned off. With this transformers, your server may need "
+    "--mm-processor-cache-gb 0 too, since with the cache on,"
+)
 _LINE_BREAKS = ["\n" * count for count in range(1, 5)]  # some processors look these tokens up
 
 
@@ -65,16 +70,23 @@ class Attachments(Media):
         options.limit_mm_per_prompt = dict.fromkeys((*_CHECKS, "video"), 0) | self._counts
         self._processor = processors.Processor(folder, placeholders, given)
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        templates = options.chat_template, self._processor.template, self._tokenizer.chat_template
+        if not any(templates):
+            raise NotChecked("It has no chat template, and only a chat can have media")
+        text_of_size(self._tokenizer, 1, random.Random(0))
         self._has_a_reference = architectures.is_known(self.config)
         for modality in self._counts:
             self._measure(modality, checkpoint.plain)
         others = self._try_in_vllm()
         if "audio" in self._counts:
             sound_files.stand_in_if_need_be(self._journal)
+        self.can_be_left_out = True
         whose = "the model's" if is_own else "made from the defaults of its class"
-        sizes = (f"{name} takes up to {max(self._sizes[name])} tokens" for name in self._counts)
+        sizes = (
+            f"{_ONE[name]} takes up to {max(self._sizes[name])} tokens" for name in self._counts
+        )
         return [
-            f"Its encoder is cut too. Its processor is {whose}, and an {' and an '.join(sizes)}.",
+            f"Its encoder is cut too. Its processor is {whose}, and {' and '.join(sizes)}.",
             *([f"It gets no {' and no '.join(others)}."] if others else []),
         ]
 
@@ -100,22 +112,18 @@ class Attachments(Media):
 
     def _try_in_vllm(self) -> list[str]:
         """Makes room for the largest item, and returns the modalities that do not run."""
-        options, registry = self._options, seams.get("media.registry")
-        dummy_of = seams.get("media.dummy_inputs")
-        try:
-            config = self._lacks.configure()
-            processor = registry.create_processor(model := config.model_config)
-            supported = processor.info.supported_mm_limits
-            for name, count in self._counts.items():
-                self._counts[name] = min(count, supported[name] or count)
-            largest = 0
-            for name in self._counts:
-                is_own = hasattr(processor, dummy_of.__name__)
-                dummy = dummy_of(*([processor] if is_own else [registry, model]), {name: 1})
-                largest = max(largest, dummy["mm_placeholders"][name][0].length, *self._sizes[name])
-        except Exception as error:  # the full size has tried the model's own processor
-            reason = f"vLLM's processor does not take the small one: {message_of(error):.200}"
-            raise NotChecked(reason) from error
+        options = self._options
+        config = self._lacks.configure()
+        supported, largest = _largest_in_vllm(config.model_config, list(self._counts))
+        if not self._is_own and config.model_config.multimodal_config.mm_processor_cache_gb:
+            try:
+                _largest_in_vllm(config.model_config, list(self._counts), is_cached=True)
+            except NotChecked as error:
+                options.mm_processor_cache_gb = 0
+                self._journal.leave_out(f"{_NO_CACHE} {error}", "no_processor_cache")
+        for name, count in self._counts.items():
+            self._counts[name] = min(count, supported[name] or count)
+            largest = max(largest, *self._sizes[name])
         length = max(options.max_model_len, _MOST_IN_A_PROMPT * largest + FRAME)
         options.max_model_len = min(length, shrinking.CONTEXT, self._model.max_model_len)
         if largest + FRAME > options.max_model_len:
@@ -154,11 +162,11 @@ class Attachments(Media):
             yield _CHECKS[modality], answers
 
     def _answer(self, part: str, call: Any, items: tuple[Item, ...]) -> Answer:
-        # The likeliest token may be one that it does not allow.
-        choices.check_choices(
-            call.name, call.tokens, call.tables, call.options | {"temperature": 1}
-        )
-        modality, tokens = items[0].modality, call.prompt + call.tokens
+        choices.check_choices(call.name, call.tokens, call.tables, call.options)
+        # The reference would take a placeholder in the answer for a further item.
+        special = (n for n, each in enumerate(call.tokens) if each < shrinking.FIRST_ORDINARY_TOKEN)
+        count = next(special, len(call.tokens)) + 1
+        modality, tokens = items[0].modality, call.prompt + call.tokens[:count]
         decoded = [item.decoded() for item in items]
         read, inputs = self._processor.read(modality, decoded)
         if not self._has_a_reference:
@@ -167,7 +175,7 @@ class Attachments(Media):
         else:
             self._check_placeholders(call, read)
             inputs = processors.for_a_text(inputs, read, tokens[:-1])
-        return Answer(part, call.name, tokens, call.tables, inputs)
+        return Answer(part, call.name, tokens, call.tables[:count], inputs)
 
     def _check_placeholders(self, call: Any, read: list[int]) -> None:
         token = _placeholder_in(read)
@@ -186,6 +194,23 @@ class Attachments(Media):
             short = self._processor.placeholder(item.modality)
             text = text.replace("".join(map(chr, expanded)), "".join(map(chr, short)), 1)
         return list(map(ord, text))
+
+
+def _largest_in_vllm(
+    model: Any, modalities: list[str], is_cached: bool = False
+) -> tuple[dict[str, int | None], int]:
+    """Does as the profile run will. Returns the model's own limits, and the most tokens."""
+    registry, dummy_of = seams.get("media.registry"), seams.get("media.dummy_inputs")
+    cache = seams.get("media.processor_cache")(model) if is_cached else None
+    try:
+        processor = registry.create_processor(model)
+        owner = [processor] if hasattr(processor, dummy_of.__name__) else [registry, model]
+        places = [
+            dummy_of(*owner, {name: 1}, cache=cache)["mm_placeholders"][name] for name in modalities
+        ]
+    except Exception as error:  # the full size has tried the model's own processor
+        raise NotChecked(f"vLLM's processor failed with {message_of(error):.200}") from error
+    return dict(processor.info.supported_mm_limits), max(each[0].length for each in places)
 
 
 def _placeholder_in(tokens: list[int]) -> int:

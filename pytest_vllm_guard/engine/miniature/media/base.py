@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 import random
 import string
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import transformers
 
 from pytest_vllm_guard.core import cache
+from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.engine.journal import Journal
 from pytest_vllm_guard.engine.miniature import towers
 from pytest_vllm_guard.engine.miniature.checkpoints import Checkpoint
@@ -32,6 +33,8 @@ class Media:
     """As it stands, this is of a model that gets only text."""
 
     generates_from_text = True
+    can_be_left_out = False
+    """It has been fitted to get media, and could also run without them."""
 
     def __init__(
         self, config: Config, full_size: Any, lacks: Lacks, gpu: GpuTarget, journal: Journal
@@ -90,5 +93,9 @@ def text_of_size(tokenizer: Any, size: int, draws: random.Random) -> str:
     def count(text: str) -> int:
         return len(tokenizer.encode(text, add_special_tokens=False))
 
-    single = [word for word in words.PLAIN if count(f"a {word}") == count("a") + 1] or ["a"]
-    return " ".join([draws.choice(string.ascii_lowercase), *draws.choices(single, k=size - 1)])
+    def single(among: Iterable[str]) -> list[str]:
+        return [word for word in among if count(f"a {word}") == count("a") + 1]
+
+    if not (usable := single(words.PLAIN) + single(string.ascii_lowercase)):
+        raise NotChecked("the miniature's tokenizer has none of our words as one token")
+    return " ".join([draws.choice(string.ascii_lowercase), *draws.choices(usable, k=size - 1)])

@@ -12,7 +12,6 @@ from PIL import Image
 
 from pytest_vllm_guard.datatypes.engines import Action
 from pytest_vllm_guard.engine.miniature.media import sound_files
-from pytest_vllm_guard.engine.miniature.shrinking import FIRST_ORDINARY_TOKEN, VOCABULARY
 from pytest_vllm_guard.engine.oracles.step_report import EngineLimits
 from pytest_vllm_guard.engine.workloads.workload import Part
 from pytest_vllm_guard.live.kinds import samples
@@ -26,11 +25,7 @@ FRAME = 100
 """A chat's template, its few words and its answer take at most so many tokens."""
 _NOUNS = {"image": "images", "audio": "sounds"}
 _LARGEST_CROWD = 16
-_OPTIONS = {
-    **{"logprobs": True, "top_logprobs": 4},
-    # The reference would take a placeholder in an answer for a further item.
-    "allowed_token_ids": list(range(FIRST_ORDINARY_TOKEN, VOCABULARY)),
-}
+_OPTIONS = {"logprobs": True, "top_logprobs": 4}
 
 
 class Item(NamedTuple):

@@ -100,6 +100,10 @@ class Pooling(Media):
         alike = [f"{shared} {each}" for each in self._texts([1, 5, room // 4])]
         yield Part("texts with one prefix", [[self._plain(alike[:1])], [self._plain(alike)]])
         yield Part("the longest context", [[self._plain(self._texts([room]))]])
+        if task == "classify":  # it has few numbers for a text, and limits need many
+            yield Part(
+                "many short texts", [[self._plain(self._texts(draws.choices(range(2, 20), k=40)))]]
+            )
         labels = getattr(self._config.hf_config, "num_labels", 0)
         if task == "embed" or (task == "classify" and labels == 1):
             lengths = [draws.choice((1, 4, 9, 30, room // 2)) for _ in range(24)]
@@ -193,7 +197,7 @@ class Pooling(Media):
         if self.markers:
             rows = model.get_output_embeddings().weight
             rows = rows[self._tokenizer.convert_tokens_to_ids(self.markers)]
-            is_difference = self.config.get("method") == "from_2_way_softmax"
+            is_difference = len(rows) == 2 and self.config.get("method") != "no_post_processing"
             return rows[1:] - rows[:1] if is_difference else rows
         score: Any = getattr(model, "score", None)
         return score.weight if isinstance(score, torch.nn.Linear) and score.bias is None else None

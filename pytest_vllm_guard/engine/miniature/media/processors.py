@@ -68,13 +68,28 @@ def without_sizes(options: Config) -> Config:
 
 def _write(folder: Path, own: Sequence[Path], config: Config) -> None:
     files = {path.name: json.loads(path.read_text()) for path in own}
+    for settings in files.values():
+        settings.pop("auto_map", None)  # it names the model's own code
     whole = architectures.complete(config) if architectures.is_known(config) else config
     if not files.keys() & {_OF_IMAGES, _OF_THE_WHOLE}:
         files |= _made(folder, whole)
+    elif _OF_IMAGES in files:  # a size that the file leaves to its class must be cut too
+        defaults = _as_loaded(folder, whole, files[_OF_IMAGES])
+        files[_OF_IMAGES] = {k: v for k, v in defaults.items() if type(v) is int} | files[
+            _OF_IMAGES
+        ]
     for name, settings in files.items():
         small = towers.for_a_processor(settings, towers.divisor_of(towers.vision_of(whole)))
-        small.pop("auto_map", None)
+        small = towers.briefer(small) if whole.get("is_encoder_decoder") else small
         (folder / name).write_text(json.dumps(small, indent=1))
+
+
+def _as_loaded(folder: Path, config: Config, settings: Config) -> Config:
+    (folder / _OF_IMAGES).write_text(json.dumps(settings))
+    with architectures.asking_transformers("load the miniature's processor"):
+        sees = towers.vision_of(config)
+        kind = transformers.AutoImageProcessor if sees else transformers.AutoFeatureExtractor
+        return dict(json.loads(kind.from_pretrained(folder).to_json_string()))
 
 
 def _made(folder: Path, config: Config) -> dict[str, Config]:
@@ -88,10 +103,8 @@ def _made(folder: Path, config: Config) -> dict[str, Config]:
         values = {key: known.get(key, known.get(_SYNONYMS.get(key, ""))) for key in keys}
         return {key: value for key, value in values.items() if type(value) in (int, float, str)}
 
-    (folder / _OF_IMAGES).write_text("{}")
+    settings = _as_loaded(folder, config, {})
     with architectures.asking_transformers("make a processor"):
-        kind = transformers.AutoImageProcessor if tower else transformers.AutoFeatureExtractor
-        settings = json.loads(kind.from_pretrained(folder).to_json_string())
         parameters = inspect.signature(getattr(transformers, name).__init__).parameters
     settings |= given(key for key, value in settings.items() if type(value) is int)
     if side := tower.get("image_size"):
@@ -192,6 +205,10 @@ class Processor:
     @property
     def extractor(self) -> Any:
         return self._own.feature_extractor
+
+    @property
+    def template(self) -> str | None:
+        return getattr(self._own, "chat_template", None)
 
     def placeholder(self, modality: str) -> list[int]:
         return list(

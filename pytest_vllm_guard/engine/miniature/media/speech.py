@@ -141,7 +141,9 @@ class Speech(Media):
             crowd += [Action("step")] * draws.randrange(2)
         yield "sounds that share steps", crowd
         yield "a translation", [self._upload(self._sound(0.8), 6, "translations")]
-        if getattr(self._class, "supports_explicit_language_detection", False):
+        languages = {f"<|{code}|>" for code in self._class.supported_languages}
+        can_detect = getattr(self._class, "supports_explicit_language_detection", False)
+        if can_detect and languages <= self._tokenizer.get_vocab().keys():
             yield "a sound in an unknown language", [self._upload(self._sound(0.8), 6, language="")]
         for is_streamed in (False, True):
             long = self._upload(self._sound(2.2), 6, stream=is_streamed)
