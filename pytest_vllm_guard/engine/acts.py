@@ -92,12 +92,9 @@ class Acts:
         miniature = second_act.miniature_of(found)
         if "media" in miniature.features and "not_shrunk" in miniature.run.gap_codes:
             # An encoder may take its full sizes for granted.
-            reason, order = (
-                miniature.run.gaps[-1].removeprefix("after that, "),
-                replace(order, without="media"),
-            )
+            reason = miniature.run.gaps[-1].removeprefix("after that, ")
             self.say("the miniature again, without media")
-            found = self._run(order, lambda _: None)
+            found = self._run(replace(order, without="media"), lambda _: None)
             miniature = second_act.miniature_of(found)
             miniature.features = []  # a further start could do without only one of them
             miniature.differs.append(f"With its small encoder, vLLM failed {reason}.")
