@@ -20,7 +20,7 @@ from pytest_vllm_guard.engine.journal import Journal
 from pytest_vllm_guard.engine.manifest import Miniature, Rehearsal
 from pytest_vllm_guard.engine.oracles.step_report import EngineLimits
 from pytest_vllm_guard.engine.server.line import Line
-from pytest_vllm_guard.engine.start import engine_core, worker_errors, workers
+from pytest_vllm_guard.engine.start import stages, worker_errors, workers
 from pytest_vllm_guard.engine.start.errors import explain
 
 _ORDER = object()
@@ -53,6 +53,7 @@ class _TellingJournal(Journal):
 
 def install(_core: ModuleType) -> None:
     seams.around("server.core", _start)
+    seams.around("server.processes", _keeping_errors_of)
 
 
 def _start(start: Any, core: Any, config: Any, executor: Any, *a: Any, **k: Any) -> None:
@@ -60,10 +61,15 @@ def _start(start: Any, core: Any, config: Any, executor: Any, *a: Any, **k: Any)
     journal.line, journal.teller, journal.deployment.miniature = Line(), os.getpid(), Miniature()
     with _keeping_errors():
         step_recorder.name_in(config)
-        engine_core.follow(executor, journal)
+        stages.follow(executor, journal)
         journal.begin("load")
         start(core, config, executor, *a, **k)
         Observer(core, journal)
+
+
+def _keeping_errors_of(run: Callable[..., None], *arguments: Any) -> None:
+    with _keeping_errors():
+        run(*arguments)
 
 
 @contextlib.contextmanager
@@ -86,7 +92,7 @@ class Observer:
         self._taken_blocks: list[Any] = []
         self.recorder.watch_workers(self.executor.collective_rpc, journal.is_simulated)
         self.recorder.read_workers(False)
-        seams.around("server.loop", self._run, on=core)
+        seams.around("server.loop", _keeping_errors_of, on=core)
         seams.around("server.step", self._step, on=core)
         seams.around("server.messages", self._handle, on=core)
         self._line.hand_orders_to(lambda order: core.input_queue.put_nowait((_ORDER, order)))
@@ -119,10 +125,6 @@ class Observer:
     def describe(self) -> Rehearsal:
         workers.describe(self.executor, self.journal)
         return self.journal.found
-
-    def _run(self, run: Callable[[], None]) -> None:
-        with _keeping_errors():
-            run()
 
     def _handle(self, handle: Callable[..., None], kind: Any, message: Any) -> None:
         if kind is _ORDER:

@@ -241,8 +241,4 @@ def _serve(options: argparse.Namespace, is_simulated: bool) -> None:
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
         seams.replace("server.spawning", lambda: None)
         seams.replace("server.spawning_workers", lambda: None)
-    try:
-        ServeSubcommand.cmd(options)
-    except Exception as error:
-        worker_errors.keep(error)
-        raise
+    ServeSubcommand.cmd(options)

@@ -1,9 +1,8 @@
-"""Starts vLLM's engine behind its real AsyncLLM, and follows the stages of that start."""
+"""Starts vLLM's engine behind its real AsyncLLM, in this process."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
 from typing import Any
 
 from vllm.v1.executor.abstract import Executor
@@ -12,14 +11,7 @@ from pytest_vllm_guard import seams
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.engine.drivers.engines import SteppedDriver
 from pytest_vllm_guard.engine.journal import Journal
-from pytest_vllm_guard.engine.judgements import GIB
-from pytest_vllm_guard.engine.start import workers
-
-_STAGES = {
-    "determine_available_memory": "profile",
-    "initialize_from_config": "KV cache",
-    "compile_or_warm_up_model": "warm-up",
-}
+from pytest_vllm_guard.engine.start import stages
 
 
 def start(config: Any, journal: Journal) -> SteppedDriver:
@@ -34,7 +26,7 @@ def start(config: Any, journal: Journal) -> SteppedDriver:
         executor = Executor.get_class(config)
         journal.found.ranks = list(range(config.parallel_config.world_size))
     _hear_the_cache_size(journal)
-    follow(executor, journal)
+    stages.follow(executor, journal)
     journal.begin("load")
     return SteppedDriver(config, journal.is_simulated)
 
@@ -54,41 +46,6 @@ def _stand_as_first_replica(config: Any, journal: Journal) -> None:
         raise NotChecked(
             "replicas that share experts cannot be rehearsed on real GPUs; add --guard-gpu=sim"
         )
-
-
-def follow(executor_class: type, journal: Journal) -> None:
-    def load(original: Callable[[Any], None], executor: Any) -> None:
-        original(executor)
-        workers.describe(executor, journal)
-        if runner := workers.runner_in_this_process(executor):
-            seams.around("start.capture", capture, on=runner)
-
-    def call(original: Callable[..., Any], executor: Any, method: Any, *a: Any, **k: Any) -> Any:
-        if stage := _STAGES.get(method):
-            journal.begin(stage)
-        if stage == "profile" and not journal.deployment.miniature:
-            workers.describe_layers(executor, journal)
-        result = original(executor, method, *a, **k)
-        if stage == "profile":
-            workers.describe(executor, journal)
-            journal.found.kv_available_gib = round(result[0] / GIB, 2)
-            journal.begin("KV cache")
-        return result
-
-    def compile_(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        with journal.interrupted_by("compile"):
-            return original(*arguments, **options)
-
-    def capture(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        with journal.interrupted_by("graph capture"):
-            size = original(*arguments, **options)
-        if isinstance(size, int):
-            journal.found.graphs_gib = round(size / GIB, 2)
-        return size
-
-    seams.around("start.load", load, on=executor_class)
-    seams.around("start.calls", call, on=executor_class)
-    seams.around("start.compile", compile_)
 
 
 def _hear_the_cache_size(journal: Journal) -> None:

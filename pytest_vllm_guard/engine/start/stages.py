@@ -1,0 +1,52 @@
+"""Follows the stages of an engine's start, in the process of its core."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from pytest_vllm_guard import seams
+from pytest_vllm_guard.engine.journal import Journal
+from pytest_vllm_guard.engine.judgements import GIB
+from pytest_vllm_guard.engine.start import workers
+
+_STAGES = {
+    "determine_available_memory": "profile",
+    "initialize_from_config": "KV cache",
+    "compile_or_warm_up_model": "warm-up",
+}
+
+
+def follow(executor_class: type, journal: Journal) -> None:
+    def load(original: Callable[[Any], None], executor: Any) -> None:
+        original(executor)
+        workers.describe(executor, journal)
+        if runner := workers.runner_in_this_process(executor):
+            seams.around("start.capture", capture, on=runner)
+
+    def call(original: Callable[..., Any], executor: Any, method: Any, *a: Any, **k: Any) -> Any:
+        if stage := _STAGES.get(method):
+            journal.begin(stage)
+        if stage == "profile" and not journal.deployment.miniature:
+            workers.describe_layers(executor, journal)
+        result = original(executor, method, *a, **k)
+        if stage == "profile":
+            workers.describe(executor, journal)
+            journal.found.kv_available_gib = round(result[0] / GIB, 2)
+            journal.begin("KV cache")
+        return result
+
+    def compile_(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        with journal.interrupted_by("compile"):
+            return original(*arguments, **options)
+
+    def capture(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        with journal.interrupted_by("graph capture"):
+            size = original(*arguments, **options)
+        if isinstance(size, int):
+            journal.found.graphs_gib = round(size / GIB, 2)
+        return size
+
+    seams.around("start.load", load, on=executor_class)
+    seams.around("start.calls", call, on=executor_class)
+    seams.around("start.compile", compile_)
