@@ -42,6 +42,7 @@ def stand_in_if_need_be(journal: Journal) -> None:
 
 def _stand_in(_: ModuleType) -> None:
     library = SimpleNamespace(load=read, get_duration=lambda y, sr: len(y) / sr)
-    for place in ("chat", "speech"):
-        seams.replace(f"media.{place}_decoder", read)
-        seams.replace(f"media.{place}_library", library)
+    seams.replace("media.chat_decoder", read)
+    seams.replace("media.speech_decoder", read)
+    seams.replace("media.chat_library", library)
+    seams.replace("media.speech_library", library)
