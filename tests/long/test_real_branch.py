@@ -29,3 +29,11 @@ def test_more_ranks_than_this_machine_has_gpus_is_no_fault_of_the_deployment(mod
     rehearsal = on_real_gpus(model, "-tp=4", "--nnodes=2")
     assert rehearsal["failure"] is None
     assert "4 ranks on several nodes" in rehearsal["gaps"][0]
+
+
+def test_a_miniature_is_served_by_processes_that_vllm_spawns(model):
+    miniature = on_real_gpus(model, "-tp=2", act="miniature")
+    run = miniature["run"]
+    assert (run["finished"], run["failure"], run["gaps"]) == (True, None, [])
+    assert (miniature["ranks"], "HTTP" in run["checks"]) == (2, True)
+    assert not [each for each in run["substitutes"] if "spawning" in each["seam"]]

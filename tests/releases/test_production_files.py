@@ -70,11 +70,11 @@ def test_a_rehearsal_touches_nothing_that_the_file_names(
     assert "we refused" not in run.output
 
 
-def on_real_gpus(model, *flags, stack=NEWEST, variables=()):
+def on_real_gpus(model, *flags, stack=NEWEST, variables=(), act="full"):
     script = CHECKOUT / "tests/support/real_branch.py"
     words = [*variables, "vllm", "serve", model, *SMALL, "--dtype=float32", *flags]
     offline = os.environ | {"HF_HUB_OFFLINE": "1"}
-    command = [python_of(stack), script, *words]
+    command = [python_of(stack), script, act, *words]
     return json.loads(subprocess.check_output(command, env=offline, timeout=1500))
 
 
