@@ -71,6 +71,9 @@ MODELS = {
     "vision": Family(VISION, _EAGER),
     "audio": replace(FAMILIES["audio"], flags=_EAGER),
     "embeddings": replace(FAMILIES["pooling"], flags=_EAGER, files=_MEAN),
+    "tensors": Family(_DENSE, f"{_EAGER} -tp 2"),
+    "stages": Family(_DENSE, f"{_EAGER} -pp 2"),
+    "replicas": Family(_EXPERTS, f"{_GRAPHS} -dp 2 --enable-expert-parallel"),
 }
 
 
