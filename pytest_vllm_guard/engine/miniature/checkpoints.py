@@ -28,6 +28,7 @@ from pytest_vllm_guard.engine.miniature.depth import LAYERS_FOR_EAGLE3, Config
 from pytest_vllm_guard.engine.miniature.formats import quantise
 from pytest_vllm_guard.engine.miniature.formats.naming import renumbered
 from pytest_vllm_guard.engine.miniature.formats.rounding import Rounding
+from pytest_vllm_guard.engine.miniature.formats.streams import as_published
 
 Tensors = dict[str, torch.Tensor]
 
@@ -112,7 +113,7 @@ def _write(
     has_mtp = drafter is not None and drafter.config is None
     stored = drafters.with_mtp(tensors, small) if has_mtp else tensors
     quantised = quantise(stored, small, hf_quant_config)
-    _save(root / "target", small, quantised.tensors)
+    _save(root / "target", small, as_published(quantised.tensors))
     if hf_quant_config:
         (root / "target" / "hf_quant_config.json").write_text(json.dumps(hf_quant_config))
     plain = {name: quantised.plain[name] for name in tensors}

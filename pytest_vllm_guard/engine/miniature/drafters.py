@@ -16,6 +16,7 @@ import torch
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.engine.miniature.formats import quantise
 from pytest_vllm_guard.engine.miniature.formats.encoding import drawn
+from pytest_vllm_guard.engine.miniature.formats.streams import has_streams
 
 Config = dict[str, Any]
 Tensors = dict[str, torch.Tensor]
@@ -84,10 +85,33 @@ def _last_attention_layer(tensors: Tensors, stem: str) -> Tensors:
     return {name.removeprefix(prefix): tensors[name] for name in tensors if name.startswith(prefix)}
 
 
+def _mtp_of_streams(tensors: Tensors, config: Config) -> Tensors:
+    """Its layer attends only to a window. It shares the target's embedding and head."""
+    prefix, norm = f"model.layers.{config['num_hidden_layers'] - 1}.", tensors["model.norm.weight"]
+    own = {
+        name.removeprefix(prefix).removeprefix("model."): each
+        for name, each in tensors.items()
+        if name.startswith((prefix, "model.hc_head")) and not re.search("compressor|indexer", name)
+    }
+    width, neutral = len(norm), torch.ones(len(norm))
+    ends = {
+        "enorm": neutral,
+        "hnorm": neutral,
+        "norm": norm,
+        "e_proj": torch.eye(width) * _EMBEDDING_GAIN,
+    }
+    ends["h_proj"] = _mixing("mtp", width, width, _NOISE * _EMBEDDING_GAIN)
+    own |= _stored({f"{name}.weight": each for name, each in ends.items()}, norm.dtype)
+    numbers = range(config.get("num_nextn_predict_layers") or 1)
+    return {f"mtp.{number}.{name}": own[name].clone() for number in numbers for name in own}
+
+
 def with_mtp(tensors: Tensors, config: Config) -> Tensors:
     """Returns a target's unquantised tensors, and those of its own MTP layers."""
     text = config.get("text_config") or config
     model_type = text.get("model_type") or config["model_type"]
+    if has_streams(tensors):
+        return tensors | _mtp_of_streams(tensors, text)
     if not model_type.startswith(_EXTRA_LAYER_TYPES + _MTP_MODULE_TYPES):
         raise NotChecked(f"The miniature cannot make the MTP layers of {model_type}.")
     ends = _Ends.of(tensors)

@@ -199,7 +199,8 @@ def _cut_text(text: Config, least_layers: int, whole_heads: bool, shares: widths
     for key, value in text.items():
         edge = next((edge for name, edge in _EDGES.items() if re.search(name, key)), None)
         unused = "window" in key and text.get("use_sliding_window") is False
-        if edge and type(value) in (int, float) and not unused:
+        is_fixed = "window" in key and "compress_ratios" in text  # FlashMLA takes whole tiles
+        if edge and type(value) in (int, float) and not (unused or is_fixed):
             small[key] = min(value, edge)
     return _with_few_positions(_with_small_vocabulary(small))
 

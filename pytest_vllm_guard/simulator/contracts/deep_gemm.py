@@ -37,6 +37,12 @@ def _dense(_: None, a: Operand, b: Operand, d: Tensor) -> None:
     d.copy_(product(scaled_by_group(*a), weight))
 
 
+def _by_head(_: None, equation: str, a: Operand, b: Operand, d: Tensor) -> None:
+    if equation != "bhr,hdr->bhd":
+        raise NotImplementedError(f"its equation is {equation}")
+    d.copy_((scaled_by_group(*a).transpose(0, 1) @ _weights(a, b).mT).transpose(0, 1))
+
+
 def _contiguous(
     _: None,
     a: Operand,
@@ -101,6 +107,14 @@ def _flashinfer(
 
 _DENSE_TESTS = "tests/kernels/quantization/test_block_fp8.py"
 CONTRACTS = [
+    Contract(
+        "deep_gemm::fp8_einsum",
+        "GEMM",
+        "contracts_sparse.by_head",
+        _by_head,
+        "",
+        tuning=("recipe",),
+    ),
     Contract(
         "deep_gemm::fp8_gemm_nt",
         "GEMM",

@@ -123,6 +123,10 @@ def _mxfp4(weight: Encoded) -> Tensors:
     }
 
 
+def _fp4_by_expert(weight: Encoded) -> Tensors:
+    return {"weight": _fp4_pairs(weight.codes).view(torch.int8), "scale": weight.scales}
+
+
 LAYOUTS: dict[str, Callable[[Encoded], Tensors]] = {
     "fp8": _fp8,
     "fp8_block": _fp8_block,
@@ -134,4 +138,5 @@ LAYOUTS: dict[str, Callable[[Encoded], Tensors]] = {
     "gptq": partial(_gptq, zeros_less=1),
     "gptq_v2": partial(_gptq, zeros_less=0),
     "mxfp4": _mxfp4,
+    "fp4_by_expert": _fp4_by_expert,
 }

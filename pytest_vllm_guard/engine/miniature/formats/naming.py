@@ -9,7 +9,7 @@ from typing import Any
 
 _TOWER = r"vis(ion|ual)|audio|multi_?modal|projector"
 _NEVER_QUANTISED = re.compile(
-    rf"{_TOWER}|(embed|conv)\w*$|router|shared_head|(^|\.)"
+    rf"{_TOWER}|(embed|conv)\w*$|router|shared_head|compressor|^head$|(^|\.)"
     r"(wte|wpe|gate|shared_expert_gate|eh_proj|weights_proj|score)$"
 )
 _LAST_PRODUCT = re.compile(r"(o_proj|out_proj|down_proj|w2|dense|fc2)$")

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from pytest_vllm_guard.engine.miniature.formats.grids import LARGEST, nearest, power_of_two_above
+from pytest_vllm_guard.engine.miniature.formats.streams import IN_TRANSFORMERS
 
 TOKEN, TENSOR = 0, -1
 _FIRST_GPU_WITH = {"int8": (7, 5), "fp8": (8, 9), "fp4": (10, 0)}
@@ -49,6 +50,7 @@ def place_of(module: str) -> str:
     module = module.removesuffix(".weight")
     if found := re.search(r"(?:^|\.)(\d+)\.(.*)", module):
         number, rest = found.groups()
+        rest = IN_TRANSFORMERS.get(rest, rest)
         return f"{number}.experts" if "experts" in rest.split(".") else f"{number}.{rest}"
     return module.rpartition(".")[2]
 

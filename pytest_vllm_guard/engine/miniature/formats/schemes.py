@@ -50,6 +50,7 @@ def unknown(what: str) -> NotChecked:
 
 _STATIC_FP8 = Scheme("fp8", "fp8", inputs=Rounder("fp8", TENSOR), static_inputs=True)
 _NVFP4 = Scheme("modelopt_nvfp4", "fp4", (1, 16), "fp8")
+_FP4_EXPERTS = Scheme("fp4_by_expert", "fp4", (1, 32), "power_of_two")
 _MODELOPT = {
     "FP8": _STATIC_FP8,
     "W8A16_FP8": Scheme("fp8", "fp8"),
@@ -71,7 +72,7 @@ _COMPRESSED_LAYOUTS = {
 
 def _fp8(settings: Settings) -> Format:
     experts = settings.get("store_dtype") or settings.get("expert_dtype") or "fp8"
-    if experts != "fp8":
+    if experts != "fp8" and settings.get("expert_dtype") != "fp4":
         raise unknown(f"{experts} experts among FP8 weights")
     if settings.get("fmt", "e4m3") != "e4m3":
         raise unknown(f"FP8 weights in {settings['fmt']}")
@@ -85,11 +86,13 @@ def _fp8(settings: Settings) -> Format:
     else:
         scheme = Scheme("fp8", "fp8", inputs=Rounder("fp8"))
     ignored = settings.get("ignored_layers") or settings.get("modules_to_not_convert") or []
-    return Format(
-        "fp8",
-        lambda module: None if is_head(module) or is_within(module, ignored) else scheme,
-        "attention" if settings.get("kv_cache_scheme") else None,
-    )
+
+    def scheme_of(module: str) -> Scheme | None:
+        if is_head(module) or is_within(module, ignored):
+            return None
+        return _FP4_EXPERTS if experts == "fp4" and ".experts." in module else scheme
+
+    return Format("fp8", scheme_of, "attention" if settings.get("kv_cache_scheme") else None)
 
 
 def _number(arguments: Settings) -> str:
