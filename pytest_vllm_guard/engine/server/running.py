@@ -33,6 +33,7 @@ from pytest_vllm_guard.engine.start import worker_errors
 from pytest_vllm_guard.engine.workloads.history import History
 from pytest_vllm_guard.fence.inside import on_import_everywhere
 from pytest_vllm_guard.live.client import ServerClient
+from pytest_vllm_guard.simulator.ranks.cluster import become_node
 
 T = TypeVar("T")
 
@@ -82,8 +83,8 @@ class RunningServer:
         worker_errors.listen_in_every_worker()
         on_import_everywhere("server.core", core_observer.install)
         fork = multiprocessing.get_context("fork").Process
-        everyones = (options, *other_nodes)
-        self._nodes = [fork(target=_serve, args=(each, journal.is_simulated)) for each in everyones]
+        nodes = enumerate((options, *other_nodes))
+        self._nodes = [fork(target=_serve, args=(*each, journal.is_simulated)) for each in nodes]
         self._process = self._nodes[0]
         for node in self._nodes:
             node.start()
@@ -236,9 +237,10 @@ class RunningServer:
         self._note_workers(self.ask(Observer.describe, self.cores[0])[0])
 
 
-def _serve(options: argparse.Namespace, is_simulated: bool) -> None:
+def _serve(node: int, options: argparse.Namespace, is_simulated: bool) -> None:
     if is_simulated:  # each new Python would import vLLM again
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+        become_node(node)
         seams.replace("server.spawning", lambda: None)
         seams.replace("server.spawning_workers", lambda: None)
     ServeSubcommand.cmd(options)

@@ -19,6 +19,19 @@ def ignore_this_machines_memory() -> None:
     seams.replace("ranks.host_memory", lambda: plenty)
 
 
+def become_node(number: int) -> None:
+    """vLLM tells nodes apart by whether they can open each other's shared memory."""
+    own = f"psm_node{number}_"
+
+    def opening(open_: Any, new: Any, name: str | None = None, *rest: Any, **options: Any) -> None:
+        if name and name.startswith("psm_node") and not name.startswith(own):
+            raise FileNotFoundError(name)
+        open_(new, name, *rest, **options)
+
+    seams.replace("ranks.segment_names", f"/{own}")
+    seams.around("ranks.segments", opening)
+
+
 def join_absent_ranks(size: int) -> None:
     """Makes this process rank 0 of vLLM's world, to build layers where no worker starts."""
     import torch
