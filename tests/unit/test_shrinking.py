@@ -7,6 +7,7 @@ import pytest
 
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.engine.miniature.shrinking import differences, original_layers, shrink
+from pytest_vllm_guard.engine.miniature.widths import Shares
 
 DENSE = {
     "num_hidden_layers": 24,
@@ -242,3 +243,26 @@ def test_no_malformed_value_gives_a_traceback():
         except NotChecked:
             refused += 1
     assert 0 < refused < len(configs)
+
+
+@pytest.mark.parametrize("tensors", [2, 4, 8])
+@pytest.mark.parametrize("kv_heads", [1, 2, 8])
+@pytest.mark.parametrize("kind", [{}, ROUTED, LATENT, LINEAR, MAMBA, {"head_dim": None}])
+def test_every_width_divides_among_the_ranks(kind, kv_heads, tensors):
+    config = DENSE | {"num_key_value_heads": kv_heads} | kind
+    config |= {"linear_num_key_heads": 16, "linear_num_value_heads": 32} if kind is LINEAR else {}
+    config = {name: value for name, value in config.items() if value is not None}
+    small = shrink(config, shares=Shares(tensors, 8, slices_of_an_expert=tensors))
+    for key in ("num_attention_heads", "linear_num_key_heads", "mamba_n_heads"):
+        assert small.get(key, 0) % tensors == 0
+    for key in ("intermediate_size", "moe_intermediate_size"):
+        assert small.get(key, 0) % (128 * tensors) == 0
+    kept = small["num_key_value_heads"]
+    assert kept % tensors == 0 or tensors % kept == 0
+    # Decode context parallelism needs ranks that share a KV head.
+    assert (kept < tensors) == (config["num_key_value_heads"] < 8)
+
+
+def test_experts_divide_among_their_holders_and_keep_their_width():
+    small = shrink(DENSE | ROUTED | {"n_group": 1}, shares=Shares(holders_of_experts=6))
+    assert picked(small, "n_routed_experts", "moe_intermediate_size") == (48, 128)
