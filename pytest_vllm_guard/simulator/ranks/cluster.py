@@ -21,10 +21,10 @@ def ignore_this_machines_memory() -> None:
 
 def become_node(number: int) -> None:
     """vLLM tells nodes apart by whether they can open each other's shared memory."""
-    own = f"psm_node{number}_"
+    own = f"psm{number or ''}_"  # the first keeps Python's own names
 
     def opening(open_: Any, new: Any, name: str | None = None, *rest: Any, **options: Any) -> None:
-        if name and name.startswith("psm_node") and not name.startswith(own):
+        if name and name.startswith("psm") and not name.startswith(own):
             raise FileNotFoundError(name)
         open_(new, name, *rest, **options)
 
