@@ -9,7 +9,9 @@ from pytest_vllm_guard.simulator.libraries.humming import products
 
 NVFP4 = {"b_dtype": "float4e2m1", "bs_dtype": "float8e4m3", "weight_scale_group_size": 16}
 INT4 = {"b_dtype": "uint4", "weight_scale_group_size": 32}
+MXFP4 = {"b_dtype": "float4e2m1", "bs_dtype": "float8e8m0", "weight_scale_group_size": 32}
 CASES = {
+    "fp8 inputs": ("grouped_contiguous", MXFP4 | {"num_experts": 2, "a_dtype": "float8e4m3"}),
     "int4": ("indexed", INT4 | {"num_experts": 2}),
     "zero points": ("dense", INT4 | {"has_zero_point": True, "has_bias": True}),
     "padded": ("grouped_masked", INT4 | {"num_experts": 2, "pad_shape_n": 64}),
@@ -29,7 +31,7 @@ def test_a_product(name, monkeypatch):
     case = KernelTestCase(
         name=name,
         layer_config=LayerConfig(
-            shape_n=256, shape_k=128, a_dtype="bfloat16", c_dtype="bfloat16", **layer
+            shape_n=256, shape_k=128, c_dtype="bfloat16", **{"a_dtype": "bfloat16"} | layer
         ),
         compute_config=ComputeConfig(gemm_type=GemmType(kind)),
         top_k=1 if kind == "dense" else 2,

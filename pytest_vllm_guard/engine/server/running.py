@@ -30,6 +30,7 @@ from pytest_vllm_guard.engine.server import core_observer
 from pytest_vllm_guard.engine.server.core_observer import Observer, Requests, Started
 from pytest_vllm_guard.engine.server.line import Caller, Switchboard
 from pytest_vllm_guard.engine.start import worker_errors
+from pytest_vllm_guard.engine.start.vllm_serve import gpus_wanted
 from pytest_vllm_guard.engine.workloads.history import History
 from pytest_vllm_guard.fence.inside import on_import_everywhere
 from pytest_vllm_guard.live.client import ServerClient
@@ -240,7 +241,9 @@ class RunningServer:
 def _serve(node: int, options: argparse.Namespace, is_simulated: bool) -> None:
     if is_simulated:  # each new Python would import vLLM again
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
-        become_node(node)
+        total, here = gpus_wanted(options)
+        if here and here < total:
+            become_node(node, here)
         seams.replace("server.spawning", lambda: None)
         seams.replace("server.spawning_workers", lambda: None)
     ServeSubcommand.cmd(options)

@@ -62,6 +62,8 @@ class Contract:
         """The real launcher runs first, with its checks and allocations."""
         with execution.paused():
             result = self.launcher(launch, **defaults | given)
+        if any(map(_only_describes_a_tensor, given.values())):  # a warm-up, which only compiles
+            return result
         taken = _signature_of(self.work).parameters
         for name in given.keys() - {*taken, *self.tuning}:
             if not _asks_for_nothing(given[name], defaults.get(name)):
@@ -83,7 +85,14 @@ def require(condition: object, what_the_kernel_would_do: str) -> None:
         raise CheckFailed("contract", what_the_kernel_would_do, "broken")
 
 
+_OF_A_TENSOR = ("shape", "stride")
 _signature_of = functools.cache(inspect.signature)
+
+
+def _only_describes_a_tensor(value: Any) -> bool:
+    return not isinstance(value, torch.Tensor) and all(
+        hasattr(type(value), n) for n in _OF_A_TENSOR
+    )
 
 
 def _asks_for_nothing(value: Any, default: Any) -> bool:

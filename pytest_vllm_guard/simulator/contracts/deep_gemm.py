@@ -113,7 +113,8 @@ CONTRACTS = [
         "contracts_sparse.by_head",
         _by_head,
         "",
-        tuning=("recipe",),
+        tuning=("recipe", "use_128x4_sfd_layout"),  # the second is for results with scales
+,
     ),
     Contract(
         "deep_gemm::fp8_gemm_nt",

@@ -1,4 +1,4 @@
-"""Does the work of Humming's products, with activations of 16 bits.
+"""Does the work of Humming's products, with activations of 16 bits, or fp8 ones for MXFP4.
 
 Its launcher reads a compiled kernel, of which a layer has dozens. So none is compiled, and the
 launcher's checks are made here. libraries/humming.py has its other kernels executed.
@@ -29,7 +29,7 @@ from pytest_vllm_guard.simulator.contracts.packed_weights import (
 )
 from pytest_vllm_guard.simulator.libraries.humming import products
 
-_TYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+_TYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float8e4m3": torch.float8_e4m3fn}
 
 
 def _repack(_: None, inputs: Tensor, outputs: Tensor) -> None:
@@ -76,6 +76,8 @@ def _stored(tensor: Tensor | None, name: str, *shape: int) -> Tensor:
 def _scales(kernel: Any, stored: Tensor) -> Tensor:
     experts, outputs, inputs = kernel.num_experts or 1, kernel.shape_n, kernel.shape_k
     is_half = str(kernel.c_dtype) == "float16"
+    if kernel.use_fused_e8m0_scale:  # each is an exponent above that of the second scale
+        stored = stored.view(torch.uint8).float().exp2()
     if not stored.is_floating_point() or (is_half and stored.dtype == torch.float8_e8m0fnu):
         raise NotImplementedError("its scales are in a type of its own")
     if kernel.is_tensor_weight_scale:
@@ -126,6 +128,18 @@ def _weights(
     return weights[:, : outputs - kernel.pad_shape_n, : inputs - kernel.pad_shape_k]
 
 
+def _activations(kernel: Any, a: Tensor, scales: Tensor | None) -> Tensor:
+    if kernel.a_dtype.num_bits == 16:
+        return a
+    if not kernel.use_fused_e8m0_scale or scales is None or scales.dtype != torch.float32:
+        raise NotImplementedError("its activations are quantised in another way")
+    if kernel.use_m_major_input_scale:
+        raise NotImplementedError("the scales of its activations are stored by column")
+    width = kernel.input_scale_group_size or a.shape[1]
+    stored = _stored(scales, "input_scale", len(a), a.shape[1] // width)
+    return a.float() * spread(stored, a.shape, 1, width)
+
+
 def _ranges(kernel: Any, layout: Tensor | None, rows: int) -> Iterator[tuple[int, Tensor]]:
     """The layout has the row at which each expert starts, or the count of its rows."""
     experts = kernel.num_experts
@@ -148,6 +162,7 @@ def _multiply(
     b: Tensor,
     bs: Tensor,
     bs2: Tensor | None,
+    as_: Tensor | None,
     bzp: Tensor | None,
     bias: Tensor | None,
     c: Tensor | None,
@@ -162,14 +177,13 @@ def _multiply(
     if not products:
         raise NotImplementedError("this release of Humming has another launcher")
     first = products[int(configs[2])]
-    if first.a_dtype.num_bits != 16:
-        raise NotImplementedError("its activations are quantised")
     shape = _shape_of_result(first, a, top_k)
     kernel = products[_number_for(configs, valid_shape_m if valid_shape_m > 0 else shape[0])]
-    weights = _weights(int(configs[2]), b, bs, bs2, bzp)
+    inputs, weights = _activations(kernel, a, as_), _weights(int(configs[2]), b, bs, bs2, bzp)
     out = _stored(result if c is None else c, "outputs", *shape)
     require(
-        a.shape[1] == weights.shape[2] and a.dtype == out.dtype == _TYPES[str(kernel.a_dtype)],
+        a.shape[1] == weights.shape[2]
+        and (a.dtype, out.dtype) == (_TYPES[str(kernel.a_dtype)], _TYPES[str(kernel.c_dtype)]),
         f"its launcher refuses inputs of {list(a.shape)} in {a.dtype}, or outputs in {out.dtype}",
     )
     require(locks is None or not locks.any(), "its blocks would wait for ever on its locks")
@@ -185,7 +199,7 @@ def _multiply(
     else:
         work = _ranges(kernel, expert_layout, len(a))
     for expert, rows in work:
-        sums = product(a[rows // (len(out) // len(a))], weights[expert])
+        sums = product(inputs[rows // (len(out) // len(a))], weights[expert])
         out[rows] = (sums if biases is None else sums + biases[expert, : shape[1]]).to(out.dtype)
 
 

@@ -281,6 +281,14 @@ def _index_scores(
         logits[row, : len(positions)] = weights[row].float() @ scores
 
 
+def _best(_: None, logits: Tensor, lengths: Tensor, output: Tensor, k: int) -> None:
+    """A row that is no longer than `k` keeps all of its keys, in their order."""
+    for row, length in enumerate(lengths.flatten()[: len(logits)].clamp(min=0).tolist()):
+        require(length <= logits.shape[1], f"it would read {length} of {logits.shape[1]} scores")
+        chosen = logits[row, :length].float().topk(min(k, length)).indices.sort().values
+        output[row, :k] = torch.nn.functional.pad(chosen, (0, k - len(chosen)), value=-1)
+
+
 def _index_schedule(schedule: Tensor) -> None:
     """Only the kernel reads it."""
     schedule.zero_()
@@ -313,6 +321,15 @@ CONTRACTS = (
         _decode,
         "",
         tuning=("out", "head_dim_v", "tile_scheduler_metadata", "is_fp8_kvcache"),
+    ),
+    Contract(
+        "vLLM's top-k of an indexer",
+        "attention",
+        "contracts_sparse.best",
+        _best,
+        "",
+        operation="_C::cooperative_topk",
+        tuning=("workspace", "max_seq_len"),
     ),
     Contract(
         "DeepGEMM's indexer",

@@ -11,7 +11,7 @@ ADDRESS_VARIABLE = "GUARD_SIMULATED_SWITCH"
 Stack = list[tuple[str, int, str]]
 """Each frame is a file, a line and a function. The innermost is first."""
 
-_MOST_FRAMES = 60
+_MOST_FRAMES = 80
 
 
 class Call(NamedTuple):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from types import ModuleType
 from typing import Any
 
 import psutil
 
 from pytest_vllm_guard import seams
+from pytest_vllm_guard.simulator.environment import count_variables
 
 _PLENTY_OF_BYTES = 1 << 50
 _UNCONNECTED = {"use_device_communicator": False, "use_message_queue_broadcaster": False}
@@ -19,8 +21,9 @@ def ignore_this_machines_memory() -> None:
     seams.replace("ranks.host_memory", lambda: plenty)
 
 
-def become_node(number: int) -> None:
-    """vLLM tells nodes apart by whether they can open each other's shared memory."""
+def become_node(number: int, gpus: int) -> None:
+    """vLLM tells nodes apart by their count of GPUs, and the shared memory that each can open."""
+    os.environ.update(count_variables(gpus))
     own = f"psm{number or ''}_"  # the first keeps Python's own names
 
     def opening(open_: Any, new: Any, name: str | None = None, *rest: Any, **options: Any) -> None:

@@ -6,11 +6,13 @@ import contextlib
 import functools
 import os
 import random
+import shutil
 import sys
 import threading
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection, Listener
+from pathlib import Path
 from typing import Any
 
 from pytest_vllm_guard.simulator.cuda import runtime
@@ -78,7 +80,7 @@ class _Switchboard:
             return [meeting.answer(call) for meeting, call in pairs]
 
     def watch(self) -> None:
-        """Returns once it has reported a fault."""
+        """A stall may end, as when a stopped rank is resumed. Ranks that have parted stay so."""
         stillness = Stillness(os.getppid(), apart=os.getpid())
         while not self._parted:
             time.sleep(_POLL_SECONDS)
@@ -97,12 +99,17 @@ class _Switchboard:
                     continue
                 heading = "a rank waits for one that never comes" if waiting else self._awaited
                 code = "stalled" if waiting else "unanswered"
-                return faults.report(code, heading, places, [each.call for each in waiting])
+                faults.report(code, heading, places, [each.call for each in waiting])
+                self._await_an_arrival()
         time.sleep(_POLL_SECONDS)  # further ranks are about to come
         with self._changed:
             arrivals = list(self._parted.values())
         calls = [each.call for each in arrivals]
-        return faults.report("parted", "their calls differ", self._places(arrivals, "calls"), calls)
+        faults.report("parted", "their calls differ", self._places(arrivals, "calls"), calls)
+
+    def _await_an_arrival(self) -> None:
+        with self._changed:
+            self._changed.wait()
 
     def _places(self, arrivals: list[Arrival], verb: str) -> list[faults.Place]:
         oldest = {each.pid: each for each in reversed(arrivals)}
@@ -119,6 +126,8 @@ class _Switchboard:
     def _stack_of(self, pid: int) -> Stack | None:
         connection = self._stacks[pid]
         with contextlib.suppress(EOFError, OSError):
+            while connection.poll():  # it came too late for an earlier report
+                connection.recv()
             connection.send(None)
             if connection.poll(_SECONDS_FOR_A_STACK):
                 stack: Stack = connection.recv()
@@ -145,6 +154,7 @@ def main() -> None:
     _in_a_thread(board.accept, Listener(address, backlog=64))
     _in_a_thread(board.watch)
     print(flush=True)
-    while os.getppid() == parent and os.path.exists(address):  # noqa: PTH110
+    while os.getppid() == parent and Path(address).exists():
         time.sleep(0.1)
+    shutil.rmtree(Path(address).parent, ignore_errors=True)
     os._exit(0)

@@ -50,7 +50,9 @@ def unknown(what: str) -> NotChecked:
 
 _STATIC_FP8 = Scheme("fp8", "fp8", inputs=Rounder("fp8", TENSOR), static_inputs=True)
 _NVFP4 = Scheme("modelopt_nvfp4", "fp4", (1, 16), "fp8")
-_FP4_EXPERTS = Scheme("fp4_by_expert", "fp4", (1, 32), "power_of_two")
+_FP4_EXPERTS = Scheme(
+    "fp4_by_expert", "fp4", (1, 32), "power_of_two", inputs=Rounder("fp8", 32, powers_of_two=True)
+)
 _MODELOPT = {
     "FP8": _STATIC_FP8,
     "W8A16_FP8": Scheme("fp8", "fp8"),

@@ -67,6 +67,9 @@ Status nvmlDeviceGetP2PStatus(const void*, const void*, int, int* status) {
   return kSuccess;
 }
 
+// No NVLink joins one node to another.
+Status nvmlDeviceGetGpuFabricInfoV() { return kNotSupported; }
+
 // torch looks up all that follow before it can say that memory has run out.
 Status nvmlDeviceGetHandleByPciBusId_v2(const char*, const void** device) {
   return nvmlDeviceGetHandleByIndex_v2(0, device);
