@@ -114,7 +114,6 @@ CONTRACTS = [
         _by_head,
         "",
         tuning=("recipe", "use_128x4_sfd_layout"),  # the second is for results with scales
-,
     ),
     Contract(
         "deep_gemm::fp8_gemm_nt",
