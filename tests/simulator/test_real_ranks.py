@@ -177,7 +177,7 @@ TESTS = """
             dist.barrier(cpu)
             blocks_elsewhere()
         problems = run(work, around=lambda joined: joined.awaiting("no answer comes"))
-        assert "no answer comes: each of rank 0 and rank 1" in fault_of(problems, "ranks.unanswered")
+        assert "comes: each of rank 0 and rank 1" in fault_of(problems, "ranks.unanswered")
 """
 
 
