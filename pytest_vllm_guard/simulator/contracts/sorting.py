@@ -64,7 +64,7 @@ CONTRACTS = tuple(
         f"vLLM's {name}",
         "MoE",
         "contracts_sparse.sorts",
-        work,  # type: ignore[arg-type]
+        work,
         "",
         operation=f"_moe_C::{name}",
         tuning=("n_local_expert", *_SCRATCH),

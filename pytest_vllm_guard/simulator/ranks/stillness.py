@@ -13,6 +13,8 @@ from pytest_vllm_guard.core.download_marker import DOWNLOADING
 
 _SHARE_OF_A_POLLER = 0.08
 """A process that only wakes to look for work takes less of a core than this."""
+_LONGEST_STEP = 1.0
+"""In a longer one this process did not run either, as after Ctrl-Z."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Stillness:
 
     def forget(self) -> None:
         self._samples: dict[int, _Sample] = {}
-        self._sampled = self._since = time.monotonic()
+        self._sampled, self._still = time.monotonic(), 0.0
 
     def seconds(self) -> float:
         """Says how long none of them has worked, as far as the calls since `forget` show."""
@@ -39,10 +41,10 @@ class Stillness:
             with contextlib.suppress(OSError, psutil.Error):
                 if each.pid != self._apart:
                     samples[each.pid] = _sample(each)
-        if samples.keys() != self._samples.keys() or self._has_worked(samples, now):
-            self._since = now
+        has_worked = samples.keys() != self._samples.keys() or self._has_worked(samples, now)
+        self._still = 0.0 if has_worked else self._still + min(now - self._sampled, _LONGEST_STEP)
         self._samples, self._sampled = samples, now
-        return now - self._since
+        return self._still
 
     def _has_worked(self, samples: dict[int, _Sample], now: float) -> bool:
         most = _SHARE_OF_A_POLLER * (now - self._sampled)
