@@ -12,6 +12,7 @@ from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.engine.miniature.formats import quantise
 from pytest_vllm_guard.engine.miniature.formats.naming import renumbered
 from pytest_vllm_guard.engine.miniature.formats.rounding import TENSOR, Rounder, Rounding
+from pytest_vllm_guard.engine.miniature.formats.streams import as_published
 from tests.support.checkpoints import FORMATS, QWEN_MOE, quantized, tensors_of
 
 LAYER = "model.layers.0"
@@ -272,7 +273,7 @@ def test_rounders(rounder, values, expected):
     ("settings", "named"),
     [
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
-        ({"quant_method": "fp8", "expert_dtype": "fp4"}, "fp4 experts"),
+        ({"quant_method": "fp8", "store_dtype": "mxfp4"}, "mxfp4 experts"),
         ({"quant_method": "modelopt", "quant_algo": "MXFP8"}, "MXFP8"),
         (compressed("marlin-24", INT4), "marlin-24"),
         (compressed("pack-quantized", INT4, FP8), "activations in fp8"),
@@ -284,3 +285,19 @@ def test_rounders(rounder, values, expected):
 def test_an_unknown_scheme_is_named(settings, named):
     with pytest.raises(NotChecked, match=named):
         written(settings)
+
+
+def test_fp4_experts_among_fp8_weights_are_published_with_exponents():
+    expert, dense, whole = "ffn.experts.0.w1", "attn.wq_a", "attn.compressor.wkv"
+    shapes = {f"{LAYER}.{each}.weight": (128, 256) for each in (expert, dense, whole)}
+    settings = {"quant_method": "fp8", "expert_dtype": "fp4", "scale_fmt": "ue8m0"}
+    tensors = seeded(shapes | {f"{LAYER}.hc_attn_fn": (24, 1024)})
+    result = written(settings | {"weight_block_size": [128, 128]}, tensors)
+    saved = {k.removeprefix("layers.0."): v for k, v in as_published(result.tensors).items()}
+    assert saved[f"{dense}.scale"].dtype == saved[f"{expert}.scale"].dtype == torch.float8_e8m0fnu
+    assert saved[f"{whole}.weight"].dtype == torch.bfloat16
+    pairs = saved[f"{expert}.weight"].view(torch.uint8).long()
+    codes = FP4_VALUES[torch.stack([pairs % 16, pairs // 16], -1).flatten(1)]
+    read = codes * saved[f"{expert}.scale"].float().repeat_interleave(32, 1)
+    assert torch.equal(read, result.plain[f"{LAYER}.{expert}.weight"])
+    assert result.rounding.input_of(f"{LAYER}.self_attn.q_a_proj.weight")
