@@ -344,10 +344,10 @@ def test_vllm_nixl_host_chunks_that_end_in_mid_block(rehearse, tmp_path):
     rehearse(Family(LLAMA, flags).command(tmp_path), only="miniature")
 
 
-def serve_requests(rehearse, folder, tool_parser=None):
+def serve_requests(rehearse, folder, tool_parser=None, flags=""):
     """Every miniature gets the kinds of request that meet these bugs."""
     tools = f"--enable-auto-tool-choice --tool-call-parser {tool_parser}" if tool_parser else ""
-    rehearse(Family(LLAMA, f"--enforce-eager {tools}").command(folder), only="miniature")
+    rehearse(Family(LLAMA, f"--enforce-eager {tools} {flags}").command(folder), only="miniature")
 
 
 @rehearsed
@@ -405,3 +405,8 @@ def test_vllm_38551_a_drafter_reads_an_image_that_is_not_encoded(rehearse, tmp_p
     speculation = {"method": "eagle3", "num_speculative_tokens": 2}
     family = Family(VISION | {"num_hidden_layers": 4}, "--enforce-eager", speculation, drafter)
     rehearse(family.command(tmp_path), only="miniature")
+
+
+@pytest.mark.known_bug("vllm_51641")
+def test_vllm_51641_a_stop_string_after_reasoning(rehearse, tmp_path):
+    serve_requests(rehearse, tmp_path, flags="--reasoning-parser deepseek_r1")

@@ -7,7 +7,10 @@ from pathlib import Path
 
 import msgspec
 
+from pytest_vllm_guard.core.findings import Finding
+from pytest_vllm_guard.core.installed import versions
 from pytest_vllm_guard.deployment import commands
+from pytest_vllm_guard.engine import wrong_replies
 from pytest_vllm_guard.engine.acts import Acts
 from pytest_vllm_guard.engine.manifest import Miniature, Rehearsal
 from pytest_vllm_guard.hardware.profiles import PROFILES
@@ -26,9 +29,18 @@ def computed(command: str, record: Path, gpu: str = "h100", seeds: int = 1) -> M
     return msgspec.json.decode(record.read_bytes(), type=Miniature)
 
 
-def in_words(miniature: Miniature) -> str:
+def fault_of(miniature: Miniature) -> Finding | None:
+    """A wrong reply counts unless a known bug explains it."""
     if failure := miniature.run.failure:
-        return f"FAILED: {failure.finding}"
+        return failure.finding
+    facts, gpu = {"act": ["miniature"]}, PROFILES["h100"].simulated()
+    replies = wrong_replies.judged(miniature.kinds, facts, gpu, versions())
+    return next((each.finding for each in replies if each.finding and not each.bug), None)
+
+
+def in_words(miniature: Miniature) -> str:
+    if finding := fault_of(miniature):
+        return f"FAILED: {finding}"
     if miniature.run.gaps:
         return f"not checked: {'; '.join(miniature.run.gaps)}"
     return (

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import re
+import shlex
 import sys
 import tempfile
 from collections import Counter
@@ -17,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from ci.maintain.altered_copies import alter
-from ci.maintain.miniatures import computed, in_words
+from ci.maintain.miniatures import computed, fault_of, in_words
 from ci.maintain.suite_runs import options_with_results
 from engine_tests.families import FAMILIES, VISION, Family
 from pytest_vllm_guard.core.toml import read_toml
@@ -59,7 +60,16 @@ _MEAN: dict[str, Any] = {
     ],
     "pooling/config.json": {"pooling_mode_mean_tokens": True},
 }
+
+_TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}:\n"
+    "{% if m.reasoning %}<think>{{ m.reasoning }}</think>{% endif %}{{ m.content or '' }}"
+    "{% for call in m.tool_calls or () %}<tool_call>{{ call.function | tojson }}</tool_call>"
+    "{% endfor %}{{ eos_token }}{% endfor %}{% if add_generation_prompt %}assistant:\n{% endif %}"
+)
+_PARSERS = "--enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3"
 MODELS = {
+    "parsers": Family(_DENSE, f"{_EAGER} {_PARSERS} --chat-template {shlex.quote(_TEMPLATE)}"),
     "dense": Family(_DENSE, _EAGER),
     "graphs": Family(_DENSE, _GRAPHS),
     "adapters": Family(_DENSE, f"{_EAGER} --enable-lora --api-key secret"),
@@ -84,14 +94,14 @@ def _miniature(name: str, out: Path, record: str) -> Miniature:
 
 def is_caught(kind: str, fault: Fault, out: Path) -> bool:
     name = fault["model"]
-    if not (sound := _miniature(name, out, name)).has_passed:
+    if not (sound := _miniature(name, out, name)).has_passed or fault_of(sound):
         print(f"UNTRIED {kind}: {fault['name']} (with no fault, {in_words(sound):.300})")
         return False
     with tempfile.TemporaryDirectory() as copy:
         change = (fault["file"], fault["old"], fault["new"])
         with changed_variables(alter(sys.executable, Path(copy), "vllm", *change)):
             faulty = _miniature(name, out, f"{name} {fault['name']}")
-    has_failed = faulty.run.failure is not None
+    has_failed = fault_of(faulty) is not None
     verdict = "caught" if has_failed else "MISSED"
     print(f"{verdict:8}{kind}: {fault['name']} ({in_words(faulty):.300})", flush=True)
     return has_failed

@@ -60,6 +60,8 @@ class Puppet:
             tool_parser=options.tool_call_parser if options.enable_auto_tool_choice else "",
             has_reasoning_parser=bool(grammars.reasoning_parser),
             has_grammar_of_calls=None if grammar_of_calls is ... else bool(grammar_of_calls),
+            can_force_a_call=isinstance(grammar_of_calls, str)
+            or getattr(tool_parser, "supports_required_and_named", True),
             takes_any_schema=grammars.backend == "auto",
             sends_lumps=bool(config.speculative_config) or interval > 1,
             stop_tokens=[ends] if isinstance(ends, int) else ends or (),

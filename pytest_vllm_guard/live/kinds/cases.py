@@ -147,14 +147,16 @@ def _fault_of(
             except LeftOut as reason:
                 inconclusive = reason
         if isinstance(whole, Reply) and isinstance(streamed, Reply):
-            _require_agreement(case, whole, streamed)
+            _require_agreement(subject, case, whole, streamed)
     except Wrong as wrong:
         # A live server's text may come from a system prompt, and its record keeps no text.
         quoted = (_quote(each) if subject.puppet else _summary(each) for each in wrong.quoted)
         message = f"{case.name}{', streamed,' * is_streamed} {wrong.words.format(*quoted)}"
         values = {"case": case.name, "streamed": is_streamed, **wrong.values}
         symptom = CheckFailed(CHECK, message, wrong.code, **values).symptoms[0]
-        return replace(symptom, clues=wrong.clues)
+        is_held_back = is_streamed and "stop" in case.body and getattr(whole, "reasoning", "")
+        clues = ("stop_string_after_reasoning",) if is_held_back else wrong.clues
+        return replace(symptom, clues=clues)
     if inconclusive:
         raise inconclusive
     return None
@@ -211,12 +213,17 @@ def _judge_error(case: Case, failure: RequestFailed) -> None:
         raise Wrong("refused", f"was refused with HTTP {status}: {words}", error=error)
 
 
-def _require_agreement(case: Case, whole: Reply, streamed: Reply) -> None:
+def _require_agreement(subject: Subject, case: Case, whole: Reply, streamed: Reply) -> None:
     """A near tie may give other tokens. Parsers may differ in the blanks around a part."""
     if not whole.tokens or whole.tokens != streamed.tokens:
         return
-    is_cut_within_markup = whole.finish == LENGTH and "tools" in case.body
-    parts = ["counted"] if is_cut_within_markup else ["text", "reasoning", "calls", "finish"]
+    # A stream cannot take back what it sent before a cut, or before markup turned out senseless.
+    is_parsed = subject.tool_parser or subject.has_reasoning_parser
+    is_senseless = is_parsed and case.path != COMPLETION and not case.says
+    may_have_markup = "tools" in case.body or (streamed.reasoning and not subject.puppet)
+    parts = ["counted"]
+    if not (is_senseless or (may_have_markup and whole.finish == LENGTH)):
+        parts += ["text", "reasoning", "calls", "finish"]
     one, other = (vars(_plain(case, each)) for each in (whole, streamed))
     for part in parts:
         if one[part] != other[part]:

@@ -39,20 +39,20 @@ class Decoding:
             raise Wrong("too_short", "ended after {} tokens, before its min_tokens", len(tokens))
         has_stopped = tokens[-1] in stops
         readings = [(tokens[:-1], STOP)] if has_stopped else [(tokens, LENGTH)]
-        if not has_stopped and not (self.subject.puppet and case.says):
+        if not (has_stopped or "ignore_eos" in body or (self.subject.puppet and case.says)):
             readings.append((tokens[:-1], STOP))  # we do not know all that a model may end with
-        ends = [
-            self._with_stop_strings(case, text, finish)
-            for spoken, finish in readings
-            for text in self._texts(case, [*(prompt or ()), *self.opening], spoken)
-        ]
+        before = [*(prompt or ()), *self.opening]
+        texts_of = [(self._texts(case, before, spoken), finish) for spoken, finish in readings]
+        if not all(texts for texts, _ in texts_of):
+            return
+        ends = [self._with_stop_strings(case, t, why) for texts, why in texts_of for t in texts]
         due = [finish for _, finish in ends if finish == STOP or len(tokens) == limit]
-        if ends and reply.finish not in due:
+        if reply.finish not in due:
             words = "ended for the reason {} after {} tokens, where {} were allowed"
             raise Wrong("finish", words, reply.finish, len(tokens), limit)
         is_parsed = case.path != COMPLETION and self.subject.has_reasoning_parser
         texts = [self._plain(text, is_parsed) for text, finish in ends if finish == reply.finish]
-        if texts and (got := self._plain(reply.text, is_parsed)) not in texts:
+        if (got := self._plain(reply.text, is_parsed)) not in texts:
             is_cut = self.subject.decode((prompt or [])[-_TOKENS_OF_CONTEXT:]).endswith(BROKEN)
             has_more = any(got.endswith(text) for text in texts if text)
             clue = "more_after_a_cut_character" * (is_cut and has_more)

@@ -52,6 +52,8 @@ class Subject:
     has_reasoning_parser: bool = False
     has_grammar_of_calls: bool | None = None
     """Its tool parser gives a grammar. This is None if no parser of its release does."""
+    can_force_a_call: bool = True
+    """Some parsers declare that they leave a required or a named call to the model."""
     takes_any_schema: bool = False
     """vLLM chooses the backend for each schema, so it has no reason to refuse one."""
     sends_lumps: bool = False

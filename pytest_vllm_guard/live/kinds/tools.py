@@ -92,7 +92,8 @@ class Tools:
         wrong = Case("", CHAT, body, self._require_a_valid_call)
         if subject.puppet:
             right = self._under_a_grammar("a call of a strict tool", self._allowed, True)
-            says = self._under_a_grammar("", self._forbidden, True).says
+            word = self._forbidden if subject.can_force_a_call else self._allowed
+            says = self._under_a_grammar("", word, True).says
             favourites = [*(t for t in right.says if t not in says), *right.favourites]
             wrong = replace(right, oracle=wrong.oracle, says=says, favourites=favourites)
         named = {"type": "function", "function": {"name": words.TOOLS[-1]}}
@@ -102,6 +103,8 @@ class Tools:
             yield right
             yield from self._beside_a_format(is_strict=True)
             yield from self._beside_a_format(is_strict=False)
+        if not subject.can_force_a_call:
+            raise LeftOut("Its tool parser does not hold a required call to the tool's schema.")
 
     def _under_a_grammar(self, name: str, word: str, is_strict: bool) -> Case:
         """A grammar may have other blanks than the template, and the call is then its own."""
@@ -166,7 +169,9 @@ class Tools:
             says = self._in_the_commonest_form(calls, text)
         elif not (says := self._speech.calling(calls, body["tools"], text)):
             raise LeftOut(f"The template does not write {name or 'a call of a strict tool'}.")
-        case = self._said(name, calls, says, text * (text in self._subject.decode(says)), body)
+        if text not in self._subject.decode(says).partition(calls[0][0])[0]:
+            return self._calling(name, calls)  # the template has no text before a call
+        case = self._said(name, calls, says, text, body)
         return replace(case, has_grammar=True)  # some parsers have one for every call
 
     @functools.cached_property
