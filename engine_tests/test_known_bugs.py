@@ -407,6 +407,15 @@ def test_vllm_38551_a_drafter_reads_an_image_that_is_not_encoded(rehearse, tmp_p
     rehearse(family.command(tmp_path), only="miniature")
 
 
+@rehearsed
 @pytest.mark.known_bug("vllm_51641")
 def test_vllm_51641_a_stop_string_after_reasoning(rehearse, tmp_path):
     serve_requests(rehearse, tmp_path, flags="--reasoning-parser deepseek_r1")
+
+
+@rehearsed
+@pytest.mark.known_bug("vllm_40949")
+def test_vllm_40949_concurrent_chats_with_tools(rehearse, tmp_path):
+    """It is a race between two threads, which a long template makes likelier."""
+    template = "{{ 'the river ' * 250 }}{{ messages[-1].content }}"
+    serve_requests(rehearse, tmp_path, "hermes", f'--chat-template "{template}"')

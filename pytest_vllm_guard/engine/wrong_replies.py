@@ -30,7 +30,7 @@ def judged(
     """
     has_a_parser = not _PARSERS.isdisjoint(facts.get("flags", ()))
     for outcome in kinds:
-        its_facts = {**facts, "driver": REHEARSAL, "stage": [f"serve: {outcome.kind}"]}
+        its_facts = {**facts, "driver": REHEARSAL, "stage": ["serve", f"serve: {outcome.kind}"]}
         named = [(each.values.get("case", outcome.kind), each) for each in outcome.faults]
         for case in dict.fromkeys([*outcome.cases, *(name for name, _ in named)]):
             if not (symptoms := [each for name, each in named if name == case]):
