@@ -107,6 +107,12 @@ class Trial:
         for name, figure in figures_of(record.measurement).items():
             print(f"with drafts, {', '.join(name)}: {figure}")
 
+    def requests(self) -> None:
+        tools = ["--enable-auto-tool-choice", "--tool-call-parser=hermes"]
+        words = ["--only=requests", "--concurrency=16", "--start", "--", "vllm", "serve"]
+        record = self._measure("requests", *words, *SERVE, *tools)
+        print(f"requests: {dict(Counter(each.outcome for each in record.results))}")
+
     def _plant_each(self, faults: list[dict[str, float]], url: str, stage: str) -> None:
         sound = self._measure(f"no-fault{stage}", url, stage)
         for fault in faults:
@@ -165,7 +171,7 @@ def _say(name: str, old: RunRecord, new: RunRecord) -> None:
 
 
 if __name__ == "__main__":
-    parts = ("itself", "answers", "speed", "releases", "drafts")
+    parts = ("itself", "answers", "speed", "releases", "drafts", "requests")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}")
     with options_with_results(parser) as given:

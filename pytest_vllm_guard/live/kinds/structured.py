@@ -15,12 +15,16 @@ from pytest_vllm_guard.live.kinds.schemas import Json, Shape
 from pytest_vllm_guard.live.kinds.speech import ASKED, QUESTION, Speech
 from pytest_vllm_guard.live.kinds.subject import Subject
 
-LIVE_TOKENS = 256
 TOKENS_TO_CLOSE = 40
 UNFINISHED = "An answer under a grammar reached its limit of length, and was not validated."
 
+_MOST_LIVE_TOKENS = 256
 _SOONEST_END = '}]",:1234567890{[nft'
 """Wherever a grammar stands, the first of these that it allows leads towards its end."""
+
+
+def live_tokens(subject: Subject) -> int:
+    return min(_MOST_LIVE_TOKENS, subject.context // 4)
 
 
 def as_format(schema: Json) -> Json:
@@ -100,7 +104,9 @@ class Structured:
         if not subject.puppet:
             self._speech.require_chat()  # a reasoning parser holds a completion's grammar back
             asked = [{"role": "user", "content": f"Repeat this, and say nothing else: {bad}"}]
-            return Case(name, CHAT, body | {"messages": asked, "max_tokens": LIVE_TOKENS}, oracle)
+            return Case(
+                name, CHAT, body | {"messages": asked, "max_tokens": live_tokens(subject)}, oracle
+            )
         says = self._opening + tokens_of(subject, bad)
         path = COMPLETION if not self._speech.has_chat or self._draws.random() < 0.3 else CHAT
         path = CHAT if subject.has_reasoning_parser else path

@@ -66,7 +66,9 @@ class Tools:
         if not subject.puppet:
             for call in (first, second):
                 asked = [{"role": "user", "content": f"Call {call[0]} with {json.dumps(call[1])}"}]
-                body = self._body([call], messages=asked, max_tokens=structured.LIVE_TOKENS)
+                body = self._body(
+                    [call], messages=asked, max_tokens=structured.live_tokens(subject)
+                )
                 yield self._fitted(Case("a question with a tool", CHAT, body))
             return
         text = words.sentence(self._draws, 2)
@@ -88,7 +90,11 @@ class Tools:
         if subject.puppet and not subject.tool_parser:
             return
         self._speech.require_chat()
-        body = {"messages": ASKED, "tools": [self._closed], "max_tokens": structured.LIVE_TOKENS}
+        body = {
+            "messages": ASKED,
+            "tools": [self._closed],
+            "max_tokens": structured.live_tokens(subject),
+        }
         wrong = Case("", CHAT, body, self._require_a_valid_call)
         if subject.puppet:
             right = self._under_a_grammar("a call of a strict tool", self._allowed, True)
