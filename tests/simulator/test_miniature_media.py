@@ -11,7 +11,8 @@ from PIL import Image
 from engine_tests.families import FAMILIES, VISION
 from pytest_vllm_guard.core.variables import changed_variables
 from pytest_vllm_guard.datatypes.errors import NotChecked
-from pytest_vllm_guard.engine.miniature import checkpoints, tokenizer
+from pytest_vllm_guard.datatypes.model_configs import LLAMA
+from pytest_vllm_guard.engine.miniature import architectures, checkpoints, tokenizer
 from pytest_vllm_guard.engine.miniature.media import processors, sound_files
 from pytest_vllm_guard.engine.miniature.media.poolers import Modules, Pooler
 from pytest_vllm_guard.engine.miniature.reference import Reference
@@ -132,3 +133,14 @@ def test_a_modules_path_is_never_one_that_a_file_gave(tmp_path):
     Modules.read(files.get).write(folder, 4)
     assert list(tmp_path.iterdir()) == [folder]
     assert json.loads((folder / "0_Dense" / "config.json").read_text())["out_features"] == 4
+
+
+def test_each_patch_of_idefics_has_its_own_position_in_every_transformers():
+    tower = {"image_size": 128, "patch_size": 16, "hidden_size": 128, "num_attention_heads": 2}
+    config = {"architectures": ["Idefics3ForConditionalGeneration"], "model_type": "idefics3"}
+    config |= {"text_config": LLAMA | {"pad_token_id": 2}, "vision_config": tower}
+    model = architectures.load(checkpoints.build(config, None, None).plain)
+    embeddings, seen = model.model.vision_model.embeddings, []
+    embeddings.position_embedding.register_forward_pre_hook(lambda _, ids: seen.append(ids[0]))
+    embeddings(torch.zeros(1, 3, 128, 128), torch.ones(1, 8, 8, dtype=torch.bool))
+    assert seen[0].tolist() == [list(range(64))]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 import json
 import math
@@ -15,6 +16,7 @@ from typing import Any
 
 import torch
 import transformers
+from torch.overrides import TorchFunctionMode
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from pytest_vllm_guard.datatypes.errors import NotChecked
@@ -107,6 +109,9 @@ def load(folder: Path) -> Any:
     for weight in model.parameters():
         weight.data = weight.data.clone()  # Weights are told apart by their storage.
     _sharpen_latent_attention(model, text_of(config))
+    for module in model.modules():
+        if hasattr(module, "num_patches_per_side") and hasattr(module, "position_embedding"):
+            module.forward = functools.partial(_with_true_buckets, module.forward)
     return model.eval().requires_grad_(False)
 
 
@@ -117,6 +122,21 @@ def _sharpen_latent_attention(model: Any, text: Config) -> None:
         gain = 1 + 0.1 * rope["mscale_all_dim"] * math.log(max(rope.get("factor", 1), 1))
         for layer in layers_in(model):
             layer.self_attn.scaling = gain**2 * layer.self_attn.qk_head_dim**-0.5
+
+
+class _TrueBuckets(TorchFunctionMode):  # type: ignore[misc]
+    """Idefics numbers its patches by fractions. transformers 4.57 makes each a millionth too small,
+    which gives a patch the position of the one before it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.bucketize:
+            args = args[0] + 1e-5, *args[1:]
+        return func(*args, **(kwargs or {}))
+
+
+def _with_true_buckets(forward: Any, *arguments: Any, **options: Any) -> Any:
+    with _TrueBuckets():
+        return forward(*arguments, **options)
 
 
 def logits_of(model: Any, tokens: torch.Tensor, **inputs: Any) -> torch.Tensor:

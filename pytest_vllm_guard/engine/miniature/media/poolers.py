@@ -126,7 +126,7 @@ class Pooler:
         rows = rows[:, : self._option("dimensions")]
         return torch.nn.functional.normalize(rows) if self._is_activated else rows
 
-    def scores(self, logits: torch.Tensor) -> torch.Tensor:
+    def scores(self, logits: torch.Tensor, as_cross_encoder: bool = True) -> torch.Tensor:
         logits = logits - (self._option("logit_mean") or self._option("logit_bias") or 0)
         logits = logits / (self._option("logit_sigma") or 1)
         problem, named = self._config.get("problem_type"), self._config.get("sentence_transformers")
@@ -134,7 +134,7 @@ class Pooler:
         name = name or self._config.get("sbert_ce_default_activation_function")
         if not self._is_activated or problem == "regression":
             return logits
-        if name and not problem:
+        if name and as_cross_encoder and not problem:
             return _activation(name)(logits)
         is_apart = problem == "multi_label_classification" or logits.shape[-1] == 1
         return logits.sigmoid() if is_apart else logits.softmax(-1)

@@ -141,6 +141,7 @@ class Pooling(Media):
         outputs = vectors.outputs_in(reply, len(asked))
         for number, (inputs, rows) in enumerate(zip(encoded, outputs, strict=True)):
             tables = [dict(enumerate(row)) for row in rows]
+            inputs["is_pair"] = len(asked[number]) == 2
             inputs["shape"] = len(rows), len(rows[0])
             tokens = inputs.pop("input_ids")
             yield Answer(part, f"{name}.{number}", tokens, tables, inputs, is_pooled=True)
@@ -184,13 +185,14 @@ class Pooling(Media):
 
     def _outputs(self, reference: Reference, tokens: list[int], inputs: Any) -> list[Any]:
         pooler, head = self._pooler, self._linear_head(reference.model)
+        is_scored = inputs.pop("is_pair", False) or not seams.find("media.activation_of_classes")
         is_embedding = pooler.task.endswith("embed")
         both = reference.outputs(tokens, headless=is_embedding or head is not None, **inputs)
         if is_embedding:
             return [pooler.embedding(each) for each in both]
         if head is not None:
-            return [pooler.scores(pooler.pooled(each) @ head.T) for each in both]
-        return [pooler.scores(torch.atleast_2d(each)) for each in both]
+            return [pooler.scores(pooler.pooled(each) @ head.T, is_scored) for each in both]
+        return [pooler.scores(torch.atleast_2d(each), is_scored) for each in both]
 
     def _linear_head(self, model: Any) -> torch.Tensor | None:
         """A decoder's classifier follows any pooling. Some are made of its logits for words."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import wave
+from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -31,18 +32,23 @@ def samples_of(content: bytes) -> Any:
     return read(io.BytesIO(content))[0]
 
 
-def stand_in_if_need_be(journal: Journal) -> None:
+_LIBRARY = SimpleNamespace(load=read, get_duration=lambda y, sr: len(y) / sr)
+
+
+def in_chats(_: ModuleType) -> None:
+    seams.replace("media.chat_decoder", read)
+    seams.replace("media.chat_library", _LIBRARY)
+
+
+def in_transcriptions(_: ModuleType) -> None:
+    seams.replace("media.speech_decoder", read)
+    seams.replace("media.speech_library", _LIBRARY)
+
+
+def stand_in_if_need_be(where: Callable[[ModuleType], None], journal: Journal) -> None:
     """The server's machine may well have the decoder, as it may have any file that we lack."""
     try:
         seams.get("media.sound_reader")().load_bytes(samples.sound(0, 0.01))
     except (ImportError, AttributeError):  # vLLM's placeholder for a package raises either
         journal.leave_out(_NO_DECODER, "no_audio_decoder")
-        on_import_everywhere("media.sound_reader", _stand_in)
-
-
-def _stand_in(_: ModuleType) -> None:
-    library = SimpleNamespace(load=read, get_duration=lambda y, sr: len(y) / sr)
-    seams.replace("media.chat_decoder", read)
-    seams.replace("media.speech_decoder", read)
-    seams.replace("media.chat_library", library)
-    seams.replace("media.speech_library", library)
+        on_import_everywhere("media.sound_reader", where)
