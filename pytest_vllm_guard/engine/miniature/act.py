@@ -48,7 +48,7 @@ class Act:
             if found.is_in_doubt or any(e.name == self._order.last_stage for e in found.stages):
                 break
         self._server.describe()
-        if self._switch:
+        if self._switch and len(found.ranks) > 1:
             self._found.collectives = self._switch.compared()
             self._journal.note_check("collectives")
 
@@ -58,8 +58,7 @@ class Act:
         journal.note_start()
         journal.found.ranks = list(range(parallel.world_size_across_dp))
         journal.begin("load")
-        is_joined = journal.is_simulated and len(journal.found.ranks) > 1
-        self._switch = Switch(self._order.seed) if is_joined else None
+        self._switch = Switch(self._order.seed) if journal.is_simulated else None
         replicas, others = parallel.data_parallel_size, ranks.other_nodes(options)
         try:
             self._server = server = RunningServer(options, replicas, journal, others)

@@ -26,6 +26,8 @@ from pytest_vllm_guard.engine.start.errors import explain
 _ORDER = object()
 """Our orders pass through the core's own queue, as requests of this type, so no lock is needed."""
 _POLL_SECONDS = 0.002
+_MOST_EMPTY_STEPS = 8000
+"""Each takes a millisecond or more. A grammar or a connector needs far less in a miniature."""
 
 
 class Started(NamedTuple):
@@ -38,6 +40,10 @@ class Requests(NamedTuple):
     """The scheduler has these, after a message that was no step."""
 
     names: list[str]
+
+
+class Spinning(NamedTuple):
+    """The scheduler has requests, and for very many steps it has run none."""
 
 
 class _TellingJournal(Journal):
@@ -90,6 +96,7 @@ class Observer:
         self._line, self._names = journal.line, list[str]()
         self._grants: int | None = None
         self._taken_blocks: list[Any] = []
+        self._empty_steps = 0
         self.recorder.watch_workers(self.executor.collective_rpc, journal.is_simulated)
         self.recorder.read_workers(False)
         seams.around("server.loop", _keeping_errors_of, on=core)
@@ -144,8 +151,12 @@ class Observer:
                 time.sleep(_POLL_SECONDS)
             return False
         has_executed = step()
-        if self._grants or self.recorder.has_news:
+        has_news = self.recorder.has_news
+        if self._grants or has_news:
             self._line.tell(self.recorder.take_report())
+        self._empty_steps = 0 if has_news or not self._names else self._empty_steps + 1
+        if self._empty_steps == _MOST_EMPTY_STEPS:
+            self._line.tell(Spinning())
         self._grants = self._grants and 0
         self._tell_of_requests()
         return has_executed

@@ -9,13 +9,11 @@ import os
 import queue
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-import psutil
 from vllm.entrypoints.cli.serve import ServeSubcommand
 
 from pytest_vllm_guard import seams
@@ -26,8 +24,8 @@ from pytest_vllm_guard.engine.journal import Journal
 from pytest_vllm_guard.engine.manifest import Rehearsal
 from pytest_vllm_guard.engine.oracles.invariants import Invariants, leaks_in
 from pytest_vllm_guard.engine.oracles.step_report import EngineLimits, StepReport
-from pytest_vllm_guard.engine.server import core_observer
-from pytest_vllm_guard.engine.server.core_observer import Observer, Requests, Started
+from pytest_vllm_guard.engine.server import core_observer, silence
+from pytest_vllm_guard.engine.server.core_observer import Observer, Requests, Spinning, Started
 from pytest_vllm_guard.engine.server.line import Caller, Switchboard
 from pytest_vllm_guard.engine.start import worker_errors
 from pytest_vllm_guard.engine.start.vllm_serve import gpus_wanted
@@ -40,8 +38,6 @@ T = TypeVar("T")
 
 _POLL_SECONDS = 0.01
 _LOOK_SECONDS = 0.5
-_STALL_SECONDS = 15.0
-_IDLE_SHARE = 0.02
 _MOST_STEPS_WITHOUT_A_TOKEN = 200
 _OF_THE_WORKERS = ("implementation", "backends", "kernels", "weights_gib", "graphs_gib")
 
@@ -54,7 +50,7 @@ class Core:
     replica: int
     invariants: Invariants
     requests: list[str] = field(default_factory=list)
-    steps: int = 0
+    fruitless_steps: int = 0
 
 
 class RunningServer:
@@ -74,8 +70,7 @@ class RunningServer:
         self.history = History()
         self.seen: set[str] = set()
         """A scheduler has had these requests."""
-        self._fruitless = Counter[int]()
-        self._looked = self._moved = time.monotonic()
+        self._looked, self._silence = time.monotonic(), silence.Silence(self._seconds_of_work)
         options.host, options.port = "127.0.0.1", free_port()
         self.model: str = (options.served_model_name or [options.model])[0]
         self.url = f"{'https' if options.ssl_certfile else 'http'}://127.0.0.1:{options.port}"
@@ -86,7 +81,6 @@ class RunningServer:
         fork = multiprocessing.get_context("fork").Process
         nodes = enumerate((options, *other_nodes))
         self._nodes = [fork(target=_serve, args=(*each, journal.is_simulated)) for each in nodes]
-        self._process = self._nodes[0]
         for node in self._nodes:
             node.start()
         self._switchboard.listen()
@@ -136,19 +130,15 @@ class RunningServer:
 
     def wait_until(self, is_done: Callable[[], object], can_stall: bool = True) -> None:
         """Meanwhile it raises any fault that the server shows."""
-        self._moved, spent = time.monotonic(), None
+        if can_stall:
+            self._silence.end()
         while not is_done():
             with contextlib.suppress(queue.Empty):
                 self._hear(*self._switchboard.news.get(timeout=_POLL_SECONDS))
-            if (now := time.monotonic()) - self._looked > _LOOK_SECONDS:
+            if time.monotonic() - self._looked > _LOOK_SECONDS:
                 self._look()
-            if not (can_stall and self._is_up and now - self._moved > _STALL_SECONDS / 3):
-                spent = None
-            elif spent is None:
-                spent = now, self._front_ends_seconds()
-            elif now - spent[0] > _STALL_SECONDS:
-                self._judge_silence(self._front_ends_seconds() - spent[1], is_done)
-                spent = None
+            if can_stall and self._is_up and self._silence.is_a_stall() and not is_done():
+                raise self._stall()
 
     def _hear_all(self) -> None:
         for _ in range(self._switchboard.news.qsize()):
@@ -167,6 +157,8 @@ class RunningServer:
             case Requests() if core:
                 core.requests = news.names
                 self.seen.update(news.names)
+            case Spinning():
+                raise self._stall()
             case StepReport() if core:
                 self._judge_step(core, news)
 
@@ -174,18 +166,17 @@ class RunningServer:
         vars(self._journal.found).update({n: v for n in _OF_THE_WORKERS if (v := vars(found)[n])})
 
     def _judge_step(self, core: Core, step: StepReport) -> None:
-        core.steps += 1
         self.history.note_step(step)
         if broken := list(core.invariants.broken_by(step)):
             raise fail_with(broken)
         if not any(batch.orders for batch in (*step.started, *step.completed)):
             return
-        self._moved = time.monotonic()
+        self._silence.end()
         self._journal.show_life()
         has_samples = any(any(batch.sampled.values()) for batch in step.completed)
         has_ended = not set(core.requests) <= step.requests.keys()  # pooling samples nothing
-        idle = 0 if has_samples or has_ended else self._fruitless[core.replica] + 1
-        self._fruitless[core.replica] = idle
+        idle = 0 if has_samples or has_ended else core.fruitless_steps + 1
+        core.fruitless_steps = idle
         if idle > _MOST_STEPS_WITHOUT_A_TOKEN:
             message = f"no token in {idle} steps, with {len(core.requests)} waiting"
             raise CheckFailed("progress", message, "idle")
@@ -199,30 +190,20 @@ class RunningServer:
         if error := worker_errors.first():
             raise error
 
-    def _front_ends_seconds(self) -> float:
-        with contextlib.suppress(psutil.Error):
-            server = psutil.Process(self._process.pid)
-            others = [each for each in server.children() if "APIServer" in " ".join(each.cmdline())]
-            return sum(sum(each.cpu_times()[:2]) for each in (server, *others))
-        return 0.0
+    def _seconds_of_work(self) -> float:
+        others = sum(self.ask(silence.other_threads_seconds)) + silence.other_threads_seconds()
+        return others + silence.front_ends_seconds(self._nodes[0].pid or 0)
 
-    def _judge_silence(self, seconds_of_cpu: float, is_done: Callable[[], object]) -> None:
-        """A core that does not answer is within a step, which may be compiling a kernel."""
-        if seconds_of_cpu > _IDLE_SHARE * _STALL_SECONDS:
-            return
-        steps = self.history.steps
-        self.ask(Observer.is_busy)
-        if is_done() or self.history.steps != steps:
-            return
+    def _stall(self) -> CheckFailed:
         waiting = sum(len(core.requests) for core in self.cores)
         state = f"the scheduler runs none of its {waiting}" if waiting else "the engine is idle"
-        message = f"a client has waited for {_STALL_SECONDS:g} s, and {state}"
-        raise CheckFailed("progress", message, "unscheduled" if waiting else "silent")
+        message = f"a client waits in vain, and {state}"
+        return CheckFailed("progress", message, "unscheduled" if waiting else "silent")
 
     def require_health(self) -> None:
         """A request that failed may only have been the first to meet a dying server."""
         if self.client.health() != 200:
-            self._process.join(_LOOK_SECONDS)
+            self._nodes[0].join(_LOOK_SECONDS)
         self._look()
 
     def require_rest(self) -> None:

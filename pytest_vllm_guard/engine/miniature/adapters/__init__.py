@@ -92,10 +92,11 @@ class Adapters:
             del self._theirs[name]
         return small
 
-    def blame(self, error: Exception) -> Exception:
+    def blame(self, error: Explained) -> Exception:
         """The engine has started by the time that the API server loads them."""
-        loader = seams.table()["server.static_adapters"].places[0].rpartition(".")[2]
-        if self._theirs and isinstance(error, Explained) and f"in {loader}" in error.detail:
+        loaders = seams.table()["server.static_adapters"].places
+        is_of_a_loader = any(f"in {each.rpartition('.')[2]}" in error.detail for each in loaders)
+        if self._theirs and is_of_a_loader:
             message = f"the server cannot load the deployment's adapters: {error.finding}"
             return CheckFailed("adapters", message, "refused", error=error.finding)
         return error
