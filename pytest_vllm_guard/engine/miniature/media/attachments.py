@@ -79,7 +79,7 @@ class Attachments(Media):
             self._measure(modality, checkpoint.plain)
         others = self._try_in_vllm()
         if "audio" in self._counts:
-            sound_files.stand_in_if_need_be(sound_files.in_chats, self._journal)
+            sound_files.stand_in_if_need_be(self._journal)
         self.can_be_left_out = True
         whose = "the model's" if is_own else "made from the defaults of its class"
         sizes = (

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import io
 import wave
-from collections.abc import Callable
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from pytest_vllm_guard import seams
+from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.engine.journal import Journal
 from pytest_vllm_guard.fence.inside import on_import_everywhere
 from pytest_vllm_guard.live.kinds import samples
@@ -32,23 +32,17 @@ def samples_of(content: bytes) -> Any:
     return read(io.BytesIO(content))[0]
 
 
-_LIBRARY = SimpleNamespace(load=read, get_duration=lambda y, sr: len(y) / sr)
-
-
-def in_chats(_: ModuleType) -> None:
-    seams.replace("media.chat_decoder", read)
-    seams.replace("media.chat_library", _LIBRARY)
-
-
-def in_transcriptions(_: ModuleType) -> None:
-    seams.replace("media.speech_decoder", read)
-    seams.replace("media.speech_library", _LIBRARY)
-
-
-def stand_in_if_need_be(where: Callable[[ModuleType], None], journal: Journal) -> None:
+def stand_in_if_need_be(journal: Journal) -> None:
     """The server's machine may well have the decoder, as it may have any file that we lack."""
     try:
         seams.get("media.sound_reader")().load_bytes(samples.sound(0, 0.01))
     except (ImportError, AttributeError):  # vLLM's placeholder for a package raises either
+        if not seams.find("media.chat_decoder"):
+            raise NotChecked("This vLLM cannot decode audio; install vllm[audio]") from None
         journal.leave_out(_NO_DECODER, "no_audio_decoder")
-        on_import_everywhere("media.sound_reader", where)
+        on_import_everywhere("media.sound_reader", _stand_in)
+
+
+def _stand_in(_: ModuleType) -> None:
+    seams.replace("media.chat_decoder", read)
+    seams.replace("media.speech_decoder", read)

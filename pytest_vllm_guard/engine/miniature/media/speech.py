@@ -101,7 +101,7 @@ class Speech(Media):
         self._serve_from(folder)
         self._processor = processors.Processor(folder, {}, {})
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        sound_files.stand_in_if_need_be(sound_files.in_transcriptions, self._journal)
+        sound_files.stand_in_if_need_be(self._journal)
         return [
             f"Its encoder hears {self._processor.extractor.chunk_length} seconds at a time.",
             "It gets no request for timestamps, and no sound that must be resampled.",
