@@ -64,7 +64,8 @@ _MEAN: dict[str, Any] = {
 _TEMPLATE = (
     "{% for m in messages %}{{ m.role }}:\n"
     "{% if m.reasoning %}<think>{{ m.reasoning }}</think>{% endif %}{{ m.content or '' }}"
-    "{% for call in m.tool_calls or () %}<tool_call>{{ call.function | tojson }}</tool_call>"
+    "{% for call in m.tool_calls or () %}<tool_call>"
+    "{{ {'name': call.function.name, 'arguments': call.function.arguments} | tojson }}</tool_call>"
     "{% endfor %}{{ eos_token }}{% endfor %}{% if add_generation_prompt %}assistant:\n{% endif %}"
 )
 _PARSERS = "--enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3"

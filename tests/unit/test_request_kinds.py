@@ -66,7 +66,9 @@ def test_a_fault_is_found(fault):
 )
 def test_a_live_server_gets_images_if_it_takes_them(fault, codes):
     found = outcomes_of(fault, only="images", puppet=None)["images"]
-    assert {each.code for each in found.faults} == codes
+    # Of two requests with one new image, the later finds it cached.
+    twins = {"requests.differs"} if codes else set()
+    assert {each.code for each in found.faults} - twins == codes
     assert len(found.cases) == (0 if fault == "no images" else 6)
 
 

@@ -154,7 +154,8 @@ def _fault_of(
         message = f"{case.name}{', streamed,' * is_streamed} {wrong.words.format(*quoted)}"
         values = {"case": case.name, "streamed": is_streamed, **wrong.values}
         symptom = CheckFailed(CHECK, message, wrong.code, **values).symptoms[0]
-        is_held_back = is_streamed and "stop" in case.body and getattr(whole, "reasoning", "")
+        has_reasoned = isinstance(whole, Reply) and whole.reasoning
+        is_held_back = is_streamed and "stop" in case.body and has_reasoned
         clues = ("stop_string_after_reasoning",) if is_held_back else wrong.clues
         return replace(symptom, clues=clues)
     if inconclusive:
