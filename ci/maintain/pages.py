@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
-from ci.maintain.suite_runs import CHECKOUT, suite_of
+from ci.maintain.suite_runs import CHECKOUT
 from pytest_vllm_guard import cli
 from pytest_vllm_guard.cli.parser import Parser
 from pytest_vllm_guard.core.toml import read_toml
@@ -46,16 +46,23 @@ def _with_parts(name: str, **parts: str) -> str:
     return page
 
 
-def _row_of_a_bug(bug: KnownBug) -> list[str]:
-    name = f"[`{bug.id}`]({bug.links[0]})" if bug.links else f"`{bug.id}`"
-    fix = (bug.fixed_in or "None") + (f", by {bug.unproven}" if bug.unproven else "")
-    seen_in = f"{_NAMES[bug.package]} {bug.seen_in}" if bug.kernel_family else bug.seen_in
-    return [name, bug.trigger, bug.effect, seen_in, fix]
+def _name_of(bug: KnownBug) -> str:
+    return f"[`{bug.id}`]({bug.links[0]})" if bug.links else f"`{bug.id}`"
 
 
-def _table_of_bugs(suite: str) -> str:
-    rows = (_row_of_a_bug(bug) for bug in catalogue().values() if suite_of(bug).startswith(suite))
-    return table(("Id", "Trigger", "Symptom", "Seen in", "First fixed"), rows)
+def _fix_of(bug: KnownBug) -> str:
+    owner = "" if bug.package.startswith(bug.id.partition("_")[0]) else f"{_NAMES[bug.package]} "
+    return f"{owner}{bug.fixed_in}" + r"\*" * bool(bug.unproven)
+
+
+def _tables_of_bugs() -> dict[str, str]:
+    bugs = catalogue().values()
+    unfixed = ((_name_of(e), e.trigger, e.effect, e.seen_in) for e in bugs if not e.fixed_in)
+    fixed = ((_name_of(e), e.trigger, _fix_of(e)) for e in bugs if e.fixed_in)
+    return {
+        "unfixed": table(("Id", "Trigger", "Symptom", "Seen in"), unfixed),
+        "fixed": table(("Id", "Trigger", "First fixed"), fixed),
+    }
 
 
 def _options_of(parser: argparse.ArgumentParser) -> Iterator[tuple[str, str]]:
@@ -112,10 +119,9 @@ def _page_of_trials() -> str:
 
 
 def generated() -> dict[Path, str]:
-    bugs = {suite: _table_of_bugs(suite) for suite in ("kernel_tests", "engine_tests")}
     options = {"plugin": _table_of_plugin_options(), "commands": _table_of_command_options()}
     return {
-        DOCS / "known-bugs.md": _with_parts("known-bugs.md", **bugs),
+        DOCS / "known-bugs.md": _with_parts("known-bugs.md", **_tables_of_bugs()),
         DOCS / "options.md": _with_parts("options.md", **options),
         DOCS / "trials.md": _page_of_trials(),
     }

@@ -25,7 +25,7 @@ Check = Literal[
     "HTTP",
     "tools",
     "reasoning",
-    "structured output",
+    "schemas",
     "adapters",
     "images",
     "audio",

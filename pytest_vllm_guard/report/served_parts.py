@@ -11,7 +11,7 @@ from pytest_vllm_guard.engine.judgements import Deployment
 _ROWS = {
     "HTTP": {
         "HTTP": "text, streamed and not",
-        "structured output": "structured output",
+        "schemas": "structured output",
         "pooling": "pooling",
     },
     "tools": {"tools": "tool calls", "reasoning": "reasoning"},

@@ -23,7 +23,7 @@ from pytest_vllm_guard.live.kinds.subject import Outcome, Subject
 _CHECKS: dict[str, Check] = {
     "completions": "HTTP",
     "reasoning": "reasoning",
-    "structured output": "structured output",
+    "structured output": "schemas",
     "tool calls": "tools",
 }
 _HARMONY = "vLLM writes this model's chats in tokens that a miniature lacks, so it got none."

@@ -22,6 +22,7 @@ from pytest_vllm_guard.engine.oracles.step_report import EngineLimits
 from pytest_vllm_guard.engine.server.line import Line
 from pytest_vllm_guard.engine.start import stages, worker_errors, workers
 from pytest_vllm_guard.engine.start.errors import explain
+from pytest_vllm_guard.simulator.ranks import link
 
 _ORDER = object()
 """Our orders pass through the core's own queue, as requests of this type, so no lock is needed."""
@@ -99,6 +100,8 @@ class Observer:
         self._empty_steps = 0
         self.recorder.watch_workers(self.executor.collective_rpc, journal.is_simulated)
         self.recorder.read_workers(False)
+        if journal.is_simulated and workers.runner_in_this_process(self.executor):
+            link.join()  # a lone rank meets no other, and its stack would be missing from a stall
         seams.around("server.loop", _keeping_errors_of, on=core)
         seams.around("server.step", self._step, on=core)
         seams.around("server.messages", self._handle, on=core)

@@ -19,7 +19,7 @@ def keep_taking(server: RunningServer, switch: Switch) -> None:
     def taking() -> None:
         with contextlib.suppress(Exception):  # the server has ended, which its own watch explains
             while True:
-                with switch.awaiting("an engine core waits for a worker that does not answer"):
+                with switch.awaiting("an engine core or its worker does not answer"):
                     server.ask(lambda _: None)
                 time.sleep(_SECONDS_BETWEEN)
 

@@ -63,6 +63,7 @@ def explain(error: BaseException, is_simulated: bool) -> Explained:
         return Explained(Finding("harness", str(ours)), detail)
     if isinstance(root, CheckFailed):
         finding, why = Finding.of_check(root), None
+        detail = detail if _frame_of(chain) else shorten_paths(str(root))  # our frames say nothing
     else:
         text = _message(root)
         if root is not error and isinstance(root, _out_of_memory()):
