@@ -64,7 +64,9 @@ def rehearsal_of(record: RunRecord) -> Iterator[Block]:
     yield from manifests
     for result in (each for each in record.results if each.id.startswith(REHEARSAL_PREFIX)):
         if result.finding:
-            yield Paragraph(what_happened(result), "Failed", _trace(result, Detail.TERMINAL))
+            label = "Expected of this release, in" if result.outcome == "xfailed" else "Failed"
+            label += " in" * (result.is_of_a_request and result.outcome == "failed")
+            yield Paragraph(what_happened(result), label, _trace(result, Detail.TERMINAL))
             if bug := record.known_bugs.get(name := result.known_bug or ""):
                 about = [Paragraph(bug.title), *map(doc.Link, bug.links)]
                 yield Paragraph(bug.advice or "", f"Known bug {bug_name(name)}:", about)

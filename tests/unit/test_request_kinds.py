@@ -25,8 +25,8 @@ def outcomes_of(fault="", seed=0, reasons=True, only=None, **changes):
 def test_a_sound_front_end_passes_every_kind(seed):
     found = outcomes_of(seed=seed, reasons=seed < 3)
     assert [e.faults + e.left_out + e.gaps for e in found.values()] == [[]] * len(found)
-    unsent = [kind for kind in found if not found[kind].cases]
-    assert unsent == [*["reasoning"] * (seed == 3), "images"]
+    assert all(each.cases for each in found.values())
+    assert len(found) == 10 - (seed == 3)
 
 
 FAULTS = {

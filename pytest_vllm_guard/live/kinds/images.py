@@ -24,8 +24,6 @@ class Images:
     def chats(self) -> Iterator[Case]:
         """Only a first request tells whether a server takes images. Most do not."""
         subject, draws = self._subject, self._draws
-        if subject.puppet:
-            return
         self._speech.require_chat()
 
         def image(size: tuple[int, int] = _SIZE) -> bytes:

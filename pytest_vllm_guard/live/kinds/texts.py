@@ -26,7 +26,7 @@ class Texts:
     def completions(self) -> Iterator[Case]:
         subject = self._subject
         free = self._completion("a completion", [], max_tokens=_FREE_TOKENS, ignore_eos=True)
-        yield self._compared(free, logprobs=_LIKELIEST)
+        yield self._compared("completions", free, logprobs=_LIKELIEST)
         said = self._sentence(2, 2)
         yield self._completion("a completion of several bytes a character", said + subject.end)
         if specials := self._other_special_tokens():
@@ -92,7 +92,7 @@ class Texts:
         self._speech.require_chat()
         body = {"messages": ASKED, "max_tokens": _FREE_TOKENS, "ignore_eos": True}
         free = Case("a chat", CHAT, body)
-        yield self._compared(free, logprobs=True, top_logprobs=_LIKELIEST)
+        yield self._compared("chat", free, logprobs=True, top_logprobs=_LIKELIEST)
         parts = [{"role": "user", "content": [{"type": "text", "text": QUESTION}]}]
         turns = [*ASKED, turn(words.sentence(self._draws, 2, 1)), *parts]
         yield self._chat("a chat of several turns", self._sentence(2, 2), messages=turns)
@@ -111,8 +111,6 @@ class Texts:
             yield replace(chat, path=RESPONSE, body=body)
 
     def reasoning(self) -> Iterator[Case]:
-        if not self._subject.has_reasoning_parser:
-            return
         if not (thought := self._speech.thought):
             raise LeftOut("The model does not reason with the template's arguments as they are.")
 
@@ -157,7 +155,7 @@ class Texts:
     def _room_for(self, says: list[int]) -> int:
         return len(says) + bool(self._subject.end) if self._subject.puppet else _LIVE_TOKENS
 
-    def _compared(self, case: Case, **options: Any) -> Case:
+    def _compared(self, kind: str, case: Case, **options: Any) -> Case:
         """Its tokens are the model's own, so that they can be held to the reference."""
         if not (puppet := self._subject.puppet):
             return case
@@ -165,7 +163,7 @@ class Texts:
         def compare(asked: Case, reply: Reply) -> None:
             case.oracle(asked, reply)
             if len(reply.tables) == len(reply.tokens):
-                puppet.compare(case.name, reply.prompt + reply.tokens, reply.tables)
+                puppet.compare(kind, reply.prompt + reply.tokens, reply.tables)
             elif not self._subject.has_reasoning_parser:  # which may hold a token back
                 words = "has log-probabilities for {} tokens of {}"
                 raise Wrong("logprobs", words, len(reply.tables), len(reply.tokens))

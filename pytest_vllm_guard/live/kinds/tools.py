@@ -56,8 +56,6 @@ class Tools:
 
     def calls(self) -> Iterator[Case]:
         subject = self._subject
-        if subject.puppet and not subject.tool_parser:
-            return
         self._speech.require_chat()
         first, second, bare = self._calls
         result = {"role": "tool", "tool_call_id": "call00000", "name": first[0], "content": "7"}
@@ -83,12 +81,10 @@ class Tools:
         for low, high in ((start, middle), (middle, len(whole.says) - 6)):
             body = whole.body | {"max_tokens": self._draws.randint(low, max(low, high))}
             yield replace(whole, name="a call that is cut short", body=body, oracle=_require_cut)
-        yield self._calling("two calls", [self._closed_call(self._allowed), bare])
+        yield self._calling("two calls", [self._closed_call(self._allowed), first])
 
     def with_grammars(self) -> Iterator[Case]:
         subject = self._subject
-        if subject.puppet and not subject.tool_parser:
-            return
         self._speech.require_chat()
         body = {
             "messages": ASKED,

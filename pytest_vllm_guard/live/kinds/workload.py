@@ -20,19 +20,22 @@ def parts(subject: Subject) -> Iterator[tuple[str, Callable[[], Outcome]]]:
     """Each function sends one kind. It raises RequestFailed if the server stalls or dies."""
     speech, draws = Speech(subject), random.Random(subject.seed)
     texts, tools = Texts(subject, speech, draws), Tools(subject, speech, draws)
+    is_live = not subject.puppet  # only its replies tell what it has turned on
+    has_tools = is_live or subject.tool_parser
     for kind, generate in {
         "completions": texts.completions,
         "stop strings": texts.stops,
         "limits of length": texts.lengths,
         "chat": texts.chats,
         "responses": texts.responses,
-        "reasoning": texts.reasoning,
+        "reasoning": subject.has_reasoning_parser and texts.reasoning,
         "structured output": Structured(subject, speech, draws).cases,
-        "tool calls": tools.calls,
-        "tools under a grammar": tools.with_grammars,
-        "images": Images(subject, speech, draws).chats,
+        "tool calls": has_tools and tools.calls,
+        "tools under a grammar": has_tools and tools.with_grammars,
+        "images": is_live and Images(subject, speech, draws).chats,
     }.items():
-        yield kind, functools.partial(_played, subject, kind, generate)
+        if generate:
+            yield kind, functools.partial(_played, subject, kind, generate)
     yield "disconnects", functools.partial(_disconnects, subject)
 
 
