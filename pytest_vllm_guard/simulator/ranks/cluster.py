@@ -11,6 +11,7 @@ import psutil
 from pytest_vllm_guard import seams
 from pytest_vllm_guard.simulator.environment import count_variables
 
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
 _PLENTY_OF_BYTES = 1 << 50
 _UNCONNECTED = {"use_device_communicator": False, "use_message_queue_broadcaster": False}
 
@@ -23,7 +24,7 @@ def ignore_this_machines_memory() -> None:
 
 def become_node(number: int, gpus: int) -> None:
     """vLLM tells nodes apart by their count of GPUs, and the shared memory that each can open."""
-    os.environ.update(count_variables(gpus))
+    os.environ[_VISIBLE] = count_variables(gpus)[_VISIBLE]  # torch has kept the runtime's count
     own = f"psm{number or ''}_"  # the first keeps Python's own names
 
     def opening(open_: Any, new: Any, name: str | None = None, *rest: Any, **options: Any) -> None:
