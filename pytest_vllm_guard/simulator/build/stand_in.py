@@ -42,12 +42,22 @@ def build_libraries(toolkit: Toolkit) -> Path:
         whole = folder / "whole.cpp"
         whole.write_text("".join(f'#include "{path}"\n' for path in sources))
         cuda = stubs_of("cuda", _PRELOADED, stubs.declared_calls(declaring))
+        # Preloaded, our instances of C++'s templates would replace those of other libraries.
+        (hidden := folder / "hidden.map").write_text("{ local: _Z*; };")
         for name, inputs in {
             "libcuda.so.1": [whole, cuda, *objects],
             "libnvidia-ml.so.1": [NATIVE / "nvml.cpp", stubs_of("nvml", ("nvml",), set())],
         }.items():
             flags = (*CXX_FLAGS, "-isystem", str(own_headers), "-shared", f"-Wl,-soname,{name}")
-            run_compiler("CXX", *flags, *inputs, "-ldl", "-o", folder / name)
+            run_compiler(
+                "CXX",
+                *flags,
+                *inputs,
+                f"-Wl,--version-script={hidden}",
+                "-ldl",
+                "-o",
+                folder / name,
+            )
 
     others = (NATIVE.parents[1] / "ptx" / "executor.h", stubs.TABLE, __file__, stubs.__file__)
     texts = [*contents_of(NATIVE), *(Path(each).read_bytes() for each in others)]
