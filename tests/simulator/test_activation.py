@@ -1,9 +1,13 @@
 """One call puts a process on the simulated GPU, with its collection and its children."""
 
+import os
 import subprocess
 import sys
 
 import pytest
+
+from pytest_vllm_guard.hardware.profiles import PROFILES
+from pytest_vllm_guard.simulator.environment import simulated_variables
 
 AT_IMPORT = """
     import pytest, torch
@@ -71,3 +75,9 @@ def test_a_call_that_cannot_work_says_why(code, complaint):
     script = f"from pytest_vllm_guard.simulator import activate; {code}"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert complaint in done.stderr.splitlines()[-1]
+
+
+def test_the_stand_in_replaces_no_code_of_cpp_libraries():
+    """With our instance of std::regex in place of its own, pystack aborted as it was imported."""
+    variables = os.environ | simulated_variables(PROFILES["h100"].simulated())
+    subprocess.run([sys.executable, "-c", "import pystack.engine"], env=variables, check=True)
