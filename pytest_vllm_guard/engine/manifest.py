@@ -13,6 +13,7 @@ Feature = Literal[
     "drafts", "the prefix cache", "graphs", "compilation", "batching", "further ranks", "media"
 ]
 COMPARISON = "the comparison"
+API_SERVER = "API server"
 LOAD = "a load of many clients"
 
 # An audit only looks on. trtllm-gen's launcher writes only attention's output, which stays zero.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from pytest_vllm_guard.engine.judgements import Deployment
-from pytest_vllm_guard.engine.manifest import LOAD, Feature, Miniature, Rehearsal
+from pytest_vllm_guard.engine.manifest import API_SERVER, LOAD, Feature, Miniature, Rehearsal
 
 Run = Callable[[Feature, str], Deployment]
 """It runs the miniature without this feature, as far as this stage."""
@@ -31,6 +31,8 @@ def miniature_of(found: Deployment) -> Miniature:
 def find_features(miniature: Miniature, run: Run, say: Callable[[str], object]) -> None:
     """Timing decides the load, so a load that passes the next time would prove nothing."""
     if not (failure := miniature.run.failure) or failure.stage.endswith(LOAD):
+        return
+    if failure.stage == API_SERVER:  # the engine has started, and has had no request
         return
     served = [each.name for each in miniature.run.stages if each.name.startswith("serve")]
     for feature in miniature.features:

@@ -19,11 +19,11 @@ RANK = 4
 Q, DOWN = "self_attn.q_proj", "mlp.down_proj"
 
 
-def adapter(folder, modules=None, **config):
+def adapter(folder, modules=None, first_layer=0, **config):
     """`modules` has the sizes of each one's input and output."""
     tensors = {
         f"base_model.model.model.layers.{layer}.{module}.lora_{letter}.weight": torch.zeros(shape)
-        for layer in range(MODEL["num_hidden_layers"])
+        for layer in range(first_layer, MODEL["num_hidden_layers"])
         for module, (inputs, outputs) in (modules or {Q: (1024, 1024), DOWN: (3000, 1024)}).items()
         for letter, shape in (("A", (RANK, inputs)), ("B", (outputs, RANK)))
     }
@@ -69,8 +69,15 @@ def test_an_adapter_of_another_model_is_named(tmp_path):
 
 
 def test_a_tensor_of_no_module_stays_for_vllm_to_judge(tmp_path):
-    _, small = cut(adapter(tmp_path, {"self_attn.wqkv": (1024, 3072)}))
+    checkpoint, small = cut(adapter(tmp_path, {"self_attn.wqkv": (1024, 3072)}))
+    assert "wqkv" in writing.stray_of(small, checkpoint)
     assert {name.split(".")[6] for name in small.tensors} == {"wqkv"}
+
+
+def test_an_adapter_of_late_layers_adapts_those_that_are_kept(tmp_path):
+    checkpoint, small = cut(adapter(tmp_path, first_layer=9))
+    assert {name.split(".")[4] for name in small.tensors} == {"0", "1"}
+    assert writing.stray_of(small, checkpoint) is None
 
 
 def test_fused_experts_are_a_gap(tmp_path):
@@ -83,5 +90,5 @@ def test_fused_experts_are_a_gap(tmp_path):
 def test_a_damaged_file_is_named(tmp_path, file, damage):
     adapter(tmp_path)
     (tmp_path / file).write_bytes(damage)
-    with pytest.raises(NoHeaders, match="is damaged"):
+    with pytest.raises(NoHeaders, match=f"{file} in .* is (damaged|a Git LFS pointer)"):
         outlines.read(str(tmp_path), None)

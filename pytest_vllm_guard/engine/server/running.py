@@ -21,7 +21,7 @@ from pytest_vllm_guard.core.findings import fail_with
 from pytest_vllm_guard.datatypes.errors import CheckFailed
 from pytest_vllm_guard.engine.drivers.server import free_port
 from pytest_vllm_guard.engine.journal import Journal
-from pytest_vllm_guard.engine.manifest import Rehearsal
+from pytest_vllm_guard.engine.manifest import API_SERVER, Rehearsal
 from pytest_vllm_guard.engine.oracles.invariants import Invariants, leaks_in
 from pytest_vllm_guard.engine.oracles.step_report import EngineLimits, StepReport
 from pytest_vllm_guard.engine.server import core_observer, silence
@@ -87,7 +87,7 @@ class RunningServer:
         self._is_up, self._names_stages = False, names_its_stages
         self.wait_until(lambda: len(self.cores) == replicas)
         self.cores.sort(key=lambda core: core.replica)
-        self._begin("API server")
+        self._begin(API_SERVER)
         self.run(self._await_health)
         self._is_up = True
 

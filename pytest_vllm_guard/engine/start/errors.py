@@ -48,6 +48,10 @@ class Explained(Exception):
         return Explained, (self.finding, self.detail)
 
 
+class Refused(CheckFailed):
+    """It puts a process's error down to an input of the deployment, so it outranks that error."""
+
+
 def explain(error: BaseException, is_simulated: bool) -> Explained:
     """The finding's kind is `harness` if the error says nothing about vLLM."""
     if is_simulated:

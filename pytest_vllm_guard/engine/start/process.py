@@ -18,7 +18,7 @@ from pytest_vllm_guard.engine.journal import Journal
 from pytest_vllm_guard.engine.manifest import Failure
 from pytest_vllm_guard.engine.start import worker_errors
 from pytest_vllm_guard.engine.start.checks import Checks
-from pytest_vllm_guard.engine.start.errors import explain, is_of_dynamo
+from pytest_vllm_guard.engine.start.errors import Refused, explain, is_of_dynamo
 from pytest_vllm_guard.engine.start.launch import Order
 from pytest_vllm_guard.hardware.kernel_downloads import explaining_shortages
 from pytest_vllm_guard.simulator.cuda import ledger, log, runtime
@@ -79,7 +79,8 @@ def _importing(journal: Journal) -> Iterator[None]:
 
 
 def _note_error(error: Exception, journal: Journal) -> None:
-    explained = worker_errors.first() or explain(error, journal.is_simulated)
+    first = None if isinstance(error, Refused) else worker_errors.first()
+    explained = first or explain(error, journal.is_simulated)
     print(explained.detail, file=sys.stderr)
     if is_of_dynamo(error) and journal.stage == "profile" and not journal.refusal:
         journal.begin("compile")

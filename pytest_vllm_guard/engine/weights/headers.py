@@ -23,7 +23,7 @@ MOST_FILES = 4096
 _INDEX = "model.safetensors.index.json"
 _MISTRAL_INDEX = "consolidated.safetensors.index.json"
 _MISTRAL_SHARDS = "consolidated*.safetensors"
-_LFS_POINTER = b"version "
+LFS_POINTER = b"version "
 _READERS = 8
 
 # vLLM refuses a KV-cache scale of 0, divides by others, and warns of one that is 1.
@@ -149,7 +149,7 @@ def _require_holes(folder: Path) -> None:
 def _copy_index(source: Source, name: str, target: Path) -> set[str]:
     """Returns the shards that it names, or none if it is damaged."""
     text = source.read(name, LARGEST_HEADER)
-    if text.startswith(_LFS_POINTER):
+    if text.startswith(LFS_POINTER):
         raise NoHeaders(f"{name} in {source.place} is a Git LFS pointer")
     if len(text) == LARGEST_HEADER:
         raise LostHeaders(f"{name} in {source.place} is over 100 MB")
@@ -172,7 +172,7 @@ def _choose(shards: list[str], indexes: dict[str, set[str]], load_format: str) -
 
 def _copy_shard(source: Source, name: str, size: int, path: Path) -> str:
     start = source.read(name, 8)
-    if start == _LFS_POINTER:
+    if start == LFS_POINTER:
         raise NoHeaders(f"{name} in {source.place} is a Git LFS pointer")
     length = int.from_bytes(start, "little")
     if 0 < length <= LARGEST_HEADER:

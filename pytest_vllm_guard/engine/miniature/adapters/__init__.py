@@ -20,7 +20,7 @@ from pytest_vllm_guard.engine.miniature.adapters.outlines import Outline
 from pytest_vllm_guard.engine.miniature.checkpoints import Checkpoint
 from pytest_vllm_guard.engine.miniature.comparison import Answer
 from pytest_vllm_guard.engine.miniature.depth import Config
-from pytest_vllm_guard.engine.start.errors import Explained
+from pytest_vllm_guard.engine.start.errors import Explained, Refused
 from pytest_vllm_guard.engine.weights.headers import NoHeaders
 
 _MOST = 8
@@ -34,6 +34,8 @@ class Adapters:
         self._options, self._journal = options, journal
         self._given = {each.name: each for each in options.lora_modules or ()}
         self._theirs: dict[str, Outline] = {}
+        self._strays: dict[str, str] = {}
+        """These adapters have a tensor of this name, which fits no module of the model."""
         self.merged: dict[str, Checkpoint] = {}
         """For each adapter that is served, this has a reference's weights with it added."""
         options.lora_modules = options.default_mm_loras = None
@@ -71,10 +73,7 @@ class Adapters:
             module.path = str(adapter)
             options.lora_modules.append(module)
             self.merged[name] = dataclasses.replace(checkpoint, plain=plain)
-        yield (
-            f"It has {len(small)} adapters with seeded weights in {options.max_loras} slots, of "
-            f"which the deployment gave the tensors' names, ranks and scales for {theirs}."
-        )
+        yield f"Its adapters have seeded weights. We added {len(small) - theirs} to the deployment's."
 
     def _small_outlines(self, model: Config, checkpoint: Checkpoint) -> dict[str, Outline]:
         small = {}
@@ -86,6 +85,8 @@ class Adapters:
                 else:
                     kept = shrinking.original_layers(model, architectures.complete)
                     small[name] = writing.cut(outline, checkpoint, kept)
+                    if stray := writing.stray_of(small[name], checkpoint):
+                        self._strays[name] = stray
                     continue
             except NotChecked as error:
                 self._judge(name, "not_checked", f"its weights were not loaded: {error}")
@@ -93,13 +94,14 @@ class Adapters:
         return small
 
     def blame(self, error: Explained) -> Exception:
-        """The engine has started by the time that the API server loads them."""
+        """vLLM does not say which adapter it refused, so those with strange tensors are named."""
         loaders = seams.table()["server.static_adapters"].places
         is_of_a_loader = any(f"in {each.rpartition('.')[2]}" in error.detail for each in loaders)
-        if self._theirs and is_of_a_loader:
-            message = f"the server cannot load the deployment's adapters: {error.finding}"
-            return CheckFailed("adapters", message, "refused", error=error.finding)
-        return error
+        if not (self._theirs and is_of_a_loader):
+            return error
+        names = " or ".join(self._strays or self._theirs)
+        message = f"the server cannot load the adapter {names}: {error.finding}"
+        return Refused("adapters", message, "refused", error=error.finding)
 
     def judge(self, by_model: dict[str, list[Answer]], compare: Callable[..., None]) -> None:
         """`compare` takes answers, and the checkpoint of their reference."""
@@ -107,10 +109,16 @@ class Adapters:
             try:
                 compare(answers, self.merged.get(name))
             except CheckFailed as failure:
+                if stray := self._strays.get(name):
+                    raise NotChecked(f"vLLM applies {stray}, and we cannot tell where") from None
                 words = f"it names the adapter {name}" if name in self.merged else "it names none"
                 raise failure.with_clue("with_adapters", words) from None
-        for name in self._theirs.keys() & by_model.keys():
-            self._judge(name, "passed")
+        for name in self._theirs.keys() & by_model.keys() if not self._journal.found.gaps else ():
+            if stray := self._strays.get(name):
+                text = f"vLLM loads it, and ignores tensors such as {stray}, which name no module"
+                self._judge(name, "failed", text, "adapter_ignored")
+            else:
+                self._judge(name, "passed")
 
 
 def _subject(name: str) -> str:

@@ -12,7 +12,13 @@ from typing import Any, NamedTuple
 from pytest_vllm_guard.engine.miniature import architectures
 from pytest_vllm_guard.engine.miniature.depth import Config
 from pytest_vllm_guard.engine.miniature.formats import naming
-from pytest_vllm_guard.engine.weights.headers import LARGEST_HEADER, Folder, NoHeaders, Source
+from pytest_vllm_guard.engine.weights.headers import (
+    LARGEST_HEADER,
+    LFS_POINTER,
+    Folder,
+    NoHeaders,
+    Source,
+)
 from pytest_vllm_guard.engine.weights.hub import Hub
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -90,17 +96,19 @@ def read(path: str, token: str | bool | None) -> Outline:
         source = Hub(path, None, token, ())
     if WEIGHTS not in source.list():
         raise NoHeaders(f"{source.place} has no {WEIGHTS}")
+    file = CONFIG
     try:
         config = json.loads(source.read(CONFIG, LARGEST_HEADER))
-        length = min(int.from_bytes(source.read(WEIGHTS, 8), "little"), LARGEST_HEADER)
+        float(config["lora_alpha"])
+        file, start = WEIGHTS, source.read(WEIGHTS, 8)
+        if start == LFS_POINTER:
+            raise NoHeaders(f"{WEIGHTS} in {source.place} is a Git LFS pointer; run git lfs pull")
+        length = min(int.from_bytes(start, "little"), LARGEST_HEADER)
         header = json.loads(source.read(WEIGHTS, 8 + length)[8:])
         header.pop("__metadata__", None)
         tensors = {
             name: Tensor(e["dtype"], tuple(map(int, e["shape"]))) for name, e in header.items()
         }
-        float(config["lora_alpha"])
     except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
-        raise NoHeaders(
-            f"in {source.place}, {CONFIG} or the header of {WEIGHTS} is damaged"
-        ) from error
+        raise NoHeaders(f"{file} in {source.place} is damaged; copy it again") from error
     return Outline(config, tensors)

@@ -26,6 +26,7 @@ _MODEL = "model.safetensors"
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _USUAL = re.compile(r".*\.\d+\.(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj\.weight")
 _CUT_AWAY = re.compile(r"\.experts\.\d+\.|vis(ion|ual)|audio|projector")
+_LAYER = re.compile(r"layers\.(\d+)\.")
 _ROUTER = re.compile(r"\.(gate|router)$")
 _SHARE = 0.5
 """An adapter moves each weight by about this share of its size."""
@@ -54,6 +55,7 @@ def plain_outline(checkpoint: Checkpoint, rank: int, targets: Sequence[str] | No
 def cut(outline: Outline, checkpoint: Checkpoint, layers: list[int]) -> Outline:
     """A tensor that names no module of the model stays as it is, for vLLM to judge."""
     weights, tensors = load_file(checkpoint.plain / _MODEL), {}
+    layers = _adapted_layers(outline, weights, layers)
     for name, tensor in naming.renumbered(outline.tensors, layers).items():
         factor = factor_of(name)
         if ".experts." in name and factor and not _CUT_AWAY.search(name):
@@ -73,6 +75,29 @@ def cut(outline: Outline, checkpoint: Checkpoint, layers: list[int]) -> Outline:
         raise NotChecked("it adapts none of the layers that the miniature keeps")
     patterns = {key: outline.config.get(key) or {} for key in ("alpha_pattern", "rank_pattern")}
     return Outline(outline.config | naming.renumbered(patterns, layers), tensors)
+
+
+def _adapted_layers(
+    outline: Outline, weights: dict[str, torch.Tensor], kept: list[int]
+) -> list[int]:
+    """Where the adapter leaves a kept layer alone, its last layer with such modules stands in."""
+    modules = {factor.module for factor in filter(None, map(factor_of, outline.tensors))}
+    adapted = sorted({int(n[1]) for each in modules if (n := _LAYER.search(each))}, reverse=True)
+
+    def fits(old: int, new: int) -> bool:
+        moved = naming.renumbered(sorted(filter(_LAYER.search, modules)), [-1] * new + [old])
+        return all(weight_of(each, weights) or _CUT_AWAY.search(each) for each in moved)
+
+    return [
+        own if own in adapted else next((each for each in adapted if fits(each, new)), own)
+        for new, own in enumerate(kept)
+    ]
+
+
+def stray_of(outline: Outline, checkpoint: Checkpoint) -> str | None:
+    weights = load_file(checkpoint.plain / _MODEL)
+    factors = ((name, factor_of(name)) for name in outline.tensors)
+    return next((name for name, own in factors if own and not weight_of(own.module, weights)), None)
 
 
 def write(
