@@ -27,6 +27,8 @@ from pytest_vllm_guard.engine.start.errors import Explained
 from pytest_vllm_guard.engine.start.launch import Order
 from pytest_vllm_guard.simulator.ranks.switch import Switch
 
+_STRANGER = "a client without the key"
+
 
 class Act:
     def __init__(self, order: Order, full_size: Any, checks: Checks, journal: Journal) -> None:
@@ -96,7 +98,8 @@ class Act:
         yield self._serve_a_load
 
     def _serve_strangers(self) -> None:
-        self._journal.begin("serve: a client without the key")
+        self._journal.begin(f"serve: {_STRANGER}")
+        self._found.requests.append(_STRANGER)
         self._server.run(lambda: keys.require_the_key(self._server))
 
     def _serve_text(self) -> None:

@@ -73,7 +73,7 @@ class Adapters:
             module.path = str(adapter)
             options.lora_modules.append(module)
             self.merged[name] = dataclasses.replace(checkpoint, plain=plain)
-        yield f"Its adapters have seeded weights. We added {len(small) - theirs} to the deployment's."
+        yield f"Its adapters have seeded weights, and we added {len(small) - theirs} of our own."
 
     def _small_outlines(self, model: Config, checkpoint: Checkpoint) -> dict[str, Outline]:
         small = {}
