@@ -29,25 +29,38 @@ class Images:
         def image(size: tuple[int, int] = _SIZE) -> bytes:
             return samples.image(draws.randrange(1 << 31), *size)
 
-        first = _chat("an image that repeats", one := image())
+        one = image()
+        first, *others = [
+            _chat("an image that repeats", one),
+            _chat("another image of the same size", image()),
+            *(_chat("an image of {} by {} pixels".format(*e), image(e)) for e in _OTHER_SIZES),
+        ]
+        if not (repeated := self._repeated(first)):
+            return
+        yield repeated
+        yield from (self._repeated(each) or each for each in others)
+        two = _chat("two images in a prompt", one, one)
+        yield replace(two, if_refused="The server takes only one image in a prompt.")
+
+    def _repeated(self, case: Case) -> Case | None:
+        """Sends it alone first. Returns None if the server does not take it.
+
+        Two requests with one new image would race for vLLM's cache, which can harm a live engine.
+        """
+        subject = self._subject
         try:
-            prompt = cases.send(subject, first, is_streamed=False).counted
+            first = cases.send(subject, case, is_streamed=False).counted
         except RequestFailed as failure:
             if failure.timed_out or subject.server.health() != 200:
                 raise
-            return
+            return None
 
         def is_as_long(_: Case, reply: Reply) -> None:
-            if prompt and reply.counted and reply.counted[0] != prompt[0]:
+            if first and reply.counted and reply.counted[0] != first[0]:
                 words = "has {} tokens in its prompt, and the same request had {}"
-                raise Wrong("other_prompt", words, reply.counted[0], prompt[0])
+                raise Wrong("other_prompt", words, reply.counted[0], first[0])
 
-        yield replace(first, oracle=is_as_long)
-        yield _chat("another image of the same size", image())
-        for size in _OTHER_SIZES:
-            yield _chat("an image of {} by {} pixels".format(*size), image(size))
-        two = _chat("two images in a prompt", image(), one)
-        yield replace(two, if_refused="The server takes only one image in a prompt.")
+        return replace(case, oracle=is_as_long)
 
 
 def _chat(name: str, *images: bytes) -> Case:
