@@ -23,11 +23,10 @@ class Images:
 
     def chats(self) -> Iterator[Case]:
         """Only a first request tells whether a server takes images. Most do not."""
-        subject, draws = self._subject, self._draws
         self._speech.require_chat()
 
         def image(size: tuple[int, int] = _SIZE) -> bytes:
-            return samples.image(draws.randrange(1 << 31), *size)
+            return samples.image(self._draws.randrange(1 << 31), *size)
 
         one = image()
         first, *others = [
