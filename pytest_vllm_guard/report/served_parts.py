@@ -33,6 +33,10 @@ _FLAGS = {
     },
 }
 """A deployment has a row if it has one of these flags. Most call for one certain check."""
+_ROWS_OF_KINDS = {
+    **dict.fromkeys(("tool calls", "tools under a grammar", "reasoning"), "tools"),
+    "images": "media",
+}
 SERVED = frozenset(check for checks in _ROWS.values() for check in checks)
 
 
@@ -40,7 +44,7 @@ class Served(NamedTuple):
     name: str
     checked: list[str]
     unchecked: str
-    """This sentence says what was not checked, if anything."""
+    """This sentence says what was not checked or was wrong, if anything."""
 
 
 def served_parts(deployment: Deployment) -> Iterator[Served]:
@@ -58,7 +62,14 @@ def served_parts(deployment: Deployment) -> Iterator[Served]:
         elif not miniature.has_passed:
             unchecked = "The miniature did not pass."
         elif checked:
-            unchecked = f"It did not check {' or '.join(missed)}." if missed else ""
+            wrong = [e.kind for e in miniature.kinds if e.faults and _row_of(e.kind) == name]
+            sentences = [f"It did not check {' or '.join(missed)}."] * bool(missed)
+            sentences += [f"Some replies were wrong, among: {', '.join(wrong)}."] * bool(wrong)
+            unchecked = " ".join(sentences)
         else:
             unchecked = "The miniature got no such request, and its manifest says why."
         yield Served(name, checked, unchecked)
+
+
+def _row_of(kind: str) -> str:
+    return _ROWS_OF_KINDS.get(kind, "HTTP")

@@ -9,8 +9,10 @@ from pytest_vllm_guard import known_bugs
 from pytest_vllm_guard.cli import main
 from pytest_vllm_guard.cli import rehearse as command
 from pytest_vllm_guard.core.findings import Finding
+from pytest_vllm_guard.datatypes.errors import Symptom
 from pytest_vllm_guard.engine.manifest import COMPARISON, Failure, KernelUse, Miniature, Stage
 from pytest_vllm_guard.hardware.profiles import PROFILES
+from pytest_vllm_guard.live.kinds.subject import Outcome
 from pytest_vllm_guard.report import coverage
 from pytest_vllm_guard.report.comparison import compare
 from pytest_vllm_guard.report.lost_checks import gaps_between
@@ -181,6 +183,9 @@ def test_an_upgrade_runs_both_acts_unless_it_is_told(tmp_path, only):
     assert first.arguments[-3] == ("--only=full" if only else f"--json={first.path}")
 
 
+WRONG_CHAT = Outcome("chat", 2, ["a chat"], [Symptom("it was refused", values={"case": "a chat"})])
+
+
 def served(*checks, **fields):
     miniature = small(**fields)
     miniature.run.checks = list(checks)
@@ -193,6 +198,7 @@ def served(*checks, **fields):
         ([], None, "HTTP", coverage.UNCHECKED),
         ([], served("HTTP"), "HTTP", coverage.ANSWERS),
         ([], served("HTTP", failure=WRONG), "HTTP", coverage.UNCHECKED),
+        ([], served("HTTP", kinds=[WRONG_CHAT]), "HTTP", coverage.PARTLY),
         ([], served("HTTP"), "tools", None),
         (["--enable-auto-tool-choice"], served("HTTP"), "tools", coverage.UNCHECKED),
         (["--enable-auto-tool-choice"], served("tools"), "tools", coverage.ANSWERS),

@@ -83,6 +83,8 @@ def fit(options: argparse.Namespace, config: Any, checkpoint: Checkpoint) -> lis
     options.served_model_name = options.served_model_name or [options.model]
     if given.get("ec_transfer_config"):
         differs.append("Its encoder's cache is not transferred.")
+    if options.override_generation_config or options.generation_config not in ("auto", "vllm"):
+        differs.append("It has vLLM's defaults for sampling, and not your generation config.")
     changes = {
         **copy.deepcopy(_OF_THE_CHECKPOINT),
         **dict.fromkeys((*_SIZES_OF_GRAPHS, "ec_transfer_config", "num_gpu_blocks_override")),

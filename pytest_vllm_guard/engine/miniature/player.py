@@ -175,7 +175,7 @@ class MiniaturePlayer:
         if call.error:
             self.server.require_health()
             if (status := _status_of(call)) in (401, 403, 429):
-                raise NotChecked(f"the server's middleware turned us away: {call.error}")
+                raise NotChecked(f"a middleware turned us away ({call.error}); rehearse without it")
             message = f"request {call.name}, which is valid, got {call.error}"
             raise CheckFailed("requests", message, "failed", status=status)
 
