@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 from PIL import Image
 
 from engine_tests.families import FAMILIES, VISION
@@ -43,6 +44,7 @@ def fitted(config, folder, placeholders):
     words = tokenizer.build(str(folder), None, config, False)
     model = SimpleNamespace(model=str(folder), revision=None)
     served, _ = processors.folder_for(model, config, checkpoint, words, placeholders)
+    assert len(transformers.AutoTokenizer.from_pretrained(served)) == 1024
     reference = Reference(checkpoint, torch.bfloat16, "auto", None)
     return processors.Processor(served, placeholders, {}), reference
 

@@ -70,6 +70,8 @@ class Attachments(Media):
         options.limit_mm_per_prompt = dict.fromkeys((*_CHECKS, "video"), 0) | self._counts
         self._processor = processors.Processor(folder, placeholders, given)
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        if (size := len(self._tokenizer)) != shrinking.VOCABULARY:
+            raise NotChecked(f"Beside its processor, its tokenizer would have {size:,} tokens")
         templates = options.chat_template, self._processor.template, self._tokenizer.chat_template
         if not any(templates):
             raise NotChecked("It has no chat template, and only a chat can have media")

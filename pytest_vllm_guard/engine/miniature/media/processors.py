@@ -147,6 +147,8 @@ def copy_tokenizer(
         settings = json.loads(text)
         if "config" in path.name:
             template = settings["chat_template"].replace(CONTENT, _parts(placeholders))
+            # The model's config may choose a class, which would add tokens of its own for these.
+            settings = dict.fromkeys(("bos_token", "unk_token", "pad_token")) | settings
             settings |= {"extra_special_tokens": names, "chat_template": template}
         path.write_text(json.dumps(settings))
 
@@ -165,15 +167,14 @@ def _parts(placeholders: Mapping[str, str]) -> str:
 
 
 def _name_the_tokenizers_class(folder: Path) -> None:
-    """An older processor takes only the classes that it lists. Each would add tokens of its own."""
+    """An older processor takes only the classes that it lists."""
     files = [json.loads(path.read_text()) for path in folder.glob(_FILES[0])]
     name = next(filter(None, (each.get("processor_class") for each in files)), "")
     with architectures.asking_transformers("load the miniature's processor"):
         listed = getattr(getattr(transformers, str(name), None), "tokenizer_class", None)
     if isinstance(listed, tuple):
         settings = json.loads((path := folder / "tokenizer_config.json").read_text())
-        unset = dict.fromkeys(("bos_token", "unk_token", "pad_token"))
-        path.write_text(json.dumps(unset | settings | {"tokenizer_class": listed[-1]}))
+        path.write_text(json.dumps(settings | {"tokenizer_class": listed[-1]}))
 
 
 def _roles_in(placeholder: str, modality: str, roles: list[str]) -> list[tuple[str, str]]:
