@@ -94,8 +94,7 @@ class Tools:
         wrong = Case("", CHAT, body, self._require_a_valid_call)
         if subject.puppet:
             right = self._under_a_grammar("a call of a strict tool", self._allowed, True)
-            word = self._forbidden if subject.can_force_a_call else self._allowed
-            says = self._under_a_grammar("", word, True).says
+            says = self._under_a_grammar("", self._forbidden, True).says
             favourites = [*(t for t in right.says if t not in says), *right.favourites]
             wrong = replace(right, oracle=wrong.oracle, says=says, favourites=favourites)
         named = {"type": "function", "function": {"name": words.TOOLS[-1]}}
@@ -105,8 +104,6 @@ class Tools:
             yield right
             yield from self._beside_a_format(is_strict=True)
             yield from self._beside_a_format(is_strict=False)
-        if not subject.can_force_a_call:
-            raise LeftOut("Its tool parser does not hold a required call to the tool's schema.")
 
     def _under_a_grammar(self, name: str, word: str, is_strict: bool) -> Case:
         """A grammar may have other blanks than the template, and the call is then its own."""
@@ -223,6 +220,9 @@ class Tools:
             got = [call.name for call in reply.calls] or reply.text
             raise Wrong("no_call", "came back as {}", got)
         for call in reply.calls:
+            is_as_pushed = parsed(call.arguments) == self._closed_call(self._forbidden)[1]
+            if is_as_pushed and not self._subject.can_force_a_call:
+                raise LeftOut("Its tool parser does not hold a required call to the tool's schema.")
             structured.require_valid(function["parameters"], call.arguments)
 
 
