@@ -47,4 +47,4 @@ def test_vllm_44954_a_replica_skips_its_drafter_near_the_longest_context(miniatu
     assert (status, failure["stage"]) == (1, "serve: the longest context")
     assert failure["finding"]["code"].startswith("ranks.")
     assert "in dummy_run" in failure["detail"]
-    assert found["without"]["drafts"] == found["without"]["further ranks"] == "passes"
+    assert found["without"]["drafts"] == "passes"

@@ -39,9 +39,10 @@ def sizes_of(options):
         ({"tp": 6, "dcp": 3}, {"tp": 6, "dcp": 3}),
     ],
 )
-def test_each_kind_in_use_has_the_fewest_ranks(full, small):
+def test_each_kind_in_use_has_the_fewest_ranks(full, small, monkeypatch):
+    monkeypatch.setattr(ranks.os, "environ", {})
     options, said = fitted(full)
-    assert (sizes_of(options), bool(said)) == (small, full != small)
+    assert (sizes_of(options), "ranks of" in said) == (small, full != small)
     assert sizes_of(fitted(full, "all")[0]) == full
 
 

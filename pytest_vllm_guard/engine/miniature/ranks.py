@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from vllm import envs
+
 from pytest_vllm_guard.engine.miniature.widths import WHOLE, Shares
 from pytest_vllm_guard.engine.start import nodes
 from pytest_vllm_guard.engine.start.launch import Order
@@ -19,6 +21,7 @@ _KINDS = ("tensor", "pipeline", "data", "prefill_context", "decode_context")
 _WITHIN_OTHERS = "decode_context"
 _NEED_SEVERAL = ("enable_expert_parallel", "enable_eplb", "enable_dbo")
 _THROUGH_NCCL = ("allgather_reducescatter", "naive")
+_DIRECT_EXCHANGES = "VLLM_USE_DIRECT_DCP_"
 _LAYERS_OF_STAGES = "VLLM_PP_LAYER_PARTITION"
 
 
@@ -86,6 +89,10 @@ class Ranks:
             )
             yield f"It has {self.count} ranks of {total}: {kinds}."
         yield from self._fit_experts(options)
+        direct = [name for name in dir(envs) if name.startswith(_DIRECT_EXCHANGES)]
+        if direct and self.is_simulated and self.sizes[_WITHIN_OTHERS] > 1:
+            os.environ.update(dict.fromkeys(direct, "0"))
+            yield "Its shares of a context meet through NCCL, and never in each other's memory."
         spread = self.sizes["data"] if by_replica else self.count
         count = math.gcd(spread, nodes_at_full_size) if self.is_simulated else 1
         count = count if self.is_whole else _least_factor(count)
