@@ -27,6 +27,8 @@ class Scoring:
     """Each head has one more score, which has no value."""
     descales: Sequence[Tensor | None] = (None, None, None)
     """Those of queries, keys and values, which broadcast to [sequences, KV heads]."""
+    share: tuple[int, int, Tensor] | None = None
+    """Of so many ranks, this one has every nth key of causal contexts of these whole lengths."""
 
 
 @dataclass(frozen=True)
@@ -124,7 +126,13 @@ def attend(
         for descale in (of_queries, of_keys):
             if descale is not None:
                 scores *= descale[sequence]
-        weights, sums = _weigh(scores.view(-1, len(own), len(seen)), scoring)
+        by_query = scores.view(-1, len(own), len(seen))
+        if scoring.share:
+            ranks, rank, lengths = scoring.share
+            lasts = torch.arange(-len(own), 0, device="cpu") + int(lengths[sequence])
+            places = torch.arange(len(seen), device="cpu") * ranks + rank
+            by_query.masked_fill_(places > lasts[:, None], -math.inf)
+        weights, sums = _weigh(by_query, scoring)
         mixed = weights.view_as(scores) @ v
         if of_values is not None:
             mixed *= of_values[sequence]

@@ -94,9 +94,8 @@ def _attend_as_third(
     s_aux: Tensor | None,
     cp_world_size: int,
     cp_rank: int,
+    cp_tot_seqused_k: Tensor | None = None,
 ) -> None:
-    if (cp_world_size, cp_rank) != (1, 0):
-        raise NotImplementedError("context parallelism")
     require_aligned(q=q, k=k, v=v, q_v=q_v, out=out)
     spans = _query_spans(cu_seqlens_q, max_seqlen_q)
     if scheduler_metadata is not None:
@@ -107,7 +106,12 @@ def _attend_as_third(
     is_scaled = q.dtype == torch.float8_e4m3fn
     descales = (q_descale, k_descale, v_descale) if is_scaled else (None, None, None)
     keys = Keys(k, v, seqused_k, cu_seqlens_k, page_table)
-    scoring = Scoring(softmax_scale, left, right, softcap, s_aux, descales)
+    share = None
+    if cp_world_size > 1:
+        if cp_tot_seqused_k is None or left is not None or softcap or not is_causal:
+            raise NotImplementedError("this kind of context parallelism")
+        share, right = (cp_world_size, cp_rank, cp_tot_seqused_k), None
+    scoring = Scoring(softmax_scale, left, right, softcap, s_aux, descales, share)
     attend(q, spans, keys, scoring, results[0], results[1], q_v)
 
 
