@@ -69,4 +69,5 @@ def take_judgements(full_size: Deployment, served: Deployment) -> None:
     settled = {subject: passed[subject] for subject in left_open if subject in passed}
     full_size.unexercised = [flag for flag in full_size.unexercised if flag not in settled]
     others = [each for each in full_size.judgements if each.subject not in settled]
+    full_size.notes = list(dict.fromkeys([*full_size.notes, *served.notes]))
     full_size.judgements = [*others, *settled.values()]

@@ -18,6 +18,7 @@ from pytest_vllm_guard.report.manifests import REPLACED, manifests_of
 from pytest_vllm_guard.report.measured import speed, verdicts
 from pytest_vllm_guard.report.record import REHEARSAL_PREFIX, Result, RunRecord
 from pytest_vllm_guard.report.remedies import with_remedies
+from pytest_vllm_guard.report.request_results import misfit_parser
 from pytest_vllm_guard.report.summary import closing
 from pytest_vllm_guard.report.verdict import (
     Cause,
@@ -62,16 +63,23 @@ def rehearsal_of(record: RunRecord) -> Iterator[Block]:
     if record.deployment and record.deployment.miniature:  # the headline says if there is none
         manifests += miniatures.sections_of(record)
     yield from manifests
-    for result in (each for each in record.results if each.id.startswith(REHEARSAL_PREFIX)):
+    own = [each for each in record.results if each.id.startswith(REHEARSAL_PREFIX)]
+    named = set[str]()
+    for result in sorted(own, key=lambda each: each.outcome != "xfailed"):
+        if result.known_bug in named and result.is_of_a_request:
+            continue
         if result.finding:
             label = "Expected of this release, in" if result.outcome == "xfailed" else "Failed"
             label += " in" * (result.is_of_a_request and result.outcome == "failed")
             yield Paragraph(what_happened(result), label, _trace(result, Detail.TERMINAL))
             if bug := record.known_bugs.get(name := result.known_bug or ""):
+                named.add(name)
                 about = [Paragraph(bug.title), *map(doc.Link, bug.links)]
                 yield Paragraph(bug.advice or "", f"Known bug {bug_name(name)}:", about)
         elif not manifests:
             yield Paragraph(str(result.reason))
+    if flag := misfit_parser(own):
+        yield Paragraph(f"{flag} does not read what the chat template writes.", "Likely cause:")
 
 
 def _facts(verdict: Verdict) -> Iterator[Paragraph]:

@@ -9,7 +9,16 @@ from pytest_vllm_guard.engine import wrong_replies
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.known_bugs.bug import Facts
 from pytest_vllm_guard.live.kinds.subject import Outcome
+from pytest_vllm_guard.live.kinds.tools import PLAIN_CALL
 from pytest_vllm_guard.report.record import BugStatus, Result, RunRecord
+
+# A parser that fits its template gets at least the plainest case right.
+_PLAINEST = {"an answer after reasoning": "--reasoning-parser", PLAIN_CALL: "--tool-call-parser"}
+
+
+def misfit_parser(results: Sequence[Result]) -> str | None:
+    wrong = [each.id for each in results if each.outcome == "failed" and not each.known_bug]
+    return next((f for case, f in _PLAINEST.items() if any(f"[{case}]" in e for e in wrong)), None)
 
 
 def results_of(

@@ -27,6 +27,10 @@ from pytest_vllm_guard.engine.start.errors import Explained
 from pytest_vllm_guard.engine.start.launch import Order
 from pytest_vllm_guard.simulator.ranks.switch import Switch
 
+_HIDDEN_TOOLS = (
+    "The chat template does not show the model its tools, so we scripted calls in a common form. "
+    "Give one that does with --chat-template."
+)
 _STRANGER = "a client without the key"
 
 
@@ -40,6 +44,7 @@ class Act:
         # On tensors this small, more threads only wait for each other. A fork would wait for ever.
         torch.set_num_threads(1)
         self._plan = Plan(order, full_size, checks.lacks, journal, found)
+        self._untried: dict[str, str] = {}
         self._judge = Judge(self._plan, checks.lacks, order.gpu.capability, journal, found)
 
     def run(self) -> None:
@@ -49,6 +54,7 @@ class Act:
             serve()
             if found.is_in_doubt or any(e.name == self._order.last_stage for e in found.stages):
                 break
+        self._checks.pass_the_servers_flags(but=self._untried)
         self._server.describe()
         if self._switch and len(found.ranks) > 1:
             self._found.collectives = self._switch.compared()
@@ -68,7 +74,6 @@ class Act:
             raise self._plan.adapters.blame(error) from None
         if self._switch:
             pulse.keep_taking(server, self._switch)
-        self._checks.pass_the_servers_flags()
         server.describe()
         journal.found.checks += ["progress", "invariants"]
         gc.freeze()  # transformers collects garbage, and would search all of vLLM for it
@@ -108,6 +113,11 @@ class Act:
         subject = puppet.subject(plan.options, plan.config, plan.parsers.get("tool"))
         puppet.play(subject, self._order.all_seeds, found.kinds)
         found.requests += [each.kind for each in found.kinds if each.cases]
+        self._untried = puppet.untried(subject)
+        notes = self._journal.deployment.notes
+        notes += self._untried.values()
+        if plan.has_its_template and puppet.hides_tools(subject):
+            notes.append(_HIDDEN_TOOLS)
         if puppet.answers:
             self._journal.begin(COMPARISON)
             self._judge.require_right_text(puppet.answers)

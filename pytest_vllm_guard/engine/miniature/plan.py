@@ -89,6 +89,7 @@ class Plan:
         trusts = options.trust_remote_code
         made = tokenizer.build(source, revision, model, trusts, template, markers)
         options.tokenizer, options.skip_tokenizer_init = str(made.folder), False
+        self.has_its_template = made.is_own or bool(template)
         whole = full_size.model_config
         made.differs.extend(parsers.do_without_the_unfit(options, self.parsers, whole, made.is_own))
         return made

@@ -17,7 +17,7 @@ from pytest_vllm_guard.engine.miniature.comparison import Answer
 from pytest_vllm_guard.engine.server import scripts
 from pytest_vllm_guard.engine.server.running import RunningServer
 from pytest_vllm_guard.live.client import RequestFailed
-from pytest_vllm_guard.live.kinds import cases, workload
+from pytest_vllm_guard.live.kinds import cases, tools, workload
 from pytest_vllm_guard.live.kinds.subject import Outcome, Subject
 
 _CHECKS: dict[str, Check] = {
@@ -79,12 +79,28 @@ class Puppet:
                     earlier.add(outcome)
                 else:
                     outcomes.append(outcome)
-                if outcome.cases and kind in _CHECKS:
+                has_its_case = kind != "tool calls" or tools.PLAIN_CALL in outcome.cases
+                if outcome.cases and has_its_case and kind in _CHECKS:
                     self._journal.note_check(_CHECKS[kind])
                 for sentence in outcome.left_out:
                     self._journal.leave_out(sentence)
                 for sentence in outcome.gaps:
                     self._journal.add_gap(sentence, "unscripted")
+
+    def untried(self, subject: Subject) -> dict[str, str]:
+        """Has a note for each option whose parser got nothing to parse."""
+        wanted = {
+            "tool_call_parser": ("tools", subject.tool_parser),
+            "reasoning_parser": ("reasoning", subject.has_reasoning_parser),
+        }
+        return {
+            option: f"--{option.replace('_', '-')} got nothing to parse; the miniature says why."
+            for option, (check, is_on) in wanted.items()
+            if is_on and check not in self._journal.found.checks
+        }
+
+    def hides_tools(self, subject: Subject) -> bool:
+        return bool(subject.tool_parser) and self._server.run(lambda: tools.are_hidden(subject))
 
 
 def _sent(kind: str, send: Callable[[], Outcome]) -> Outcome:

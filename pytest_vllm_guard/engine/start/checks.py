@@ -10,7 +10,7 @@ import multiprocessing
 import os
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -315,11 +315,12 @@ class Checks:
             for flag in (flag for flag, name in self._parsed.items() if name in used):
                 self._judge(flag, None)
 
-    def pass_the_servers_flags(self) -> None:
+    def pass_the_servers_flags(self, but: Collection[str]) -> None:
         """Call it once an API server has answered. A flag passes if that server had its value."""
         now, left = vars(self.lacks.options), self._found.unexercised
         for flag, name in self._parsed.items():
-            if flag in left and (name in _STOOD_IN or now.get(name) == self._as_given.get(name)):
+            has_its_value = name in _STOOD_IN or now.get(name) == self._as_given.get(name)
+            if flag in left and has_its_value and name not in but:
                 left.remove(flag)
                 self._judge(flag, None)
 

@@ -77,7 +77,7 @@ class Speech:
         body |= {"chat_template_kwargs": self._subject.template_arguments}
         return list(self._subject.ask("/tokenize", body)["tokens"])
 
-    def rendered_if_it_can(self, messages: list[Json], tools: list[Json]) -> list[int]:
+    def rendered_if_it_can(self, messages: list[Json], tools: list[Json] | None) -> list[int]:
         with contextlib.suppress(CheckFailed):
             return self._checked(messages, tools)
         return []

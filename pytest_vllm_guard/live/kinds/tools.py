@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import random
@@ -15,6 +16,7 @@ from pytest_vllm_guard.live.kinds.replies import CALLS, CHAT, LENGTH, Reply
 from pytest_vllm_guard.live.kinds.speech import ASKED, Called, Json, Speech, turn
 from pytest_vllm_guard.live.kinds.subject import Subject
 
+PLAIN_CALL = "a call"
 _NO_TOOLS = "The server refuses tools, so no call was checked."
 
 
@@ -38,6 +40,14 @@ def _tool(name: str, properties: Json, **more: object) -> Json:
         "type": "function",
         "function": function | {"parameters": schemas.record(properties)} | more,
     }
+
+
+def are_hidden(subject: Subject) -> bool:
+    """Whether the chat template renders the same prompt with a tool and without."""
+    render = functools.partial(Speech(subject).rendered_if_it_can, ASKED)
+    with contextlib.suppress(LeftOut):
+        return not subject.lacks_chat and [] != render([_tool(words.TOOLS[0], {})]) == render(None)
+    return False
 
 
 class Tools:
@@ -72,7 +82,7 @@ class Tools:
         text = words.sentence(self._draws, 2)
         says = self._speech.opening + subject.encode(text) + subject.end
         yield self._said("an answer that calls no tool", [], says, text, self._body([first]))
-        whole = self._calling("a call", [first])
+        whole = self._calling(PLAIN_CALL, [first])
         yield whole
         yield self._calling("a call after some text", [second], text)
         yield self._calling("a call with no arguments", [bare])
@@ -157,7 +167,7 @@ class Tools:
             return replace(case, if_refused=_NO_TOOLS)
         prompt = self._speech.rendered_if_it_can(case.body["messages"], case.body["tools"])
         if len(prompt) + case.body["max_tokens"] > self._subject.context:
-            raise LeftOut("The context is too short for some of the tools.")
+            raise LeftOut("The context is too short for a prompt with tools.")
         return case
 
     def _calling(

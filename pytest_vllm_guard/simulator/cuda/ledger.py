@@ -155,5 +155,6 @@ def take_problems() -> Problems:
             gaps.append(Gap(text, "unfinished_kernel"))
     seen = log.take_log()
     faults += map(log.refusal_of, seen.refusals)
-    faults += (CheckFailed("ranks", **json.loads(line)) for line in log.take("ranks"))
+    for each in map(json.loads, log.take("ranks")):
+        faults.append(CheckFailed("ranks", each["message"], each["code"], calls=each["calls"]))
     return Problems(faults, [*gaps, *seen.gaps])

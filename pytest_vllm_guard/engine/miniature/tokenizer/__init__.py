@@ -134,7 +134,8 @@ def _write(
         settings["extra_ids"] = sum(token.startswith("<extra_id_") for token in kept)
     differs = [f"Its tokenizer is the model's, cut from {len(whole):,} tokens."]
     if why_made:
-        differs = [f"{why_made}, so it has a small one of our own, with a plain chat template."]
+        whose = "your" if template else "a plain"
+        differs = [f"{why_made}, so it has a small one of our own, with {whose} chat template."]
     if not type(whole).__module__.startswith("transformers."):
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
         differs.append(f"Its tokenizer's own class, {type(whole).__name__}, is left out.")
