@@ -55,13 +55,13 @@ def _fix_of(bug: KnownBug) -> str:
     return f"{owner}{bug.fixed_in}" + r"\*" * bool(bug.unproven)
 
 
-def _tables_of_bugs() -> dict[str, str]:
+def _lists_of_bugs() -> dict[str, str]:
     bugs = catalogue().values()
     unfixed = ((_name_of(e), e.trigger, e.effect, e.seen_in) for e in bugs if not e.fixed_in)
-    fixed = ((_name_of(e), e.trigger, _fix_of(e)) for e in bugs if e.fixed_in)
+    fixed = (f"- {_name_of(e)} ({_fix_of(e)}): {e.trigger}.\n" for e in bugs if e.fixed_in)
     return {
         "unfixed": table(("Id", "Trigger", "Symptom", "Seen in"), unfixed),
-        "fixed": table(("Id", "Trigger", "First fixed"), fixed),
+        "fixed": "".join(fixed),
     }
 
 
@@ -121,7 +121,7 @@ def _page_of_trials() -> str:
 def generated() -> dict[Path, str]:
     options = {"plugin": _table_of_plugin_options(), "commands": _table_of_command_options()}
     return {
-        DOCS / "known-bugs.md": _with_parts("known-bugs.md", **_tables_of_bugs()),
+        DOCS / "known-bugs.md": _with_parts("known-bugs.md", **_lists_of_bugs()),
         DOCS / "options.md": _with_parts("options.md", **options),
         DOCS / "trials.md": _page_of_trials(),
     }

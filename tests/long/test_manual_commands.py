@@ -28,7 +28,6 @@ RUN_ELSEWHERE = {
     r"--guard-soak": "test_engine_matrix.py",
     r"vllm-guard measure": "ci/maintain/try_measure.py",
     r"vllm-guard simulate": "ci/maintain/survey.py",
-    r"cuda_probe|card\.txt": "tests/simulator/test_cuda_rules.py",
     r"^export ": "test_fence.py and test_trtllm_gen.py",
 }
 STATUSES = {"triage": 1, "compare old": 3, "report new": 1}

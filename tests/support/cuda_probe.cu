@@ -1,6 +1,10 @@
 // Prints what CUDA answers to calls at the edge of its rules, on a card or on the stand-in.
 // cuda_answers.txt has the rows that the stand-in must give, and says where they come from.
 //
+// To list the calls that your Hopper card answers differently, run this in the checkout:
+//   nvcc -std=c++20 -arch=sm_90 tests/support/cuda_probe.cu -lcuda -o probe && ./probe > card.txt
+//   grep -v '^#' tests/support/cuda_answers.txt | grep -vxFf card.txt
+//
 // A row of a capture has "the call's status/the status of the capture's end" for 18 situations, or
 // once if they agree. In order, the capture's mode is global, thread-local or relaxed; within
 // those, the capturing thread calls or another does; and within those, the caller's own mode.
