@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 from dataclasses import dataclass, field
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
@@ -49,8 +50,11 @@ def keep(config: Any, options: argparse.Namespace) -> str:
     from pytest_vllm_guard.engine.miniature.fitting import describe_model
 
     given = {name: getattr(options, name, None) for name in _KEPT_OPTIONS}
+    given |= {name: value.name for name, value in given.items() if isinstance(value, Enum)}
     arguments = {name: value for name, value in given.items() if type(value) in (str, int, bool)}
     try:
+        if config.model_config.is_encoder_decoder:
+            raise NotChecked("a scenario needs a decoder that takes only text")
         own, quantisation, drafter = describe_model(config)
         method, its_config = (drafter.method, drafter.config) if drafter else (None, None)
         takes_media = bool(config.model_config.is_multimodal_model)

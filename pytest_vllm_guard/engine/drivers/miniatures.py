@@ -26,7 +26,7 @@ class Miniature:
     def __init__(self, described: Description, setup: EngineSetup, target: GpuTarget) -> None:
         if not architectures.is_known(described.config):
             raise NotChecked("transformers lacks this architecture, so a scenario has no reference")
-        self._described, self._setup, self._target = described, setup, target
+        self._setup, self._target = setup, target
         method = described.method if setup.speculation not in (None, "ngram") else None
         if not method and setup.speculation not in (None, "ngram"):
             raise NotChecked(f"the deployment has no drafter of the kind {setup.speculation!r}")

@@ -12,9 +12,7 @@ from pytest_vllm_guard.core.cache import build_once, fingerprint
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.core.installed import versions
 
-HELP = (
-    "a checkout of vLLM or its source distribution, for its C++ kernels"
-)
+HELP = "a checkout of vLLM or its source distribution, for its C++ kernels"
 _REMEDY = "name a checkout of vLLM, or the source distribution of the installed release"
 _WANTED = ("csrc", "CMakeLists.txt", "PKG-INFO")
 _MOST_BYTES = 256 << 20
