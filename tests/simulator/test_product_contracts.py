@@ -45,6 +45,7 @@ def humming_kernel(kind):
         **{"num_experts": 2, "shape_n": WIDTH, "shape_k": WIDTH, "pad_shape_n": 0},
         **{"pad_shape_k": 0, "block_shape": (4,), "gemm_type": SimpleNamespace(value=kind)},
         **dict.fromkeys(["has_zero_point", "has_bias", "is_tensor_weight_scale_2"], False),
+        use_fused_e8m0_scale=False,
         **{"is_channel_weight_scale_2": False, "is_tensor_weight_scale": True},
         **dict.fromkeys(["a_dtype", "c_dtype"], type("Type", (str,), {"num_bits": 16})("bfloat16")),
         b_dtype=SimpleNamespace(num_bits=4, is_integer_type=True),
@@ -96,7 +97,7 @@ def sound_call(name):
         HUMMING: {
             **{"configs": ints(0, 16, 0, 0), "a": ones(2, WIDTH), "b": nines(2, WIDTH, WIDTH // 2)},
             **{"bs": torch.ones(2), "c": out, "locks": ints(0), "top_k": 1, "valid_shape_m": 0},
-            **dict.fromkeys(["bs2", "bzp", "bias", "expert_layout"]),
+            **dict.fromkeys(["bs2", "as_", "bzp", "bias", "expert_layout"]),
             **{"sorted_ids": routes, "expert_ids": ints(0, 1), "num_tokens_padded": ints(8)},
         },
         CUTE: {
