@@ -1,5 +1,6 @@
 """A contract behind its real launcher: at a graph's replay, and with an argument that it lacks."""
 
+import re
 import subprocess
 
 from ci.maintain.suite_runs import CHECKOUT, python_of
@@ -57,5 +58,5 @@ def test_a_stale_schedule_is_a_fault_and_an_unknown_argument_a_gap(write):
     printed = subprocess.check_output(command, cwd=CHECKOUT, text=True)
     *_, stale, of_operation, of_function = printed.splitlines()
     assert "scheduler metadata was made for 2 rows" in stale
-    assert "FlashAttention 3 does not know its argument cp_tot_seqused_k" in of_operation
+    assert re.search("FlashAttention 3.*this kind of context parallelism", of_operation)
     assert "FlashAttention 4 does not know its argument dynamic_causal" in of_function

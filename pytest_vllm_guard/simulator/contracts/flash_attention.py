@@ -107,8 +107,14 @@ def _attend_as_third(
     descales = (q_descale, k_descale, v_descale) if is_scaled else (None, None, None)
     keys = Keys(k, v, seqused_k, cu_seqlens_k, page_table)
     share = None
-    if cp_world_size > 1:
-        if cp_tot_seqused_k is None or left is not None or softcap or not is_causal:
+    if cp_world_size > 1 or cp_tot_seqused_k is not None:
+        if (
+            cp_world_size == 1
+            or cp_tot_seqused_k is None
+            or left is not None
+            or softcap
+            or not is_causal
+        ):
             raise NotImplementedError("this kind of context parallelism")
         share, right = (cp_world_size, cp_rank, cp_tot_seqused_k), None
     scoring = Scoring(softmax_scale, left, right, softcap, s_aux, descales, share)
