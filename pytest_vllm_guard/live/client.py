@@ -54,6 +54,13 @@ class RequestFailed(Exception):
         self.status, self.timed_out, self.body = status, timed_out, body
 
     @property
+    def stated_status(self) -> int | None:
+        """A stream has sent its own status long before, so its error states another."""
+        with contextlib.suppress(LookupError, RecursionError, TypeError, ValueError):
+            return int(json.loads(self.body)["error"]["code"])
+        return self.status
+
+    @property
     def is_of_nan(self) -> bool:
         return _NAN_IN_JSON in self.body
 

@@ -214,7 +214,7 @@ class MiniaturePlayer:
 
 
 def _status_of(call: Call) -> int | None:
-    return call.error.status if isinstance(call.error, RequestFailed) else None
+    return call.error.stated_status if isinstance(call.error, RequestFailed) else None
 
 
 def _is_of_nan(call: Call) -> bool:

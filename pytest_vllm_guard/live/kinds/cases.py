@@ -202,9 +202,7 @@ def error_of(failure: RequestFailed) -> str:
 
 
 def _judge_error(case: Case, failure: RequestFailed) -> None:
-    status, error = failure.status or 500, error_of(failure)
-    with contextlib.suppress(*_ODD_REPLY):  # a stream has sent its own status long before
-        status = int(json.loads(failure.body)["error"]["code"])
+    status, error = failure.stated_status or 500, error_of(failure)
     words = error.replace("{", "{{").replace("}", "}}")
     if case.path != COMPLETION and status in (404, 405, 501):
         raise LeftOut(f"The server has no {case.path}.")
