@@ -44,7 +44,9 @@ class Traffic:
 
     def parts(self) -> Iterator[Part]:
         yield Part("the log-probabilities of a prompt", [[self._probe()]])
-        yield Part("a long answer", [[self._request(self._text(5), 40)]])
+        # A state fades slowly, so a fault in that shows only after many steps.
+        has_a_state = not (self._window or all(each.keeps_all for each in self._limits.groups))
+        yield Part("a long answer", [[self._request(self._text(5), 160 if has_a_state else 40)]])
         yield Part(_SHARING, [self._long_prompts()])
         yield Part("prefix hits and follow-up turns", [self._follow_ups()], "prefix hits")
         yield Part(_ARRIVING, [self._arrivals(), [self._top_k()]], "full batches")
