@@ -64,9 +64,9 @@ def note_other_backends(miniature: Miniature, full_size: Rehearsal) -> None:
 
 def take_judgements(full_size: Deployment, served: Deployment) -> None:
     """Only the miniature has an API server, so it settles what the full size left open."""
-    passed = {each.subject: each for each in served.those("passed")}
+    judged = {each.subject: each for each in served.judgements}
     left_open = [each.subject for each in full_size.those("not_checked")] + full_size.unexercised
-    settled = {subject: passed[subject] for subject in left_open if subject in passed}
+    settled = {subject: judged[subject] for subject in left_open if subject in judged}
     full_size.unexercised = [flag for flag in full_size.unexercised if flag not in settled]
     others = [each for each in full_size.judgements if each.subject not in settled]
     full_size.notes = list(dict.fromkeys([*full_size.notes, *served.notes]))

@@ -41,7 +41,7 @@ def test_it_listens_on_no_socket_that_the_deployment_names():
     assert (found.uds, found.api_server_count, len(differs)) == (None, 1, 2)
 
 
-def test_the_server_settles_only_what_it_passed():
+def test_the_server_settles_only_what_was_left_open():
     adapters = [Judgement(f"--lora-modules {name}", "not_checked") for name in "ab"]
     failed = Judgement("--chat-template", "failed")
     full_size = Deployment(
@@ -57,3 +57,10 @@ def test_the_server_settles_only_what_it_passed():
         "--chat-template": "failed",
         "--root-path": "passed",
     }
+
+
+def test_an_adapter_that_only_the_miniature_finds_wrong_fails_the_deployment():
+    full_size = Deployment("", judgements=[Judgement("--lora-modules a", "not_checked")])
+    wrong = Judgement("--lora-modules a", "failed", "another model", "adapter_of_another_model")
+    second_act.take_judgements(full_size, Deployment("", judgements=[wrong]))
+    assert full_size.judgements == [wrong]
