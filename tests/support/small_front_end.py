@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from pytest_vllm_guard.live.client import ServerClient
 from pytest_vllm_guard.live.kinds import schemas
 from pytest_vllm_guard.live.kinds.subject import Subject
+from tests.support import scripted_server
 
 END, START, CONTEXT = 256, 257, 700
 SPECIAL = {END: "</s>", START: "<s>"}
@@ -137,15 +138,7 @@ class FrontEnd(http.server.ThreadingHTTPServer):
         return message | {"content": text if is_shown else CALL.sub("", text)}
 
 
-class Handler(http.server.BaseHTTPRequestHandler):
-    def log_message(self, *_):
-        pass
-
-    def reply(self, body, status=200):
-        self.send_response(status)
-        self.end_headers()
-        self.wfile.write((body if isinstance(body, str) else json.dumps(body)).encode())
-
+class Handler(scripted_server.Handler):
     def do_GET(self):
         answered = self.server.answered
         counts = {"generation_tokens_total": 1 + sum(answered), "num_requests_running": 0}

@@ -11,10 +11,10 @@ from pytest_vllm_guard.datatypes.errors import CheckFailed
 from pytest_vllm_guard.engine.journal import Journal
 from pytest_vllm_guard.engine.miniature.pair import is_one_half
 from pytest_vllm_guard.engine.miniature.player import MiniaturePlayer
+from pytest_vllm_guard.engine.server.running import NO_TIMEOUT
 from pytest_vllm_guard.live.client import RequestFailed
 
 _HOST_BYTES = 256 << 20
-_NEVER = 1e6
 
 
 def fit(options: argparse.Namespace) -> None:
@@ -63,7 +63,7 @@ def _after_a_sleep(player: MiniaturePlayer, journal: Journal) -> None:
 
     def post(path: str) -> None:
         try:
-            server.client.ask(path, {}, _NEVER)
+            server.client.ask(path, {}, NO_TIMEOUT)
         except RequestFailed as error:
             if error.status != 200:  # its reply is empty
                 raise CheckFailed("requests", f"{path} got {error}", "failed", path=path) from None

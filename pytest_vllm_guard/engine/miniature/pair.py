@@ -14,7 +14,7 @@ from pytest_vllm_guard.datatypes.errors import CheckFailed
 from pytest_vllm_guard.engine.drivers.server import free_port
 from pytest_vllm_guard.engine.journal import Journal
 from pytest_vllm_guard.engine.miniature.player import MiniaturePlayer
-from pytest_vllm_guard.engine.server.running import RunningServer
+from pytest_vllm_guard.engine.server.running import NO_TIMEOUT, RunningServer
 from pytest_vllm_guard.live.client import RequestFailed
 
 _PART = "a prefill and decode pair"
@@ -25,7 +25,6 @@ _WITHOUT_CUDA = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
 _THROUGH_THE_HOST = (
     "NIXL moves its KV cache through the host's memory, and only for prompts of one chunk."
 )
-_NEVER = 1e6
 
 
 def is_one_half(settings: Any) -> bool:
@@ -97,7 +96,7 @@ def _prefill(server: RunningServer, request: Action) -> Any:
     body = {"model": server.model, "prompt": request.arguments[1], "max_tokens": 1}
     body["kv_transfer_params"] = _FOR_A_DECODER
     try:
-        reply = server.run(lambda: server.client.ask("/v1/completions", body, _NEVER))
+        reply = server.run(lambda: server.client.ask("/v1/completions", body, NO_TIMEOUT))
     except RequestFailed as error:
         message = f"a request to prefill, which is valid, got {error}"
         raise CheckFailed("requests", message, "failed", status=error.status) from None

@@ -10,12 +10,11 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from pytest_vllm_guard.engine.server.running import RunningServer
+from pytest_vllm_guard.engine.server.running import NO_TIMEOUT, RunningServer
 from pytest_vllm_guard.live.client import RequestFailed, ServerClient
 
 _PLAIN = {"temperature": 0, "ignore_eos": True}
 _AS_TOKENS = {"return_token_ids": True, "return_tokens_as_token_ids": True}
-_NEVER = 1e6  # whoever watches the server decides when it has stalled
 
 
 class Call(ServerClient):
@@ -50,7 +49,9 @@ class Call(ServerClient):
     def _read(self, path: str, body: object, is_streamed: bool) -> None:
         try:
             for reply in (
-                self.stream(path, body, _NEVER) if is_streamed else [self.ask(path, body, _NEVER)]
+                self.stream(path, body, NO_TIMEOUT)
+                if is_streamed
+                else [self.ask(path, body, NO_TIMEOUT)]
             ):
                 self._take_reply(reply)
         except (RequestFailed, AttributeError, LookupError, TypeError, ValueError) as error:

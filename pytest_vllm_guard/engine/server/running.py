@@ -36,6 +36,9 @@ from pytest_vllm_guard.simulator.ranks.cluster import become_node
 
 T = TypeVar("T")
 
+NO_TIMEOUT = 1e6
+"""A request waits this long, since the server's watch decides when it has stalled."""
+
 _POLL_SECONDS = 0.01
 _LOOK_SECONDS = 0.5
 _MOST_STEPS_WITHOUT_A_TOKEN = 200
