@@ -8,22 +8,16 @@ import subprocess
 import numpy as np
 import pytest
 
-from ci.maintain.suite_runs import CHECKOUT
-from pytest_vllm_guard.hardware.toolkit import find_toolkit
 from pytest_vllm_guard.simulator.build.executor import FLAGS, SOURCES
 from pytest_vllm_guard.simulator.cuda.log import short_name
-from tests.support.executor_driver import address_of, launch
+from tests.support.executor_driver import address_of, compiled, launch
 
 LANES = np.arange(32)
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    ptx = tmp_path_factory.mktemp("ptx") / "kernels.ptx"
-    source = CHECKOUT / "tests/support/executor_kernels.cu"
-    nvcc = find_toolkit((9, 0)).nvcc
-    subprocess.run([nvcc, "-ptx", "-arch=compute_90a", source, "-o", ptx], check=True)
-    return functools.partial(launch, ptx.read_text())
+def run():
+    return functools.partial(launch, compiled("executor_kernels.cu", "90a"))
 
 
 def integers(count):

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import subprocess
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pytest_vllm_guard.hardware.toolkit import find_toolkit
 from pytest_vllm_guard.simulator.build.executor import build_executor
 
 Array = NDArray[Any]
 
-ENDINGS = ("finished", "fault", "unknown")
+ENDINGS = ("finished", "fault", "unknown", "budget", "race", "unwritten shared", "unwritten global")
 _modules: dict[str, bytes] = {}  # the executor remembers a module by its address
 
 
@@ -31,12 +34,23 @@ class Job(ctypes.Structure):
         ("most_steps", ctypes.c_uint64),
         ("is_cooperative", ctypes.c_bool),
         ("steps_left", ctypes.c_void_p),
+        ("cluster", ctypes.c_uint * 3),
+        ("seed", ctypes.c_uint64),
+        ("watched", ctypes.c_uint64),
     )
 
 
 @functools.cache
 def _library() -> ctypes.CDLL:
     return ctypes.CDLL(str(build_executor()))
+
+
+@functools.cache
+def compiled(source: str, architecture: str, *flags: str) -> str:
+    """Returns the PTX of a file in this folder."""
+    nvcc = find_toolkit(divmod(int(architecture.rstrip("a")), 10)).nvcc
+    options = ("-ptx", f"-arch=compute_{architecture}", *flags, "-o", "-")
+    return subprocess.check_output([nvcc, *options, Path(__file__).with_name(source)], text=True)
 
 
 def address_of(index: int) -> int:
@@ -54,6 +68,9 @@ def launch(
     threads: int = 2,
     steps: int = 10**7,
     cooperative: bool = False,
+    cluster: tuple[int, int, int] = (1, 1, 1),
+    seed: int = 0,
+    watched: int = 0,
 ) -> str:
     """Returns "finished", or the ending and its reason."""
     arrays = {i: each for i, each in enumerate(arguments) if isinstance(each, np.ndarray)}
@@ -63,6 +80,7 @@ def launch(
     text = _modules.setdefault(module, module.encode())
     memory = (pointers.ctypes.data, regions.ctypes.data, len(regions))
     job = Job(text, kernel.encode(), grid, block, shared, *memory, threads, steps, cooperative)
+    job.cluster, job.seed, job.watched = cluster, seed, watched
     ending, why = execute(job, values, arrays)
     return f"{ENDINGS[ending]}: {why.decode()}" if ending else ENDINGS[ending]
 

@@ -2,13 +2,8 @@
 #include <cooperative_groups.h>
 
 #include <cassert>
-#include <cstdint>
 
-#define KERNEL extern "C" __global__ void
-
-__device__ uint32_t shared_address(const void* pointer) {
-  return __cvta_generic_to_shared(pointer);
-}
+#include "barriers.cuh"
 
 KERNEL positions(int* out) {
   const int block = blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z);

@@ -1,7 +1,9 @@
 // cp.async, from global to shared memory.
+#include <bit>
+
+#include "cluster.h"
 #include "decoder.h"
 #include "errors.h"
-#include "mbarrier.h"
 
 namespace ptx {
 namespace {
@@ -16,17 +18,19 @@ void issue(Warp& warp, const Instruction& instruction, Mask lanes) {
   Memory::Pointers to, from;
   Memory& memory = *warp.memory;
   memory.locate(&warp.operand(instruction, 0), instruction.addresses[0], warp.index, lanes, size,
-                to);
-  memory.locate(source, instruction.addresses[1], warp.index, lanes & whole, size, from);
+                Use::kNone, to);
+  memory.locate(source, instruction.addresses[1], warp.index, lanes & whole, size, Use::kPeek,
+                from);
   for (int lane : Lanes{lanes & ~whole}) {
     const uint32_t part = copied.lane[lane];
     if (part > size) throw Fault("a copy reads more bytes than it writes");
     const uint64_t address = wide_address(source, instruction.addresses[1], lane);
-    from[lane] = part ? memory.at(Space::kGlobal, address, part, size, 0) : nullptr;
+    from[lane] = part ? memory.at(Space::kGlobal, address, part, size, 0, Use::kPeek) : nullptr;
   }
+  const uint32_t serial = warp.copies_issued++, issue = warp.watch ? warp.watch->issue() : 0;
   for (int lane : Lanes{lanes}) {
     __builtin_prefetch(from[lane]);
-    warp.copies.push_back({to[lane], from[lane], warp.committed_groups[lane],
+    warp.copies.push_back({to[lane], from[lane], warp.committed_groups[lane], serial, issue,
                            static_cast<uint8_t>(lane), static_cast<uint8_t>(size),
                            static_cast<uint8_t>(copied.lane[lane])});
   }
@@ -36,14 +40,19 @@ void commit(Warp& warp, const Instruction&, Mask lanes) {
   for (int lane = 0; lane < kLanes; ++lane) warp.committed_groups[lane] += lanes >> lane & 1;
 }
 
-// Lands all but the newest groups. With -1, also the copies that are in no group yet.
-void land(Warp& warp, Mask lanes, int32_t groups_left) {
+template <typename IsDue>
+void land(Warp& warp, Mask lanes, IsDue is_due) {
   auto kept = warp.copies.begin();
   for (const PendingCopy& copy : warp.copies) {
-    const int32_t age = warp.committed_groups[copy.lane] - copy.group;
-    if (!(lanes >> copy.lane & 1) || age <= groups_left) {
+    if (!(lanes >> copy.lane & 1) || !is_due(copy)) {
       *kept++ = copy;
-    } else if (copy.copied == 16) {
+      continue;
+    }
+    if (warp.watch) {
+      warp.watch->finish(copy.issue, nullptr);
+      warp.memory->report_write(copy.to, copy.size);
+    }
+    if (copy.copied == 16) {
       std::memcpy(copy.to, copy.from, 16);
     } else if (copy.size == 16 && !copy.copied) {
       std::memset(copy.to, 0, 16);
@@ -55,15 +64,31 @@ void land(Warp& warp, Mask lanes, int32_t groups_left) {
   warp.copies.erase(kept, warp.copies.end());
 }
 
+// The detail is the number of groups that may stay. With -1, copies in no group yet land too.
 void wait(Warp& warp, const Instruction& instruction, Mask lanes) {
-  land(warp, lanes, instruction.detail);
+  land(warp, lanes, [&](const PendingCopy& copy) {
+    return int32_t(warp.committed_groups[copy.lane] - copy.group) > int32_t(instruction.detail);
+  });
 }
 
-// Without `.noinc`, the arrival is one more than the barrier expects. The detail is 1 with it.
-void land_and_arrive(Warp& warp, const Instruction& instruction, Mask lanes) {
-  land(warp, lanes, -1);
-  for (int lane : Lanes{lanes}) {
-    Mbarrier::at(warp, instruction, 0, 0, lane).count(warp, instruction.detail, 0);
+// Without `.noinc`, the barrier waits for this besides its arrivals. The detail is 1 with it.
+void arrive_on_landing(Warp& warp, const Instruction& instruction, Mask rest) {
+  while (rest) {
+    Mbarrier& barrier = Mbarrier::at(warp, instruction, 0, first_of(rest));
+    Mask lanes = 0;
+    for (int lane : Lanes{rest}) {
+      lanes |= Mask{&Mbarrier::at(warp, instruction, 0, lane) == &barrier} << lane;
+    }
+    rest &= ~lanes;
+    const int32_t extra = !instruction.detail;
+    if (extra) barrier.count(warp, 0, extra);
+    const auto work = [&warp, &instruction, lanes, issued = warp.copies_issued] {
+      land(warp, lanes, [&](const PendingCopy& copy) { return copy.serial < issued; });
+      if (warp.watch) warp.watch->step(warp.number, instruction);
+    };
+    warp.cluster->backlog.add(
+        warp, instruction,
+        {work, nullptr, &barrier, instruction.detail * std::popcount(lanes), -extra});
   }
 }
 
@@ -77,7 +102,7 @@ bool decode_async_copy(Decoder& d) {
   if (d.take("mbarrier")) {
     d.require({"arrive"});
     d.read_address(d.take_operand(), d.take_space());
-    return d.take_type() == "b64" && d.emit(land_and_arrive, d.take("noinc"));
+    return d.take_type() == "b64" && d.emit(arrive_on_landing, d.take("noinc"));
   }
   d.require({"global"});
   if (d.take_space() != Space::kShared || !d.take_one_of({"ca", "cg"})) return false;

@@ -64,7 +64,9 @@ void modify(Warp& warp, const Instruction& instruction, Mask lanes) {
   const uint32_t count = instruction.detail >> kOperationBits;
   Memory::Pointers pointers;
   warp.memory->locate(&warp.operand(instruction, 0), instruction.addresses[0], warp.index, lanes,
-                      count * sizeof(Bits), pointers);
+                      count * sizeof(Bits),
+                      operation == kExchange ? Use::kOrderedWrite : Use::kModify, pointers);
+  if (warp.watch) warp.watch->exchange(Use::kModify);
   if (instruction.operands[1] != kSink) warp.memory->note(Memory::kPoll, instruction.addresses[0]);
   for (int lane : Lanes{lanes}) {
     Bits olds[8];  // A result may be the source of a later element.
@@ -92,7 +94,9 @@ void modify(Warp& warp, const Instruction& instruction, Mask lanes) {
 
 bool take_ordering(Decoder& d) {
   const bool has_scope = d.take_one_of({"cta", "cluster", "gpu", "sys"}).has_value();
-  return d.take_one_of({"relaxed", "acquire", "release", "acq_rel"}) || has_scope;
+  const bool releases = d.instruction().releases =
+      d.take_one_of({"release", "acq_rel"}).has_value();
+  return releases || d.take_one_of({"relaxed", "acquire"}) || has_scope;
 }
 
 bool decode_atomic(Decoder& d) {

@@ -3,6 +3,7 @@
 
 #include "decoder.h"
 #include "errors.h"
+#include "warp.h"
 
 namespace ptx {
 namespace {
@@ -35,15 +36,16 @@ bool decode_barrier(Decoder& d) {
   return d.emit(*arrives ? Flow::kArrival : Flow::kBarrier);
 }
 
-void fence(Warp&, const Instruction&, Mask) { std::atomic_thread_fence(std::memory_order_seq_cst); }
+void fence(Warp& warp, const Instruction&, Mask) {
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  if (warp.watch) warp.watch->fence();
+}
 
 // Takes the whole statement, if it has one of these opcodes.
 bool take_whole(Decoder& d, std::initializer_list<Text> opcodes) {
   for (Text opcode : opcodes) {
     if (!d.is(opcode)) continue;
-    while (d.take_starting_with("")) continue;
-    while (!d.next_type().empty()) d.take_type();
-    while (d.operands_left()) d.take_operand();
+    d.take_the_rest();
     return true;
   }
   return false;

@@ -9,21 +9,31 @@ namespace ptx {
 namespace {
 
 constexpr bool (*kGroups[])(Decoder&) = {
-    decode_move,    decode_carry,      decode_integer,    decode_floating,    decode_comparison,
-    decode_control, decode_conversion, decode_load_store, decode_tensor_copy, decode_async_copy,
-    decode_matrix,  decode_warp,       decode_mbarrier,   decode_warpgroup,   decode_atomic};
+    decode_cluster_work, decode_move,        decode_carry,      decode_integer,
+    decode_floating,     decode_comparison,  decode_control,    decode_conversion,
+    decode_load_store,   decode_tensor_copy, decode_async_copy, decode_matrix,
+    decode_warp,         decode_mbarrier,    decode_warpgroup,  decode_atomic};
 
 std::optional<uint32_t> special_plane(Text name) {
   static const std::map<Text, uint32_t> kWithAxes = {{"%tid", kThreadIndex},
                                                      {"%ntid", kBlockSize},
                                                      {"%ctaid", kBlockIndex},
-                                                     {"%nctaid", kGridSize}};
-  static const std::map<Text, uint32_t> kPlain = {
-      {"%laneid", kLaneIndex},          {"%lanemask_lt", kLowerLanes},
-      {"%lanemask_le", kLanesUpToThis}, {"%lanemask_gt", kHigherLanes},
-      {"%lanemask_ge", kLanesFromThis}, {"%lanemask_eq", kThisLane},
-      {"%warpid", kWarpIndex},          {"%envreg1", kGridWorkspaceHigh},
-      {"%envreg2", kGridWorkspaceLow}};
+                                                     {"%nctaid", kGridSize},
+                                                     {"%cluster_ctaid", kPlaceInCluster},
+                                                     {"%cluster_nctaid", kClusterSize},
+                                                     {"%clusterid", kClusterIndex},
+                                                     {"%nclusterid", kClusterGrid}};
+  static const std::map<Text, uint32_t> kPlain = {{"%laneid", kLaneIndex},
+                                                  {"%lanemask_lt", kLowerLanes},
+                                                  {"%lanemask_le", kLanesUpToThis},
+                                                  {"%lanemask_gt", kHigherLanes},
+                                                  {"%lanemask_ge", kLanesFromThis},
+                                                  {"%lanemask_eq", kThisLane},
+                                                  {"%warpid", kWarpIndex},
+                                                  {"%envreg1", kGridWorkspaceHigh},
+                                                  {"%envreg2", kGridWorkspaceLow},
+                                                  {"%cluster_ctarank", kRankInCluster},
+                                                  {"%cluster_nctarank", kBlocksInCluster}};
   if (const auto found = kPlain.find(name); found != kPlain.end()) return found->second;
   if (name.size() < 3 || name[name.size() - 2] != '.') return std::nullopt;
   const auto found = kWithAxes.find(name.substr(0, name.size() - 2));
@@ -81,15 +91,13 @@ void Decoder::lay_out_variables() {
     program_.data.insert(program_.data.end(), bytes.begin(), bytes.end());
   }
   uint32_t& end = program_.dynamic_shared_start = kSharedStart;
-  for (const Variable& each : kernel_.shared) place(each, end);
+  const auto share = [&](const Variable& each) {
+    shared_symbols_[each.name] = place(each, end).offset;
+  };
+  for (const Variable& each : kernel_.shared) share(each);
   for (const Variable& each : kernel_.dynamic_shared) end = align(end, each.alignment);
-  for (const Variable& each : kernel_.dynamic_shared) place(each, end);
+  for (const Variable& each : kernel_.dynamic_shared) share(each);
   symbols_["WARP_SZ"] = kLanes;
-  // Only clusters of one block are executed.
-  for (Text place :
-       {"%cluster_ctarank", "%cluster_ctaid.x", "%cluster_ctaid.y", "%cluster_ctaid.z"}) {
-    symbols_[place] = 0;
-  }
 }
 
 // An unknown instruction matters only if it is reached.
@@ -170,6 +178,11 @@ Program Decoder::finish() && {
     program_.constants.emplace_back(placed.plane_of[number], value);
     program_.constants.emplace_back(placed.plane_of[number] + 1, value >> 32);
   }
+  for (const auto& [value, number] : shared_addresses_) {
+    program_.shared_addresses.emplace_back(placed.plane_of[number], value);
+    program_.constants.emplace_back(placed.plane_of[number] + 1, 0);
+  }
+  program_.cluster = kernel_.cluster;
   return std::move(program_);
 }
 
@@ -216,6 +229,12 @@ Text Decoder::take_operand() {
   return take_first(operands_);
 }
 
+void Decoder::take_the_rest() {
+  modifiers_.clear();
+  types_.clear();
+  operands_.clear();
+}
+
 std::optional<Decoder::Register> Decoder::find_register(Text name) const {
   if (name == "_") return Register{kSink, 64};
   const RegisterFamily* family = kernel_.find(kernel_.registers, statement_.scope, name);
@@ -244,6 +263,9 @@ void Decoder::read(Text operand, int bits) {
   if (const auto plane = special_plane(operand); plane && bits <= 32) {
     return read_special(static_cast<SpecialPlane>(*plane));
   }
+  if (const auto shared = shared_symbols_.find(operand); shared != shared_symbols_.end()) {
+    return mention_value(shared_addresses_, shared->second);
+  }
   const auto symbol = symbols_.find(operand);
   if (symbol == symbols_.end()) reject("the operand " + std::string(operand));
   read_constant(symbol->second);
@@ -269,11 +291,13 @@ size_t Decoder::write_vector(Text operand, int bits) {
   return elements.size();
 }
 
-void Decoder::read_constant(uint64_t value) {
-  const auto [entry, is_new] = constants_.try_emplace(value, register_count_);
+void Decoder::mention_value(std::map<uint64_t, uint32_t>& registers, uint64_t value) {
+  const auto [entry, is_new] = registers.try_emplace(value, register_count_);
   register_count_ += is_new;
   mention({entry->second, 64}, false);
 }
+
+void Decoder::read_constant(uint64_t value) { mention_value(constants_, value); }
 
 void Decoder::read_special(SpecialPlane plane) { mention({plane, 32}, false); }
 

@@ -30,6 +30,7 @@ class Decoder {
   size_t types_left() const { return types_.size(); }
   size_t operands_left() const { return operands_.size(); }
   Text take_operand();
+  void take_the_rest();
 
   // Each of these adds to the operands of the instruction.
   void read(Text operand, int bits = 32);
@@ -66,11 +67,13 @@ class Decoder {
   void extend_narrow_results();
   std::optional<Register> find_register(Text name) const;
   void mention(Register reg, bool is_written);
+  void mention_value(std::map<uint64_t, uint32_t>& registers, uint64_t value);
 
   const KernelText& kernel_;
   Program program_;
   std::map<Text, uint64_t> symbols_;
-  std::map<uint64_t, uint32_t> constants_;
+  std::map<Text, uint32_t> shared_symbols_;
+  std::map<uint64_t, uint32_t> constants_, shared_addresses_;  // The register of each value.
   uint32_t register_count_;
   std::vector<Mention> mentions_;
   std::vector<uint32_t> first_operands_, statement_starts_, local_offsets_;
@@ -90,6 +93,7 @@ std::vector<Text> elements_of(Text operand);
 bool decode_async_copy(Decoder&);
 bool decode_atomic(Decoder&);
 bool decode_carry(Decoder&);
+bool decode_cluster_work(Decoder&);
 bool decode_comparison(Decoder&);
 bool decode_control(Decoder&);
 bool decode_conversion(Decoder&);

@@ -30,8 +30,10 @@ extern "C" {
 
 ptx::Ending guard_execute(const ptx::Job* job, const char** why) {
   try {
-    ptx::run_grid(ptx::program_for(job->module, job->kernel), *job);
-    return ptx::Ending::kFinished;
+    const auto finding = ptx::run_grid(ptx::program_for(job->module, job->kernel), *job);
+    if (!finding) return ptx::Ending::kFinished;
+    *why = (ptx::reason = finding->why).c_str();
+    return finding->kind;
   } catch (const std::exception& error) {
     *why = (ptx::reason = error.what()).c_str();
     if (dynamic_cast<const ptx::OverBudget*>(&error)) return ptx::Ending::kOverBudget;

@@ -27,9 +27,24 @@ struct Job {
   uint64_t most_steps;  // Instructions that one block's warps may take together.
   bool is_cooperative;  // All of its blocks are on the GPU at once.
   double* steps_left;   // Of a budget for several launches, or null.
+  unsigned cluster[3];  // In blocks.
+  uint64_t seed;        // Of the order of blocks and warps. With 0, each goes by its number.
+  uint64_t watched;     // About so many clusters are watched for races.
 };
 
-enum class Ending { kFinished, kFault, kUnknown, kOverBudget };
+// Device memory that holds this word, which is NaN in every format, counts as never written.
+constexpr uint32_t kUnwritten = 0xffff7fff;
+
+// With the last three the kernel finished, but what it stored depends on chance.
+enum class Ending {
+  kFinished,
+  kFault,
+  kUnknown,
+  kOverBudget,
+  kRace,
+  kUnwrittenShared,
+  kUnwrittenGlobal,
+};
 
 // Unless the kernel finished, `why` is set to a line that lasts until the thread's next call.
 using Execute = Ending (*)(const Job* job, const char** why);

@@ -8,31 +8,38 @@
 #include <system_error>
 #include <thread>
 
+#include "cluster.h"
 #include "errors.h"
-#include "scheduler.h"
 
 namespace ptx {
 namespace {
 
-// Each block that waits keeps its registers. Only a cooperative launch may have more of them.
+// Each cluster that waits keeps its registers. Only a cooperative launch may have more of them.
 constexpr size_t kMostWaiting = 256;
 
-// Later blocks often have less to do than the first so many.
+// Later clusters often have less to do than the first so many.
 constexpr uint64_t kSample = 8;
 constexpr double kMargin = 4;
 
 // A thread costs more to start than fewer steps take.
 constexpr uint64_t kStepsForAThread = 1 << 16;
 
-// A block that waits for another is set aside. Each pass gives those a turn, and starts new ones.
+// The seed orders clusters within waves of this many. Kernels count on the waves' order.
+constexpr uint64_t kWave = 64;
+
+// A cluster may take over so many others, which tries its loop and leaves work for other threads.
+constexpr size_t kMostTakenOver = 2;
+
+// A cluster that waits for another is set aside. Each pass gives those a turn, and starts new ones.
+// A cluster's turn is its place in the order of starts.
 class Grid {
  public:
   Grid(const Program& program, const Job& job)
-      : program_(program), job_(job), blocks_(uint64_t{job.grid[0]} * job.grid[1] * job.grid[2]) {}
+      : program_(program), job_(job), clusters_(volume(job.grid) / volume(job.cluster)) {}
 
-  void run() {
+  std::optional<Finding> run() {
     const std::atomic_ref forecast(program_.steps_of_a_block);
-    threads_ = std::min<double>(job_.threads, 1 + double(forecast) * blocks_ / kStepsForAThread);
+    threads_ = std::min<double>(job_.threads, 1 + double(forecast) * clusters_ / kStepsForAThread);
     uint64_t fruitless_steps = 0, all_steps = 0;
     do {
       resuming_ = std::exchange(waiting_, {});
@@ -42,15 +49,21 @@ class Grid {
       all_steps += steps_;
       fruitless_steps = has_advanced_ ? 0 : fruitless_steps + steps_;
       if (fruitless_steps > job_.most_steps) give_up();
-    } while (!waiting_.empty() || started_ < blocks_);
-    forecast = all_steps / std::max<uint64_t>(blocks_, 1);
+    } while (!waiting_.empty() || started_ < clusters_);
+    forecast = all_steps / std::max<uint64_t>(clusters_, 1);
+    return finding_;
   }
 
  private:
-  using Block = std::unique_ptr<Scheduler>;
+  struct Running {
+    std::unique_ptr<Conflicts> conflicts;  // Null, unless it is watched.
+    std::unique_ptr<Cluster> cluster;
+    std::vector<std::optional<uint64_t>> taken_over;
+  };
+  using Slot = std::unique_ptr<Running>;
 
   void pass() {
-    const uint64_t threads = std::min<uint64_t>(threads_, resuming_.size() + blocks_ - started_);
+    const uint64_t threads = std::min<uint64_t>(threads_, resuming_.size() + clusters_ - started_);
     std::vector<std::thread> helpers;
     try {
       while (helpers.size() + 1 < threads) helpers.emplace_back([this] { work(); });
@@ -63,74 +76,131 @@ class Grid {
   }
 
   void work() {
-    Block block;
-    uint64_t number = 0;
+    Slot running;
+    uint64_t turn = 0;
     try {
-      while (take_next(block, number)) {
-        const uint64_t before = block->steps();
-        const bool has_ended = block->resume();
+      while (take_next(running, turn)) {
+        Cluster& cluster = *running->cluster;
+        const uint64_t before = cluster.steps();
+        const bool has_ended = cluster.resume();
+        if (has_ended && running->conflicts) examine(*running, turn);
         const std::lock_guard held(mutex_);
-        steps_ += block->steps() - before;
-        has_advanced_ |= block->has_signalled() || has_ended;
-        if (job_.steps_left) spend(block->steps() - before, has_ended);
-        if (!has_ended) waiting_.emplace(number, std::move(block));
+        steps_ += cluster.steps() - before;
+        has_advanced_ |= cluster.has_signalled() || has_ended;
+        if (job_.steps_left) spend(cluster.steps() - before, has_ended);
+        if (!has_ended) waiting_.emplace(turn, std::move(running));
       }
     } catch (...) {
       const std::lock_guard held(mutex_);
-      failures_.emplace(number, std::current_exception());
+      failures_.emplace(turn, std::current_exception());
     }
   }
 
-  // The first blocks foretell the rest, so a launch that is far too long ends at once.
+  void examine(Running& running, uint64_t turn) {
+    Job job = job_;
+    job.most_steps = std::min(job.most_steps, 4 * running.cluster->steps() + kStepsForAThread);
+    const auto finding = judge(*running.cluster, *running.conflicts, [&](Watch& watch) {
+      Cluster again(program_, job, true, &watch);
+      again.take_over = [&running, asked = size_t{0}]() mutable {
+        return asked < running.taken_over.size() ? running.taken_over[asked++] : std::nullopt;
+      };
+      again.start(number_in(turn));
+      while (!again.resume()) continue;
+    });
+    const std::lock_guard held(mutex_);
+    if (finding &&
+        (!finding_ || std::pair(finding->kind, turn) < std::pair(finding_->kind, found_in_))) {
+      finding_ = finding;
+      found_in_ = turn;
+    }
+  }
+
+  uint64_t number_in(uint64_t turn) const {
+    if (!job_.seed) return turn;
+    const uint64_t first = turn / kWave * kWave, size = std::min(kWave, clusters_ - first);
+    const uint64_t chance = scrambled(job_.seed, first), place = turn - first;
+    return first + (chance / 2 + (chance % 2 ? size - 1 - place : place)) % size;
+  }
+
+  // Cluster 0 often has the most to do. After one race, the others would only repeat it.
+  bool is_watched(uint64_t turn) const {
+    if (!job_.watched || (finding_ && finding_->kind == Ending::kRace)) return false;
+    return turn % ((clusters_ - 1) / job_.watched + 1) == 0 || number_in(turn) == 0;
+  }
+
+  // The first clusters foretell the rest, so a launch that is far too long ends at once.
   void spend(uint64_t steps, bool has_ended) {
     *job_.steps_left -= steps;
     spent_ += steps;
     ended_ += has_ended;
-    const double to_come = ended_ < kSample ? 0 : spent_ / started_ * (blocks_ - started_);
+    const double to_come = ended_ < kSample ? 0 : spent_ / started_ * (clusters_ - started_);
     if (*job_.steps_left < to_come / kMargin) throw OverBudget();
   }
 
-  // A new block takes over the storage of the one that has ended, if there is one.
-  bool take_next(Block& block, uint64_t& number) {
+  // A new cluster gets the storage of the one that has ended, if there is one.
+  bool take_next(Slot& running, uint64_t& turn) {
+    bool watches;
     {
       const std::lock_guard held(mutex_);
       if (!failures_.empty()) return false;
       if (!resuming_.empty()) {
         auto first = resuming_.extract(resuming_.begin());
-        number = first.key();
-        block = std::move(first.mapped());
+        turn = first.key();
+        running = std::move(first.mapped());
         return true;
       }
       const bool has_room = job_.is_cooperative || waiting_.size() < kMostWaiting;
-      if (started_ == blocks_ || !has_room) return false;
-      number = started_++;
+      if (started_ == clusters_ || !has_room) return false;
+      turn = started_++;
+      watches = is_watched(turn);
     }
-    // Many blocks may wait at once, and touching all their registers would take seconds.
-    if (!block) block = std::make_unique<Scheduler>(program_, job_, number < threads_);
-    block->start(number);
+    if (!running || watches || running->conflicts) running = make_slot(turn, watches);
+    running->taken_over.clear();
+    running->cluster->start(number_in(turn));
     return true;
+  }
+
+  Slot make_slot(uint64_t turn, bool watches) {
+    Slot running = std::make_unique<Running>();
+    if (watches)
+      running->conflicts = std::make_unique<Conflicts>(volume(job_.cluster) * warps_in_block(job_));
+    // Many clusters may wait at once, and touching all their registers would take seconds.
+    running->cluster = std::make_unique<Cluster>(program_, job_, watches || turn < threads_,
+                                                 running->conflicts.get());
+    running->cluster->take_over = [this, &taken = running->taken_over] {
+      const std::lock_guard held(mutex_);
+      const bool gets_one = taken.size() < kMostTakenOver && started_ < clusters_;
+      return taken.emplace_back(gets_one ? std::optional(number_in(started_++)) : std::nullopt);
+    };
+    return running;
   }
 
   [[noreturn]] void give_up() const {
     // A GPU may hold more blocks at once, and the awaited one may be among those.
-    if (started_ < blocks_) throw Unknown("a loop that may wait for a block that has not started");
-    throw waiting_.begin()->second->deadlock();
+    if (started_ < clusters_)
+      throw Unknown("a loop that may wait for a block that has not started");
+    throw waiting_.begin()->second->cluster->deadlock();
   }
 
   const Program& program_;
   const Job& job_;
-  const uint64_t blocks_;
+  const uint64_t clusters_;
   std::mutex mutex_;
-  std::map<uint64_t, Block> resuming_, waiting_;
+  std::map<uint64_t, Slot> resuming_, waiting_;
   std::map<uint64_t, std::exception_ptr> failures_;
-  uint64_t threads_ = 1, started_ = 0, ended_ = 0, steps_ = 0;
+  std::optional<Finding> finding_;
+  uint64_t found_in_ = 0, threads_ = 1, started_ = 0, ended_ = 0, steps_ = 0;
   double spent_ = 0;
   bool has_advanced_ = false;
 };
 
 }  // namespace
 
-void run_grid(const Program& program, Job job) {
+std::optional<Finding> run_grid(const Program& program, Job job) {
+  for (int axis = 0; axis < 3; ++axis) {
+    if (program.cluster[axis]) job.cluster[axis] = program.cluster[axis];
+    if (job.grid[axis] % job.cluster[axis]) throw Fault("its grid is no multiple of its cluster");
+  }
   alignas(8) char workspace[8] = {};
   std::vector<char> data = program.data;
   std::vector<Region> regions(job.regions, job.regions + job.region_count);
@@ -138,8 +208,9 @@ void run_grid(const Program& program, Job job) {
   if (job.is_cooperative) regions.push_back({kGridWorkspace, sizeof workspace, workspace});
   job.regions = regions.data();
   job.region_count = regions.size();
-  Grid(program, job).run();
+  const auto finding = Grid(program, job).run();
   if (data != program.data) throw Unknown("a write to a variable of the module");
+  return finding;
 }
 
 }  // namespace ptx

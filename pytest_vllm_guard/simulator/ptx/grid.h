@@ -1,12 +1,13 @@
-// Runs a launch's blocks, which share nothing but global memory, on several threads.
+// Runs a launch's clusters, which share nothing but global memory, on several threads.
 #pragma once
 
 #include "executor.h"
 #include "program.h"
+#include "verdicts.h"
 
 namespace ptx {
 
-// Of several blocks that fail, the first is reported, however the threads were timed.
-void run_grid(const Program& program, Job job);
+// Of several clusters that fail, the first to start is reported, however the threads were timed.
+std::optional<Finding> run_grid(const Program& program, Job job);
 
 }  // namespace ptx

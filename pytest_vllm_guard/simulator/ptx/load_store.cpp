@@ -32,7 +32,7 @@ uint32_t word_at(const char* bytes, int plane) {
   return static_cast<uint64_t>(value) >> 32 * plane;
 }
 
-template <typename T>
+template <typename T, Use kUse>
 void load(Warp& warp, const Instruction& instruction, Mask lanes) {
   const Plane* base = &warp.operand(instruction, 0);
   const Address address = instruction.addresses[0];
@@ -40,9 +40,9 @@ void load(Warp& warp, const Instruction& instruction, Mask lanes) {
   const char* common = nullptr;
   Memory::Pointers pointers;
   if (is_same_for_all(base, address, lanes)) {
-    common = warp.memory->at(base, address, warp.index, first_of(lanes), size);
+    common = warp.memory->at(base, address, warp.index, first_of(lanes), size, kUse);
   } else {
-    warp.memory->locate(base, address, warp.index, lanes, size, pointers);
+    warp.memory->locate(base, address, warp.index, lanes, size, kUse, pointers);
   }
   for (uint32_t i = 0; i < count; ++i) {
     for (int plane = 0; plane < kPlanes<T>; ++plane) {
@@ -58,12 +58,12 @@ void load(Warp& warp, const Instruction& instruction, Mask lanes) {
   }
 }
 
-template <typename T>
+template <typename T, Use kUse>
 void store(Warp& warp, const Instruction& instruction, Mask lanes) {
   const uint32_t count = instruction.detail;
   Memory::Pointers pointers;
   warp.memory->locate(&warp.operand(instruction, 0), instruction.addresses[0], warp.index, lanes,
-                      count * sizeof(T), pointers);
+                      count * sizeof(T), kUse, pointers);
   for (uint32_t i = 0; i < count; ++i) {
     const Plane* source = &warp.operand(instruction, 1 + i);
     for_each_lane(lanes, [&](int lane) {
@@ -75,21 +75,24 @@ void store(Warp& warp, const Instruction& instruction, Mask lanes) {
 }
 
 // Other blocks run on other threads of the host.
-template <Handler kAccess, Memory::Exchange kExchange>
+template <Handler kAccess, Use kUse>
 void in_order(Warp& warp, const Instruction& instruction, Mask lanes) {
-  warp.memory->note(kExchange, instruction.addresses[0]);
+  warp.memory->note(is_write(kUse) ? Memory::kSignal : Memory::kPoll, instruction.addresses[0]);
   std::atomic_thread_fence(std::memory_order_seq_cst);
   kAccess(warp, instruction, lanes);
   std::atomic_thread_fence(std::memory_order_seq_cst);
+  if (warp.watch) warp.watch->exchange(kUse);
 }
 
 template <typename T>
 Handler access(bool loads, bool is_ordered) {
   using Unsigned = std::make_unsigned_t<T>;
+  using enum Use;
   if (is_ordered) {
-    return loads ? in_order<load<T>, Memory::kPoll> : in_order<store<Unsigned>, Memory::kSignal>;
+    return loads ? in_order<load<T, kOrderedRead>, kOrderedRead>
+                 : in_order<store<Unsigned, kOrderedWrite>, kOrderedWrite>;
   }
-  return loads ? load<T> : store<Unsigned>;
+  return loads ? load<T, kRead> : store<Unsigned, kWrite>;
 }
 
 }  // namespace
@@ -105,7 +108,10 @@ bool decode_load_store(Decoder& d) {
   d.take_starting_with("L2::");
   const auto width = d.take_one_of({"v2", "v4", "v8"});
   const uint32_t count = width ? 2 << *width : 1;
-  const Text type = d.take_type(), first = d.take_operand(), second = d.take_operand();
+  // Only cluster launch control uses 128 bits, and we keep its answer in the first half.
+  const bool is_answer = loads && space == Space::kShared && d.take("b128");
+  const Text type = is_answer ? "b64" : d.take_type(), first = d.take_operand(),
+             second = d.take_operand();
   if (has_policy) d.take_operand();
   const int bits = bits_of(type);
   d.read_address(loads ? second : first, space);

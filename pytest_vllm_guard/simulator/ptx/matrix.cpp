@@ -12,7 +12,8 @@ void move_fragments(Warp& warp, const Instruction& instruction, Mask) {
   const uint32_t count = instruction.detail;
   Memory::Pointers rows;
   warp.memory->locate(&warp.operand(instruction, 1), instruction.addresses[0], warp.index,
-                      kAllLanes >> (kLanes - kFragmentRows * count), kRowBytes, rows);
+                      kAllLanes >> (kLanes - kFragmentRows * count), kRowBytes,
+                      kLoads ? Use::kRead : Use::kWrite, rows);
   for (uint32_t i = 0; i < count; ++i) {
     Plane& operand = warp.operand(instruction, 2 + i);
     char** own = &rows[kFragmentRows * i];

@@ -1,15 +1,20 @@
 #include "mbarrier.h"
 
+#include "cluster.h"
 #include "decoder.h"
 #include "errors.h"
 
 namespace ptx {
 
-Mbarrier& Mbarrier::at(Warp& warp, const Instruction& instruction, int operand, int address,
-                       int lane) {
+Mbarrier& Mbarrier::at(Warp& warp, const Instruction& instruction, int operand, int lane) {
   return *reinterpret_cast<Mbarrier*>(warp.memory->at(&warp.operand(instruction, operand),
-                                                      instruction.addresses[address], warp.index,
-                                                      lane, sizeof(Mbarrier)));
+                                                      instruction.addresses[0], warp.index, lane,
+                                                      sizeof(Mbarrier), Use::kNone));
+}
+
+Mbarrier& Mbarrier::at(Warp& warp, uint32_t shared_address) {
+  return *reinterpret_cast<Mbarrier*>(warp.memory->at(
+      Space::kShared, shared_address, sizeof(Mbarrier), sizeof(Mbarrier), 0, Use::kNone));
 }
 
 void Mbarrier::init(uint32_t arrivals) {
@@ -22,7 +27,9 @@ void Mbarrier::count(Warp& warp, uint32_t arrivals, int32_t bytes_to_come) {
   ++warp.signals;
   pending_ -= arrivals;
   bytes_ += bytes_to_come;
+  if (warp.watch) warp.watch->arrive(this);
   if (pending_ || bytes_) return;
+  if (warp.watch) warp.watch->complete(this);
   phase_ ^= 1;
   pending_ = expected_;
 }
@@ -31,23 +38,27 @@ namespace {
 
 void init(Warp& warp, const Instruction& instruction, Mask lanes) {
   for (int lane : Lanes{lanes}) {
-    Mbarrier::at(warp, instruction, 0, 0, lane).init(warp.operand(instruction, 1).lane[lane]);
+    Mbarrier::at(warp, instruction, 0, lane).init(warp.operand(instruction, 1).lane[lane]);
   }
 }
 
 // It then expects no arrival, so one that comes is a fault.
 void invalidate(Warp& warp, const Instruction& instruction, Mask lanes) {
-  for (int lane : Lanes{lanes}) Mbarrier::at(warp, instruction, 0, 0, lane).init(0);
+  for (int lane : Lanes{lanes}) Mbarrier::at(warp, instruction, 0, lane).init(0);
 }
 
 // Its operands are the barrier, the arrivals, the bytes and, if the detail is 1, a state to keep.
 // That state is opaque, and ours is the parity of the phase in which the lane arrived.
 void arrive(Warp& warp, const Instruction& instruction, Mask lanes) {
   for (int lane : Lanes{lanes}) {
-    Mbarrier& barrier = Mbarrier::at(warp, instruction, 0, 0, lane);
+    Mbarrier& barrier = Mbarrier::at(warp, instruction, 0, lane);
+    const uint32_t arrivals = warp.operand(instruction, 1).lane[lane];
+    if (arrivals && barrier.awaits_only_bytes()) {  // Nobody waited for the phase before.
+      warp.cluster->backlog.finish_phase(barrier);
+      if (warp.watch) warp.watch->step(warp.number, instruction);
+    }
     const uint32_t phase = barrier.phase();
-    barrier.count(warp, warp.operand(instruction, 1).lane[lane],
-                  warp.operand(instruction, 2).lane[lane]);
+    barrier.count(warp, arrivals, warp.operand(instruction, 2).lane[lane]);
     if (!instruction.detail) continue;
     Plane* state = &warp.operand(instruction, 3);
     state[0].lane[lane] = phase;
@@ -55,11 +66,22 @@ void arrive(Warp& warp, const Instruction& instruction, Mask lanes) {
   }
 }
 
-void test(Warp& warp, const Instruction& instruction, Mask lanes) {
+void complete_bytes(Warp& warp, const Instruction& instruction, Mask lanes) {
   for (int lane : Lanes{lanes}) {
-    const uint32_t parity = warp.operand(instruction, 2).lane[lane];
-    warp.operand(instruction, 0).lane[lane] =
-        Mbarrier::at(warp, instruction, 1, 0, lane).has_passed(parity);
+    Mbarrier::at(warp, instruction, 0, lane)
+        .count(warp, 0, -warp.operand(instruction, 1).lane[lane]);
+  }
+}
+
+void test(Warp& warp, const Instruction& instruction, Mask lanes) {
+  const Mbarrier* previous = nullptr;
+  for (int lane : Lanes{lanes}) {
+    Mbarrier& barrier = Mbarrier::at(warp, instruction, 1, lane);
+    const bool has_passed = barrier.has_passed(warp.operand(instruction, 2).lane[lane]);
+    warp.operand(instruction, 0).lane[lane] = has_passed;
+    if (&barrier == std::exchange(previous, &barrier)) continue;
+    if (!has_passed) warp.cluster->backlog.await(barrier);
+    if (has_passed && warp.watch) warp.watch->pass(&barrier, warp.number);
   }
 }
 
@@ -86,6 +108,12 @@ bool decode_mbarrier(Decoder& d) {
     d.read(expects_bytes ? d.take_operand() : "0");
     if (state != "_") d.write(state, 64);
     return d.emit(arrive, state != "_");
+  }
+  if (const auto completes = d.take_one_of({"expect_tx", "complete_tx"})) {
+    d.read_address(d.take_operand(), space);
+    if (!*completes) d.read_constant(0);
+    d.read(d.take_operand());
+    return d.emit(*completes ? complete_bytes : arrive);
   }
   if (!d.take_one_of({"try_wait", "test_wait"})) return false;
   d.ignore({"parity"});

@@ -7,12 +7,13 @@ namespace ptx {
 
 class Mbarrier {
  public:
-  // The one at an instruction's operand, for which it has this address.
-  static Mbarrier& at(Warp& warp, const Instruction& instruction, int operand, int address,
-                      int lane);
+  // The one at an operand, which is the instruction's first address.
+  static Mbarrier& at(Warp& warp, const Instruction& instruction, int operand, int lane);
+  static Mbarrier& at(Warp& warp, uint32_t shared_address);
 
   void init(uint32_t arrivals);
   void count(Warp& warp, uint32_t arrivals, int32_t bytes_to_come);
+  bool awaits_only_bytes() const { return !pending_ && bytes_; }
   uint32_t phase() const { return phase_; }
   bool has_passed(uint32_t parity) const { return phase_ != (parity & 1); }
 

@@ -26,10 +26,22 @@ char* within(char* bytes, uint64_t room, int64_t offset, uint32_t size, const ch
 
 }  // namespace
 
-Memory::Memory(const Program& program, const Job& job)
+size_t Memory::shared_stride(const Program& program, const Job& job) {
+  return (program.dynamic_shared_start + job.shared_bytes + kSharedStart - 1) / kSharedStart *
+         kSharedStart;
+}
+
+Memory::Memory(const Program& program, const Job& job, uint32_t rank, char* cluster_shared,
+               Watch* watch)
     : job_(job),
+      rank_(rank),
+      blocks_(job.cluster[0] * job.cluster[1] * job.cluster[2]),
       local_bytes_(program.local_bytes),
-      shared_(program.dynamic_shared_start + job.shared_bytes),
+      shared_end_(program.dynamic_shared_start + job.shared_bytes),
+      shared_stride_(shared_stride(program, job)),
+      cluster_shared_(cluster_shared),
+      shared_(cluster_shared + rank * shared_stride_),
+      watch_(watch),
       local_(size_t{local_bytes_} * job.block[0] * job.block[1] * job.block[2]),
       parameters_(program.parameter_bytes) {
   for (size_t i = 0; i < program.parameters.size(); ++i) {
@@ -39,7 +51,7 @@ Memory::Memory(const Program& program, const Job& job)
 }
 
 void Memory::spoil() {
-  std::fill(shared_.begin(), shared_.end(), '\xff');
+  std::fill_n(shared_, shared_end_, '\xff');
   std::fill(local_.begin(), local_.end(), '\xff');
 }
 
@@ -56,7 +68,8 @@ char* Memory::global(uint64_t address, uint32_t size) {
   return within(recent_.bytes, recent_.size, address - recent_.address, size, "an allocation");
 }
 
-char* Memory::at(Space space, uint64_t address, uint32_t size, uint32_t alignment, int thread) {
+char* Memory::at(Space space, uint64_t address, uint32_t size, uint32_t alignment, int thread,
+                 Use use) {
   if (address & (alignment - 1)) {
     throw Fault("misaligned access: an address that is no multiple of " + to_string(alignment));
   }
@@ -66,42 +79,57 @@ char* Memory::at(Space space, uint64_t address, uint32_t size, uint32_t alignmen
       address -= window_of(window);
     }
   }
+  const auto watched = [&](uint64_t place, char* bytes) {
+    return watch_ && use != Use::kNone ? watch_->visit(place, bytes, size, use) : bytes;
+  };
   switch (space) {
-    case Space::kShared:
-      return within(shared_.data() + kSharedStart, shared_.size() - kSharedStart,
-                    address - kSharedStart, size, "shared memory");
+    case Space::kShared: {
+      const uint64_t rank = address >> kRankShift < blocks_ ? address >> kRankShift : rank_;
+      return watched(
+          window_of(space) + address,
+          within(cluster_shared_ + rank * shared_stride_ + kSharedStart, shared_end_ - kSharedStart,
+                 address - (rank << kRankShift) - kSharedStart, size, "shared memory"));
+    }
     case Space::kLocal:
       return within(local_.data() + size_t{local_bytes_} * thread, local_bytes_, address, size,
                     "local memory");
     case Space::kParameter:
       return within(parameters_.data(), parameters_.size(), address, size, "parameters");
     default:
-      return global(address, size);
+      return watched(address, global(address, size));
   }
 }
 
-char* Memory::at(const Plane* base, Address address, int warp, int lane, uint32_t size) {
+void Memory::report_write(char* bytes, uint32_t size) {
+  const size_t offset = bytes - cluster_shared_;
+  const uint32_t address = in_block(offset / shared_stride_, offset % shared_stride_);
+  watch_->visit(window_of(Space::kShared) + address, bytes, size, Use::kWrite);
+}
+
+char* Memory::at(const Plane* base, Address address, int warp, int lane, uint32_t size, Use use) {
   const bool is_wide = address.space == Space::kGeneric || address.space == Space::kGlobal;
   const uint64_t sum =
       is_wide ? wide_address(base, address, lane) : base->lane[lane] + address.offset;
-  return at(address.space, sum, size, size, warp * kLanes + lane);
+  return at(address.space, sum, size, size, warp * kLanes + lane, use);
 }
 
 void Memory::locate(const Plane* base, Address address, int warp, Mask lanes, uint32_t size,
-                    Pointers& pointers) {
+                    Use use, Pointers& pointers) {
   // The usual cases are checked for all lanes at once. The slow way then finds the culprit.
-  if (address.space == Space::kShared && shared_.size() >= kSharedStart + size) {
-    const uint32_t last = shared_.size() - kSharedStart - size;
-    char* const bytes = shared_.data();
+  const bool is_plain = !watch_ || use == Use::kNone;
+  if (is_plain && address.space == Space::kShared && shared_end_ >= kSharedStart + size) {
+    const uint32_t last = shared_end_ - kSharedStart - size;
+    const uint32_t offset = address.offset - in_block(rank_, 0);
+    char* const bytes = shared_;
     uint32_t wrong = 0;
     for (int lane = 0; lane < kLanes; ++lane) {
-      const uint32_t sum = base->lane[lane] + address.offset;
+      const uint32_t sum = base->lane[lane] + offset;
       wrong |= ((sum - kSharedStart > last) | (sum & (size - 1))) & spread(lanes, lane);
       pointers[lane] = bytes + sum;
     }
     if (!wrong) return;
-  } else if (address.space == Space::kGlobal && lanes) {
-    at(base, address, warp, first_of(lanes), size);
+  } else if (is_plain && address.space == Space::kGlobal && lanes) {
+    at(base, address, warp, first_of(lanes), size, Use::kNone);
     const Region region = recent_;
     uint64_t wrong = 0;
     for (int lane = 0; lane < kLanes; ++lane) {
@@ -111,7 +139,7 @@ void Memory::locate(const Plane* base, Address address, int warp, Mask lanes, ui
     }
     if (!wrong) return;
   }
-  for (int lane : Lanes{lanes}) pointers[lane] = at(base, address, warp, lane, size);
+  for (int lane : Lanes{lanes}) pointers[lane] = at(base, address, warp, lane, size, use);
 }
 
 }  // namespace ptx

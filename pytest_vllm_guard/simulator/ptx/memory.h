@@ -7,6 +7,7 @@
 
 #include "executor.h"
 #include "program.h"
+#include "watch.h"
 
 namespace ptx {
 
@@ -14,6 +15,13 @@ namespace ptx {
 constexpr int kSpaceShift = 56;
 constexpr uint64_t window_of(Space space) {
   return space == Space::kGlobal ? 0 : uint64_t{static_cast<uint8_t>(space)} << kSpaceShift;
+}
+
+// A shared address has its block's rank within the cluster in the top byte, as on a GPU.
+constexpr int kRankShift = 24;
+constexpr uint32_t rank_of(uint32_t address) { return address >> kRankShift; }
+constexpr uint32_t in_block(uint32_t rank, uint32_t address) {
+  return rank << kRankShift | address % (1 << kRankShift);
 }
 
 inline uint64_t wide_address(const Plane* base, Address address, int lane) {
@@ -29,20 +37,33 @@ class Memory {
  public:
   using Pointers = std::array<char*, kLanes>;
 
-  Memory(const Program& program, const Job& job);
+  // `cluster_shared` has the shared memory of each of the cluster's blocks, at this stride.
+  Memory(const Program& program, const Job& job, uint32_t rank, char* cluster_shared, Watch* watch);
+  static size_t shared_stride(const Program& program, const Job& job);
+
+  uint32_t rank() const { return rank_; }
 
   // What a block has not written reads as NaN.
   void spoil();
 
-  // `thread` counts within the block. Sizes that are powers of two are their own alignment.
-  char* at(Space space, uint64_t address, uint32_t size, uint32_t alignment, int thread);
-  char* at(const Plane* base, Address address, int warp, int lane, uint32_t size);
-  void locate(const Plane* base, Address address, int warp, Mask lanes, uint32_t size, Pointers&);
+  // `thread` counts within the block. Sizes that are powers of two are their own alignment. With a
+  // use, an access must lie within 256 aligned bytes, and is to be made before the next
+  // instruction.
+  char* at(Space space, uint64_t address, uint32_t size, uint32_t alignment, int thread, Use use);
+  char* at(const Plane* base, Address address, int warp, int lane, uint32_t size, Use use);
+  void locate(const Plane* base, Address address, int warp, Mask lanes, uint32_t size, Use use,
+              Pointers&);
 
-  char* shared(uint32_t address, uint32_t size) {
-    const bool is_inside = address >= kSharedStart && uint64_t{address} + size <= shared_.size();
-    return is_inside ? &shared_[address] : at(Space::kShared, address, size, 1, 0);
+  // Reads the block's own shared memory, at an address with no rank as in a matrix's descriptor.
+  const char* shared(uint32_t address, uint32_t size) {
+    const bool is_plain =
+        !watch_ && address >= kSharedStart && uint64_t{address} + size <= shared_end_;
+    return is_plain ? shared_ + address
+                    : at(Space::kShared, in_block(rank_, address), size, 1, 0, Use::kRead);
   }
+
+  // Tells the watch of a write to shared memory that was located earlier, with no use.
+  void report_write(char* bytes, uint32_t size);
 
   // The accesses by which a block may wait for another block, or let one go on.
   enum Exchange { kPoll, kSignal };
@@ -54,8 +75,11 @@ class Memory {
   char* global(uint64_t address, uint32_t size);
 
   const Job& job_;
-  const uint32_t local_bytes_;
-  std::vector<char> shared_, local_, parameters_;
+  const uint32_t rank_, blocks_, local_bytes_;
+  const size_t shared_end_, shared_stride_;
+  char *const cluster_shared_, *const shared_;
+  Watch* const watch_;
+  std::vector<char> local_, parameters_;
   Region recent_ = {};
   bool noted_[2] = {};
 };

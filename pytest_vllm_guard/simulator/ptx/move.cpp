@@ -90,12 +90,8 @@ void extend_to_64_bits(Warp& warp, const Instruction& instruction, Mask lanes) {
 bool decode_move(Decoder& d) {
   if (d.is("mov")) return decode_mov(d);
   if (d.is("cvta")) return decode_cvta(d);
-  if (d.is("selp")) {
-    return bits_of(d.take_type()) == 64 ? decode_selection<U64>(d) : decode_selection<U32>(d);
-  }
-  if (!d.is("mapa") || d.take_type() != "u32") return false;
-  d.require({"shared::cluster"});  // A cluster is one block, so this is the same address.
-  return lanewise<U32, U32, U32>(d, [](uint32_t address, uint32_t) { return address; });
+  if (!d.is("selp")) return false;
+  return bits_of(d.take_type()) == 64 ? decode_selection<U64>(d) : decode_selection<U32>(d);
 }
 
 }  // namespace ptx

@@ -41,8 +41,9 @@ Variable parse_variable(Text declaration) {
 
 void declare_registers(KernelText& kernel, Text declaration, int scope) {
   const auto words = split(declaration.substr(Text(".reg").size()), ", \t\r\n");
-  const int bits = bits_of(words.at(0).substr(1));
-  if (!bits || bits > 64) return;  // Using one of these is then unknown.
+  // Only cluster launch control may use a register of 128 bits, and it needs half.
+  const int bits = words.at(0) == ".b128" ? 64 : bits_of(words[0].substr(1));
+  if (!bits) return;  // Using one of these is then unknown.
   for (size_t i = 1; i < words.size(); ++i) {
     const Text word = words[i];
     const size_t angle = word.find('<');
@@ -174,6 +175,15 @@ void find_shared_variables(KernelText& kernel, Text module) {
   }
 }
 
+void find_cluster_size(KernelText& kernel, Text directives) {
+  constexpr Text kStart = ".reqnctapercluster";
+  const size_t at = directives.find(kStart);
+  if (at == kNowhere) return;
+  const Text rest = directives.substr(at + kStart.size());
+  const auto sizes = split(rest.substr(0, rest.find('\n')), ",");
+  for (size_t i = 0; i < 3; ++i) kernel.cluster[i] = i < sizes.size() ? parse_number(sizes[i]) : 1;
+}
+
 }  // namespace
 
 KernelText parse(Text module, Text name) {
@@ -185,6 +195,7 @@ KernelText parse(Text module, Text name) {
     kernel.parameters.push_back(parse_variable(parameter));
   }
   const size_t start = position_of(module, "{", closing);
+  find_cluster_size(kernel, module.substr(closing, start - closing));
   parse_body(kernel, module, start, -1, 0);
   kernel.statements.push_back({"ret", 0});
   find_shared_variables(kernel, module);

@@ -1,6 +1,7 @@
 // Splits one kernel's PTX into declarations and statements. It knows no instruction.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <map>
 #include <string_view>
@@ -44,6 +45,7 @@ struct KernelText {
   // Each call is replaced by its function's body. Its arguments are these variables of `local`.
   Scoped<uint32_t> call_parameters;
   std::vector<Data> data;
+  std::array<uint32_t, 3> cluster = {};
   uint32_t register_count = 0;
   std::vector<Statement> statements;
 

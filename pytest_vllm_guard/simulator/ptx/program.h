@@ -1,6 +1,7 @@
 // A kernel, decoded once and then run by any number of blocks.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -46,7 +47,13 @@ enum SpecialPlane : uint32_t {
   kBlockSize = 3,
   kBlockIndex = 6,
   kGridSize = 9,
-  kLaneIndex = 12,
+  kPlaceInCluster = 12,
+  kClusterSize = 15,
+  kClusterIndex = 18,
+  kClusterGrid = 21,
+  kRankInCluster = 24,
+  kBlocksInCluster,
+  kLaneIndex,
   kWarpgroupBarrier,
   kLowerLanes,
   kLanesUpToThis,
@@ -72,6 +79,7 @@ enum class Flow : uint8_t {
   kBarrier,  // Its operands are the barrier, and the threads to wait for or 0 for all.
   kArrival,  // The same, but it does not wait for other warps.
   kPoll,     // Lets others run until its first operand, a predicate, comes out true.
+  kWait,     // The same, but it never gives up.
   kUnknown,
 };
 
@@ -90,11 +98,12 @@ using Handler = void (*)(Warp&, const Instruction&, Mask lanes);
 struct Instruction {
   Handler run = nullptr;
   const uint32_t* operands = nullptr;  // Planes.
-  Address addresses[2] = {};
+  Address addresses[3] = {};
   uint32_t detail = 0;  // A branch's target, or what else the handler needs.
   uint32_t guard = 0;
   enum : uint8_t { kAlways, kIfTrue, kIfFalse } when = kAlways;
   Flow flow = Flow::kNext;
+  bool releases = false;  // It is a fence too.
 };
 
 // The driver gives a cooperative launch these words, for the barrier across its grid.
@@ -115,13 +124,18 @@ struct Program {
   std::vector<Text> texts;            // Of each instruction.
   std::vector<std::string> unknowns;  // By the detail of a kUnknown instruction.
   std::vector<uint32_t> operands;
-  std::vector<std::pair<uint32_t, uint32_t>> constants;  // A plane and its value.
+  std::vector<std::pair<uint32_t, uint32_t>> constants;         // A plane and its value.
+  std::vector<std::pair<uint32_t, uint32_t>> shared_addresses;  // The same, within a block.
   std::vector<Span> parameters;
   std::vector<char> data;
+  std::array<uint32_t, 3> cluster;  // Zeros, unless the kernel fixes its cluster's size.
   uint32_t planes = 0, parameter_bytes = 0, local_bytes = 0, dynamic_shared_start = 0;
   mutable uint64_t steps_of_a_block = ~0u;  // In the last launch. Use it through std::atomic_ref.
 };
 
 Program decode(const KernelText& kernel);
+
+// Its text in backticks, and its line of source if the module says that.
+std::string quote(const Program& program, Text module, const Instruction& instruction);
 
 }  // namespace ptx

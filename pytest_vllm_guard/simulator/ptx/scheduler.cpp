@@ -4,6 +4,7 @@
 #include <bit>
 #include <utility>
 
+#include "cluster.h"
 #include "errors.h"
 
 namespace ptx {
@@ -14,105 +15,106 @@ using std::to_string;
 // A loop yields after so many steps, in case it spins on what another warp is to write.
 constexpr uint64_t kTimeSlice = 1 << 16, kSliceAfterPoll = 1 << 10;
 
-// A try_wait may give up, and code that only peeks goes on from there. Code that loops does not.
-constexpr int kFruitlessPolls = 4;
-
-// A block makes way for others after so many rounds in which it polled global memory.
-constexpr int kPatience = 8;
-
 // A block that has polled global memory, as for a ticket, passes the result on through a barrier.
 // Each warp then goes so far before any goes on. XQA reuses that shared memory with no second
 // barrier, but only after a load from global memory, for which a GPU's other warps do not wait.
 constexpr uint32_t kStepsAbreast = 16;
 
-constexpr size_t kLongestQuote = 100;
-
 }  // namespace
 
-Scheduler::Scheduler(const Program& program, const Job& job, bool spoils_registers)
-    : program_(program), job_(job), memory_(program, job) {
-  const uint32_t threads = job.block[0] * job.block[1] * job.block[2];
-  warps_.resize((threads + kLanes - 1) / kLanes);
-  const size_t planes = warps_.size() * program.planes;
-  planes_.reset(new Plane[planes]);
-  if (spoils_registers) std::fill_n(planes_.get(), planes, filled_with(~0u));
+Scheduler::Scheduler(const Program& program, const Job& job, Cluster& cluster, uint32_t rank,
+                     char* cluster_shared, Watch* watch)
+    : program_(program),
+      job_(job),
+      watch_(watch),
+      memory_(program, job, rank, cluster_shared, watch) {
+  warps_.resize(warps_in_block(job));
+  planes_.reset(new Plane[warps_.size() * program.planes]);
   for (uint32_t index = 0; index < warps_.size(); ++index) {
     Warp& warp = warps_[index].warp;
     warp.planes = &planes_[index * program.planes];
     warp.memory = &memory_;
+    warp.cluster = &cluster;
+    warp.watch = watch;
     warp.index = index;
-    for (const auto& [plane, value] : program.constants) warp.planes[plane] = filled_with(value);
+    warp.number = rank * warps_.size() + index;
+  }
+  for (int axis = 0; axis < 3; rank /= job.cluster[axis++]) {
+    place_in_cluster_[axis] = rank % job.cluster[axis];
+  }
+}
+
+void Scheduler::spoil_registers() {
+  std::fill_n(planes_.get(), warps_.size() * program_.planes, filled_with(~0u));
+}
+
+void Scheduler::fill_constants() {
+  for (uint32_t index = 0; index < warps_.size(); ++index) {
+    Warp& warp = warps_[index].warp;
+    for (const auto& [plane, address] : program_.shared_addresses) {
+      warp.planes[plane] = filled_with(in_block(memory_.rank(), address));
+    }
+    for (const auto& [plane, value] : program_.constants) warp.planes[plane] = filled_with(value);
     for (uint32_t lane = 0; lane < kLanes; ++lane) {
       warp.planes[kLaneIndex].lane[lane] = lane;
       const Mask own = 1u << lane, lower = own - 1;
       const Mask masks[] = {lower, lower | own, ~(lower | own), ~lower, own};
       for (size_t i = 0; i < std::size(masks); ++i)
         warp.planes[kLowerLanes + i].lane[lane] = masks[i];
-      for (uint32_t axis = 0, rest = index * kLanes + lane; axis < 3; rest /= job.block[axis++]) {
-        warp.planes[kThreadIndex + axis].lane[lane] = rest % job.block[axis];
+      for (uint32_t axis = 0, rest = index * kLanes + lane; axis < 3; rest /= job_.block[axis++]) {
+        warp.planes[kThreadIndex + axis].lane[lane] = rest % job_.block[axis];
       }
     }
     for (int axis = 0; axis < 3; ++axis) {
-      warp.planes[kBlockSize + axis] = filled_with(job.block[axis]);
-      warp.planes[kGridSize + axis] = filled_with(job.grid[axis]);
+      warp.planes[kBlockSize + axis] = filled_with(job_.block[axis]);
+      warp.planes[kGridSize + axis] = filled_with(job_.grid[axis]);
+      warp.planes[kPlaceInCluster + axis] = filled_with(place_in_cluster_[axis]);
+      warp.planes[kClusterSize + axis] = filled_with(job_.cluster[axis]);
+      warp.planes[kClusterGrid + axis] = filled_with(job_.grid[axis] / job_.cluster[axis]);
     }
-    warp.planes[kGridWorkspaceHigh] = filled_with(job.is_cooperative ? kGridWorkspace >> 32 : 0);
+    warp.planes[kRankInCluster] = filled_with(memory_.rank());
+    warp.planes[kBlocksInCluster] = filled_with(volume(job_.cluster));
+    warp.planes[kGridWorkspaceHigh] = filled_with(job_.is_cooperative ? kGridWorkspace >> 32 : 0);
     warp.planes[kWarpIndex] = filled_with(index);
     warp.planes[kGridWorkspaceLow] = filled_with(0);
     warp.planes[kWarpgroupBarrier] = filled_with(kNamedBarriers + index / kWarpsInGroup);
   }
 }
 
-void Scheduler::start(uint64_t number) {
-  for (int axis = 0; axis < 3; number /= job_.grid[axis++])
-    position_[axis] = number % job_.grid[axis];
+void Scheduler::start(Position first_of_cluster) {
+  for (int axis = 0; axis < 3; ++axis)
+    position_[axis] = first_of_cluster[axis] + place_in_cluster_[axis];
   memory_.spoil();
   barriers_ = {};
   busy_barriers_ = 0;
   steps_ = 0;
   has_polled_ = false;
   memory_.take_note(Memory::kPoll);
-  int threads_left = job_.block[0] * job_.block[1] * job_.block[2];
+  int threads_left = volume(job_.block);
   for (auto& [warp, paths, at_barrier, keeps_abreast] : warps_) {
     warp.live = kAllLanes >> std::max(0, kLanes - threads_left);
     threads_left -= kLanes;
     warp.copies.clear();
     std::fill_n(warp.committed_groups, kLanes, 0);
-    for (int axis = 0; axis < 3; ++axis)
+    std::fill_n(warp.committed_stores, kLanes, 0);
+    warp.copies_issued = warp.at_cluster_barrier = warp.past_cluster_barrier = 0;
+    for (int axis = 0; axis < 3; ++axis) {
       warp.planes[kBlockIndex + axis] = filled_with(position_[axis]);
+      warp.planes[kClusterIndex + axis] = filled_with(position_[axis] / job_.cluster[axis]);
+    }
     paths = {{0, warp.live}};
     at_barrier = {};
     keeps_abreast = false;
   }
 }
 
-bool Scheduler::resume() {
-  const bool is_alone = (job_.grid[0] | job_.grid[1] | job_.grid[2]) == 1;
-  int fruitless_polls = 0, polling_rounds = 0;
-  for (bool is_stuck = false;;) {
-    const uint64_t steps_before = steps_;
-    bool any_is_live = false;
-    for (Progress& progress : warps_) {
-      progress.warp.signals = 0;
-      take_turn(progress, is_stuck);
-      if (progress.warp.signals) fruitless_polls = 0;
-      any_is_live |= progress.warp.live != 0;
-    }
-    if (!any_is_live) return true;
-    is_stuck = steps_ == steps_before;
-    if (is_stuck && ++fruitless_polls > kFruitlessPolls) throw deadlock();
-    has_polled_ |= memory_.has_note(Memory::kPoll);
-    if (!is_alone && memory_.take_note(Memory::kPoll) && ++polling_rounds == kPatience) {
-      return false;
-    }
-  }
+bool Scheduler::end_round(bool is_alone) {
+  has_polled_ |= memory_.has_note(Memory::kPoll);
+  return !is_alone && memory_.take_note(Memory::kPoll);
 }
 
-Fault Scheduler::deadlock() const {
-  return Fault("deadlock in " + describe_block() + ": " + describe_waits());
-}
-
-void Scheduler::take_turn(Progress& progress, bool polls_give_up) {
+void Scheduler::take_turn(uint32_t warp, bool polls_give_up) {
+  Progress& progress = warps_[warp];
   for (Path& path : progress.paths) path.has_yielded = false;
   uint32_t meeting_point;
   while (Path* path = choose_path(progress, meeting_point)) {
@@ -153,6 +155,7 @@ void Scheduler::follow(Progress& progress, Path& path, uint32_t meeting_point,
   const Instruction* const last = first + meeting_point;
   const Instruction* at = first + path.next;
   const Mask present = path.lanes;
+  Watch* const watch = watch_;
   uint64_t steps = 0;
   // The lanes that are left behind stay at `stays`. `path` is not valid afterwards.
   const auto split_off = [&](Mask lanes, uint32_t stays) {
@@ -172,6 +175,8 @@ void Scheduler::follow(Progress& progress, Path& path, uint32_t meeting_point,
         lanes &= at->when == Instruction::kIfTrue ? passing : ~passing;
         if (!lanes) continue;
       }
+      if (watch) [[unlikely]]
+        watch->step(warp.number, *at);
       if (at->flow == Flow::kNext) [[likely]] {
         at->run(warp, *at, lanes);
         continue;
@@ -185,11 +190,11 @@ void Scheduler::follow(Progress& progress, Path& path, uint32_t meeting_point,
           at->run(warp, *at, lanes);
           break;
         case Flow::kPoll:
+        case Flow::kWait:
           at->run(warp, *at, lanes);
-          if (lanes & ~lanes_where(warp.operand(*at, 0)) && !std::exchange(polls_give_up, false)) {
-            return stop_at(at, true);
-          }
-          break;
+          if (!(lanes & ~lanes_where(warp.operand(*at, 0)))) break;
+          if (at->flow == Flow::kPoll && std::exchange(polls_give_up, false)) break;
+          return stop_at(at, true);
         case Flow::kBranch: {
           const uint64_t slice = memory_.has_note(Memory::kPoll) ? kSliceAfterPoll : kTimeSlice;
           if (steps_ + steps > job_.most_steps) {
@@ -209,6 +214,11 @@ void Scheduler::follow(Progress& progress, Path& path, uint32_t meeting_point,
           stop_at(at + 1, false);
           path.lanes &= ~lanes;
           warp.live &= ~lanes;
+          if (watch) {  // To leave is to arrive at the barriers that wait for all.
+            watch->arrive(this);
+            watch->complete(this);
+            watch->arrive(warp.cluster);
+          }
           return settle_barriers();
         case Flow::kBarrier:
         case Flow::kArrival:
@@ -216,6 +226,7 @@ void Scheduler::follow(Progress& progress, Path& path, uint32_t meeting_point,
           // A GPU's warps keep abreast. FA3 counts on it: each arrives, and then syncs on that
           // barrier.
           stop_at(at + 1, at->flow == Flow::kArrival);
+          if (at->run) at->run(warp, *at, lanes);
           arrive(progress, path, *at, lanes);
           split_off(lanes, following);
           return settle_barriers();
@@ -225,8 +236,7 @@ void Scheduler::follow(Progress& progress, Path& path, uint32_t meeting_point,
     }
     stop_at(at, false);
   } catch (const Fault& fault) {
-    throw Fault(std::string(fault.what()) + ", in " + describe_block() + ", warp " +
-                to_string(warp.index) + ", at " + describe(at - first));
+    throw warp.cluster->located(fault, warp.number, *at);
   }
 }
 
@@ -240,6 +250,7 @@ void Scheduler::arrive(Progress& progress, Path& path, const Instruction& instru
   progress.at_barrier[number] |= lanes;
   barriers_[number].expected = progress.warp.operand(instruction, 1).lane[first_of(lanes)];
   busy_barriers_ |= 1u << number;
+  if (watch_) watch_->arrive(&barriers_[number]);
   if (instruction.detail == kNoCount) return;
   const Mask ayes = lanes & lanes_where(progress.warp.operand(instruction, 3));
   barriers_[number].ayes += std::popcount(ayes);
@@ -265,6 +276,9 @@ void Scheduler::settle_barriers() {
         path.barrier = kNoBarrier;
         progress.keeps_abreast = all && (has_polled_ || memory_.has_note(Memory::kPoll));
         announce_count(progress.warp, path, barrier);
+        if (!watch_ || !all) continue;
+        watch_->pass(&barrier, progress.warp.number);
+        if (!barrier.expected) watch_->pass(this, progress.warp.number);
       }
     };
     for (Progress& progress : warps_) {
@@ -279,18 +293,13 @@ void Scheduler::settle_barriers() {
     }
     if (barrier.arrived < (barrier.expected ? barrier.expected : live_threads)) continue;
     barrier.arrived = 0;
+    if (watch_) watch_->complete(&barrier);
     if (!is_awaited) busy_barriers_ &= ~(1u << number);
     for (Progress& progress : warps_) {
       if (!progress.at_barrier[number]) release(progress, true);
     }
     barrier.ayes = barrier.has_a_no = 0;
   }
-}
-
-std::string Scheduler::describe(uint32_t instruction) const {
-  std::string text;
-  for (Text word : split(program_.texts[instruction], " \t\n")) (text += word) += ' ';
-  return "`" + text.substr(0, std::min(text.size() - 1, kLongestQuote)) + "`";
 }
 
 std::string Scheduler::describe_block() const {
@@ -302,6 +311,7 @@ std::string Scheduler::describe_waits() const {
   std::vector<std::pair<uint32_t, std::string>> warps_at;
   for (const Progress& progress : warps_) {
     for (const Path& path : progress.paths) {
+      if (!path.lanes) continue;
       const uint32_t at = path.next - (path.barrier != kNoBarrier);
       auto entry = std::find_if(warps_at.begin(), warps_at.end(),
                                 [&](const auto& each) { return each.first == at; });
@@ -314,7 +324,8 @@ std::string Scheduler::describe_waits() const {
   }
   std::string text;
   for (const auto& [at, warps] : warps_at) {
-    text += (text.empty() ? "warp " : "; warp ") + warps + " at " + describe(at);
+    text += (text.empty() ? "warp " : "; warp ") + warps + " at " +
+            quote(program_, job_.module, program_.instructions[at]);
   }
   return text;
 }

@@ -1,4 +1,4 @@
-// Runs a block's warps in turns, until all have ended or none can go on.
+// Gives a block's warps their turns, and keeps its barriers.
 #pragma once
 
 #include <array>
@@ -15,24 +15,28 @@ namespace ptx {
 constexpr uint32_t kNamedBarriers = 16;
 constexpr uint32_t kWarpsInGroup = 4;
 
-// The means to run a launch's blocks, one at a time.
+using Position = std::array<uint32_t, 3>;
+
+// The means to run one block of each of a launch's clusters, one at a time.
 class Scheduler {
  public:
-  // A spoiled register gives NaN if it is read before it is written.
-  Scheduler(const Program& program, const Job& job, bool spoils_registers);
+  Scheduler(const Program& program, const Job& job, Cluster& cluster, uint32_t rank,
+            char* cluster_shared, Watch* watch);
 
-  void start(uint64_t number);
+  void spoil_registers();
+  void fill_constants();
+  void start(Position first_of_cluster);
+  void take_turn(uint32_t warp, bool polls_give_up);
 
-  // Returns whether the block has ended. If not, it seems to wait for another block. Throws a
-  // Fault that names the block and the instruction, or an Unknown.
-  bool resume();
+  // Returns whether it polled global memory in this round, as if to wait for another cluster.
+  bool end_round(bool is_alone);
 
   uint64_t steps() const { return steps_; }
+  Warp& warp(uint32_t index) { return warps_[index].warp; }
+  Memory& memory() { return memory_; }
 
-  // Whether it has written what another block may be waiting for, since the last call.
-  bool has_signalled() { return memory_.take_note(Memory::kSignal); }
-
-  Fault deadlock() const;
+  std::string describe_block() const;
+  std::string describe_waits() const;
 
  private:
   static constexpr uint32_t kBarriers = kNamedBarriers + kLanes / kWarpsInGroup;
@@ -60,24 +64,21 @@ class Scheduler {
     bool has_a_no = false;
   };
 
-  void take_turn(Progress& progress, bool polls_give_up);
   Path* choose_path(Progress& progress, uint32_t& meeting_point);
   void follow(Progress& progress, Path& path, uint32_t meeting_point, bool& polls_give_up);
   void arrive(Progress& progress, Path& path, const Instruction& instruction, Mask lanes);
   void announce_count(Warp& warp, const Path& path, const Barrier& barrier) const;
   void settle_barriers();
-  std::string describe(uint32_t instruction) const;
-  std::string describe_block() const;
-  std::string describe_waits() const;
 
   const Program& program_;
   const Job& job_;
+  Watch* const watch_;
   Memory memory_;
   std::unique_ptr<Plane[]> planes_;
   std::vector<Progress> warps_;
   std::array<Barrier, kBarriers> barriers_;
   uint32_t busy_barriers_;  // A bit for each.
-  uint32_t position_[3];
+  Position place_in_cluster_, position_;
   uint64_t steps_;
   bool has_polled_;
 };

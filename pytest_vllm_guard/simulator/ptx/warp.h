@@ -17,21 +17,32 @@ namespace ptx {
 struct PendingCopy {
   char* to;
   const char* from;
-  uint32_t group;
+  uint32_t group, serial;
+  uint32_t issue;              // In the watch.
   uint8_t lane, size, copied;  // The rest is filled with zeros.
 };
+
+class Cluster;
 
 struct Warp {
   Plane* planes;
   Memory* memory;
+  Cluster* cluster;
+  Watch* watch;  // Null, unless the cluster is watched for races.
   int index;
-  Mask live;
+  uint32_t number;  // Within the cluster.
+  Mask live, at_cluster_barrier, past_cluster_barrier;
   uint64_t signals;  // How often it has changed a barrier, which may let another warp go on.
   std::vector<PendingCopy> copies;
-  uint32_t committed_groups[kLanes];
+  uint32_t copies_issued, committed_groups[kLanes], committed_stores[kLanes];
 
   Plane& operand(const Instruction& instruction, size_t index) const {
     return planes[instruction.operands[index]];
+  }
+
+  // Of an instruction whose addresses are its first operands.
+  uint32_t shared_address(const Instruction& instruction, size_t index, int lane) const {
+    return operand(instruction, index).lane[lane] + instruction.addresses[index].offset;
   }
 };
 

@@ -1,4 +1,5 @@
-// Hopper's wgmma. Each warp computes its 16 rows when it issues the instruction.
+// Hopper's wgmma. Each warp computes its 16 rows when it issues the instruction, since PTX may copy
+// the sums at once. For races, it goes on reading until it is awaited.
 #include "decoder.h"
 #include "errors.h"
 #include "product.h"
@@ -47,6 +48,7 @@ enum Operand { kAccumulates = 1, kLeftIsTransposed, kRightIsTransposed, kRight, 
 template <typename Element, bool kLeftIsShared>
 __attribute__((flatten)) void multiply(Warp& warp, const Instruction& instruction, Mask) {
   const auto flag = [&](Operand which) { return warp.operand(instruction, which).lane[0] & 1; };
+  if (warp.watch) warp.watch->start_product();
   Plane loaded[2 * kDepth];
   const Plane* left[2 * kDepth];
   for (int i = 0; i < 2 * kDepth; ++i) {
@@ -68,6 +70,14 @@ __attribute__((flatten)) void multiply(Warp& warp, const Instruction& instructio
     for (Plane*& each : sums) each = &warp.operand(instruction, operand++);
     factor.multiply_add(right, flag(kAccumulates) ? sums : zeros, sums);
   }
+}
+
+void commit(Warp& warp, const Instruction&, Mask) {
+  if (warp.watch) warp.watch->commit_products();
+}
+
+void wait(Warp& warp, const Instruction& instruction, Mask) {
+  if (warp.watch) warp.watch->await_products(warp.operand(instruction, 2).lane[0]);
 }
 
 bool decode_product(Decoder& d) {
@@ -99,13 +109,14 @@ bool decode_warpgroup(Decoder& d) {
   if (!d.is("wgmma")) return false;
   d.require({"sync", "aligned"});
   if (d.take("mma_async")) return decode_product(d);
-  if (d.take_one_of({"fence", "commit_group"})) return emit_nothing(d);
+  if (d.take("fence")) return emit_nothing(d);
+  if (d.take("commit_group")) return d.emit(commit);
   if (!d.take("wait_group")) return false;
   // After it, one thread may give back the shared memory that all four warps have read.
-  d.take_operand();
   d.read_special(kWarpgroupBarrier);
   d.read_constant(kWarpsInGroup * kLanes);
-  return d.emit(Flow::kBarrier);
+  d.read(d.take_operand());
+  return d.emit(Flow::kBarrier, wait);
 }
 
 }  // namespace ptx

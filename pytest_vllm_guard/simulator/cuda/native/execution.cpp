@@ -111,11 +111,22 @@ void execute(Kernel& kernel, const LaunchShape& shape, void** arguments) {
   const char* text = text_to_execute(kernel);
   if (!text) return;
   const auto& [grid, block, shared_memory, stream, cluster, is_cooperative] = shape;
-  if (cluster.x * cluster.y * cluster.z > 1) return stop("unknown", kernel, "a cluster of blocks");
   std::vector<ptx::Region> regions = visible_regions();
-  ptx::Job job = {text,          kernel.name, {grid.x, grid.y, grid.z}, {block.x, block.y, block.z},
-                  shared_memory, arguments,   regions.data(),           regions.size(),
-                  host_threads,  most_steps,  is_cooperative,           &steps_left};
+  ptx::Job job = {text,
+                  kernel.name,
+                  {grid.x, grid.y, grid.z},
+                  {block.x, block.y, block.z},
+                  shared_memory,
+                  arguments,
+                  regions.data(),
+                  regions.size(),
+                  host_threads,
+                  most_steps,
+                  is_cooperative,
+                  &steps_left,
+                  {cluster.x, cluster.y, cluster.z},
+                  0,
+                  0};
   const char* why;
   ++executed;
   ptx::Ending result = executor(&job, &why);

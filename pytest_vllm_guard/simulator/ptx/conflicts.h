@@ -1,0 +1,101 @@
+// Finds the reads of a cluster that could have had another value: because nothing orders them
+// against another agent's write, or because nothing wrote what they read. verdicts.cpp then tries
+// those values.
+#pragma once
+
+#include <tuple>
+#include <vector>
+
+#include "shadow.h"
+#include "watch.h"
+
+namespace ptx {
+
+struct Access {
+  const Instruction* instruction;
+  uint32_t time;
+  uint16_t agent, warp;
+  ByteMask mask;
+  Use use;
+};
+
+// Why a read is in doubt. A race has two accesses, in the order in which they ran.
+struct Cause {
+  Ending kind;
+  Access first, second;
+  bool is_shared;
+};
+
+// It names a read the same in every run of the cluster.
+struct Read {
+  uint64_t place;
+  const Instruction* instruction;
+  uint32_t agent, time;
+  bool operator==(const Read&) const = default;
+};
+
+struct HashOfRead {
+  size_t operator()(const Read& read) const {
+    return (read.place * 31 + reinterpret_cast<size_t>(read.instruction)) * 8191 +
+           read.time * size_t{131} + read.agent;
+  }
+};
+
+struct Doubt {
+  uint32_t cause;
+  ByteMask mask;
+  Bytes other;
+};
+
+class Conflicts : public Watch {
+ public:
+  using Watch::Watch;
+
+  char* visit(uint64_t place, char* bytes, uint32_t size, Use use) override;
+
+  // Call this once the cluster has ended, before what follows.
+  void settle_overwrites();
+
+  const std::vector<Cause>& causes() const { return causes_; }
+  const auto& doubts() const { return doubts_; }
+  Output output() const;
+
+  // Takes the cluster's own writes out of a copy of this cell.
+  void undo(uint64_t place, char* bytes, ByteMask mask) const;
+
+ private:
+  struct Cell {
+    std::vector<Access> accesses;  // Those that a later one may conflict with.
+    char* bytes;
+    Bytes initial, before;  // Before the first write of each byte, and before the last.
+    ByteMask written, unread;
+    ByteMask contested;  // Two writes raced for these, because of `contest`.
+    uint32_t contest;
+  };
+  using Page = std::array<Cell, kCellsInPage>;
+
+  // A write to what was read, whose bytes are not yet in memory.
+  struct Overwrite {
+    Read read;
+    uint32_t cause;
+    ByteMask mask;
+    const Cell* cell;
+  };
+
+  void read(uint64_t place, Cell& cell, const Access& access);
+  void write(uint64_t place, Cell& cell, const Access& access);
+  void remember(Cell& cell, const Access& access);
+  void look_for_unwritten_words(uint64_t place, const char* bytes, const Access& access);
+  bool races(const Access& earlier, const Access& access) const;
+  uint32_t cause_of(Ending kind, const Access& first, const Access& second, uint64_t place);
+  void doubt(const Read& read, uint32_t cause, ByteMask mask, const char* had, const char* other);
+
+  Pages<Page> cells_;
+  std::vector<Cause> causes_;
+  std::map<std::tuple<Ending, const Instruction*, const Instruction*>, uint32_t> cause_numbers_;
+  std::unordered_multimap<Read, Doubt, HashOfRead> doubts_;
+  std::vector<Overwrite> overwrites_;
+  uint64_t overwritten_in_ = 0;
+};
+
+}  // namespace ptx

@@ -1,0 +1,91 @@
+// Keeps a value for each 16 bytes of the memory that a cluster touches.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <cstring>
+#include <map>
+#include <memory>
+#include <unordered_map>
+
+#include "memory.h"
+
+namespace ptx {
+
+constexpr uint32_t kCellBytes = 16, kPageBytes = 256, kCellsInPage = kPageBytes / kCellBytes;
+
+using Bytes = std::array<char, kCellBytes>;
+using ByteMask = uint16_t;
+constexpr ByteMask kAllBytes = 0xffff;
+
+inline bool is_shared(uint64_t place) { return place >= window_of(Space::kShared); }
+
+// Touches no byte outside the mask, which may lie outside the allocation.
+inline void copy_bytes(char* to, const char* from, ByteMask mask) {
+  if (mask == kAllBytes) {
+    std::memcpy(to, from, kCellBytes);
+    return;
+  }
+  for (uint32_t rest = mask; rest; rest &= rest - 1) {
+    to[__builtin_ctz(rest)] = from[__builtin_ctz(rest)];
+  }
+}
+
+// Gives the place of each cell of an access, its offset from the access, and the bytes in use.
+template <typename Visit>
+void for_each_cell(uint64_t place, uint32_t size, Visit visit) {
+  for (int64_t offset = -int64_t(place % kCellBytes); offset < size; offset += kCellBytes) {
+    const uint32_t first = std::max<int64_t>(-offset, 0);
+    const uint32_t end = std::min<int64_t>(size - offset, kCellBytes);
+    visit(place + offset, offset, ByteMask((1u << end) - (1u << first)));
+  }
+}
+
+template <typename Page>
+class Pages {
+ public:
+  Page& at(uint64_t place) {
+    const uint64_t number = place / kPageBytes;
+    auto& [recent_number, recent] = recent_[number % recent_.size()];
+    if (!recent || recent_number != number) recent = &pages_[recent_number = number];
+    return *recent;
+  }
+
+  const Page* find(uint64_t place) const {
+    const auto found = pages_.find(place / kPageBytes);
+    return found == pages_.end() ? nullptr : &found->second;
+  }
+
+  template <typename Visit>
+  void for_each_cell(Visit visit) const {
+    for (const auto& [number, page] : pages_) {
+      for (uint32_t i = 0; i < kCellsInPage; ++i)
+        visit(number * kPageBytes + i * kCellBytes, page, i);
+    }
+  }
+
+ private:
+  std::unordered_map<uint64_t, Page> pages_;
+  std::array<std::pair<uint64_t, Page*>, 1024> recent_ = {};
+};
+
+inline uint32_t cell_in_page(uint64_t place) { return place % kPageBytes / kCellBytes; }
+
+// What a cluster leaves in global memory. What it has read back was its scratch space, and is not
+// among this.
+class Output {
+ public:
+  void add(uint64_t place, const char* bytes, ByteMask mask) {
+    if (!mask) return;
+    auto& [own_mask, own_bytes] = cells_[place];
+    copy_bytes(own_bytes.data(), bytes, own_mask = mask);
+  }
+
+  bool operator==(const Output&) const = default;
+
+ private:
+  std::map<uint64_t, std::pair<ByteMask, Bytes>> cells_;
+};
+
+}  // namespace ptx

@@ -1,0 +1,150 @@
+#include "verdicts.h"
+
+#include <deque>
+#include <set>
+#include <span>
+#include <unordered_set>
+
+namespace ptx {
+namespace {
+
+using Causes = std::span<const uint32_t>;
+
+class Replay : public Watch {
+ public:
+  Replay(uint32_t warps, const Conflicts& conflicts, Causes causes)
+      : Watch(warps), conflicts_(conflicts), is_tried_(conflicts.causes().size()) {
+    for (uint32_t cause : causes) is_tried_[cause] = true;
+    for (const auto& [read, doubt] : conflicts.doubts()) {
+      if (is_tried_[doubt.cause]) doubted_.insert(read.instruction);
+    }
+  }
+
+  char* visit(uint64_t place, char* bytes, uint32_t size, Use use) override {
+    if (!is_shared(place)) bytes = in_private(place, bytes, size, use);
+    return !is_write(use) && doubted_.contains(actor().instruction)
+               ? with_other_values(place, bytes, size)
+               : bytes;
+  }
+
+  Output output() const {
+    Output output;
+    copies_.for_each_cell([&](uint64_t place, const Page& page, uint32_t index) {
+      output.add(place, page.bytes + index * kCellBytes, page.unread[index]);
+    });
+    return output;
+  }
+
+ private:
+  struct Page {
+    alignas(kCellBytes) char bytes[kPageBytes];
+    ByteMask filled[kCellsInPage], unread[kCellsInPage];
+  };
+
+  // Other clusters may be running, so the real memory must not change.
+  char* in_private(uint64_t place, const char* real, uint32_t size, Use use) {
+    if (place % kPageBytes + size > kPageBytes) throw Unknown("an access across two pages");
+    Page& page = copies_.at(place);
+    char* const own = page.bytes + place % kPageBytes;
+    for_each_cell(place, size, [&](uint64_t start, int64_t offset, ByteMask mask) {
+      const uint32_t index = cell_in_page(start);
+      if (const ByteMask missing = mask & ~page.filled[index]) {
+        copy_bytes(own + offset, real + offset, missing);
+        conflicts_.undo(start, own + offset, missing);
+        page.filled[index] |= missing;
+      }
+      if (is_write(use)) page.unread[index] |= mask;
+      if (!is_write(use) && use != Use::kPeek) page.unread[index] &= ~mask;
+    });
+    return own;
+  }
+
+  char* with_other_values(uint64_t place, char* bytes, uint32_t size) {
+    char* changed = nullptr;
+    for_each_cell(place, size, [&](uint64_t start, int64_t offset, ByteMask mask) {
+      const Read read = {start, actor().instruction, actor().agent, now()};
+      for (auto [at, end] = conflicts_.doubts().equal_range(read); at != end; ++at) {
+        const Doubt& doubt = at->second;
+        if (!is_tried_[doubt.cause] || !(doubt.mask & mask)) continue;
+        if (!changed) changed = changed_.emplace_back(bytes, size).data();
+        copy_bytes(changed + offset, doubt.other.data(), doubt.mask & mask);
+      }
+    });
+    return changed ? changed : bytes;
+  }
+
+  const Conflicts& conflicts_;
+  std::vector<bool> is_tried_;
+  std::unordered_set<const Instruction*> doubted_;
+  Pages<Page> copies_;
+  std::deque<std::string> changed_;  // A cp.async reads its source only when it lands.
+};
+
+std::string describe(const Cluster& cluster, const Access& access) {
+  return cluster.quote(*access.instruction) + " in " + cluster.describe_warp(access.warp);
+}
+
+Finding finding_of(const Cluster& cluster, const Cause& cause) {
+  const std::string space = cause.is_shared ? "shared" : "global";
+  if (cause.kind != Ending::kRace) {
+    return {cause.kind, "what it stores depends on " + space +
+                            " memory that nothing wrote, read by " +
+                            describe(cluster, cause.first)};
+  }
+  // The write comes first, so that the words are the same whichever ran first.
+  const bool is_reversed = !is_write(cause.first.use);
+  const Access& write = is_reversed ? cause.second : cause.first;
+  const Access& other = is_reversed ? cause.first : cause.second;
+  return {cause.kind, "a race in " + space +
+                          " memory changes what it stores: nothing orders the write " +
+                          describe(cluster, write) + " and the " +
+                          (is_write(other.use) ? "write " : "read ") + describe(cluster, other)};
+}
+
+}  // namespace
+
+std::optional<Finding> judge(const Cluster& cluster, Conflicts& conflicts,
+                             const std::function<void(Watch&)>& rerun) {
+  conflicts.settle_overwrites();
+  std::set<uint32_t> in_doubt;
+  for (const auto& [read, doubt] : conflicts.doubts()) in_doubt.insert(doubt.cause);
+  if (in_doubt.empty()) return std::nullopt;
+  // A run that faults or hangs has no output.
+  const auto output_with = [&](Causes causes) -> std::optional<Output> {
+    const auto replay = std::make_unique<Replay>(cluster.warps(), conflicts, causes);
+    try {
+      rerun(*replay);
+    } catch (const Fault&) {
+      return std::nullopt;
+    }
+    return replay->output();
+  };
+  try {
+    if (output_with(std::vector(in_doubt.begin(), in_doubt.end())) == conflicts.output())
+      return std::nullopt;
+    // Other clusters may have changed its input since, so two replays are compared.
+    const auto expected = output_with({});
+    if (!expected) return std::nullopt;
+    const auto is_harmful = [&](Causes causes) {
+      return !causes.empty() && output_with(causes) != expected;
+    };
+    for (Ending kind : {Ending::kRace, Ending::kUnwrittenShared, Ending::kUnwrittenGlobal}) {
+      std::vector<uint32_t> of_kind;
+      for (uint32_t cause : in_doubt) {
+        if (conflicts.causes()[cause].kind == kind) of_kind.push_back(cause);
+      }
+      Causes suspects = of_kind;
+      if (!is_harmful(suspects)) continue;
+      while (suspects.size() > 1) {
+        const Causes earlier = suspects.first(suspects.size() / 2);
+        suspects = is_harmful(earlier) ? earlier : suspects.subspan(earlier.size());
+      }
+      return finding_of(cluster, conflicts.causes()[suspects[0]]);
+    }
+  } catch (const Unknown&) {
+    // The other values lead where we cannot follow, so nothing is shown.
+  }
+  return std::nullopt;
+}
+
+}  // namespace ptx
