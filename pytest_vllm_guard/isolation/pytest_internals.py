@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
@@ -21,6 +22,26 @@ def fixture_module(node: pytest.Item, name: str) -> str | None:
     info = getattr(node, "_fixtureinfo", None)
     definitions = info.name2fixturedefs.get(name) if info else None
     return definitions[-1].func.__module__ if definitions else None
+
+
+def parametrize_in_front(
+    metafunc: pytest.Metafunc,
+    names: Sequence[str],
+    values_for: Callable[[Sequence[pytest.Mark]], Sequence[Any]],
+) -> None:
+    """Call it last, when each call's own marks are known. Ids and order are as if it came first."""
+    if not metafunc._calls:
+        metafunc.parametrize(names, values_for(()))
+        return
+    calls = []
+    for call in list(metafunc._calls):
+        seams.replace("isolation.calls", [call], on=metafunc)
+        metafunc.parametrize(names, values_for(call.marks))
+        for each in metafunc._calls:
+            *others, own = each._idlist
+            calls.append(dataclasses.replace(each, _idlist=[own, *others]))
+    calls.sort(key=lambda each: each.indices[names[0]])
+    seams.replace("isolation.calls", calls, on=metafunc)
 
 
 def has_live_fixtures(session: pytest.Session) -> bool:

@@ -175,8 +175,9 @@ def _debugger(config: pytest.Config) -> str | None:
     return next((flag for name, flag in options.items() if config.getoption(name, False)), None)
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+@pytest.hookimpl(wrapper=True)
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None]:
+    yield
     metafunc.config.stash[_SELECTION].parametrize(metafunc)
 
 

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import inspect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import pytest
@@ -20,6 +20,7 @@ from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.hardware.machine import Machine, inspect_machine
 from pytest_vllm_guard.hardware.profiles import GENERATIONS, HARDWARE_MARKERS, PROFILES
 from pytest_vllm_guard.hardware.targets import Targets, choose_targets
+from pytest_vllm_guard.isolation import pytest_internals
 from pytest_vllm_guard.kernels.protocol import KernelCase
 from pytest_vllm_guard.known_bugs import catalogue
 from pytest_vllm_guard.plugin import fixtures, rehearse_fixture
@@ -80,30 +81,33 @@ class Selection:
         node = metafunc.definition
         if not _wants_gpu(node):
             return
+        sweep, names = node.get_closest_marker("guard_cases"), [_TARGET_PARAMETER]
         if engine_fixture_of(node):
-            each = [_param(name, setup) for name, setup in self._setups(node)]
-            metafunc.fixturenames.append(_SETUP_PARAMETER)
-            metafunc.parametrize(_SETUP_PARAMETER, each)
-            return
-        metafunc.fixturenames.append(_TARGET_PARAMETER)
-        sweep = node.get_closest_marker("guard_cases")
-        if sweep is None:
-            targets = self._targets.for_test(_hardware_marks(node))
-            each = [pytest.param(target, id=target.gpu_class) for target in targets]
-            metafunc.parametrize(_TARGET_PARAMETER, each)
-            return
-        if "cases" not in sweep.kwargs:
+            names = [_SETUP_PARAMETER]
+        elif sweep and "cases" not in sweep.kwargs:
             self._misuse = SetupError(f"{node.nodeid}: write the marker as guard_cases(cases=...)")
             return
-        # Unlike a user's test, a shipped suite does not bring in a GPU that was not asked for.
-        follows_marks = self._targets.asked or not _is_shipped(node)
-        targets = self._targets.for_test(_hardware_marks(node) if follows_marks else set())
-        pairs = [
+        elif sweep:
+            names.append("case")
+        metafunc.fixturenames.append(names[0])
+        values = functools.cache(functools.partial(self._values, node))
+        pytest_internals.parametrize_in_front(
+            metafunc, names, lambda own: values(frozenset(_hardware_marks(node, own)))
+        )
+
+    def _values(self, node: pytest.Item, marked: Set[str]) -> list[Any]:
+        if engine_fixture_of(node):
+            return [_param(name, setup) for name, setup in self._setups(node)]
+        sweep = node.get_closest_marker("guard_cases")
+        if sweep is None:
+            return [_param(each.gpu_class, each) for each in self._targets.for_test(marked)]
+        # Unlike a user's test, a shipped bug does not bring in a GPU that was not asked for.
+        follows_marks = self._targets.asked or not _is_shipped_bug(node)
+        return [
             _param(f"{target.gpu_class}-{name or case.id}", target, case)
-            for target in targets
+            for target in self._targets.for_test(marked if follows_marks else set())
             for name, case in self._draw(sweep.kwargs["cases"], target)
         ]
-        metafunc.parametrize((_TARGET_PARAMETER, "case"), pairs)
 
     def _draw(
         self, source: Any, target: GpuTarget, deployed_on: GpuTarget | None = None
@@ -284,13 +288,13 @@ def _parameter(item: pytest.Item, name: str) -> object:
     return callspec.params.get(name) if callspec else None
 
 
-def _hardware_marks(node: pytest.Item) -> set[str]:
-    return {mark.name for mark in node.iter_markers()} & HARDWARE_MARKERS
+def _hardware_marks(node: pytest.Item, of_parameters: Sequence[pytest.Mark] = ()) -> set[str]:
+    return {mark.name for mark in (*node.iter_markers(), *of_parameters)} & HARDWARE_MARKERS
 
 
-def _is_shipped(node: pytest.Item) -> bool:
-    path = node.path.resolve()
-    return any(path.is_relative_to(suites_root().resolve() / each) for each in SUITES.values())
+def _is_shipped_bug(node: pytest.Item) -> bool:
+    """A user's own file may lie in a suite's folder too."""
+    return node.path.resolve() == suites_root().resolve() / SUITES["kernel"] / "test_known_bugs.py"
 
 
 def _wants_gpu(node: pytest.Item) -> bool:

@@ -1,6 +1,7 @@
 """Options and markers, up to the point where a GPU is needed."""
 
 import re
+import shutil
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -82,6 +83,67 @@ def test_a_marker_chooses_the_gpu_of_cases_too(run_pytest, write):
     """)
     run = run_pytest("--collect-only", "-q", "--guard-gpu=sim")
     assert collected(run) == ["test_marked[a100-one]", "test_any[b200-one]"]
+
+
+MARKED_PARAMETERS = """
+    import pytest
+    pytestmark = pytest.mark.guard(mode="MODE")
+    ASKED = [pytest.param("H100", marks=pytest.mark.h100), "B200"]
+
+    def require(name):
+        import torch
+        assert name in torch.cuda.get_device_name()
+
+    @pytest.fixture(params=ASKED)
+    def of_fixture(request): return request.param
+    @pytest.mark.h100
+    def test_function(gpu): require("H100")
+    @pytest.mark.parametrize("name", ASKED)
+    def test_parameter(gpu, name): require(name)
+    @pytest.mark.guard_cases(cases=lambda gpu, tier: {"own": gpu.name})
+    def test_cases(case, of_fixture):
+        require(of_fixture)
+        require(case)
+"""
+
+
+@pytest.mark.parametrize(("mode", "workers"), [("fresh", 0), ("reuse", 2)])
+def test_each_test_of_a_run_gets_the_class_that_it_asks_for(run_pytest, write, mode, workers):
+    write(MARKED_PARAMETERS.replace("MODE", mode))
+    run = run_pytest("--guard-gpu=sim", f"-n{workers}")
+    assert run.outcomes == dict.fromkeys(
+        [
+            "test_function[h100]",
+            *("test_parameter[h100-H100]", "test_parameter[b200-B200]"),
+            *("test_cases[h100-own-H100]", "test_cases[b200-own-B200]"),
+        ],
+        "passed",
+    )
+
+
+def test_a_marked_parameter_does_not_replace_a_real_gpu(run_pytest, write, machine_with):
+    write(MARKED_PARAMETERS.replace("MODE", "fresh"))
+    run = run_pytest("-k", "H100", env=machine_with("NVIDIA B200", "b200"))
+    assert {each["reason"] for each in run.results.values()} == {"needs h100, not an NVIDIA B200"}
+
+
+def test_a_users_file_in_the_suites_folder_gets_its_class(run_pytest, write, tmp_path):
+    write("""
+        import pytest
+        @pytest.mark.h100
+        @pytest.mark.guard_cases(cases={"one": 1})
+        def test_mine(case): pass
+    """)
+    suite = tmp_path / "kernel_tests"
+    suite.mkdir()
+    for name in ("test_mine.py", "test_known_bugs.py"):
+        shutil.copy(tmp_path / "test_it.py", suite / name)
+    (tmp_path / "conftest.py").write_text(
+        "import pathlib\nfrom pytest_vllm_guard.plugin import selection\n"
+        "selection.suites_root = pathlib.Path.cwd"
+    )
+    run = run_pytest("--collect-only", "-q", "--guard-gpu=sim", suite)
+    assert collected(run) == ["test_mine[b200-one]", "test_mine[h100-one]"]
 
 
 @pytest.mark.parametrize(
