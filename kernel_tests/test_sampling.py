@@ -1,5 +1,6 @@
-"""Tests top-k and top-p, and the rejection sampler."""
+"""Tests top-k and top-p, and the samplers of the model runners."""
 
+import functools
 import itertools
 from typing import Any
 
@@ -42,7 +43,24 @@ def drafts(gpu: GpuTarget, tier: str) -> list[SamplingCase]:
         *(SamplingCase("rejection", 16, size, drafts=n, greedy=True) for size, n in greedy),
         *(SamplingCase("rejection", 1200, 1001, logits=logits, drafts=n) for logits, n in random),
         *(SamplingCase("rejection", 16, size, drafts=2) for size in _VOCABULARIES[tier]),
+        *_with_settings("rejection", tier, drafts=2),
     ]
+
+
+def samples(gpu: GpuTarget, tier: str) -> list[SamplingCase]:
+    greedy = [SamplingCase("runner", 4, size, greedy=True) for size in _VOCABULARIES[tier]]
+    return [*greedy, *_with_settings("runner", tier)]
+
+
+def _with_settings(sampler: Any, tier: str, drafts: int = 0) -> list[SamplingCase]:
+    """A request that has a seed keeps its step off FlashInfer's sampler."""
+    make = functools.partial(SamplingCase, sampler, drafts=drafts)
+    # The filter is slow to compile for each vocabulary, so the quick tier's is that of the masks.
+    cases = [make(150, 1001, temperature=0.4), make(9, 9001, 2, 0.95, temperature=2, seeded=True)]
+    if tier == "full":
+        axes = itertools.product(((1200, 1001), (9, 151936)), (True, False))
+        cases += [make(*shape, 4, 0.95, temperature=0.4, seeded=seeded) for shape, seeded in axes]
+    return cases
 
 
 @pytest.mark.guard_cases(cases=lambda gpu, tier: masks(gpu, tier) + draws(gpu, tier))
@@ -54,4 +72,10 @@ def test_top_k_and_top_p(case, check_kernel):
 @pytest.mark.guard_cases(cases=drafts)
 def test_rejection_sampler(case, check_kernel):
     """Drafts must change neither a greedy request's tokens nor the odds of another's."""
+    check_kernel(case)
+
+
+@pytest.mark.guard_cases(cases=samples)
+def test_runners_sampler(case, check_kernel):
+    """Each model runner must give a greedy request the best token, and another the right odds."""
     check_kernel(case)

@@ -23,6 +23,17 @@ from pytest_vllm_guard.seams.signatures import call_with_known
 from pytest_vllm_guard.simulator.ranks.cluster import join_absent_ranks
 
 
+class StandIn:
+    """Has those attributes of one of vLLM's objects that a call reads."""
+
+    def __init__(self, **attributes: Any) -> None:
+        vars(self).update(attributes)
+
+    def __getattr__(self, name: str) -> Any:
+        """Raised from our own code, this is a harness error and no fault of vLLM's."""
+        raise AttributeError(f"vLLM reads `{name}`, which we do not give it")
+
+
 def engine_variables() -> dict[str, str | None]:
     """Without these, the process could turn to vLLM's old engine."""
     return {} if seams.find("kernels.engine_switch") is None else {"VLLM_USE_V1": "1"}

@@ -13,7 +13,7 @@ from pytest_vllm_guard.kernels.seeds import seed_for
 from pytest_vllm_guard.simulator.cuda.log import DeviceLog
 
 # A kernel reads each logit many times, as it searches for the threshold.
-_COST_OF_A_LOGIT = 500
+COST_OF_FILTERING = 500
 
 
 def prepare(case: SamplingCase, gpu: Gpu) -> Masking:
@@ -26,7 +26,7 @@ class Masking(KernelCall[torch.Tensor]):
     def __init__(self, case: SamplingCase, gpu: Gpu) -> None:
         self._case, self.gpu = case, gpu
         self._limits = oracles.limits_of(case)
-        self.emulation_cost = _COST_OF_A_LOGIT * case.size
+        self.emulation_cost = COST_OF_FILTERING * case.size
 
     def _logits(self) -> torch.Tensor:
         return oracles.logits_of(self._case, self._case.requests)

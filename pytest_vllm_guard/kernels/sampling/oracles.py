@@ -14,6 +14,7 @@ _SUM_ERROR = 1e-4
 _THRESHOLD_ERROR = 1e-3
 # A right sampler exceeds this, for one token, about twice in a billion cases.
 _SURPRISE = 20.0
+_FREE, _PERIOD = 2, 3
 
 
 def logits_of(case: SamplingCase, rows: int) -> torch.Tensor:
@@ -35,7 +36,7 @@ def logits_of(case: SamplingCase, rows: int) -> torch.Tensor:
 
 def limits_of(case: SamplingCase) -> tuple[torch.Tensor | None, torch.Tensor | None]:
     """Every third request asks for no limit, as requests of one batch differ."""
-    is_free = torch.arange(case.requests) % 3 == 2
+    is_free = torch.arange(case.requests) % _PERIOD == _FREE
     top_k = torch.where(is_free, case.vocabulary, case.top_k).int() if case.top_k else None
     return top_k, torch.where(is_free, 1.0, case.top_p) if case.top_p else None
 
@@ -60,6 +61,20 @@ def kept_tokens(
         must = must & (latest < top_p[:, None] - _SUM_ERROR)
         may = may & (earliest <= top_p[:, None] + _SUM_ERROR)
     return must.scatter(1, order, must), may.scatter(1, order, may)
+
+
+def allowed_tokens(
+    case: SamplingCase, logits: torch.Tensor
+) -> list[tuple[list[int], torch.Tensor]]:
+    """Groups the requests by their limits, and says which tokens each group may get from a row."""
+    everyone = list(range(case.requests))
+    if case.greedy:
+        return [(everyone, logits == logits.max())]
+    _, may = kept_tokens(logits[None], *(e if e is None else e[:1] for e in limits_of(case)))
+    if not case.has_limits:
+        return [(everyone, may[0])]
+    free = everyone[_FREE::_PERIOD]
+    return [(sorted({*everyone} - {*free}), may[0]), (free, logits > -torch.inf)]
 
 
 def require_none(faults: torch.Tensor, message: str, code: str) -> None:
