@@ -9,10 +9,10 @@ from compressed_tensors.quantization import QuantizationScheme
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from pytest_vllm_guard.datatypes.errors import NotChecked
-from pytest_vllm_guard.engine.miniature.formats import quantise
-from pytest_vllm_guard.engine.miniature.formats.naming import renumbered
-from pytest_vllm_guard.engine.miniature.formats.rounding import TENSOR, Rounder, Rounding
-from pytest_vllm_guard.engine.miniature.formats.streams import as_published
+from pytest_vllm_guard.formats import quantise
+from pytest_vllm_guard.formats.naming import renumbered
+from pytest_vllm_guard.formats.rounding import TENSOR, Rounder, Rounding
+from pytest_vllm_guard.formats.streams import as_published
 from tests.support.checkpoints import FORMATS, QWEN_MOE, quantized, tensors_of
 
 LAYER = "model.layers.0"

@@ -14,6 +14,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from pytest_vllm_guard.core import cache
+from pytest_vllm_guard.core.suites import PACKAGE
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.engine.miniature import (
     architectures,
@@ -25,10 +26,10 @@ from pytest_vllm_guard.engine.miniature import (
     widths,
 )
 from pytest_vllm_guard.engine.miniature.depth import LAYERS_FOR_EAGLE3, Config
-from pytest_vllm_guard.engine.miniature.formats import quantise
-from pytest_vllm_guard.engine.miniature.formats.naming import renumbered
-from pytest_vllm_guard.engine.miniature.formats.rounding import Rounding
-from pytest_vllm_guard.engine.miniature.formats.streams import as_published
+from pytest_vllm_guard.formats import quantise
+from pytest_vllm_guard.formats.naming import renumbered
+from pytest_vllm_guard.formats.rounding import Rounding
+from pytest_vllm_guard.formats.streams import as_published
 
 Tensors = dict[str, torch.Tensor]
 
@@ -89,9 +90,8 @@ def build(
 def _source() -> list[bytes]:
     """Returns the code that turns a small config into a checkpoint."""
     modules = (architectures, drafters, routing, seeding, shrinking, tuning, widths)
-    here = Path(__file__)
-    paths = [here, *(Path(str(each.__file__)) for each in modules)]
-    return [path.read_bytes() for path in (*paths, *sorted(here.parent.glob("formats/*.py")))]
+    paths = [Path(__file__), *(Path(str(each.__file__)) for each in modules)]
+    return [path.read_bytes() for path in (*paths, *sorted(PACKAGE.glob("formats/*.py")))]
 
 
 def _shrunken(

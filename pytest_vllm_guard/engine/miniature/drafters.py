@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 from pytest_vllm_guard.datatypes.errors import NotChecked
-from pytest_vllm_guard.engine.miniature.formats import quantise
-from pytest_vllm_guard.engine.miniature.formats.encoding import drawn
-from pytest_vllm_guard.engine.miniature.formats.streams import has_streams
+from pytest_vllm_guard.formats import quantise
+from pytest_vllm_guard.formats.encoding import drawn
+from pytest_vllm_guard.formats.streams import has_streams
 
 Config = dict[str, Any]
 Tensors = dict[str, torch.Tensor]

@@ -25,9 +25,9 @@ from pytest_vllm_guard.engine.drivers.front_end import Call
 from pytest_vllm_guard.engine.journal import Journal
 from pytest_vllm_guard.engine.miniature import architectures, fitting, muting, seeding, shrinking
 from pytest_vllm_guard.engine.miniature.checkpoints import Checkpoint, Drafter
-from pytest_vllm_guard.engine.miniature.formats.rounding import Rounding
 from pytest_vllm_guard.engine.start import engine_core
 from pytest_vllm_guard.engine.start.missing_files import Lacks
+from pytest_vllm_guard.formats.rounding import Rounding
 
 LOAD_FORMAT = "guard_seeded"
 _DIFFERS = (

@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.engine.miniature import architectures, routing
 from pytest_vllm_guard.engine.miniature.checkpoints import Checkpoint
-from pytest_vllm_guard.engine.miniature.formats.rounding import TENSOR, Rounder, Rounding
 from pytest_vllm_guard.engine.miniature.tuning import is_attention
+from pytest_vllm_guard.formats.rounding import TENSOR, Rounder, Rounding
 
 _PRODUCTS = frozenset({"linear", "matmul", "__matmul__", "bmm", "addmm", "baddbmm"})
 

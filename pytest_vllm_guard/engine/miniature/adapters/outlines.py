@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from pytest_vllm_guard.engine.miniature import architectures
 from pytest_vllm_guard.engine.miniature.depth import Config
-from pytest_vllm_guard.engine.miniature.formats import naming
 from pytest_vllm_guard.engine.weights.headers import (
     LARGEST_HEADER,
     LFS_POINTER,
@@ -20,6 +19,7 @@ from pytest_vllm_guard.engine.weights.headers import (
     Source,
 )
 from pytest_vllm_guard.engine.weights.hub import Hub
+from pytest_vllm_guard.formats import naming
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(embedding_)?([AB])(?:\.weight)?")

@@ -20,7 +20,7 @@ from pytest_vllm_guard.engine.miniature.adapters.outlines import (
     weight_of,
 )
 from pytest_vllm_guard.engine.miniature.checkpoints import Checkpoint
-from pytest_vllm_guard.engine.miniature.formats import naming
+from pytest_vllm_guard.formats import naming
 
 _MODEL = "model.safetensors"
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}

@@ -11,11 +11,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from pytest_vllm_guard.engine.miniature.formats.encoding import drawn, encode, storable
-from pytest_vllm_guard.engine.miniature.formats.layouts import LAYOUTS, Tensors
-from pytest_vllm_guard.engine.miniature.formats.naming import family_of, is_never_quantised
-from pytest_vllm_guard.engine.miniature.formats.rounding import Rounding, place_of
-from pytest_vllm_guard.engine.miniature.formats.schemes import (
+from pytest_vllm_guard.formats.encoding import drawn, encode, storable
+from pytest_vllm_guard.formats.layouts import LAYOUTS, Tensors
+from pytest_vllm_guard.formats.naming import family_of, is_never_quantised
+from pytest_vllm_guard.formats.rounding import Rounding, place_of
+from pytest_vllm_guard.formats.schemes import (
     Format,
     Scheme,
     Settings,

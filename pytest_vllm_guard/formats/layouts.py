@@ -7,9 +7,9 @@ from functools import partial
 
 import torch
 
-from pytest_vllm_guard.engine.miniature.formats.encoding import Encoded
-from pytest_vllm_guard.engine.miniature.formats.grids import FP4_MAGNITUDES
-from pytest_vllm_guard.engine.miniature.formats.schemes import ALL, unknown
+from pytest_vllm_guard.formats.encoding import Encoded
+from pytest_vllm_guard.formats.grids import FP4_MAGNITUDES
+from pytest_vllm_guard.formats.schemes import ALL, unknown
 
 Tensors = dict[str, torch.Tensor]
 _AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]

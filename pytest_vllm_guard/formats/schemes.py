@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pytest_vllm_guard.datatypes.errors import NotChecked
-from pytest_vllm_guard.engine.miniature.formats.naming import (
+from pytest_vllm_guard.formats.naming import (
     is_head,
     is_named,
     is_within,
     spellings,
 )
-from pytest_vllm_guard.engine.miniature.formats.rounding import TENSOR, Rounder
+from pytest_vllm_guard.formats.rounding import TENSOR, Rounder
 
 Settings = dict[str, Any]
 ALL = 0

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 import numpy
 import torch
 
-from pytest_vllm_guard.engine.miniature.formats.grids import LARGEST, nearest, power_of_two_above
-from pytest_vllm_guard.engine.miniature.formats.naming import family_of
-from pytest_vllm_guard.engine.miniature.formats.schemes import ALL, Scheme, unknown
+from pytest_vllm_guard.formats.grids import LARGEST, nearest, power_of_two_above
+from pytest_vllm_guard.formats.naming import family_of
+from pytest_vllm_guard.formats.schemes import ALL, Scheme, unknown
 
 _MOST_ROOM = {"fp8": 8.0, "int8": 3.0, "int4": 1.5, "fp4": 1.5}
 _SMALLEST_NORMAL_FP8 = 2.0**-6

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from pytest_vllm_guard.engine.miniature.formats.grids import LARGEST, nearest, power_of_two_above
-from pytest_vllm_guard.engine.miniature.formats.streams import IN_TRANSFORMERS
+from pytest_vllm_guard.formats.grids import LARGEST, nearest, power_of_two_above
+from pytest_vllm_guard.formats.streams import IN_TRANSFORMERS
 
 TOKEN, TENSOR = 0, -1
 _FIRST_GPU_WITH = {"int8": (7, 5), "fp8": (8, 9), "fp4": (10, 0)}
