@@ -242,3 +242,14 @@ def six_tokens_that_a_grammar_allows(gpu, tier):
 def test_vllm_top_p_race(case, check_kernel):
     """No barrier follows the stores. On a GPU, it shows only if the last warp falls behind."""
     check_kernel(case)
+
+
+def drafts_on_the_second_runner(gpu, tier):
+    return [SamplingCase("rejection", 16, 9001, drafts=2, greedy=True, runner="v2")]
+
+
+@pytest.mark.known_bug("vllm_resample_race")
+@pytest.mark.guard_cases(cases=drafts_on_the_second_runner)
+def test_vllm_resample_race(case, check_kernel):
+    """A late warp takes the new count for the place of the last token, which is then too high."""
+    check_kernel(case)

@@ -46,7 +46,13 @@ class RunnerCall(KernelCall[Tokens]):
 
     def run(self) -> Tokens:
         step = runners.Step(self._case, self._gpu, self._logits, self._drafts)
-        return {runner: runners.sample(runner, step) for runner in self._runners}
+        tokens: Tokens = {}
+        for runner in self._runners:
+            if tokens and self._gpu.runs_kernels:  # or a known bug of the next would hide a fault
+                self._gpu.synchronize()
+                self.compare(tokens)
+            tokens[runner] = runners.sample(runner, step)
+        return tokens
 
     def audit_launches(self, log: DeviceLog) -> None:
         """Without drafts, the first runner may use torch's operations alone."""
