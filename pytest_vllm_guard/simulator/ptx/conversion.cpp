@@ -1,4 +1,5 @@
 // cvt, between integers and floats of every width.
+#include <bit>
 #include <cmath>
 #include <limits>
 
@@ -83,6 +84,26 @@ uint32_t to_half_by_chance(float value, uint32_t random) {
   return (nearest ^ size) | (below + carries);
 }
 
+// A power of two, with no sign. The least is 2^-127, which as a float is subnormal.
+template <bool kRoundsUp>
+uint32_t to_scale(float value) {
+  const uint32_t size = word_of(value) & ~kSign;
+  const uint32_t code = (size + (kRoundsUp && size > 1 << 22 ? (1 << 23) - 1 : 0)) >> 23;
+  return size > kInfinity ? 0xff : std::min(code, 0xfeu);
+}
+
+bool decode_to_scales(Decoder& d) {
+  const auto convert = [&]<bool kUp>(std::bool_constant<kUp>) {
+    return lanewise<U32, F32, F32>(
+        d, [](float high, float low) { return to_scale<kUp>(high) << 8 | to_scale<kUp>(low); });
+  };
+  d.require({"satfinite"});
+  return d.take("rp") ? convert(std::true_type()) : d.take("rz") && convert(std::false_type());
+}
+
+template <typename Format>
+constexpr int kSlot = std::bit_ceil(unsigned{Format::kBits});
+
 // Of two sources, the first becomes the high half.
 bool decode_pair(Decoder& d, Text to, Text from) {
   if (to == "f16" && from == "f32" && d.take("rs")) {
@@ -90,20 +111,47 @@ bool decode_pair(Decoder& d, Text to, Text from) {
       return to_half_by_chance(high, random >> 16) << 16 | to_half_by_chance(low, random);
     });
   }
+  if (to == "ue8m0") return from == "f32" && decode_to_scales(d);
   d.require({"rn"});
-  if (bits_of(to) == 8) d.require({"satfinite"});
-  return with_format<F16, BF16, E4M3, E5M2>(to, [&]<typename To>(To) {
-    if (from == "f32") {
-      return lanewise<U32, F32, F32>(
-          d, [](float high, float low) { return To::encode(high) << To::kBits | To::encode(low); });
-    }
-    return with_format<F16, E4M3, E5M2>(half_of(from), [&]<typename From>(From) {
-      return lanewise<U32, U32>(d, [](uint32_t pair) {
-        return To::encode(From::decode(pair >> From::kBits)) << To::kBits |
-               To::encode(From::decode(pair));
-      });
+  const auto from_floats = [&]<typename To>(To) {
+    return from == "f32" && lanewise<U32, F32, F32>(d, [](float high, float low) {
+             return To::encode(high) << kSlot<To> | To::encode(low);
+           });
+  };
+  const auto from_pair = [&]<typename To, typename From>(To, From) {
+    return lanewise<U32, U32>(d, [](uint32_t pair) {
+      return To::encode(From::decode(pair >> kSlot<From>)) << kSlot<To> |
+             To::encode(From::decode(pair));
     });
-  });
+  };
+  const auto widening = [&](auto half) {
+    return from_floats(half) ||
+           with_format<E4M3, E5M2, E2M1, E2M3, E3M2, UE8M0>(
+               half_of(from), [&](auto narrow) { return from_pair(half, narrow); });
+  };
+  const auto narrowing = [&](auto narrow) {
+    d.require({"satfinite"});
+    return from_floats(narrow) ||
+           with_format<F16, BF16>(half_of(from), [&](auto half) { return from_pair(narrow, half); });
+  };
+  return with_format<F16, BF16>(to, widening) ||
+         with_format<E4M3, E5M2, E2M1, E2M3, E3M2>(to, narrowing);
+}
+
+// Two integers are saturated, and pushed into the low end of a third.
+bool decode_packing(Decoder& d, Text to) {
+  d.require({"sat"});
+  return d.take_type() == "b32" &&
+         with_format<SmallInteger<8, true>, SmallInteger<8, false>, SmallInteger<4, true>, SmallInteger<4, false>>(
+             to, [&]<int kBits, bool kIsSigned>(SmallInteger<kBits, kIsSigned>) {
+               return lanewise<U32, S32, S32, U32>(d, [](int32_t high, int32_t low, uint32_t rest) {
+                 constexpr int32_t kMask = (1 << kBits) - 1, kLeast = -(kIsSigned << (kBits - 1));
+                 const auto cut = [](int32_t a) {
+                   return std::clamp(a, +kLeast, kLeast + kMask) & kMask;
+                 };
+                 return rest << 2 * kBits | cut(high) << kBits | cut(low);
+               });
+             });
 }
 
 }  // namespace
@@ -111,6 +159,7 @@ bool decode_pair(Decoder& d, Text to, Text from) {
 bool decode_conversion(Decoder& d) {
   if (!d.is("cvt")) return false;
   const Text to = d.take_type(), from = d.take_type();
+  if (d.take("pack")) return from == "s32" && decode_packing(d, to);
   if (!half_of(to).empty()) return decode_pair(d, half_of(to), from);
   const bool flushes = d.take("ftz");
   if (to == "tf32") return from == "f32" && d.take("rna") && lanewise<TF32, F32>(d, kSame);

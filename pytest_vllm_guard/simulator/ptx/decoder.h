@@ -103,7 +103,9 @@ bool decode_load_store(Decoder&);
 bool decode_matrix(Decoder&);
 bool decode_mbarrier(Decoder&);
 bool decode_move(Decoder&);
+bool decode_tensor_access(Decoder&);
 bool decode_tensor_copy(Decoder&);
+bool decode_tensor_core(Decoder&);
 bool decode_warp(Decoder&);
 bool decode_warpgroup(Decoder&);
 

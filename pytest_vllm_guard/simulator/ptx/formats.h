@@ -145,6 +145,49 @@ struct E5M2 : SmallFloat<5, 2, 0x7b, 0x7c> {
   static bool has_name(Text type) { return type == "e5m2"; }
 };
 
+// These three have no infinity and no NaN.
+struct E2M1 : SmallFloat<2, 1, 7, 8> {
+  static bool has_name(Text type) { return type == "e2m1"; }
+};
+
+struct E2M3 : SmallFloat<2, 3, 0x1f, 0x20> {
+  static bool has_name(Text type) { return type == "e2m3"; }
+};
+
+struct E3M2 : SmallFloat<3, 2, 0x1f, 0x20> {
+  static bool has_name(Text type) { return type == "e3m2"; }
+};
+
+// The types of block scales.
+struct UE4M3 : E4M3 {
+  static Value decode(Bits bits) { return E4M3::decode(bits & kMagnitude); }
+};
+
+struct UE8M0 : F32 {
+  static constexpr int kBits = 8;
+  static Value decode(Bits bits) {
+    const Bits code = bits & 0xff;
+    return float_of(code << 23 | Bits{code == 0 || code == 0xff} << 22);
+  }
+  static bool has_name(Text type) { return type == "ue8m0"; }
+};
+
+// Tensor cores multiply small integers as floats do, and only their sums need more bits.
+inline uint32_t add_whole(int32_t sum, float product, bool saturates) {
+  const int64_t exact = int64_t{sum} + static_cast<int32_t>(product);
+  return saturates ? std::clamp<int64_t>(exact, INT32_MIN, INT32_MAX) : exact;
+}
+
+template <int kSize, bool kIsSigned>
+struct SmallInteger : F32 {
+  static constexpr int kBits = kSize;
+  static Value decode(Bits bits) {
+    return kIsSigned ? int32_t(bits << (32 - kBits)) >> (32 - kBits)
+                     : int32_t(bits & ((1 << kBits) - 1));
+  }
+  static bool has_name(Text type) { return bits_of(type) == kBits && type[0] == "us"[kIsSigned]; }
+};
+
 // Calls `visit` with the one of these formats that `type` names. False if none does.
 template <typename... Formats, typename Visit>
 bool with_format(Text type, Visit visit) {

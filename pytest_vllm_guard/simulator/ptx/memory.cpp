@@ -51,6 +51,7 @@ Memory::Memory(const Program& program, const Job& job, uint32_t rank, char* clus
 }
 
 void Memory::spoil() {
+  tensors.start_block();
   std::fill_n(shared_, shared_end_, '\xff');
   std::fill(local_.begin(), local_.end(), '\xff');
 }

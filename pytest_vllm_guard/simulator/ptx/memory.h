@@ -7,6 +7,7 @@
 
 #include "executor.h"
 #include "program.h"
+#include "tensor_memory.h"
 #include "watch.h"
 
 namespace ptx {
@@ -70,6 +71,8 @@ class Memory {
   void note(Exchange what, Address address) { noted_[what] |= address.space != Space::kShared; }
   bool has_note(Exchange what) const { return noted_[what]; }
   bool take_note(Exchange what) { return std::exchange(noted_[what], false); }
+
+  TensorMemory tensors;
 
  private:
   char* global(uint64_t address, uint32_t size);

@@ -110,4 +110,34 @@ class LeftFactor {
 
 #endif
 
+template <typename Element>
+constexpr bool kIsWhole = false;
+template <int kBits, bool kIsSigned>
+constexpr bool kIsWhole<SmallInteger<kBits, kIsSigned>> = true;
+
+template <typename Element, int kDepth>
+void multiply_add(const LeftFactor<Element, kDepth>& left, const Plane* const* right,
+                  const Plane* const* sums, Plane* const* results, bool saturates) {
+  if constexpr (kIsWhole<Element>) {
+    Plane products[4] = {};
+    Plane* const parts[] = {products, products + 1, products + 2, products + 3};
+    left.multiply_add(right, parts, parts);
+    for (int i = 0; i < 4; ++i) {
+      for (int lane = 0; lane < kLanes; ++lane) {
+        uint32_t& product = products[i].lane[lane];
+        product = add_whole(sums[i]->lane[lane], float_of(product), saturates);
+      }
+    }
+    for (int i = 0; i < 4; ++i) *results[i] = products[i];
+  } else {
+    left.multiply_add(right, sums, results);
+  }
+}
+
+template <typename Visit>
+bool with_factor_format(Text type, Text sums, Visit visit) {
+  if (sums == "f32") return with_format<F16, BF16, E4M3, E5M2, TF32>(type, visit);
+  return sums == "s32" && with_format<SmallInteger<8, true>, SmallInteger<8, false>>(type, visit);
+}
+
 }  // namespace ptx
