@@ -34,7 +34,7 @@ class Policy:
     """One rank stands for `absent` ones. `real` ones are processes, which ranks/switch.py joins."""
     timers: Literal["refused", "unmeasured", "tied"] = "refused"
     budget: bool = False
-    """torch's operations and Triton's interpreter are charged to a test's budget, as PTX is."""
+    """torch's operations are charged to a test's budget, as PTX is."""
     foreign: bool = False
     """The program knows nothing of us, so all its tests get the GPU, and we judge what they met."""
 

@@ -150,7 +150,7 @@ TIME = "(a := torch.cuda.Event(enable_timing=True)).record(); t = a.elapsed_time
         ([], f"{TIME}; assert t < 5", 3, "it failed on time"),
         ([], STRAY, 1, "a fault in a kernel"),
         ([], "torch.cuda._sleep(1)", 3, "not checked"),
-        (["--guard-emulate=0"], "assert doubled(8) == 16 and not count_executed()", 0, ""),
+        (["--guard-emulate=0"], "doubled(8)", 3, "--guard-emulate is 0"),
     ],
     ids=["timed", "too slow", "stray", "skipped", "no PTX"],
 )
@@ -184,8 +184,9 @@ def test_bad_input_is_refused(vllm_guard, write, words, complaint):
 def test_with_no_budget_not_even_an_early_plugin_executes_ptx(simulate, write):
     write(
         """
-        from kernels import doubled
-        assert doubled(8) == 16 and "executor.so" not in open("/proc/self/maps").read()
+        from kernels import double, torch
+        double[(1,)](torch.ones(8, device="cuda"), 8)
+        assert "executor.so" not in open("/proc/self/maps").read()
     """,
         "early.py",
     )

@@ -1,8 +1,5 @@
 """However a test reaches torch or Triton, it meets the same simulated GPU."""
 
-import random
-import subprocess
-
 import pytest
 
 from ci.maintain.suite_runs import python_of
@@ -139,30 +136,11 @@ TRITON = """
     @triton.jit
     def count_steps(out, end):
         for _ in tl.range(0, end, step=4): tl.store(out, tl.load(out) + 1)
-    def test_a_step_given_by_name(gpu):
-        count_steps[(1,)](out := torch.zeros(1, device="cuda"), 12)
-        assert out.item() == 3
-    @triton.jit
-    def truncate(out): tl.store(out, tl.load(out).to(tl.bfloat16, fp_downcast_rounding="rtz"))
-    def test_bad_rounding(gpu): truncate[(1,)](torch.ones(1, device="cuda"))
-    @triton.jit
-    def as_compiled(out, table, start):
-        for j in range(start, start + 1):
-            tl.store(out, j * 65536)
-            tl.store(out + 1, (j - start - 3) // 2)
-            tl.store(out + 2, j.to(tl.int64) * 65536)
-        tl.store(out + 3, tl.load(tl.load(table).to(tl.pointer_type(tl.bfloat16))) * 2)
-    def test_loops_tables_and_bf16_constants(gpu):
-        out, far = torch.zeros(4).long().cuda(), torch.tensor([3.5]).bfloat16().cuda()
-        as_compiled[(1,)](out, torch.tensor([far.data_ptr()]).cuda(), 65536)
-        assert out.tolist() == [0, -1, 1 << 32, 7]
-    exp = tl.exp
-    @triton.jit
-    def by_alias(out): tl.store(out, exp(tl.load(out)))
-    def test_an_alias_serves_the_interpreter_and_then_the_compiler(gpu):
-        by_alias[(1,)](out := torch.zeros(1, device="cuda"))
-        with gpu.emulating(): by_alias[(1,)](wide := torch.zeros(1, device="cuda").double())
-        assert (out.item(), wide.item()) == (1, 1)
+    def test_a_kernel_runs_even_where_others_are_only_logged(gpu):
+        count_steps[(1,)](out := torch.zeros(1, device="cuda"), 4)
+        assert out.item() == 1
+    def test_bad_bounds_outside_emulation(gpu):
+        total[(1,)](torch.ones(7).cuda(), torch.zeros(1).cuda(), 8)
     def test_a_cpu_tensor_is_refused(gpu):
         with pytest.raises(ValueError, match="cpu tensor"): count_steps[(1,)](torch.zeros(1), 1)
     def test_a_thread(gpu):
@@ -195,14 +173,14 @@ TRITON = """
         out, pair = torch.zeros(2).long().cuda(), (-5, torch.tensor([2]).cuda())
         with gpu.emulating(): of_every_type[(1,)](out, pair, real=1.5, wide=-7 << 32, flag=True)
         assert out.tolist() == [-3, -4] and "kernel-faults" in gpu.checks
-    def test_what_the_executor_lacks_is_interpreted(gpu):
+    def test_a_product_of_integers(gpu):
         @triton.jit
         def square(small, out):
             places = tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)[None, :]
             tl.store(out + places, tl.dot(tl.load(small + places), tl.load(small + places)))
         small, out = torch.full((32, 32), 3).char().cuda(), torch.zeros(32, 32).int().cuda()
         with gpu.emulating(): square[(1,)](small, out)
-        assert out.unique().item() == 288 and "kernel-faults" not in gpu.checks
+        assert out.unique().item() == 288 and "kernel-faults" in gpu.checks
     def test_the_sine_of_a_large_number_carries_between_words(gpu):
         @triton.jit
         def sine(out): tl.store(out, tl.sin(tl.load(out)))
@@ -234,7 +212,8 @@ TRITON = """
         @triton.jit
         def local(out):
             one = tl.full((1,), 1, tl.int32)
-            moved = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [one], tl.int32, True, 1)
+            moved = tl.inline_asm_elementwise(
+                "pmevent 1; mov.b32 $0, $1;", "=r,r", [one], tl.int32, False, 1)
             tl.store(out + tl.arange(0, 1), moved)
         local[(1,)](torch.zeros(1, dtype=torch.int32, device="cuda"))
 """
@@ -276,12 +255,12 @@ def test_a_users_own_triton_kernels(run_pytest, write, python):
     bad = bad_results(run)
     assert run.results["test_emulated[l4]"]["evidence"] == "emulated"
     assert bad["shared_memory"].startswith("failed: launch audit: the GPU would refuse a kernel")
-    assert bad["rounding"].startswith("error: Harness error: Triton's interpreter cannot run")
+    assert bad["bounds_outside_emulation"] == bad["bounds"]
     assert bad["bounds"].startswith("failed: kernel: total: out-of-bounds access: 4 bytes at")
     assert bad["instruction"].startswith("failed: PTXASError")  # it came with Hopper
     assert "would refuse a cooperative launch of 9000 blocks" in bad["grid"]
     assert bad["kernel"].startswith("failed: CompilationError")
-    assert bad["assembly"].startswith("error: Harness error: Triton's interpreter cannot run local")
+    assert bad["assembly"] == "not_checked: the PTX executor does not know `pmevent`, in local"
 
 
 def test_the_cute_dsl_generates_nothing(run_pytest, write):
@@ -297,19 +276,3 @@ def test_the_cute_dsl_generates_nothing(run_pytest, write):
     """)
     run = run_pytest("--guard-gpu=sim", "--guard-mode=reuse", python=python_of(NEWEST))
     assert ["CuTe DSL" in result["reason"] for result in run.results.values()] == [True, True]
-
-
-def test_a_first_compilation_may_follow_a_kernel_that_needed_none(write):
-    """The second run finds its first kernel in the cache, so the interpreter comes first."""
-    script = write("""
-        from pytest_vllm_guard.simulator import activate
-        activate("l4")
-        import sys, torch, triton, triton.language as tl
-        @triton.jit
-        def least(out, limit, NUMBER: tl.constexpr): tl.store(out, min(limit, NUMBER))
-        for number in sys.argv[1:]:
-            least[(1,)](out := torch.ones(1).int().cuda(), 2, int(number))
-            assert out.item() == 2
-    """)
-    for numbers in (["3"], ["3", str(random.randrange(4, 1 << 30))]):
-        subprocess.run([python_of(OLD), script, *numbers], check=True)

@@ -12,8 +12,7 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker import gpu_worker
 
 from pytest_vllm_guard import seams
-from pytest_vllm_guard.simulator.cpu_platform import attention, streams
-from pytest_vllm_guard.simulator.triton import interpreter
+from pytest_vllm_guard.simulator.cpu_platform import attention, interpreter, streams
 
 _DEFAULT_KV_BYTES = 32 << 20
 
@@ -25,7 +24,7 @@ def _listing_rows(apply: Callable[..., None], *given: Any, indices: Any = None, 
 
 
 streams.install()
-interpreter.prepare_for_cpu_tensors()
+interpreter.install()
 seams.replace("cpu.attention", attention.attend)
 seams.replace("cpu.cache_write", attention.write_cache)
 seams.around("cpu.bitmask", _listing_rows)

@@ -108,14 +108,6 @@ def is_executing() -> bool:
     return bool(os.environ.get(EXECUTOR_VARIABLE)) and not is_forbidden()
 
 
-def knows_all_of(ptx: bytes, kernel: str) -> bool:
-    """Whether the PTX executor in use knows every instruction of this kernel."""
-    _texts.append(ptx)  # it remembers a kernel by the address of its text
-    list_unknown = _load(os.environ[EXECUTOR_VARIABLE]).guard_list_unknown
-    list_unknown.restype = ctypes.c_char_p
-    return not list_unknown(ptx, kernel.encode())
-
-
 def follow_the_parent() -> None:
     """A new process executes kernels if it was started within `executing`."""
     library()

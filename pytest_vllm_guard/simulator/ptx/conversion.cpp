@@ -131,8 +131,9 @@ bool decode_pair(Decoder& d, Text to, Text from) {
   };
   const auto narrowing = [&](auto narrow) {
     d.require({"satfinite"});
-    return from_floats(narrow) ||
-           with_format<F16, BF16>(half_of(from), [&](auto half) { return from_pair(narrow, half); });
+    return from_floats(narrow) || with_format<F16, BF16>(half_of(from), [&](auto half) {
+             return from_pair(narrow, half);
+           });
   };
   return with_format<F16, BF16>(to, widening) ||
          with_format<E4M3, E5M2, E2M1, E2M3, E3M2>(to, narrowing);
@@ -142,7 +143,8 @@ bool decode_pair(Decoder& d, Text to, Text from) {
 bool decode_packing(Decoder& d, Text to) {
   d.require({"sat"});
   return d.take_type() == "b32" &&
-         with_format<SmallInteger<8, true>, SmallInteger<8, false>, SmallInteger<4, true>, SmallInteger<4, false>>(
+         with_format<SmallInteger<8, true>, SmallInteger<8, false>, SmallInteger<4, true>,
+                     SmallInteger<4, false>>(
              to, [&]<int kBits, bool kIsSigned>(SmallInteger<kBits, kIsSigned>) {
                return lanewise<U32, S32, S32, U32>(d, [](int32_t high, int32_t low, uint32_t rest) {
                  constexpr int32_t kMask = (1 << kBits) - 1, kLeast = -(kIsSigned << (kBits - 1));

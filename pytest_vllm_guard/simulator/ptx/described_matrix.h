@@ -30,7 +30,8 @@ class DescribedMatrix {
 
   // The chunk of this number at one depth, in a transposed matrix.
   const char* across_depth(uint32_t depth, uint32_t chunk) const {
-    if (row_bytes_ == kChunk) return at(chunk * stride_ + depth / 8 * leading_ + depth % 8 * kChunk);
+    if (row_bytes_ == kChunk)
+      return at(chunk * stride_ + depth / 8 * leading_ + depth % 8 * kChunk);
     const uint32_t across = chunk * kChunk, height = has_wide_atoms_ ? 4 : 8;
     return at(across / row_bytes_ * leading_ + across % row_bytes_ + depth / height * stride_ +
               depth % height * row_bytes_);

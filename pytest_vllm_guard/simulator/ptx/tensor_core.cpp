@@ -11,7 +11,16 @@ namespace {
 using Form = TensorProduct::Form;
 
 // The detail is the form. Each lane's mask of disabled lanes follows the last operand.
-enum Operand { kSums, kLeft, kRight, kDescription, kLeftScales, kRightScales, kAccumulates, kMasks };
+enum Operand {
+  kSums,
+  kLeft,
+  kRight,
+  kDescription,
+  kLeftScales,
+  kRightScales,
+  kAccumulates,
+  kMasks
+};
 
 void issue_product(Warp& warp, const Instruction& instruction, Mask lanes) {
   for (int lane : Lanes{lanes}) {
@@ -102,7 +111,8 @@ void copy(Memory& memory, const CopyShape& shape, TensorAddress to, uint64_t des
     for (uint32_t lane = 0; lane < kLanes; ++lane) {
       for (uint32_t chunk = 0; chunk < shape.chunks; ++chunk) {
         const char* words = matrix.along_depth(shape.strips[quarter] * kLanes + lane, chunk);
-        for (int i = 0; i < 4; ++i) std::memcpy(&columns[4 * chunk + i].lane[lane], words + 4 * i, 4);
+        for (int i = 0; i < 4; ++i)
+          std::memcpy(&columns[4 * chunk + i].lane[lane], words + 4 * i, 4);
       }
     }
   }
@@ -111,7 +121,8 @@ void copy(Memory& memory, const CopyShape& shape, TensorAddress to, uint64_t des
 // The operands are the address, the descriptor, and whether it is for a pair.
 void issue_copy(Warp& warp, const Instruction& instruction, Mask lanes) {
   for (int lane : Lanes{lanes}) {
-    const TensorAddress to(warp.operand(instruction, 0).lane[lane] + instruction.addresses[0].offset);
+    const TensorAddress to(warp.operand(instruction, 0).lane[lane] +
+                           instruction.addresses[0].offset);
     const uint64_t descriptor = wide_address(&warp.operand(instruction, 1), {}, lane);
     if (warp.operand(instruction, 2).lane[lane]) throw Unknown("`tcgen05.cp` for a pair of blocks");
     copy(*warp.memory, kCopyShapes[instruction.detail], to, descriptor);

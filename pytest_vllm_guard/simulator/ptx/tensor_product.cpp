@@ -25,7 +25,8 @@ using Widen = void (*)(const Plane& words, uint32_t shift, float* values);
 
 template <typename Element>
 void widen(const Plane& words, uint32_t shift, float* __restrict values) {
-  for (int lane = 0; lane < kLanes; ++lane) values[lane] = Element::decode(words.lane[lane] >> shift);
+  for (int lane = 0; lane < kLanes; ++lane)
+    values[lane] = Element::decode(words.lane[lane] >> shift);
 }
 
 // One narrower than its slot is packed in shared memory: 16 of them at the start of each chunk.
@@ -42,9 +43,11 @@ Element element_of(Kind kind, uint32_t code) {
   constexpr Element kSingles[8] = {kNone, kNone, {widen<TF32>, 32, 32}};
   constexpr Element kBytes[8] = {{widen<E4M3>, 8, 8}, {widen<E5M2>, 8, 8}, kNone,
                                  {widen<E2M3>, 6, 8}, {widen<E3M2>, 6, 8}, {widen<E2M1>, 4, 8}};
-  constexpr Element kIntegers[8] = {{widen<SmallInteger<8, false>>, 8, 8}, {widen<SmallInteger<8, true>>, 8, 8}};
+  constexpr Element kIntegers[8] = {{widen<SmallInteger<8, false>>, 8, 8},
+                                    {widen<SmallInteger<8, true>>, 8, 8}};
   constexpr Element kNibbles[8] = {kNone, {widen<E2M1>, 4, 4}};
-  const Element* const by_kind[] = {kHalves, kSingles, kBytes, kIntegers, kBytes, kNibbles, kNibbles};
+  const Element* const by_kind[] = {kHalves, kSingles, kBytes,  kIntegers,
+                                    kBytes,  kNibbles, kNibbles};
   if (!by_kind[kind][code].widen) throw Fault("an instruction descriptor names no type");
   return by_kind[kind][code];
 }
@@ -152,7 +155,8 @@ class Computation {
     };
     const bool is_scaled = form_.scales_in_a_row;
     if (field(2, 1)) throw Unknown("`tcgen05.mma` on a sparse matrix");
-    if (is_scaled ? field(31, 1) : field(30, 2)) throw Unknown("`tcgen05.mma` of this depth or shift");
+    if (is_scaled ? field(31, 1) : field(30, 2))
+      throw Unknown("`tcgen05.mma` of this depth or shift");
     left_ = {element_of(form_.kind, field(7, 3)), !!field(13, 1), !!field(15, 1), field(29, 2)};
     right_ = {element_of(form_.kind, field(10, 3)), !!field(14, 1), !!field(16, 1), field(4, 2)};
     sums_type_ = is_scaled ? kSingle : static_cast<SumsType>(field(4, 2));
@@ -202,8 +206,7 @@ class Computation {
     if (form_.kind == Kind::kI8 ? sums_type_ != kInteger : sums_type_ > kSingle) {
       throw Fault("an instruction descriptor names no type for the sums");
     }
-    if (form_.scales_in_a_row &&
-        (left_.first_scale | right_.first_scale) % form_.scales_in_a_row) {
+    if (form_.scales_in_a_row && (left_.first_scale | right_.first_scale) % form_.scales_in_a_row) {
       throw Fault("misaligned access: block scales start within a group");
     }
     if (form_.is_left_in_tensors && left_.element.bits < left_.element.slot_bits) {
@@ -211,7 +214,8 @@ class Computation {
     }
   }
 
-  void run_quarter(Memory& memory, uint32_t quarter, uint32_t strip, const Strip* right, Mask lanes) {
+  void run_quarter(Memory& memory, uint32_t quarter, uint32_t strip, const Strip* right,
+                   Mask lanes) {
     const TensorAddress address(product_.sums);
     if (address.lane && !(is_sparse_in_lanes_ && address.lane == 16)) {
       throw Fault("a product's sums start at lane " + std::to_string(address.lane));
@@ -309,6 +313,8 @@ class Computation {
 
 }  // namespace
 
-void TensorProduct::compute(std::span<Memory* const> blocks) const { Computation(*this).run(blocks); }
+void TensorProduct::compute(std::span<Memory* const> blocks) const {
+  Computation(*this).run(blocks);
+}
 
 }  // namespace ptx

@@ -1,38 +1,30 @@
-"""Lets Triton compile and launch as on a GPU, and decides what computes each kernel.
+"""Lets Triton compile and launch as on a GPU, and has each kernel's PTX executed.
 
-Its PTX is executed where that is asked for and possible. Otherwise Triton's interpreter runs it.
+That happens even where other kernels are only logged, since host code reads what these write.
 """
 
 from __future__ import annotations
 
-import contextlib
-import contextvars
-import functools
-import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from pytest_vllm_guard import seams
-from pytest_vllm_guard.datatypes.errors import NotChecked
-from pytest_vllm_guard.simulator import budget
 from pytest_vllm_guard.simulator.cuda import execution, runtime
+from pytest_vllm_guard.simulator.libraries import page_indices
 from pytest_vllm_guard.simulator.policy import policy
 from pytest_vllm_guard.simulator.triton import autotuner, compiler
 
-_WORK_OF_AN_INTERPRETED_BLOCK = 1e8
-
-# The interpreter changes Triton's language while it runs, which the compiler must not see.
+# A launch may turn the PTX executor on and off, for all threads.
 _one_at_a_time = threading.RLock()
-_only_interprets = contextvars.ContextVar("only_interprets", default=False)
 _launched: set[Any] = set()
 
 
 def install(_triton: ModuleType) -> None:
     autotuner.install()
     compiler.install()
-    if policy().graphs == "replayed":  # the interpreter's work cannot be a node of a graph
+    if policy().graphs == "replayed":
         from pytest_vllm_guard.simulator.triton import steering
 
         steering.note_compilations()  # the stand-in executes all the PTX that it loads
@@ -43,16 +35,6 @@ def install(_triton: ModuleType) -> None:
         from pytest_vllm_guard.simulator.triton import steering
 
         steering.install()
-
-
-@contextlib.contextmanager
-def interpreting() -> Iterator[None]:
-    """Within this, the interpreter runs every kernel. It has no warps, and so no races."""
-    token = _only_interprets.set(True)
-    try:
-        yield
-    finally:
-        _only_interprets.reset(token)
 
 
 def _loading(load: Callable[[Any], None], kernel: Any) -> None:
@@ -72,32 +54,13 @@ def _running(run: Callable[..., Any], function: Any, /, *positional: Any, **name
             return kernel
         _launched.add(kernel)
         runtime.audit_shared_memory(kernel.metadata.shared)
-        may_execute = execution.is_executing() and not execution.is_skipping()
-        if may_execute and not _only_interprets.get() and _is_executable(kernel):
+        if execution.is_skipping() or page_indices.stands_in_for(function, *positional):
+            with execution.paused():
+                return run(function, *positional, **named)
+        if execution.is_executing() or policy().foreign:
             return run(function, *positional, **named)
-        with execution.paused():
+        with execution.executing():
             run(function, *positional, **named)
-        if not execution.is_skipping():
-            _interpret(function, dict(zip(function.arg_names, positional, strict=False)), **named)
+        if ending := execution.take_ending():
+            raise ending.error()
     return kernel
-
-
-@functools.cache
-def _is_executable(kernel: Any) -> bool:
-    return kernel.metadata.num_ctas == 1 and execution.knows_all_of(kernel.kernel, kernel.name)
-
-
-def _interpret(function: Any, given: dict[str, Any], /, grid: Any, **named: Any) -> None:
-    __tracebackhide__ = True
-    from pytest_vllm_guard.simulator.triton.interpreter import interpret
-
-    name, arguments = function.fn.__name__, given | named
-    defaults = {each.name: each.default for each in function.params if each.has_default}
-    size = tuple(map(int, grid(defaults | arguments) if callable(grid) else grid))
-    if 0 in size:
-        return
-    if named.get("launch_cooperative_grid"):  # its first block would wait for ever
-        raise NotChecked(f"Triton's interpreter cannot run {name}'s blocks at once")
-    if policy().budget:
-        budget.spend(math.prod(size) * _WORK_OF_AN_INTERPRETED_BLOCK, name)
-    interpret(function, size, arguments)

@@ -1,0 +1,86 @@
+"""Triton's products on a B200, against torch. Triton's compiler knows the layouts on its own."""
+
+from ci.maintain.suite_runs import python_of
+from tests.support.helpers import NEWEST
+
+PRODUCTS = """
+    import pytest, torch, triton, triton.language as tl
+    pytestmark = pytest.mark.b200
+    E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+    E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+    def small(*shape, dtype):
+        '''Every type holds these exactly, and so does a float hold the sums.'''
+        return torch.randint(-4, 5, shape, generator=torch.manual_seed(sum(shape))).to(dtype)
+
+    @triton.jit
+    def tile(start, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TURNED: tl.constexpr = False):
+        rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+        return start + (rows + columns * ROWS if TURNED else rows * COLUMNS + columns)
+
+    @triton.jit
+    def plain(a, b, out, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+              TURNS_A: tl.constexpr, TURNS_B: tl.constexpr):
+        left, right = tl.load(tile(a, M, K, TURNS_A)), tl.load(tile(b, K, N, TURNS_B))
+        sums = tl.load(tile(out, M, N))
+        tl.store(tile(out, M, N), tl.dot(left, right, sums, out_dtype=sums.dtype))
+
+    @pytest.mark.parametrize(("left", "right", "sums", "m", "n", "k", "turns_a", "turns_b"), [
+        (torch.bfloat16, torch.bfloat16, torch.float32, 128, 64, 64, False, True),
+        (torch.float16, torch.float16, torch.float32, 64, 32, 32, True, False),
+        (torch.float16, torch.float16, torch.float16, 128, 16, 16, False, False),
+        (torch.float32, torch.float32, torch.float32, 64, 16, 32, False, True),
+        (E4M3, E5M2, torch.float32, 128, 32, 64, True, False),
+        (torch.int8, torch.int8, torch.int32, 128, 16, 32, False, True),
+    ], ids=str)
+    def test_plain(gpu, left, right, sums, m, n, k, turns_a, turns_b):
+        a, b, c = small(m, k, dtype=left), small(k, n, dtype=right), small(m, n, dtype=sums)
+        stored = [(x.T if turns else x).contiguous().cuda() for x, turns in [(a, turns_a), (b, turns_b)]]
+        kernel = plain[(1,)](*stored, out := c.cuda(), m, n, k, turns_a, turns_b)
+        assert "tcgen05.mma" in kernel.asm["ptx"]
+        assert out.cpu().double().equal(a.double() @ b.double() + c)
+
+    @triton.jit
+    def chained(a, b, c, out, M: tl.constexpr):
+        first = tl.dot(tl.load(tile(a, M, 16)), tl.load(tile(b, 16, 32))).to(tl.float16)
+        tl.store(tile(out, M, 16), tl.dot(first, tl.load(tile(c, 32, 16))))
+
+    @pytest.mark.parametrize("m", [64, 128])
+    def test_a_factor_in_tensor_memory(gpu, m):
+        a, b, c = (small(*shape, dtype=torch.float16) for shape in [(m, 16), (16, 32), (32, 16)])
+        kernel = chained[(1,)](a.cuda(), b.cuda(), c.cuda(), out := torch.empty(m, 16).cuda(), m)
+        assert "], [" in kernel.asm["ptx"].rpartition("tcgen05.mma")[2].partition(";")[0]
+        assert out.cpu().equal(a.float() @ b.float() @ c.float())
+
+    @triton.jit
+    def scaled(a, a_scales, b, b_scales, out, A: tl.constexpr, B: tl.constexpr,
+               A_BYTES: tl.constexpr, B_BYTES: tl.constexpr, SCALES: tl.constexpr):
+        left, right = tl.load(tile(a, 128, A_BYTES)), tl.load(tile(b, B_BYTES, 64, True))
+        of_left, of_right = tl.load(tile(a_scales, 128, SCALES)), tl.load(tile(b_scales, 64, SCALES))
+        tl.store(tile(out, 128, 64), tl.dot_scaled(left, of_left, A, right, of_right, B))
+
+    def factor(rows, name, group):
+        steps = small(rows, 128 // group, dtype=torch.float32)
+        scales = (steps.abs() / 2).to(E4M3) if group == 16 else (steps // 2 + 127).byte()
+        weights = scales.float() if group == 16 else 2 ** (steps // 2)
+        codes = torch.randint(16, (rows, 128))
+        packed = (codes[:, ::2] | codes[:, 1::2] << 4).byte() if name == "e2m1" else E2M1[codes].to(E4M3)
+        return packed.cuda(), scales.cuda(), E2M1[codes] * weights.repeat_interleave(group, 1)
+
+    @pytest.mark.parametrize(("left", "right", "group", "kind"), [
+        ("e4m3", "e4m3", 32, "mxf8f6f4"), ("e4m3", "e2m1", 32, "mxf8f6f4"),
+        ("e2m1", "e2m1", 32, "mxf4"), ("e2m1", "e2m1", 16, "mxf4nvf4"),
+    ])
+    def test_block_scales(gpu, left, right, group, kind):
+        (*a, exact_a), (*b, exact_b) = factor(128, left, group), factor(64, right, group)
+        out = torch.empty(128, 64).cuda()
+        kernel = scaled[(1,)](*a, *b, out, left, right, a[0].size(1), b[0].size(1), 128 // group)
+        assert f"kind::{kind}." in kernel.asm["ptx"]
+        assert out.cpu().equal(exact_a @ exact_b.T)
+"""
+
+
+def test_tritons_products_match_torch(run_pytest, write):
+    write(PRODUCTS)
+    run = run_pytest("--guard-gpu=sim", "--guard-mode=reuse", python=python_of(NEWEST))
+    assert list(run.outcomes.values()) == ["passed"] * 12
