@@ -35,7 +35,7 @@ PRODUCTS = """
     ], ids=str)
     def test_plain(gpu, left, right, sums, m, n, k, turns_a, turns_b):
         a, b, c = small(m, k, dtype=left), small(k, n, dtype=right), small(m, n, dtype=sums)
-        stored = [(x.T if turns else x).contiguous().cuda() for x, turns in [(a, turns_a), (b, turns_b)]]
+        stored = [x.contiguous().cuda() for x in (a.T if turns_a else a, b.T if turns_b else b)]
         kernel = plain[(1,)](*stored, out := c.cuda(), m, n, k, turns_a, turns_b)
         assert "tcgen05.mma" in kernel.asm["ptx"]
         assert out.cpu().double().equal(a.double() @ b.double() + c)
@@ -56,7 +56,8 @@ PRODUCTS = """
     def scaled(a, a_scales, b, b_scales, out, A: tl.constexpr, B: tl.constexpr,
                A_BYTES: tl.constexpr, B_BYTES: tl.constexpr, SCALES: tl.constexpr):
         left, right = tl.load(tile(a, 128, A_BYTES)), tl.load(tile(b, B_BYTES, 64, True))
-        of_left, of_right = tl.load(tile(a_scales, 128, SCALES)), tl.load(tile(b_scales, 64, SCALES))
+        of_left = tl.load(tile(a_scales, 128, SCALES))
+        of_right = tl.load(tile(b_scales, 64, SCALES))
         tl.store(tile(out, 128, 64), tl.dot_scaled(left, of_left, A, right, of_right, B))
 
     def factor(rows, name, group):
@@ -64,7 +65,8 @@ PRODUCTS = """
         scales = (steps.abs() / 2).to(E4M3) if group == 16 else (steps // 2 + 127).byte()
         weights = scales.float() if group == 16 else 2 ** (steps // 2)
         codes = torch.randint(16, (rows, 128))
-        packed = (codes[:, ::2] | codes[:, 1::2] << 4).byte() if name == "e2m1" else E2M1[codes].to(E4M3)
+        pairs = (codes[:, ::2] | codes[:, 1::2] << 4).byte()
+        packed = pairs if name == "e2m1" else E2M1[codes].to(E4M3)
         return packed.cuda(), scales.cuda(), E2M1[codes] * weights.repeat_interleave(group, 1)
 
     @pytest.mark.parametrize(("left", "right", "group", "kind"), [
@@ -77,10 +79,23 @@ PRODUCTS = """
         kernel = scaled[(1,)](*a, *b, out, left, right, a[0].size(1), b[0].size(1), 128 // group)
         assert f"kind::{kind}." in kernel.asm["ptx"]
         assert out.cpu().equal(exact_a @ exact_b.T)
+
+    @triton.jit
+    def by_maps(values, rows, out):
+        source = tl.make_tensor_descriptor(values, [20, 64], [64, 1], [1, 64])
+        sums = tl.make_tensor_descriptor(out, [7, 64], [64, 1], [8, 64])
+        sums.atomic_add([0, 0], source.gather(tl.load(rows + tl.arange(0, 8)), 0))
+
+    def test_a_kernel_makes_maps_then_gathers_and_adds(gpu):
+        triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device="cuda"))
+        values, rows = small(20, 64, dtype=torch.bfloat16), [3, 19, 0, 3, 7, 11, 20, 2]
+        out = torch.ones(8, 64).bfloat16().cuda()
+        by_maps[(3,)](values.cuda(), torch.tensor(rows).int().cuda(), out)
+        assert out[:6].cpu().equal(1 + 3 * values[rows[:6]]) and out[6:].unique().item() == 1
 """
 
 
 def test_tritons_products_match_torch(run_pytest, write):
     write(PRODUCTS)
     run = run_pytest("--guard-gpu=sim", "--guard-mode=reuse", python=python_of(NEWEST))
-    assert list(run.outcomes.values()) == ["passed"] * 12
+    assert list(run.outcomes.values()) == ["passed"] * 13

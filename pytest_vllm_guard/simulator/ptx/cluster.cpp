@@ -69,11 +69,20 @@ bool Cluster::resume() {
       if (warp.signals) fruitless_polls = 0;
       any_is_live |= warp.live != 0;
     }
-    if (!any_is_live) return backlog.finish_all(), true;
+    if (!any_is_live) return end(), true;
     is_stuck = !backlog.finish_awaited() && steps() == steps_before;
     if (is_stuck && ++fruitless_polls > kFruitlessPolls) throw deadlock();
     for (auto& each : blocks_) has_polled |= each->end_round(is_alone);
     if (has_polled && ++polling_rounds == kPatience) return false;
+  }
+}
+
+void Cluster::end() {
+  backlog.finish_all();
+  for (auto& each : blocks_) {
+    if (each->memory().tensors.is_in_use()) {
+      throw Fault(each->describe_block() + " ends with tensor memory that is still allocated");
+    }
   }
 }
 

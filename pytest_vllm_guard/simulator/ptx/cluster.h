@@ -60,6 +60,8 @@ class Cluster {
   Backlog backlog;
 
  private:
+  void end();
+
   const Program& program_;
   const Job& job_;
   Watch* const watch_;

@@ -9,10 +9,11 @@ namespace ptx {
 namespace {
 
 constexpr bool (*kGroups[])(Decoder&) = {
-    decode_cluster_work, decode_move,        decode_carry,      decode_integer,
-    decode_floating,     decode_comparison,  decode_control,    decode_conversion,
-    decode_load_store,   decode_tensor_copy, decode_async_copy, decode_matrix,
-    decode_warp,         decode_mbarrier,    decode_warpgroup,  decode_atomic, decode_tensor_core, decode_tensor_access};
+    decode_cluster_work, decode_move,          decode_carry,      decode_integer,
+    decode_floating,     decode_comparison,    decode_control,    decode_conversion,
+    decode_load_store,   decode_tensor_copy,   decode_async_copy, decode_matrix,
+    decode_warp,         decode_mbarrier,      decode_warpgroup,  decode_atomic,
+    decode_tensor_core,  decode_tensor_access, decode_tensor_map};
 
 std::optional<uint32_t> special_plane(Text name) {
   static const std::map<Text, uint32_t> kWithAxes = {{"%tid", kThreadIndex},

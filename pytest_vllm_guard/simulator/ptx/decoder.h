@@ -106,6 +106,7 @@ bool decode_move(Decoder&);
 bool decode_tensor_access(Decoder&);
 bool decode_tensor_copy(Decoder&);
 bool decode_tensor_core(Decoder&);
+bool decode_tensor_map(Decoder&);
 bool decode_warp(Decoder&);
 bool decode_warpgroup(Decoder&);
 

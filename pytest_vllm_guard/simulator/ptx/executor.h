@@ -52,14 +52,43 @@ using Execute = Ending (*)(const Job* job, const char** why);
 // What the stand-in keeps in the 128 opaque bytes of a CUtensorMap.
 struct TensorMap {
   static constexpr uint32_t kMagic = 0x544d4150;
+  // In the order of cuda.h. TMA would round or flush the floats that follow bf16. In shared memory,
+  // 16 padded elements lie at the start of each 16 bytes.
+  enum class Type : uint8_t {
+    kU8,
+    kU16,
+    kU32,
+    kS32,
+    kU64,
+    kS64,
+    kF16,
+    kF32,
+    kF64,
+    kBf16,
+    kOther,
+    kU4 = 13,
+    kPaddedU4,
+    kPaddedU6
+  };
+
   uint32_t magic;
   uint32_t rank;
   uint64_t unused;  // CUTLASS clears a bit here, to work around a fault of some drivers.
   uint64_t address;
   uint64_t sizes[5];
-  uint64_t strides[5];  // In bytes. The first is the size of an element.
+  uint64_t strides[5];  // In bytes. The first is the size of an element, rounded up.
   uint16_t box[5];
   uint16_t swizzle_bytes;
+  Type type;
+
+  void set_type(Type given) {
+    constexpr uint8_t kBytes[] = {1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4, 1, 1, 1};
+    type = given, strides[0] = kBytes[static_cast<int>(given)];
+  }
+  int64_t bits() const {
+    return type == Type::kPaddedU6 ? 6 : type >= Type::kU4 ? 4 : 8 * strides[0];
+  }
+  int64_t shared_bits() const { return type == Type::kU4 ? 4 : 8 * strides[0]; }
 };
 
 }  // namespace ptx

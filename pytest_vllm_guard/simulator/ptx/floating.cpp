@@ -266,7 +266,7 @@ bool decode_scalar(Decoder& d) {
 
 bool decode_floating(Decoder& d) {
   // These have types of their own kind, and a group of their own.
-  for (Text other : {"cvt", "ld", "mma", "set", "setp", "st", "wgmma"}) {
+  for (Text other : {"cp", "cvt", "ld", "mma", "set", "setp", "st", "wgmma"}) {
     if (d.is(other)) return false;
   }
   const Text type = d.next_type();

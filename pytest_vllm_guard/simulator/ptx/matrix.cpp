@@ -10,7 +10,8 @@ namespace {
 template <bool kLoads>
 void locate_rows(Warp& warp, const Instruction& instruction, Memory::Pointers& rows) {
   warp.memory->locate(&warp.operand(instruction, 1), instruction.addresses[0], warp.index,
-                      kAllLanes >> (kLanes - kFragmentRows * instruction.detail), kRowBytes, kLoads ? Use::kRead : Use::kWrite, rows);
+                      kAllLanes >> (kLanes - kFragmentRows * instruction.detail), kRowBytes,
+                      kLoads ? Use::kRead : Use::kWrite, rows);
 }
 
 template <bool kLoads, bool kTransposes>

@@ -12,7 +12,7 @@ void allocate(Warp& warp, const Instruction& instruction, Mask lanes) {
   const int lane = first_of(lanes);
   const uint32_t first = warp.memory->tensors.allocate(warp.operand(instruction, 2).lane[lane]);
   std::memcpy(warp.memory->at(&warp.operand(instruction, 1), instruction.addresses[0], warp.index,
-                              lane, sizeof first),
+                              lane, sizeof first, Use::kWrite),
               &first, sizeof first);
 }
 

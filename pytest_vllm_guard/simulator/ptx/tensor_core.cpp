@@ -1,8 +1,9 @@
-// What one thread hands to Blackwell's tensor cores: tcgen05.mma, cp and commit.
+// What one thread hands to Blackwell's tensor cores: tcgen05.mma, cp and commit. They end in
+// their order, when a warp waits for the barrier of a commit.
+#include "cluster.h"
 #include "decoder.h"
 #include "described_matrix.h"
 #include "formats.h"
-#include "mbarrier.h"
 #include "tensor_product.h"
 
 namespace ptx {
@@ -10,7 +11,20 @@ namespace {
 
 using Form = TensorProduct::Form;
 
-// The detail is the form. Each lane's mask of disabled lanes follows the last operand.
+// The blocks that an instruction works on. In a pair, the even one comes first.
+std::vector<Memory*> blocks_of(Warp& warp, bool is_for_a_pair) {
+  if (!is_for_a_pair) return {warp.memory};
+  const uint32_t even = warp.memory->rank() & ~1u;
+  return {&warp.cluster->block(even).memory(), &warp.cluster->block(even + 1).memory()};
+}
+
+void enqueue(Warp& warp, const Instruction& instruction, Task task) {
+  task.queue = &warp.memory->tensors;
+  warp.cluster->backlog.add(warp, instruction, std::move(task));
+}
+
+// Each of these is two operands, since an address has a base and an offset. Only the masks of
+// disabled lanes are one each. The detail is the form.
 enum Operand {
   kSums,
   kLeft,
@@ -28,7 +42,6 @@ void issue_product(Warp& warp, const Instruction& instruction, Mask lanes) {
     const auto wide = [&](int index) {
       return wide_address(&warp.operand(instruction, index), {}, lane);
     };
-    // An address in tensor memory is two operands, a base and an offset.
     const auto address = [&](int index) { return word(2 * index) + word(2 * index + 1); };
     const Form form = reinterpret<Form>(instruction.detail);
     TensorProduct product = {form,
@@ -43,8 +56,8 @@ void issue_product(Warp& warp, const Instruction& instruction, Mask lanes) {
     for (uint32_t i = 0; i < 2 * kQuarters; ++i) {
       product.disabled[i / kQuarters][i % kQuarters] = word(2 * kMasks + i);
     }
-    if (form.is_for_a_pair) throw Unknown("`tcgen05.mma` for a pair of blocks");
-    product.compute({&warp.memory, 1});
+    const auto blocks = blocks_of(warp, form.is_for_a_pair);
+    enqueue(warp, instruction, {[=] { product.compute(blocks); }});
   }
 }
 
@@ -124,8 +137,10 @@ void issue_copy(Warp& warp, const Instruction& instruction, Mask lanes) {
     const TensorAddress to(warp.operand(instruction, 0).lane[lane] +
                            instruction.addresses[0].offset);
     const uint64_t descriptor = wide_address(&warp.operand(instruction, 1), {}, lane);
-    if (warp.operand(instruction, 2).lane[lane]) throw Unknown("`tcgen05.cp` for a pair of blocks");
-    copy(*warp.memory, kCopyShapes[instruction.detail], to, descriptor);
+    const CopyShape shape = kCopyShapes[instruction.detail];
+    for (Memory* block : blocks_of(warp, warp.operand(instruction, 2).lane[lane])) {
+      enqueue(warp, instruction, {[=] { copy(*block, shape, to, descriptor); }});
+    }
   }
 }
 
@@ -139,8 +154,17 @@ bool decode_copy(Decoder& d, bool is_for_a_pair) {
   return shape && d.emit(issue_copy, *shape);
 }
 
+// The operands are the barrier and, if the detail is 1, the blocks that have one at its place.
 void commit(Warp& warp, const Instruction& instruction, Mask lanes) {
-  for (int lane : Lanes{lanes}) Mbarrier::at(warp, instruction, 0, 0, lane).count(warp, 1, 0);
+  for (int lane : Lanes{lanes}) {
+    const uint32_t address = warp.shared_address(instruction, 0, lane);
+    const Mask ranks = instruction.detail ? warp.operand(instruction, 1).lane[lane] & 0xffff
+                                          : 1u << rank_of(address);
+    for (uint32_t rank : Lanes{ranks}) {
+      enqueue(warp, instruction,
+              {.barrier = &Mbarrier::at(warp, in_block(rank, address)), .arrivals = 1});
+    }
+  }
 }
 
 // Triton gives it an offset in shared memory as a generic address, so only 32 bits count.
@@ -148,7 +172,9 @@ bool decode_commit(Decoder& d) {
   d.require({"mbarrier::arrive::one"});
   d.ignore({"shared::cluster"});
   d.read_address(d.take_operand(), Space::kShared);
-  return d.take_type() == "b64" && d.emit(commit);
+  const bool is_multicast = d.take("multicast::cluster");
+  if (is_multicast) d.read(d.take_operand());
+  return d.take_type() == "b64" && d.emit(commit, is_multicast);
 }
 
 }  // namespace

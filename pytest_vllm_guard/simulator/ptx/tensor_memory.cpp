@@ -45,10 +45,6 @@ void TensorMemory::deallocate(uint32_t address, uint32_t columns) {
   allocated_ &= ~units_of(address, columns);
 }
 
-void TensorMemory::end_block() const {
-  if (allocated_) throw Fault("tensor memory is still allocated at the end");
-}
-
 Plane* TensorMemory::columns(uint32_t quarter, uint32_t first, uint32_t count) {
   if (units_of(first, count) & ~allocated_) {
     throw Fault("out-of-bounds access: " + to_string(count) + " columns at column " +

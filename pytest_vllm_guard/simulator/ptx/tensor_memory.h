@@ -24,7 +24,7 @@ class TensorMemory {
   void forbid_allocations() { may_allocate_ = false; }
 
   void start_block() { allocated_ = 0, may_allocate_ = true; }
-  void end_block() const;
+  bool is_in_use() const { return allocated_; }
 
   // A quarter of each of so many columns, in a row. All of them must be allocated.
   Plane* columns(uint32_t quarter, uint32_t first, uint32_t count);

@@ -43,7 +43,7 @@ class SharedMatrix {
 };
 
 // The operands after the lanes. The detail is the number of columns.
-enum Operand { kAccumulates = 1, kLeftIsTransposed, kRightIsTransposed, kRight, kLeft };
+enum Operand { kAccumulates = 1, kLeftIsTransposed, kRightIsTransposed, kSaturates, kRight, kLeft };
 
 template <typename Element, bool kLeftIsShared>
 __attribute__((flatten)) void multiply(Warp& warp, const Instruction& instruction, Mask) {
@@ -68,7 +68,7 @@ __attribute__((flatten)) void multiply(Warp& warp, const Instruction& instructio
     const Plane* const right[] = {&near, &far};
     Plane* sums[4];
     for (Plane*& each : sums) each = &warp.operand(instruction, operand++);
-    factor.multiply_add(right, flag(kAccumulates) ? sums : zeros, sums);
+    multiply_add(factor, right, flag(kAccumulates) ? sums : zeros, sums, flag(kSaturates));
   }
 }
 
@@ -83,7 +83,7 @@ void wait(Warp& warp, const Instruction& instruction, Mask) {
 bool decode_product(Decoder& d) {
   const auto shape = d.take_starting_with("m64n");
   const Text result = d.take_type(), type = d.take_type();
-  if (!shape || result != "f32" || d.take_type() != type) return false;
+  if (!shape || d.take_type() != type) return false;
   const auto sizes = split(*shape, "k");
   const uint32_t columns = parse_number(sizes.at(0));
   if (parse_number(sizes.back()) * bits_of(type) != 8 * kRowBytes * kDepth) return false;
@@ -91,14 +91,17 @@ bool decode_product(Decoder& d) {
   const bool left_is_shared = left[0] != '{', can_transpose = bits_of(type) == 16;
   d.gather();
   d.read(d.take_operand(), 1);
-  if (d.take_operand() != "1" || d.take_operand() != "1") d.reject("a negated factor");
+  if (result != "s32" && (d.take_operand() != "1" || d.take_operand() != "1")) {
+    d.reject("a negated factor");
+  }
   d.read(can_transpose && left_is_shared ? d.take_operand() : "0");
   d.read(can_transpose ? d.take_operand() : "0");
+  d.read_constant(result == "s32" && d.take("satfinite"));
   d.read(right, 64);
   if (d.read_vector(left, left_is_shared ? 64 : 32) != (left_is_shared ? 1 : 2 * kDepth))
     return false;
   if (d.read_vector(sums) != columns / 2) return false;  // They keep their planes, being read too.
-  return with_format<F16, BF16, E4M3, E5M2, TF32>(type, [&]<typename Element>(Element) {
+  return with_factor_format(type, result, [&]<typename Element>(Element) {
     return d.emit(left_is_shared ? multiply<Element, true> : multiply<Element, false>, columns);
   });
 }

@@ -11,31 +11,6 @@ using namespace guard;
 
 namespace {
 
-// Returns 0 for the packed types, whose elements are smaller than a byte.
-uint64_t element_size(CUtensorMapDataType type) {
-  switch (type) {
-    case CU_TENSOR_MAP_DATA_TYPE_UINT8:
-      return 1;
-    case CU_TENSOR_MAP_DATA_TYPE_UINT16:
-    case CU_TENSOR_MAP_DATA_TYPE_FLOAT16:
-    case CU_TENSOR_MAP_DATA_TYPE_BFLOAT16:
-      return 2;
-    case CU_TENSOR_MAP_DATA_TYPE_UINT32:
-    case CU_TENSOR_MAP_DATA_TYPE_INT32:
-    case CU_TENSOR_MAP_DATA_TYPE_FLOAT32:
-    case CU_TENSOR_MAP_DATA_TYPE_FLOAT32_FTZ:
-    case CU_TENSOR_MAP_DATA_TYPE_TFLOAT32:
-    case CU_TENSOR_MAP_DATA_TYPE_TFLOAT32_FTZ:
-      return 4;
-    case CU_TENSOR_MAP_DATA_TYPE_UINT64:
-    case CU_TENSOR_MAP_DATA_TYPE_INT64:
-    case CU_TENSOR_MAP_DATA_TYPE_FLOAT64:
-      return 8;
-    default:
-      return 0;
-  }
-}
-
 // TMA rounds or flushes the values of these types.
 bool is_converted(CUtensorMapDataType type) {
   return type == CU_TENSOR_MAP_DATA_TYPE_FLOAT32_FTZ || type == CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 ||
@@ -77,7 +52,14 @@ extern "C" CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType
       return refuse_map("with a step of ", steps[axis]);
     }
   }
-  if (const uint64_t row = box[0] * element_size(type); !interleave) {
+  using Type = ptx::TensorMap::Type;
+  if (unsigned(type) > unsigned(Type::kPaddedU6)) return refuse_map("of type ", unsigned(type));
+  ptx::TensorMap known = {};
+  known.set_type(static_cast<Type>(type));
+  if (known.type > Type::kU4 && (box[0] != 128 || sizes[0] % 128)) {
+    return refuse_map("of padded elements, with a size of ", sizes[0], " and a box of ", box[0]);
+  }
+  if (const uint64_t row = box[0] * known.shared_bits() / 8; !interleave) {
     if (row % 16) return refuse_map("whose box has a row of ", row, " bytes");
     if (swizzle && row > swizzled_bytes(swizzle)) {
       return refuse_map("with a row of ", row, " bytes and a swizzle of ", swizzled_bytes(swizzle));
@@ -90,15 +72,11 @@ extern "C" CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType
   // A map of any other kind stays empty, which the executor reports as unknown.
   const bool is_plain = !interleave && !fill && swizzle <= CU_TENSOR_MAP_SWIZZLE_128B &&
                         std::all_of(steps, steps + rank, [](auto step) { return step == 1; });
-  if (is_plain && element_size(type) && !is_converted(type)) {
-    ptx::TensorMap known = {ptx::TensorMap::kMagic,
-                            rank,
-                            0,
-                            reinterpret_cast<uint64_t>(address),
-                            {},
-                            {element_size(type)},
-                            {},
-                            swizzled_bytes(swizzle)};
+  if (is_plain && !is_converted(type)) {
+    known.magic = ptx::TensorMap::kMagic;
+    known.rank = rank;
+    known.address = reinterpret_cast<uint64_t>(address);
+    known.swizzle_bytes = swizzled_bytes(swizzle);
     std::copy_n(sizes, rank, known.sizes);
     for (cuuint32_t axis = 1; axis < rank; ++axis) known.strides[axis] = strides[axis - 1];
     std::copy_n(box, rank, known.box);
