@@ -29,9 +29,7 @@ def backends(gpu: GpuTarget) -> tuple[str, ...]:
 
 
 def other_backends(gpu: GpuTarget) -> tuple[str, ...]:
-    """On a B200, FlashAttention is written in the CuTe DSL, and needs the real GPU."""
-    has_flash = gpu.has_bf16 and not (gpu.simulated and gpu.capability[0] == 10)
-    return ("triton", "flash_attn") if has_flash else ("triton",)
+    return ("triton", "flash_attn") if gpu.has_bf16 else ("triton",)
 
 
 def shared_prefix_batch(requests: int, prefix: int, queries: int) -> Batch:

@@ -64,10 +64,19 @@ HOST_ONLY = Evidence(
     "passed, host-only: no numbers checked",
     "In a host-only case we compared no numbers, and only audited any plan or launch that it made.",
 )
-MEASURED = Evidence("measured", 2, None, "compared", "passed, on a live server")
+CONTRACT = Evidence(
+    "contract",
+    2,
+    None,
+    "compared",
+    "passed, by contract",
+    "In a contract case plain torch did the work of a kernel that we may not execute, and the "
+    "numbers were compared. That checks vLLM's call, and never that kernel.",
+)
+MEASURED = Evidence("measured", 3, None, "compared", "passed, on a live server")
 COMPUTED = Evidence(
     "computed",
-    2,
+    3,
     None,
     "compared",
     "passed, computed in miniature",
@@ -77,12 +86,12 @@ COMPUTED = Evidence(
 KINDS = {
     kind.name: kind
     for kind in (
-        Evidence("hardware", 3, "gpu", "compared", "passed on hardware"),
-        Evidence("emulated", 2, "simulated-gpu", "compared", "passed, emulated"),
-        Evidence("cpu-engine", 2, "cpu-platform", "compared", "passed on the CPU platform"),
+        Evidence("hardware", 4, "gpu", "compared", "passed on hardware"),
+        Evidence("emulated", 3, "simulated-gpu", "compared", "passed, emulated"),
+        Evidence("cpu-engine", 3, "cpu-platform", "compared", "passed on the CPU platform"),
         Evidence(
             "served",
-            2,
+            3,
             "gpu",
             "not compared",
             "passed on hardware: no numbers checked",
@@ -97,6 +106,7 @@ KINDS = {
             "In a rehearsed case the real GPU engine ran on a simulated GPU: its launches and "
             "memory were audited, and no numbers were.",
         ),
+        CONTRACT,
         COMPUTED,
         MEASURED,
         HOST_ONLY,

@@ -19,7 +19,8 @@ from pytest_vllm_guard.kernels.protocol import KernelCall, KernelCase, KernelFam
 from pytest_vllm_guard.kernels.registry import families, family_of
 from pytest_vllm_guard.kernels.symptoms import of_refused_run, with_clues
 from pytest_vllm_guard.seams.signatures import recognising
-from pytest_vllm_guard.simulator.cuda import execution, runtime
+from pytest_vllm_guard.simulator import contracts
+from pytest_vllm_guard.simulator.cuda import execution, ledger, runtime
 
 _LIBRARY_NAMES = {"vllm": "vLLM", "flashinfer": "FlashInfer"}
 _NOT_EXECUTED = object()
@@ -33,7 +34,12 @@ def check_kernel(case: KernelCase, gpu: Gpu, budget: float) -> float | None:
     __tracebackhide__ = True
     family, call = _family_of(case), None
     try:
-        with _naming_causes(gpu), family.explaining_refusals(case), recognising():
+        with (
+            _naming_causes(gpu),
+            family.explaining_refusals(case),
+            recognising(),
+            _with_contracts(family, case, gpu),
+        ):
             call = prepare(case, gpu)
             if call.has_plan:  # audit first, because a bad plan could crash the run
                 _audit_plan(family, call, gpu)
@@ -53,6 +59,28 @@ def check_kernel(case: KernelCase, gpu: Gpu, budget: float) -> float | None:
             return call.compare(output)
         except CheckFailed as fault:
             raise with_clues(fault, family, "in_output", call, output) from None
+
+
+@contextlib.contextmanager
+def _with_contracts(family: KernelFamily, case: KernelCase, gpu: Gpu) -> Iterator[None]:
+    __tracebackhide__ = True
+    if not (gpu.simulated and (parts := family.adapter(case).contracts)):
+        yield
+        return
+    ledger.take_unrun()
+    try:
+        with contracts.in_force(parts):
+            yield
+    finally:
+        _note_unrun(gpu)
+
+
+def _note_unrun(gpu: Gpu) -> bool:
+    """Returns whether a contract stood for a launcher too, which has then launched nothing."""
+    unrun = ledger.take_unrun()
+    gpu.contracts.update(each.name for each in unrun if each.evidence == "contract")
+    gpu.unchecked_launchers.update(listed := [e.name for e in unrun if e.evidence == "listed"])
+    return bool(listed)
 
 
 def _audit_plan(family: KernelFamily, call: KernelCall[Any], gpu: Gpu) -> None:
@@ -101,6 +129,9 @@ def _run_simulated(call: KernelCall[Any], gpu: Gpu, budget: float) -> Any:
     def run_and_audit() -> tuple[Any, bool]:
         __tracebackhide__ = True
         output, log = call.run(), gpu.take_log()
+        if _note_unrun(gpu):
+            audit_refusals(log)
+            return output, log.asked_about_clusters
         gpu.checks.add("launches")
         audit_refusals(log)
         estimated = planning.estimated_occupancy + log.estimated_occupancy

@@ -37,6 +37,10 @@ class Gpu:
         self.checks: set[Check] = set()
         self.launched: set[str] = set()
         """These are the symbols of the kernels that a simulated GPU has been given."""
+        self.contracts: set[str] = set()
+        """These gave some of the numbers that were compared."""
+        self.unchecked_launchers: set[str] = set()
+        """A contract stood for each of these, which needs a download or is in the CuTe DSL."""
         self._is_emulating = False
 
     @property

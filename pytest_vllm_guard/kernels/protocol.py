@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 
 if TYPE_CHECKING:
+    from pytest_vllm_guard.seams.kernel_roles import Part
     from pytest_vllm_guard.simulator.cuda.log import DeviceLog
 
 Output = TypeVar("Output")
@@ -33,7 +34,7 @@ class KernelCall(Protocol[Output]):
     """A case that the library under test is ready to run."""
 
     emulation_cost: float
-    """This counts multiplications on the PTX executor. It is infinite for machine code."""
+    """This counts multiplications on the PTX executor. It is infinite if nothing can do them."""
     has_plan: bool = False
     """Whether the library has decided anything that can be audited before the run."""
 
@@ -57,6 +58,11 @@ class Adapter:
     """This module has `prepare(case, gpu)`, which returns a KernelCall. It may import torch."""
     library: str
     """If this library is not installed, the case is not checked."""
+    contracts: tuple[Part, ...] = ()
+    """On a simulated GPU, contracts do the work of these parts' kernels that we may not execute.
+
+    That checks their caller, so it is of no use for a direct call of such a kernel.
+    """
 
 
 @dataclass(frozen=True)

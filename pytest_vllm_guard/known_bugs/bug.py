@@ -10,7 +10,7 @@ from typing import Any
 
 from packaging.version import Version
 
-from pytest_vllm_guard.core.evidence import Evidence
+from pytest_vllm_guard.core.evidence import CONTRACT, Evidence
 from pytest_vllm_guard.core.findings import Finding
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 
@@ -121,7 +121,7 @@ class KnownBug:
         installed = versions.get(self.package)
         is_too_old = installed is None or Version(installed) < Version(self.seen_in)
         is_hidden = (
-            (self.in_kernel and not evidence.has_numbers)
+            (self.in_kernel and (evidence == CONTRACT or not evidence.has_numbers))
             or (self.is_race and not gpu.simulated)
             or (self.divides_by_zero and platform.machine() != "x86_64")
             # An engine that runs freely has its own timing, and its state is not checked.

@@ -35,6 +35,7 @@ _CHECKS_IN_ORDER = get_args(Check)
 class Observation:
     checks: list[Check] = field(default_factory=list)
     is_emulated: bool = False
+    is_by_contract: bool = False
     facts: dict[str, Any] | None = None
     """These are a scenario's facts, which are known only once it has run."""
     logged_cause: LoggedCause | None = None
@@ -111,10 +112,20 @@ class Observer:
             if finding:
                 FINDING.put(report, finding)
             OBSERVATION.put(report, _observe(item, finding))
-            if GPU in item.stash and (files := compiled_files(item.stash[GPU].launched)):
-                for properties in (item.user_properties, report.user_properties):
-                    properties.append(("guard_compiled_from", files))
+            for properties in (item.user_properties, report.user_properties):
+                properties.extend(_properties_of(item))
         return report
+
+
+def _properties_of(item: pytest.Item) -> list[tuple[str, list[str]]]:
+    if not (gpu := item.stash.get(GPU, None)):
+        return []
+    lists = {
+        "guard_compiled_from": compiled_files(gpu.launched),
+        "guard_contracts": sorted(gpu.contracts) if True in gpu.emulations else [],
+        "guard_unchecked_launchers": sorted(gpu.unchecked_launchers),
+    }
+    return [(name, names) for name, names in lists.items() if names]
 
 
 def _observe(item: pytest.Item, finding: Finding | None) -> Observation:
@@ -129,6 +140,7 @@ def _observe(item: pytest.Item, finding: Finding | None) -> Observation:
     return Observation(
         checks=[check for check in _CHECKS_IN_ORDER if check in made],
         is_emulated=gpu is not None and set(gpu.emulations) == {True},
+        is_by_contract=gpu is not None and bool(gpu.contracts),
         facts=facts,
         logged_cause=cause_in_log(server.log()) if server and finding else None,
         metrics=item.stash.get(METRICS, []),

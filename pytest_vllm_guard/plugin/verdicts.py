@@ -10,6 +10,7 @@ import pytest
 
 from pytest_vllm_guard import known_bugs
 from pytest_vllm_guard.core.evidence import (
+    CONTRACT,
     Check,
     Evidence,
     Outputs,
@@ -71,6 +72,8 @@ def _evidence(item: pytest.Item, seen: Observation) -> Evidence:
         return evidence_for(target.place, "not compared")  # no request got a token
     if SETUP in item.stash and item.stash[SETUP].is_miniature:
         return evidence_of_a_miniature(target.place)
+    if seen.is_emulated and seen.is_by_contract:
+        return CONTRACT
     if rehearses(item):
         outputs = "not compared" if seen.rehearsal else "not computed"
     elif SETUP in item.stash:

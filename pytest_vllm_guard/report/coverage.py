@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pytest_vllm_guard.core.evidence import KINDS
+from pytest_vllm_guard.core.evidence import CONTRACT, KINDS
 from pytest_vllm_guard.datatypes.cases import VLLM_BACKENDS
 from pytest_vllm_guard.engine.judgements import Deployment, LayerKind
 from pytest_vllm_guard.engine.manifest import KernelUse, Rehearsal
@@ -190,10 +190,12 @@ class _Coverage:
         compared = list(filter(_has_numbers, checked))
         unswept = dict.fromkeys(kind.name for kind in kinds if not kind.can_be_swept)
         basis = "No case of its sweep ran. " if swept else ""
+        by_contract = sum(each.evidence == CONTRACT.name for each in compared)
         if checked:
-            basis = (
-                f"Of its {cases(len(swept))}, {len(checked)} ran, {len(compared)} with numbers. "
-            )
+            basis = f"Of its {cases(len(swept))}, {len(checked)} ran, {len(compared)} with numbers"
+            basis += f", {by_contract} of them by contract. " if by_contract else ". "
+        if any("guard_unchecked_launchers" in each.properties for each in checked):
+            basis += "Its launcher was not checked. "
         if unswept:
             basis += f"No sweep has the kernels of: {', '.join(unswept)}. "
         of_the_sweep = name + basis + (f"{self._cut_short} " if checked and self._cut_short else "")
@@ -203,7 +205,9 @@ class _Coverage:
             never_ran = never_ran or "The rehearsal could not run its host code."
         is_whole = len(checked) == len(swept) and not (unswept or self._cut_short)
         if compared and len(compared) == len(checked) and is_whole:
-            return Part("attention", NUMBERS, (name + basis).strip())
+            return Part(
+                "attention", BY_CONTRACT if by_contract else NUMBERS, (name + basis).strip()
+            )
         if checked:
             has_run = is_whole or (self._rehearsal.finished and not never_ran)
             level = (RAN if self._is_real else HOST_SIDE) if has_run else PARTLY

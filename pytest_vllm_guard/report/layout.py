@@ -41,10 +41,10 @@ _TONES = {Status.NOTHING_FOUND: "good", Status.FOUND: "bad", Status.NOT_CHECKED:
 _LOOKS = {
     coverage.NUMBERS: "emulated",
     coverage.ANSWERS: "emulated",
+    coverage.BY_CONTRACT: "contract",
     coverage.RAN: "host-only",
     coverage.HOST_SIDE: "host-only",
 }
-_LOOKS[coverage.BY_CONTRACT] = "host-only"
 _LOOKS |= dict.fromkeys((coverage.PARTLY, coverage.UNCHECKED), "unchecked")
 
 

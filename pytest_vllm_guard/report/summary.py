@@ -15,6 +15,8 @@ from pytest_vllm_guard.report.manifests import manifests_of
 from pytest_vllm_guard.report.record import Result, RunRecord
 from pytest_vllm_guard.report.verdict import Verdict, describe_gpus, describe_stack
 
+_UNLAUNCHED = "These launchers were not checked, as they need a download or the CuTe DSL"
+
 
 def group_by_cause(results: Iterable[Result]) -> list[list[Result]]:
     """Groups failures, smallest case first. Unlike a verdict, it splits a bug by symptom."""
@@ -43,16 +45,26 @@ def summarise(record: RunRecord) -> Iterator[Block]:
     if fixed := [name for name, bug in record.known_bugs.items() if bug.status == "fixed"]:
         yield Paragraph(", ".join(fixed), "Known bugs that are fixed here:")
     injected = [text for r in results if (text := r.properties.get("guard_injected"))]
-    files = sorted({name for r in results for name in r.properties.get("guard_compiled_from", ())})
+    files = list(_listed(results, "guard_compiled_from"))
     reasons = Counter(r.reason for r in results if r.outcome == "not_checked").most_common()
     lists = {
         "Faults that we injected, which have the symptom and not the upstream cause": injected,
         "The kernels of these files were checked as their source has them, not the wheel": files,
+        "Contracts did the work of these kernels": _counted(results, "guard_contracts"),
+        _UNLAUNCHED: _counted(results, "guard_unchecked_launchers"),
         "Not checked": [f"{cases(count)}: {reason}" for reason, count in reasons],
     }
     yield from (Section(title, [*map(Paragraph, texts)]) for title, texts in lists.items())
     yield from (each.section() for each in manifests_of(record))
     yield from miniatures.sections_of(record)
+
+
+def _listed(results: list[Result], name: str) -> Counter[str]:
+    return Counter(sorted(each for r in results for each in r.properties.get(name, ())))
+
+
+def _counted(results: list[Result], name: str) -> list[str]:
+    return [f"{cases(count)}: {each}" for each, count in _listed(results, name).items()]
 
 
 def closing(verdict: Verdict) -> list[Paragraph]:

@@ -45,6 +45,7 @@ def _parts(chosen: Policy) -> Iterator[tuple[str, str]]:
         yield "contracts_products.humming_inputs", "libraries.humming:install"
     if chosen.libraries == "built":
         yield "simulator.cute_calls", "libraries.cute_dsl:install"
+        yield "simulator.cute_builds", "libraries.cute_dsl:install_in_builds"
     else:
         yield "simulator.cudnn", "libraries.unbuilt:install_in_cudnn"
         yield "simulator.cute_calls", "libraries.unbuilt:install_in_cute_calls"

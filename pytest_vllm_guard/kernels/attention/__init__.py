@@ -7,7 +7,7 @@ from pytest_vllm_guard.kernels.attention.flashinfer_support import explaining_re
 from pytest_vllm_guard.kernels.protocol import Adapter, KernelFamily
 
 _FLASHINFER = Adapter(f"{__name__}.flashinfer_calls", "flashinfer")
-_VLLM = Adapter(f"{__name__}.vllm_calls", "vllm")
+_VLLM = Adapter(f"{__name__}.vllm_calls", "vllm", ("attention",))
 _LIKE_VLLM = Adapter(f"{__name__}.like_vllm", "vllm")
 
 

@@ -35,11 +35,16 @@ class PlannedCall:
     multiplies_in_fp8: bool = False
     slowness: float = 1
     """Emulating its kernels takes this many times as long as the PTX executor would take."""
+    has_contracts: bool = False
 
     @property
     def emulation_cost(self) -> float:
         is_machine_code = any(each.is_prebuilt for each in self.plans)
-        return math.inf if is_machine_code else self.inputs.case.work * self.slowness
+        return (
+            math.inf
+            if is_machine_code and not self.has_contracts
+            else self.inputs.case.work * self.slowness
+        )
 
     @property
     def has_plan(self) -> bool:

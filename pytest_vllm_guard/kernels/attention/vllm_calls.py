@@ -30,7 +30,7 @@ def prepare(case: AttentionCase, gpu: Gpu) -> PlannedCall:
     dtypes = [getattr(step.metadata, f"q_data_type{part}", None) for part in parts]
     plans = read_plans(step, getattr(step.layer.module.impl, "vllm_flash_attn_version", None))
     kernels = {each.schedule.kernel for each in plans}
-    if TRTLLM_KERNEL in kernels:
+    if TRTLLM_KERNEL in kernels and not gpu.simulated:
         trtllm_kernels.require_kernels()
     if XQA_KERNEL in kernels and gpu.simulated:
         raise NotChecked("vLLM chose XQA, whose launches the kernel suite cannot audit")
@@ -44,6 +44,7 @@ def prepare(case: AttentionCase, gpu: Gpu) -> PlannedCall:
         lambda: Attended(_forward(step, poison)),
         multiplies_in_fp8=FP8 in dtypes
         or (case.backend in ONE_KERNEL and step.layer.quantises_queries),
+        has_contracts=True,
         slowness=_TRITONS_SLOWNESS if case.backend == "triton" else 1,
     )
 

@@ -99,7 +99,7 @@ class MlaCase:
 
 
 _FLASHINFER = Adapter(f"{__name__}.flashinfer_calls", "flashinfer")
-_VLLM = Adapter(f"{__name__}.vllm_calls", "vllm")
+_VLLM = Adapter(f"{__name__}.vllm_calls", "vllm", ("attention",))
 
 
 def _build_key(case: MlaCase) -> Hashable:

@@ -31,7 +31,7 @@ _ROUNDINGS = 5
 
 
 def prepare(case: MlaCase, gpu: Gpu) -> VllmCall:
-    if case.backend == "FLASHINFER_MLA" and gpu.target.capability[0] == 10:
+    if case.backend == "FLASHINFER_MLA" and gpu.target.capability[0] == 10 and not gpu.simulated:
         trtllm_kernels.require_kernels()
     return VllmCall(case, gpu)
 
@@ -42,8 +42,7 @@ class VllmCall(KernelCall[torch.Tensor]):
     def __init__(self, case: MlaCase, gpu: Gpu) -> None:
         self._case, self._gpu = case, gpu
         self._step = build_step(case.paging, gpu, layer_for(case, gpu))
-        is_machine_code = case.backend != "TRITON_MLA"
-        self.emulation_cost = math.inf if is_machine_code else case.paging.work
+        self.emulation_cost = case.paging.work
 
     def audit_plan(self) -> None:
         audits.audit_metadata(self._step)

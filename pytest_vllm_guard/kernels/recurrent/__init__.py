@@ -113,6 +113,6 @@ class RecurrentCase:
 FAMILY = KernelFamily(
     "recurrent",
     RecurrentCase,
-    adapter=lambda _case: Adapter(f"{__name__}.vllm_calls", "vllm"),
+    adapter=lambda _case: Adapter(f"{__name__}.vllm_calls", "vllm", ("attention",)),
     build_key=lambda case: (case.layer_settings, any(case.chunks)),
 )

@@ -5,11 +5,16 @@ A contract checks what its kernel would read and write, and says nothing of the 
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib
 import pkgutil
+from collections.abc import Iterable
 from types import ModuleType
 
-from pytest_vllm_guard.simulator.contracts.contract import Contract
+from pytest_vllm_guard.seams.kernel_roles import Part
+from pytest_vllm_guard.simulator.contracts.contract import Contract, asked_for
+from pytest_vllm_guard.simulator.policy import policy
 
 
 def every_contract() -> list[Contract]:
@@ -22,3 +27,17 @@ def every_contract() -> list[Contract]:
 def install(_torch: ModuleType) -> None:
     for contract in every_contract():
         contract.install()
+
+
+def in_force(parts: Iterable[Part]) -> contextlib.AbstractContextManager[None]:
+    """Within this, these parts have their contracts, whatever the policy says."""
+    for part in () if policy().contracts else parts:
+        _install_those_of(part)
+    return asked_for()
+
+
+@functools.cache
+def _install_those_of(part: Part) -> None:
+    for contract in every_contract():
+        if contract.role == part:
+            contract.install()

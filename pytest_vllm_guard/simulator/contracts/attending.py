@@ -73,6 +73,18 @@ def spans_of(starts: Tensor) -> list[range]:
     return list(itertools.starmap(range, itertools.pairwise(starts.tolist())))
 
 
+def query_spans(starts: Tensor | None, longest: int | None) -> list[range]:
+    if starts is None:
+        raise NotImplementedError("queries that are not ragged")
+    spans = spans_of(starts)
+    most = max(map(len, spans), default=0)
+    require(
+        longest is None or most <= longest,
+        f"a sequence has {most} queries, and the launch was made for at most {longest}",
+    )
+    return spans
+
+
 def require_within(sequence: int, span: range, tokens: int) -> None:
     require(
         span.start >= 0 and span.stop <= tokens,

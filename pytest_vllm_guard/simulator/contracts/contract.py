@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import functools
 import inspect
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +17,24 @@ from pytest_vllm_guard import seams
 from pytest_vllm_guard.datatypes.errors import CheckFailed
 from pytest_vllm_guard.seams.kernel_roles import Part
 from pytest_vllm_guard.simulator.cuda import execution, ledger
+from pytest_vllm_guard.simulator.policy import policy
 from pytest_vllm_guard.simulator.torch.interception import intercept
 from pytest_vllm_guard.simulator.torch.replay import now_or_at_replay
+
+_asked_for = contextvars.ContextVar("contracts", default=False)
+
+
+def are_in_force() -> bool:
+    return policy().contracts or _asked_for.get()
+
+
+@contextlib.contextmanager
+def asked_for() -> Iterator[None]:
+    token = _asked_for.set(True)
+    try:
+        yield
+    finally:
+        _asked_for.reset(token)
 
 
 @dataclass(frozen=True)
@@ -37,12 +56,22 @@ class Contract:
     """It returns what the launcher takes from the host's state, as further arguments of `work`."""
     launcher: Callable[..., Any] = lambda real, /, **_: real()
     """It gets the real launcher and the arguments, and allocates where that one cannot run."""
+    plans: bool = False
+    """It writes a schedule, which is made before we know whether its kernel will be executed."""
 
     def install(self) -> None:
         if self.operation:
             intercept(self.operation, self._stand_in)
         else:
-            seams.on_import(self.seam, lambda _: seams.around(self.seam, self._call_function))
+            seams.on_import(self.seam, lambda _: self._wrap_function())
+
+    def _wrap_function(self) -> None:
+        """In the kernel suite, other modules may have imported the function by now."""
+        original, place = seams.find(self.seam), seams.table()[self.seam].places[0]
+        seams.around(self.seam, self._call_function)
+        for module in list(sys.modules.values()) if original else ():
+            if getattr(module, "__dict__", {}).get(place.partition(":")[2]) is original:
+                seams.around(self.seam, self._call_function, on=module)
 
     def _call_function(self, launch: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
         signature = _signature_of(launch)
@@ -57,16 +86,27 @@ class Contract:
         return self._stand_in(lambda: launch(*given, **named), arguments, defaults)
 
     def _stand_in(
-        self, launch: Callable[[], Any], given: dict[str, Any], defaults: dict[str, Any]
+        self,
+        launch: Callable[[], Any],
+        given: dict[str, Any],
+        defaults: dict[str, Any],
+        nothing: Any = None,
     ) -> Any:
-        """The real launcher runs first, with its checks and allocations."""
+        """The real launcher runs first, with its checks and allocations.
+
+        An argument with no default asks for nothing if it equals `nothing`.
+        """
+        if not are_in_force():
+            return launch()
         with execution.paused():
             result = self.launcher(launch, **defaults | given)
+        if not (self.plans or execution.is_executing()):
+            return result
         if any(map(_only_describes_a_tensor, given.values())):  # a warm-up, which only compiles
             return result
         taken = _signature_of(self.work).parameters
         for name in given.keys() - {*taken, *self.tuning}:
-            if not _asks_for_nothing(given[name], defaults.get(name)):
+            if not _asks_for_nothing(given[name], defaults.get(name, nothing)):
                 why = f"our contract for {self.name} does not know its argument {name}"
                 execution.stop("declined", self.name, why)
                 return result

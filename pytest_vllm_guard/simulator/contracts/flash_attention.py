@@ -12,8 +12,8 @@ from pytest_vllm_guard.simulator.contracts.attending import (
     Scoring,
     attend,
     attend_evenly,
+    query_spans,
     require_aligned,
-    spans_of,
 )
 from pytest_vllm_guard.simulator.contracts.contract import Contract, require
 
@@ -49,18 +49,6 @@ def _require_scheduled(spans: Sequence[range], group: int, metadata: Tensor) -> 
         )
 
 
-def _query_spans(starts: Tensor | None, longest: int | None) -> list[range]:
-    if starts is None:
-        raise NotImplementedError("queries that are not ragged")
-    spans = spans_of(starts)
-    most = max(map(len, spans), default=0)
-    require(
-        longest is None or most <= longest,
-        f"a sequence has {most} queries, and the launch was made for at most {longest}",
-    )
-    return spans
-
-
 def _window_of_third(
     left: int, right: int, is_causal: bool, most_queries: int, most_keys: int
 ) -> tuple[int | None, int | None]:
@@ -92,12 +80,12 @@ def _attend_as_third(
     softcap: float,
     scheduler_metadata: Tensor | None,
     s_aux: Tensor | None,
-    cp_world_size: int,
-    cp_rank: int,
+    cp_world_size: int = 1,
+    cp_rank: int = 0,
     cp_tot_seqused_k: Tensor | None = None,
 ) -> None:
     require_aligned(q=q, k=k, v=v, q_v=q_v, out=out)
-    spans = _query_spans(cu_seqlens_q, max_seqlen_q)
+    spans = query_spans(cu_seqlens_q, max_seqlen_q)
     if scheduler_metadata is not None:
         _require_scheduled(spans, q.shape[-2] // k.shape[-2], scheduler_metadata)
     left, right = _window_of_third(
@@ -153,7 +141,7 @@ def _attend_as_fourth(
     if cu_seqlens_q is None:
         attend_evenly(q, keys, scoring, results[0], results[1])
     else:
-        attend(q, _query_spans(cu_seqlens_q, max_seqlen_q), keys, scoring, results[0], results[1])
+        attend(q, query_spans(cu_seqlens_q, max_seqlen_q), keys, scoring, results[0], results[1])
 
 
 CONTRACTS = (
@@ -177,6 +165,7 @@ CONTRACTS = (
         "tests/v1/attention/test_attention_backends.py::test_causal_backend_correctness"
         " batch_spec_name=mixed_small tensor_parallel_size=4 kv_cache_dtype=auto model=llama",
         operation="_vllm_fa3_C::get_scheduler_metadata",
+        plans=True,
         tuning=(
             *("max_seqlen_k", "max_seqlen_k_new", "seqused_k", "page_size"),
             *("headdim", "headdim_v", "qkv_dtype", "is_causal", "has_softcap"),

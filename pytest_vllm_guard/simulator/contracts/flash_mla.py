@@ -1,4 +1,4 @@
-"""Has the contracts of FlashMLA's decode from an fp8 cache, which is Hopper's default for that."""
+"""Has the contracts of FlashMLA's dense decode, which is Hopper's default for MLA."""
 
 from __future__ import annotations
 
@@ -49,7 +49,34 @@ def _decode(
     attend_evenly(q, keys, scoring, *results[:2])
 
 
+def _decode_in_16_bits(
+    results: Sequence[Tensor],
+    q: Tensor,
+    kcache: Tensor,
+    head_size_v: int,
+    seqlens_k: Tensor,
+    block_table: Tensor,
+    softmax_scale: float,
+    is_causal: bool,
+    num_splits: Tensor | None,
+) -> None:
+    """A step's first layer makes the schedule, and its others are given that."""
+    if num_splits is None:
+        _schedule(results[2:], seqlens_k)
+    given = (kcache, head_size_v, seqlens_k, block_table, softmax_scale, is_causal)
+    _decode(results, q, *given, results[3], None, None)
+
+
 CONTRACTS = (
+    Contract(
+        "FlashMLA",
+        "attention",
+        "contracts_attention.dense_latent",
+        _decode_in_16_bits,
+        _PROOF.replace("float8_e4m3fn", "bfloat16"),
+        operation="_flashmla_C::dense_decode_fwd",
+        tuning=("tile_scheduler_metadata", "out_"),
+    ),
     Contract(
         "FlashMLA in fp8",
         "attention",
@@ -66,6 +93,7 @@ CONTRACTS = (
         _schedule,
         _PROOF,
         operation="_flashmla_extension_C::get_mla_decoding_metadata_dense_fp8",
+        plans=True,
         tuning=("num_heads_per_head_k", "num_heads_k"),
     ),
 )

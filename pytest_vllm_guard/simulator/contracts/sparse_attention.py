@@ -211,22 +211,18 @@ def _prefill(
 def _decode(
     results: Sequence[Tensor],
     q: Tensor,
-    k_cache: Tensor,
-    softmax_scale: float | None,
-    indices: Tensor | None,
+    kv: Tensor,
+    sm_scale: float,
+    indices: Tensor,
     attn_sink: Tensor | None,
-    extra_k_cache: Tensor | None,
-    extra_indices_in_kvcache: Tensor | None,
+    extra_kv: Tensor | None,
+    extra_indices: Tensor | None,
     topk_length: Tensor | None,
     extra_topk_length: Tensor | None,
-    block_table: Tensor | None,
-    cache_seqlens: Tensor | None,
 ) -> None:
-    if indices is None:
-        raise NotImplementedError("its keys are dense")
-    sources = [(k_cache, _within(indices, topk_length))]
-    if extra_k_cache is not None and extra_indices_in_kvcache is not None:
-        sources.append((extra_k_cache, _within(extra_indices_in_kvcache, extra_topk_length)))
+    sources = [(kv, _within(indices, topk_length))]
+    if extra_kv is not None and extra_indices is not None:
+        sources.append((extra_kv, _within(extra_indices, extra_topk_length)))
     keys, chosen = [torch.zeros(1, _PLAIN + _ROTARY, device="cpu")], []
     for cache, slots in sources:
         used = slots[slots != -1].unique()
@@ -234,9 +230,8 @@ def _decode(
             (torch.searchsorted(used, slots) + sum(map(len, keys))).where(slots != -1, -1)
         )
         keys.append(_read(cache, used))
-    scale = softmax_scale or q.shape[-1] ** -0.5
     found, _, totals = _attend(
-        q.flatten(0, 1), torch.cat(keys), torch.cat(chosen, 1), scale, attn_sink
+        q.flatten(0, 1), torch.cat(keys), torch.cat(chosen, 1), sm_scale, attn_sink
     )
     results[0].copy_(found.view(q.shape))
     results[1].copy_(totals.view(q.shape[:3]).mT)
@@ -320,7 +315,8 @@ CONTRACTS = (
         "contracts_sparse.decode",
         _decode,
         "",
-        tuning=("out", "head_dim_v", "tile_scheduler_metadata", "is_fp8_kvcache"),
+        operation="_flashmla_C::sparse_decode_fwd",
+        tuning=("out_", "d_v", "tile_scheduler_metadata", "num_splits", "enable_batch_invariant"),
     ),
     Contract(
         "vLLM's top-k of an indexer",

@@ -138,6 +138,10 @@ def paused() -> Iterator[None]:
         library().guard_pause(earlier)
 
 
+def is_paused() -> bool:
+    return bool(library().guard_is_paused())
+
+
 @contextlib.contextmanager
 def skipping() -> Iterator[None]:
     """Within this, not even Triton's kernels run. Everywhere else they do."""

@@ -55,13 +55,20 @@ def note_listed(origin: str, name: str) -> None:
     global _launches_when_listed
     _listed[Kernel(name, origin, "listed")] += 1
     _launches_when_listed = runtime.count_launches()
-    if policy().contracts and not runtime.library().guard_is_paused():
+    if policy().contracts and not execution.is_paused():
         why = f"the kernel {name} ({origin}) is not built for a simulated GPU, and has no contract"
         execution.stop("declined", name, why)
 
 
 def note_contract(name: str, role: str) -> None:
     _listed[Kernel(name, "", "contract", role)] += 1
+
+
+def take_unrun() -> list[Kernel]:
+    """Returns what was listed or had a contract since the last call. A rehearsal keeps count."""
+    taken = list(_listed)
+    _listed.clear()
+    return taken
 
 
 def follows_a_listed_call() -> bool:
