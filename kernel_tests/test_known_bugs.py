@@ -253,3 +253,40 @@ def drafts_on_the_second_runner(gpu, tier):
 def test_vllm_resample_race(case, check_kernel):
     """A late warp takes the new count for the place of the last token, which is then too high."""
     check_kernel(case)
+
+
+def soft_cap_on_the_default_backend(gpu, tier):
+    options = {"dtype": "fp16", "head_size": 64, "page_size": 32, "window": 127, "soft_cap": 30.0}
+    return [make("vllm", "default", ((1,), (300,)), (7, 1), **options)]
+
+
+@pytest.mark.blackwell
+@pytest.mark.known_bug("vllm_trtllm_soft_cap")
+@pytest.mark.guard_cases(cases=soft_cap_on_the_default_backend)
+def test_vllm_trtllm_soft_cap(case, check_attention):
+    """trtllm-gen takes no soft cap, and vLLM picks it all the same."""
+    check_attention(case)
+
+
+def a_prefill_with_context(gpu, tier):
+    return [MlaCase("TRITON_MLA", (5,), (18,), 16)]
+
+
+@pytest.mark.blackwell
+@pytest.mark.known_bug("vllm_52796")
+@pytest.mark.guard_cases(cases=a_prefill_with_context)
+def test_vllm_52796_log_sums_in_base_two(case, check_kernel):
+    """The context and the new tokens get the wrong shares of the output."""
+    check_kernel(case)
+
+
+def one_decode_on_flash_attention(gpu, tier):
+    return [make("vllm", "flash_attn", ((1,), (17,)), (12, 1))]
+
+
+@pytest.mark.blackwell
+@pytest.mark.known_bug("vllm_fa4_unpinned_dsl")
+@pytest.mark.guard_cases(cases=one_decode_on_flash_attention)
+def test_vllm_fa4_unpinned_dsl(case, check_attention):
+    """Later releases of the CuTe DSL have dropped a name that FlashAttention 4 used."""
+    check_attention(case)

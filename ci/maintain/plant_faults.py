@@ -27,6 +27,7 @@ PARTS = {
     "model runner": ENGINE,
     "backend": BACKEND,
     "backend before Hopper": (*BACKEND, "-m", "a100"),
+    "trtllm-gen": (*BACKEND, "-m", "b200", "-k", "default"),
     "Triton kernels": (*BACKEND, "-k", "triton"),
     "FlashAttention": (*BACKEND, "-m", "a100", "-k", "flash_attn"),
     "FlashInfer kernels": ("flashinfer", "kernel_tests/test_flashinfer.py"),

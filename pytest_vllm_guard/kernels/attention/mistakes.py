@@ -105,6 +105,8 @@ def in_output(call: PlannedCall, attended: Attended) -> Iterator[tuple[str, str]
         yield "blind_rows", "only the rows that see no key are wrong"
     elif _is_right_without_scales(result):
         yield "no_scales", "it is right if the cache's scales are left out"
+    elif case.soft_cap and replace(result, case=replace(case, soft_cap=None)).is_right():
+        yield "no_cap", "it is right if the soft cap is left out"
     elif (rows := _right_rows_at_the_end(result, processors)) >= processors:
         each, rest = divmod(rows, processors)
         words = f"the last {rows} rows are right"

@@ -20,6 +20,8 @@ from pytest_vllm_guard.kernels.attention.vllm_layer import KEY_FACTOR, VALUE_FAC
 from pytest_vllm_guard.kernels.attention.vllm_plans import ONE_KERNEL, XQA_KERNEL, read_plans
 from pytest_vllm_guard.kernels.attention.vllm_step import Step, build_step, computed_lens
 from pytest_vllm_guard.kernels.gpu import Gpu
+from pytest_vllm_guard.simulator.libraries.cache_write import quantise_query
+from pytest_vllm_guard.simulator.libraries.vllm_helpers import replacing
 
 _TRITONS_SLOWNESS = 4
 
@@ -62,7 +64,7 @@ def _forward(step: Step, poison: float) -> torch.Tensor:
     inputs, layer, table = step.inputs, step.layer, step.table
     case, module = inputs.case, layer.module
     computed = computed_lens(case)
-    with step.current():
+    with step.current(), replacing({"_C::static_scaled_fp8_quant": quantise_query}):
         cache = layer.new_cache(table.pool_size, inputs.gpu.device)
         if inputs.gpu.runs_kernels:
             inputs.poison_cache(cache, table, poison)

@@ -6,7 +6,7 @@ import torch
 
 from pytest_vllm_guard import seams
 from pytest_vllm_guard.core.paged_cache import write_rows
-from pytest_vllm_guard.simulator.libraries.cache_write import as_cached
+from pytest_vllm_guard.simulator.libraries.cache_write import as_cached, quantise_query
 from pytest_vllm_guard.simulator.libraries.vllm_helpers import Substitutes
 from pytest_vllm_guard.simulator.torch.shadows import shadow
 
@@ -60,5 +60,6 @@ def _merge_with_triton(
 SUBSTITUTES: Substitutes = {
     "_C_cache_ops::concat_and_cache_mla": _write_cache,
     "_C_cache_ops::gather_and_maybe_dequant_cache": _gather_context,
+    "_C::static_scaled_fp8_quant": quantise_query,
     "_C::merge_attn_states": _merge_with_triton,
 }

@@ -31,6 +31,13 @@ def _write_cache(
         write_rows(shadow(cache), shadow(slot_mapping), as_cached(rows, kv_cache_dtype, scale))
 
 
+def quantise_query(
+    result: torch.Tensor, input: torch.Tensor, scale: torch.Tensor, group_shape: object = None
+) -> None:
+    """vLLM gives the queries of an fp8 cache that type too, where its kernel takes them."""
+    shadow(result).copy_(as_cached(input, "fp8", scale))
+
+
 def as_cached(rows: torch.Tensor, cache_type: str, scale: torch.Tensor) -> torch.Tensor:
     """Returns a CPU tensor of what the cache will hold."""
     if cache_type in _PLAIN_TYPES:
