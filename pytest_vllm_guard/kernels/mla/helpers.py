@@ -51,10 +51,11 @@ def _merge_with_triton(
     suffix_output: torch.Tensor,
     suffix_lse: torch.Tensor,
     output_lse: torch.Tensor | None = None,
+    **options: object,
 ) -> None:
     """vLLM has a kernel of its own for this, which it uses where the CUDA one does not fit."""
     merge = seams.get("kernels.mla_merge")
-    merge(output, prefix_output, prefix_lse, suffix_output, suffix_lse, output_lse)
+    merge(output, prefix_output, prefix_lse, suffix_output, suffix_lse, output_lse, **options)
 
 
 SUBSTITUTES: Substitutes = {
