@@ -95,9 +95,6 @@ class MlaCase:
             "kv_lens": list(self.kv_lens),
             "requests": len(self.kv_lens),
             "longest_kv": max(self.kv_lens),
-            "continues_a_prefill": any(
-                1 < new < kv for new, kv in zip(self.query_lens, self.kv_lens, strict=True)
-            ),
         }
 
 

@@ -79,6 +79,13 @@ def audit_launches(step: Step, log: DeviceLog) -> None:
         require_launches(log, "merge_attn_states", min(chunks, 1), "the merge with the context")
 
 
+def ends_of_chunks(step: Step, request: int) -> list[int]:
+    """A prefill attends to each chunk of its context alone, and the results are merged."""
+    prefill = request - step.metadata.num_decodes
+    chunks = _context_chunks(step) if prefill >= 0 else ()
+    return [start + n for chunk in chunks for own, start, n in chunk if own == prefill and n]
+
+
 def _context_chunks(step: Step) -> Iterator[list[tuple[int, int, int]]]:
     """Yields each chunk of context as its prefills, with where their parts start and how long."""
     context, read = step.metadata.prefill.chunked_context, step.inputs.gpu.read

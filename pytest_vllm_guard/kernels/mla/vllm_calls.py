@@ -87,7 +87,10 @@ class VllmCall(KernelCall[torch.Tensor]):
     def audit_launches(self, log: DeviceLog) -> None:
         audits.audit_launches(self._step, log)
 
-    def compare(self, output: torch.Tensor) -> float:
+    def merged_parts(self, request: int) -> list[int]:
+        return audits.ends_of_chunks(self._step, request)
+
+    def compare(self, output: torch.Tensor, mistake: reference.Mistake | None = None) -> float:
         case, inputs, module = self._case, self._step.inputs, self._step.layer.module
         tensors = (self._drawn, inputs.keys[:, 0], output, module.kv_b_proj.weight.data)
         query, cached, got, weight = map(self._gpu.direct, tensors)
@@ -95,5 +98,5 @@ class VllmCall(KernelCall[torch.Tensor]):
         projections = reference.Projections(*by_head.split((case.key_size, case.value_size), 1))
         allowed = tolerance(output.dtype, case.dtype == "fp8", _ROUNDINGS)
         return reference.compare(
-            inputs.case, query, cached, got, module.scale, allowed, projections
+            inputs.case, query, cached, got, module.scale, allowed, projections, mistake
         )
