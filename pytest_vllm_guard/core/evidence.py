@@ -17,6 +17,7 @@ Check = Literal[
     "launches",
     "refusals",
     "kernel-faults",
+    "races",
     "numbers",
     "start",
     "progress",

@@ -17,6 +17,7 @@ from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.kernels.gpu import TOO_LITTLE_MEMORY, Gpu, audit_refusals
 from pytest_vllm_guard.kernels.protocol import KernelCall, KernelCase, KernelFamily
 from pytest_vllm_guard.kernels.registry import families, family_of
+from pytest_vllm_guard.kernels.second_runs import with_second_run
 from pytest_vllm_guard.kernels.symptoms import of_refused_run, with_clues
 from pytest_vllm_guard.seams.signatures import recognising
 from pytest_vllm_guard.simulator import contracts
@@ -31,6 +32,11 @@ def check_kernel(case: KernelCase, gpu: Gpu, budget: float) -> float | None:
 
     A simulated GPU executes the kernels if that costs no more than `budget`.
     """
+    __tracebackhide__ = True
+    return with_second_run(lambda: _check_once(case, gpu, budget), gpu)
+
+
+def _check_once(case: KernelCase, gpu: Gpu, budget: float) -> float | None:
     __tracebackhide__ = True
     family, call = _family_of(case), None
     try:

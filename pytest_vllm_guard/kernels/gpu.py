@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.simulator.build.compilers import explain_build_failure
 from pytest_vllm_guard.simulator.cuda import execution, log, runtime
+from pytest_vllm_guard.simulator.cuda.chance import Chance
 from pytest_vllm_guard.simulator.cuda.log import DeviceLog, refusal_of
 
 if TYPE_CHECKING:
@@ -27,7 +29,7 @@ _MOST_CACHED_BYTES = 2 << 30
 class Gpu:
     """The `gpu` fixture returns one of these."""
 
-    def __init__(self, target: GpuTarget) -> None:
+    def __init__(self, target: GpuTarget, chance: Chance | None = None) -> None:
         import torch
 
         self.target = target
@@ -37,10 +39,16 @@ class Gpu:
         self.checks: set[Check] = set()
         self.launched: set[str] = set()
         """These are the symbols of the kernels that a simulated GPU has been given."""
+<<<<<<< HEAD
         self.contracts: set[str] = set()
         """These gave some of the numbers that were compared."""
         self.unchecked_launchers: set[str] = set()
         """A contract stood for each of these, which needs a download or is in the CuTe DSL."""
+=======
+        self.chance = chance or Chance()
+        self.unwritten_reads: list[str] = []
+        """These kernels stored what depends on global memory that nothing wrote."""
+>>>>>>> 7665b15 (Seed the order of warps, and fail a test whose kernel races or stores what nothing wrote)
         self._is_emulating = False
 
     @property
@@ -62,7 +70,7 @@ class Gpu:
         self._is_emulating, launches = True, runtime.count_launches()
         executed = runtime.count_executed()
         try:
-            with execution.executing(**options):
+            with execution.executing(chance=self.chance, **options):
                 yield
             self._raise_what_kernels_met()
             if runtime.count_launches() > launches:
@@ -73,7 +81,10 @@ class Gpu:
             raise
         finally:
             if runtime.count_executed() > executed:
-                self.checks.add("kernel-faults")
+                self.checks |= (
+                    {"kernel-faults", "races"} if self.chance.watched else {"kernel-faults"}
+                )
+            self.unwritten_reads += execution.take_unwritten_reads()
             execution.take_ending()
             self._is_emulating = False
 
@@ -82,7 +93,7 @@ class Gpu:
         ending = execution.take_ending()
         if ending is None:
             return
-        if ending.kind == "fault":
+        if ending.is_the_kernels_fault:
             self.emulations.append(True)
         raise ending.error()
 
@@ -155,6 +166,8 @@ class Gpu:
             raise
         except Exception as error:
             taken = self.take_log()
+            for read in self.unwritten_reads[:1]:  # pytest shows this beside the failure
+                sys.stderr.write(f"This may be the cause. In {read}\n")
             # Other processes may hold a real GPU's memory. A simulated one is the test's alone.
             if not self.simulated and _is_out_of_memory(error):
                 raise NotChecked(TOO_LITTLE_MEMORY) from error

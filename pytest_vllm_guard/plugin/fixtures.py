@@ -13,7 +13,9 @@ from pytest_vllm_guard.engine.judgements import Deployment
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.isolation import pytest_internals
 from pytest_vllm_guard.kernels.protocol import KernelCase
-from pytest_vllm_guard.simulator.cuda import execution
+from pytest_vllm_guard.kernels.seeds import seed_for
+from pytest_vllm_guard.simulator.cuda import chance, execution
+from pytest_vllm_guard.simulator.policy import policy
 
 if TYPE_CHECKING:
     import torch
@@ -50,8 +52,19 @@ def gpu_of(item: pytest.Item) -> Gpu:
     from pytest_vllm_guard.kernels.gpu import Gpu
 
     if GPU not in item.stash:
-        item.stash[GPU] = Gpu(item.stash[TARGET])
+        item.stash[GPU] = Gpu(item.stash[TARGET], _chance_of(item))
     return item.stash[GPU]
+
+
+def _chance_of(item: pytest.Item) -> chance.Chance:
+    option = item.config.getoption
+    watches_all = option("guard_tier") == "full" or item.get_closest_marker("known_bug")
+    return chance.Chance(
+        seed=1 + seed_for(f"{option('guard_seed')} {item.name}"),
+        watched=chance.ALL_BLOCKS if watches_all else chance.SOME_BLOCKS,
+        # Other projects' tests pass torch.empty where the values do not matter.
+        unwritten=0 if policy().foreign else chance.NAN_WORD,
+    )
 
 
 def _gpu_of(request: pytest.FixtureRequest) -> Gpu:
@@ -78,8 +91,6 @@ def guard_deployment(gpu: Gpu, request: pytest.FixtureRequest) -> Deployment:
 def seeded_randn(gpu: Gpu, request: pytest.FixtureRequest) -> Callable[..., torch.Tensor]:
     """`seeded_randn(*shape, dtype=torch.float16)`: the same values on every run and every GPU."""
     import torch
-
-    from pytest_vllm_guard.kernels.seeds import seed_for
 
     generator = torch.Generator().manual_seed(seed_for(request.function.__qualname__))
 

@@ -92,7 +92,13 @@ def add_options(parser: pytest.Parser) -> None:
         help="how many scenarios to generate for each engine (default: 12, or 300 in the full "
         "tier), and how many attention shapes (100, or 3000)",
     )
-    add("--guard-seed", type=int, default=0, metavar="SEED", help="seed what is generated")
+    add(
+        "--guard-seed",
+        type=int,
+        default=0,
+        metavar="SEED",
+        help="seed what is generated, and the order of emulated warps",
+    )
     add(
         "--guard-serve",
         type=_command_line,

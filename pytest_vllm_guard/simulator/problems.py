@@ -42,8 +42,8 @@ def _parse(line: str) -> Problem:
     if kind == "ending":
         ending = execution.parse_ending(text)
         text, code = str(ending.error()), ending.kind
+        if ending.is_the_kernels_fault:
+            return Problem(Status.FOUND, code, f"a fault in a {text}")
     else:
         text, code = log.parse_gap(kind, text)
-    if code == "fault":
-        return Problem(Status.FOUND, code, f"a fault in a {text}")
     return Problem(Status.NOT_CHECKED, code, f"not checked: {text}")

@@ -18,6 +18,7 @@ from pytest_vllm_guard.core.variables import changed_variables
 from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.hardware.gpus import SIMULATED_CLASS_VARIABLE
 from pytest_vllm_guard.simulator.cuda import log
+from pytest_vllm_guard.simulator.cuda.chance import Chance, inherited
 from pytest_vllm_guard.simulator.cuda.runtime import library
 from pytest_vllm_guard.simulator.policy import policy
 
@@ -37,15 +38,18 @@ _texts: list[bytes] = []
 class Ending:
     kind: str
     """The kind is `fault`, `unknown` (not modelled), `binary` (the kernel has no PTX), `budget`,
-    or `declined`, which says its own reason."""
+    or `declined`, which says its own reason. With `race` and `unwritten` it ran to its end."""
     kernel: str
     why: str
 
+    @property
+    def is_the_kernels_fault(self) -> bool:
+        return self.kind in ("fault", "race", "unwritten")
+
     def error(self) -> Exception:
-        if self.kind == "fault":
-            return CheckFailed(
-                "kernel", f"{self.kernel}: {self.why}", "fault", kernel=self.kernel, fault=self.why
-            )
+        if self.is_the_kernels_fault:
+            message = f"{self.kernel}: {self.why}"
+            return CheckFailed("kernel", message, self.kind, kernel=self.kernel, fault=self.why)
         if self.kind == "binary":
             return NoPtx(f"the kernel {self.kernel} is machine code only")
         if self.why == _TURNED_OFF.decode():
@@ -78,18 +82,22 @@ def executor_variables() -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def executing(threads: int | None = None, executor: Path | None = None) -> Iterator[None]:
+def executing(
+    threads: int | None = None, executor: Path | None = None, chance: Chance | None = None
+) -> Iterator[None]:
     """Executes kernels from their PTX, here and in any process that starts meanwhile.
 
     After a kernel that does not finish, the others are only logged.
     """
     _refuse_if_forbidden()  # before it is built
     path = str(executor or _default_executor())
-    earlier = _use(path, threads)
+    chance = chance or inherited()
+    earlier = _use(path, threads, chance)
     try:
-        with changed_variables({EXECUTOR_VARIABLE: path}):
+        with changed_variables({EXECUTOR_VARIABLE: path, **chance.variables()}):
             yield
     finally:
+        inherited().apply()
         library().guard_swap_executor(ctypes.c_void_p(earlier))
 
 
@@ -112,7 +120,7 @@ def follow_the_parent() -> None:
     """A new process executes kernels if it was started within `executing`."""
     library()
     if is_executing():
-        _use(os.environ[EXECUTOR_VARIABLE], None)
+        _use(os.environ[EXECUTOR_VARIABLE], None, inherited())
     elif is_forbidden() and policy().foreign:
         library().guard_swap_executor(_declining)
 
@@ -161,6 +169,12 @@ def take_ending() -> Ending | None:
     return next(map(parse_ending, log.take("ending")), None)
 
 
+def take_unwritten_reads() -> list[str]:
+    """Describes each kernel that stored what depends on global memory that nothing wrote."""
+    lines = (line.partition("\t") for line in log.take("unwritten"))
+    return [f"{log.short_name(kernel)}: {why}" for kernel, _, why in lines]
+
+
 def parse_ending(line: str) -> Ending:
     kind, kernel, why = line.split("\t", 2)
     is_a_symbol = " " not in kernel  # a contract, or an operation of torch, is named in words
@@ -174,8 +188,9 @@ def stop(kind: str, name: str, why: str = "") -> Exception:
     return Ending(kind, name, why).error()
 
 
-def _use(executor: str, threads: int | None) -> int | None:
+def _use(executor: str, threads: int | None, chance: Chance) -> int | None:
     """Switches to this PTX executor, and returns the address of the one that was in use."""
+    chance.apply()
     library().guard_limit_executor(
         threads or min(share_of_cores(), _MOST_THREADS), ctypes.c_uint64(_MOST_STEPS)
     )

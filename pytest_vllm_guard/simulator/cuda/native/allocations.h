@@ -36,6 +36,9 @@ struct Location {
 
 Location locate(const void* pointer);
 
+// While kernels are executed, fills the bytes so that a read before any write shows.
+void spoil_new_memory(char* bytes, size_t size);
+
 // Zeroes the bytes behind device memory, and hands its whole pages back.
 void clear(char* bytes, size_t size);
 

@@ -1,4 +1,5 @@
 // Hands launches to the PTX executor, while cuda/execution.py asks for that.
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <map>
@@ -15,9 +16,13 @@
 namespace guard {
 namespace {
 
+// The rest of a large allocation stays zero, and so takes no RAM.
+constexpr size_t kMostSpoiled = 4 << 20;
+
 ptx::Execute executor = nullptr;
 unsigned host_threads;
-uint64_t most_steps;
+uint64_t most_steps, seed, watched;
+uint32_t unwritten;
 uint64_t executed = 0;
 thread_local bool paused = false;
 double steps_left = INFINITY;
@@ -60,6 +65,16 @@ void stop(const char* kind, Kernel& kernel, const char* why) {
   stop(kind, kernel.name, why);
 }
 
+// What a kernel makes of unwritten global memory is often padding, which only a test can judge.
+void report_chance(ptx::Ending result, const Kernel& kernel, const char* why) {
+  using ptx::Ending;
+  if (result == Ending::kUnwrittenGlobal) append_to_log(join("\t", "unwritten", kernel.name, why));
+  if (result == Ending::kRace || result == Ending::kUnwrittenShared) {
+    report_problem(
+        join("\t", "ending", result == Ending::kRace ? "race" : "unwritten", kernel.name, why));
+  }
+}
+
 // Returns null if the kernel is not to be executed, or cannot be.
 const char* text_to_execute(Kernel& kernel) {
   if (!executor || paused || is_muted || kernel.was_left_unfinished) return nullptr;
@@ -91,6 +106,12 @@ const std::vector<size_t>& parameter_sizes(const Kernel& kernel) {
 }
 
 }  // namespace
+
+void spoil_new_memory(char* bytes, size_t size) {
+  if (!executor || !unwritten) return;
+  std::fill_n(reinterpret_cast<uint32_t*>(bytes), (std::min(size, kMostSpoiled) + 3) / 4,
+              unwritten);
+}
 
 Work execution_at_replay(Kernel& kernel, const LaunchShape& shape, void** arguments) {
   auto held = lock();
@@ -125,8 +146,8 @@ void execute(Kernel& kernel, const LaunchShape& shape, void** arguments) {
                   is_cooperative,
                   &steps_left,
                   {cluster.x, cluster.y, cluster.z},
-                  0,
-                  0};
+                  seed,
+                  watched};
   const char* why;
   ++executed;
   ptx::Ending result = executor(&job, &why);
@@ -136,8 +157,9 @@ void execute(Kernel& kernel, const LaunchShape& shape, void** arguments) {
     if (executor(&job, &why) != ptx::Ending::kFault) why = "a write past the end of a tensor";
     result = ptx::Ending::kFault;
   }
-  if (result == ptx::Ending::kFinished) {
+  if (result == ptx::Ending::kFinished || result >= ptx::Ending::kRace) {
     kernel.executed = true;
+    report_chance(result, kernel, why);
   } else if (std::strstr(why, ptx::kWithheld)) {
     if (policy().has_real_ranks) stop("unknown", kernel, "memory that ranks share");
     kernel.ptx = nullptr;
@@ -201,6 +223,13 @@ void guard_withhold(uint64_t address, uint64_t size) {
 void guard_attach_ptx(const void* handle, const char* text) { guard::kernel_at(handle).ptx = text; }
 
 uint64_t guard_count_executed() { return guard::executed; }
+
+// cuda/chance.py explains these.
+void guard_set_chance(uint64_t seed, uint64_t watched, uint64_t unwritten) {
+  guard::seed = seed;
+  guard::watched = watched;
+  guard::unwritten = unwritten;
+}
 
 void guard_limit_executor(unsigned threads, uint64_t steps) {
   guard::host_threads = threads;

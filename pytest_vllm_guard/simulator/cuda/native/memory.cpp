@@ -161,6 +161,7 @@ cudaError_t cudaMalloc(void** pointer, size_t size) {
   if (!size) return cudaSuccess;
   const cudaError_t error = allocate(pointer, size, cudaMemoryTypeDevice, size,
                                      policy().caches_memory ? kAlignment : page_size());
+  if (!error) spoil_new_memory(locate(*pointer).bytes, size);
   if (error && find_raiser && lies_in("libc10_cuda", __builtin_return_address(0))) {
     cudaGetLastError();  // torch's allocator checks that none is pending.
     if (const Raiser raise = find_raiser()) raise(size);
