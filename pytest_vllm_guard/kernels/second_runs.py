@@ -4,38 +4,47 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from pytest_vllm_guard.core.findings import fail_with
 from pytest_vllm_guard.datatypes.errors import CheckFailed
 from pytest_vllm_guard.kernels.gpu import Gpu
-from pytest_vllm_guard.simulator.cuda.chance import ALL_BLOCKS, LARGE_WORD
+from pytest_vllm_guard.simulator.cuda.chance import ALL_BLOCKS, IN_STEP, LARGE_WORD
+
+Check = Callable[[], float | None]
 
 
-def with_second_run(check: Callable[[], float | None], gpu: Gpu) -> float | None:
+def with_second_run(check: Check, gpu: Gpu) -> float | None:
     __tracebackhide__ = True
     gpu.unwritten_reads.clear()
     earlier = len(gpu.emulations)
     try:
         share = check()
-        if gpu.unwritten_reads:  # its NaN did not reach the output, but another value may
-            _again(check, gpu, unwritten=LARGE_WORD)
     except CheckFailed as fault:
-        was_emulated = any(gpu.emulations[earlier:]) and fault.check != "kernel"
-        if was_emulated and gpu.chance.watched < ALL_BLOCKS and not gpu.unwritten_reads:
-            try:
-                _again(check, gpu, watched=ALL_BLOCKS)
-            except CheckFailed as cause:
-                if cause.check == "kernel":
-                    raise cause from fault
-        if was_emulated and gpu.unwritten_reads:
-            raise fault.with_clue("unwritten", gpu.unwritten_reads[0]) from None
-        raise
+        if not any(gpu.emulations[earlier:]):
+            raise
+        raise _explained(fault, check, gpu) from fault.__cause__
+    # Its NaN did not reach the output, but another value may.
+    if gpu.unwritten_reads and (hidden := _fault_with(check, gpu, unwritten=LARGE_WORD)):
+        raise hidden.with_clue("unwritten", gpu.unwritten_reads[0])
     return share
 
 
-def _again(check: Callable[[], float | None], gpu: Gpu, **changes: int) -> None:
-    __tracebackhide__ = True
+def _explained(fault: CheckFailed, check: Check, gpu: Gpu) -> CheckFailed:
+    if fault.check != "kernel" and gpu.chance.watched < ALL_BLOCKS:
+        cause = _fault_with(check, gpu, watched=ALL_BLOCKS)
+        fault = cause if cause and cause.check == "kernel" else fault
+    if fault.symptoms[0].code == "kernel.race":  # it must not hide another fault
+        other = _fault_with(check, gpu, seed=IN_STEP, watched=0)
+        return fail_with([fault, other]) if other else fault
+    return fault.with_clue("unwritten", gpu.unwritten_reads[0]) if gpu.unwritten_reads else fault
+
+
+def _fault_with(check: Check, gpu: Gpu, **changes: int) -> CheckFailed | None:
     usual = gpu.chance
     gpu.chance = usual._replace(**changes)
     try:
         check()
+    except CheckFailed as fault:
+        return fault
     finally:
         gpu.chance = usual
+    return None

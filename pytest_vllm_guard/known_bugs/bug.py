@@ -63,7 +63,7 @@ class KnownBug:
     in_kernel: bool = False
     """It shows only where kernels run, so a host-only pass says nothing about it."""
     is_race: bool = False
-    """A real GPU may get away with it. The PTX executor runs warps in an order that shows it."""
+    """A real GPU may get away with it. A simulated one shows it."""
     divides_by_zero: bool = False
     """Only x86 traps on that. Arm's integer division gives 0, so a pass there says nothing."""
     log: dict[str, str] = field(default_factory=dict)

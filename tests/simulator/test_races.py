@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 
+from pytest_vllm_guard.simulator.cuda.chance import IN_STEP, NAN_WORD
 from tests.support.executor_driver import compiled, launch
 
 SEEDS = range(8)
@@ -57,6 +58,15 @@ def test_the_replays_leave_the_result_of_the_order_that_ran(run):
         assert (watched[1] == plain[1]).all()
 
 
+def test_warps_that_keep_in_step_get_away_with_a_race(run):
+    numbers, out = buffers()
+    assert run("through_global_memory", numbers, out, 0, watched=0) == "finished"
+    assert out[:32].tolist() == [0] * 32
+    numbers, out = buffers()
+    assert run("through_global_memory", numbers, out, 0, watched=0, seed=IN_STEP) == "finished"
+    assert out[:64].tolist() == list(range(64, 0, -1))
+
+
 def test_a_benign_race_is_no_finding(run):
     for seed in SEEDS:
         numbers, out = buffers()
@@ -71,7 +81,7 @@ def test_memory_that_nothing_wrote_is_named_where_it_reaches_the_output(run):
     assert run("maximum", numbers, out, 64) == "finished"
     assert re.match(r"unwritten shared: .* read by `ld.shared", run("maximum", numbers, out, 60))
     assert not np.isnan(out).any()
-    numbers.view(np.uint32)[5] = 0xFFFF7FFF
+    numbers.view(np.uint32)[5] = NAN_WORD
     assert re.match(r"unwritten global: .* read by `ld.global", run("maximum", numbers, out, 64))
 
 

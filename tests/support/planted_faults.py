@@ -117,7 +117,7 @@ def faults_for(bug):
     codes = [symptom.get("code", "") for symptom in bug.symptoms]
     if any(code.startswith("plan_audit") for code in codes):
         faults[an_error_in_the_run] = WORDS
-    if any(code.startswith(("output", "log-sum-exp")) for code in codes):
+    if any(code.startswith(("output", "log-sum-exp", "kernel.race")) for code in codes):
         faults |= {a_wrong_head: "output: "} if bug.in_kernel else {}
     return faults
 

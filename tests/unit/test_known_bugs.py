@@ -42,6 +42,7 @@ OTHER_FAULTS = [
     failed("launch audit", "kv_heads", launched=3, planned=8),
     failed("launch audit", "refused", call="a block of 2048x1x1 threads"),
     failed("kernel", "fault", kernel="PrefillWithKVCacheKernel", fault="out-of-bounds access"),
+    failed("kernel", "race", kernel="BatchPrefillWithPagedKVCacheKernel", fault="a race"),
     failed("engine died", "error", error=f"KeyError: 'talk' (at {SCHEDULER} in schedule)"),
     failed("engine died", "error", error=f"AssertionError: assert x (at {SCHEDULER} in schedule)"),
     failed("engine died", "error", error="AssertionError (at vllm/async_scheduler.py in _update)"),

@@ -5,7 +5,6 @@ Each clue is given only if its mistake accounts for all that is wrong with the c
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -17,10 +16,7 @@ from pytest_vllm_guard.datatypes.errors import CheckFailed
 from pytest_vllm_guard.kernels.attention import reference
 from pytest_vllm_guard.kernels.attention.call import Attended, PlannedCall
 from pytest_vllm_guard.kernels.attention.plans import Plan, TiledSchedule
-from pytest_vllm_guard.kernels.comparison import row_errors, tolerance
-
-_MOST_BLOCKS_A_MULTIPROCESSOR = 32
-_QUERIES_AT_ONCE = 64
+from pytest_vllm_guard.kernels.comparison import tolerance
 
 
 def in_plan(call: PlannedCall) -> Iterator[tuple[str, str]]:
@@ -87,7 +83,6 @@ def in_output(call: PlannedCall, attended: Attended) -> Iterator[tuple[str, str]
         return
     allowed = tolerance(inputs.output_dtype, call.multiplies_in_fp8)
     given = [tensor for tensor in attended if tensor is not None]
-    processors = torch.cuda.get_device_properties(inputs.gpu.device).multi_processor_count
     tensors = (inputs.query, inputs.keys, inputs.values, *given)
     query, keys, values, output, *sums = map(inputs.gpu.direct, tensors)
     result = _Result(case, query, keys, values, output, allowed, *sums)
@@ -107,10 +102,6 @@ def in_output(call: PlannedCall, attended: Attended) -> Iterator[tuple[str, str]
         yield "no_scales", "it is right if the cache's scales are left out"
     elif case.soft_cap and replace(result, case=replace(case, soft_cap=None)).is_right():
         yield "no_cap", "it is right if the soft cap is left out"
-    elif (rows := _right_rows_at_the_end(result, processors)) >= processors:
-        each, rest = divmod(rows, processors)
-        words = f"the last {rows} rows are right"
-        yield ("last_rows", words) if rest else ("last_wave", f"{words}, {each} a multiprocessor")
 
 
 def _is_right_where_keys_are_seen(result: _Result) -> bool:
@@ -159,33 +150,6 @@ def _is_right_without_scales(result: _Result) -> bool:
 
     keys, values = result.keys.float() / KEY_FACTOR, result.values.float() / VALUE_FACTOR
     return replace(result, keys=keys, values=values).is_right()
-
-
-def _right_rows_at_the_end(result: _Result, processors: int) -> int:
-    """Counts them as far as one wave of blocks reaches. A row is one head of one query."""
-    rows = itertools.islice(
-        _rows_from_the_end(result), processors * _MOST_BLOCKS_A_MULTIPROCESSOR + 1
-    )
-    return sum(itertools.takewhile(bool, rows))
-
-
-def _rows_from_the_end(result: _Result) -> Iterator[bool]:
-    """Yields whether each row's output is right."""
-    case = result.case
-    requests = zip(
-        result.query.split(case.query_lens),
-        result.output.split(case.query_lens),
-        result.keys.split(case.kv_lens),
-        result.values.split(case.kv_lens),
-        strict=True,
-    )
-    for query, output, keys, values in reversed([each for each in requests if len(each[2])]):
-        positions = torch.arange(len(keys) - len(query), len(keys), device=query.device)
-        for start in reversed(range(0, len(query), _QUERIES_AT_ONCE)):
-            part = slice(start, start + _QUERIES_AT_ONCE)
-            expected, _ = reference.attend(case, query[part], positions[part], keys, values)
-            is_right = row_errors(output[part], expected) <= result.allowed
-            yield from reversed(is_right.flatten().tolist())
 
 
 def _passes(check: Callable[[], object]) -> bool:

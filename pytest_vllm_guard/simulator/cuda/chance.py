@@ -13,7 +13,9 @@ _VARIABLE = "GUARD_SIMULATED_CHANCE"
 
 SOME_BLOCKS = 3
 ALL_BLOCKS = 1 << 62
-NAN_WORD = 0xFFFF7FFF  # as in ptx/executor.h
+# ptx/executor.h explains these two.
+IN_STEP = (1 << 64) - 1
+NAN_WORD = 0xFFFF7FFF
 LARGE_WORD = 0x47474747
 """A maximum or a comparison drops NaN, but not this, which is finite in every format."""
 

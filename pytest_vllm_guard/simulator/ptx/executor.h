@@ -32,6 +32,9 @@ struct Job {
   uint64_t watched;     // About so many clusters are watched for races.
 };
 
+// With this seed, the warps take turns after each instruction. Most races then do no harm.
+constexpr uint64_t kInStep = ~uint64_t{0};
+
 // Device memory that holds this word, which is NaN in every format, counts as never written.
 constexpr uint32_t kUnwritten = 0xffff7fff;
 

@@ -118,10 +118,13 @@ void Scheduler::take_turn(uint32_t warp, bool polls_give_up) {
   for (Path& path : progress.paths) path.has_yielded = false;
   uint32_t meeting_point;
   while (Path* path = choose_path(progress, meeting_point)) {
-    const bool is_short = std::exchange(progress.keeps_abreast, false);
-    if (is_short) meeting_point = std::min(meeting_point, path->next + kStepsAbreast);
+    const bool is_in_step = job_.seed == kInStep;
+    const bool is_short = std::exchange(progress.keeps_abreast, false) || is_in_step;
+    const uint64_t before = steps_;
+    if (is_short)
+      meeting_point = std::min(meeting_point, path->next + (is_in_step ? 1 : kStepsAbreast));
     follow(progress, *path, meeting_point, polls_give_up);
-    if (is_short) return;
+    if (is_short && steps_ != before) return;
   }
 }
 
@@ -200,7 +203,7 @@ void Scheduler::follow(Progress& progress, Path& path, uint32_t meeting_point,
           if (steps_ + steps > job_.most_steps) {
             throw Fault("endless loop: no end after " + to_string(job_.most_steps) + " steps");
           }
-          if (lanes == warp.live && steps < slice) {
+          if (lanes == warp.live && steps < slice && job_.seed != kInStep) {
             at = first + at->detail - 1;
             break;
           }
