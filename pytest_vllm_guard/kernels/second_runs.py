@@ -10,6 +10,7 @@ from pytest_vllm_guard.kernels.gpu import Gpu
 from pytest_vllm_guard.simulator.cuda.chance import ALL_BLOCKS, IN_STEP, LARGE_WORD
 
 Check = Callable[[], float | None]
+_OF_CHANCE = ("kernel.race", "kernel.unwritten")
 
 
 def with_second_run(check: Check, gpu: Gpu) -> float | None:
@@ -29,13 +30,17 @@ def with_second_run(check: Check, gpu: Gpu) -> float | None:
 
 
 def _explained(fault: CheckFailed, check: Check, gpu: Gpu) -> CheckFailed:
-    if fault.check != "kernel" and gpu.chance.watched < ALL_BLOCKS:
+    if _code(fault) not in _OF_CHANCE and gpu.chance.watched < ALL_BLOCKS:
         cause = _fault_with(check, gpu, watched=ALL_BLOCKS)
-        fault = cause if cause and cause.check == "kernel" else fault
-    if fault.symptoms[0].code == "kernel.race":  # it must not hide another fault
+        fault = cause if cause and _code(cause) in _OF_CHANCE else fault
+    if _code(fault) == "kernel.race":  # it must not hide another fault
         other = _fault_with(check, gpu, seed=IN_STEP, watched=0)
         return fail_with([fault, other]) if other else fault
     return fault.with_clue("unwritten", gpu.unwritten_reads[0]) if gpu.unwritten_reads else fault
+
+
+def _code(fault: CheckFailed) -> str:
+    return fault.symptoms[0].code
 
 
 def _fault_with(check: Check, gpu: Gpu, **changes: int) -> CheckFailed | None:

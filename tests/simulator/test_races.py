@@ -45,6 +45,12 @@ def test_a_missing_barrier_or_wait_is_named_in_every_order(run, kernel, write, o
         assert re.match(rf"race: .* orders the write `{write}.* and the {other}", ending)
 
 
+def test_a_race_is_named_as_the_cause_of_a_fault(run):
+    endings = [run("index_not_awaited", *buffers(), 0, seed=seed) for seed in SEEDS]
+    assert all(each.startswith("race:") for each in endings)
+    assert {"here it led to this: out-of-bounds" in each for each in endings} == {False, True}
+
+
 def test_a_race_names_its_lines_and_warps(run):
     line = r"\(race_kernels.cu:\d+\) in block \(0, 0, 0\)"
     assert re.search(f"{line}, warp 0 and .* {line}, warp 1$", run("read_too_early", *buffers(), 0))

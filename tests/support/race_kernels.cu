@@ -141,6 +141,15 @@ KERNEL __cluster_dims__(2) neighbour_not_awaited(const int* in, int* out, int so
   cluster.sync();
 }
 
+KERNEL index_not_awaited(const int* in, int* out, int sound) {
+  __shared__ int index;
+  if (threadIdx.x == 0) index = 1 << 16;
+  __syncthreads();
+  if (threadIdx.x == 0) index = in[0];
+  sync_if(sound);
+  out[threadIdx.x] = in[index];
+}
+
 // Every warp writes the same flag, the halves of a word have two writers, a racing read is dropped,
 // and so is one of memory that nothing wrote.
 KERNEL benign(const int* in, int* out, int) {

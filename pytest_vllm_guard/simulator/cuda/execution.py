@@ -38,7 +38,7 @@ _texts: list[bytes] = []
 class Ending:
     kind: str
     """The kind is `fault`, `unknown` (not modelled), `binary` (the kernel has no PTX), `budget`,
-    or `declined`, which says its own reason. With `race` and `unwritten` it ran to its end."""
+    or `declined`, which says its own reason. With `race` and `unwritten`, its result is chance."""
     kernel: str
     why: str
 

@@ -86,6 +86,19 @@ void Cluster::end() {
   }
 }
 
+void Cluster::go_on_after(const Fault& fault) {
+  const auto is_faulty = [&](const auto& turn) {
+    return int(turn.first->warp(turn.second).number) == fault.warp;
+  };
+  try {
+    if (std::erase_if(turns_, is_faulty)) resume();
+  } catch (const Fault& another) {
+    go_on_after(another);
+  } catch (const Unknown&) {
+    // The fault stands.
+  }
+}
+
 uint64_t Cluster::steps() const {
   uint64_t total = 0;
   for (const auto& each : blocks_) total += each->steps();
@@ -130,10 +143,10 @@ std::string Cluster::describe_warp(uint32_t warp) const {
 }
 
 Fault Cluster::located(const Fault& fault, uint32_t warp, const Instruction& instruction) const {
-  if (fault.is_located) return fault;
+  if (fault.warp >= 0) return fault;
   Fault named(std::string(fault.what()) + ", in " + describe_warp(warp) + ", at " +
               quote(instruction));
-  named.is_located = true;
+  named.warp = warp;
   return named;
 }
 

@@ -34,6 +34,9 @@ class Cluster {
   // names the block and the instruction, or an Unknown.
   bool resume();
 
+  // Runs the other warps as far as they can go. One may yet write what the faulty one had read.
+  void go_on_after(const Fault& fault);
+
   uint64_t steps() const;
 
   // Whether it has written what another cluster may be waiting for, since the last call.
@@ -47,7 +50,7 @@ class Cluster {
   // As in "block (1, 0, 0), warp 3".
   std::string describe_warp(uint32_t warp) const;
 
-  uint32_t warps() const { return turns_.size(); }
+  uint32_t warps() const { return size() * warps_in_block(job_); }
   uint32_t size() const { return blocks_.size(); }
   Scheduler& block(uint32_t rank);
   Position first_block_of(uint64_t number) const;

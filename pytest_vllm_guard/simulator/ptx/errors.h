@@ -8,7 +8,7 @@ namespace ptx {
 // The kernel did what would fault or hang a GPU.
 struct Fault : std::runtime_error {
   using runtime_error::runtime_error;
-  bool is_located = false;  // It names its warp and instruction.
+  int warp = -1;  // Within its cluster, once the words name it.
 };
 
 // The kernel did what the executor does not model. It says nothing about the kernel.

@@ -31,9 +31,11 @@ extern "C" {
 ptx::Ending guard_execute(const ptx::Job* job, const char** why) {
   try {
     const auto finding = ptx::run_grid(ptx::program_for(job->module, job->kernel), *job);
-    if (!finding) return ptx::Ending::kFinished;
-    *why = (ptx::reason = finding->why).c_str();
-    return finding->kind;
+    if (finding) throw *finding;
+    return ptx::Ending::kFinished;
+  } catch (const ptx::Finding& finding) {
+    *why = (ptx::reason = finding.why).c_str();
+    return finding.kind;
   } catch (const std::exception& error) {
     *why = (ptx::reason = error.what()).c_str();
     if (dynamic_cast<const ptx::OverBudget*>(&error)) return ptx::Ending::kOverBudget;

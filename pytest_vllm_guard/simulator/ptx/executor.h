@@ -38,7 +38,7 @@ constexpr uint64_t kInStep = ~uint64_t{0};
 // Device memory that holds this word, which is NaN in every format, counts as never written.
 constexpr uint32_t kUnwritten = 0xffff7fff;
 
-// With the last three the kernel finished, but what it stored depends on chance.
+// With the last three, what the kernel does depends on chance.
 enum class Ending {
   kFinished,
   kFault,

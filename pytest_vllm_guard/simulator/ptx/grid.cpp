@@ -82,8 +82,8 @@ class Grid {
       while (take_next(running, turn)) {
         Cluster& cluster = *running->cluster;
         const uint64_t before = cluster.steps();
-        const bool has_ended = cluster.resume();
-        if (has_ended && running->conflicts) examine(*running, turn);
+        const bool has_ended =
+            running->conflicts ? resume_watched(*running, turn) : cluster.resume();
         const std::lock_guard held(mutex_);
         steps_ += cluster.steps() - before;
         has_advanced_ |= cluster.has_signalled() || has_ended;
@@ -96,10 +96,32 @@ class Grid {
     }
   }
 
-  void examine(Running& running, uint64_t turn) {
+  // A race may be the cause of a fault, and is then reported in its place.
+  bool resume_watched(Running& running, uint64_t turn) {
+    try {
+      if (!running.cluster->resume()) return false;
+    } catch (const Fault& fault) {
+      running.cluster->go_on_after(fault);
+      auto cause = examine(running, turn, &fault);
+      if (!cause) throw;
+      if (cause->kind == Ending::kUnwrittenGlobal) throw Fault(fault.what() + ("; " + cause->why));
+      cause->why += std::string("; here it led to this: ") + fault.what();
+      throw *cause;
+    }
+    const auto finding = examine(running, turn, nullptr);
+    const std::lock_guard held(mutex_);
+    if (finding &&
+        (!finding_ || std::pair(finding->kind, turn) < std::pair(finding_->kind, found_in_))) {
+      finding_ = finding;
+      found_in_ = turn;
+    }
+    return true;
+  }
+
+  std::optional<Finding> examine(Running& running, uint64_t turn, const Fault* fault) const {
     Job job = job_;
     job.most_steps = std::min(job.most_steps, 4 * running.cluster->steps() + kStepsForAThread);
-    const auto finding = judge(*running.cluster, *running.conflicts, [&](Watch& watch) {
+    return judge(*running.cluster, *running.conflicts, fault, [&](Watch& watch) {
       Cluster again(program_, job, true, &watch);
       again.take_over = [&running, asked = size_t{0}]() mutable {
         return asked < running.taken_over.size() ? running.taken_over[asked++] : std::nullopt;
@@ -107,12 +129,6 @@ class Grid {
       again.start(number_in(turn));
       while (!again.resume()) continue;
     });
-    const std::lock_guard held(mutex_);
-    if (finding &&
-        (!finding_ || std::pair(finding->kind, turn) < std::pair(finding_->kind, found_in_))) {
-      finding_ = finding;
-      found_in_ = turn;
-    }
   }
 
   uint64_t number_in(uint64_t turn) const {

@@ -8,6 +8,7 @@
 namespace ptx {
 
 // Of several clusters that fail, the first to start is reported, however the threads were timed.
+// A finding that ended the launch is thrown.
 std::optional<Finding> run_grid(const Program& program, Job job);
 
 }  // namespace ptx

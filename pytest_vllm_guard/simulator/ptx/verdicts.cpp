@@ -4,6 +4,7 @@
 #include <set>
 #include <span>
 #include <unordered_set>
+#include <variant>
 
 namespace ptx {
 namespace {
@@ -103,28 +104,29 @@ Finding finding_of(const Cluster& cluster, const Cause& cause) {
 
 }  // namespace
 
-std::optional<Finding> judge(const Cluster& cluster, Conflicts& conflicts,
+std::optional<Finding> judge(const Cluster& cluster, Conflicts& conflicts, const Fault* fault,
                              const std::function<void(Watch&)>& rerun) {
   conflicts.settle_overwrites();
   std::set<uint32_t> in_doubt;
   for (const auto& [read, doubt] : conflicts.doubts()) in_doubt.insert(doubt.cause);
   if (in_doubt.empty()) return std::nullopt;
-  // A run that faults or hangs has no output.
-  const auto output_with = [&](Causes causes) -> std::optional<Output> {
+  // A run that faults or hangs gives the fault's words.
+  using Outcome = std::variant<Output, std::string>;
+  const auto output_with = [&](Causes causes) -> Outcome {
     const auto replay = std::make_unique<Replay>(cluster.warps(), conflicts, causes);
     try {
       rerun(*replay);
-    } catch (const Fault&) {
-      return std::nullopt;
+    } catch (const Fault& met) {
+      return met.what();
     }
     return replay->output();
   };
   try {
-    if (output_with(std::vector(in_doubt.begin(), in_doubt.end())) == conflicts.output())
-      return std::nullopt;
+    const Outcome had = fault ? Outcome(fault->what()) : conflicts.output();
+    if (output_with(std::vector(in_doubt.begin(), in_doubt.end())) == had) return std::nullopt;
     // Other clusters may have changed its input since, so two replays are compared.
-    const auto expected = output_with({});
-    if (!expected) return std::nullopt;
+    const Outcome expected = output_with({});
+    if (expected.index() != had.index()) return std::nullopt;
     const auto is_harmful = [&](Causes causes) {
       return !causes.empty() && output_with(causes) != expected;
     };

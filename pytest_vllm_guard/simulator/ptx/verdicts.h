@@ -16,8 +16,9 @@ struct Finding {
   std::string why;
 };
 
-// `cluster` has ended under the watch of `conflicts`. `rerun` runs it anew under another watch.
-std::optional<Finding> judge(const Cluster& cluster, Conflicts& conflicts,
+// `cluster` has ended under the watch of `conflicts`, with `fault` unless that is null. `rerun`
+// runs it anew under another watch.
+std::optional<Finding> judge(const Cluster& cluster, Conflicts& conflicts, const Fault* fault,
                              const std::function<void(Watch&)>& rerun);
 
 }  // namespace ptx
