@@ -21,6 +21,7 @@ ENGINE = (
     *(f"--ignore=engine_tests/test_{n}.py" for n in ("server", "rehearsal")),
 )
 BACKEND = ("vllm", "kernel_tests/test_vllm_backend.py")
+SMALL = ("flashinfer", "kernel_tests/test_flashinfer.py", "-k")
 # Each part has a package and quick-tier tests. A fault cannot choose the tests that catch it.
 PARTS = {
     "scheduler": ENGINE,
@@ -31,6 +32,9 @@ PARTS = {
     "Triton kernels": (*BACKEND, "-k", "triton"),
     "FlashAttention": (*BACKEND, "-m", "a100", "-k", "flash_attn"),
     "FlashInfer kernels": ("flashinfer", "kernel_tests/test_flashinfer.py"),
+    "FA2's barriers": (*SMALL, "small_prefill and fa2 and d128 and bf16"),
+    "FA3's barriers": (*SMALL, "small_prefill and fa3 and d128 and bf16", "-m", "h100"),
+    "the decode's barriers": (*SMALL, "small_decode and cuda-core and d128 and bf16"),
     "MLA": ("vllm", "kernel_tests/test_mla.py", "-m", "a100", "-k", "not flashinfers"),
     "FlashInfer's MLA": ("flashinfer", "kernel_tests/test_mla.py", "-m", "a100", "-k", "fa2"),
     "recurrent layers": ("vllm", "kernel_tests/test_recurrent.py", "-m", "a100"),
