@@ -39,16 +39,13 @@ class Gpu:
         self.checks: set[Check] = set()
         self.launched: set[str] = set()
         """These are the symbols of the kernels that a simulated GPU has been given."""
-<<<<<<< HEAD
         self.contracts: set[str] = set()
         """These gave some of the numbers that were compared."""
         self.unchecked_launchers: set[str] = set()
         """A contract stood for each of these, which needs a download or is in the CuTe DSL."""
-=======
         self.chance = chance or Chance()
         self.unwritten_reads: list[str] = []
         """These kernels stored what depends on global memory that nothing wrote."""
->>>>>>> 7665b15 (Seed the order of warps, and fail a test whose kernel races or stores what nothing wrote)
         self._is_emulating = False
 
     @property
