@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -26,7 +27,7 @@ def cover_pairs(
     chance = random.Random(0)
 
     def values(row: list[int]) -> dict[str, Any]:
-        return {name: axes[name][index] for name, index in zip(names, row, strict=True)}
+        return dict(zip(names, map(operator.getitem, axes.values(), row), strict=True))
 
     def pairs(row: list[int]) -> set[tuple[int, int, int, int]]:
         return {(a, row[a], b, row[b]) for a, b in couples}

@@ -39,10 +39,15 @@ def make(
     api: Api, backend: str, batch: Batch, heads: tuple[int, int], shared: bool = False, **rest: Any
 ) -> AttentionCase:
     """Builds a case. With `shared`, requests share the longest prefix that all have computed."""
-    computed = min(keys - queries for queries, keys in zip(*batch, strict=True))
-    if shared and len(batch[0]) > 1:
-        rest["shared_prefix"] = max(computed, 0)
+    if shared and (prefix := _longest_prefix(batch)):
+        rest["shared_prefix"] = prefix
     return AttentionCase(api, backend, *batch, query_heads=heads[0], kv_heads=heads[1], **rest)
+
+
+@functools.cache
+def _longest_prefix(batch: Batch) -> int:
+    computed = min(keys - queries for queries, keys in zip(*batch, strict=True))
+    return max(computed, 0) if len(batch[0]) > 1 else 0
 
 
 def combine(
@@ -61,15 +66,26 @@ def combine(
                 del fields["module"]
                 return make(api, backend, **fields)
 
-            def is_possible(row: dict[str, Any]) -> bool:
-                case = build(row)
-                shares_as_asked = row.get("shared", False) == (case.shared_prefix > 0)
-                # Allowing more would draw other rows, and so change the ids of old cases.
-                is_large = case.backend == "trtllm-gen" and case.page_size not in TRTLLM_SMALL_PAGES
-                return shares_as_asked and is_supported(case, gpu) and not is_large
-
-            rows = cover_pairs({**axes, "module": group}, is_possible)
+            rows = cover_pairs({**axes, "module": group}, _possible_rows(build, axes, gpu))
             yield from sorted(map(build, rows), key=_module_order)
+
+
+def _possible_rows(
+    build: Callable[[dict[str, Any]], AttentionCase], axes: Iterable[str], gpu: GpuTarget
+) -> Callable[[dict[str, Any]], bool]:
+    """Most rows that are tried are impossible. Support never depends on a row's requests."""
+    settings = [name for name in axes if name not in ("batch", "shared", "page_order")]
+    answers: dict[tuple[Any, ...], bool] = {}
+
+    def is_possible(row: dict[str, Any]) -> bool:
+        if (key := (id(row["module"]), *map(row.get, settings))) not in answers:
+            case = build(row)
+            # Allowing more would draw other rows, and so change the ids of old cases.
+            is_large = case.backend == "trtllm-gen" and case.page_size not in TRTLLM_SMALL_PAGES
+            answers[key] = is_supported(case, gpu) and not is_large
+        return answers[key] and not (row.get("shared") and not _longest_prefix(row["batch"]))
+
+    return is_possible
 
 
 def modules_for(api: Api, backend: str, gpu: GpuTarget, tier: str) -> list[dict[str, Any]]:
