@@ -20,6 +20,7 @@ from pytest_vllm_guard.isolation.replay import RunningTest, add_to_failure
 from pytest_vllm_guard.isolation.wire import Message
 
 _TICK_SECONDS = 0.1
+_COMPILING_TICK_SECONDS = 0.5  # each tick reads the table of processes
 _EXIT_SECONDS = 30.0
 _MISSING = (
     "This test was not collected a second time; "
@@ -43,6 +44,7 @@ class Attempt:
         self._compile_cache = compile_cache
         self._fork_server = test_process.fork_server
         self._process_stays: bool | None = None
+        self._tick = _TICK_SECONDS
 
     def run(self, following: pytest.Item | None) -> bool:
         """Returns whether the test process stays alive for the following test."""
@@ -60,9 +62,9 @@ class Attempt:
         if following:
             _ = following.location  # pytest caches this, so compute it while we wait
         while self._process_stays is None:
-            if message := wire.receive(_TICK_SECONDS):
+            if message := wire.receive(self._tick):
                 self._hear(message)
-            due = message is None or self._clock.since_charged() > _TICK_SECONDS
+            due = message is None or self._clock.since_charged() > self._tick
             if due and self._process_stays is None and (why := self._check()):
                 test.fail(why, self._fork_server.output.take())
                 return False
@@ -130,6 +132,7 @@ class Attempt:
         source = compiling(test_process.pid, below, self._compile_cache)
         waits = source is not None or is_downloading(test_process.pid, below)
         self._clock.charge(compiling=waits)
+        self._tick = _COMPILING_TICK_SECONDS if waits else _TICK_SECONDS
         if waits:
             activity = f"compiling {source}" if source else "downloading a kernel"
             self._progress.waiting(activity, self._clock.compile_time)

@@ -46,10 +46,14 @@ def ask_a_fork(question: Callable[[], str | None]) -> str | None:
 
 def descendants(pid: int, spared: Collection[int] = ()) -> list[psutil.Process]:
     """Returns live descendants in order of pid, without the `spared` and those below them."""
-    found = set(_below(pid))
-    for root in [process for process in found if process.pid in spared]:
-        found -= {root, *_below(root.pid)}
-    return sorted(filter(_is_alive, found), key=lambda process: process.pid)
+    found, left_out = [], set(spared)
+    for process in _below(pid):  # each comes after its parent
+        with contextlib.suppress(psutil.Error):
+            if process.pid in left_out or (left_out and process.ppid() in left_out):
+                left_out.add(process.pid)
+            elif _is_alive(process):
+                found.append(process)
+    return sorted(found, key=lambda process: process.pid)
 
 
 def _below(pid: int) -> list[psutil.Process]:
@@ -60,11 +64,8 @@ def _below(pid: int) -> list[psutil.Process]:
 
 
 def _is_alive(process: psutil.Process) -> bool:
-    try:
-        # A process whose main thread has exited looks like a zombie while other threads run.
-        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
-    except psutil.Error:
-        return False
+    # A process whose main thread has exited looks like a zombie while other threads run.
+    return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
 
 
 def is_child(pid: int) -> bool:
