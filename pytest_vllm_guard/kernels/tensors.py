@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from pytest_vllm_guard.datatypes.errors import NotChecked
@@ -31,3 +33,12 @@ def drawn_on(
     if gpu.runs_kernels:
         return draw(name, *shape, dtype=dtype, scale=scale).to(gpu.device)
     return torch.empty(shape, dtype=dtype, device=gpu.device)
+
+
+class PrintingLayouts(torch.overrides.TorchFunctionMode):
+    """Within this, a tensor on the GPU prints its layout in place of its values."""
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.Tensor.__repr__ and (tensor := args[0]).is_cuda:
+            return f"tensor(shape={tuple(tensor.shape)}, strides={tensor.stride()}, {tensor.dtype})"
+        return function(*args, **kwargs or {})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any, get_args
@@ -21,7 +22,7 @@ from pytest_vllm_guard.isolation.attachments import FINDING, Attachment
 from pytest_vllm_guard.plugin import foreign_tests
 from pytest_vllm_guard.plugin.causes import LoggedCause, cause_in_log
 from pytest_vllm_guard.plugin.engine_fixtures import METRICS, SCENARIO, SERVER, SETUP
-from pytest_vllm_guard.plugin.fixtures import GPU, TARGET, gpu_of
+from pytest_vllm_guard.plugin.fixtures import CASE, GPU, TARGET, gpu_of
 from pytest_vllm_guard.plugin.rehearse_fixture import REHEARSED, RehearsalFailed, rehearses
 from pytest_vllm_guard.simulator.cuda import ledger
 from pytest_vllm_guard.simulator.policy import policy
@@ -101,7 +102,10 @@ class Observer:
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        report = yield
+        with (
+            _sparing_tensors() if call.excinfo and CASE in item.stash else contextlib.nullcontext()
+        ):
+            report = yield
         if TARGET in item.stash and (report.when == "call" or not report.passed):
             error = call.excinfo.value if call.excinfo else None
             # The marker expects a fault of vLLM's, and not one of ours.
@@ -148,6 +152,15 @@ def _observe(item: pytest.Item, finding: Finding | None) -> Observation:
         rehearsal=rehearsed.rehearsal if rehearsed else None,
         miniature=rehearsed.miniature if rehearsed else None,
     )
+
+
+def _sparing_tensors() -> contextlib.AbstractContextManager[Any]:
+    """pytest prints a failing function's arguments, and torch may convert gigabytes for that."""
+    if "torch" not in sys.modules:
+        return contextlib.nullcontext()
+    from pytest_vllm_guard.kernels.tensors import PrintingLayouts
+
+    return PrintingLayouts()
 
 
 @contextlib.contextmanager
