@@ -65,6 +65,13 @@ def engine_config(
             raise NotChecked(f"only vLLM's old engine takes this: {error}") from error
 
 
+def warm_up() -> None:
+    """Does the seconds of work that come with a process's first configuration and first kernel."""
+    llama = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "num_hidden_layers": 1}
+    seams.get("kernels.triton_fingerprint")()
+    engine_config(llama, torch.float16, enforce_eager=True)
+
+
 @functools.cache
 def _register(architecture: str) -> None:
     """Registers the class itself. Given only its name, vLLM starts a process to inspect it."""

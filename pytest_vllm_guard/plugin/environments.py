@@ -6,6 +6,7 @@ import contextlib
 import functools
 import importlib
 import os
+import sys
 import uuid
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -151,6 +152,10 @@ class GpuEnvironments:
             if not target.simulated and ask_a_fork(functools.partial(_import_hazard, module)):
                 break
             _import_early(module)
+        # Each failure, a known bug's too, is followed by a new test process.
+        if target.simulated and (server := sys.modules.get(f"{kernels.__name__}.vllm_server")):
+            with _as_a_head_start():
+                server.warm_up()
         if target.simulated and not hasattr(item.config, "workerinput"):
             early_builds.start(item)
 
