@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any, get_args
@@ -102,9 +101,7 @@ class Observer:
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        with (
-            _sparing_tensors() if call.excinfo and CASE in item.stash else contextlib.nullcontext()
-        ):
+        with _sparing_tensors(item, call):
             report = yield
         if TARGET in item.stash and (report.when == "call" or not report.passed):
             error = call.excinfo.value if call.excinfo else None
@@ -154,9 +151,11 @@ def _observe(item: pytest.Item, finding: Finding | None) -> Observation:
     )
 
 
-def _sparing_tensors() -> contextlib.AbstractContextManager[Any]:
+def _sparing_tensors(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> contextlib.AbstractContextManager[Any]:
     """pytest prints a failing function's arguments, and torch may convert gigabytes for that."""
-    if "torch" not in sys.modules:
+    if not (call.excinfo and CASE in item.stash and GPU in item.stash):
         return contextlib.nullcontext()
     from pytest_vllm_guard.kernels.tensors import PrintingLayouts
 
