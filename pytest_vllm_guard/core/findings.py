@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import functools
 import linecache
 import re
 import sys
@@ -184,19 +185,22 @@ def message_of(error: BaseException) -> str:
     """Returns `Type: message` on one line. An `assert` with no message is quoted in its place."""
     message = str(error).partition("\n\nTraceback")[0]
     if isinstance(error, AssertionError) and not message and error.__traceback__:
-        message = _assertion_at(traceback.extract_tb(error.__traceback__)[-1])
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        text = "".join(linecache.getlines(frame.filename))
+        message = _assertion_at(text, frame.lineno) or frame.line or ""
     return " ".join(f"{type(error).__name__}: {message}".split()).removesuffix(":")
 
 
-def _assertion_at(frame: traceback.FrameSummary) -> str:
-    """Quotes the whole statement, of which the frame may have any line."""
+@functools.lru_cache(1)  # a library's file is slow to parse, and several plugins ask
+def _assertion_at(text: str, line: int | None) -> str | None:
+    """Quotes the whole statement, of which a frame may have any line."""
     with contextlib.suppress(SyntaxError):  # the file has changed, or is not Python
-        for node in ast.walk(ast.parse("".join(linecache.getlines(frame.filename)))):
+        for node in ast.walk(ast.parse(text)):
             if isinstance(node, ast.Assert):
                 lines = range(node.lineno, (node.end_lineno or node.lineno) + 1)
-                if frame.lineno in lines:
+                if line in lines:
                     return ast.unparse(node)
-    return frame.line or ""
+    return None
 
 
 def locate(error: BaseException) -> str:

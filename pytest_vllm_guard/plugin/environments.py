@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import inspect
 import os
 import sys
 import uuid
@@ -152,10 +153,8 @@ class GpuEnvironments:
             if not target.simulated and ask_a_fork(functools.partial(_import_hazard, module)):
                 break
             _import_early(module)
-        # Each failure, a known bug's too, is followed by a new test process.
-        if target.simulated and (server := sys.modules.get(f"{kernels.__name__}.vllm_server")):
-            with _as_a_head_start():
-                server.warm_up()
+        if target.simulated:
+            _warm_up()
         if target.simulated and not hasattr(item.config, "workerinput"):
             early_builds.start(item)
 
@@ -247,6 +246,17 @@ def _as_a_head_start() -> Iterator[None]:
 def _import_early(module: str) -> None:
     with _as_a_head_start():
         importlib.import_module(module)
+
+
+def _warm_up() -> None:
+    """Each failure, a known bug's too, is followed by a new process, which would repeat this."""
+    if server := sys.modules.get(f"{kernels.__name__}.vllm_server"):
+        with _as_a_head_start():
+            from pytest_vllm_guard.simulator.contracts import every_contract
+
+            every_contract()
+            server.warm_up()
+    inspect.getmodule(compile("", "nowhere", "exec"))  # it lists all files, for pytest's tracebacks
 
 
 def _import_hazard(module: str) -> str | None:
