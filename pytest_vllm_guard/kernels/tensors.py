@@ -35,7 +35,7 @@ def drawn_on(
     return torch.empty(shape, dtype=dtype, device=gpu.device)
 
 
-class PrintingLayouts(torch.overrides.TorchFunctionMode):
+class PrintingLayouts(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """Within this, a tensor on the GPU prints its layout in place of its values."""
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
