@@ -67,7 +67,7 @@ class Gpu:
         self._is_emulating, launches = True, runtime.count_launches()
         executed = runtime.count_executed()
         try:
-            with execution.executing(chance=self.chance, **options):
+            with execution.executing(**{"chance": self.chance, **options}):
                 yield
             self._raise_what_kernels_met()
             if runtime.count_launches() > launches:
