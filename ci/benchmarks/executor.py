@@ -23,7 +23,7 @@ from pytest_vllm_guard.kernels.gpu import Gpu
 from pytest_vllm_guard.simulator import activate
 from pytest_vllm_guard.simulator.build.executor import build_executor, vector_sets
 from pytest_vllm_guard.simulator.cuda import execution, log
-from pytest_vllm_guard.simulator.cuda.chance import ALL_BLOCKS, SOME_BLOCKS, Chance
+from pytest_vllm_guard.simulator.cuda.chance import ALL_BLOCKS, ONE_BLOCK, Chance
 
 PROFILE = PROFILES["b200"]
 CASES = 200
@@ -80,7 +80,7 @@ def benchmark(others: list[Path]) -> bool:
     ways: dict[str, dict[str, Any]] = {
         "one thread": {"threads": 1},
         "every core": {},
-        "some blocks watched": {"threads": 1, "chance": Chance(1, SOME_BLOCKS)},
+        "two blocks watched": {"threads": 1, "chance": Chance(1, ONE_BLOCK)},
         "all blocks watched": {"threads": 1, "chance": Chance(1, ALL_BLOCKS)},
         **{name: {"threads": 1, "executor": build_executor(name)} for name in vector_sets()[1:]},
         **{str(path): {"threads": 1, "executor": path} for path in others},

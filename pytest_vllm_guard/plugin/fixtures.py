@@ -59,9 +59,11 @@ def gpu_of(item: pytest.Item) -> Gpu:
 def _chance_of(item: pytest.Item) -> chance.Chance:
     option = item.config.getoption
     watches_all = option("guard_tier") == "full" or item.get_closest_marker("known_bug")
+    # A sweep has many cases of each kernel, and each watches another block.
+    sample = chance.ONE_BLOCK if CASE in item.stash else chance.SOME_BLOCKS
     return chance.Chance(
         seed=1 + seed_for(f"{option('guard_seed')} {item.name}"),
-        watched=chance.ALL_BLOCKS if watches_all else chance.SOME_BLOCKS,
+        watched=chance.ALL_BLOCKS if watches_all else sample,
         # Other projects' tests pass torch.empty where the values do not matter.
         unwritten=0 if policy().foreign else chance.NAN_WORD,
     )

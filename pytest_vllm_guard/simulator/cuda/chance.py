@@ -11,7 +11,8 @@ from pytest_vllm_guard.simulator.policy import policy
 
 _VARIABLE = "GUARD_SIMULATED_CHANCE"
 
-SOME_BLOCKS = 3
+ONE_BLOCK = 1
+SOME_BLOCKS = 8
 ALL_BLOCKS = 1 << 62
 # ptx/executor.h explains these two.
 IN_STEP = (1 << 64) - 1
@@ -24,7 +25,7 @@ class Chance(NamedTuple):
     seed: int = 0
     """It orders blocks and warps. With 0, each goes by its number."""
     watched: int = 0
-    """About so many blocks of each launch are watched for races."""
+    """About so many blocks of each launch are watched for races, and also block 0."""
     unwritten: int = 0
     """Device memory that is allocated while kernels are executed starts as this word."""
 

@@ -86,20 +86,27 @@ void Conflicts::write(uint64_t place, Cell& cell, const Access& access) {
 
 // An access stands for the earlier ones that could race with nothing that it does not race with.
 void Conflicts::remember(Cell& cell, const Access& access) {
-  ByteMask mask = access.mask;
-  std::erase_if(cell.accesses, [&](Access& earlier) {
+  Access merged = access;
+  Access* first = cell.accesses.data();
+  size_t count = 0;
+  for (Access earlier : cell.accesses) {
     const bool is_own = earlier.agent == access.agent;
     if (is_own && earlier.time == access.time && earlier.instruction == access.instruction) {
-      mask |= earlier.mask;
-      return true;
+      merged.mask |= earlier.mask;
+      continue;
     }
     const bool is_before = is_own || has_seen(earlier.agent, earlier.time);
     if (access.use == Use::kWrite || (earlier.use == access.use && is_before))
       earlier.mask &= ~access.mask;
-    return !earlier.mask;
-  });
-  cell.accesses.push_back(access);
-  cell.accesses.back().mask = mask;
+    if (earlier.mask) first[count++] = earlier;
+  }
+  if (count == cell.room) {
+    cell.room = 2 * cell.room + 2;
+    first = std::pmr::polymorphic_allocator<Access>(&arena_).allocate(cell.room);
+    std::copy_n(cell.accesses.data(), count, first);
+  }
+  first[count] = merged;
+  cell.accesses = {first, count + 1};
 }
 
 void Conflicts::look_for_unwritten_words(uint64_t place, const char* bytes, const Access& access) {

@@ -3,6 +3,7 @@
 // those values.
 #pragma once
 
+#include <span>
 #include <tuple>
 #include <vector>
 
@@ -65,7 +66,8 @@ class Conflicts : public Watch {
 
  private:
   struct Cell {
-    std::vector<Access> accesses;  // Those that a later one may conflict with.
+    std::span<Access> accesses;  // Those that a later one may conflict with.
+    uint32_t room;
     char* bytes;
     Bytes initial, before;  // Before the first write of each byte, and before the last.
     ByteMask written, unread;
@@ -90,10 +92,11 @@ class Conflicts : public Watch {
   uint32_t cause_of(Ending kind, const Access& first, const Access& second, uint64_t place);
   void doubt(const Read& read, uint32_t cause, ByteMask mask, const char* had, const char* other);
 
-  Pages<Page> cells_;
+  std::pmr::monotonic_buffer_resource arena_;  // Freeing each piece would take as long as the rest.
+  Pages<Page> cells_{arena_};
   std::vector<Cause> causes_;
   std::map<std::tuple<Ending, const Instruction*, const Instruction*>, uint32_t> cause_numbers_;
-  std::unordered_multimap<Read, Doubt, HashOfRead> doubts_;
+  std::pmr::unordered_multimap<Read, Doubt, HashOfRead> doubts_{&arena_};
   std::vector<Overwrite> overwrites_;
   uint64_t overwritten_in_ = 0;
 };

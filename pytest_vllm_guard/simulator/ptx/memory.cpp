@@ -114,11 +114,33 @@ char* Memory::at(const Plane* base, Address address, int warp, int lane, uint32_
   return at(address.space, sum, size, size, warp * kLanes + lane, use);
 }
 
+// Lanes whose bytes follow one another, or that read the same, are one access. `start` is at
+// `place`.
+void Memory::report(uint64_t place, const char* start, Mask lanes, uint32_t size, Use use,
+                    Pointers& pointers) {
+  if (!watch_ || use == Use::kNone) return;
+  while (lanes) {
+    char* const first = pointers[first_of(lanes)];
+    const uint64_t own_place = place + (first - start), room = kPageBytes - own_place % kPageBytes;
+    uint64_t length = 0;
+    Mask run = 0;
+    for (int lane : Lanes{lanes}) {
+      const uint64_t offset = pointers[lane] - first;
+      if (offset > length || offset >= room || (offset < length && is_write(use))) break;
+      length = std::max(length, offset + size);
+      run |= 1u << lane;
+    }
+    char* const given = watch_->visit(own_place, first, length, use);
+    for (int lane : Lanes{given == first ? 0 : run})
+      pointers[lane] = given + (pointers[lane] - first);
+    lanes &= ~run;
+  }
+}
+
 void Memory::locate(const Plane* base, Address address, int warp, Mask lanes, uint32_t size,
                     Use use, Pointers& pointers) {
   // The usual cases are checked for all lanes at once. The slow way then finds the culprit.
-  const bool is_plain = !watch_ || use == Use::kNone;
-  if (is_plain && address.space == Space::kShared && shared_end_ >= kSharedStart + size) {
+  if (address.space == Space::kShared && shared_end_ >= kSharedStart + size) {
     const uint32_t last = shared_end_ - kSharedStart - size;
     const uint32_t offset = address.offset - in_block(rank_, 0);
     char* const bytes = shared_;
@@ -128,8 +150,10 @@ void Memory::locate(const Plane* base, Address address, int warp, Mask lanes, ui
       wrong |= ((sum - kSharedStart > last) | (sum & (size - 1))) & spread(lanes, lane);
       pointers[lane] = bytes + sum;
     }
-    if (!wrong) return;
-  } else if (is_plain && address.space == Space::kGlobal && lanes) {
+    if (!wrong)
+      return report(window_of(Space::kShared) + in_block(rank_, 0), bytes, lanes, size, use,
+                    pointers);
+  } else if (address.space == Space::kGlobal && lanes) {
     at(base, address, warp, first_of(lanes), size, Use::kNone);
     const Region region = recent_;
     uint64_t wrong = 0;
@@ -138,7 +162,7 @@ void Memory::locate(const Plane* base, Address address, int warp, Mask lanes, ui
       wrong |= ((offset > region.size - size) | (offset & (size - 1))) & spread(lanes, lane);
       pointers[lane] = region.bytes + offset;
     }
-    if (!wrong) return;
+    if (!wrong) return report(region.address, region.bytes, lanes, size, use, pointers);
   }
   for (int lane : Lanes{lanes}) pointers[lane] = at(base, address, warp, lane, size, use);
 }

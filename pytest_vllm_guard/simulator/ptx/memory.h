@@ -48,7 +48,7 @@ class Memory {
   void spoil();
 
   // `thread` counts within the block. Sizes that are powers of two are their own alignment. With a
-  // use, an access must lie within 256 aligned bytes, and is to be made before the next
+  // use, an access must lie within a page, and is to be made before the next
   // instruction.
   char* at(Space space, uint64_t address, uint32_t size, uint32_t alignment, int thread, Use use);
   char* at(const Plane* base, Address address, int warp, int lane, uint32_t size, Use use);
@@ -75,6 +75,7 @@ class Memory {
   TensorMemory tensors;
 
  private:
+  void report(uint64_t place, const char* start, Mask lanes, uint32_t size, Use use, Pointers&);
   char* global(uint64_t address, uint32_t size);
 
   const Job& job_;

@@ -6,14 +6,14 @@
 #include <cstdint>
 #include <cstring>
 #include <map>
-#include <memory>
+#include <memory_resource>
 #include <unordered_map>
 
 #include "memory.h"
 
 namespace ptx {
 
-constexpr uint32_t kCellBytes = 16, kPageBytes = 256, kCellsInPage = kPageBytes / kCellBytes;
+constexpr uint32_t kCellBytes = 16, kCellsInPage = kPageBytes / kCellBytes;
 
 using Bytes = std::array<char, kCellBytes>;
 using ByteMask = uint16_t;
@@ -45,6 +45,8 @@ void for_each_cell(uint64_t place, uint32_t size, Visit visit) {
 template <typename Page>
 class Pages {
  public:
+  explicit Pages(std::pmr::memory_resource& arena) : pages_(&arena) {}
+
   Page& at(uint64_t place) {
     const uint64_t number = place / kPageBytes;
     auto& [recent_number, recent] = recent_[number % recent_.size()];
@@ -66,7 +68,7 @@ class Pages {
   }
 
  private:
-  std::unordered_map<uint64_t, Page> pages_;
+  std::pmr::unordered_map<uint64_t, Page> pages_;
   std::array<std::pair<uint64_t, Page*>, 1024> recent_ = {};
 };
 

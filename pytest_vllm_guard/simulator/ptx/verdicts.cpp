@@ -23,9 +23,9 @@ class Replay : public Watch {
 
   char* visit(uint64_t place, char* bytes, uint32_t size, Use use) override {
     if (!is_shared(place)) bytes = in_private(place, bytes, size, use);
-    return !is_write(use) && doubted_.contains(actor().instruction)
-               ? with_other_values(place, bytes, size)
-               : bytes;
+    const Instruction* reader = actor().instruction;
+    if (recent_.first != reader) recent_ = {reader, doubted_.contains(reader)};
+    return recent_.second && !is_write(use) ? with_other_values(place, bytes, size) : bytes;
   }
 
   Output output() const {
@@ -77,8 +77,11 @@ class Replay : public Watch {
   const Conflicts& conflicts_;
   std::vector<bool> is_tried_;
   std::unordered_set<const Instruction*> doubted_;
-  Pages<Page> copies_;
-  std::deque<std::string> changed_;  // A cp.async reads its source only when it lands.
+  std::pair<const Instruction*, bool> recent_ = {};  // With whether it is in doubt.
+  std::pmr::monotonic_buffer_resource arena_;
+  Pages<Page> copies_{arena_};
+  std::pmr::deque<std::pmr::string> changed_{
+      &arena_};  // A cp.async reads its source only when it lands.
 };
 
 std::string describe(const Cluster& cluster, const Access& access) {

@@ -11,6 +11,9 @@
 
 namespace ptx {
 
+// No access that a watch sees crosses a multiple of this.
+constexpr uint32_t kPageBytes = 256;
+
 // Ordered accesses are atomic or volatile, and never race with one another.
 enum class Use : uint8_t {
   kNone,  // Only its bounds are checked.
