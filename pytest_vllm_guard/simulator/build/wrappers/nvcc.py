@@ -1,8 +1,9 @@
 """Compiles FlashInfer's unmodified sources for the simulated GPU. Usage: nvcc.py NVCC ARGUMENT...
 
-Kernels are embedded as uncompressed PTX, for the executor. It saves time in three ways. Batch
+Kernels are embedded as uncompressed PTX, for the executor. It saves time in four ways. Batch
 prefill and MLA get no machine code, since no plan depends on their registers. A binding does not
-read the kernels' headers. And the file for each mask mode waits until something calls into it:
+read the kernels' headers. A module's usual kernels are compiled with their caller, so that the
+headers are read once. And the file for any other mask mode waits until something calls into it:
 simulator/build/deferred.py then builds it.
 """
 
@@ -21,6 +22,18 @@ COMPILE_NOW = "--guard-compile-now"
 MASK_MODE_FILE = re.compile(r"(batch|single)_prefill\w*_kernel_mask_\d+\.cu")
 BINDING_FILE = re.compile(r"\w*(binding|pybind)\.cu")
 DISPATCH_FILE = re.compile(r"batch_prefill(_fp8)?(_sm90)?\.cu|batch_mla(_sm90)?_plan\.cu")
+JOINED = {
+    "batch_decode.cu": ["batch_decode_kernel.cu"],
+    "batch_mla_plan.cu": ["batch_mla_run.cu"],
+    "batch_prefill.cu": [
+        "batch_prefill_paged_kernel_mask_0.cu",
+        "batch_prefill_paged_kernel_mask_1.cu",
+        "batch_prefill_ragged_kernel_mask_1.cu",
+    ],
+    "single_decode.cu": ["single_decode_kernel.cu"],
+}
+INSTANCE = re.compile(r"^template cudaError_t\s+(\w+)<", re.MULTILINE)
+DEPENDENCIES = ("-MF", "--dependency-output")
 MACRO = re.compile(r"^#define (?:.*\\\n)*.*", re.MULTILINE)
 MACHINE_CODE = re.compile(r"(-gencode=arch=(compute_\w+)),code=sm_\w+")
 COMPRESSION = re.compile(r"-Xfatbin=-compress-all|--compress-mode=.*")
@@ -52,14 +65,12 @@ def can_defer(source: Path) -> bool:
     return platform.machine() == "x86_64" and bool(MASK_MODE_FILE.fullmatch(source.name))
 
 
-def defer(command: list[str], source: Path) -> None:
-    """Leaves an empty object, and a build file that makes the real one into a library."""
-    output = value_of(command, "-o")
-    dependencies = value_of(command, "-MF", "--dependency-output")
-    module = Path(output).resolve().parent
+def defer(command: list[str], source: Path, output: Path) -> None:
+    """Leaves a build file that makes this source into a library."""
+    module = output.resolve().parent
     part = module / "deferred" / source.stem
     part.mkdir(parents=True, exist_ok=True)
-    later = replace(command, {output: "part.o", dependencies: "part.d"})
+    later = replace(command, {str(output): "part.o", value_of(command, *DEPENDENCIES): "part.d"})
     compile_part = shlex.join([sys.executable, "-I", "-S", __file__, COMPILE_NOW, *later])
     link = f"{CXX} -shared part.o -Wl,--no-as-needed {module / module.name}.so -o part.so"
     (part / "build.ninja").write_text(
@@ -69,7 +80,10 @@ def defer(command: list[str], source: Path) -> None:
         "  deps = gcc\n"
         f"build part.so: part {source}\n"
     )
-    Path(dependencies).write_text(f"{output}: {source}\n")
+
+
+def leave_empty(command: list[str], source: Path, output: Path) -> None:
+    Path(value_of(command, *DEPENDENCIES)).write_text(f"{output}: {source}\n")
     subprocess.run(
         [CXX, "-c", "-x", "assembler", "-Wa,--noexecstack", os.devnull, "-o", output], check=True
     )
@@ -87,8 +101,12 @@ def add_trampolines(output: Path) -> None:
         f'.data\n.Lfolder: .asciz "{output.resolve().parent / "deferred"}"\n'
         + "".join(TRAMPOLINE.format(index=i, symbol=symbol) for i, symbol in enumerate(symbols))
     )
+    merge_into(output, assembly)
+
+
+def merge_into(output: Path, *others: Path) -> None:
     merged = output.with_suffix(".merged")
-    subprocess.run([CXX, "-r", "-nostdlib", output, assembly, "-o", merged], check=True)
+    subprocess.run([CXX, "-r", "-nostdlib", output, *others, "-o", merged], check=True)
     merged.replace(output)
 
 
@@ -131,6 +149,82 @@ def compile_as_plain_cxx(command: list[str], binding: Path, output: Path) -> boo
     return subprocess.run(plain, stderr=subprocess.DEVNULL, check=False).returncode == 0
 
 
+def compile_file(command: list[str], source: Path, output: Path, has_kernels: bool) -> str | None:
+    """Returns the compiler's complaint, if it fails."""
+    needs_registers = has_kernels and not source.name.startswith(("batch_prefill", "batch_mla"))
+    if has_kernels:
+        command = with_ptx(command, keep_machine_code=needs_registers)
+    else:
+        command = [*command, *skip_device_code(command[0])]
+    result = subprocess.run(command, stderr=subprocess.PIPE, errors="replace", check=False)
+    if result.returncode:
+        return result.stderr
+    if needs_registers:
+        write_resources(result.stderr, output)
+    return None
+
+
+def compile_alone(command: list[str], source: Path, output: Path) -> str | None:
+    if BINDING_FILE.fullmatch(source.name):
+        # Only glue. Elsewhere -O3 stays: it decides whether a division by zero traps.
+        command = replace(command, {"-O3": "-O0"})
+        if compile_as_plain_cxx(command, source, output):
+            return None
+    is_host_code = BINDING_FILE.fullmatch(source.name) or DISPATCH_FILE.fullmatch(source.name)
+    return compile_file(command, source, output, has_kernels=not is_host_code)
+
+
+def joined_to(source: Path) -> list[Path]:
+    return [path for name in JOINED.get(source.name, ()) if (path := source.parent / name).exists()]
+
+
+def is_joined(source: Path) -> bool:
+    leaders = (source.with_name(name) for name in JOINED)
+    return any(each.exists() and source in joined_to(each) for each in leaders)
+
+
+def compile_as_one(command: list[str], source: Path, output: Path) -> bool:
+    """The caller knows the templates by other names, or it would compile every variant of them."""
+    first, *others = joined = joined_to(source)
+    templates = {name for path in joined for name in INSTANCE.findall(path.read_text())}
+    aliases = {name: name.swapcase() for name in sorted(templates)}
+    lines = [f'#include "{first.name}"']
+    for index, path in enumerate(others):  # each defines this constant
+        lines += [f"#define use_custom_mask use_custom_mask_{index}", f'#include "{path.name}"']
+        lines += ["#undef use_custom_mask"]
+    lines += [f"#define {name} {alias}" for name, alias in aliases.items()]
+    whole = output.with_name(f"{source.stem}_joined.cu")
+    whole.write_text("\n".join([*lines, f'#include "{source.name}"', ""]))
+    shutil.copystat(source, whole)  # with its time, or ninja would build it again
+    command = [*replace(command, {str(source): str(whole)}), f"-I{source.parent}"]
+    if compile_file(command, source, output, has_kernels=True) is not None:
+        return False
+    for name, alias in aliases.items():
+        output.write_bytes(output.read_bytes().replace(alias.encode(), name.encode()))
+    merge_into(output)  # the linker matches those symbols up
+    return True
+
+
+def compile_joined(command: list[str], source: Path, output: Path) -> str | None:
+    if compile_as_one(command, source, output):
+        return None
+    # Their names may clash, or a kernel may not compile that nothing will launch.
+    parts = {
+        path: output.with_suffix(f".{path.stem}.o")
+        for path in joined_to(source)
+        if not can_defer(path)
+    }
+    dependencies, listed = Path(value_of(command, *DEPENDENCIES)), []
+    for path, part in {**parts, source: output}.items():
+        apart = replace(command, {str(source): str(path), str(output): str(part)})
+        if (complaint := compile_alone(apart, path, part)) is not None:
+            return complaint
+        listed.append(dependencies.read_text().partition(":")[2].strip())
+    dependencies.write_text(f"{output}: {' '.join(listed)}\n")
+    merge_into(output, *parts.values())
+    return None
+
+
 def compile_once_a_run(command: list[str], source: Path, output: Path) -> int:
     """Hundreds of cases may need a file that does not compile. Only the first waits to learn it."""
     failure = output.with_suffix(".failed")
@@ -138,24 +232,12 @@ def compile_once_a_run(command: list[str], source: Path, output: Path) -> int:
     if failure.exists() and (earlier := failure.read_text()).startswith(this_run):
         sys.stderr.write(earlier.removeprefix(this_run))
         return 1
-    needs_registers = False
-    if BINDING_FILE.fullmatch(source.name):
-        # Only glue. Elsewhere -O3 stays: it decides whether a division by zero traps.
-        command = replace(command, {"-O3": "-O0"})
-        if compile_as_plain_cxx(command, source, output):
-            return 0
-    if BINDING_FILE.fullmatch(source.name) or DISPATCH_FILE.fullmatch(source.name):
-        command = [*command, *skip_device_code(command[0])]
-    else:
-        needs_registers = not source.name.startswith(("batch_prefill", "batch_mla"))
-        command = with_ptx(command, keep_machine_code=needs_registers)
-    result = subprocess.run(command, stderr=subprocess.PIPE, errors="replace", check=False)
-    if result.returncode:
-        sys.stderr.write(result.stderr)
-        failure.write_text(this_run + result.stderr)
-    elif needs_registers:
-        write_resources(result.stderr, output)
-    return result.returncode
+    complaint = (compile_joined if joined_to(source) else compile_alone)(command, source, output)
+    if complaint is None:
+        return 0
+    sys.stderr.write(complaint)
+    failure.write_text(this_run + complaint)
+    return 1
 
 
 def main(command: list[str]) -> int:
@@ -164,12 +246,15 @@ def main(command: list[str]) -> int:
     if "-c" not in command:
         os.execv(command[0], command)
     source, output = Path(value_of(command, "-c")), Path(value_of(command, "-o"))
-    if can_defer(source) and not now:
-        defer(command, source)
+    if now:
+        return compile_once_a_run(command, source, output)
+    if can_defer(source):
+        defer(command, source, output)
+    if can_defer(source) or is_joined(source):
+        leave_empty(command, source, output)
         return 0
-
     status = compile_once_a_run(command, source, output)
-    if status == 0 and not now and any(map(can_defer, source.parent.iterdir())):
+    if status == 0 and any(map(can_defer, source.parent.iterdir())):
         add_trampolines(output)
     return status
 
