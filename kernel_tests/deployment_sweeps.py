@@ -1,4 +1,4 @@
-"""Turns a resolved deployment into cases.
+"""Turns a resolved deployment's attention into cases.
 
 They are named by their role, so that they pair up across releases whose defaults differ.
 """
@@ -26,7 +26,7 @@ Cases = dict[str, KernelCase | NotChecked]
 Roles = Iterator[tuple[str, KernelCase]]
 
 _BACKENDS = {name: backend for backend, name in VLLM_BACKENDS.items() if backend != "native"}
-_DATA_TYPES: dict[str, Any] = {
+DATA_TYPES: dict[str, Any] = {
     "bfloat16": "bf16",
     "float16": "fp16",
     "fp8": "fp8",
@@ -76,7 +76,7 @@ def _latent(kind: LayerKind, deployment: Deployment, _gpu: GpuTarget) -> Roles:
         "heads": kind.query_heads,
         "key_size": kind.key_size,
         "value_size": kind.value_size,
-        "dtype": _DATA_TYPES[settings["kv_cache_dtype"]],
+        "dtype": DATA_TYPES[settings["kv_cache_dtype"]],
         "drafts": settings["speculative_tokens"],
         "max_model_len": settings["max_model_len"],
     }
@@ -98,7 +98,7 @@ def _recurrent(kind: LayerKind, deployment: Deployment, _gpu: GpuTarget) -> Role
         "value_heads": kind.query_heads,
         "key_size": kind.key_size,
         "value_size": kind.value_size,
-        "dtype": _DATA_TYPES.get(settings["dtype"], "bf16"),
+        "dtype": DATA_TYPES.get(settings["dtype"], "bf16"),
     }
     decoding, mixed = ((),) * requests, ((min(chunk, 66), 1), ())[:requests]
     yield "decodes", RecurrentCase(layer, decoding, decodes=3, **fields)
@@ -145,7 +145,7 @@ def _gap(kind: LayerKind, settings: dict[str, Any]) -> str | None:
         return kind.name
     if kind.backend not in _BACKENDS and not kind.form:
         return f"the {kind.backend} backend"
-    if settings["kv_cache_dtype"] not in _DATA_TYPES:
+    if settings["kv_cache_dtype"] not in DATA_TYPES:
         return f"a KV cache of {settings['kv_cache_dtype']}"
     return None
 
@@ -158,7 +158,7 @@ def _fields(kind: LayerKind, deployment: Deployment) -> dict[str, Any]:
         "head_size": kind.head_size,
         "window": kind.window,
         "soft_cap": kind.soft_cap,
-        "dtype": _DATA_TYPES[settings["kv_cache_dtype"]],
+        "dtype": DATA_TYPES[settings["kv_cache_dtype"]],
         "page_size": settings["block_size"],
         "page_order": "shuffled",
         "token_budget": settings["max_num_batched_tokens"],

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from pytest_vllm_guard.engine.manifest import Miniature, Rehearsal
+from pytest_vllm_guard.kernels.moe.description import ExpertLayer
 
 GIB = 1 << 30
 MISSING = "missing "
@@ -53,6 +54,26 @@ class LayerKind:
 
 
 @dataclass(frozen=True)
+class Sampling:
+    vocabulary: int
+    runner: Literal["v1", "v2"]
+    unusual: str = ""
+    """No sweep has these settings of it."""
+
+
+@dataclass(frozen=True)
+class Drafting:
+    """Describes the layers of a model that drafts."""
+
+    layers: list[LayerKind] = field(default_factory=list)
+    experts: list[ExpertLayer] = field(default_factory=list)
+    kv_cache_dtype: str | None = None
+    """This is None if it has the target's."""
+    gap: str = ""
+    """This says why it could not be built."""
+
+
+@dataclass(frozen=True)
 class MemoryEstimate:
     """Sizes are in GiB, for the fullest GPU."""
 
@@ -89,6 +110,9 @@ class Deployment:
     miniature: Miniature | None = None
     model_key: str = ""
     """Our cache has under this what the engine suite needs for a miniature of the model."""
+    sampling: Sampling | None = None
+    experts: list[ExpertLayer] = field(default_factory=list)
+    drafting: Drafting | None = None
 
     @property
     def flags(self) -> list[str]:

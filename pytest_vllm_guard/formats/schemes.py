@@ -45,7 +45,7 @@ class Format:
 
 
 def unknown(what: str) -> NotChecked:
-    return NotChecked(f"The miniature cannot write a checkpoint with {what}.")
+    return NotChecked(f"We cannot write a checkpoint with {what}.")
 
 
 _STATIC_FP8 = Scheme("fp8", "fp8", inputs=Rounder("fp8", TENSOR), static_inputs=True)

@@ -94,6 +94,14 @@ class Gpu:
             self.emulations.append(True)
         raise ending.error()
 
+    def sparing(self) -> contextlib.AbstractContextManager[Any]:
+        """Within this, torch computes no large result either, unless kernels run."""
+        if self.runs_kernels:
+            return contextlib.nullcontext()
+        from pytest_vllm_guard.simulator.torch.sparing import Sparing
+
+        return Sparing()
+
     def direct(self, tensor: torch.Tensor) -> torch.Tensor:
         """Returns the same bytes where torch is fastest. They are valid while `tensor` lives."""
         if not self.simulated:

@@ -9,7 +9,7 @@ import json
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from vllm import ModelRegistry
@@ -40,7 +40,11 @@ def engine_variables() -> dict[str, str | None]:
 
 
 def engine_config(
-    model: dict[str, Any], dtype: torch.dtype, drafts: int = 0, **options: Any
+    model: dict[str, Any],
+    dtype: torch.dtype,
+    drafts: int = 0,
+    hf_quant_config: dict[str, Any] | None = None,
+    **options: Any,
 ) -> Any:
     """`model` is the config.json of a model that has the size of one rank's share."""
     name = str(dtype).removeprefix("torch.")
@@ -55,8 +59,10 @@ def engine_config(
     with tempfile.TemporaryDirectory() as folder, changed_variables(engine_variables()):
         # Without its type, vLLM asks the hub.
         Path(folder, "config.json").write_text(json.dumps({**model, "torch_dtype": name}))
+        if hf_quant_config:
+            Path(folder, "hf_quant_config.json").write_text(json.dumps(hf_quant_config))
         try:
-            optional = ("swap_space", "disable_cascade_attn")
+            optional = ("swap_space", "disable_cascade_attn", "moe_backend")
             arguments = call_with_known(EngineArgs, *optional, model=folder, **options)
             return arguments.create_engine_config()
         except NotImplementedError as error:
@@ -70,6 +76,14 @@ def warm_up() -> None:
     llama = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "num_hidden_layers": 1}
     seams.get("kernels.triton_fingerprint")()
     engine_config(llama, torch.float16, enforce_eager=True)
+
+
+def runner_of(config: Any) -> Literal["v1", "v2"]:
+    """Asks vLLM which model runner a worker builds for this configuration."""
+    is_second = getattr(config, "use_v2_model_runner", None)
+    if is_second is None:
+        is_second = seams.find("kernels.runner_switch") or not seams.find("kernels.first_sampler")
+    return "v2" if is_second else "v1"
 
 
 @functools.cache

@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from pytest_vllm_guard.datatypes.errors import NotChecked
+from pytest_vllm_guard.kernels.protocol import KernelCase
+
 
 def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
     """Ignores test_deployment.py if no deployment is given, as its skips would only be noise."""
@@ -13,3 +16,14 @@ def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool 
         "guard_deployment"
     )
     return is_idle or None
+
+
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    """Drops the skip that pytest makes of a part that the deployment lacks, such as experts."""
+    items[:] = [each for each in items if not _has_no_case(each)]
+
+
+def _has_no_case(item: pytest.Item) -> bool:
+    given = getattr(getattr(item, "callspec", None), "params", {})
+    is_a_sweep = item.path.parts[-2:] == ("kernel_tests", "test_deployment.py") and "case" in given
+    return is_a_sweep and not isinstance(given["case"], KernelCase | NotChecked)

@@ -22,7 +22,7 @@ from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.deployment.variables import LOGGING_VARIABLE
 from pytest_vllm_guard.engine.journal import Journal
-from pytest_vllm_guard.engine.judgements import ENDED, MISSING, Judgement
+from pytest_vllm_guard.engine.judgements import ENDED, MISSING, Drafting, Judgement
 from pytest_vllm_guard.engine.start import memory, packages
 from pytest_vllm_guard.engine.start.hollow_errors import without_weights
 from pytest_vllm_guard.engine.start.refusals import describe, is_unreachable
@@ -351,7 +351,7 @@ class Checks:
             self._judge(subject, its, "too_little_shared_memory")
 
     def _build(self, config: Any) -> None:
-        found, stages = self._found, []
+        found, stages, models = self._found, [], None
         with self._stage("model", refusals=()):
             from pytest_vllm_guard.engine.drivers import descriptions
             from pytest_vllm_guard.engine.start import vllm_model
@@ -364,17 +364,18 @@ class Checks:
                 without_weights(self.lacks),
             ):
                 found.settings["streaming_input"] = vllm_model.takes_streams(config)
-                stages = vllm_model.build_stages(config)
+                stages, models = vllm_model.build_stages(config)
             self._judge("model", None)
         # Even a model that was built only in part has chosen its backend.
         if not (layers := vllm_model.attention_layers(config)):
             return
         with self._stage("attention", ValueError if stages else ()):
-            vllm_model.note_layers(found, vllm_model.layer_kinds(layers))
+            vllm_model.note_layers(found, vllm_model.layer_kinds(layers, config.model_config))
             vllm_model.choose_the_cache(config)
             found.settings |= vllm_model.cache_settings(config, layers)
         if not stages:
             return
+        self._describe_swept_parts(config, models, layers)
         with self._stage(memory.SUBJECT, refusals=()):
             settings = found.settings | vllm_model.memory_settings(config)
             unknowns = vllm_model.memory_unknowns(config, stages, settings["speculation"])
@@ -385,6 +386,23 @@ class Checks:
                     f"The estimate leaves out {' and '.join(unknowns)}, so it cannot know the size "
                     "of the KV cache. `vllm-guard rehearse` finds that with vLLM's own profiling."
                 )
+
+    def _describe_swept_parts(self, config: Any, models: Any, layers: list[Any]) -> None:
+        with contextlib.suppress(_Stop), self._stage("sweep", refusals=()):
+            from pytest_vllm_guard.engine.start import swept_parts, vllm_model
+
+            self._found.sampling = swept_parts.sampling_of(config)
+            self._found.experts = swept_parts.experts_of(models, config)
+            if not swept_parts.has_a_drafting_model(config):
+                return
+            try:
+                drafter = vllm_model.build_drafter(config)
+            except Exception as error:  # a runner prepares each kind of drafter in its own way
+                traceback.print_exc()
+                self._found.drafting = Drafting(gap=describe(error))
+                return
+            own = vllm_model.attention_layers(config)[len(layers) :]
+            self._found.drafting = swept_parts.drafting_of(config, own, drafter)
 
 
 def _has_its_own_libraries(command: ServeCommand) -> bool:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import re
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -35,9 +37,9 @@ def takes_streams(config: Any) -> bool:
     return bool(getattr(model_class, "supports_realtime", False))
 
 
-def build_stages(config: Any) -> list[Share]:
-    """Returns what one GPU of each pipeline stage holds."""
-    stages = []
+def build_stages(config: Any) -> tuple[list[Share], torch.nn.ModuleList]:
+    """Returns what one GPU of each pipeline stage holds, and those parts of the model."""
+    stages, models = [], torch.nn.ModuleList()
     with set_current_vllm_config(config):
         _lay_out_groups(config.parallel_config)
         pipeline = parallel_state.get_pp_group()
@@ -50,7 +52,30 @@ def build_stages(config: Any) -> list[Share]:
             methods = (type(getattr(each, "quant_method", None)) for each in model.modules())
             has_fp4 = any("fp4" in each.__name__.lower() for each in methods)
             stages.append(Share(_weight_bytes(model, config), cache, has_fp4))
-    return stages
+            models.append(model)
+    return stages, models
+
+
+def build_drafter(config: Any) -> Any:
+    """Call it after `build_stages`, since a drafter lives on the last stage."""
+    speculation, options = config.speculative_config, {}
+    if override := getattr(speculation, "apply_draft_overrides", None):
+        config = override(config)
+    elif hasattr(speculation, "attention_backend"):
+        attention = replace(config.attention_config, backend=speculation.attention_backend)
+        config = _changed(config, attention_config=attention)
+    if speculation.method == "draft_model":
+        options = {"prefix": "draft_model"}
+        config = _changed(config, model_config=speculation.draft_model_config, quant_config=None)
+    dtype = config.model_config.dtype
+    with set_current_vllm_config(config), default_dtype(dtype), torch.device("meta"):
+        return initialize_model(config, model_config=speculation.draft_model_config, **options)
+
+
+def _changed(config: Any, **parts: Any) -> Any:
+    changed = copy.copy(config)
+    vars(changed).update(parts)
+    return changed
 
 
 def _lay_out_groups(parallel: Any) -> None:
@@ -117,7 +142,7 @@ def _may_use_trtllm(layer: Any) -> bool:
     return bool(supported[0] if isinstance(supported, tuple) else supported)
 
 
-def layer_kinds(layers: list[Any]) -> list[LayerKind]:
+def layer_kinds(layers: list[Any], model_config: Any) -> list[LayerKind]:
     return list(dict.fromkeys(map(_kind_of, layers)))
 
 

@@ -12,9 +12,10 @@ from typing import Any
 from vllm.distributed import parallel_state
 
 from pytest_vllm_guard.engine.journal import Journal
-from pytest_vllm_guard.engine.judgements import GIB, LayerKind
+from pytest_vllm_guard.engine.judgements import GIB, Drafting, LayerKind
 from pytest_vllm_guard.engine.manifest import KernelUse
-from pytest_vllm_guard.engine.start import vllm_model
+from pytest_vllm_guard.engine.start import swept_parts, vllm_model
+from pytest_vllm_guard.kernels.moe.description import ExpertLayer
 from pytest_vllm_guard.simulator.cuda import ledger
 from pytest_vllm_guard.simulator.torch import allowance
 
@@ -32,6 +33,14 @@ class _Facts:
     backends: dict[str, set[str]]
     sizes: dict[str, int | None]
     kernels: Counter[ledger.Kernel] = field(default_factory=Counter)
+
+
+@dataclass
+class _Layers:
+    kinds: list[LayerKind]
+    settings: dict[str, Any]
+    experts: list[ExpertLayer]
+    drafting: Drafting | None = None
 
 
 def runner_in_this_process(executor: Any) -> Any:
@@ -57,20 +66,35 @@ def describe_layers(executor: Any, journal: Journal) -> None:
     """Call it before the profile run, after which vLLM may replace the block size."""
     answers = executor.collective_rpc(_layers_of)
     if all(answers):
-        found, settings = journal.deployment, [each for _, each in answers]
-        found.settings["streaming_input"] = vllm_model.takes_streams(executor.vllm_config)
-        vllm_model.note_layers(found, list(dict.fromkeys(k for kinds, _ in answers for k in kinds)))
+        found, config = journal.deployment, executor.vllm_config
+        found.settings["streaming_input"] = vllm_model.takes_streams(config)
+        kinds = dict.fromkeys(kind for each in answers for kind in each.kinds)
+        vllm_model.note_layers(found, list(kinds))
+        settings = (each.settings for each in answers)
         found.settings |= max(settings, key=lambda each: each["trtllm_attention"])
+        found.sampling, found.drafting = swept_parts.sampling_of(config), answers[-1].drafting
+        found.experts = list(dict.fromkeys(kind for each in answers for kind in each.experts))
 
 
-def _layers_of(worker: Any) -> tuple[list[LayerKind], dict[str, Any]] | None:
-    own = set(worker.model_runner.get_model().modules())  # a drafter has layers too
+def _layers_of(worker: Any) -> _Layers | None:
+    runner, config = worker.model_runner, worker.vllm_config
+    model, every_layer = runner.get_model(), vllm_model.attention_layers(config)
+    own = set(model.modules())
     try:
-        layers = [each for each in vllm_model.attention_layers(worker.vllm_config) if each in own]
-        return vllm_model.layer_kinds(layers), vllm_model.cache_settings(worker.vllm_config, layers)
+        layers = [each for each in every_layer if each in own]
+        found = _Layers(
+            vllm_model.layer_kinds(layers, config.model_config),
+            vllm_model.cache_settings(config, layers),
+            swept_parts.experts_of(model, config),
+        )
+        proposer = getattr(runner, "speculator", None) or getattr(runner, "drafter", None)
+        if hasattr(drafter := getattr(proposer, "model", None), "modules"):
+            others = [each for each in every_layer if each not in own]
+            found.drafting = swept_parts.drafting_of(config, others, drafter)
     except Exception:  # the engine goes on, and a check then judges the layers
         traceback.print_exc()
         return None
+    return found
 
 
 def note_kernels(kernels: Counter[ledger.Kernel], journal: Journal) -> None:

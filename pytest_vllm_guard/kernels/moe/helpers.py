@@ -37,8 +37,19 @@ def _activate(result: torch.Tensor, input: torch.Tensor) -> None:
     shadow(result).copy_(silu(gate) * value)
 
 
-def _add_up(input: torch.Tensor, output: torch.Tensor) -> None:
-    shadow(output).copy_(shadow(input).float().sum(1))
+def _add_up(
+    input: torch.Tensor,
+    output: torch.Tensor,
+    topk_ids: torch.Tensor | None = None,
+    expert_map: torch.Tensor | None = None,
+) -> None:
+    """Given the choices, it leaves out padding and the experts of other ranks."""
+    rows = shadow(input).float()
+    if topk_ids is not None:
+        choices = shadow(topk_ids)
+        local = choices if expert_map is None else shadow(expert_map)[choices]
+        rows = rows.masked_fill(((choices < 0) | (local < 0))[..., None], 0)
+    shadow(output).copy_(rows.sum(1))
 
 
 SUBSTITUTES: Substitutes = {

@@ -51,7 +51,8 @@ class RunnerCall(KernelCall[Tokens]):
             if tokens and self._gpu.runs_kernels:  # or a known bug of the next would hide a fault
                 self._gpu.synchronize()
                 self.compare(tokens)
-            tokens[runner] = runners.sample(runner, step)
+            with self._gpu.sparing():
+                tokens[runner] = runners.sample(runner, step)
         return tokens
 
     def audit_launches(self, log: DeviceLog) -> None:

@@ -59,16 +59,6 @@ def installed() -> list[Runner]:
     return [runner for runner, row in rows.items() if seams.find(row)]
 
 
-def runner_of(config: Any) -> Runner:
-    """Asks vLLM which one a worker builds for this configuration."""
-    if len(both := installed()) == 1:
-        return both[0]
-    is_second = getattr(config, "use_v2_model_runner", None)
-    if is_second is None:
-        is_second = seams.find("kernels.runner_switch")
-    return "v2" if is_second else "v1"
-
-
 def sample(runner: Runner, step: Step) -> list[list[int]]:
     seed = seed_for(step.case.id)
     torch.cuda.manual_seed(seed)
