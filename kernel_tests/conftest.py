@@ -1,3 +1,6 @@
-from pytest_vllm_guard.plugin.suite_hooks import pytest_ignore_collect
+from pytest_vllm_guard.plugin.suite_hooks import (
+    pytest_collection_modifyitems,
+    pytest_ignore_collect,
+)
 
-__all__ = ["pytest_ignore_collect"]
+__all__ = ["pytest_collection_modifyitems", "pytest_ignore_collect"]

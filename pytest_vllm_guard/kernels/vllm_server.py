@@ -119,6 +119,7 @@ def describe_step(
     block_table: torch.Tensor,
     slots: torch.Tensor,
     is_prefilling: Sequence[bool],
+    positions: torch.Tensor | None = None,
 ) -> Any:
     """A request with no keys is padding. It has no queries, yet its rows count."""
     device, tokens = slots.device, sum(query_lens)
@@ -128,6 +129,8 @@ def describe_step(
     return call_with_known(
         seams.get("kernels.step"),
         *("seq_lens_cpu", "num_computed_tokens_cpu", "seq_lens_cpu_upper_bound", "is_prefilling"),
+        "positions",
+        positions=positions,
         query_start_loc=starts.to(device),
         query_start_loc_cpu=starts,
         seq_lens=lengths.to(device),

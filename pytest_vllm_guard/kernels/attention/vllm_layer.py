@@ -61,13 +61,7 @@ class Layer:
         """Allocates and views a cache as the model runner does, and binds it to the layer."""
         spec, backend = self.spec, self.module.attn_backend
         raw = torch.empty(spec.page_size_bytes * pages, dtype=torch.int8, device=device)
-        if create_views := seams.find("kernels.cache_views"):
-            layer_stride, block_stride, *_ = caches.compute_layout_strides(
-                spec, pages, 1, self.layout
-            )
-            placement = caches.KVCacheTensor(raw.numel(), [LAYER_NAME], layer_stride, block_stride)
-            cache = create_views(raw, spec, pages, self.layout, placement)[0]
-        else:
+        if (cache := view_by_layout(raw, spec, self.layout)) is None:
             shape = backend.get_kv_cache_shape(
                 pages, spec.block_size, spec.num_kv_heads, spec.head_size
             )
@@ -81,6 +75,17 @@ class Layer:
         else:
             self.module.kv_cache = [cache] if isinstance(self.module.kv_cache, list) else cache
         return cache
+
+
+def view_by_layout(raw: torch.Tensor, spec: Any, layout: Any) -> torch.Tensor | None:
+    """Shapes the bytes of one layer's cache, unless this release leaves that to the backend."""
+    if not (create_views := seams.find("kernels.cache_views")):
+        return None
+    pages = raw.numel() // spec.page_size_bytes
+    layer_stride, block_stride, *_ = caches.compute_layout_strides(spec, pages, 1, layout)
+    placement = caches.KVCacheTensor(raw.numel(), [LAYER_NAME], layer_stride, block_stride)
+    view: torch.Tensor = create_views(raw, spec, pages, layout, placement)[0]
+    return view
 
 
 @functools.lru_cache(maxsize=1)
@@ -137,8 +142,12 @@ def set_scale(module: Any, name: str, factor: float) -> None:
 def cache_format(module: Any, config: Any) -> tuple[Any, Any]:
     backend, described = module.attn_backend, cache_description(module, config)
     layout = resolve_layout(config, [backend], [described])
+    return with_kernel_pages(described, backend), layout
+
+
+def with_kernel_pages(described: Any, backend: Any) -> Any:
     spec = getattr(described, "spec", described)
-    return dataclasses.replace(spec, block_size=_kernel_page_size(spec, backend)), layout
+    return dataclasses.replace(spec, block_size=_kernel_page_size(spec, backend))
 
 
 def cache_description(module: Any, config: Any) -> Any:

@@ -80,6 +80,6 @@ class MoeCase:
 FAMILY = KernelFamily(
     "moe",
     MoeCase,
-    adapter=lambda _case: Adapter(f"{__name__}.vllm_calls", "vllm"),
+    adapter=lambda _case: Adapter(f"{__name__}.vllm_calls", "vllm", ("MoE", "GEMM", "other")),
     build_key=lambda case: case.id if not case.layer else None,
 )
