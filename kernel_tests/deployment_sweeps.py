@@ -5,6 +5,7 @@ They are named by their role, so that they pair up across releases whose default
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +19,7 @@ from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.kernels.mla import MlaCase
 from pytest_vllm_guard.kernels.protocol import KernelCase
 from pytest_vllm_guard.kernels.recurrent import RecurrentCase
+from pytest_vllm_guard.kernels.sparse_mla import SparseMlaCase
 
 from .geometry import LOGITS, PADDED_ROWS, Batch, padded_decodes
 from .sweeps import make
@@ -31,8 +33,9 @@ DATA_TYPES: dict[str, Any] = {
     "float16": "fp16",
     "fp8": "fp8",
     "fp8_e4m3": "fp8",
+    "fp8_ds_mla": "fp8",
 }
-_SMALLEST_CASCADE = 256
+_SMALLEST_CASCADE, _SHORTEST_TOP_K = 256, 512
 
 
 def steps(gpu: GpuTarget, tier: str, deployment: Deployment) -> Cases:
@@ -110,7 +113,34 @@ def _recurrent(kind: LayerKind, deployment: Deployment, _gpu: GpuTarget) -> Role
         yield "padded_graph", RecurrentCase(layer, decoding, padding=1, **fields)
 
 
-_SWEEPS = {"": _attention, "mla": _latent}
+def _sparse(kind: LayerKind, deployment: Deployment, _gpu: GpuTarget) -> Roles:
+    """A shorter list of keys lets an indexer leave some out of a context that can be emulated."""
+    settings = deployment.settings
+    design: Any = kind.form
+    make = functools.partial(
+        SparseMlaCase,
+        design,
+        kind.backend,
+        heads=kind.query_heads,
+        index_heads=kind.index_heads,
+        top_k=kind.top_k,
+        compression=kind.compression,
+        page_size=settings["block_size"],
+        dtype=DATA_TYPES[settings["kv_cache_dtype"]],
+        drafts=settings["speculative_tokens"],
+        max_model_len=settings["max_model_len"],
+        token_budget=settings["max_num_batched_tokens"],
+    )
+    for role, batch, options in _steps(settings):
+        if not options and 0 not in batch[1]:
+            yield role, make(*batch)
+    keys = (_SHORTEST_TOP_K + 40) * kind.compression
+    if make((1,), (1,)).has_indexer and keys <= settings["max_model_len"]:
+        for role, queries in (("decode", 1 + settings["speculative_tokens"]), ("prefill", 20)):
+            yield f"choosing_{role}", make((queries,), (keys,), top_k=_SHORTEST_TOP_K)
+
+
+_SWEEPS = {"": _attention, "mla": _latent, "v32": _sparse, "v4": _sparse}
 
 
 def _on_flashinfer(deployment: Deployment) -> Cases:
@@ -135,6 +165,8 @@ def _on_flashinfer(deployment: Deployment) -> Cases:
 def _kinds(deployment: Deployment) -> Iterator[tuple[str, LayerKind]]:
     seen: list[str] = []
     for kind in deployment.layers if "block_size" in deployment.settings else ():
+        if kind.form == "part":
+            continue
         name = kind.name.replace(" ", "_").replace("-", "_")
         yield f"{name}{seen.count(name) or ''}", kind
         seen.append(name)

@@ -43,10 +43,14 @@ class LayerKind:
     has_only_sinks: bool = False
     """It would be plain, but for its sinks."""
     form: str = ""
-    """This is `mla` or a RecurrentCase's layer, if those families know such a layer."""
+    """This is `mla`, a RecurrentCase's layer or a SparseMlaCase's design, if those families know
+    such a layer. A `part` is swept with the sparse attention that keeps something in it."""
     key_size: int = 0
     value_size: int = 0
     """A layer that has a `form` has heads of these sizes."""
+    top_k: int = 0
+    index_heads: int = 0
+    compression: int = 1
 
     @property
     def can_be_swept(self) -> bool:

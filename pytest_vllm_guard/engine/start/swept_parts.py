@@ -42,7 +42,9 @@ def has_a_drafting_model(config: Any) -> bool:
 def drafting_of(config: Any, layers: list[Any], model: Any) -> Drafting:
     """`layers` are its attention layers."""
     cache_dtype = getattr(config.speculative_config, "kv_cache_dtype", None)
-    kinds = vllm_model.layer_kinds(layers, config.speculative_config.draft_model_config)
+    draft = config.speculative_config.draft_model_config
+    is_inside = draft.model == config.model_config.model
+    kinds = vllm_model.layer_kinds(layers, config.model_config if is_inside else draft)
     return Drafting(kinds, experts_of(model, config, is_drafter=True), cache_dtype)
 
 

@@ -19,6 +19,7 @@ from pytest_vllm_guard import seams
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.engine.judgements import Deployment, LayerKind
 from pytest_vllm_guard.engine.start.memory import Share
+from pytest_vllm_guard.kernels import sparse_mla
 from pytest_vllm_guard.kernels.attention.vllm_layer import (
     cache_description,
     resolve_layout,
@@ -143,7 +144,29 @@ def _may_use_trtllm(layer: Any) -> bool:
 
 
 def layer_kinds(layers: list[Any], model_config: Any) -> list[LayerKind]:
-    return list(dict.fromkeys(map(_kind_of, layers)))
+    kinds = (_sparse_kind(layer, model_config) or _kind_of(layer) for layer in layers)
+    return list(dict.fromkeys(kinds))
+
+
+def _sparse_kind(layer: Any, model_config: Any) -> LayerKind | None:
+    model = model_config.hf_text_config
+    design = sparse_mla.design_of(model)
+    if design is None:
+        return None
+    if not (heads := getattr(layer, "n_local_heads", None) or getattr(layer, "num_heads", None)):
+        return LayerKind("caches of sparse MLA", backend_name(layer), form="part")
+    compression = getattr(layer, "compress_ratio", 1)
+    return LayerKind(
+        f"sparse MLA compressed by {compression}" if compression > 1 else "sparse MLA",
+        backend_name(layer),
+        query_heads=heads,
+        kv_heads=1,
+        head_size=getattr(layer, "head_size", None) or layer.head_dim,
+        form=design,
+        top_k=model.index_topk,
+        index_heads=model.index_n_heads,
+        compression=compression,
+    )
 
 
 def note_layers(found: Deployment, kinds: list[LayerKind]) -> None:

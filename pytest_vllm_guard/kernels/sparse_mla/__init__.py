@@ -74,6 +74,18 @@ class SparseMlaCase:
         return {k: v for k, v in vars(self).items() if not k.endswith("_lens")} | lens
 
 
+def design_of(model: Any) -> Design | None:
+    """Returns the design of a model's configuration, if its heads have the usual sizes."""
+    design = ARCHITECTURES.get(next(iter(getattr(model, "architectures", None) or ()), ""))
+    usual = {"qk_rope_head_dim": ROPE_SIZE, "index_head_dim": INDEX_SIZE}
+    if design == "v4":
+        usual |= {"head_dim": LATENT_SIZE, "sliding_window": WINDOW}
+    else:
+        usual |= {"kv_lora_rank": LATENT_SIZE, "qk_nope_head_dim": HEAD_SIZE}
+        usual |= {"v_head_dim": HEAD_SIZE}
+    return design if all(getattr(model, k, None) == size for k, size in usual.items()) else None
+
+
 FAMILY = KernelFamily(
     "sparse_mla",
     SparseMlaCase,

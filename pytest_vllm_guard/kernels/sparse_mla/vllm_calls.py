@@ -77,7 +77,9 @@ class SparseCall(KernelCall[Attended]):
         case = self._case
         counts = [-(-keys // page_size) for keys in case.kv_lens]
         pages = 1 + torch.randperm(sum(counts), generator=generator_for(f"pages of {page_size}"))
-        width = -(-case.max_model_len // max(page_size, _ALIGNMENT)) * max(1, _ALIGNMENT // page_size)
+        width = -(-case.max_model_len // max(page_size, _ALIGNMENT)) * max(
+            1, _ALIGNMENT // page_size
+        )
         table = torch.zeros(len(counts), width, dtype=torch.int32)
         for row, own in zip(table, pages.split(counts), strict=True):
             row[: len(own)] = own
