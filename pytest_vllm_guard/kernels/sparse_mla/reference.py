@@ -18,7 +18,7 @@ from pytest_vllm_guard.kernels.sparse_mla import (
     SparseMlaCase,
 )
 
-EPSILON, THETA, RANK = 1e-6, 10000.0, 1536
+EPSILON, THETA, RANK = 1e-6, 10000.0, 256
 
 
 class Weights(dict[str, Tensor]):

@@ -38,7 +38,7 @@ from pytest_vllm_guard.kernels.tensors import draw
 from pytest_vllm_guard.kernels.vllm_server import become_the_only_rank, default_dtype
 from pytest_vllm_guard.seams.signatures import call_with_known
 
-HIDDEN_SIZE, DTYPE = 1024, torch.bfloat16
+HIDDEN_SIZE, DTYPE = 256, torch.bfloat16
 _USUAL_REQUESTS = 8
 
 

@@ -17,6 +17,7 @@ from pytest_vllm_guard.simulator.torch.shadows import FP8_LARGEST, to_fp8, widen
 
 _PLAIN, _ROTARY, _GROUP = 448, 64, 64
 _KEY_BYTES, _SCALE_BYTES = _PLAIN + 2 * _ROTARY, 8
+_PARTS_IN_V32 = (512, 16, 2 * _ROTARY)
 _LEAST_MAGNITUDE = 1e-4
 _QUERIES_AT_ONCE = 32
 
@@ -42,18 +43,24 @@ def _slots(table: Tensor, positions: Tensor, block: int) -> Tensor:
 
 
 def _read(cache: Tensor, slots: Tensor) -> Tensor:
+    if cache.shape[-1] == sum(_PARTS_IN_V32):  # each key's parts lie together
+        rows = cache.view(torch.uint8)[_places(cache, slots)].flatten(1)
+        codes, scales, rotary = (each.contiguous() for each in rows.split(_PARTS_IN_V32, 1))
+        groups = codes.view(torch.float8_e4m3fn).float().unflatten(1, (_PARTS_IN_V32[1] // 4, -1))
+        plain = (groups * scales.view(torch.float32)[..., None]).flatten(1)
+        return torch.cat([plain, rotary.view(torch.bfloat16).float()], 1)
     keys, scales = (each[_places(cache, slots)] for each in _parts(cache, _KEY_BYTES, _SCALE_BYTES))
     factors = torch.exp2(scales[:, : _PLAIN // _GROUP].float() - 127).repeat_interleave(_GROUP, 1)
     plain = keys[:, :_PLAIN].view(torch.float8_e4m3fn).float() * factors
     return torch.cat([plain, keys[:, _PLAIN:].view(torch.bfloat16).float()], 1)
 
 
-def _exponents(groups: Tensor) -> Tensor:
+def exponents_of(groups: Tensor) -> Tensor:
     largest = groups.abs().amax(-1, keepdim=True).clamp(min=_LEAST_MAGNITUDE)
     return (largest / FP8_LARGEST).log2().ceil()
 
 
-def _rotated(rows: Tensor, table: Tensor) -> Tensor:
+def rotated(rows: Tensor, table: Tensor) -> Tensor:
     """The last channels turn in pairs of neighbours, by the table's cosines and then its sines."""
     (cos, sin), size = widened(table).chunk(2, -1), table.shape[-1]
     even, odd = rows[..., -size::2], rows[..., 1 - size :: 2]
@@ -106,9 +113,9 @@ def _store(
     if not (tokens := [each for each in ending if kv_slot_mapping[each] >= 0]):
         return
     normed = rms_normed(compressed_kv[tokens], rms_norm_weight, rms_norm_eps)
-    rows = _rotated(normed, cos_sin_cache[positions[tokens] + 1 - compress_ratio])
+    rows = rotated(normed, cos_sin_cache[positions[tokens] + 1 - compress_ratio])
     groups = rows[:, :_PLAIN].float().unflatten(1, (-1, _GROUP))
-    exponents, places = _exponents(groups), _places(kv_cache, kv_slot_mapping[tokens])
+    exponents, places = exponents_of(groups), _places(kv_cache, kv_slot_mapping[tokens])
     codes = to_fp8(groups / exponents.exp2()).flatten(1)
     keys, scales = _parts(kv_cache, _KEY_BYTES, _SCALE_BYTES)
     keys[places] = torch.cat([codes.view(torch.uint8), rows[:, _PLAIN:].view(torch.uint8)], 1)
@@ -223,7 +230,7 @@ def _decode(
     sources = [(kv, _within(indices, topk_length))]
     if extra_kv is not None and extra_indices is not None:
         sources.append((extra_kv, _within(extra_indices, extra_topk_length)))
-    keys, chosen = [torch.zeros(1, _PLAIN + _ROTARY, device="cpu")], []
+    keys, chosen = [torch.zeros(1, q.shape[-1], device="cpu")], []
     for cache, slots in sources:
         used = slots[slots != -1].unique()
         chosen.append(
@@ -233,7 +240,7 @@ def _decode(
     found, _, totals = _attend(
         q.flatten(0, 1), torch.cat(keys), torch.cat(chosen, 1), sm_scale, attn_sink
     )
-    results[0].copy_(found.view(q.shape))
+    results[0].copy_(found.view(q.shape)[..., : results[0].shape[-1]])
     results[1].copy_(totals.view(q.shape[:3]).mT)
 
 
@@ -248,10 +255,20 @@ def _index_queries(
     q_fp8: Tensor,
     weights_out: Tensor,
 ) -> None:
-    rows = _rotated(widened(q), cos_sin_cache[positions, None]).float()
-    scales = _exponents(rows).exp2()
+    rows = rotated(widened(q), cos_sin_cache[positions, None]).float()
+    scales = exponents_of(rows).exp2()
     q_fp8.copy_(to_fp8(rows / scales).view(torch.uint8))
     weights_out.copy_(weights * scales[..., 0] * weights_softmax_scale * weights_head_scale)
+
+
+def scaled(codes: Tensor, scales: Tensor | None) -> Tensor:
+    """A row has one scale. If that is an integer, its bytes are exponents for the row's parts."""
+    if scales is None:
+        return widened(codes)
+    factors = scales.reshape(*codes.shape[:-1], 1).contiguous()
+    if factors.dtype == torch.int32:
+        factors = torch.exp2(factors.view(torch.uint8).float() - 127)
+    return (widened(codes).unflatten(-1, (factors.shape[-1], -1)) * factors[..., None]).flatten(-2)
 
 
 def _index_scores(
@@ -263,16 +280,18 @@ def _index_scores(
     block_tables: Tensor,
 ) -> None:
     queries, query_scales = q
-    if queries is None or query_scales is not None or context_lens.dim() != 2:
+    if queries is None or queries.dtype != torch.float8_e4m3fn or context_lens.dim() != 2:
         raise NotImplementedError("its queries are in fp4, or have one length for several")
     parts, each = _parts(kv_cache, queries.shape[-1], 4), queries.shape[1]
+    scale_type = torch.float32 if query_scales is None else torch.int32
+    queries = scaled(queries, query_scales)
     for row, length in enumerate(context_lens.flatten().tolist()):
         require(length <= logits.shape[1], f"it would write {length} of {logits.shape[1]} scores")
         positions = torch.arange(max(length, 0), device="cpu")
         places = _places(kv_cache, _slots(block_tables[row // each], positions, kv_cache.shape[1]))
         keys, scales = (part[places] for part in parts)
-        keys = keys.view(torch.float8_e4m3fn).float() * scales.view(torch.float32)
-        scores = (queries[row // each, row % each].float() @ keys.T).relu()
+        keys = scaled(keys.view(torch.float8_e4m3fn), scales.view(scale_type)[:, 0])
+        scores = (queries[row // each, row % each] @ keys.T).relu()
         logits[row, : len(positions)] = weights[row].float() @ scores
 
 
@@ -333,7 +352,7 @@ CONTRACTS = (
         "contracts_sparse.index_scores",
         _index_scores,
         "",
-        tuning=("schedule_metadata", "max_model_len", "logits_dtype"),
+        tuning=("schedule_metadata", "max_model_len", "logits_dtype", "indices"),
     ),
     Contract(
         "DeepGEMM's scheduler of the indexer",
@@ -341,6 +360,6 @@ CONTRACTS = (
         "contracts_sparse.index_schedule",
         _index_schedule,
         "",
-        tuning=("context_lens", "block_size", "num_sms"),
+        tuning=("context_lens", "block_size", "num_sms", "indices"),
     ),
 )

@@ -194,6 +194,13 @@ class _Product(_CpuKernel):
         result = self._operation(*shapes[0], **shapes[1])
         return kwargs["out"] if "out" in kwargs else torch.empty_like(result, device=args[0].device)
 
+    def _compute(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """Only the CUDA kernel can widen its result."""
+        if not isinstance(args[-1], torch.dtype):
+            return super()._compute(args, kwargs)
+        wide = (each.to(args[-1]) for each in args[:-1])
+        return self._operation.overloadpacket(*wide, **kwargs)
+
 
 class _Fill(_CpuKernel):
     """Zeroing through the runtime takes no time and no RAM, however large the workspace is."""
