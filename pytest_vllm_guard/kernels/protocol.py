@@ -79,5 +79,7 @@ class KernelFamily:
         contextlib.nullcontext
     )
     """Wraps a case, and raises NotChecked if the library says that it does not support it."""
+    needs_source: Callable[[Any], bool] = lambda _case: False
+    """A simulated GPU has numbers for such a case only with the source of vLLM's C++ kernels."""
     build_key: Callable[[Any], Hashable] = lambda _case: None
     """Cases with one key need the same compilation, which is begun early unless the key is None."""

@@ -79,9 +79,10 @@ class GpuEnvironments:
             elif target.simulated and has_engine and places:
                 variables = simulated_variables(target, MINIATURE) | {SOURCE_VARIABLE: places.csrc}
             elif target.simulated:
-                variables = simulated_variables(target) | {
-                    SOURCE_VARIABLE: source_of(items[0].config)
-                }
+                source = source_of(items[0].config)
+                if any(map(_needs_source, items)):
+                    source = EnginePlaces.find(items[0].config, target).csrc or source
+                variables = simulated_variables(target) | {SOURCE_VARIABLE: source}
                 if cases and not execution.is_forbidden():
                     build_executor()
             else:
@@ -189,6 +190,12 @@ def kernel_variables(item: pytest.Item) -> dict[str, str]:
     is_its_model = SETUP in item.stash and item.stash[SETUP].model == "deployment"
     is_swept = DEPLOYMENT in item.stash and (CASE in item.stash or is_its_model)
     return item.stash[DEPLOYMENT].variables if is_swept else {}
+
+
+def _needs_source(item: pytest.Item) -> bool:
+    """Only a deployment's sweep is worth the download."""
+    family = family_of(item.stash.get(CASE, None)) if DEPLOYMENT in item.stash else None
+    return family is not None and family.needs_source(item.stash[CASE])
 
 
 def _place_of(item: pytest.Item) -> tuple[GpuTarget, bool]:

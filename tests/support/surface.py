@@ -34,6 +34,7 @@ IMPORTS = {
     "pytest_vllm_guard.kernels.rms_norm": ("RmsNormCase",),
     "pytest_vllm_guard.kernels.sampling": ("SamplingCase",),
     "pytest_vllm_guard.kernels.sparse_index": ("SparseIndexCase",),
+    "pytest_vllm_guard.kernels.sparse_mla": ("SparseMlaCase",),
     "pytest_vllm_guard.simulator": ("activate",),
 }
 

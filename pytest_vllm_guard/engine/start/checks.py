@@ -351,7 +351,8 @@ class Checks:
             self._judge(subject, its, "too_little_shared_memory")
 
     def _build(self, config: Any) -> None:
-        found, stages, models = self._found, [], None
+        found, models = self._found, None
+        stages: list[memory.Share] = []
         with self._stage("model", refusals=()):
             from pytest_vllm_guard.engine.drivers import descriptions
             from pytest_vllm_guard.engine.start import vllm_model

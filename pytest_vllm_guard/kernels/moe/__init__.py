@@ -81,5 +81,6 @@ FAMILY = KernelFamily(
     "moe",
     MoeCase,
     adapter=lambda _case: Adapter(f"{__name__}.vllm_calls", "vllm", ("MoE", "GEMM", "other")),
+    needs_source=lambda case: bool(case.layer),
     build_key=lambda case: case.id if not case.layer else None,
 )

@@ -90,4 +90,5 @@ FAMILY = KernelFamily(
     "sparse_mla",
     SparseMlaCase,
     adapter=lambda _case: Adapter(f"{__name__}.vllm_calls", "vllm", ("attention", "GEMM", "other")),
+    needs_source=lambda _case: True,
 )

@@ -173,6 +173,7 @@ def _decode(
     uses_shared_paged_kv_idx: bool | None = None,
     lse: Tensor | None = None,
     lse_scale: float = 1.0,
+    sparse_mla_top_k: int = 0,
 ) -> None:
     """Older launchers keep their counters at the start of the workspace."""
     own = multi_ctas_kv_counter_buffer
@@ -183,8 +184,13 @@ def _decode(
         cum_seq_lens_q = torch.arange(batch_size + 1, device="cpu") * max_q_len
     spans = query_spans(packed(cum_seq_lens_q, "cum_seq_lens_q", batch_size + 1), max_q_len)
     table = _table(block_tables, batch_size, uses_shared_paged_kv_idx)
-    lengths = _lengths(seq_lens, batch_size, max_kv_len)
-    keys = Keys(*_pages(key_cache, value_cache, out), lengths, table=table)
+    lengths, pages = _lengths(seq_lens, batch_size, max_kv_len), _pages(key_cache, value_cache, out)
+    if sparse_mla_top_k:  # the table lists single keys
+        if max_q_len > 1:
+            raise NotImplementedError("several sparse queries of one sequence")
+        pages = pages[0].flatten(0, 1)[:, None], pages[1].flatten(0, 1)[:, None]
+        lengths = lengths.clamp(max=sparse_mla_top_k)
+    keys = Keys(*pages, lengths, table=table)
     scoring = _scoring(bmm1_scale, window_left, max_kv_len, True, attention_sinks)
     _write(out, lse, query, spans, keys, scoring, bmm2_scale, lse_scale)
 
