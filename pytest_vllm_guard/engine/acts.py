@@ -101,7 +101,9 @@ class Acts:
         if lack and "unfinished_kernel" in miniature.run.gap_codes:
             miniature.run.add_gap(lack, "no_source")
         if miniature.run.gaps and self.gpu.simulated and not self.gpu.computes_engines:
-            remedy = "With no GPU, a miniature needs Ampere, Ada or Hopper; try --gpu h100"
+            remedy = (
+                "With no GPU, a miniature needs a compute capability of 8 to 10; try --gpu h100"
+            )
             miniature.run.add_gap(remedy, "no_contracts")
         if self.diagnoses:
             second_act.find_features(

@@ -56,7 +56,7 @@ class GpuTarget:
     @property
     def computes_engines(self) -> bool:
         """Whether the simulator has a way to compute each of vLLM's default kernels for it."""
-        return self.generation in ("ampere", "ada", "hopper")
+        return self.capability[0] in (8, 9, 10)
 
     @property
     def has_bf16(self) -> bool:

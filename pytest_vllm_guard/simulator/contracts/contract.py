@@ -22,6 +22,8 @@ from pytest_vllm_guard.simulator.torch.interception import intercept
 from pytest_vllm_guard.simulator.torch.replay import now_or_at_replay
 
 _asked_for = contextvars.ContextVar("contracts", default=False)
+_wrappers: list[Any] = []
+_USERS = ("vllm", "flashinfer")
 
 
 def are_in_force() -> bool:
@@ -66,12 +68,16 @@ class Contract:
             seams.on_import(self.seam, lambda _: self._wrap_function())
 
     def _wrap_function(self) -> None:
-        """In the kernel suite, other modules may have imported the function by now."""
-        original, place = seams.find(self.seam), seams.table()[self.seam].places[0]
+        """The function may have other names by now, in its own module or in those that use it."""
+        original = seams.find(self.seam)
+        if original in _wrappers:  # a second place of the seam has been imported
+            return
         seams.around(self.seam, self._call_function)
-        for module in list(sys.modules.values()) if original else ():
-            if getattr(module, "__dict__", {}).get(place.partition(":")[2]) is original:
-                seams.around(self.seam, self._call_function, on=module)
+        _wrappers.append(wrapper := seams.find(self.seam))
+        owners = [each for name, each in list(sys.modules.items()) if name.startswith(_USERS)]
+        names = ((each, list(vars(each).items())) for each in filter(None, owners))
+        aliases = [(each, name) for each, held in names for name, it in held if it is original]
+        seams.assign(self.seam, [(*alias, wrapper) for alias in aliases] if original else ())
 
     def _call_function(self, launch: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
         signature = _signature_of(launch)
@@ -117,6 +123,18 @@ class Contract:
     def _do(self, result: Any, arguments: dict[str, Any]) -> None:
         ledger.note_contract(self.name, self.role)
         self.work(result, **arguments)
+
+
+def unless_it_would_be_built(name: str, allocate: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a launcher for a module that takes a download or many minutes to compile."""
+
+    def launcher(real: Callable[[], Any], /, **arguments: Any) -> Any:
+        if policy().libraries == "listed":
+            return real()
+        ledger.note_listed("FlashInfer", name)
+        return allocate(**arguments)
+
+    return launcher
 
 
 def require(condition: object, what_the_kernel_would_do: str) -> None:

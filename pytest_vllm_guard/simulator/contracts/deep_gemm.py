@@ -1,4 +1,4 @@
-"""Does the work of DeepGEMM's FP8 products on Hopper, and of FlashInfer's copy of the dense one."""
+"""Does the work of DeepGEMM's FP8 products, and of FlashInfer's copy of the dense one."""
 
 from __future__ import annotations
 
@@ -7,40 +7,76 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from pytest_vllm_guard import seams
 from pytest_vllm_guard.simulator.contracts.contract import Contract, require
+from pytest_vllm_guard.simulator.contracts.microscaling import powers_of_two
 from pytest_vllm_guard.simulator.contracts.multiplying import (
     BLOCK,
+    decoded_once,
     packed,
     product,
     rounded_by_group,
     rows_by_expert,
     scaled_by_block,
     scaled_by_group,
+    spread,
 )
+from pytest_vllm_guard.simulator.contracts.packed_weights import unpacked
 
 Operand = Sequence[Tensor]
 """This is a tensor and its scales. The launcher brings scales of any strides into its layout."""
 
 
-def _weights(a: Operand, b: Operand) -> Tensor:
-    if a[1].dtype != torch.float32 or b[1].dtype != torch.float32:
-        raise NotImplementedError("its scales are packed exponents")
-    if torch.cuda.get_device_capability() >= (10, 0):
-        raise NotImplementedError("on Blackwell it cuts its scales to powers of two")
-    return scaled_by_block(*b, BLOCK)
+def _packed_exponents(scales: Tensor) -> Tensor:
+    """It shifts four scales into one word, so one that is no power of two spoils its neighbour."""
+    bits = pad(scales, (0, -scales.shape[-1] % 4)).view(torch.int32).unflatten(-1, (-1, 4))
+    return bits[..., 0] >> 23 | bits[..., 1] >> 15 | bits[..., 2] >> 7 | bits[..., 3] << 1
+
+
+def _with_plain_scales(operand: Operand) -> tuple[Tensor, Tensor]:
+    """Blackwell's kernels take only packed exponents, and the launcher packs any other scales."""
+    values, scales = operand
+    if torch.cuda.get_device_capability() < (10, 0):
+        return values, scales
+    words = scales if scales.dtype == torch.int32 else _packed_exponents(scales)
+    return values, powers_of_two(unpacked(words, 8))[..., : -(-values.shape[-1] // BLOCK)]
+
+
+@decoded_once
+def _weights(weight: Tensor, scales: Tensor) -> Tensor:
+    """Packed scales have been repeated for each row."""
+    height = 1 if scales.shape[-2] == weight.shape[-2] else BLOCK
+    return weight.float() * spread(
+        _with_plain_scales((weight, scales))[1], weight.shape, height, BLOCK
+    )
+
+
+def _operands(a: Operand, b: Operand) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    return _weights(*b), _with_plain_scales(a)
+
+
+def _transform(
+    result: Tensor, sf: Tensor, mn: int, recipe: Sequence[int], is_sfa: bool | None = None
+) -> None:
+    if result.dtype != sf.dtype:
+        height = recipe[0] if len(recipe) == 2 or is_sfa else recipe[1]
+        result.copy_(_packed_exponents(sf).repeat_interleave(height, -2)[..., :mn, :])
+    elif result.data_ptr() != sf.data_ptr():
+        result.copy_(sf)
 
 
 def _dense(_: None, a: Operand, b: Operand, d: Tensor) -> None:
-    weight = _weights(a, b)
+    weight, a = _operands(a, b)
     d.copy_(product(scaled_by_group(*a), weight))
 
 
 def _by_head(_: None, equation: str, a: Operand, b: Operand, d: Tensor) -> None:
     if equation != "bhr,hdr->bhd":
         raise NotImplementedError(f"its equation is {equation}")
-    d.copy_((scaled_by_group(*a).transpose(0, 1) @ _weights(a, b).mT).transpose(0, 1))
+    weights, a = _operands(a, b)
+    d.copy_((scaled_by_group(*a).transpose(0, 1) @ weights.mT).transpose(0, 1))
 
 
 def _contiguous(
@@ -54,7 +90,7 @@ def _contiguous(
     alignment: int,
 ) -> None:
     """The layout has each row's expert, or the row at which each expert ends."""
-    weights, (rows, scales) = _weights(a, b), a
+    weights, (rows, scales) = _operands(a, b)
     if use_psum_layout:
         first = 0
         for expert, last in enumerate(layout.tolist()):
@@ -83,7 +119,7 @@ def _alignment() -> dict[str, Any]:
 
 
 def _masked(_: None, a: Operand, b: Operand, d: Tensor, counts: Tensor, _expected: int) -> None:
-    weights, (rows, scales), held = _weights(a, b), a, d.shape[1]
+    (weights, (rows, scales)), held = _operands(a, b), d.shape[1]
     for expert, count in enumerate(counts.tolist()):
         require(0 <= count <= held, f"it would use {count} rows of an expert that has {held}")
         if count:
@@ -106,6 +142,7 @@ def _flashinfer(
 
 
 _DENSE_TESTS = "tests/kernels/quantization/test_block_fp8.py"
+_DENSE_TEST = f"{_DENSE_TESTS}::test_w8a8_block_fp8_deep_gemm_matmul M=7 N=384 K=256"
 CONTRACTS = [
     Contract(
         "deep_gemm::fp8_einsum",
@@ -120,8 +157,17 @@ CONTRACTS = [
         "GEMM",
         "contracts_products.deep_dense",
         _dense,
-        f"{_DENSE_TESTS}::test_w8a8_block_fp8_deep_gemm_matmul M=7 N=384 K=256",
-        tuning=("is_deep_gemm_e8m0_used",),  # Hopper's kernel takes the scales as they are
+        f"{_DENSE_TEST}; {_DENSE_TEST} gpu=b200",
+        tuning=("is_deep_gemm_e8m0_used",),  # without it, Blackwell's launcher refuses fp32 scales
+    ),
+    Contract(
+        "deep_gemm::transform_sf_into_required_layout",
+        "GEMM",
+        "contracts_blackwell.deep_scales",
+        _transform,
+        "tests/kernels/moe/test_deepgemm.py::test_deepgemm_vs_triton"
+        " m=128 n=640 k=256 topk=2 num_experts=4 gpu=b200",
+        tuning=("k", "num_groups"),
     ),
     Contract(
         "deep_gemm::m_grouped_fp8_gemm_nt_contiguous",

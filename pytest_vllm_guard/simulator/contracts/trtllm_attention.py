@@ -240,21 +240,32 @@ def _contract(name: str, function: str, work: Callable[..., None], proof: str) -
     )
 
 
-_VLLMS = "tests/kernels/attention/test_flashinfer_trtllm_attention.py::test_flashinfer_trtllm"
+_TESTS = "flashinfer:tests/attention/test_trtllm_gen_attention"
+# With sinks, the reference of these tests is plain torch.
+_PINS = "batch_size=4 enable_sink=True skips_softmax=False gpu=b200"
+_PAGED = f"{_PINS} uses_shared_paged_kv_idx=True"
 CONTRACTS = (
     _contract(
         "prefill",
         "trtllm_paged_attention_context",
         _prefill,
-        f"{_VLLMS}_prefill_with_baseline gpu=b200",
+        f"{_TESTS}_prefill.py::test_trtllm_batch_prefill {_PAGED} o_dtype=bf16 head_dim=128"
+        " max_q_len=40 max_kv_len=150",
     ),
     _contract(
         "decode",
         "trtllm_paged_attention_decode",
         _decode,
-        f"{_VLLMS}_decode_with_baseline gpu=b200; "
+        f"{_TESTS}_decode.py::test_trtllm_batch_decode {_PAGED} kv_dtype=fp8 o_dtype=fp8; "
+        f"{_TESTS}_decode.py::test_trtllm_batch_decode_spec {_PAGED} o_dtype=bf16 max_q_len=3; "
         "tests/kernels/attention/test_flashinfer_mla_decode.py::test_flashinfer_mla_decode"
-        " gpu=b200",
+        " bs=2 gpu=b200",
     ),
-    _contract("ragged prefill", "trtllm_ragged_attention", _ragged, ""),
+    _contract(
+        "ragged prefill",
+        "trtllm_ragged_attention",
+        _ragged,
+        f"{_TESTS}_prefill.py::test_trtllm_gen_prefill {_PINS} backend=trtllm-native"
+        " head_grp_size=1 s_qo=32",
+    ),
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable
 from types import ModuleType
@@ -11,7 +12,7 @@ import torch
 
 from pytest_vllm_guard import seams
 from pytest_vllm_guard.datatypes.errors import CheckFailed
-from pytest_vllm_guard.simulator.cuda import runtime
+from pytest_vllm_guard.simulator.cuda import execution, runtime
 from pytest_vllm_guard.simulator.torch import aten, launched
 from pytest_vllm_guard.simulator.torch.launched import tensors_in
 from pytest_vllm_guard.simulator.torch.replay import now_or_at_replay
@@ -38,7 +39,13 @@ class _Computed(launched.Launched):
             now_or_at_replay(self._label, runtime.clear, args[0].data_ptr(), args[0].nbytes)
         else:
             new = [] if self.written else tensors_in([result])
-            now_or_at_replay(self._label, self._work, new, args, kwargs)
+            work = self._try_the_work if execution.is_paused() else self._work
+            now_or_at_replay(self._label, work, new, args, kwargs)
+
+    def _try_the_work(self, *arguments: Any) -> None:
+        """Within a contract's launcher, an index may come from a kernel that was passed over."""
+        with contextlib.suppress(CheckFailed, RuntimeError):
+            self._work(*arguments)
 
     def _work(self, new: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         try:
