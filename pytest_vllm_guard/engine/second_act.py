@@ -8,6 +8,9 @@ from dataclasses import replace
 from pytest_vllm_guard.engine.judgements import Deployment
 from pytest_vllm_guard.engine.manifest import API_SERVER, LOAD, Feature, Miniature, Rehearsal
 
+_STOOD_IN_FOR = ("cuBLAS", "NCCL")
+"""The simulated GPU always replaces these whole, as the manual says."""
+
 Run = Callable[[Feature, str], Deployment]
 """It runs the miniature without this feature, as far as this stage."""
 
@@ -16,6 +19,9 @@ def miniature_of(found: Deployment) -> Miniature:
     """Moves the manifest of a miniature's start to where the record has it."""
     miniature = found.miniature or Miniature()
     miniature.run = run = found.rehearsal or Rehearsal()
+    listed = (each for each in run.kernels if each.evidence == "listed")
+    if unrun := sorted({each.name for each in listed if each.origin not in _STOOD_IN_FOR}):
+        miniature.differs.append(f"These launchers were not checked: {', '.join(unrun)}.")
     run.kernels = [each for each in run.kernels if each.evidence in ("executed", "contract")]
     miniature.contracts = sorted(each.name for each in run.kernels if each.evidence == "contract")
     run.substitutes = [each for each in run.substitutes if not each.seam.startswith("contracts_")]

@@ -1,4 +1,4 @@
-"""The contracts of trtllm-gen refuse what would be a fault. Upstream's tests prove their numbers."""
+"""The contracts of trtllm-gen refuse what would be a fault. Upstream proves their numbers."""
 
 import math
 
