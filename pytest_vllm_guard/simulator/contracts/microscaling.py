@@ -125,7 +125,7 @@ def _contract(
     return Contract(
         f"flashinfer::{name}",
         "MoE",
-        f"contracts_blackwell.{seam}",
+        seam,
         work,
         "tests/kernels/moe/test_ocp_mx_moe.py::test_trtllm_gen_mxfp4_fused_moe"
         " num_experts=32 intermediate_size=256 hidden_size=512 gpu=b200",
@@ -135,6 +135,8 @@ def _contract(
 
 
 CONTRACTS = (
-    _contract("block_scale_interleave", "interleave", _interleave, _room_for_tiles),
-    _contract("mxfp8_quantize", "mxfp8", _quantise, _room_for_mxfp8),
+    _contract(
+        "block_scale_interleave", "contracts_blackwell.interleave", _interleave, _room_for_tiles
+    ),
+    _contract("mxfp8_quantize", "contracts_blackwell.mxfp8", _quantise, _room_for_mxfp8),
 )

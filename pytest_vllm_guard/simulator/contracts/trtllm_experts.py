@@ -236,7 +236,8 @@ def _experts(
     packed(output, "output", *output.shape).copy_(total[:, : output.shape[1]])
 
 
-def _contract(name: str, *proofs: str) -> Contract:
+def _contract(seam: str, *proofs: str) -> Contract:
+    name = seam.partition(".")[2]
     function = f"trtllm_{name}_moe"
 
     def allocate(hidden_states: Tensor, top_k: int, **given: Any) -> Tensor | list[Tensor]:
@@ -260,7 +261,7 @@ def _contract(name: str, *proofs: str) -> Contract:
     return Contract(
         f"flashinfer::{function}",
         "MoE",
-        f"contracts_blackwell.{name}",
+        seam,
         _experts,
         "; ".join(f"{each} gpu=b200" for each in proofs),
         tuning=(
@@ -276,34 +277,35 @@ _SMALL = "num_experts=32 intermediate_size=256 hidden_size=512"
 _FLASHINFERS = "flashinfer:tests/moe/test_trtllm_gen_fused_moe.py"
 CONTRACTS = (
     _contract(
-        "bf16",
+        "contracts_blackwell.bf16",
         f"{_VLLMS}_routed_experts_capture_monolithic.py"
         "::test_routing_replay_reports_the_routed_experts kernel=bf16 simulated=False",
         f"{_FLASHINFERS}::test_bf16_moe_swiglu_oa_activation_params",
     ),
     _contract(
-        "bf16_routed",
+        "contracts_blackwell.bf16_routed",
         f"{_VLLMS}_trtllm_bf16_moe.py::test_trtllm_bf16_moe_modular_no_graph m=64 n=128 k=256 e=16",
     ),
     _contract(
-        "fp8_per_tensor_scale",
+        "contracts_blackwell.fp8_per_tensor_scale",
         f"{_VLLMS}_flashinfer.py::test_flashinfer_per_tensor_moe_fp8_no_graph m=10 n=128 k=256",
     ),
     _contract(
-        "fp8_block_scale",
+        "contracts_blackwell.fp8_block_scale",
         f"{_VLLMS}_ocp_mx_moe.py::test_trtllm_gen_mxfp8_block_scale_moe {_SMALL}",
         f"{_VLLMS}_flashinfer.py::test_trtllm_mxfp8_minimax2_routing_applies_routed_scale",
         f"{_FLASHINFERS}::test_dsfp8_block_scale_moe_swiglu_oa_activation_params",
     ),
     _contract(
-        "fp8_block_scale_routed",
+        "contracts_blackwell.fp8_block_scale_routed",
         f"{_VLLMS}_flashinfer.py::test_trtllm_fp8_block_moe_deferred_finalize m=16",
     ),
     _contract(
-        "fp4_block_scale", f"{_VLLMS}_ocp_mx_moe.py::test_trtllm_gen_mxfp4_fused_moe {_SMALL}"
+        "contracts_blackwell.fp4_block_scale",
+        f"{_VLLMS}_ocp_mx_moe.py::test_trtllm_gen_mxfp4_fused_moe {_SMALL}",
     ),
     _contract(
-        "fp4_block_scale_routed",
+        "contracts_blackwell.fp4_block_scale_routed",
         f"{_VLLMS}_trtllm_nvfp4_moe.py::test_trtllm_fp4_moe_no_graph m=64 n=256 k=512 e=16"
         " per_token_activation=False",
     ),
