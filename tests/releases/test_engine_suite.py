@@ -14,10 +14,8 @@ SCHEDULER = "v1/core/sched/scheduler.py"
 def test_the_newest_vllm_passes_with_its_open_bugs_listed(run_suite):
     run = run_suite(NEWEST, suite="engine_tests")
     assert run.status == 0
-    assert (
-        "GPU: NVIDIA H100 80GB HBM3, SIMULATED, for engines in place of the NVIDIA B200"
-        in run.output
-    )
+    assert "GPU: NVIDIA B200, SIMULATED" in run.output
+    assert "for engines in place of" not in run.output
     assert "GPU: none for some engines, which ran on the CPU platform" in run.output
     assert "Known bug vllm_padded_prompt_state: no release has a fix" in run.output
     assert "Known bug vllm_57790: no release has a fix" in run.output

@@ -1,4 +1,4 @@
-"""Does the work of the products that vLLM has for a router's few outputs."""
+"""Does the work of the products that vLLM has for a router's few outputs, or for few rows."""
 
 from __future__ import annotations
 
@@ -10,6 +10,10 @@ from pytest_vllm_guard.simulator.contracts.multiplying import packed, product
 
 def _few_rows(result: Tensor, hidden_states: Tensor, router_weight: Tensor) -> None:
     result.copy_(product(hidden_states, router_weight))
+
+
+def _skinny(result: Tensor, a: Tensor, b: Tensor, residual: Tensor | None) -> None:
+    result.copy_(product(a, b) + (0 if residual is None else residual))
 
 
 def _in_three_parts(result: Tensor, x: Tensor, weight: Tensor) -> None:
@@ -24,6 +28,15 @@ def _in_cublas(result: Tensor, input: Tensor, weight: Tensor) -> None:
 
 
 CONTRACTS = [
+    Contract(
+        "vLLM's skinny product",
+        "GEMM",
+        "contracts_blackwell.skinny",
+        _skinny,
+        "tests/kernels/test_bf16_skinny_gemm.py::test_cute_residual_epilogue_all_supported_token_counts"
+        " gpu=b200",
+        tuning=("self", "config"),
+    ),
     Contract(
         "router_gemm_bf16_fp32",
         "GEMM",
