@@ -27,6 +27,7 @@ def buffers():
     [
         ("read_too_early", "st.shared", "read `ld.shared", {}),
         ("overwritten_too_early", "st.shared", "read `ld.shared", {}),
+        ("races_that_cancel", "st.shared", "read `ld.shared", {}),
         ("two_writers", "st.shared", "write `st.shared", {}),
         ("sum_not_yet_cleared", "(st|atom).shared", "write `(st|atom).shared", {}),
         ("through_global_memory", "st.global", "read `ld.global", {}),

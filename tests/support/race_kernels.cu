@@ -141,6 +141,16 @@ KERNEL __cluster_dims__(2) neighbour_not_awaited(const int* in, int* out, int so
   cluster.sync();
 }
 
+// The sum is the same if both reads come out the other way, and not if one does.
+KERNEL races_that_cancel(const int* in, int* out, int sound) {
+  __shared__ int gain, loss;
+  if (threadIdx.x == 0) gain = loss = 0;
+  __syncthreads();
+  if (threadIdx.x == 0) gain = loss = in[0];
+  sync_if(sound);
+  out[threadIdx.x] = gain - loss;
+}
+
 KERNEL index_not_awaited(const int* in, int* out, int sound) {
   __shared__ int index;
   if (threadIdx.x == 0) index = 1 << 16;

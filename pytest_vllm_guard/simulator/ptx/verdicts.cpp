@@ -11,6 +11,8 @@ namespace {
 
 using Causes = std::span<const uint32_t>;
 
+constexpr size_t kMostAlone = 16;
+
 class Replay : public Watch {
  public:
   Replay(uint32_t warps, const Conflicts& conflicts, Causes causes)
@@ -84,6 +86,23 @@ class Replay : public Watch {
       &arena_};  // A cp.async reads its source only when it lands.
 };
 
+// Each is a set of causes to try at once. Two races can undo one another, so they go alone too.
+std::vector<std::vector<uint32_t>> trials_of(const Conflicts& conflicts) {
+  std::map<Ending, std::set<uint32_t>> by_kind;
+  for (const auto& [read, doubt] : conflicts.doubts()) {
+    by_kind[conflicts.causes()[doubt.cause].kind].insert(doubt.cause);
+  }
+  std::vector<std::vector<uint32_t>> trials;
+  for (const auto& [kind, causes] : by_kind) {
+    trials.emplace_back(causes.begin(), causes.end());
+    if (kind != Ending::kRace || causes.size() == 1) continue;
+    for (uint32_t cause : causes) {
+      if (trials.size() <= kMostAlone) trials.push_back({cause});
+    }
+  }
+  return trials;
+}
+
 std::string describe(const Cluster& cluster, const Access& access) {
   return cluster.quote(*access.instruction) + " in " + cluster.describe_warp(access.warp);
 }
@@ -110,9 +129,6 @@ Finding finding_of(const Cluster& cluster, const Cause& cause) {
 std::optional<Finding> judge(const Cluster& cluster, Conflicts& conflicts, const Fault* fault,
                              const std::function<void(Watch&)>& rerun) {
   conflicts.settle_overwrites();
-  std::set<uint32_t> in_doubt;
-  for (const auto& [read, doubt] : conflicts.doubts()) in_doubt.insert(doubt.cause);
-  if (in_doubt.empty()) return std::nullopt;
   // A run that faults or hangs gives the fault's words.
   using Outcome = std::variant<Output, std::string>;
   const auto output_with = [&](Causes causes) -> Outcome {
@@ -125,20 +141,18 @@ std::optional<Finding> judge(const Cluster& cluster, Conflicts& conflicts, const
     return replay->output();
   };
   try {
-    const Outcome had = fault ? Outcome(fault->what()) : conflicts.output();
-    if (output_with(std::vector(in_doubt.begin(), in_doubt.end())) == had) return std::nullopt;
-    // Other clusters may have changed its input since, so two replays are compared.
-    const Outcome expected = output_with({});
-    if (expected.index() != had.index()) return std::nullopt;
+    std::optional<Outcome> expected;
+    bool is_replayed = false;
     const auto is_harmful = [&](Causes causes) {
-      return !causes.empty() && output_with(causes) != expected;
+      if (!expected) expected = fault ? Outcome(fault->what()) : conflicts.output();
+      const Outcome outcome = output_with(causes);
+      // Other clusters may have changed its input since, so a difference must be one of two
+      // replays.
+      if (outcome != *expected && !std::exchange(is_replayed, true)) expected = output_with({});
+      return outcome != *expected && expected->index() == (fault != nullptr);
     };
-    for (Ending kind : {Ending::kRace, Ending::kUnwrittenShared, Ending::kUnwrittenGlobal}) {
-      std::vector<uint32_t> of_kind;
-      for (uint32_t cause : in_doubt) {
-        if (conflicts.causes()[cause].kind == kind) of_kind.push_back(cause);
-      }
-      Causes suspects = of_kind;
+    for (const auto& trial : trials_of(conflicts)) {
+      Causes suspects = trial;
       if (!is_harmful(suspects)) continue;
       while (suspects.size() > 1) {
         const Causes earlier = suspects.first(suspects.size() / 2);
