@@ -53,6 +53,14 @@ def on_flashinfer(gpu: GpuTarget, tier: str) -> list[MlaCase]:
     )
 
 
+def on_cutlass(gpu: GpuTarget, tier: str) -> list[MlaCase]:
+    """Its kernel takes a minute to compile. It splits the keys of a lone request among blocks."""
+    if tier == "quick" or gpu.capability[0] != 10:
+        return []
+    batches = (*_DECODES, ((1,), (1500,)), ((1,) * 3, (127, 128, 129)))
+    return [MlaCase("cutlass", *batch, page, 128) for page in (1, 64, 128) for batch in batches]
+
+
 def decodes(gpu: GpuTarget, tier: str) -> list[MlaCase]:
     def of(backend: Any, page: int, shape: dict[str, Any]) -> Iterator[MlaCase]:
         for batch in (*_DECODES, across_a_page(page)[1]):

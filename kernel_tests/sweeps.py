@@ -186,6 +186,20 @@ def ragged_prefill(gpu: GpuTarget, tier: str) -> Iterator[AttentionCase]:
 
 
 @sweep
+def cutlass_prefill(gpu: GpuTarget, tier: str) -> Iterator[AttentionCase]:
+    """Its kernel takes a minute to compile. A block has 256 queries, and takes 128 keys a time."""
+    if tier == "quick" or gpu.capability[0] != 10:
+        return
+    edges = (((127, 129), (127, 129)), ((256, 257), (384, 385)), ((600,), (1000,)))
+    shape: dict[str, Any] = {"query_heads": 4, "kv_heads": 2, "layout": "NHD"}
+    for batch in (*geometry.SMALL_BATCHES, *edges, *geometry.PREFILL_BATCHES):
+        yield AttentionCase("ragged_prefill", "cutlass", *batch, **shape)
+    kinds: tuple[Any, ...] = geometry.LOGITS
+    for logits in kinds:
+        yield AttentionCase("ragged_prefill", "cutlass", *edges[1], logits=logits, **shape)
+
+
+@sweep
 def small_prefills(gpu: GpuTarget, tier: str) -> Iterator[AttentionCase]:
     axes = {"batch": geometry.SMALL_BATCHES, "cuda_graph": (False, True)}
     yield from combine("paged_prefill", prefill_backends(gpu), gpu, tier, **axes)

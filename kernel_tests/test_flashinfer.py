@@ -37,6 +37,12 @@ def test_ragged_prefill(case, check_attention):
     check_attention(case)
 
 
+@pytest.mark.guard_cases(cases=sweeps.cutlass_prefill)
+def test_cutlass_prefill(case, check_attention):
+    """Runs Blackwell's open prefill, on lengths around its tiles and on hard logits."""
+    check_attention(case)
+
+
 @pytest.mark.guard_cases(cases=sweeps.small_prefills)
 def test_small_prefill(case, check_attention):
     """Covers every module, layout and page order in cases that are small enough to emulate."""

@@ -13,6 +13,12 @@ def test_flashinfers_mla(case, check_kernel):
     check_kernel(case)
 
 
+@pytest.mark.guard_cases(cases=mla_sweeps.on_cutlass)
+def test_cutlass_mla(case, check_kernel):
+    """Runs CUTLASS's decode as FlashInfer compiles it, in which two blocks share each product."""
+    check_kernel(case)
+
+
 @pytest.mark.guard_cases(cases=mla_sweeps.decodes)
 def test_mla_decode(case, check_kernel):
     """Runs decodes, drafts and padded graphs on each of vLLM's backends that this GPU has."""

@@ -31,7 +31,7 @@ _PREFILL_BACKENDS = ("fa2", "fa3", "trtllm-gen", "auto")
 _DECODE_BACKENDS = ("fa2", "cuda-core", "trtllm-gen")
 _BACKENDS = {
     "paged_prefill": _PREFILL_BACKENDS,
-    "ragged_prefill": _PREFILL_BACKENDS,
+    "ragged_prefill": (*_PREFILL_BACKENDS, "cutlass"),
     "cascade": ("auto",),
     "batch_decode": _DECODE_BACKENDS,
     "single_decode": _DECODE_BACKENDS,

@@ -27,7 +27,7 @@ def _words(signed: torch.Tensor, number: str, order: list[int] | None = None) ->
     return (fields << torch.arange(0, 32, bits)).sum(-1).to(torch.int32)
 
 
-def _fp4_pairs(codes: torch.Tensor) -> torch.Tensor:
+def fp4_pairs(codes: torch.Tensor) -> torch.Tensor:
     """The first of two neighbours is in a byte's low half."""
     magnitudes = torch.bucketize(codes.abs().contiguous(), torch.tensor(FP4_MAGNITUDES))
     nibbles = magnitudes + 8 * (codes < 0)
@@ -53,7 +53,7 @@ def _fp8_block(weight: Encoded) -> Tensors:
 
 def _modelopt_nvfp4(weight: Encoded) -> Tensors:
     return _input_scale(weight) | {
-        "weight": _fp4_pairs(weight.codes),
+        "weight": fp4_pairs(weight.codes),
         "weight_scale": _as_fp8(weight.scales),
         "weight_scale_2": torch.tensor(weight.overall),
     }
@@ -89,7 +89,7 @@ def _compressed_packed(weight: Encoded) -> Tensors:
 def _compressed_nvfp4(weight: Encoded) -> Tensors:
     """Its overall scales are the inverses of ModelOpt's."""
     saved = {
-        "weight_packed": _fp4_pairs(weight.codes),
+        "weight_packed": fp4_pairs(weight.codes),
         "weight_scale": _as_fp8(weight.scales),
         "weight_global_scale": torch.tensor([1 / weight.overall]),
     }
@@ -118,13 +118,13 @@ def _gptq(weight: Encoded, zeros_less: int) -> Tensors:
 def _mxfp4(weight: Encoded) -> Tensors:
     """A scale is saved as float32's exponent field."""
     return {
-        "blocks": _fp4_pairs(weight.codes).reshape(*weight.scales.shape, -1),
+        "blocks": fp4_pairs(weight.codes).reshape(*weight.scales.shape, -1),
         "scales": (weight.scales.view(torch.int32) >> 23).to(torch.uint8),
     }
 
 
 def _fp4_by_expert(weight: Encoded) -> Tensors:
-    return {"weight": _fp4_pairs(weight.codes).view(torch.int8), "scale": weight.scales}
+    return {"weight": fp4_pairs(weight.codes).view(torch.int8), "scale": weight.scales}
 
 
 LAYOUTS: dict[str, Callable[[Encoded], Tensors]] = {

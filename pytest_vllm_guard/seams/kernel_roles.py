@@ -37,6 +37,7 @@ _TRAITS: dict[Trait, str] = {
     # These run around attention and have no plan: merges, the cache write, quantisation.
     "helps": (
         "[mM]erge|[cC]ombine|reshape_and_cache|quant|[rR]eduction|reduce_segments|prepare_varlen"
+        "|plan_kernel"
     ),
     "merges chunks": "MergeStates",
     "merges levels": "MergeStateInPlace|merge_attn_states",

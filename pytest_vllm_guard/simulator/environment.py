@@ -83,7 +83,7 @@ def simulated_variables(target: GpuTarget, chosen: Policy | None = None) -> dict
         "FLASHINFER_CUDA_ARCH_LIST": flashinfer_architecture(target),
         "TORCH_CUDA_ARCH_LIST": "{}.{}".format(*target.capability),
         "FLASHINFER_WORKSPACE_BASE": str(workspace),
-        "FLASHINFER_NVCC": str(tools / "nvcc"),
+        "FLASHINFER_NVCC": str(tools / "splitting_nvcc"),
         "PYTORCH_NVCC": str(tools / "nvcc"),
         "FLASHINFER_NVCC_LAUNCHER": "",
         "FLASHINFER_EXTRA_LDFLAGS": f"-L{tools}",
@@ -109,7 +109,11 @@ def _variables_of(chosen: Policy, workspace: Path, tools: Path) -> dict[str, str
     if chosen.contracts:  # it takes minutes to compile, and vLLM avoids it for seeded requests
         variables["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
     if chosen.torch_kernels == "replaced":
-        return variables | {"TORCHDYNAMO_DISABLE": "1"}
+        return variables | {
+            "TORCHDYNAMO_DISABLE": "1",
+            "DG_JIT_CACHE_DIR": str(workspace / "deep_gemm"),
+            "DG_JIT_NVCC_COMPILER": str(tools / "ptx_nvcc"),
+        }
     caches = workspace / "rehearsal"  # their "cubins" are no machine code
     return variables | {
         "DG_JIT_CACHE_DIR": str(caches / "deep_gemm"),

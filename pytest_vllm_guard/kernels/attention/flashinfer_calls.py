@@ -23,6 +23,7 @@ from pytest_vllm_guard.kernels.attention.flashinfer_caches import (
 from pytest_vllm_guard.kernels.attention.flashinfer_plans import read_plan
 from pytest_vllm_guard.kernels.attention.flashinfer_support import (
     TRTLLM_KERNEL,
+    cutlass_takes,
     takes_fp8_queries,
 )
 from pytest_vllm_guard.kernels.attention.inputs import (
@@ -41,7 +42,7 @@ from pytest_vllm_guard.seams.signatures import accepts
 def prepare(case: AttentionCase, gpu: Gpu, packs_cache: bool = False) -> PlannedCall:
     fp8_queries = takes_fp8_queries(case)
     inputs = Inputs(case, gpu, fp8_queries, packs_cache)
-    planner = _trtllm if case.backend == "trtllm-gen" else _PLANNERS[case.api]
+    planner = {"trtllm-gen": _trtllm, "cutlass": _cutlass}.get(case.backend, _PLANNERS[case.api])
     plans, run = planner(case, inputs)
     return PlannedCall(inputs, plans, run, multiplies_in_fp8=fp8_queries)
 
@@ -83,6 +84,23 @@ def _ragged_prefill(case: AttentionCase, inputs: Inputs) -> _Planned:
     return [read_plan(wrapper, wanted, inputs, page_size=1)], lambda: _run(
         wrapper, inputs, *unpaged_cache(inputs), *scales
     )
+
+
+def _cutlass(case: AttentionCase, inputs: Inputs) -> _Planned:
+    """A kernel makes its plan, so planning is a part of the run."""
+    if not cutlass_takes(case, inputs.gpu.target):
+        raise NotChecked("FlashInfer's CUTLASS prefill does not support this case on this GPU")
+
+    def run() -> Attended:
+        gpu = inputs.gpu
+        wrapper = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(
+            gpu.workspace(case.workspace_mib), case.layout, backend=case.backend
+        )
+        metadata = (offsets(each).to(gpu.device) for each in (case.query_lens, case.kv_lens))
+        wrapper.plan(*metadata, *_geometry(case), causal=True, **_plan_options(wrapper, inputs))
+        return _run(wrapper, inputs, *unpaged_cache(inputs))
+
+    return [Plan(Requests(case.query_lens, case.kv_lens), NoSchedule("Sm100FmhaFwd"))], run
 
 
 def _cascade(case: AttentionCase, inputs: Inputs) -> _Planned:

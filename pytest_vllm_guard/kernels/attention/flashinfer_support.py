@@ -51,6 +51,12 @@ def is_supported(case: AttentionCase, gpu: GpuTarget) -> bool:
     return case.api != "cascade" or case.window is None
 
 
+def cutlass_takes(case: AttentionCase, gpu: GpuTarget) -> bool:
+    is_plain = case.window is None and case.soft_cap is None and not case.cuda_graph
+    is_known = case.head_size in (64, 128) and case.layout == "NHD" and case.dtype != "fp8"
+    return gpu.capability[0] == 10 and is_plain and is_known
+
+
 def _trtllm_page_sizes(case: AttentionCase) -> tuple[int, ...]:
     """vLLM offers the large pages only for grouped heads, and only for these head sizes."""
     takes_large = case.query_heads > case.kv_heads and case.head_size in (64, 128, 256)

@@ -10,7 +10,7 @@ from pytest_vllm_guard.core.case_fields import abbreviate, id_of, require_choice
 from pytest_vllm_guard.datatypes.cases import AttentionCase, DataType, PageOrder
 from pytest_vllm_guard.kernels.protocol import Adapter, KernelFamily
 
-FlashInferBackend = Literal["fa2", "fa3"]
+FlashInferBackend = Literal["fa2", "fa3", "cutlass"]
 VllmBackend = Literal["TRITON_MLA", "FLASH_ATTN_MLA", "FLASHMLA", "CUTLASS_MLA", "FLASHINFER_MLA"]
 Backend = Literal[FlashInferBackend, VllmBackend]
 
@@ -18,6 +18,7 @@ FLASHINFER_BACKENDS = get_args(FlashInferBackend)
 MLA_BACKENDS = get_args(VllmBackend)
 LATENT_SIZE, ROPE_SIZE = 512, 64
 USUAL_HEAD_SIZE = 128
+CUTLASS_HEADS, CUTLASS_TILE = 128, 128
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,9 @@ class MlaCase:
         is_plain = self.dtype != "fp8" and not (self.cuda_graph or self.drafts or 0 in self.kv_lens)
         if self.backend in FLASHINFER_BACKENDS and not is_plain:
             raise ValueError("fp8, cuda_graph, drafts and padding need one of vLLM's backends")
+        only_decodes = set(self.query_lens) == {1} and self.heads == CUTLASS_HEADS
+        if self.backend == "cutlass" and not (only_decodes and CUTLASS_TILE % self.page_size == 0):
+            raise ValueError("cutlass needs decodes, 128 heads, and pages that divide 128 tokens")
 
     @property
     def paging(self) -> AttentionCase:

@@ -36,7 +36,9 @@ def build_tools(toolkit: Toolkit) -> Path:
         (folder / "compilers").write_text(compilers)
         nvcc = [str(toolkit.nvcc), *(f"-Xcompiler=-idirafter,{path}" for path in fallback_headers)]
         _install_wrapper(folder, "cached_nvcc", nvcc)
-        _install_wrapper(folder, "nvcc", [str(cache_root() / name / "cached_nvcc"), *shortcuts])
+        for each in ("nvcc", "splitting_nvcc"):
+            _install_wrapper(folder, each, [str(cache_root() / name / "cached_nvcc"), *shortcuts])
+        _install_wrapper(folder, "ptx_nvcc", nvcc)
         _install_wrapper(folder, "naming_nvcc", [str(toolkit.nvcc)])
         if ninja:
             _install_wrapper(folder, "ninja", [ninja])

@@ -54,7 +54,9 @@ void move(Warp& warp, const Instruction& instruction, Mask lanes) {
   if (lanes != kAllLanes) throw Fault("only a part of a warp accesses tensor memory");
   const Plane& given = warp.operand(instruction, kAddress);
   const TensorAddress address(given.lane[0] + instruction.addresses[0].offset);
-  const uint32_t quarter = warp.index % kQuarters, first_lane = address.lane - quarter * kLanes;
+  // DeepGEMM leaves the quarter out, since a warp can reach only its own.
+  const uint32_t quarter = warp.index % kQuarters;
+  const uint32_t first_lane = address.lane - (address.lane < kLanes ? 0 : quarter * kLanes);
   if (first_lane && (kShape == k32x32 || first_lane != 16)) {
     throw Fault("out-of-bounds access: lane " + std::to_string(address.lane) +
                 " of tensor memory does not start the warp's own");

@@ -103,6 +103,19 @@ void add(TensorMap::Type type, char* sums, const char* terms, int64_t bytes) {
   throw Unknown("a bulk sum of this type");
 }
 
+// DeepGEMM's maps round a tensor's last row up to 16 bytes. No GPU can fault within those, so what
+// lies past the allocation only reads as NaN.
+void read_chunk(Memory& memory, Space space, uint64_t address, char* to, int64_t size) {
+  const Use use = space == Space::kShared ? Use::kRead : Use::kPeek;
+  try {
+    std::memcpy(to, memory.at(space, address, size, 1, 0, use), size);
+  } catch (const Fault&) {
+    if (size == 1 || address % kChunk) throw;
+    to[size - 1] = '\xff';
+    read_chunk(memory, space, address, to, size - 1);
+  }
+}
+
 // Moves the bytes from `first` to `end` of one chunk. A load fills the rest with zeros.
 template <bool kLoads>
 void move_chunk(Memory& memory, const Request& request, uint32_t chunk, uint64_t address,
@@ -112,12 +125,11 @@ void move_chunk(Memory& memory, const Request& request, uint32_t chunk, uint64_t
       memory.at(Space::kShared, chunk, kChunk, kChunk, 0, kLoads ? Use::kWrite : Use::kRead);
   if (kLoads) std::memset(near, 0, kChunk);
   if (first >= end) return;
-  const Use reading = request.space == Space::kShared ? Use::kRead : Use::kPeek;
-  const Use writing = request.adds ? Use::kModify : Use::kWrite;
-  char* far =
-      memory.at(request.space, address + first, end - first, 1, 0, kLoads ? reading : writing);
+  if (kLoads) return read_chunk(memory, request.space, address + first, near + first, end - first);
+  char* far = memory.at(request.space, address + first, end - first, 1, 0,
+                        request.adds ? Use::kModify : Use::kWrite);
   if (request.adds) return add(request.map.type, far, near + first, end - first);
-  std::memcpy(kLoads ? near + first : far, kLoads ? far : near + first, end - first);
+  std::memcpy(far, near + first, end - first);
 }
 
 // What lies outside the tensor is read as zero, and is not written.

@@ -48,6 +48,7 @@ TRAMPOLINE = """
   .weak {symbol}
   .hidden {symbol}
 {symbol}:
+  {first}
   lea .Lentry{index}(%rip), %r11
   jmp *guard_call_deferred@GOTPCREL(%rip)
 """
@@ -89,19 +90,25 @@ def leave_empty(command: list[str], source: Path, output: Path) -> None:
     )
 
 
-def add_trampolines(output: Path) -> None:
+def add_trampolines(
+    output: Path, pattern: str = r"_ZN10flashinfer\w*MaskMode\w*", first: str = ""
+) -> list[str]:
     """Defines each function that a deferred file would have, as a jump into the stand-in."""
     listing = subprocess.run(["nm", "-u", output], capture_output=True, text=True, check=True)
-    symbols = re.findall(r"\b_ZN10flashinfer\w*MaskMode\w*", listing.stdout)
+    symbols = re.findall(rf"\b{pattern}", listing.stdout)
     if not symbols:
-        return
+        return []
     assembly = output.with_suffix(".s")
     assembly.write_text(
         '.section .note.GNU-stack, "", @progbits\n'
         f'.data\n.Lfolder: .asciz "{output.resolve().parent / "deferred"}"\n'
-        + "".join(TRAMPOLINE.format(index=i, symbol=symbol) for i, symbol in enumerate(symbols))
+        + "".join(
+            TRAMPOLINE.format(index=i, symbol=symbol, first=first)
+            for i, symbol in enumerate(symbols)
+        )
     )
     merge_into(output, assembly)
+    return symbols
 
 
 def merge_into(output: Path, *others: Path) -> None:
@@ -151,7 +158,9 @@ def compile_as_plain_cxx(command: list[str], binding: Path, output: Path) -> boo
 
 def compile_file(command: list[str], source: Path, output: Path, has_kernels: bool) -> str | None:
     """Returns the compiler's complaint, if it fails."""
-    needs_registers = has_kernels and not source.name.startswith(("batch_prefill", "batch_mla"))
+    needs_registers = has_kernels and not source.name.startswith(
+        ("batch_prefill", "batch_mla", "cutlass_part")
+    )
     if has_kernels:
         command = with_ptx(command, keep_machine_code=needs_registers)
     else:

@@ -56,8 +56,8 @@ bool is_ptx(const char* image) {
 
 Module entries_in(const char* ptx) {
   Module functions{{}, true};
-  if (policy().replays_graphs && std::strstr(ptx, ".target"))
-    functions.text = with_warps_in_step(ptx);
+  if (!policy().computes_only_steering && std::strstr(ptx, ".target"))
+    functions.text = policy().replays_graphs ? with_warps_in_step(ptx) : ptx;
   for (const char* at = ptx; (at = std::strstr(at, ".entry "));) {
     at += std::strlen(".entry ");
     functions.emplace(at, std::strcspn(at, "( \n"));
