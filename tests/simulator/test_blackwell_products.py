@@ -5,7 +5,6 @@ from tests.support.helpers import NEWEST
 
 PRODUCTS = """
     import pytest, torch, triton, triton.language as tl
-    pytestmark = pytest.mark.b200
     E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
     E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
@@ -97,5 +96,13 @@ PRODUCTS = """
 
 def test_tritons_products_match_torch(run_pytest, write):
     write(PRODUCTS)
-    run = run_pytest("--guard-gpu=sim", "--guard-mode=reuse", python=python_of(NEWEST))
+    run = run_pytest(
+        "--guard-gpu=sim", "-m", "b200", "--guard-mode=reuse", python=python_of(NEWEST)
+    )
     assert list(run.outcomes.values()) == ["passed"] * 13
+
+
+def test_hopper_multiplies_integers(run_pytest, write):
+    write(PRODUCTS.replace('"tcgen05.mma" in', '"wgmma" in'))
+    run = run_pytest("--guard-gpu=sim", "-m", "h100", "-k", "int8", python=python_of(NEWEST))
+    assert list(run.outcomes.values()) == ["passed"]

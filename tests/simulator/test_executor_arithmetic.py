@@ -283,7 +283,7 @@ def test_every_small_float_and_every_tie(kind, dtype):
         ("add.f32 %d, %a, %b, %c", "`add.f32` with so many operands"),
         ("atom.global.max.noftz.f16 %d, [%address], %a", "`atom.global.max.noftz.f16`"),
         ("mov.u32 %d, %clock", "`mov.u32` with the operand %clock"),
-        ("cvt.rn.e2m1x2.f32 %d, %a", "`cvt.rn.e2m1x2.f32` with no type that is known"),
+        ("cvt.rn.e2m1x2.f32 %d, %a", "`cvt.rn.e2m1x2.f32` with no .satfinite"),
         ("mov.f32 %d, 1.5", "the number 1.5"),
     ],
 )
@@ -402,3 +402,35 @@ def test_stochastic_rounding_has_no_bias(value):
     assert (high == -low).all()
     assert np.abs(high - value).max() < step
     assert high.mean() == pytest.approx(float(values[0]), abs=step / 2**13)
+
+
+@pytest.mark.parametrize(("exponent", "mantissa"), [(2, 1), (2, 3), (3, 2)])
+def test_floats_of_fewer_than_eight_bits(exponent, mantissa):
+    name, slot = f"e{exponent}m{mantissa}x2", 4 if mantissa == 1 else 8
+    codes = np.arange(1 << exponent + mantissa)
+    power, fraction = codes >> mantissa, codes % (1 << mantissa) / (1 << mantissa)
+    sizes = ((power > 0) + fraction) * 2.0 ** (np.maximum(power, 1) + 1 - (1 << exponent - 1))
+    pairs = codes << slot | codes + len(codes)
+    halves = apply(f"cvt.rn.f16x2.{name}", pairs).astype(np.uint32).view(np.float16)
+    assert (halves.reshape(-1, 2) == np.stack([-sizes, sizes], 1)).all()
+    ties = (sizes[1:] + sizes[:-1]) / 2
+    values = np.concatenate([sizes, ties, ties * 1.01, [1e9, np.inf]]).astype(np.float32)
+    nearest = np.concatenate([codes, codes[1:] & ~1, codes[1:], [codes[-1]] * 2])
+    got = apply(f"cvt.rn.satfinite.{name}.f32", values, -values)
+    assert got.tolist() == (nearest << slot | nearest + len(codes)).tolist()
+
+
+def test_scales_that_are_powers_of_two():
+    values = np.array([0, 2.0**-127, 1, 1.01, 0.75, 3e38, np.inf, np.nan], np.float32)
+    up, down = (apply(f"cvt.{way}.satfinite.ue8m0x2.f32", values, values) for way in ("rp", "rz"))
+    assert (up / 257).tolist() == [0, 0, 127, 128, 127, 254, 254, 255]
+    assert (down / 257).tolist() == [0, 0, 127, 127, 126, 254, 254, 255]
+    widened = apply("cvt.rn.bf16x2.ue8m0x2", np.array([127 << 8, 255 << 8 | 128]))
+    assert widened.tolist() == [0x3F800040, 0x7FFF4000]
+
+
+def test_integers_are_saturated_and_packed():
+    sources = (np.array([each]) for each in (-300, 200, 0xABCD))
+    assert apply("cvt.pack.sat.s8.s32.b32", *sources)[0] % 2**32 == 0xABCD807F
+    sources = (np.array([each]) for each in (-1, 20, 0xABCDEF))
+    assert apply("cvt.pack.sat.u4.s32.b32", *sources).tolist() == [0xABCDEF0F]
