@@ -22,7 +22,9 @@ ENGINE = (
 )
 BACKEND = ("vllm", "kernel_tests/test_vllm_backend.py")
 SMALL = ("flashinfer", "kernel_tests/test_flashinfer.py", "-k")
-# Each part has a package and quick-tier tests. A fault cannot choose the tests that catch it.
+ONLY_IN_FULL = ("--guard-tier=full", "-m", "b200", "-k")
+# Each part has a package and tests, of the quick tier if it has any. A fault cannot choose the
+# tests that catch it.
 PARTS = {
     "scheduler": ENGINE,
     "model runner": ENGINE,
@@ -37,6 +39,14 @@ PARTS = {
     "the decode's barriers": (*SMALL, "small_decode and cuda-core and d128 and bf16"),
     "MLA": ("vllm", "kernel_tests/test_mla.py", "-m", "a100", "-k", "not flashinfers"),
     "FlashInfer's MLA": ("flashinfer", "kernel_tests/test_mla.py", "-m", "a100", "-k", "fa2"),
+    "Blackwell's prefill": (*SMALL[:2], *ONLY_IN_FULL, "test_cutlass_prefill"),
+    "Blackwell's MLA": (
+        "flashinfer",
+        "kernel_tests/test_mla.py",
+        *ONLY_IN_FULL,
+        "test_cutlass_mla",
+    ),
+    "Blackwell's DeepGEMM": ("vllm", "kernel_tests/test_products.py", *ONLY_IN_FULL, "deep_gemm"),
     "recurrent layers": ("vllm", "kernel_tests/test_recurrent.py", "-m", "a100"),
     "samplers": ("vllm", "kernel_tests/test_sampling.py", "-m", "a100"),
     "experts": ("vllm", "kernel_tests/test_moe.py", "-m", "a100"),
