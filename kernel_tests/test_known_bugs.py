@@ -199,6 +199,19 @@ def test_flashinfer_merge_race(case, check_attention):
     check_attention(case)
 
 
+def one_tile_of_latent_keys(gpu, tier):
+    """Its kernel takes a minute to compile."""
+    return [MlaCase("cutlass", (1,), (128,), heads=128)] if tier == "full" else []
+
+
+@pytest.mark.b200
+@pytest.mark.known_bug("flashinfer_cutlass_mla_race")
+@pytest.mark.guard_cases(cases=one_tile_of_latent_keys)
+def test_flashinfer_cutlass_mla_race(case, check_kernel):
+    """The loading warps wait for one group of copies too few, and hand that stage on."""
+    check_kernel(case)
+
+
 def triton_on_an_fp8_cache(gpu, tier):
     return [make("vllm", "triton", ((5,), (40,)), (4, 2), dtype="fp8", head_size=64)]
 

@@ -87,7 +87,7 @@ class Observations:
                 options = ["-m", gpu, "-k", chosen]
                 is_of_a_host = suite.startswith("kernel") and not (in_kernel or is_rehearsed)
                 options += ["--guard-emulate=0"] * is_of_a_host
-                options += ["--guard-tier=full"] * is_rehearsed
+                options += ["--guard-tier=full"] * (is_rehearsed or in_kernel)
                 kind = "rehearsed" if is_rehearsed else f"{in_kernel:d}"
                 record = self._folder / f"{stack}-{gpu}-{Path(suite).parent}-{kind}.json"
                 try:

@@ -16,7 +16,10 @@ import shlex
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
+
+Build = Callable[[list[str], Path, Path], "str | None"]
 
 COMPILE_NOW = "--guard-compile-now"
 MASK_MODE_FILE = re.compile(r"(batch|single)_prefill\w*_kernel_mask_\d+\.cu")
@@ -234,14 +237,17 @@ def compile_joined(command: list[str], source: Path, output: Path) -> str | None
     return None
 
 
-def compile_once_a_run(command: list[str], source: Path, output: Path) -> int:
+def compile_once_a_run(
+    command: list[str], source: Path, output: Path, build: Build | None = None
+) -> int:
     """Hundreds of cases may need a file that does not compile. Only the first waits to learn it."""
     failure = output.with_suffix(".failed")
     this_run = os.environ.get("VLLM_GUARD_RUN", str(os.getpid())) + "\n"
     if failure.exists() and (earlier := failure.read_text()).startswith(this_run):
         sys.stderr.write(earlier.removeprefix(this_run))
         return 1
-    complaint = (compile_joined if joined_to(source) else compile_alone)(command, source, output)
+    build = build or (compile_joined if joined_to(source) else compile_alone)
+    complaint = build(command, source, output)
     if complaint is None:
         return 0
     sys.stderr.write(complaint)

@@ -63,17 +63,18 @@ def defer_instances(command: list[str], source: Path, output: Path) -> None:
 
 
 def compile_caller(command: list[str], source: Path, output: Path) -> str | None:
-    launcher = CALLERS[source.name]
-    headers = "".join(re.findall(r"^#include .*\n", source.read_text(), re.MULTILINE))
+    """The launcher is only declared, under another name, after the source's last header."""
+    launcher, text = CALLERS[source.name], source.read_text()
+    end = text.index("\n", text.rindex("\n#include ") + 1) + 1
+    headers, redirection = text[:end], f"#define {launcher} guard_forward\n"
     caller = output.with_name(f"{source.stem}_caller.cu")
-    redirection = f'#define {launcher} guard_forward\n#include "{source.name}"\n'
-    caller.write_text(headers + FORWARDER.format(body=";") + redirection)
+    caller.write_text(headers + FORWARDER.format(body=";") + redirection + text[end:])
     shutil.copystat(source, caller)  # with its time, or ninja would build it again
     forwarding = [*nvcc.replace(command, {str(source): str(caller)}), f"-I{source.parent}"]
     complaint: str | None = nvcc.compile_file(forwarding, source, output, has_kernels=False)
     if complaint is not None:
         return complaint
-    namespace = "".join(re.findall(r"^using namespace .*;", source.read_text(), re.MULTILINE))
+    namespace = "".join(re.findall(r"^using namespace .*;", text, re.MULTILINE))
     definition = FORWARDER.format(body=BODY.format(namespace=namespace, launcher=launcher))
     for symbol in nvcc.add_trampolines(output, r"_Z14guard_launcher\w*"):
         plain = subprocess.check_output(["c++filt", symbol], text=True)
@@ -98,9 +99,7 @@ def main(command: list[str]) -> int:
             return 0
         if source.name in CALLERS or PRODUCTS.fullmatch(source.name):
             build = compile_caller if source.name in CALLERS else compile_product_caller
-            complaint = build(command, source, output)
-            sys.stderr.write(complaint or "")
-            return int(complaint is not None)
+            return int(nvcc.compile_once_a_run(command, source, output, build))
     return int(nvcc.main(command))
 
 
