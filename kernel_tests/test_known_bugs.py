@@ -199,6 +199,20 @@ def test_flashinfer_merge_race(case, check_attention):
     check_attention(case)
 
 
+def more_tiles_than_a_warp_has_lanes(gpu, tier):
+    """Its kernel takes a minute to compile."""
+    case = make("ragged_prefill", "cutlass", ((1,) * 10, (5,) * 10), (4, 2), layout="NHD")
+    return [case] if tier == "full" else []
+
+
+@pytest.mark.b200
+@pytest.mark.known_bug("flashinfer_cutlass_plan_race")
+@pytest.mark.guard_cases(cases=more_tiles_than_a_warp_has_lanes)
+def test_flashinfer_cutlass_plan_race(case, check_attention):
+    """The first warp offers its next block before the others have read which one had the last."""
+    check_attention(case)
+
+
 def one_tile_of_latent_keys(gpu, tier):
     """Its kernel takes a minute to compile."""
     return [MlaCase("cutlass", (1,), (128,), heads=128)] if tier == "full" else []

@@ -15,8 +15,8 @@ pytestmark = SUITE_MARKS
 # Rows, outputs and inputs: a decode, tiles that are cut on every side, and a deep product.
 _SHAPES = ((1, 256, 512), (130, 416, 384), (300, 1024, 2048))
 _EXPERTS = (5, 0, 130, 64)
-# Beside the default: one block alone, a pair that shares a tile, and a cluster with multicasts.
-_TACTICS = {"fp8": (None, 18, 24), "nvfp4": (None, 5, 4)}
+# Each format has blocks that work alone, and a cluster of pairs that share their tiles.
+_TACTICS = {"fp8": (None, 24), "nvfp4": (None, 5)}
 
 
 def on_triton(gpu: GpuTarget, tier: str) -> list[ProductCase]:

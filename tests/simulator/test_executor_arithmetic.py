@@ -434,3 +434,25 @@ def test_integers_are_saturated_and_packed():
     assert apply("cvt.pack.sat.s8.s32.b32", *sources)[0] % 2**32 == 0xABCD807F
     sources = (np.array([each]) for each in (-1, 20, 0xABCDEF))
     assert apply("cvt.pack.sat.u4.s32.b32", *sources).tolist() == [0xABCDEF0F]
+
+
+@pytest.mark.parametrize(
+    ("statement", "expected"),
+    [
+        ("cvt.rn.relu.bf16x2.f32 %d, 0f3F800000, 0fBF800000", 0x3F800000),
+        ("cvt.rn.tf32.f32 %d, 0f3F801000", 0x3F800000),
+        ("cvt.rn.tf32.f32 %d, 0f3F803000", 0x3F804000),
+        ("cvt.rzi.sat.u16.f32 %d, 0f47C35000", 0xFFFF),
+        ("min.xorsign.abs.bf16x2 %d, 0xC0004000, 0x3F80C040", 0xBF80C000),
+        ("testp.notanumber.f32 %p, 0f7FC00000; selp.b64 %d, 5, 6, %p", 5),
+        ("testp.notanumber.f32 %p, 0f7F800000; selp.b64 %d, 5, 6, %p", 6),
+    ],
+)
+def test_what_quantising_kernels_use(statement, expected):
+    assert compute(statement, np.zeros(1, np.uint64))[0] == expected
+
+
+def test_a_fragment_is_transposed_in_registers():
+    matrix = np.arange(64, dtype=np.uint16).reshape(8, 8)
+    got = apply("movmatrix.sync.aligned.m8n8.trans.b16", matrix.view(np.uint32).flatten())
+    assert (got.astype(np.uint32).view(np.uint16).reshape(8, 8) == matrix.T).all()

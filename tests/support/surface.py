@@ -30,6 +30,7 @@ IMPORTS = {
     "pytest_vllm_guard.datatypes.errors": ("CheckFailed", "NotChecked", "Stalled", "StartFailed"),
     "pytest_vllm_guard.kernels.mla": ("MlaCase",),
     "pytest_vllm_guard.kernels.moe": ("MoeCase",),
+    "pytest_vllm_guard.kernels.product": ("ProductCase",),
     "pytest_vllm_guard.kernels.recurrent": ("RecurrentCase",),
     "pytest_vllm_guard.kernels.rms_norm": ("RmsNormCase",),
     "pytest_vllm_guard.kernels.sampling": ("SamplingCase",),

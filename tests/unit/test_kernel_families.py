@@ -14,6 +14,7 @@ from pytest_vllm_guard.datatypes.cases import AttentionCase
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.kernels.mla import MlaCase
 from pytest_vllm_guard.kernels.moe import MoeCase
+from pytest_vllm_guard.kernels.product import ProductCase
 from pytest_vllm_guard.kernels.protocol import KernelCase
 from pytest_vllm_guard.kernels.recurrent import RecurrentCase
 from pytest_vllm_guard.kernels.registry import facts_of, families
@@ -75,7 +76,8 @@ def test_a_backend_that_the_api_lacks_is_refused(api, backend):
 @pytest.mark.parametrize(
     ("make", "complaint"),
     [
-        (lambda: MlaCase("FLASH", (1,), (9,)), "backend must be one of fa2, fa3, TRITON_MLA"),
+        (lambda: MlaCase("FLASH", (1,), (9,)), "backend must be one of fa2, fa3, cutlass, TRI"),
+        (lambda: MlaCase("cutlass", (1,), (9,)), "128 heads"),
         (lambda: MlaCase("fa2", (5,), (4,)), "more queries than keys"),
         (lambda: MlaCase("fa2", (1,), (4,), dtype="fp8"), "need one of vLLM's backends"),
         (lambda: RecurrentCase("gdn", ((0,),)), "a chunk must have a token"),
@@ -83,6 +85,8 @@ def test_a_backend_that_the_api_lacks_is_refused(api, backend):
         (lambda: SamplingCase("mask", 1, 100), "needs top_k or top_p"),
         (lambda: SamplingCase("rejection", 1, 100), "needs drafts"),
         (lambda: MoeCase("grouped", 1, experts=6), "4 equal groups"),
+        (lambda: ProductCase("cutlass", "nvfp4", (1,), 64, 48), "a multiple of 32"),
+        (lambda: ProductCase("deep_gemm", "fp8_block", (1, 2), 128, 128), "need a grouping"),
         (lambda: SparseIndexCase((1,), (9,), top_k=100), "a multiple of 128"),
     ],
 )

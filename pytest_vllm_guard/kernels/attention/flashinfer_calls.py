@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -44,7 +45,15 @@ def prepare(case: AttentionCase, gpu: Gpu, packs_cache: bool = False) -> Planned
     inputs = Inputs(case, gpu, fp8_queries, packs_cache)
     planner = {"trtllm-gen": _trtllm, "cutlass": _cutlass}.get(case.backend, _PLANNERS[case.api])
     plans, run = planner(case, inputs)
-    return PlannedCall(inputs, plans, run, multiplies_in_fp8=fp8_queries)
+    return PlannedCall(inputs, plans, run, multiplies_in_fp8=fp8_queries, slowness=_slowness(case))
+
+
+def _slowness(case: AttentionCase) -> float:
+    """CUTLASS's blocks work on 256 queries of one head, however few there are."""
+    if case.backend != "cutlass" or not case.work:
+        return 1
+    padded = tuple(queries + -queries % 256 for queries in case.query_lens)
+    return dataclasses.replace(case, query_lens=padded).work / case.work
 
 
 _METADATA = ("qo_indptr", "paged_kv_indptr", "paged_kv_indices", "paged_kv_last_page_len")

@@ -12,11 +12,11 @@ from pytest_vllm_guard import seams
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.formats.layouts import fp4_pairs
 from pytest_vllm_guard.kernels.gpu import Gpu
-from pytest_vllm_guard.kernels.product import ProductCase
+from pytest_vllm_guard.kernels.product import BLOCK, ProductCase
 from pytest_vllm_guard.kernels.product.call import ProductCall
 from pytest_vllm_guard.kernels.product.factors import FP8, Factor
+from pytest_vllm_guard.simulator.contracts.microscaling import tiled
 
-_TILE_ROWS, _TILE_SCALES = 128, 4
 # The kernel multiplies by the overall scale last, so the block scales can be so much larger.
 _OVERALL_SCALE = 1 / 16
 
@@ -54,9 +54,5 @@ class CutlassCall(ProductCall):
 
 
 def _tiled_scales(factor: Factor) -> torch.Tensor:
-    """In a tile of 128 rows and 4 scales, rows that are 32 apart lie side by side."""
-    rows, groups = factor.scales.shape
-    padding = (0, -groups % _TILE_SCALES, 0, -rows % _TILE_ROWS)
-    padded = torch.nn.functional.pad(factor.scales / _OVERALL_SCALE, padding)
-    tiles = padded.view(len(padded) // _TILE_ROWS, 4, 32, -1, _TILE_SCALES).transpose(1, 3)
-    return tiles.reshape(padded.shape).to(FP8).view(torch.uint8)
+    codes = (factor.scales / _OVERALL_SCALE).to(FP8).view(torch.uint8)
+    return tiled(codes).view(len(codes) + -len(codes) % BLOCK, -1)

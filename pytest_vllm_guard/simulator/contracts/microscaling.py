@@ -65,7 +65,7 @@ def untiled(stored: Tensor, name: str, count: int, rows: int, columns: int) -> T
     return tiles.transpose(2, 4).reshape(count, height, width)[:, :rows, :columns]
 
 
-def _tiled(scales: Tensor) -> Tensor:
+def tiled(scales: Tensor) -> Tensor:
     rows, columns = scales.shape[-2:]
     height, width = _in_tiles(rows, columns)
     whole = pad(scales, (0, width - columns, 0, height - rows))
@@ -74,7 +74,7 @@ def _tiled(scales: Tensor) -> Tensor:
 
 
 def _interleave(result: Tensor, unswizzled_sf: Tensor) -> None:
-    result.copy_(_tiled(packed(unswizzled_sf, "its scales", *unswizzled_sf.shape)))
+    result.copy_(tiled(packed(unswizzled_sf, "its scales", *unswizzled_sf.shape)))
 
 
 def _room_for_tiles(unswizzled_sf: Tensor, out: Tensor | None = None, **_: Any) -> Tensor:
@@ -101,7 +101,7 @@ def _quantise(
     values, scales = to_mxfp8(rows)
     results[0].copy_(values.view(results[0].shape))
     is_tiled = _is_tiled(is_sf_swizzled_layout, sf_swizzle_layout)
-    results[1].view(-1).copy_(_tiled(scales) if is_tiled else scales.flatten())
+    results[1].view(-1).copy_(tiled(scales) if is_tiled else scales.flatten())
 
 
 def _room_for_mxfp8(

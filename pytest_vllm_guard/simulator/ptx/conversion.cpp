@@ -113,6 +113,13 @@ bool decode_pair(Decoder& d, Text to, Text from) {
   }
   if (to == "ue8m0") return from == "f32" && decode_to_scales(d);
   d.require({"rn"});
+  if (from == "f32" && d.take("relu")) {
+    return with_format<F16, BF16>(to, [&]<typename To>(To) {
+      return lanewise<U32, F32, F32>(d, [](float high, float low) {
+        return To::encode(high <= 0 ? 0 : high) << 16 | To::encode(low <= 0 ? 0 : low);
+      });
+    });
+  }
   const auto from_floats = [&]<typename To>(To) {
     return from == "f32" && lanewise<U32, F32, F32>(d, [](float high, float low) {
              return To::encode(high) << kSlot<To> | To::encode(low);
@@ -164,6 +171,12 @@ bool decode_conversion(Decoder& d) {
   if (d.take("pack")) return from == "s32" && decode_packing(d, to);
   if (!half_of(to).empty()) return decode_pair(d, half_of(to), from);
   const bool flushes = d.take("ftz");
+  if (to == "tf32" && from == "f32" && d.take("rn")) {
+    return lanewise<U32, U32>(d, [](uint32_t a) {
+      return (a & ~kSign) > kInfinity ? ~kSign & TF32::kKept
+                                      : (a + 0xfff + (a >> 13 & 1)) & TF32::kKept;
+    });
+  }
   if (to == "tf32") return from == "f32" && d.take("rna") && lanewise<TF32, F32>(d, kSame);
   if (to == "bf16" && from == "f32" && d.take("rz")) {
     constexpr auto cut = [](float a) { return a != a ? 0x7fff : word_of(a) >> 16; };
@@ -180,7 +193,7 @@ bool decode_conversion(Decoder& d) {
     }
     if (to[0] != 'f') d.ignore({"sat"});  // An integer saturates anyway.
     const auto from_float = [&]<typename From>(From) {
-      return with_format<U8, S8, S16, U32, S32, U64, S64, F32, F64>(
+      return with_format<U8, S8, U16, S16, U32, S32, U64, S64, F32, F64>(
           to, [&]<typename To>(To) { return decode_rounding<To, From>(d, *direction); });
     };
     return flushes ? with_format<FlushedF32>(from, from_float)

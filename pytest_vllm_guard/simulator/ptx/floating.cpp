@@ -201,8 +201,12 @@ bool decode_arithmetic(Decoder& d) {
 
 template <typename Make>
 bool decode_halves(Decoder& d) {
-  if (d.is("max") && d.take("NaN")) return Make::binary(d, KeepingNan<Larger>());
-  if (d.is("min") && d.take("NaN")) return Make::binary(d, KeepingNan<Smaller>());
+  const auto choose = [&]<typename Choose>(Choose) {
+    if (!d.take("xorsign")) return Make::binary(d, Choose());
+    return d.require({"abs"}), Make::binary(d, BySize<Choose>());
+  };
+  if (d.is("max")) return d.take("NaN") ? choose(KeepingNan<Larger>()) : choose(Larger());
+  if (d.is("min")) return d.take("NaN") ? choose(KeepingNan<Smaller>()) : choose(Smaller());
   if (!d.take("approx")) return decode_arithmetic<Make>(d);
   if (d.is("ex2")) return Make::unary(d, [](float a) { return power_of_two(a); });
   return d.is("tanh") && Make::unary(d, [](float a) { return hyperbolic_tangent(a); });
@@ -256,6 +260,8 @@ bool decode_scalar(Decoder& d) {
                          : decode_wide_approximation<F64>(d);
   }
   if (d.is("div")) return d.ignore({"full"}), Make::scaling(d, std::divides<>());
+  if (d.is("testp") && d.take("notanumber"))
+    return lanewise<U32, F>(d, [](auto a) { return a != a; });
   if (d.is("rcp")) return Make::unary(d, [](auto a) { return 1 / a; });
   if (d.is("sqrt")) return Make::unary(d, [](auto a) { return std::sqrt(a); });
   if (d.is("copysign")) return Make::binary(d, [](auto a, auto b) { return std::copysign(b, a); });

@@ -1,4 +1,4 @@
-// A warp's tensor-core instructions: ldmatrix, stmatrix and mma.
+// A warp's tensor-core instructions: ldmatrix, stmatrix, movmatrix and mma.
 #include "decoder.h"
 #include "product.h"
 #include "warp.h"
@@ -68,6 +68,17 @@ bool decode_fragment_move(Decoder& d) {
   return count == 1u << *doublings && d.emit(handler, count);
 }
 
+void transpose(Warp& warp, const Instruction& instruction, Mask) {
+  warp.operand(instruction, 1) = transposed(warp.operand(instruction, 2));
+}
+
+bool decode_transposition(Decoder& d) {
+  d.require({"m8n8", "trans"});
+  d.write(d.take_operand());
+  d.read(d.take_operand());
+  return d.take_type() == "b16" && d.emit(transpose);
+}
+
 // The operands are the lanes, then the planes of d, a, b and c in d = a * b + c. The detail is 1
 // if sums of integers saturate.
 template <typename Element, int kDepth>
@@ -100,10 +111,11 @@ bool decode_mma(Decoder& d) {
 }  // namespace
 
 bool decode_matrix(Decoder& d) {
-  if (!d.is("mma") && !d.is("ldmatrix") && !d.is("stmatrix")) return false;
+  if (!d.is("mma") && !d.is("ldmatrix") && !d.is("stmatrix") && !d.is("movmatrix")) return false;
   d.require({"sync", "aligned"});
   d.gather();
   if (d.is("mma")) return decode_mma(d);
+  if (d.is("movmatrix")) return decode_transposition(d);
   return d.is("ldmatrix") ? decode_fragment_move<true>(d) : decode_fragment_move<false>(d);
 }
 
