@@ -156,7 +156,15 @@ def test_a_near_miss_of_a_bug_with_no_fix_is_no_xfail(bug):
             where=re.sub(r" in \w+", " in other", found.where),
         )
         other_shape = found.rewritten(lambda text: re.sub(r"x\d+x", "x2x", text))
-        near_misses = {without_clue, elsewhere, other_shape} - {seen.finding}
+        other_kernel = found.having(
+            [
+                replace(each, values={**each.values, "kernel": "other"})
+                if each.code == "kernel.race"
+                else each
+                for each in found.symptoms
+            ]
+        )
+        near_misses = {without_clue, elsewhere, other_shape, other_kernel} - {seen.finding}
         assert near_misses
         assert [identify(bug, seen, each) for each in near_misses] == [None] * len(near_misses)
 
