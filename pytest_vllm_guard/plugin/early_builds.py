@@ -1,7 +1,7 @@
 """Compiles what later cases need, on the cores that the running test leaves idle.
 
-A background process runs the smallest case of each kind, and throws the result away. The libraries'
-own locks keep it and the tests from building a module twice.
+A background process launches the smallest case of each kind, and executes none of its kernels. The
+libraries' own locks keep it and the tests from building a module twice.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from pytest_vllm_guard.isolation import crash_recorder, processes
 from pytest_vllm_guard.kernels.protocol import KernelCase
 from pytest_vllm_guard.kernels.registry import family_of
 from pytest_vllm_guard.plugin import gpu_process
-from pytest_vllm_guard.plugin.fixtures import CASE, TARGET, work_budget
+from pytest_vllm_guard.plugin.fixtures import CASE, TARGET
 
 _BYTES_A_BUILD = 4 << 30
 _LONGEST_SECONDS = 900
@@ -33,17 +33,17 @@ _LONGEST_SECONDS = 900
 
 def start(first: pytest.Item) -> None:
     """Call it in a fork server for a simulated GPU, once that has imported the libraries."""
-    target, budget = first.stash[TARGET], work_budget(first.config)
+    target = first.stash[TARGET]
     items = first.session.items[first.session.items.index(first) :]
     cases = [
         each.stash[CASE] for each in items if CASE in each.stash and each.stash[TARGET] == target
     ]
-    built = Path(os.environ["FLASHINFER_WORKSPACE_BASE"], "built", fingerprint(versions(), budget))
+    built = Path(os.environ["FLASHINFER_WORKSPACE_BASE"], "built", fingerprint(versions()))
     kinds = list(_smallest_of_each_kind(cases).items())[1:]  # the first test builds its own
     left = {built / kind: case for kind, case in kinds if not (built / kind).exists()}
     builders = min(share_of_cores(), psutil.virtual_memory().available // _BYTES_A_BUILD)
     if left and builders > 1:
-        _in_a_fork(lambda: _build_all(left, builders, target, budget))
+        _in_a_fork(lambda: _build_all(left, builders, target))
 
 
 def _smallest_of_each_kind(cases: Sequence[KernelCase]) -> dict[str, KernelCase]:
@@ -55,7 +55,7 @@ def _smallest_of_each_kind(cases: Sequence[KernelCase]) -> dict[str, KernelCase]
     return smallest
 
 
-def _build_all(cases: dict[Path, KernelCase], builders: int, gpu: GpuTarget, budget: float) -> None:
+def _build_all(cases: dict[Path, KernelCase], builders: int, gpu: GpuTarget) -> None:
     processes.adopt_orphans()  # or a test would be blamed for leaving them
     crash_recorder.stop_recording()
     _fall_silent()
@@ -69,20 +69,20 @@ def _build_all(cases: dict[Path, KernelCase], builders: int, gpu: GpuTarget, bud
     for mark, case in cases.items():
         while len(running) == builders:
             await_one()
-        running[_in_a_fork(functools.partial(_run, case, gpu, budget))] = mark
+        running[_in_a_fork(functools.partial(_run, case, gpu))] = mark
     while running:
         await_one()
     processes.end_descendants()
 
 
-def _run(case: KernelCase, target: GpuTarget, budget: float) -> None:
+def _run(case: KernelCase, target: GpuTarget) -> None:
     from pytest_vllm_guard.kernels.checks import check_kernel
     from pytest_vllm_guard.kernels.gpu import Gpu
 
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(_LONGEST_SECONDS)
     gpu_process.start(target)
-    check_kernel(case, Gpu(target), budget)
+    check_kernel(case, Gpu(target), budget=0)
 
 
 def _in_a_fork(work: Callable[[], None]) -> int:

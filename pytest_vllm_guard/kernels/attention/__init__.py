@@ -22,6 +22,8 @@ def _build_key(case: AttentionCase) -> Hashable:
         return None
     module = (case.dtype, case.head_size, case.window is None, case.soft_cap is None)
     part = (case.api, case.backend, max(case.query_lens) > 1, case.shared_prefix > 0)
+    if case.backend == "fa2" and case.api != "single_decode":  # one file has all those parts
+        return module
     constants = (case.page_size, case.query_heads, case.kv_heads, case.window, case.sinks)
     return module, part, case.backend == "triton" and constants
 
