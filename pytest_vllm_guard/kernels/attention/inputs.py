@@ -122,7 +122,8 @@ class Inputs:
         for start in range(0, len(own), _DRAW_ROWS):
             rows = own[start : start + _DRAW_ROWS]
             drawn = torch.randn(rows.shape, generator=generator, device=own.device)
-            rows.copy_(stress(case, side, drawn, start).to(self.kv_dtype).float())
+            drawn = stress(case, side, drawn, start)
+            rows.copy_(drawn if own.dtype == self.kv_dtype else drawn.to(self.kv_dtype).float())
         if side != "query" and case.shared_prefix:
             for request in own.split(case.kv_lens)[1:]:
                 request[: case.shared_prefix] = own[: case.shared_prefix]

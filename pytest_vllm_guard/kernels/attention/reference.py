@@ -73,13 +73,15 @@ def attend(
         hidden |= distance > case.window
     outputs, sums = [], []
     for head, group in enumerate(query.float().chunk(case.kv_heads, dim=1)):
-        logits = group @ keys[:, head].float().T * case.head_size**-0.5
+        logits = (group.contiguous() @ keys[:, head].float().T).mul_(case.head_size**-0.5)
         if case.soft_cap is not None:
             logits = case.soft_cap * torch.tanh(logits / case.soft_cap)
-        sums.append(logits.masked_fill_(hidden[:, None], -torch.inf).logsumexp(-1))
-        weights = logits.softmax(-1).masked_fill_(hidden.all(-1)[:, None, None], 0)
+        weights = logits.masked_fill_(hidden[:, None], -torch.inf).softmax(-1)
+        sums.append(logits.amax(-1) - weights.amax(-1).log())  # this saves a second exponential
         outputs.append(weights @ values[:, head].float())
-    output, log_sums = torch.cat(outputs, dim=1), torch.cat(sums, dim=1)
+    sees_none = hidden.all(-1)[:, None]
+    output = torch.cat(outputs, dim=1).masked_fill_(sees_none[..., None], 0)
+    log_sums = torch.cat(sums, dim=1).masked_fill_(sees_none, -torch.inf)
     if case.sinks:
         sinks = log_sums.new_tensor(sink_logits(case.query_heads))
         output *= (log_sums - sinks).sigmoid()[..., None]
