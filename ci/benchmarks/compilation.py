@@ -62,7 +62,7 @@ def benchmark(folder: Path) -> bool:
     print(f"stock build of {modules} modules: {stock}")
     share = (cold.cpu_seconds - warm.cpu_seconds) / stock.cpu_seconds
     met = [
-        report("compilation, as a share of stock's CPU time", share, high=0.35),
+        report("compilation, as a share of stock's CPU time", share, high=0.25),
         report("files compiled for the second environment", added, high=0),
     ]
     return all(met)

@@ -1,4 +1,4 @@
-"""Measures the simulated kernel suite with an empty cache, and beside a bare loop.
+"""Measures the simulated kernel suite beside an earlier commit's, and beside a bare loop.
 
     $(ci/stack vllm) -m ci.benchmarks.kernels
 
@@ -11,15 +11,16 @@ import argparse
 import json
 import os
 import re
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
-from ci.benchmarks.costs import measure, report
+from ci.benchmarks import checked_cases
+from ci.benchmarks.costs import Cost, measure, report
 from ci.maintain.suite_runs import CHECKOUT
 from pytest_vllm_guard.core import installed
 from pytest_vllm_guard.hardware.profiles import PROFILES
@@ -60,44 +61,56 @@ def rate_is_met(folder: Path) -> bool:
     rounds = [loop_rates(variables, folder / "record.json") for _ in range(ROUNDS)]
     ours, bare = map(statistics.median, zip(*rounds, strict=True))
     print(f"cases a second: {ours:.0f} in the suite, {bare:.0f} in a bare loop")
-    return report("rate, as a share of the bare loop's", ours / bare, low=0.25)
+    return report("rate, as a share of the bare loop's", ours / bare, low=0.4)
 
 
-def cold_tier_is_met(folder: Path) -> bool:
-    os.environ["VLLM_GUARD_CACHE"] = str(folder / "cache")
-    print(f"cold: {(cold := measure(suite()))}", flush=True)
+def run_tier(checkout: Path, folder: Path, *options: str) -> Cost:
+    """Each checkout has a cache of its own in the folder, which starts empty."""
+    variables = {
+        "PYTHONPATH": f"{checkout}{os.pathsep}{folder}",
+        "VLLM_GUARD_CACHE": str(folder / ("cache" if checkout == CHECKOUT else "earlier-cache")),
+        checked_cases.RECORD_VARIABLE: str(folder / "earlier.json"),
+    }
+    cost = measure(suite(*options, checkout=checkout), cwd=checkout, env=os.environ | variables)
+    print(f"{checkout.name}: {cost}", flush=True)
+    return cost
+
+
+def tiers_are_met(folder: Path, commit: str) -> bool:
+    """The cases that the commit lacks or skips are measured apart."""
+    (earlier := folder / commit).mkdir()
+    archive = subprocess.check_output(["git", "archive", commit], cwd=CHECKOUT)
+    subprocess.run(["tar", "-x"], input=archive, cwd=earlier, check=True)
+    shutil.copy(checked_cases.__file__, folder)
+    same = ("-p", "checked_cases")
+    cold_before = run_tier(earlier, folder, f"--guard-json={folder / 'earlier.json'}")
+    cold = run_tier(CHECKOUT, folder, *same, f"--guard-json={folder / 'record.json'}")
+    warm_before, warm = run_tier(earlier, folder, *same), run_tier(CHECKOUT, folder, *same)
+    print("with all the other cases too, first and again:")
+    for _ in range(2):
+        run_tier(CHECKOUT, folder)
     least = 0.9 * len(os.sched_getaffinity(0))
     met = [
         report("cores that were busy while it compiled", cold.busy_cores, low=least),
+        report("the cold tier's CPU time", cold.cpu_seconds / cold_before.cpu_seconds, high=0.5),
+        report("the warm tier's CPU time", warm.cpu_seconds / warm_before.cpu_seconds, high=0.5),
         report("peak memory in GB", cold.peak_gb, high=6),
     ]
     return all(met)
-
-
-def warm_tier_is_met(earlier: Path) -> bool:
-    """Both must have run before, so that their caches are warm."""
-    theirs: dict[str, Any] = {"cwd": earlier, "env": {**os.environ, "PYTHONPATH": str(earlier)}}
-    now, before = measure(suite()).seconds, measure(suite(checkout=earlier), **theirs).seconds
-    print(f"warm: {now:.0f} s, and {before:.0f} s in {earlier}")
-    return report("the warm tier's time, against the other checkout's", now / before, high=1.5)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    only = parser.add_mutually_exclusive_group()
-    only.add_argument("--rate", action="store_true", help="only the rate, in the usual cache")
-    only.add_argument("--cold", action="store_true", help="only the tier in an empty cache")
-    only.add_argument("--against", type=Path, help="only the warm tier, beside that checkout's")
+    parser.add_argument("--rate", action="store_true", help="measure only the rate")
+    parser.add_argument("--against", default="4ad5dd3", help="the commit to compare the tier with")
     options = parser.parse_args()
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     print(installed.versions(), f"on {os.cpu_count()} cores")
-    if options.against:
-        return not warm_tier_is_met(options.against.resolve())
-    with tempfile.TemporaryDirectory() as folder:
-        met = [] if options.rate else [cold_tier_is_met(Path(folder))]
-        met += [] if options.cold else [rate_is_met(Path(folder))]
+    with tempfile.TemporaryDirectory() as name:
+        met = [] if options.rate else [tiers_are_met(Path(name), options.against)]
+        met.append(rate_is_met(Path(name)))
     return not all(met)
 
 
