@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import re
 import subprocess
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from pytest_vllm_guard import seams
+from pytest_vllm_guard.core.cache import build_once, cache_root, fingerprint
 from pytest_vllm_guard.core.variables import changed_variables
 from pytest_vllm_guard.seams.signatures import call_with_known
 from pytest_vllm_guard.simulator.cuda.runtime import gap
@@ -27,26 +31,48 @@ def _keeping_ptx(assemble: Callable[..., bytes], backend: Any, ptx: str, *rest: 
     return ptx.encode() + b"\0"
 
 
-def _surviving_damage(build: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+def _surviving_damage(build: Callable[..., Any], src: Any, *rest: Any, **options: Any) -> Any:
     try:
-        return build(*arguments, **options)
+        with _alone_with(src):
+            return build(src, *rest, **options)
     except (OSError, ValueError):  # Triton trusts its cache, which may be damaged
         with TemporaryDirectory() as empty, changed_variables({"TRITON_CACHE_DIR": empty}):
-            return build(*arguments, **options)
+            return build(src, *rest, **options)
+
+
+@contextlib.contextmanager
+def _alone_with(source: Any) -> Iterator[None]:
+    """Two processes would both compile a kernel, which can take half a minute."""
+    name = source.hash() if hasattr(source, "hash") else str(source)
+    (modules := cache_root() / "modules").mkdir(exist_ok=True)
+    with (modules / f"{fingerprint('triton')}.lock").open("w") as file:
+        fcntl.lockf(file, fcntl.LOCK_EX, 1, zlib.crc32(name.encode()))  # a byte for each kernel
+        yield
 
 
 def count_spills_and_registers(kernel: Any) -> tuple[int, int]:
-    report = _run_ptxas(kernel.asm["ptx"], kernel.metadata.target.arch, "sm_", "-v").stderr
-    found = re.search(r"(\d+) bytes stack frame.*?Used (\d+) registers", report, re.DOTALL)
-    if not found:
-        raise gap(f"ptxas did not count the registers of {kernel.name}: {report}")
-    return int(found[1]) // 4, int(found[2])
+    ptx, architecture = kernel.asm["ptx"], kernel.metadata.target.arch
+
+    def count(folder: Path) -> None:
+        report = _run_ptxas(ptx, architecture, "sm_", "-v").stderr
+        found = re.search(r"(\d+) bytes stack frame.*?Used (\d+) registers", report, re.DOTALL)
+        if not found:
+            raise gap(f"ptxas did not count the registers of {kernel.name}: {report}")
+        (folder / "counts").write_text(f"{found[1]} {found[2]}")
+
+    folder = build_once(f"objects/{fingerprint(ptx, architecture, _ptxas(architecture))}", count)
+    stack, registers = map(int, (folder / "counts").read_text().split())
+    return stack // 4, registers
+
+
+def _ptxas(architecture: int) -> Any:
+    return call_with_known(seams.get("triton.ptxas"), "arch", arch=architecture)
 
 
 def _run_ptxas(
     ptx: str, architecture: int, kind: str, *options: str
 ) -> subprocess.CompletedProcess[str]:
-    ptxas = call_with_known(seams.get("triton.ptxas"), "arch", arch=architecture).path
+    ptxas = _ptxas(architecture).path
     target = seams.get("triton.architecture")(architecture).replace("sm_", kind)
     with TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(ptx)
