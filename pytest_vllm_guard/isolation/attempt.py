@@ -20,7 +20,7 @@ from pytest_vllm_guard.isolation.replay import RunningTest, add_to_failure
 from pytest_vllm_guard.isolation.wire import Message
 
 _TICK_SECONDS = 0.1
-_COMPILING_TICK_SECONDS = 0.5  # each tick reads the table of processes
+_LONGEST_TICK_SECONDS = 0.5  # each tick reads the table of processes
 _EXIT_SECONDS = 30.0
 _MISSING = (
     "This test was not collected a second time; "
@@ -132,7 +132,7 @@ class Attempt:
         source = compiling(test_process.pid, below, self._compile_cache)
         waits = source is not None or is_downloading(test_process.pid, below)
         self._clock.charge(compiling=waits)
-        self._tick = _COMPILING_TICK_SECONDS if waits else _TICK_SECONDS
+        self._tick = min(1.1 * self._tick, _LONGEST_TICK_SECONDS)
         if waits:
             activity = f"compiling {source}" if source else "downloading a kernel"
             self._progress.waiting(activity, self._clock.compile_time)
