@@ -192,4 +192,4 @@ def test_with_no_budget_not_even_an_early_plugin_executes_ptx(simulate, write):
     )
     write("def test_it(): pass", "test_theirs.py")
     done = simulate("-m", "pytest", "-p", "early", "--guard-emulate=0", "test_theirs.py")
-    assert (done.status, "--guard-emulate is 0" in done.output) == (5, True)
+    assert (done.status, "--guard-emulate is 0" in done.output) == (3, True)

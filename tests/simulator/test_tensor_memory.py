@@ -1,11 +1,12 @@
 """Blackwell's tensor memory and tensor cores, on small CUDA kernels."""
 
 import functools
+import struct
 
 import numpy as np
 import pytest
 
-from tests.support.executor_driver import compiled, launch
+from tests.support.executor_driver import address_of, compiled, launch
 
 UNWRITTEN = 2**32 - 1
 
@@ -131,3 +132,25 @@ def test_bytes_are_transposed_as_cutlass_has_it(run):
     places = threads + layout((2, 2, 2), (16, 8, 128))
     assert (registers[:, [0, 1, 4, 5, 2, 3, 6, 7]] == rows[places]).all()
     assert (given[places] == registers).all()
+
+
+def loaded_box(run, tensor, kind, size, box, first, counted):
+    """The kinds are cuda.h's: 0 for bytes, 13 for packed FP4, and 14 and 15 for padded elements."""
+    axes = (size, 0, 0, 0, 0), (1, 0, 0, 0, 0), (box, 0, 0, 0, 0)
+    fields = struct.pack("2I8xQ5Q5Q6HB11x", 0x544D4150, 1, address_of(4), *sum(axes, ()), 0, kind)
+    arguments = (np.frombuffer(fields, np.uint8), out := np.zeros(128, np.uint8), first, counted)
+    ending = run("load_box", *arguments, tensor, block=(32, 1, 1))
+    return out if ending == "finished" else ending
+
+
+@pytest.mark.parametrize(("kind", "box", "filled"), [(13, 256, 16), (14, 128, 8), (15, 128, 12)])
+def test_tma_spreads_narrow_elements_and_counts_no_padding(run, kind, box, filled):
+    tensor = np.arange(16 * filled, dtype=np.uint8)
+    chunks = loaded_box(run, tensor, kind, 2 * box, box, box, 8 * filled).reshape(8, 16)
+    assert (chunks[:, :filled] == tensor.reshape(16, filled)[8:]).all()
+
+
+def test_a_map_may_pass_its_allocation_only_within_16_bytes(run):
+    tensor = np.ones(20, np.uint8)
+    assert loaded_box(run, tensor, 0, 32, 128, 0, 128).tolist() == [1] * 20 + [255] * 12 + [0] * 96
+    assert "offset 32 of an allocation of 20 bytes" in loaded_box(run, tensor, 0, 48, 128, 0, 128)

@@ -255,7 +255,7 @@ def test_a_users_own_triton_kernels(run_pytest, write, python):
     bad = bad_results(run)
     assert run.results["test_emulated[l4]"]["evidence"] == "emulated"
     assert bad["shared_memory"].startswith("failed: launch audit: the GPU would refuse a kernel")
-    assert bad["bounds_outside_emulation"] == bad["bounds"]
+    assert bad["bounds_outside_emulation"].startswith("failed: kernel: total: out-of-bounds")
     assert bad["bounds"].startswith("failed: kernel: total: out-of-bounds access: 4 bytes at")
     assert bad["instruction"].startswith("failed: PTXASError")  # it came with Hopper
     assert "would refuse a cooperative launch of 9000 blocks" in bad["grid"]

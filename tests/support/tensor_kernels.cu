@@ -122,3 +122,21 @@ KERNEL turn_bytes(uint4* rows, uint2* registers) {
       : "memory");
   if (threadIdx.x < 16) rows[threadIdx.x] = tile[threadIdx.x];
 }
+
+// Returns the 128 bytes that a box of one axis fills in shared memory.
+KERNEL load_box(const void* map, uint32_t* out, int first, int bytes) {
+  __shared__ __align__(128) uint32_t box[32];
+  __shared__ Barrier landed;
+  if (threadIdx.x == 0) {
+    landed.init(1);
+    landed.expect(bytes);
+    asm volatile(
+        "cp.async.bulk.tensor.1d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2}], [%3];" ::"r"(shared_address(box)),
+        "l"(map), "r"(first), "r"(shared_address(&landed))
+        : "memory");
+  }
+  __syncwarp();
+  landed.wait(0);
+  out[threadIdx.x] = box[threadIdx.x];
+}
