@@ -106,6 +106,7 @@ def _recurrent(kind: LayerKind, deployment: Deployment, _gpu: GpuTarget) -> Role
     decoding, mixed = ((),) * requests, ((min(chunk, 66), 1), ())[:requests]
     yield "decodes", RecurrentCase(layer, decoding, decodes=3, **fields)
     yield "prompt_beside_a_decode", RecurrentCase(layer, mixed, decodes=1, **fields)
+    yield "prompt_alone", RecurrentCase(layer, mixed[:1], decodes=1, **fields)
     yield "longest_chunks", RecurrentCase(layer, ((chunk, chunk - 1),), decodes=1, **fields)
     if layer != "mamba2":
         yield "triton-prompt", RecurrentCase(layer, mixed, decodes=1, backend="triton", **fields)

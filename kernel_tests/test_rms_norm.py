@@ -12,7 +12,7 @@ from . import SUITE_MARKS
 
 pytestmark = SUITE_MARKS
 
-_KERNELS = (("cuda", False), ("cuda", True), ("triton", False))
+_KERNELS = (("cuda", False), ("cuda", True), ("triton", False), ("torch", False), ("torch", True))
 _TOKENS = {"quick": (1, 7), "full": (1, 7, 33, 8192)}
 # A head's size, one that no vector width divides, and those of real models.
 _HIDDEN_SIZES = {"quick": (128, 1025, 4096), "full": (64, 128, 1025, 2880, 4096, 7168, 16384)}
@@ -27,7 +27,9 @@ def _cases(gpu: GpuTarget, shapes: list[tuple[int, int]], scale: float) -> Itera
 
 
 def shapes(gpu: GpuTarget, tier: str) -> list[RmsNormCase]:
-    return list(_cases(gpu, list(itertools.product(_TOKENS[tier], _HIDDEN_SIZES[tier])), 1.0))
+    """The code in torch is the same for every shape, so it has only the hard scales."""
+    cases = _cases(gpu, list(itertools.product(_TOKENS[tier], _HIDDEN_SIZES[tier])), 1.0)
+    return [case for case in cases if case.backend != "torch"]
 
 
 def hard_scales(gpu: GpuTarget, tier: str) -> list[RmsNormCase]:

@@ -49,6 +49,7 @@ PARTS = {
     "Blackwell's DeepGEMM": ("vllm", "kernel_tests/test_products.py", *ONLY_IN_FULL, "deep_gemm"),
     "recurrent layers": ("vllm", "kernel_tests/test_recurrent.py", "-m", "a100"),
     "samplers": ("vllm", "kernel_tests/test_sampling.py", "-m", "a100"),
+    "RMSNorm": ("vllm", "kernel_tests/test_rms_norm.py", "-m", "a100"),
     "experts": ("vllm", "kernel_tests/test_moe.py", "-m", "a100"),
 }
 

@@ -114,5 +114,6 @@ FAMILY = KernelFamily(
     "recurrent",
     RecurrentCase,
     adapter=lambda _case: Adapter(f"{__name__}.vllm_calls", "vllm", ("attention",)),
+    needs_source=lambda case: case.layer != "mamba2",
     build_key=lambda case: (case.layer_settings, any(case.chunks)),
 )

@@ -109,7 +109,10 @@ def _delta_net(case: RecurrentCase, config: Any) -> Any:
     is_interleaved, model = case.layer == "gdn_interleaved", config.model_config.hf_config
     older = "kernels.interleaved_delta_net" if is_interleaved else "kernels.plain_delta_net"
     if layer := seams.find("kernels.delta_net"):
-        module = layer(model, config, prefix=LAYER_NAME, gqa_interleaved_layout=is_interleaved)
+        options = {"gqa_interleaved_layout": is_interleaved}
+        if not is_interleaved and (norm := seams.find("kernels.gated_norm")):
+            options["fused_gdn_gated_rms_norm"] = norm
+        module = layer(model, config, prefix=LAYER_NAME, **options)
     elif layer := seams.find(older):
         module = call_with_known(
             layer,

@@ -1,4 +1,4 @@
-"""RMSNorm, through vLLM's CUDA kernels and its batch-invariant Triton kernel."""
+"""RMSNorm, as an eager, a compiled and a batch-invariant server run it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pytest_vllm_guard.core.case_fields import DataType, require_choices
 from pytest_vllm_guard.kernels.protocol import Adapter, KernelFamily
 
-Backend = Literal["cuda", "triton"]
+Backend = Literal["cuda", "torch", "triton"]
 
 EPSILON = 1e-6
 _LARGEST_FP16_SCALE = 5000
@@ -31,8 +31,8 @@ class RmsNormCase:
             raise ValueError("tokens, hidden_size and scale must be positive")
         if self.dtype == "fp16" and self.scale > _LARGEST_FP16_SCALE:
             raise ValueError(f"with fp16, a scale over {_LARGEST_FP16_SCALE} overflows the input")
-        if self.residual and self.backend != "cuda":
-            raise ValueError("only the cuda backend adds a residual")
+        if self.residual and self.backend == "triton":
+            raise ValueError("the triton backend adds no residual")
 
     @property
     def id(self) -> str:

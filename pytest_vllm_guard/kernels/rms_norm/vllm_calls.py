@@ -1,22 +1,26 @@
-"""Runs an RMSNorm case through the functions that vLLM's layer calls."""
+"""Runs an RMSNorm case through vLLM's layer, or through its batch-invariant kernel."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from vllm import _custom_ops
+from vllm.config import set_current_vllm_config
 
 from pytest_vllm_guard import seams
+from pytest_vllm_guard.datatypes import model_configs
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.kernels.gpu import Gpu
 from pytest_vllm_guard.kernels.protocol import KernelCall
 from pytest_vllm_guard.kernels.rms_norm import EPSILON, RmsNormCase, oracles
 from pytest_vllm_guard.kernels.tensors import draw, drawn_on, torch_type
+from pytest_vllm_guard.kernels.vllm_server import engine_config
 from pytest_vllm_guard.simulator.cuda.log import DeviceLog
+from pytest_vllm_guard.simulator.sources import has_source
 
 # A block of 1,024 elements takes as long as so many multiplications of attention.
 _COST_OF_A_BLOCK = 1e5
@@ -39,25 +43,25 @@ class RmsNormCall(KernelCall[Normalised]):
         self._dtype = torch_type(case.dtype, gpu)
         blocks = case.tokens * math.ceil(case.hidden_size / 1024)
         # The wheel has the CUDA kernels as machine code only.
-        self.emulation_cost = blocks * _COST_OF_A_BLOCK if case.backend == "triton" else math.inf
+        can_run = case.backend != "cuda" or has_source()
+        self.emulation_cost = blocks * _COST_OF_A_BLOCK if can_run else math.inf
 
     def run(self) -> Normalised:
         hidden, weight = self._input("hidden"), self._input("weight")
         if self._case.backend == "triton":
             normalise = seams.get("kernels.invariant_norm")
             return Normalised(normalise(hidden, weight, EPSILON), None)
-        if self._case.residual:
-            residual = self._input("residual")
-            _custom_ops.fused_add_rms_norm(hidden, residual, weight, EPSILON)
-            return Normalised(hidden, residual)
-        output = torch.empty_like(hidden)
-        if self._gpu.runs_kernels:
-            output.fill_(math.nan)
-        _custom_ops.rms_norm(output, hidden, weight, EPSILON)
-        return Normalised(output, None)
+        config = _config(self._case.backend, self._dtype)
+        with set_current_vllm_config(config), _its_kernels(config), self._gpu.sparing():
+            layer = seams.get("kernels.norm")(self._case.hidden_size, EPSILON)
+            layer.weight = torch.nn.Parameter(weight, requires_grad=False)
+            if self._case.residual:
+                return Normalised(*layer(hidden, self._input("residual")))
+            return Normalised(layer(hidden), None)
 
     def audit_launches(self, log: DeviceLog) -> None:
-        oracles.audit_launches(self._case, log)
+        if self._case.backend != "torch":
+            oracles.audit_launches(self._case, log)
 
     def compare(self, got: Normalised) -> float:
         hidden, worst = self._draw("hidden").float(), 0.0
@@ -77,3 +81,15 @@ class RmsNormCall(KernelCall[Normalised]):
         case = self._case
         rows, scale = ((), 1.0) if name == "weight" else ((case.tokens,), case.scale)
         return make(f"{case.id} {name}", *rows, case.hidden_size, dtype=self._dtype, scale=scale)
+
+
+@functools.cache
+def _config(backend: str, dtype: torch.dtype) -> Any:
+    """A server that compiles its model gives Inductor the layer's code in torch."""
+    return engine_config(model_configs.LLAMA, dtype, enforce_eager=backend == "cuda")
+
+
+def _its_kernels(config: Any) -> Any:
+    if not seams.find("kernels.norm_kernels"):
+        return contextlib.nullcontext()
+    return config.kernel_config.ir_op_priority.set_priority()
