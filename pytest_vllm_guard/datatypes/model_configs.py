@@ -53,6 +53,36 @@ MLA = model(
     num_nextn_predict_layers=1,
     **_EXPERTS,
 )
+_INDEXER = {"index_head_dim": 128, "index_n_heads": 64, "index_topk": 2048}
+SPARSE_MLA = (
+    MLA | _INDEXER | {"architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v32"}
+)
+COMPRESSED_MLA = model(
+    "DeepseekV4ForCausalLM",
+    "deepseek_v4",
+    num_attention_heads=16,
+    num_key_value_heads=1,
+    head_dim=512,
+    qk_rope_head_dim=64,
+    q_lora_rank=1536,
+    o_groups=1,
+    o_lora_rank=128,
+    sliding_window=128,
+    compress_ratios=[128, 4],
+    compress_rope_theta=160000,
+    n_routed_experts=16,
+    n_shared_experts=1,
+    topk_method="noaux_tc",
+    scoring_func="sqrtsoftplus",
+    routed_scaling_factor=2.5,
+    swiglu_limit=10.0,
+    num_hash_layers=0,
+    hc_mult=4,
+    hc_eps=1e-6,
+    hc_sinkhorn_iters=20,
+    **_INDEXER,
+    **_EXPERTS,
+)
 HYBRID_GDN = model(
     "Qwen3NextForCausalLM",
     "qwen3_next",

@@ -28,6 +28,7 @@ UNCHECKED = "not checked"
 
 _BACKENDS = {"MoE": ("moe",), "GEMM": ("gemm",), "collectives": ("all_reduce", "all_to_all")}
 _LEVELS = {"compared": NUMBERS, "contract": BY_CONTRACT, "partly": PARTLY}
+_FAMILIES = {"MoE": "moe", "sampling": "sampling"}
 _CAPTURE = "graph capture"
 _OF_POOLING = "serve: long and short prompts"  # only a model that samples nothing has this stage
 _OUR_OPTIONS = (
@@ -105,11 +106,12 @@ class _Coverage:
     def parts(self) -> Iterator[Part]:
         settings = self._deployment.settings
         yield from self._attention()
-        has_experts = bool(self._names("MoE") or self._kernels("MoE"))
+        has_experts = bool(self._names("MoE") or self._kernels("MoE") or self._deployment.experts)
         samples = all(stage.name != _OF_POOLING for stage in self._rehearsal.stages)
         for name in ["MoE"] * has_experts + ["GEMM"] + ["sampling"] * samples:
             computed = self._computed.of_kernels(name)
-            yield self._raised(self._by_kernels(name), computed, self._names(name))
+            part = self._raised(self._by_kernels(name), computed, self._names(name))
+            yield self._with_its_sweep(part)
         if self._rehearsal.finished and (never_ran := _never_ran(self._kernels("other"))):
             yield self._part("other kernels", UNCHECKED, never_ran)
         if (others := self._computed.of_kernels("other")).how == "contract":
@@ -189,13 +191,7 @@ class _Coverage:
         checked = [each for each in swept if each.is_checked]
         compared = list(filter(_has_numbers, checked))
         unswept = dict.fromkeys(kind.name for kind in kinds if not kind.can_be_swept)
-        basis = "No case of its sweep ran. " if swept else ""
-        by_contract = sum(each.evidence == CONTRACT.name for each in compared)
-        if checked:
-            basis = f"Of its {cases(len(swept))}, {len(checked)} ran, {len(compared)} with numbers"
-            basis += f", {by_contract} of them by contract. " if by_contract else ". "
-        if any("guard_unchecked_launchers" in each.properties for each in checked):
-            basis += "Its launcher was not checked. "
+        basis = _tally(swept, checked) if checked else "No case of its sweep ran. " * bool(swept)
         if unswept:
             basis += f"No sweep has the kernels of: {', '.join(unswept)}. "
         of_the_sweep = name + basis + (f"{self._cut_short} " if checked and self._cut_short else "")
@@ -222,6 +218,14 @@ class _Coverage:
         part = self._part("attention", level, (name + basis).strip())
         part = replace(part, closer=self._sweep) if can_sweep and part.closer else part
         return self._raised(part, self._computed.of_kernels("attention", backend), of_the_sweep)
+
+    def _with_its_sweep(self, part: Part) -> Part:
+        family = _FAMILIES.get(part.name)
+        swept = [e for e in self._own if family and (e.case or {}).get("kernel_family") == family]
+        if not (checked := [each for each in swept if each.is_checked]):
+            return part
+        basis = f"{_tally(swept, checked)}{part.basis}"
+        return replace(part, level=PARTLY if part.level == UNCHECKED else part.level, basis=basis)
 
     def _by_kernels(self, name: str) -> Part:
         if self._is_real or not self._rehearsal.finished:
@@ -298,10 +302,20 @@ def _runs_on(case: Mapping[str, Any], backend: str, kinds: list[LayerKind]) -> b
     """The cases that name FA2, or Triton's delta net, say nothing of the kernel that vLLM picks."""
     if case.get("kernel_family") == "recurrent":
         return case["backend"] == "default" and any(kind.form == case["layer"] for kind in kinds)
-    if case.get("kernel_family") == "mla":
-        return bool(case["backend"] == backend)
+    if case.get("kernel_family") in ("mla", "sparse_mla"):
+        return bool(case["backend"] == backend) or any(kind.form == "part" for kind in kinds)
     named = VLLM_BACKENDS.get(str(case.get("backend")))
     return case.get("api") == "vllm" and named is not None and backend.startswith(named)
+
+
+def _tally(swept: list[Result], checked: list[Result]) -> str:
+    compared = list(filter(_has_numbers, checked))
+    text = f"Of its {cases(len(swept))}, {len(checked)} ran, {len(compared)} with numbers"
+    by_contract = sum(each.evidence == CONTRACT.name for each in compared)
+    text += f", {by_contract} of them by contract. " if by_contract else ". "
+    if any("guard_unchecked_launchers" in each.properties for each in checked):
+        text += "Its launcher was not checked. "
+    return text
 
 
 def _has_numbers(result: Result) -> bool:

@@ -75,7 +75,7 @@ class _Paths:
                 return self._has_recurrence(case)
             case "sampling":
                 return not (case["sampler"] == "rejection" and self._is_off("speculation"))
-            case "sparse_index":
+            case "sparse_index" | "sparse_mla":
                 return any("SPARSE" in backend for backend in self._backends)
         if case.get("driver") in ("stepped", "async_llm"):  # a server's tests are of every server
             is_alike = self._has_its_layers(case) and self._schedules_alike(case, bug)

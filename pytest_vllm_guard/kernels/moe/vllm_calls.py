@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -9,7 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from pytest_vllm_guard import seams
+from pytest_vllm_guard.core.installed import is_installed
 from pytest_vllm_guard.core.variables import changed_variables
+from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.kernels.comparison import largest_share, row_errors, tolerance
 from pytest_vllm_guard.kernels.gpu import Gpu
 from pytest_vllm_guard.kernels.launches import require_launches
@@ -95,6 +99,7 @@ class MoeCall(KernelCall[Mixed]):
             changed_variables(in_torch if case.routing == "grouped_in_torch" else {}),
             replacing(helpers.SUBSTITUTES),
             gpu.sparing(),
+            _building_nothing() if gpu.simulated and case.layer else contextlib.nullcontext(),
         ):
             layer, experts = _loaded(alike, self._dtype, gpu.device, gpu.runs_kernels)
             method, routed = layer.holder.quant_method, None
@@ -106,9 +111,8 @@ class MoeCall(KernelCall[Mixed]):
         return Mixed(routed, output[:, : case.hidden_size], str(inputs or ""), experts)
 
     def audit_launches(self, log: DeviceLog) -> None:
-        """Other backends have kernels that only their library sees."""
-        if not self._case.layer:
-            require_launches(log, "fused_moe_kernel", 2, "the experts' two products")
+        kernels = "(?i)moe|gemm|matmul|marlin|humming" if self._case.layer else "fused_moe_kernel"
+        require_launches(log, kernels, 2, "the experts' two products")
 
     def compare(self, got: Mixed) -> float:
         case, expected, worst = self._case, self._expected_weights(), 0.0
@@ -123,6 +127,17 @@ class MoeCall(KernelCall[Mixed]):
         limit = tolerance(self._dtype, bool(got.inputs), _ROUNDINGS)
         limit = _FP4_EPSILON if "fp4" in got.inputs else limit
         return max(worst, largest_share("output", errors, limit, "token {}".format))
+
+
+def _building_nothing() -> contextlib.AbstractContextManager[Any]:
+    """FlashInfer's modules for experts take far longer to compile than a whole run."""
+
+    def refuse(spec: Any, *_: Any, **__: Any) -> None:
+        raise NotChecked(f"FlashInfer's {spec.name} has no contract, and needs a real GPU")
+
+    if not is_installed("flashinfer"):
+        return contextlib.nullcontext()
+    return seams.replace("simulator.flashinfer_builds", refuse)
 
 
 def _bias(case: MoeCase) -> torch.Tensor:

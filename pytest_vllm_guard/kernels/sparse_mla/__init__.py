@@ -11,7 +11,7 @@ from pytest_vllm_guard.kernels.protocol import Adapter, KernelFamily
 Design = Literal["v32", "v4"]
 CacheType = Literal["bf16", "fp8"]
 
-ARCHITECTURES: dict[str, Design] = {"DeepseekV32ForCausalLM": "v32", "DeepseekV4ForCausalLM": "v4"}
+_ARCHITECTURES: dict[str, Design] = {"DeepseekV32ForCausalLM": "v32", "DeepseekV4ForCausalLM": "v4"}
 LATENT_SIZE, ROPE_SIZE, INDEX_SIZE, HEAD_SIZE, WINDOW = 512, 64, 128, 128, 128
 INDEXED_COMPRESSION = 4
 
@@ -76,7 +76,7 @@ class SparseMlaCase:
 
 def design_of(model: Any) -> Design | None:
     """Returns the design of a model's configuration, if its heads have the usual sizes."""
-    design = ARCHITECTURES.get(next(iter(getattr(model, "architectures", None) or ()), ""))
+    design = _ARCHITECTURES.get(next(iter(getattr(model, "architectures", None) or ()), ""))
     usual = {"qk_rope_head_dim": ROPE_SIZE, "index_head_dim": INDEX_SIZE}
     if design == "v4":
         usual |= {"head_dim": LATENT_SIZE, "sliding_window": WINDOW}

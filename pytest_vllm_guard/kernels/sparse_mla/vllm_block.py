@@ -26,11 +26,7 @@ from pytest_vllm_guard.kernels.attention.vllm_layer import (
     with_kernel_pages,
 )
 from pytest_vllm_guard.kernels.sparse_mla import (
-    ARCHITECTURES,
-    INDEX_SIZE,
-    LATENT_SIZE,
     ROPE_SIZE,
-    WINDOW,
     SparseMlaCase,
 )
 from pytest_vllm_guard.kernels.sparse_mla.reference import EPSILON, RANK, THETA, Weights
@@ -175,37 +171,19 @@ def _fill(module: Any, heads: int) -> Weights:
 
 
 def _model(case: SparseMlaCase) -> dict[str, Any]:
-    architecture = next(name for name, design in ARCHITECTURES.items() if design == case.design)
-    model = model_configs.MLA | {
-        "architectures": [architecture],
-        "model_type": f"deepseek_{case.design}",
+    own: dict[str, Any] = {
         "num_hidden_layers": 1,
         "hidden_size": HIDDEN_SIZE,
         "num_attention_heads": case.heads,
-        "num_key_value_heads": case.heads,
         "max_position_embeddings": case.max_model_len,
         "q_lora_rank": RANK,
         "rms_norm_eps": EPSILON,
         "rope_theta": THETA,
-        "index_head_dim": INDEX_SIZE,
         "index_n_heads": case.index_heads,
         "index_topk": case.top_k,
     }
     if case.design == "v32":
-        return model
-    of_v32 = ("kv_lora_rank", "qk_nope_head_dim", "v_head_dim")
-    return {name: each for name, each in model.items() if name not in of_v32} | {
-        "head_dim": LATENT_SIZE,
-        "num_key_value_heads": 1,
-        "sliding_window": WINDOW,
-        "compress_ratios": [case.compression if case.compression > 1 else 0],
-        "compress_rope_theta": THETA,
-        "o_groups": 1,
-        "o_lora_rank": 128,
-        "scoring_func": "sqrtsoftplus",
-        "swiglu_limit": 10.0,
-        "num_hash_layers": 0,
-        "hc_mult": 4,
-        "hc_eps": EPSILON,
-        "hc_sinkhorn_iters": 20,
-    }
+        return model_configs.SPARSE_MLA | own | {"num_key_value_heads": case.heads}
+    ratios = [case.compression if case.compression > 1 else 0]
+    own |= {"compress_ratios": ratios, "compress_rope_theta": THETA}
+    return model_configs.COMPRESSED_MLA | own

@@ -5,13 +5,18 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import gelu
 
 from pytest_vllm_guard import seams
-from pytest_vllm_guard.simulator.contracts.contract import Contract, require
+from pytest_vllm_guard.simulator.contracts.contract import (
+    Contract,
+    require,
+    unless_it_would_be_built,
+)
 from pytest_vllm_guard.simulator.contracts.multiplying import (
     BLOCK,
     packed,
@@ -193,6 +198,17 @@ def _by_tensor(weights: Sequence[Tensor], scales: Sequence[Tensor]) -> _Linear:
 
 
 _TUNING = ("use_fused_finalize", "enable_pdl")
+
+
+def _allocating(name: str, hidden: str, output: str) -> Callable[..., Any]:
+    def allocate(**given: Any) -> Any:
+        if (result := given.get(output)) is not None:
+            return result
+        return torch.empty_like(given[hidden], dtype=given.get("output_dtype"))
+
+    return unless_it_would_be_built(name, allocate)
+
+
 CONTRACTS = [
     Contract(
         "flashinfer::cute_dsl_fused_moe_bf16",
@@ -202,6 +218,7 @@ CONTRACTS = [
         "tests/kernels/moe/test_flashinfer_cutedsl_sm90_moe.py::test_flashinfer_cutedsl_sm90_moe"
         " k=512",
         tuning=(*_TUNING, "moe_output", "intermediate_buffer", "tactic"),
+        launcher=_allocating("cute_dsl_fused_moe_bf16", "x", "moe_output"),
     ),
     Contract(
         "flashinfer::cutlass_fused_moe",
@@ -215,5 +232,6 @@ CONTRACTS = [
             *(*_TUNING, "output", "output_dtype", "tp_size", "tp_rank", "ep_size"),
             *("tune_max_num_tokens", "profile_ids", "workspace_buffer"),
         ),
+        launcher=_allocating("cutlass_fused_moe", "input", "output"),
     ),
 ]

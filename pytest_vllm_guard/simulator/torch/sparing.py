@@ -11,18 +11,18 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from pytest_vllm_guard.simulator.torch.aten import operation_with_a_kernel
 from pytest_vllm_guard.simulator.torch.effort import holds_indices
 
-_LARGE = 1 << 18
+_LARGE, _PACKED_WEIGHTS = 1 << 18, 1 << 25
 
 
 class Sparing(TorchDispatchMode):  # type: ignore[misc]
-    """Shapes are still checked, and indices are still computed."""
+    """Shapes are still checked, and indices are computed unless they are as large as weights."""
 
     def __torch_dispatch__(
         self, operation: Any, _types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         given = (args, kwargs or {})
         tensors = [each for each in tree_leaves(given) if isinstance(each, torch.Tensor)]
-        large = [each for each in tensors if each.numel() > _LARGE and not holds_indices(each)]
+        large = [each for each in tensors if each.numel() > _ceiling(each)]
         if any(each.is_cuda for each in large) and _stays_on_the_gpu(operation, given[1]):
             shapes = tree_map_only(torch.Tensor, _shape_of, given)
             if "device" in shapes[1]:
@@ -34,6 +34,10 @@ class Sparing(TorchDispatchMode):  # type: ignore[misc]
             places = {id(shape): each for shape, each in zip(*map(tree_leaves, (shapes, given)))}  # noqa: B905
             return tree_map_only(torch.Tensor, lambda new: _room_for(new, places), result)
         return operation(*args, **given[1])
+
+
+def _ceiling(tensor: torch.Tensor) -> int:
+    return _PACKED_WEIGHTS if holds_indices(tensor) else _LARGE
 
 
 def _stays_on_the_gpu(operation: Any, options: dict[str, Any]) -> bool:
