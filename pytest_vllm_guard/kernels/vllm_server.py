@@ -55,7 +55,7 @@ def engine_config(
             "prompt_lookup_max": 3,
             "num_speculative_tokens": drafts,
         }
-    _register(*model["architectures"])
+    register(*model["architectures"])
     with tempfile.TemporaryDirectory() as folder, changed_variables(engine_variables()):
         # Without its type, vLLM asks the hub.
         Path(folder, "config.json").write_text(json.dumps({**model, "torch_dtype": name}))
@@ -87,7 +87,7 @@ def runner_of(config: Any) -> Literal["v1", "v2"]:
 
 
 @functools.cache
-def _register(architecture: str) -> None:
+def register(architecture: str) -> None:
     """Registers the class itself. Given only its name, vLLM starts a process to inspect it."""
     if architecture not in ModelRegistry.models:
         raise NotChecked(f"this vLLM has no {architecture}")

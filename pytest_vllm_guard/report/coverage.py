@@ -201,6 +201,7 @@ class _Coverage:
             never_ran = never_ran or "The rehearsal could not run its host code."
         is_whole = len(checked) == len(swept) and not (unswept or self._cut_short)
         if compared and len(compared) == len(checked) and is_whole:
+            by_contract = any(each.evidence == CONTRACT.name for each in compared)
             return Part(
                 "attention", BY_CONTRACT if by_contract else NUMBERS, (name + basis).strip()
             )

@@ -31,7 +31,7 @@ from pytest_vllm_guard.kernels.sparse_mla import (
 )
 from pytest_vllm_guard.kernels.sparse_mla.reference import EPSILON, RANK, THETA, Weights
 from pytest_vllm_guard.kernels.tensors import draw
-from pytest_vllm_guard.kernels.vllm_server import become_the_only_rank, default_dtype
+from pytest_vllm_guard.kernels.vllm_server import become_the_only_rank, default_dtype, register
 from pytest_vllm_guard.seams.signatures import call_with_known
 
 HIDDEN_SIZE, DTYPE = 256, torch.bfloat16
@@ -129,6 +129,7 @@ def _build(case: SparseMlaCase, requests: int, device: torch.device) -> Block:
         sinks=False,
         model_heads=None,
     )
+    register(*_model(case)["architectures"])  # a release without it lacks its backend too
     with explaining_declines(case.backend):
         config, variables = configure(settings, _model(case))
     with changed_variables(variables), set_current_vllm_config(config):
