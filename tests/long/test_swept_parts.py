@@ -6,7 +6,7 @@ from engine_tests.families import FAMILIES, Family
 from pytest_vllm_guard.datatypes import model_configs
 from tests.support.helpers import NEWEST
 
-SPARSE = Family(model_configs.SPARSE_MLA)
+SPARSE = Family(model_configs.SPARSE_MLA, "--kv-cache-dtype fp8")
 COMPRESSED = Family(
     model_configs.COMPRESSED_MLA, "--kv-cache-dtype fp8 --block-size 256", lengths=""
 )
