@@ -374,9 +374,9 @@ class Checks:
             vllm_model.note_layers(found, vllm_model.layer_kinds(layers, config.model_config))
             vllm_model.choose_the_cache(config)
             found.settings |= vllm_model.cache_settings(config, layers)
+        self._describe_swept_parts(config, models, layers)
         if not stages:
             return
-        self._describe_swept_parts(config, models, layers)
         with self._stage(memory.SUBJECT, refusals=()):
             settings = found.settings | vllm_model.memory_settings(config)
             unknowns = vllm_model.memory_unknowns(config, stages, settings["speculation"])
@@ -393,6 +393,8 @@ class Checks:
             from pytest_vllm_guard.engine.start import swept_parts, vllm_model
 
             self._found.sampling = swept_parts.sampling_of(config)
+            if models is None:  # the stage that failed says why
+                return
             self._found.experts = swept_parts.experts_of(models, config)
             if not swept_parts.has_a_drafting_model(config):
                 return

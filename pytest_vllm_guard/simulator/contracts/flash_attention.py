@@ -16,6 +16,7 @@ from pytest_vllm_guard.simulator.contracts.attending import (
     require_aligned,
 )
 from pytest_vllm_guard.simulator.contracts.contract import Contract, require
+from pytest_vllm_guard.simulator.contracts.sparse_attention import attend_to_lists
 
 _THIRD = "flash-attention:tests/test_vllm_flash_attn.py"
 _FOURTH = "flash-attention:tests/cute/test_flash_attn.py::test_flash_attn_kvcache"
@@ -129,8 +130,22 @@ def _attend_as_fourth(
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
     compile_only: bool = False,
+    qv: Tensor | None = None,
+    gather_kv_indices: Tensor | None = None,
+    gather_kv_valid_length: Tensor | None = None,
 ) -> None:
     if compile_only:
+        return
+    if qv is not None or gather_kv_indices is not None:
+        is_plain = not (causal or softcap or page_table is not None or learnable_sink is not None)
+        if qv is None or gather_kv_indices is None or not (is_plain and softmax_scale):
+            raise NotImplementedError("MLA that is not over a list of keys alone")
+        queries, keys_in_full = torch.cat([qv, q], -1), torch.cat([v, k], -1)
+        chosen = gather_kv_indices.view(len(q), 1, -1)
+        lists = (chosen, softmax_scale, v.shape[-1], None, gather_kv_valid_length)
+        attend_to_lists(results[:1], queries, keys_in_full, *lists)
+        if results[1] is not None:
+            raise NotImplementedError("a log-sum-exp over a list of keys")
         return
     if min(window_size_left or 0, window_size_right or 0) < 0:
         raise NotImplementedError("a window whose side is negative")

@@ -197,7 +197,7 @@ def _attend(
     return results, largest, totals.masked_fill(totals == -math.inf, math.inf)
 
 
-def _prefill(
+def attend_to_lists(
     results: Sequence[Tensor],
     q: Tensor,
     kv: Tensor,
@@ -211,7 +211,7 @@ def _prefill(
     found = _attend(
         q, kv[:, 0], chosen.where(chosen < len(kv), -1).clamp(min=-1), sm_scale, attn_sink
     )
-    for target, value in zip(results, (found[0][..., :d_v], *found[1:]), strict=True):
+    for target, value in zip(results, (found[0][..., :d_v], *found[1:]), strict=False):
         target.copy_(value)
 
 
@@ -324,7 +324,7 @@ CONTRACTS = (
         "FlashMLA's sparse prefill",
         "attention",
         "contracts_sparse.prefill",
-        _prefill,
+        attend_to_lists,
         "",
         tuning=("out",),
     ),
