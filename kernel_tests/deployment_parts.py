@@ -94,10 +94,11 @@ def drafter(gpu: GpuTarget, tier: str, deployment: Deployment) -> Cases:
         return {"unresolved": NotChecked(f"only a rehearsal builds this drafter: {found.gap}")}
     cache = {"kv_cache_dtype": found.kv_cache_dtype} if found.kv_cache_dtype else {}
     swept = [replace(each, prefix="", setting="") for each in deployment.experts]
+    kinds = [each for each in found.layers if each.form != "part"]
     own = replace(
         deployment,
         settings=deployment.settings | cache,
-        layers=[each for each in found.layers if cache or each not in deployment.layers],
+        layers=[each for each in kinds if cache or each not in deployment.layers],
         experts=[e for e in found.experts if replace(e, prefix="", setting="") not in swept],
     )
     return (steps(gpu, tier, own) if own.layers else {}) | experts(gpu, tier, own)
