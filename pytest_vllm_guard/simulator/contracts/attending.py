@@ -40,6 +40,8 @@ class Keys:
     lengths: Tensor | None
     starts: Tensor | None = None
     table: Tensor | None = None
+    value_table: Tensor | None = None
+    """The values have this table, if their pages are not those of the keys."""
 
     def spans(self) -> list[range]:
         """Returns the tokens of each sequence, in its own pages or among all the ragged ones."""
@@ -57,7 +59,10 @@ class Keys:
         if self.table is not None:
             size = keys.shape[1]
             pages = _pages_of(self.table, sequence, span, size, len(keys))
-            keys, values = (each.index_select(0, pages).flatten(0, 1) for each in (keys, values))
+            keys = keys.index_select(0, pages).flatten(0, 1)
+            if self.value_table is not None:
+                pages = _pages_of(self.value_table, sequence, span, size, len(values))
+            values = values.index_select(0, pages).flatten(0, 1)
             first %= size
         elif self.starts is None:
             keys, values = keys[sequence], values[sequence]

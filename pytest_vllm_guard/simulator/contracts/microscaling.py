@@ -45,12 +45,21 @@ def to_mxfp8(rows: Tensor) -> tuple[Tensor, Tensor]:
     return values.flatten(-2), (exponents + _EXPONENT_BIAS).to(torch.uint8)
 
 
+def _to_fp4(rows: Tensor, group: int) -> tuple[Tensor, Tensor]:
+    """Returns pairs of numbers, and the scales' bytes. A tie goes to the even number."""
+    groups = rows.float().unflatten(-1, (-1, group))
+    exact = groups.abs().amax(-1) / _FP4_LARGEST
+    exponents = exact.log2().ceil().clamp(min=-_EXPONENT_BIAS) + _EXPONENT_BIAS
+    scales = exponents.to(torch.uint8) if group == MX_GROUP else to_fp8(exact).view(torch.uint8)
+    sizes = (rows.abs() / scaled(torch.ones_like(rows), scales)).nan_to_num(0, 0)
+    binades = sizes.clamp(1, _FP4_LARGEST).log2().floor()
+    codes = (2 * binades + (2 * sizes / binades.exp2()).round()).clamp(max=7) + 8 * (rows < 0)
+    return (codes[..., ::2] + 16 * codes[..., 1::2]).to(torch.uint8), scales
+
+
 def rounded_to_nvfp4(rows: Tensor) -> Tensor:
-    groups = rows.float().unflatten(-1, (-1, NV_GROUP))
-    scales = to_fp8(groups.abs().amax(-1, keepdim=True) / _FP4_LARGEST).float()
-    exact = (groups / scales).nan_to_num(0, 0, 0).clamp(-_FP4_LARGEST, _FP4_LARGEST)
-    steps = exact.abs().clamp(min=1).log2().floor().exp2() / 2
-    return ((exact / steps).round() * steps * scales).flatten(-2)
+    pairs, scales = _to_fp4(rows, NV_GROUP)
+    return scaled(from_fp4(pairs), scales)
 
 
 def _in_tiles(rows: int, columns: int) -> tuple[int, int]:
@@ -119,6 +128,30 @@ def _room_for_mxfp8(
     return values, input.new_empty(sizes[0] * sizes[1], dtype=torch.uint8)
 
 
+def _quantise_to_fp4(
+    results: Sequence[Tensor],
+    input: Tensor,
+    global_scale: Tensor | None,
+    sf_vec_size: int,
+    sf_use_ue8m0: bool,
+    is_sf_swizzled_layout: bool,
+) -> None:
+    if sf_use_ue8m0 != (sf_vec_size == MX_GROUP) or not input.is_contiguous():
+        raise NotImplementedError("this kind of scales, or an input that is not contiguous")
+    factor = 1 if global_scale is None or sf_use_ue8m0 else global_scale
+    pairs, scales = _to_fp4(input.flatten(0, -2).float() * factor, sf_vec_size)
+    results[0].copy_(pairs.view(results[0].shape))
+    results[1].view(-1).copy_(_tiled(scales) if is_sf_swizzled_layout else scales.flatten())
+
+
+def _room_for_fp4(
+    input: Tensor, sf_vec_size: int, is_sf_swizzled_layout: bool, **_: Any
+) -> tuple[Tensor, Tensor]:
+    sizes = input.shape[:-1].numel(), input.shape[-1] // sf_vec_size
+    pairs = input.new_empty(*input.shape[:-1], input.shape[-1] // 2, dtype=torch.uint8)
+    return pairs, pairs.new_empty(_in_tiles(*sizes) if is_sf_swizzled_layout else sizes)
+
+
 def _contract(
     name: str, seam: str, work: Callable[..., None], allocate: Callable[..., Any]
 ) -> Contract:
@@ -135,6 +168,7 @@ def _contract(
 
 
 CONTRACTS = (
+    _contract("fp4_quantize", "contracts_blackwell.fp4", _quantise_to_fp4, _room_for_fp4),
     _contract(
         "block_scale_interleave", "contracts_blackwell.interleave", _interleave, _room_for_tiles
     ),

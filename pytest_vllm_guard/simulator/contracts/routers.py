@@ -34,7 +34,7 @@ CONTRACTS = [
         "contracts_blackwell.skinny",
         _skinny,
         "tests/kernels/test_bf16_skinny_gemm.py::test_cute_residual_epilogue_all_supported_token_counts"
-        " gpu=b200",
+        " gpu=b300",
         tuning=("self", "config"),
     ),
     Contract(

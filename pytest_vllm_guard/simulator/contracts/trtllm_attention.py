@@ -117,10 +117,10 @@ def _write(
         lse[rows] = sums.T[rows] * (lse_scale / math.log(2))
 
 
-def _table(block_tables: Tensor, count: int, is_shared: bool | None) -> Tensor:
-    if is_shared is False:
-        raise NotImplementedError("keys and values that have different pages")
-    return packed(block_tables, "block_tables", count, block_tables.shape[-1]).view(torch.int32)
+def _tables(block_tables: Tensor, count: int, is_shared: bool | None) -> tuple[Tensor, ...]:
+    """Unless keys and values share their pages' numbers, each sequence has two rows."""
+    shape = (count, 2 if is_shared is False else 1, block_tables.shape[-1])
+    return tuple(packed(block_tables, "block_tables", *shape).view(torch.int32).unbind(1))
 
 
 def _prefill(
@@ -145,9 +145,9 @@ def _prefill(
     lse_scale: float = 1.0,
 ) -> None:
     spans = query_spans(packed(cum_seq_lens_q, "cum_seq_lens_q", batch_size + 1), max_q_len)
-    table = _table(block_tables, batch_size, uses_shared_paged_kv_idx)
+    tables = _tables(block_tables, batch_size, uses_shared_paged_kv_idx)
     lengths = _lengths(seq_lens, batch_size, max_kv_len)
-    keys = Keys(*_pages(key_cache, value_cache, out), lengths, table=table)
+    keys = Keys(*_pages(key_cache, value_cache, out), lengths, None, *tables)
     scoring = _scoring(bmm1_scale, window_left, max_kv_len, is_causal, attention_sinks)
     _write(out, lse, query, spans, keys, scoring, bmm2_scale, lse_scale)
 
@@ -183,14 +183,14 @@ def _decode(
     if cum_seq_lens_q is None:
         cum_seq_lens_q = torch.arange(batch_size + 1, device="cpu") * max_q_len
     spans = query_spans(packed(cum_seq_lens_q, "cum_seq_lens_q", batch_size + 1), max_q_len)
-    table = _table(block_tables, batch_size, uses_shared_paged_kv_idx)
+    tables = _tables(block_tables, batch_size, uses_shared_paged_kv_idx)
     lengths, pages = _lengths(seq_lens, batch_size, max_kv_len), _pages(key_cache, value_cache, out)
     if sparse_mla_top_k:  # the table lists single keys
         if max_q_len > 1:
             raise NotImplementedError("several sparse queries of one sequence")
         pages = pages[0].flatten(0, 1)[:, None], pages[1].flatten(0, 1)[:, None]
         lengths = lengths.clamp(max=sparse_mla_top_k)
-    keys = Keys(*pages, lengths, table=table)
+    keys = Keys(*pages, lengths, None, *tables)
     scoring = _scoring(bmm1_scale, window_left, max_kv_len, True, attention_sinks)
     _write(out, lse, query, spans, keys, scoring, bmm2_scale, lse_scale)
 
@@ -243,7 +243,8 @@ def _contract(name: str, function: str, work: Callable[..., None], proof: str) -
 _TESTS = "flashinfer:tests/attention/test_trtllm_gen_attention"
 # With sinks, the reference of these tests is plain torch.
 _PINS = "batch_size=4 enable_sink=True skips_softmax=False gpu=b200"
-_PAGED = f"{_PINS} uses_shared_paged_kv_idx=True"
+# With one table, they would go on to a wrapper of FlashInfer's that has no contract.
+_PAGED = f"{_PINS} uses_shared_paged_kv_idx=False"
 CONTRACTS = (
     _contract(
         "prefill",
@@ -257,7 +258,7 @@ CONTRACTS = (
         "trtllm_paged_attention_decode",
         _decode,
         f"{_TESTS}_decode.py::test_trtllm_batch_decode {_PAGED} kv_dtype=fp8 o_dtype=fp8; "
-        f"{_TESTS}_decode.py::test_trtllm_batch_decode_spec {_PAGED} o_dtype=bf16 max_q_len=3; "
+        f"{_TESTS}_decode.py::test_trtllm_batch_decode_spec {_PINS} o_dtype=bf16 max_q_len=3; "
         "tests/kernels/attention/test_flashinfer_mla_decode.py::test_flashinfer_mla_decode"
         " bs=2 gpu=b200",
     ),

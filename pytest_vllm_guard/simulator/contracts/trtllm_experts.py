@@ -246,6 +246,8 @@ def _contract(seam: str, *proofs: str) -> Contract:
         empty = hidden_states.new_empty
         if not given.get("do_finalize", True):
             shares = empty(tokens, top_k, dtype=torch.bfloat16)
+            if isinstance(routes := given.get("topk_ids"), tuple):
+                shares = routes[1]
             rows = empty(tokens * top_k, width, dtype=torch.bfloat16)
             return [rows, shares, empty(tokens * top_k, dtype=torch.int32)]
         if (output := given.get("output")) is None:

@@ -68,7 +68,7 @@ def _only(entry: str, module: str) -> str:
 
 
 @functools.cache
-def _compile(path: Path, csrc: Path) -> tuple[str, dict[str, str]] | Exception:
+def _compile(path: Path, csrc: Path, suffix: str = "") -> tuple[str, dict[str, str]] | Exception:
     """Returns the PTX, and its kernels' symbols by their full names."""
     nvcc = Path(os.environ["FLASHINFER_NVCC"]).with_name("cached_nvcc")
     with tempfile.TemporaryDirectory() as folder:
@@ -79,7 +79,7 @@ def _compile(path: Path, csrc: Path) -> tuple[str, dict[str, str]] | Exception:
                 *_FLAGS,
                 *(f"-D{each}" for each in (*_DEFINITIONS, *_torchs_release(path, csrc))),
             ),
-            "-arch=compute_{}{}".format(*torch.cuda.get_device_capability()),
+            "-arch=compute_{}{}".format(*torch.cuda.get_device_capability()) + suffix,
             *(f"-I{each}" for each in (csrc, *_HEADERS, *_cutlass_for(path, csrc))),
             *("--generate-dependencies-with-compile", "-MF", output.with_suffix(".d")),
             *("-ptx", path, "-o", output),
@@ -87,6 +87,8 @@ def _compile(path: Path, csrc: Path) -> tuple[str, dict[str, str]] | Exception:
         done = subprocess.run(
             list(map(str, command)), capture_output=True, errors="replace", check=False
         )
+        if done.returncode and not suffix and ".target" in done.stderr:
+            return _compile(path, csrc, "a")  # it has instructions of this very chip, as for FP4
         if done.returncode:
             error = next((line for line in done.stderr.splitlines() if "error" in line), "")
             return ValueError(f"{path.relative_to(csrc.parent)} does not compile here: {error}")
