@@ -141,7 +141,7 @@ def _quantise_to_fp4(
     factor = 1 if global_scale is None or sf_use_ue8m0 else global_scale
     pairs, scales = _to_fp4(input.flatten(0, -2).float() * factor, sf_vec_size)
     results[0].copy_(pairs.view(results[0].shape))
-    results[1].view(-1).copy_(_tiled(scales) if is_sf_swizzled_layout else scales.flatten())
+    results[1].view(-1).copy_(tiled(scales) if is_sf_swizzled_layout else scales.flatten())
 
 
 def _room_for_fp4(

@@ -30,7 +30,7 @@ from pytest_vllm_guard.simulator.contracts.multiplying import (
     spread,
 )
 from pytest_vllm_guard.simulator.contracts.packed_weights import in_order
-from pytest_vllm_guard.simulator.torch.shadows import to_fp8, widened
+from pytest_vllm_guard.simulator.torch.shadows import to_fp8
 
 _Form = Literal["bf16", "fp8", "blocks", "mx", "nv"]
 _MAJOR_K, _BLOCK_MAJOR_K = 0, 2
@@ -232,7 +232,9 @@ def _experts(
     output = results if isinstance(results, Tensor) else results[0]
     shares = shares.masked_fill(places.view_as(shares) < 0, 0)
     shares = torch.ones_like(shares) if use_routing_scales_on_input else shares
-    total = (widened(by_route).unflatten(0, shares.shape) * shares[..., None]).sum(1)
+    total = by_route.new_zeros(len(rows), by_route.shape[1], dtype=torch.float32)
+    for choice in range(top_k):  # the kernel rounds once for each, in this order
+        total = (total + by_route[choice::top_k].double() * shares[:, choice, None]).float()
     packed(output, "output", *output.shape).copy_(total[:, : output.shape[1]])
 
 
@@ -309,6 +311,6 @@ CONTRACTS = (
     _contract(
         "contracts_blackwell.fp4_block_scale_routed",
         f"{_VLLMS}_trtllm_nvfp4_moe.py::test_trtllm_fp4_moe_no_graph m=64 n=256 k=512 e=16"
-        " per_token_activation=False",
+        " per_token_activation=False activation=MoEActivation.SILU",
     ),
 )
