@@ -77,12 +77,12 @@ def _options_of(parser: argparse.ArgumentParser) -> Iterator[tuple[str, str]]:
             yield f"`{name}`", meaning
 
 
-def _table_of_plugin_options() -> str:
+def _list_of_plugin_options() -> str:
     parser = argparse.ArgumentParser()
     group = SimpleNamespace(addoption=parser.add_argument)
     recorder: Any = SimpleNamespace(getgroup=lambda _: group)
     add_options(recorder)
-    return table(("Option", "Meaning"), _options_of(parser))
+    return "".join(f"- {name}: {meaning}.\n" for name, meaning in _options_of(parser))
 
 
 def _parser_of(*words: str) -> argparse.ArgumentParser:
@@ -96,14 +96,16 @@ def _parser_of(*words: str) -> argparse.ArgumentParser:
     return parser
 
 
-def _table_of_command_options() -> str:
+def _lists_of_command_options() -> str:
     takers: dict[tuple[str, str], list[str]] = {}
     for command in (name for name in cli.COMMANDS if name != "run"):  # `run` takes pytest's
         for option in _options_of(_parser_of(command)):
             takers.setdefault(option, []).append(command)
-    shared_first = sorted(takers.items(), key=lambda each: -len(each[1]))
-    rows = ((name, ", ".join(commands), meaning) for (name, meaning), commands in shared_first)
-    return table(("Option", "Commands", "Meaning"), rows)
+    lists: dict[str, str] = {}
+    for (name, meaning), commands in sorted(takers.items(), key=lambda each: -len(each[1])):
+        heading = ", ".join(f"`{each}`" for each in commands)
+        lists[heading] = lists.get(heading, f"\n{heading}:\n\n") + f"- {name}: {meaning}.\n"
+    return "".join(lists.values())
 
 
 def _page_of_trials() -> str:
@@ -119,7 +121,7 @@ def _page_of_trials() -> str:
 
 
 def generated() -> dict[Path, str]:
-    options = {"plugin": _table_of_plugin_options(), "commands": _table_of_command_options()}
+    options = {"plugin": _list_of_plugin_options(), "commands": _lists_of_command_options()}
     return {
         DOCS / "known-bugs.md": _with_parts("known-bugs.md", **_lists_of_bugs()),
         DOCS / "options.md": _with_parts("options.md", **options),
