@@ -18,7 +18,7 @@ INDEXED_COMPRESSION = 4
 
 @dataclass(frozen=True)
 class SparseMlaCase:
-    """Implements KernelCase. docs/writing-tests.md describes the fields."""
+    """Implements KernelCase, for a deployment's sweep."""
 
     design: Design
     backend: str
