@@ -57,10 +57,12 @@ def _fix_of(bug: KnownBug) -> str:
 
 def _lists_of_bugs() -> dict[str, str]:
     bugs = catalogue().values()
-    unfixed = ((_name_of(e), e.trigger, e.effect, e.seen_in) for e in bugs if not e.fixed_in)
+    unfixed = (
+        f"- {_name_of(e)} ({e.seen_in}): {e.trigger}. {e.effect}.\n" for e in bugs if not e.fixed_in
+    )
     fixed = (f"- {_name_of(e)} ({_fix_of(e)}): {e.trigger}.\n" for e in bugs if e.fixed_in)
     return {
-        "unfixed": table(("Id", "Trigger", "Symptom", "Seen in"), unfixed),
+        "unfixed": "".join(unfixed),
         "fixed": "".join(fixed),
     }
 
