@@ -42,9 +42,11 @@ def _schedule(
 
 def _require_scheduled(spans: Sequence[range], group: int, metadata: Tensor) -> None:
     """The launcher checks the settings, by the metadata's size. Rows to spare only cost time."""
+    # An older launcher has one number a sequence, after a semaphore that it clears.
+    cleared = 0 if len(metadata) == len(spans) + 1 else None
     for sequence, (span, rows) in enumerate(zip(spans, metadata.tolist(), strict=False)):
         require(
-            not span or len(span) * group <= rows,
+            not span or (sequence == cleared and not rows) or len(span) * group <= rows,
             f"sequence {sequence} has {len(span)} queries in groups of {group} heads, and its "
             f"scheduler metadata was made for {rows} rows, so the rest may stay unwritten",
         )

@@ -34,7 +34,7 @@ def _launch(real: Callable[[], None], /, out: Tensor, query: Tensor, **given: An
     """Makes the launcher's demands, since it cannot be built without a download."""
     keys = given["key_cache"] if (is_paged := "key_cache" in given) else given["key"]
     values = given["value_cache" if is_paged else "value"]
-    heads, kv_heads = query.shape[1], keys.shape[-3 if is_paged else 1]
+    heads, kv_heads = query.shape[-2], keys.shape[-3 if is_paged else 1]
     require(heads % kv_heads == 0, f"{heads} heads cannot share {kv_heads} KV heads")
     tensors = {"query": query, "keys": keys, "values": values}
     require_aligned(**tensors, out=out)
@@ -166,8 +166,8 @@ def _decode(
     bmm2_scale: float | Tensor,
     window_left: int,
     attention_sinks: Tensor | None,
-    batch_size: int,
-    max_q_len: int,
+    batch_size: int = 0,
+    max_q_len: int = 0,
     cum_seq_lens_q: Tensor | None = None,
     multi_ctas_kv_counter_buffer: Tensor | None = None,
     uses_shared_paged_kv_idx: bool | None = None,
@@ -176,6 +176,8 @@ def _decode(
     sparse_mla_top_k: int = 0,
 ) -> None:
     """Older launchers keep their counters at the start of the workspace."""
+    if query.dim() == 4:  # the oldest ones take these two from its shape
+        (batch_size, max_q_len), query = query.shape[:2], query.flatten(0, 1)
     own = multi_ctas_kv_counter_buffer
     counters = (workspace_buffer if own is None else own).flatten().view(torch.uint8)
     counters = packed(counters, "its counters", batch_size * query.shape[1] * 4)
