@@ -39,6 +39,15 @@ def vector_sets() -> list[str]:
     return [name for name, needed in VECTOR_SETS.items() if features.issuperset(needed)]
 
 
+def _common_includes() -> str:
+    """Reading these would take half of the build, if each file did it."""
+    texts = b"".join(contents_of(SOURCES)).decode()
+    standard = sorted(set(re.findall(r"#include <\w+>", texts)))
+    return "\n".join(
+        [*standard, f'#include "{SOURCES}/decoder.h"', f'#include "{SOURCES}/warp.h"\n']
+    )
+
+
 def build_executor(vector_set: str | None = None) -> Path:
     """The flags are in the cache key, so machines with different CPUs may share a cache."""
     flags = (*FLAGS, *(f"-m{each}" for each in VECTOR_SETS[vector_set or vector_sets()[0]]))
@@ -46,13 +55,16 @@ def build_executor(vector_set: str | None = None) -> Path:
     def build(folder: Path) -> None:
         def compile_one(source: Path) -> Path:
             output = folder / f"{source.stem}.o"
-            run_compiler("CXX", *flags, "-c", source, "-o", output)
+            run_compiler("CXX", *flags, "-include", header, "-c", source, "-o", output)
             return output
 
+        header, precompiled = folder / "common.h", folder / "common.h.gch"
+        header.write_text(_common_includes())
+        run_compiler("CXX", *flags, "-x", "c++-header", header, "-o", precompiled)
         with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_COMPILERS)) as pool:
             objects = list(pool.map(compile_one, sorted(SOURCES.glob("*.cpp"))))
         run_compiler("CXX", *flags, "-shared", *objects, "-o", folder / "executor.so")
-        for each in objects:
+        for each in (*objects, header, precompiled):
             each.unlink()
 
     key = fingerprint(contents_of(SOURCES), flags, os.uname().machine)
