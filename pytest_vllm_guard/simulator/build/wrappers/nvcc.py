@@ -187,6 +187,8 @@ def compile_alone(command: list[str], source: Path, output: Path) -> str | None:
 
 
 def joined_to(source: Path) -> list[Path]:
+    if "dtype_q_e4m3" in source.parent.name:  # FA2 plans for fp8 queries, and most GPUs stop there
+        return []
     return [path for name in JOINED.get(source.name, ()) if (path := source.parent / name).exists()]
 
 
