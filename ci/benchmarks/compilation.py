@@ -34,7 +34,8 @@ def build_stock(workspace: Path, tools: Path, folder: Path) -> tuple[int, Cost]:
     for index, original in enumerate(workspace.glob("**/cached_ops/*/build.ninja")):
         module = folder / str(index)
         module.mkdir(parents=True)
-        text = original.read_text().replace(str(tools / "nvcc"), nvcc[1])
+        text, found = re.subn(r"(?m)^nvcc = .*", f"nvcc = {nvcc[1]}", original.read_text())
+        assert found
         (module / "build.ninja").write_text(text.replace(str(original.parent), str(module)))
         script.append(f"ninja -C {module}")
     environment = {**os.environ, **common_variables()}
