@@ -16,7 +16,7 @@ from pytest_vllm_guard.core.errors import SetupError
 
 PARTS = {
     "modules": "FlashInfer's and Triton's kernels, compiled for a simulated GPU",
-    "objects": "what nvcc made, which environments with the same sources share",
+    "objects": "what nvcc and ptxas made, which environments with the same sources share",
     "sources": "the C++ kernels of vLLM's source distributions",
     "humming": "the PTX of Humming's small kernels",
     "stacks": "releases of vLLM that `upgrade` installed",

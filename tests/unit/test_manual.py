@@ -110,5 +110,5 @@ def test_every_link_leads_somewhere(page):
 def test_each_part_of_the_cache_is_described():
     source = "".join(path.read_text() for path in CHECKOUT.glob("pytest_vllm_guard/**/*.py"))
     made = re.findall(r'(?:cache_root\(\)\s+/|build_once\()\s*f?"([a-z-]+)', source)
-    # A compiler wrapper makes `objects`, and only earlier releases made the other two.
-    assert set(made) == PARTS.keys() - {"objects", "witness", "triton"}
+    # Only earlier releases made these two.
+    assert set(made) == PARTS.keys() - {"witness", "triton"}
