@@ -33,6 +33,8 @@ def buffers():
         ("through_global_memory", "st.global", "read `ld.global", {}),
         ("flag_with_no_fence", "st.shared", "read `ld.shared", {}),
         ("copy_not_awaited", "cp.async.ca", "read `ld.shared", {}),
+        ("copy_never_awaited", "cp.async.ca", "read `ld.shared", {}),
+        ("all_volatile", "st.volatile", "read `ld.volatile", {}),
         ("bulk_load_not_awaited", "cp.async.bulk", "read `ld.shared", {}),
         ("bulk_store_not_awaited", "st.shared", "read `cp.async.bulk", {}),
         ("product_not_awaited", "st.shared", "read `wgmma.mma_async", {"block": (128, 1, 1)}),
@@ -81,6 +83,16 @@ def test_a_benign_race_is_no_finding(run):
         assert (out[:64] == 1 + 1 + 33).all()
     numbers[1] = -1  # now the racing read is kept
     assert run("benign", numbers, out, 0).startswith("race:")
+
+
+@pytest.mark.parametrize("kernel", ["check_then_store", "volatile_under_a_lock"])
+def test_an_idiom_with_one_result_is_no_finding(run, kernel):
+    for seed in SEEDS:
+        assert run(kernel, *buffers(), 0, seed=seed, block=(128, 1, 1)) == "finished"
+
+
+def test_a_flag_that_nothing_wrote_may_be_zero(run):
+    assert run("flag_never_cleared", *buffers(), 0).startswith("unwritten shared")
 
 
 def test_memory_that_nothing_wrote_is_named_where_it_reaches_the_output(run):

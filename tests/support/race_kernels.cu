@@ -78,6 +78,26 @@ KERNEL copy_not_awaited(const int* in, int* out, int sound) {
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
+KERNEL copy_never_awaited(const int* in, int* out, int sound) {
+  __shared__ int staged[64];
+  staged[threadIdx.x] = 0;
+  asm volatile(
+      "cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(staged + threadIdx.x)),
+      "l"(in + threadIdx.x)
+      : "memory");
+  if (sound) asm volatile("cp.async.wait_all;" ::: "memory");
+  out[threadIdx.x] = staged[threadIdx.x];
+}
+
+KERNEL all_volatile(const int* in, int* out, int sound) {
+  __shared__ volatile int staged[64];
+  staged[threadIdx.x] = 0;
+  __syncthreads();
+  staged[threadIdx.x] = in[threadIdx.x];
+  sync_if(sound);
+  if (threadIdx.x < 32) out[threadIdx.x] = staged[32 + threadIdx.x];
+}
+
 KERNEL bulk_load_not_awaited(const int* in, int* out, int sound) {
   __shared__ alignas(16) int staged[64];
   __shared__ Barrier full;
@@ -172,6 +192,33 @@ KERNEL benign(const int* in, int* out, int) {
   const int early = staged[63 - threadIdx.x] + unused[threadIdx.x] + flag;
   __syncthreads();
   out[threadIdx.x] = (early & in[1] >> 20) + flag + halves[0] + halves[1];
+}
+
+// Each skips a store that would change nothing.
+KERNEL check_then_store(const int* in, int* out, int) {
+  if (in[threadIdx.x] % 32 == 0 && !out[0]) out[0] = 1;
+  if (in[threadIdx.x] > out[4]) atomicMax(out + 4, in[threadIdx.x]);
+}
+
+KERNEL volatile_under_a_lock(const int* in, int* out, int) {
+  __shared__ int lock;
+  __shared__ volatile int sum;
+  if (threadIdx.x == 0) lock = sum = 0;
+  __syncthreads();
+  if (threadIdx.x % 32 == 0) {
+    while (atomicCAS(&lock, 0, 1)) continue;
+    sum = sum + in[threadIdx.x];
+    atomicExch(&lock, 0);
+  }
+  __syncthreads();
+  out[0] = sum;
+}
+
+KERNEL flag_never_cleared(const int* in, int* out, int) {
+  __shared__ int flag;
+  if (in[threadIdx.x] < 0) flag = in[0];
+  __syncthreads();
+  out[0] = flag != 0;
 }
 
 // A maximum drops the NaN that unwritten memory holds here, but not what it may hold on a GPU.

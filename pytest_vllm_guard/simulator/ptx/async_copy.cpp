@@ -94,6 +94,10 @@ void arrive_on_landing(Warp& warp, const Instruction& instruction, Mask rest) {
 
 }  // namespace
 
+void land_all_copies(Warp& warp) {
+  land(warp, kAllLanes, [](const PendingCopy&) { return true; });
+}
+
 bool decode_async_copy(Decoder& d) {
   if (!d.is("cp") || !d.take("async")) return false;
   if (d.take("commit_group")) return d.emit(commit);

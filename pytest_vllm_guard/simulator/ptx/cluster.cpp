@@ -79,6 +79,10 @@ bool Cluster::resume() {
 
 void Cluster::end() {
   backlog.finish_all();
+  // Copies that nothing awaited may have landed before any read.
+  for (const auto& [block, index] : turns_) {
+    if (watch_) land_all_copies(block->warp(index));
+  }
   for (auto& each : blocks_) {
     if (each->memory().tensors.is_in_use()) {
       throw Fault(each->describe_block() + " ends with tensor memory that is still allocated");

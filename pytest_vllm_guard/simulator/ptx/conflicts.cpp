@@ -50,7 +50,8 @@ void Conflicts::read(uint64_t place, Cell& cell, const Access& access) {
     doubt(read, cause_of(Ending::kUnwrittenShared, access, access, place), mask, cell.bytes,
           kGarbage.data());
   }
-  if (is_ordered(access.use)) return;  // A loop that waits for a flag would wait for ever.
+  if (is_ordered(access.use)) return;
+  if (access.use == Use::kVolatileRead) ++polls_[timeless(read)];
   if (const ByteMask mask = access.mask & cell.contested) {
     doubt(read, cell.contest, mask, cell.bytes, cell.before.data());
   }
@@ -127,6 +128,16 @@ void Conflicts::settle_overwrites() {
   overwrites_.clear();
 }
 
+void Conflicts::conclude() {
+  settle_overwrites();
+  // A flag that came early, without what it announces, would show a run that cannot happen.
+  std::erase_if(doubts_, [&](const auto& each) {
+    const auto polls = polls_.find(timeless(each.first));
+    return polls != polls_.end() && polls->second > 1 &&
+           causes_[each.second.cause].kind == Ending::kRace;
+  });
+}
+
 uint32_t Conflicts::cause_of(Ending kind, const Access& first, const Access& second,
                              uint64_t place) {
   const auto [entry, is_new] =
@@ -154,7 +165,9 @@ void Conflicts::doubt(const Read& read, uint32_t cause, ByteMask mask, const cha
 Output Conflicts::output() const {
   Output output;
   cells_.for_each_cell([&](uint64_t place, const Page& page, uint32_t index) {
-    output.add(place, page[index].bytes, page[index].unread);
+    const Cell& cell = page[index];
+    if (!is_shared(place))
+      output.add(place, cell.initial.data(), cell.bytes, cell.written, cell.unread);
   });
   return output;
 }

@@ -35,6 +35,8 @@ struct Read {
   bool operator==(const Read&) const = default;
 };
 
+inline Read timeless(Read read) { return read.time = 0, read; }
+
 struct HashOfRead {
   size_t operator()(const Read& read) const {
     return (read.place * 31 + reinterpret_cast<size_t>(read.instruction)) * 8191 +
@@ -55,7 +57,7 @@ class Conflicts : public Watch {
   char* visit(uint64_t place, char* bytes, uint32_t size, Use use) override;
 
   // Call this once the cluster has ended, before what follows.
-  void settle_overwrites();
+  void conclude();
 
   const std::vector<Cause>& causes() const { return causes_; }
   const auto& doubts() const { return doubts_; }
@@ -86,6 +88,7 @@ class Conflicts : public Watch {
 
   void read(uint64_t place, Cell& cell, const Access& access);
   void write(uint64_t place, Cell& cell, const Access& access);
+  void settle_overwrites();
   void remember(Cell& cell, const Access& access);
   void look_for_unwritten_words(uint64_t place, const char* bytes, const Access& access);
   bool races(const Access& earlier, const Access& access) const;
@@ -97,6 +100,8 @@ class Conflicts : public Watch {
   std::vector<Cause> causes_;
   std::map<std::tuple<Ending, const Instruction*, const Instruction*>, uint32_t> cause_numbers_;
   std::pmr::unordered_multimap<Read, Doubt, HashOfRead> doubts_{&arena_};
+  // How often each volatile read was made, whatever its time.
+  std::pmr::unordered_map<Read, uint32_t, HashOfRead> polls_{&arena_};
   std::vector<Overwrite> overwrites_;
   uint64_t overwritten_in_ = 0;
 };

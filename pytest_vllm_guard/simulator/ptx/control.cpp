@@ -1,9 +1,10 @@
 // Branches, exits and barriers, which the scheduler carries out, and what has no effect here.
 #include <atomic>
+#include <functional>
 
 #include "decoder.h"
 #include "errors.h"
-#include "warp.h"
+#include "lanewise.h"
 
 namespace ptx {
 namespace {
@@ -36,6 +37,26 @@ bool decode_barrier(Decoder& d) {
   return d.emit(*arrives ? Flow::kArrival : Flow::kBarrier);
 }
 
+// It becomes a comparison and a branch for each label.
+bool decode_indexed_branch(Decoder& d) {
+  d.require({"idx"});
+  d.ignore({"uni"});
+  const Text index = d.take_operand();
+  uint64_t number = 0;
+  for (Text label : d.table_of_labels(d.take_operand())) {
+    d.write("_", 1);
+    d.read(index);
+    d.read_constant(number++);
+    d.emit(run_lanewise<std::equal_to<>, U32, U32, U32>);
+    d.start_another();
+    d.read_special(kSink);
+    d.instruction().when = Instruction::kIfTrue;
+    d.emit(Flow::kBranch, nullptr, d.label(label));
+    d.start_another();
+  }
+  return d.emit([](Warp&, const Instruction&, Mask) { throw Fault("a branch past its table"); });
+}
+
 void fence(Warp& warp, const Instruction&, Mask) {
   std::atomic_thread_fence(std::memory_order_seq_cst);
   if (warp.watch) warp.watch->fence();
@@ -60,6 +81,7 @@ bool decode_control(Decoder& d) {
     d.ignore({"uni"});
     return d.emit(Flow::kBranch, nullptr, d.label(d.take_operand()));
   }
+  if (d.is("brx")) return decode_indexed_branch(d);
   if (d.is("ret") && d.is_in_a_function())
     return d.emit(Flow::kBranch, nullptr, d.label(kReturnLabel));
   if (d.mentions("__assertfail") && take_whole(d, {"call"})) {

@@ -340,6 +340,17 @@ uint32_t Decoder::label(Text name) const {
   return *statement;
 }
 
+const std::vector<Text>& Decoder::table_of_labels(Text name) const {
+  const auto* labels = kernel_.find(kernel_.tables_of_labels, statement_.scope, name);
+  if (!labels) reject("the table " + std::string(name));
+  return *labels;
+}
+
+void Decoder::start_another() {
+  if (!guard_.empty()) reject("a guard");
+  start_instruction();
+}
+
 bool Decoder::emit(Handler handler, uint32_t detail) {
   return emit(instruction().flow, handler, detail);
 }

@@ -47,6 +47,9 @@ class Decoder {
   bool is_in_a_function() const;
   bool mentions(Text name) const { return statement_.text.find(name) != Text::npos; }
   uint32_t label(Text name) const;
+  const std::vector<Text>& table_of_labels(Text name) const;
+  // For a statement that becomes several instructions. It must have no guard.
+  void start_another();
 
   Instruction& instruction() { return program_.instructions.back(); }
   // Both return true, as a group does for a statement that it knows.

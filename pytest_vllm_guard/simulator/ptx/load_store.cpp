@@ -85,10 +85,11 @@ void in_order(Warp& warp, const Instruction& instruction, Mask lanes) {
 }
 
 template <typename T>
-Handler access(bool loads, bool is_ordered) {
+Handler access(bool loads, bool is_ordered, bool is_volatile) {
   using Unsigned = std::make_unsigned_t<T>;
   using enum Use;
-  if (is_ordered) {
+  if (loads && is_volatile) return in_order<load<T, kVolatileRead>, kVolatileRead>;
+  if (is_ordered || is_volatile) {
     return loads ? in_order<load<T, kOrderedRead>, kOrderedRead>
                  : in_order<store<Unsigned, kOrderedWrite>, kOrderedWrite>;
   }
@@ -101,7 +102,7 @@ bool decode_load_store(Decoder& d) {
   const bool loads = d.is("ld");
   if (!loads && !d.is("st")) return false;
   const Space space = d.take_space();
-  const bool is_ordered = take_ordering(d) || d.take("volatile");
+  const bool is_ordered = take_ordering(d), is_volatile = d.take("volatile");
   d.ignore({"nc", "weak", "ca", "cg", "cs", "cv", "lu", "wb", "wt"});  // For caches.
   d.take_starting_with("L1::");
   const bool has_policy = d.take("L2::cache_hint");
@@ -117,7 +118,9 @@ bool decode_load_store(Decoder& d) {
   d.read_address(loads ? second : first, space);
   if ((loads ? d.write_vector(first, bits) : d.read_vector(second, bits)) != count) return false;
   const bool is_signed = type[0] == 's';
-  const auto emit = [&](auto choose) { return d.emit(choose(loads, is_ordered), count); };
+  const auto emit = [&](auto choose) {
+    return d.emit(choose(loads, is_ordered, is_volatile), count);
+  };
   switch (bits) {
     case 8:
       return emit(is_signed ? access<int8_t> : access<uint8_t>);

@@ -108,6 +108,7 @@ bool inline_call(KernelText& kernel, Text module, Text statement, int scope, int
 
 // Returns where the closing brace is.
 size_t parse_body(KernelText& kernel, Text module, size_t at, int outer, int depth) {
+  Text label;
   for (int scope = outer;;) {
     at = module.find_first_not_of(kSpaces, at);
     if (at == kNowhere) throw Unknown("PTX that ends within a kernel");
@@ -122,12 +123,16 @@ size_t parse_body(KernelText& kernel, Text module, size_t at, int outer, int dep
     } else if (rest.starts_with("//") || rest.starts_with(".loc\t") || rest.starts_with(".loc ")) {
       at = position_of(module, "\n", at);
     } else if (size_t end = rest.find_first_of(":.;@[{"); end != kNowhere && rest[end] == ':') {
-      kernel.labels[{scope, trim(rest.substr(0, end))}] = kernel.statements.size();
+      label = trim(rest.substr(0, end));
+      kernel.labels[{scope, label}] = kernel.statements.size();
       at += end + 1;
     } else {
       const Text text = rest.substr(0, position_of(rest, ";", 0));
       at += text.size() + 1;
       if (text.starts_with(".reg")) declare_registers(kernel, text, scope);
+      if (constexpr Text kTable = ".branchtargets"; text.starts_with(kTable)) {
+        kernel.tables_of_labels[{scope, label}] = split(text.substr(kTable.size()), ",");
+      }
       if (text.starts_with(".local")) kernel.local.push_back(parse_variable(text));
       if (text.starts_with(".param")) {
         const Variable variable = parse_variable(text);

@@ -42,6 +42,7 @@ struct KernelText {
   std::vector<int> parent_scope;
   Scoped<RegisterFamily> registers;
   Scoped<uint32_t> labels;
+  Scoped<std::vector<Text>> tables_of_labels;
   // Each call is replaced by its function's body. Its arguments are these variables of `local`.
   Scoped<uint32_t> call_parameters;
   std::vector<Data> data;

@@ -74,20 +74,42 @@ class Pages {
 
 inline uint32_t cell_in_page(uint64_t place) { return place % kPageBytes / kCellBytes; }
 
-// What a cluster leaves in global memory. What it has read back was its scratch space, and is not
-// among this.
+// What a cluster leaves in global memory. What it has read back was its scratch space.
 class Output {
  public:
-  void add(uint64_t place, const char* bytes, ByteMask mask) {
-    if (!mask) return;
-    auto& [own_mask, own_bytes] = cells_[place];
-    copy_bytes(own_bytes.data(), bytes, own_mask = mask);
+  void add(uint64_t place, const char* initial, const char* last, ByteMask written,
+           ByteMask unread) {
+    if (!written) return;
+    Cell& cell = cells_[place] = {written, unread, {}, {}};
+    copy_bytes(cell.initial.data(), initial, written);
+    copy_bytes(cell.last.data(), last, written);
   }
 
-  bool operator==(const Output&) const = default;
+  bool operator==(const Output& other) const {
+    return is_kept_in(other) && other.is_kept_in(*this);
+  }
 
  private:
-  std::map<uint64_t, std::pair<ByteMask, Bytes>> cells_;
+  struct Cell {
+    ByteMask written, unread;
+    Bytes initial, last;
+  };
+
+  // A store of the value that is already there may be left out.
+  bool is_kept_in(const Output& other) const {
+    return std::all_of(cells_.begin(), cells_.end(), [&](const auto& each) {
+      const auto& [place, cell] = each;
+      Bytes theirs = cell.initial;
+      if (const auto found = other.cells_.find(place); found != other.cells_.end()) {
+        copy_bytes(theirs.data(), found->second.last.data(), found->second.written);
+      }
+      Bytes own = theirs;
+      copy_bytes(own.data(), cell.last.data(), cell.unread);
+      return own == theirs;
+    });
+  }
+
+  std::map<uint64_t, Cell> cells_;
 };
 
 }  // namespace ptx

@@ -15,8 +15,11 @@ constexpr size_t kMostAlone = 16;
 
 class Replay : public Watch {
  public:
-  Replay(uint32_t warps, const Conflicts& conflicts, Causes causes)
-      : Watch(warps), conflicts_(conflicts), is_tried_(conflicts.causes().size()) {
+  Replay(uint32_t warps, const Conflicts& conflicts, Causes causes, bool gives_zeros)
+      : Watch(warps),
+        conflicts_(conflicts),
+        gives_zeros_(gives_zeros),
+        is_tried_(conflicts.causes().size()) {
     for (uint32_t cause : causes) is_tried_[cause] = true;
     for (const auto& [read, doubt] : conflicts.doubts()) {
       if (is_tried_[doubt.cause]) doubted_.insert(read.instruction);
@@ -27,21 +30,23 @@ class Replay : public Watch {
     if (!is_shared(place)) bytes = in_private(place, bytes, size, use);
     const Instruction* reader = actor().instruction;
     if (recent_.first != reader) recent_ = {reader, doubted_.contains(reader)};
-    return recent_.second && !is_write(use) ? with_other_values(place, bytes, size) : bytes;
+    return recent_.second && !is_write(use) ? with_other_values(place, bytes, size, use) : bytes;
   }
 
   Output output() const {
     Output output;
     copies_.for_each_cell([&](uint64_t place, const Page& page, uint32_t index) {
-      output.add(place, page.bytes + index * kCellBytes, page.unread[index]);
+      const uint32_t start = index * kCellBytes;
+      output.add(place, page.initial + start, page.bytes + start, page.written[index],
+                 page.unread[index]);
     });
     return output;
   }
 
  private:
   struct Page {
-    alignas(kCellBytes) char bytes[kPageBytes];
-    ByteMask filled[kCellsInPage], unread[kCellsInPage];
+    alignas(kCellBytes) char bytes[kPageBytes], initial[kPageBytes];
+    ByteMask filled[kCellsInPage], written[kCellsInPage], unread[kCellsInPage];
   };
 
   // Other clusters may be running, so the real memory must not change.
@@ -56,49 +61,68 @@ class Replay : public Watch {
         conflicts_.undo(start, own + offset, missing);
         page.filled[index] |= missing;
       }
-      if (is_write(use)) page.unread[index] |= mask;
+      if (is_write(use)) {
+        copy_bytes(page.initial + index * kCellBytes, own + offset, mask & ~page.written[index]);
+        page.written[index] |= mask;
+        page.unread[index] |= mask;
+      }
       if (!is_write(use) && use != Use::kPeek) page.unread[index] &= ~mask;
     });
     return own;
   }
 
-  char* with_other_values(uint64_t place, char* bytes, uint32_t size) {
+  char* with_other_values(uint64_t place, char* bytes, uint32_t size, Use use) {
     char* changed = nullptr;
     for_each_cell(place, size, [&](uint64_t start, int64_t offset, ByteMask mask) {
       const Read read = {start, actor().instruction, actor().agent, now()};
+      // A loop that waits for a flag must see it at last.
+      if (use == Use::kVolatileRead && !polled_.insert(timeless(read)).second) return;
       for (auto [at, end] = conflicts_.doubts().equal_range(read); at != end; ++at) {
         const Doubt& doubt = at->second;
         if (!is_tried_[doubt.cause] || !(doubt.mask & mask)) continue;
         if (!changed) changed = changed_.emplace_back(bytes, size).data();
-        copy_bytes(changed + offset, doubt.other.data(), doubt.mask & mask);
+        copy_bytes(changed + offset, (gives_zeros_ ? Bytes{} : doubt.other).data(),
+                   doubt.mask & mask);
       }
     });
     return changed ? changed : bytes;
   }
 
   const Conflicts& conflicts_;
+  const bool gives_zeros_;
   std::vector<bool> is_tried_;
   std::unordered_set<const Instruction*> doubted_;
   std::pair<const Instruction*, bool> recent_ = {};  // With whether it is in doubt.
+  std::unordered_set<Read, HashOfRead> polled_;
   std::pmr::monotonic_buffer_resource arena_;
   Pages<Page> copies_{arena_};
   std::pmr::deque<std::pmr::string> changed_{
       &arena_};  // A cp.async reads its source only when it lands.
 };
 
-// Each is a set of causes to try at once. Two races can undo one another, so they go alone too.
-std::vector<std::vector<uint32_t>> trials_of(const Conflicts& conflicts) {
+// These causes are tried at once.
+struct Trial {
+  std::vector<uint32_t> causes;
+  bool gives_zeros = false;
+};
+
+std::vector<Trial> trials_of(const Conflicts& conflicts) {
   std::map<Ending, std::set<uint32_t>> by_kind;
   for (const auto& [read, doubt] : conflicts.doubts()) {
     by_kind[conflicts.causes()[doubt.cause].kind].insert(doubt.cause);
   }
-  std::vector<std::vector<uint32_t>> trials;
+  std::vector<Trial> trials;
   for (const auto& [kind, causes] : by_kind) {
-    trials.emplace_back(causes.begin(), causes.end());
-    if (kind != Ending::kRace || causes.size() == 1) continue;
+    trials.push_back({{causes.begin(), causes.end()}});
+    Trial of_flags = {{}, true};
     for (uint32_t cause : causes) {
-      if (trials.size() <= kMostAlone) trials.push_back({cause});
+      if (kind == Ending::kRace) {  // Two races can undo one another, so they go alone too.
+        if (causes.size() > 1 && trials.size() <= kMostAlone) trials.push_back({{cause}});
+      } else if (conflicts.causes()[cause].first.mask != kAllBytes) {
+        of_flags.causes.push_back(cause);  // A single value may be a flag, and garbage is true.
+      }
     }
+    if (!of_flags.causes.empty()) trials.push_back(of_flags);
   }
   return trials;
 }
@@ -128,11 +152,12 @@ Finding finding_of(const Cluster& cluster, const Cause& cause) {
 
 std::optional<Finding> judge(const Cluster& cluster, Conflicts& conflicts, const Fault* fault,
                              const std::function<void(Watch&)>& rerun) {
-  conflicts.settle_overwrites();
+  conflicts.conclude();
+  bool gives_zeros = false;
   // A run that faults or hangs gives the fault's words.
   using Outcome = std::variant<Output, std::string>;
   const auto output_with = [&](Causes causes) -> Outcome {
-    const auto replay = std::make_unique<Replay>(cluster.warps(), conflicts, causes);
+    const auto replay = std::make_unique<Replay>(cluster.warps(), conflicts, causes, gives_zeros);
     try {
       rerun(*replay);
     } catch (const Fault& met) {
@@ -152,7 +177,8 @@ std::optional<Finding> judge(const Cluster& cluster, Conflicts& conflicts, const
       return outcome != *expected && expected->index() == (fault != nullptr);
     };
     for (const auto& trial : trials_of(conflicts)) {
-      Causes suspects = trial;
+      Causes suspects = trial.causes;
+      gives_zeros = trial.gives_zeros;
       if (!is_harmful(suspects)) continue;
       while (suspects.size() > 1) {
         const Causes earlier = suspects.first(suspects.size() / 2);

@@ -46,6 +46,8 @@ struct Warp {
   }
 };
 
+void land_all_copies(Warp& warp);
+
 // For `for (int lane : Lanes{mask})`.
 struct Lanes {
   Mask rest;

@@ -82,6 +82,7 @@ void Watch::exchange(Use use) {
   --own[actor_.warp];
   join(in_flags_, own);
   ++own[actor_.warp];
+  if (use == Use::kOrderedWrite) fence();  // Volatile stores keep their order.
 }
 
 }  // namespace ptx

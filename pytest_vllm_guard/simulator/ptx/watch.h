@@ -14,11 +14,12 @@ namespace ptx {
 // No access that a watch sees crosses a multiple of this.
 constexpr uint32_t kPageBytes = 256;
 
-// Ordered accesses are atomic or volatile, and never race with one another.
+// Ordered accesses are atomics and volatile stores, and never race with one another.
 enum class Use : uint8_t {
   kNone,  // Only its bounds are checked.
   kPeek,  // A read of what no thread writes meanwhile.
   kRead,
+  kVolatileRead,  // It is like any other, unless it is repeated in a wait for a flag.
   kOrderedRead,
   kWrite,
   kOrderedWrite,
