@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 import pytest
 
 from pytest_vllm_guard.core.secrets import hide_in_text
@@ -13,6 +15,7 @@ from pytest_vllm_guard.plugin.verdicts import CaseVerdict
 from pytest_vllm_guard.report.commands import in_this_python
 from pytest_vllm_guard.report.failures import signature
 from pytest_vllm_guard.report.record import Outcome, Result
+from pytest_vllm_guard.simulator.policy import policy
 
 _SEVERITY: dict[Outcome, int] = {
     "passed": 0,
@@ -115,7 +118,16 @@ def _rerun_command(config: pytest.Config, test: str, gpu: GpuTarget | None) -> s
     path, here = config.rootpath / file, config.invocation_params.dir
     path = path.relative_to(here) if path.is_relative_to(here) else path
     words = ["pytest", f"{path}{separator}{name}"]
-    if gpu and gpu.simulated:
+    if gpu and gpu.simulated and policy().foreign:
+        words[:0] = [
+            "pytest_vllm_guard",
+            "simulate",
+            f"--gpu={gpu.gpu_class}",
+            "--",
+            sys.executable,
+            "-m",
+        ]
+    elif gpu and gpu.simulated:
         words += gpu_options(gpu)
     for option, default in _OPTION_DEFAULTS.items():
         if (value := config.getoption(f"guard_{option}")) != default:

@@ -19,7 +19,7 @@ from pytest_vllm_guard.report.measured import speed, verdicts
 from pytest_vllm_guard.report.record import REHEARSAL_PREFIX, Result, RunRecord
 from pytest_vllm_guard.report.remedies import with_remedies
 from pytest_vllm_guard.report.request_results import misfit_parser
-from pytest_vllm_guard.report.summary import closing
+from pytest_vllm_guard.report.summary import closing, describe_contracts
 from pytest_vllm_guard.report.verdict import (
     Cause,
     Changes,
@@ -91,6 +91,7 @@ def _facts(verdict: Verdict) -> Iterator[Paragraph]:
         earlier = gpus
         body: list[Paragraph] = [doc.Aside(gpu, "GPU:") for gpu in gpus]
         body.append(doc.Aside(count_evidence(record.results), "Evidence:"))
+        body += describe_contracts(record)
         if record.deployment and record.deployment.command:
             body.insert(0, Code(record.deployment.command, "Deployment:"))
         yield Paragraph(describe_stack(record), f"{name}:", body)

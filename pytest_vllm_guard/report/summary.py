@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
-from pytest_vllm_guard.core.evidence import KINDS
+from pytest_vllm_guard.core.evidence import CONTRACT, KINDS
 from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM
 from pytest_vllm_guard.report import miniatures
-from pytest_vllm_guard.report.document import Block, Code, Link, Paragraph, Section
+from pytest_vllm_guard.report.document import Block, Code, Detail, Link, Paragraph, Section
 from pytest_vllm_guard.report.failures import what_happened
 from pytest_vllm_guard.report.green import cases
 from pytest_vllm_guard.report.manifests import manifests_of
@@ -57,6 +57,20 @@ def summarise(record: RunRecord) -> Iterator[Block]:
     yield from (Section(title, [*map(Paragraph, texts)]) for title, texts in lists.items())
     yield from (each.section() for each in manifests_of(record))
     yield from miniatures.sections_of(record)
+
+
+def describe_contracts(record: RunRecord) -> list[Paragraph]:
+    """A report that only counts its evidence must still say what a contract leaves out."""
+    lists = {
+        "By contract:": "guard_contracts",
+        "Launchers not checked:": "guard_unchecked_launchers",
+    }
+    named = {label: ", ".join(_listed(record.results, name)) for label, name in lists.items()}
+    found = [(names, label) for label, names in named.items() if names]
+    return [
+        Paragraph(*each, detail=Detail.COMMENT)
+        for each in found and [(CONTRACT.caveat, ""), *found]
+    ]
 
 
 def _listed(results: list[Result], name: str) -> Counter[str]:

@@ -80,6 +80,21 @@ PRODUCTS = """
         assert out.cpu().equal(exact_a @ exact_b.T)
 
     @triton.jit
+    def by_special_warps(left, right, out, depth):
+        sums = tl.zeros((128, 128), tl.float32)
+        for at in tl.range(0, depth, 64, warp_specialize=True):
+            sums = tl.dot(left.load([0, at]), right.load([0, at]).T, sums)
+        out.store([0, 0], sums)
+
+    def test_warps_with_roles(gpu):
+        from triton.tools.tensor_descriptor import TensorDescriptor
+        both, out = small(256, 512, dtype=torch.bfloat16), torch.empty(128, 128).cuda()
+        maps = [TensorDescriptor.from_tensor(each.cuda(), [128, 64]) for each in both.split(128)]
+        with gpu.emulating():
+            by_special_warps[(1,)](*maps, TensorDescriptor.from_tensor(out, [128, 128]), 512)
+        assert out.cpu().equal(both[:128].float() @ both[128:].float().T)
+
+    @triton.jit
     def by_maps(values, rows, out):
         source = tl.make_tensor_descriptor(values, [20, 64], [64, 1], [1, 64])
         sums = tl.make_tensor_descriptor(out, [7, 64], [64, 1], [8, 64])
@@ -99,7 +114,7 @@ def test_tritons_products_match_torch(run_pytest, write):
     run = run_pytest(
         "--guard-gpu=sim", "-m", "b200", "--guard-mode=reuse", python=python_of(NEWEST)
     )
-    assert list(run.outcomes.values()) == ["passed"] * 13
+    assert list(run.outcomes.values()) == ["passed"] * 14
 
 
 def test_hopper_multiplies_integers(run_pytest, write):

@@ -107,6 +107,7 @@ def test_a_suite_gets_only_results_that_its_kernels_gave(simulate, write, tmp_pa
         for each in results
     }
     assert done.status == 1, done.output
+    assert all(" simulate --gpu=h100 -- " in each["rerun"] for each in results if each["finding"])
     assert found.pop("right[its own]") == ("passed", "emulated")
     for name in ("after_the_mess", "links_a_module_as_flashinfers_conftest_does"):
         assert found.pop(name) == ("passed", "host-only")

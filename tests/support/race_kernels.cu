@@ -95,7 +95,7 @@ KERNEL all_volatile(const int* in, int* out, int sound) {
   __syncthreads();
   staged[threadIdx.x] = in[threadIdx.x];
   sync_if(sound);
-  if (threadIdx.x < 32) out[threadIdx.x] = staged[32 + threadIdx.x];
+  if (threadIdx.x < 32) out[threadIdx.x] = staged[63 - threadIdx.x];
 }
 
 KERNEL bulk_load_not_awaited(const int* in, int* out, int sound) {

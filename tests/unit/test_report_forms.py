@@ -46,6 +46,16 @@ def test_each_form_has_the_command_the_notes_and_the_substitutes(forms):
             assert ("a.seam" in text) == (record is rehearsed)
 
 
+def test_a_shared_report_says_what_a_contract_leaves_out(forms):
+    record = of_check(checked())
+    record.results[0].properties |= {
+        "guard_contracts": ["FA9"],
+        "guard_unchecked_launchers": ["go"],
+    }
+    for text in forms(judge_run(record))[1:]:
+        assert all(each in text for each in ("never that kernel", "FA9", "Launchers not checked"))
+
+
 def test_a_finding_of_check_has_its_code_and_matches_one_that_had_none():
     old, new = (of_check(checked(GPUs=("failed", "few", code))) for code in ("", "too_few_gpus"))
     assert new.results[-1].finding.code == "too_few_gpus"

@@ -51,7 +51,7 @@ void Conflicts::read(uint64_t place, Cell& cell, const Access& access) {
           kGarbage.data());
   }
   if (is_ordered(access.use)) return;
-  if (access.use == Use::kVolatileRead) ++polls_[timeless(read)];
+  if (access.use == Use::kVolatileRead) polls_.note(read, acts());
   if (const ByteMask mask = access.mask & cell.contested) {
     doubt(read, cell.contest, mask, cell.bytes, cell.before.data());
   }
@@ -132,9 +132,7 @@ void Conflicts::conclude() {
   settle_overwrites();
   // A flag that came early, without what it announces, would show a run that cannot happen.
   std::erase_if(doubts_, [&](const auto& each) {
-    const auto polls = polls_.find(timeless(each.first));
-    return polls != polls_.end() && polls->second > 1 &&
-           causes_[each.second.cause].kind == Ending::kRace;
+    return polls_.was_repeated(each.first) && causes_[each.second.cause].kind == Ending::kRace;
   });
 }
 

@@ -35,13 +35,31 @@ struct Read {
   bool operator==(const Read&) const = default;
 };
 
-inline Read timeless(Read read) { return read.time = 0, read; }
-
 struct HashOfRead {
   size_t operator()(const Read& read) const {
     return (read.place * 31 + reinterpret_cast<size_t>(read.instruction)) * 8191 +
            read.time * size_t{131} + read.agent;
   }
+};
+
+// Knows which volatile reads were repeated, as in a loop that waits for a flag.
+class Polls {
+ public:
+  // Returns whether an earlier act made this read too.
+  bool note(Read read, uint64_t act) {
+    read.time = 0;
+    auto& [first, last] = acts_.try_emplace(read, act, act).first->second;
+    return (last = act) != first;
+  }
+
+  bool was_repeated(Read read) const {
+    read.time = 0;
+    const auto found = acts_.find(read);
+    return found != acts_.end() && found->second.first != found->second.second;
+  }
+
+ private:
+  std::unordered_map<Read, std::pair<uint64_t, uint64_t>, HashOfRead> acts_;
 };
 
 struct Doubt {
@@ -100,8 +118,7 @@ class Conflicts : public Watch {
   std::vector<Cause> causes_;
   std::map<std::tuple<Ending, const Instruction*, const Instruction*>, uint32_t> cause_numbers_;
   std::pmr::unordered_multimap<Read, Doubt, HashOfRead> doubts_{&arena_};
-  // How often each volatile read was made, whatever its time.
-  std::pmr::unordered_map<Read, uint32_t, HashOfRead> polls_{&arena_};
+  Polls polls_;
   std::vector<Overwrite> overwrites_;
   uint64_t overwritten_in_ = 0;
 };

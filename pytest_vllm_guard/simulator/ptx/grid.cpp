@@ -138,10 +138,12 @@ class Grid {
     return first + (chance / 2 + (chance % 2 ? size - 1 - place : place)) % size;
   }
 
-  // Cluster 0 often has the most to do. After one race, the others would only repeat it.
+  // Cluster 0 often has the most to do, and the last one has an edge. After one race, the others
+  // would only repeat it.
   bool is_watched(uint64_t turn) const {
     if (!job_.watched || (finding_ && finding_->kind == Ending::kRace)) return false;
-    return turn % ((clusters_ - 1) / job_.watched + 1) == 0 || number_in(turn) == 0;
+    return turn % ((clusters_ - 1) / job_.watched + 1) == 0 || number_in(turn) == 0 ||
+           (job_.watched > 1 && number_in(turn) == clusters_ - 1);
   }
 
   // The first clusters foretell the rest, so a launch that is far too long ends at once.

@@ -36,15 +36,21 @@ void Mbarrier::count(Warp& warp, uint32_t arrivals, int32_t bytes_to_come) {
 
 namespace {
 
+// A commit that nobody awaits ends about when the awaited one before it does, so it comes first.
+void reset(Warp& warp, const Instruction& instruction, int lane, uint32_t arrivals) {
+  Mbarrier& barrier = Mbarrier::at(warp, instruction, 0, lane);
+  while (warp.cluster->backlog.finish_phase(barrier)) continue;
+  barrier.init(arrivals);
+}
+
 void init(Warp& warp, const Instruction& instruction, Mask lanes) {
-  for (int lane : Lanes{lanes}) {
-    Mbarrier::at(warp, instruction, 0, lane).init(warp.operand(instruction, 1).lane[lane]);
-  }
+  for (int lane : Lanes{lanes})
+    reset(warp, instruction, lane, warp.operand(instruction, 1).lane[lane]);
 }
 
 // It then expects no arrival, so one that comes is a fault.
 void invalidate(Warp& warp, const Instruction& instruction, Mask lanes) {
-  for (int lane : Lanes{lanes}) Mbarrier::at(warp, instruction, 0, lane).init(0);
+  for (int lane : Lanes{lanes}) reset(warp, instruction, lane, 0);
 }
 
 // Its operands are the barrier, the arrivals, the bytes and, if the detail is 1, a state to keep.

@@ -76,7 +76,7 @@ class Replay : public Watch {
     for_each_cell(place, size, [&](uint64_t start, int64_t offset, ByteMask mask) {
       const Read read = {start, actor().instruction, actor().agent, now()};
       // A loop that waits for a flag must see it at last.
-      if (use == Use::kVolatileRead && !polled_.insert(timeless(read)).second) return;
+      if (use == Use::kVolatileRead && polls_.note(read, acts())) return;
       for (auto [at, end] = conflicts_.doubts().equal_range(read); at != end; ++at) {
         const Doubt& doubt = at->second;
         if (!is_tried_[doubt.cause] || !(doubt.mask & mask)) continue;
@@ -93,7 +93,7 @@ class Replay : public Watch {
   std::vector<bool> is_tried_;
   std::unordered_set<const Instruction*> doubted_;
   std::pair<const Instruction*, bool> recent_ = {};  // With whether it is in doubt.
-  std::unordered_set<Read, HashOfRead> polled_;
+  Polls polls_;
   std::pmr::monotonic_buffer_resource arena_;
   Pages<Page> copies_{arena_};
   std::pmr::deque<std::pmr::string> changed_{
@@ -118,8 +118,8 @@ std::vector<Trial> trials_of(const Conflicts& conflicts) {
     for (uint32_t cause : causes) {
       if (kind == Ending::kRace) {  // Two races can undo one another, so they go alone too.
         if (causes.size() > 1 && trials.size() <= kMostAlone) trials.push_back({{cause}});
-      } else if (conflicts.causes()[cause].first.mask != kAllBytes) {
-        of_flags.causes.push_back(cause);  // A single value may be a flag, and garbage is true.
+      } else if (conflicts.causes()[cause].first.instruction->flow != Flow::kCollective) {
+        of_flags.causes.push_back(cause);  // It is no matrix, so it may be a flag. Garbage is true.
       }
     }
     if (!of_flags.causes.empty()) trials.push_back(of_flags);

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
-import fcntl
 import re
 import subprocess
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+
+from filelock import FileLock
 
 from pytest_vllm_guard import seams
 from pytest_vllm_guard.core.cache import build_once, cache_root, fingerprint
 from pytest_vllm_guard.core.variables import changed_variables
 from pytest_vllm_guard.seams.signatures import call_with_known
 from pytest_vllm_guard.simulator.cuda.runtime import gap
+
+_LOCKS = 256
 
 
 def install() -> None:
@@ -33,21 +35,18 @@ def _keeping_ptx(assemble: Callable[..., bytes], backend: Any, ptx: str, *rest: 
 
 def _surviving_damage(build: Callable[..., Any], src: Any, *rest: Any, **options: Any) -> Any:
     try:
-        with _alone_with(src):
+        with _lock_for(src):
             return build(src, *rest, **options)
     except (OSError, ValueError):  # Triton trusts its cache, which may be damaged
         with TemporaryDirectory() as empty, changed_variables({"TRITON_CACHE_DIR": empty}):
             return build(src, *rest, **options)
 
 
-@contextlib.contextmanager
-def _alone_with(source: Any) -> Iterator[None]:
-    """Two processes would both compile a kernel, which can take half a minute."""
+def _lock_for(source: Any) -> FileLock:
+    """Two processes or threads would both compile a kernel, which can take half a minute."""
     name = source.hash() if hasattr(source, "hash") else str(source)
-    (modules := cache_root() / "modules").mkdir(exist_ok=True)
-    with (modules / f"{fingerprint('triton')}.lock").open("w") as file:
-        fcntl.lockf(file, fcntl.LOCK_EX, 1, zlib.crc32(name.encode()))  # a byte for each kernel
-        yield
+    number = zlib.crc32(name.encode()) % _LOCKS
+    return FileLock(cache_root() / "modules" / f"{fingerprint('triton', number)}.lock")
 
 
 def count_spills_and_registers(kernel: Any) -> tuple[int, int]:
