@@ -114,6 +114,8 @@ def test_both_acts_run_unless_one_is_named(run, write, tmp_path):
     assert (both["checks"][-1], small["rehearsal"]) == ("numbers", None)
     assert both["miniature"]["differs"] == [str(tmp_path / "checkout/csrc")]
     assert (wrong["case"]["act"], wrong["case"]["stage"]) == (["miniature"], ["the comparison"])
+    assert closed["reason"] == "the miniature: a kernel has no contract"
+    (closed,) = run("--guard-source=checkout", "-m", "rtx5090", "-k", "closed").record["results"]
     assert closed["reason"].startswith("the miniature: a kernel has no contract; ")
     assert closed["reason"].endswith("try --gpu h100")
 

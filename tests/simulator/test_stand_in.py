@@ -170,7 +170,7 @@ def test_a_users_own_kernel_is_executed_on_request(run_pytest, write):
     assert "1 case: the PTX executor does not know `pmevent`" in run.output
     assert [r["checks"] for r in run.results.values()][:2] == [
         ["refusals"],
-        ["refusals", "kernel-faults"],
+        ["refusals", "kernel-faults", "races"],
     ]
 
     without = run_pytest("--guard-gpu=sim", "--guard-emulate=0", "-k", "right or stray")
