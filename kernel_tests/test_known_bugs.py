@@ -317,3 +317,15 @@ def one_decode_on_flash_attention(gpu, tier):
 def test_vllm_fa4_unpinned_dsl(case, check_attention):
     """Later releases of the CuTe DSL have dropped a name that FlashAttention 4 used."""
     check_attention(case)
+
+
+def twice_the_heads_of_its_model(gpu, tier):
+    return [make("vllm", "flash_attn", ((33, 1), (161, 40)), (8, 2), model_heads=4)]
+
+
+@pytest.mark.hopper
+@pytest.mark.known_bug("vllm_fa3_model_heads")
+@pytest.mark.guard_cases(cases=twice_the_heads_of_its_model)
+def test_vllm_fa3_model_heads(case, check_attention):
+    """The builder asks the model's configuration, so it schedules too few rows."""
+    check_attention(case)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from pytest_vllm_guard.core.findings import fail_with
-from pytest_vllm_guard.datatypes.errors import CheckFailed
+from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.kernels.gpu import Gpu
 from pytest_vllm_guard.simulator.cuda.chance import ALL_BLOCKS, IN_STEP, LARGE_WORD
 
@@ -50,6 +50,8 @@ def _fault_with(check: Check, gpu: Gpu, **changes: int) -> CheckFailed | None:
         check()
     except CheckFailed as fault:
         return fault
+    except NotChecked:
+        pass  # the first run's result stands
     finally:
         gpu.chance = usual
     return None

@@ -28,10 +28,12 @@ PAST_THE_TABLE = """
 
 
 @pytest.mark.parametrize("stack", [OLD, MIDDLE, NEWEST])
-@pytest.mark.parametrize(("gpu_class", "evidence"), [("a100", "emulated"), ("h100", "host-only")])
-def test_version_2_has_numbers_and_version_3_its_host_code(run_suite, stack, gpu_class, evidence):
+@pytest.mark.parametrize(("gpu_class", "evidence"), [("a100", "emulated"), ("h100", "contract")])
+def test_version_2_is_emulated_and_version_3_has_a_contract(run_suite, stack, gpu_class, evidence):
     run = run_suite(stack, "-m", gpu_class, "-k", "flash_attn and d128 and kv161+40")
-    assert {(r["outcome"], r["evidence"]) for r in run.results.values()} == {("passed", evidence)}
+    assert {r["evidence"] for r in run.results.values()} == {evidence}
+    failures = [r["known_bug"] for r in run.results.values() if r["outcome"] != "passed"]
+    assert failures == ["vllm_fa3_model_heads"] * (gpu_class == "h100" and stack != NEWEST)
 
 
 def test_version_2_loads_the_entry_after_a_requests_last_page(run_suite, write):

@@ -14,7 +14,7 @@ def test_each_release_passes_with_the_evidence_that_its_kernels_allow(run_suite,
         *[("host-only", ["launches", "refusals"])] * 2,
         (None, "this vLLM has no batch-invariant kernels")
         if stack == OLD
-        else ("emulated", ["launches", "refusals", "kernel-faults", "numbers"]),
+        else ("emulated", ["launches", "refusals", "kernel-faults", "races", "numbers"]),
     ]
     case = run.results["test_rms_norm[b200-cuda-t7-h1025-bf16-residual]"]["case"]
     assert (case["kernel_family"], case["hidden_size"]) == ("rms_norm", 1025)
