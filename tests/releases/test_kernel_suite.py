@@ -55,7 +55,7 @@ def test_the_newest_vllm_passes_the_quick_tier_and_says_it_was_simulated(run_sui
     expected = set(itertools.product(backends, ("bf16", "fp16", "fp8")))
     assert kinds >= expected - {("native", "fp8")}  # vllm_fp8_query_without_trtllm
     families = {"attention", "mla", "moe", "recurrent", "rms_norm", "sampling", "sparse_index"}
-    assert {result["case"]["kernel_family"] for result in emulated} == families
+    assert {result["case"]["kernel_family"] for result in emulated} == families | {"product"}
     cascades = {(r["properties"].get("guard_cascade"), "cascade" in r["checks"]) for r in passed}
     assert cascades == {(None, False), (None, True), ("not in this vLLM", False)}
     assert sum(result["case"].get("api") == "vllm" for result in passed) >= 100
