@@ -7,7 +7,7 @@ from tests.support.helpers import MIDDLE, MODELS, NEWEST, OLD
 
 STEP = "test_step and native and d128 and 12x1"
 GRAPH = "test_graph_decode and native and d128 and 12x1"
-TRITON = "test_other_backend and d128 and 12x1"
+TRITON = "test_other_backend and triton and d128 and 12x1"
 FLASH = "test_other_backend and flash_attn and kv161+40"
 SMALL = "test_small_prefill and fa2 and d128"
 # For each fault: the GPU class, cases that must catch it, and cases that lack the input.

@@ -43,8 +43,8 @@ def test_the_newest_vllm_passes_the_quick_tier_and_says_it_was_simulated(run_sui
     assert {result["evidence"] for result in passed} == {"emulated", "contract", "host-only"}
     by_default = [r for r in passed if r["case"].get("backend") == "default"]
     by_contract = [r for r in by_default if r["evidence"] == "contract"]
-    assert {r["case"]["dtype"] for r in by_contract} == {"bf16", "fp8"}
-    assert not any("launches" in r["checks"] for r in by_default), "nothing was downloaded"
+    assert {r["case"]["dtype"] for r in by_contract} == {"bf16", "fp16", "fp8"}
+    assert not any("launches" in r["checks"] for r in by_contract), "nothing was downloaded"
     assert "These launchers were not checked" in run.output
     assert run.record["known_bugs"]["vllm_trtllm_soft_cap"]["status"] == "present"
     emulated = [result for result in passed if result["evidence"] == "emulated"]
