@@ -69,7 +69,7 @@ def _lists_of_bugs() -> dict[str, str]:
 
 def _options_of(parser: argparse.ArgumentParser) -> Iterator[tuple[str, str]]:
     for action in parser._actions:
-        if action.option_strings and action.dest != "help":
+        if action.option_strings and action.dest != "help" and action.help != argparse.SUPPRESS:
             value = (
                 action.metavar or "|".join(map(str, action.choices or ())) or action.dest.upper()
             )

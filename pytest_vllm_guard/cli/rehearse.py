@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 from pathlib import Path
 from typing import get_args
 
@@ -31,6 +32,9 @@ def main(words: list[str]) -> int:
     parser.add_argument("--only", choices=get_args(Only), help="run one act (default: both)")
     arguments.add_ranks(parser)
     parser.add_argument("--source", type=Path, metavar="PATH", help=csrc_folder.HELP)
+    # upgrade/attempts.py gives these two.
+    parser.add_argument("--last-stage", default="", help=argparse.SUPPRESS)
+    parser.add_argument("--no-diagnosis", action="store_true", help=argparse.SUPPRESS)
     options, files, command, gpu = check.parse(parser, words, "rehearse")
 
     say(f"starting on the {gpu}")
@@ -42,7 +46,9 @@ def main(words: list[str]) -> int:
         options.verbose,
         options.timeout,
         source=options.source,
+        diagnoses=not options.no_diagnosis,
         ranks=options.ranks,
+        last_stage=options.last_stage,
     )
     deployment = acts.rehearse(options.only)
     record = record_of_rehearsal(deployment, gpu, ["rehearse", *words])

@@ -31,9 +31,10 @@ OF_A_DESCENDANT = "descendant"
 
 # A number that says which fault it is stays. So does one inside a name, as in `fa3` or `int32`.
 _NAMING_NUMBER = r"(?i:\b(?:status|signal|code|errno|error|xid)\b[ :=(]*-?\d+)"
-_VARYING_NUMBER = r"\b0x[0-9a-f]+|-[0-9a-f]{8}\b|-?\b\d+(?:\.\d+)?(?:e[-+]\d+|(?:x\d+)+)?"
+_DIGEST = r"\b0x[0-9a-f]+|-[0-9a-f]{8}\b|\b[0-9a-f]{16,}\b"
+_VARYING_NUMBER = r"-?\b\d+(?:\.\d+)?(?:e[-+]\d+|(?:x\d+)+)?"
 _REGISTER = r"%[a-z]+\d+"
-_NUMBER = re.compile(f"({_NAMING_NUMBER})|{_VARYING_NUMBER}|{_REGISTER}")
+_NUMBER = re.compile(f"({_NAMING_NUMBER})|{_DIGEST}|{_VARYING_NUMBER}|{_REGISTER}")
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.engine import second_act, supervisor
 from pytest_vllm_guard.engine.judgements import Deployment
-from pytest_vllm_guard.engine.manifest import Miniature, Rehearsal
+from pytest_vllm_guard.engine.manifest import STOPPED, Miniature, Rehearsal
 from pytest_vllm_guard.engine.start import settlement
 from pytest_vllm_guard.engine.start.launch import Order, RankCount
 from pytest_vllm_guard.hardware.gpus import GpuTarget
@@ -41,6 +41,8 @@ class Acts:
     """A miniature that fails is run again, to find the layer and the features of its fault."""
     seeds: int = 1
     ranks: RankCount = "few"
+    last_stage: str = ""
+    """One act goes no further than this."""
 
     def rehearse(self, only: Only | None = None) -> Deployment:
         """A deployment that fails at full size gets no miniature."""
@@ -65,11 +67,21 @@ class Acts:
         start = supervisor.start_of(order)
         return supervisor.supervise(start, order, say, self.shows_log, self.timeout, self.preloads)
 
+    def _order(self, act: Only) -> Order:
+        return Order(self.command, self.gpu, act, self.seed, last_stage=self.last_stage)
+
+    def _note_a_stop(self, run: Rehearsal) -> bool:
+        """What was cut short must not read as a pass of the whole."""
+        if is_stopped := bool(self.last_stage and run.finished and not run.failure):
+            run.add_gap(f"It was to go no further than the stage {self.last_stage!r}", STOPPED)
+        return is_stopped
+
     def _at_full_size(self) -> Deployment:
-        found = self._run(Order(self.command, self.gpu, "full", self.seed), self.say)
+        found = self._run(self._order("full"), self.say)
         if not (rehearsal := found.rehearsal):
             return found
-        if found.is_configured and not settlement.has_answered(found):
+        is_stopped = self._note_a_stop(rehearsal)
+        if found.is_configured and not (is_stopped or settlement.has_answered(found)):
             # Known bugs and sweeps go by the layers, and a model that does not fit needs advice.
             self.say("building the model with no weights")
             found = self._check()
@@ -83,7 +95,7 @@ class Acts:
                 csrc = download.fetch_csrc()
             except SetupError as error:
                 lack = f"{error}; name a checkout or the source distribution with --source"
-        order = Order(self.command, self.gpu, "miniature", self.seed)
+        order = self._order("miniature")
         order = replace(order, source=str(csrc or ""), seeds=self.seeds, ranks=self.ranks)
         first = replace(order, finds_the_layer=self.diagnoses)
         found = self._run(first, lambda text: self.say(f"the miniature: {text}"))
@@ -105,6 +117,7 @@ class Acts:
                 "With no GPU, a miniature needs a compute capability of 8 to 10; try --gpu h100"
             )
             miniature.run.add_gap(remedy, "no_contracts")
+        self._note_a_stop(miniature.run)
         if self.diagnoses:
             second_act.find_features(
                 miniature,

@@ -62,6 +62,7 @@ class Journal:
         self.is_simulated = is_simulated
         self.absent_packages: dict[str, str] = {}
         """The deployment needs these. Each name has a sentence that says so."""
+        self.between_stages: Callable[[str, str], None] = lambda ended, following: None
         self._output, self._owner = output, os.getpid() if is_owner else None
         self._stays_in_its_stage = False
         self._noted: set[_Note] = set()
@@ -91,6 +92,8 @@ class Journal:
             return
         self.raise_refusal()
         ledger.take_doubt()  # the stage in which it arose has come through
+        if stages and os.getpid() == self._owner:
+            self.between_stages(self.stage, name)
         earlier = next((each for each in stages if each.name == name), Stage(name))
         stages[:] = [*(each for each in stages if each is not earlier), earlier]
         self.save()

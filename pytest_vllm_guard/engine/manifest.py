@@ -15,9 +15,15 @@ Feature = Literal[
 COMPARISON = "the comparison"
 API_SERVER = "API server"
 LOAD = "a load of many clients"
+INNER_STAGES = ("compile", "graph capture")
+"""These run inside the stage before them, which has then not ended either."""
+IN_A_LAYER, OUTSIDE_THE_LAYERS = "in_a_layer", "outside_the_layers"
+"""A diagnosis adds one of these clues to a wrong answer."""
+STOPPED = "stopped"
+"""This is the code of the gap in a rehearsal that was told to go no further."""
 
 # An audit only looks on. trtllm-gen's launcher writes only attention's output, which stays zero.
-_CHANGE_NOTHING = frozenset({"unaudited", "headers_unread", "attention_output_unwritten"})
+_CHANGE_NOTHING = frozenset({"unaudited", "headers_unread", "attention_output_unwritten", STOPPED})
 
 
 @dataclass
@@ -111,6 +117,21 @@ class Rehearsal:
         if failure := self.failure:
             self.add_gap(f"after that, at {failure.stage}: {failure.finding}", "doubted_failure")
         self.failure = None
+
+    @property
+    def stage_to_repeat(self) -> str:
+        """A run that is to meet its failure again need go no further than this stage.
+
+        An inner stage comes in several others, and a comparison follows each kind of request.
+        """
+        assert self.failure
+        stage = self.failure.stage
+        if stage == COMPARISON:
+            served = (each.name for each in reversed(self.stages) if each.name.startswith("serve"))
+            return next(served, stage)
+        if stage in INNER_STAGES:
+            return "warm-up"
+        return "configuration" if stage == "import" else stage
 
     @property
     def is_in_doubt(self) -> bool:

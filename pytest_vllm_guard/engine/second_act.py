@@ -5,8 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
+from pytest_vllm_guard.core.findings import Finding
 from pytest_vllm_guard.engine.judgements import Deployment
-from pytest_vllm_guard.engine.manifest import API_SERVER, LOAD, Feature, Miniature, Rehearsal
+from pytest_vllm_guard.engine.manifest import (
+    API_SERVER,
+    IN_A_LAYER,
+    LOAD,
+    OUTSIDE_THE_LAYERS,
+    Feature,
+    Miniature,
+    Rehearsal,
+)
 
 _STOOD_IN_FOR = ("cuBLAS", "NCCL")
 """The simulated GPU always replaces these whole, as the manual says."""
@@ -40,22 +49,32 @@ def find_features(miniature: Miniature, run: Run, say: Callable[[str], object]) 
         return
     if failure.stage == API_SERVER:  # the engine has started, and has had no request
         return
-    served = [each.name for each in miniature.run.stages if each.name.startswith("serve")]
     for feature in miniature.features:
         say(f"the miniature again, without {feature}")
-        other = miniature_of(run(feature, served[-1] if served else "")).run
+        other = miniature_of(run(feature, miniature.run.stage_to_repeat)).run
         outcome = "fails" if other.failure else "unknown" if other.gaps else "passes"
         miniature.without[feature] = outcome
+    if words := _diagnosis(miniature):
+        first, *others = failure.finding.symptoms
+        finding = failure.finding.having([replace(first, text=first.text + words), *others])
+        miniature.run.failure = replace(failure, finding=finding)
+
+
+def _diagnosis(miniature: Miniature) -> str:
     outcomes = miniature.without
     if needed := [name for name, outcome in outcomes.items() if outcome == "passes"]:
-        words = f"it goes away without {', and without '.join(needed)}"
-    elif idle := [name for name, outcome in outcomes.items() if outcome == "fails"]:
-        words = f"it stays without {', or without '.join(idle)}"
-    else:
-        return
-    first, *others = failure.finding.symptoms
-    finding = failure.finding.having([replace(first, text=f"{first.text}; {words}"), *others])
-    miniature.run.failure = replace(failure, finding=finding)
+        return f"; it goes away without {', and without '.join(needed)}"
+    if idle := [name for name, outcome in outcomes.items() if outcome == "fails"]:
+        return f"; it stays without {', or without '.join(idle)}"
+    return ""
+
+
+def undiagnosed(finding: Finding, miniature: Miniature) -> Finding:
+    """Returns a miniature's failure as a run finds it that does not look for its causes."""
+    first, *others = finding.symptoms
+    clues = tuple(each for each in first.clues if each not in (IN_A_LAYER, OUTSIDE_THE_LAYERS))
+    text = first.text.removesuffix(_diagnosis(miniature))
+    return finding.having([replace(first, text=text, clues=clues), *others])
 
 
 def note_other_backends(miniature: Miniature, full_size: Rehearsal) -> None:

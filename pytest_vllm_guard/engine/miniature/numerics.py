@@ -6,7 +6,7 @@ from typing import Any
 
 from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.engine.journal import Journal
-from pytest_vllm_guard.engine.manifest import COMPARISON, Miniature
+from pytest_vllm_guard.engine.manifest import COMPARISON, IN_A_LAYER, OUTSIDE_THE_LAYERS, Miniature
 from pytest_vllm_guard.engine.miniature import itself, muting, staleness
 from pytest_vllm_guard.engine.miniature.comparison import Answer
 from pytest_vllm_guard.engine.miniature.judge import INFINITE, Judge
@@ -90,11 +90,11 @@ class Numbers:
         with self._journal.looking_into(failure):
             if self._fails_without(layers, seed):
                 words = "they part with every layer silenced"
-                return failure.with_clue("outside_the_layers", words)
+                return failure.with_clue(OUTSIDE_THE_LAYERS, words)
             for layer in sorted(layers):
                 if self._fails_without(layers - {layer}, seed):
                     self._found.first_layer = layer
-                    return failure.with_clue("in_a_layer", f"the first layer that parts is {layer}")
+                    return failure.with_clue(IN_A_LAYER, f"the first layer that parts is {layer}")
         return failure
 
     def _fails_without(self, layers: set[int], seed: int) -> bool:

@@ -43,7 +43,7 @@ class Order:
     seeds: int = 1
     """A miniature plays the traffic of so many seeds, from `seed` on."""
     last_stage: str = ""
-    """A miniature that is run again for a diagnosis need go no further."""
+    """It goes no further. A miniature still ends that kind of request, and compares it."""
     ranks: RankCount = "few"
 
     @property

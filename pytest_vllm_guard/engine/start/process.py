@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 
 from pytest_vllm_guard.core.findings import Finding
 from pytest_vllm_guard.deployment.input_screen import screen
 from pytest_vllm_guard.engine.journal import Journal
-from pytest_vllm_guard.engine.manifest import Failure
+from pytest_vllm_guard.engine.manifest import INNER_STAGES, Failure
 from pytest_vllm_guard.engine.start import worker_errors
 from pytest_vllm_guard.engine.start.checks import Checks
 from pytest_vllm_guard.engine.start.errors import Refused, explain, is_of_dynamo
@@ -50,6 +51,7 @@ def _at_full_size(
         from pytest_vllm_guard.engine.start import configuration, engine_core, workers
         from pytest_vllm_guard.engine.weights import checkpoint
         from pytest_vllm_guard.engine.workloads.rehearsal import RehearsalPlayer
+    journal.between_stages = functools.partial(_stop_if_far_enough, order, journal)
     config = configuration.for_a_rehearsal(config, checks.lacks, order.gpu, journal)
     checkpoint.prepare(config, scratch, journal)
     journal.note_start()
@@ -62,6 +64,13 @@ def _at_full_size(
     attention_audit.begin(driver.executor, order.gpu, journal)
     RehearsalPlayer(driver, journal).serve(order.seed)
     workers.describe(driver.executor, journal)
+
+
+def _stop_if_far_enough(order: Order, journal: Journal, ended: str, following: str) -> None:
+    """vLLM may be in the middle of its start, where it would catch an exception."""
+    if ended == order.last_stage and following not in INNER_STAGES:
+        journal.found.finished = True
+        _exit(journal)
 
 
 def _in_miniature(order: Order, config: Any, checks: Checks, journal: Journal, _: Path) -> None:
@@ -117,6 +126,10 @@ def main() -> None:
                 _rehearse(order, journal, output.parent)
         except Exception as error:
             _note_error(error, journal)
+    _exit(journal)
+
+
+def _exit(journal: Journal) -> NoReturn:
     journal.save()
     sys.stdout.flush()
     sys.stderr.flush()

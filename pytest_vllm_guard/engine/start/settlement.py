@@ -6,15 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from pytest_vllm_guard.engine.judgements import ENDED, REHEARSED, Deployment, Judgement
-from pytest_vllm_guard.engine.manifest import Rehearsal
+from pytest_vllm_guard.engine.manifest import INNER_STAGES, Rehearsal
 from pytest_vllm_guard.known_bugs.bug import REHEARSAL
 
 # A check judges each subject on a model with no weights. These stages judge it on the real one.
 _DECIDING_STAGES = {"model": "load", "attention": "KV cache", "memory": "KV cache"}
 # A rehearsal does without these, and its manifest says so.
 _DISPENSABLE = ("no_tokenizer", "no_remote_code")
-# These run inside the stage before them, which has then not ended either.
-_INNER_STAGES = ("compile", "graph capture")
 
 
 def obstacle(deployment: Deployment) -> str | None:
@@ -57,7 +55,7 @@ def passed_stages(rehearsal: Rehearsal) -> list[str]:
     unfinished = {rehearsal.failure.stage} if rehearsal.failure else set()
     for name in () if rehearsal.finished else reversed(names):
         unfinished.add(name)
-        if name not in _INNER_STAGES:
+        if name not in INNER_STAGES:
             break
     return [name for name in dict.fromkeys(names) if name not in unfinished]
 
