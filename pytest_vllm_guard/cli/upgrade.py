@@ -1,11 +1,10 @@
-"""Rehearses a deployment and runs both suites on two stacks, and gives one verdict."""
+"""Rehearses a deployment on two stacks, tests what it reaches, and gives one verdict."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
 import functools
-import os
 import shlex
 import signal
 from pathlib import Path
@@ -21,7 +20,8 @@ from pytest_vllm_guard.report.printers import terminal
 from pytest_vllm_guard.upgrade import images, stacks
 from pytest_vllm_guard.upgrade.plan import Plan
 from pytest_vllm_guard.upgrade.results_folder import ResultsFolder
-from pytest_vllm_guard.upgrade.steps import run_lanes, say
+from pytest_vllm_guard.upgrade.runner import Runner
+from pytest_vllm_guard.upgrade.steps import say
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -35,10 +35,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--to", dest="new", required=True, help="a version of vLLM, or the path of a Python")
     arguments.add_deployment_options(parser)
+    add("--everything", action="store_true", help="also run what the deployment does not reach")
     add("--tier", choices=("quick", "full"), default="quick", help="how wide the sweeps are")
     add("--only", choices=["full"], help="rehearse with no miniature")
     arguments.add_ranks(parser)
-    add("-k", dest="keywords", metavar="EXPRESSION", help="run only these tests, as pytest's -k")
+    add("-k", dest="keywords", metavar="EXPRESSION", help="choose among all tests, as pytest's -k")
     add(
         "--measure",
         nargs="?",
@@ -49,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     arguments.add_limits(parser)
     add("--out", type=Path, metavar="FOLDER", help="for results (default: vllm-guard-OLD-to-NEW)")
-    add("--restart", action="store_true", help="discard the results of an interrupted run")
+    add("--restart", action="store_true", help="use no results of an earlier run")
     arguments.add_report_options(parser)
     return parser
 
@@ -101,18 +102,32 @@ def main(words: list[str]) -> int:
         both = {"old": stacks.prepare(old, gpu, say), "new": stacks.prepare(new, gpu, say)}
         folder = hold(_folder(options, both["old"].version, both["new"].version))
         deployment = arguments.deployment_words(options) if is_deployed else []
-        asked_for = options.tier, options.keywords, deployment
-        plan = Plan(both, gpu, *asked_for, folder.path, measuring, options.only, options.ranks)
+        plan = Plan(
+            both,
+            gpu,
+            options.tier,
+            options.keywords,
+            deployment,
+            folder.path,
+            measuring,
+            options.only,
+            options.ranks,
+            options.everything,
+            command,
+        )
         usual = folder.reports
         files = ReportFiles(asked.html or usual.html, asked.markdown or usual.markdown)
         taken = [path for step in plan.all_steps() for path in (step.path, step.log)]
         files.check(*map(plan.record_path, both), inputs=taken)
-        with folder.underway(lambda: plan.inputs(command), options.restart, plan.is_done):
-            _run(plan)
-            verdict = plan.verdict(arguments.limits_of(options))
+        with folder.underway(plan.inputs, options.restart, plan.is_done):
+            runner = Runner(plan, reuses=not options.restart)
+            is_interrupted = _is_interrupted(runner)
+            verdict = plan.verdict(arguments.limits_of(options), runner.reused, is_interrupted)
             files.write(report := report_of(verdict))
     terminal.show_report(report, terminal.ONE_SCREEN)
     show_lines([f"Report: {files.html}"])
+    if is_interrupted:
+        raise KeyboardInterrupt
     return verdict.status
 
 
@@ -120,12 +135,9 @@ def _folder(options: argparse.Namespace, old: object, new: object) -> Path:
     return Path(options.out or f"vllm-guard-{old}-to-{new}").absolute()
 
 
-def _run(plan: Plan) -> None:
-    lanes = [plan.steps(side) for side in plan.stacks]
-    if not plan.gpu.simulated or len(os.sched_getaffinity(0)) < 2:
-        lanes = [plan.all_steps()]
+def _is_interrupted(runner: Runner) -> bool:
     try:
-        run_lanes(lanes)
+        runner.run()
     except KeyboardInterrupt:
-        say("Interrupted. The same command goes on from here.")
-        raise
+        return True
+    return False

@@ -33,6 +33,7 @@ PARTS = {
     "cpu-platform": "the engine suite's platform and caches",
     "models": "the tiny models and the miniatures",
     "deployments": "what `check --sweep` resolved",
+    "results": "the records that `upgrade` may reuse, and how long its steps took",
     "gpu-locks": "how workers share GPUs",
 }
 """We make these folders in the cache, and never delete anything else in it."""
@@ -71,7 +72,7 @@ def build_once(name: str, build: Callable[[Path], None]) -> Path:
     If a file of it has since been changed or lost, it is built again.
     """
     folder = cache_root() / name
-    if _is_whole(folder):
+    if is_whole(folder):
         return folder
     from filelock import FileLock  # it imports asyncio, which every run would wait for
 
@@ -79,7 +80,7 @@ def build_once(name: str, build: Callable[[Path], None]) -> Path:
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_name(f"{folder.name}.lock")):
-            if not _is_whole(folder):
+            if not is_whole(folder):
                 remove(draft)
                 draft.mkdir()
                 build(draft)
@@ -109,7 +110,7 @@ def _write_checksums(folder: Path) -> None:
     (folder / CHECKSUMS).write_text(json.dumps(checksums))
 
 
-def _is_whole(folder: Path) -> bool:
+def is_whole(folder: Path) -> bool:
     try:
         checksums = json.loads((folder / CHECKSUMS).read_bytes())
         return all(_checksum(folder / name) == value for name, value in checksums.items())

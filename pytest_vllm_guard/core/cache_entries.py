@@ -57,6 +57,8 @@ def _is_ours(part: str, entry: Path) -> bool:
         case "deployments":
             is_sweeps = re.fullmatch(rf"{_KEY}\.json", name) and RECORD.is_of(entry)
             return bool(is_sweeps or (re.fullmatch(_KEY, name) and entry.is_dir()))
+        case "results":
+            return bool(re.fullmatch(rf"{_KEY}\.seconds", name))
         case "private":
             return bool(re.fullmatch(_PRIVATE, name)) and entry.is_dir()
         case "cpu-platform":

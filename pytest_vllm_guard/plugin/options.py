@@ -68,6 +68,7 @@ def add_options(parser: pytest.Parser) -> None:
         metavar="'vllm serve ...'",
         help="also sweep this deployment: a command line, a file, - or check's record",
     )
+    add("--guard-reached", action="append", type=Path, help=argparse.SUPPRESS)  # for `upgrade`
     add(
         "--guard-server",
         metavar="NUMBER|NAME",

@@ -80,6 +80,7 @@ class Recorder:
         record.min_checked = config.getoption("guard_min_checked") or record.min_checked
         record.options = resume.deciding_options(config, arguments)
         record.inputs, record.keywords = self._inputs, config.getoption("keyword") or None
+        record.ran_only_the_reached = bool(config.getoption("guard_reached"))
         return record
 
     def pytest_sessionstart(self) -> None:

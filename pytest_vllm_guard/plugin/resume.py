@@ -41,6 +41,7 @@ _HARMLESS = """
     verbose verbosity quiet capture color code_highlight tbstyle reportchars showlocals showcapture
     fulltrace durations* no_header no_summary disable_warnings log_* cov* no_cov* xmlpath junit*
     guard_json guard_html guard_markdown guard_resume guard_min_checked guard_gpu guard_tier
+    guard_reached
 """
 _REMEDY = "choose another --guard-json path, or leave out --guard-resume"
 _TESTS = "a conftest, or "

@@ -8,19 +8,22 @@ import pytest
 
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.kernels.protocol import KernelCase
+from pytest_vllm_guard.plugin import reached
 
 
 def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
     """Ignores test_deployment.py if no deployment is given, as its skips would only be noise."""
-    is_idle = collection_path.name == "test_deployment.py" and not config.getoption(
-        "guard_deployment"
-    )
-    return is_idle or None
+    name = collection_path.name
+    is_idle = name == "test_deployment.py" and not config.getoption("guard_deployment")
+    is_unreached = config.getoption("guard_reached") and reached.has_none(name)
+    return is_idle or is_unreached or None
 
 
-def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     """Drops the skip that pytest makes of a part that the deployment lacks, such as experts."""
     items[:] = [each for each in items if not _has_no_case(each)]
+    if records := config.getoption("guard_reached"):
+        reached.deselect_others(config, items, records)
 
 
 def _has_no_case(item: pytest.Item) -> bool:

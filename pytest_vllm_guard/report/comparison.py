@@ -89,6 +89,13 @@ def compare(old: RunRecord, new: RunRecord, limits: verdicts.Tolerances | None =
     return verdict
 
 
+def is_a_break(old: Result | None, new: Result, record: RunRecord) -> bool:
+    """Whether the verdict on the new run will count this result against it, if it is reached."""
+    before = {old.id: old} if old else {}
+    sorted_out = _sort_out([new.id], before, {new.id: new}, record)
+    return any(_TONES[title] == "bad" for title in sorted_out)
+
+
 def _unreached(
     before: Mapping[str, Result], after: Mapping[str, Result], old: RunRecord, new: RunRecord
 ) -> set[str]:
@@ -157,6 +164,8 @@ def _to_be_matched(old: RunRecord, new: RunRecord) -> dict[str, Result]:
             return not result.is_checked
         if result.id.startswith(REHEARSAL_PREFIX):  # with a warm cache, nothing is compiled
             return is_rehearsed and result.outcome == "passed"
+        if new.ran_only_the_reached and new.complete and not old.ran_only_the_reached:
+            return result.case is not None or result.id.startswith(_GIVEN)
         return result.id.startswith(_GIVEN) or _function(result) in reshaped
 
     return {each.id: each for each in old.results if each.id in names or not may_be_absent(each)}
@@ -275,6 +284,8 @@ def _caveats(old: RunRecord, new: RunRecord, sections: list[Section]) -> Iterato
         yield f"The GPU classes differ: {', '.join(old.gpus)} against {', '.join(new.gpus)}."
     if old.deployment and new.deployment and old.deployment.command != new.deployment.command:
         yield "The deployments differ, so a difference may not be the stack's."
+    if new.ran_only_the_reached:
+        yield "Only what this deployment reaches was run; `upgrade --everything` runs all cases."
     if old.tier != new.tier:
         yield f"The tiers differ: {old.tier} against {new.tier}."
     fixed = (cause for each in sections if each.title == FIXED for cause in each.causes)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pytest_vllm_guard import known_bugs
+from pytest_vllm_guard.core.cache import fingerprint
 from pytest_vllm_guard.datatypes.cases import VLLM_BACKENDS
 from pytest_vllm_guard.engine.judgements import Deployment
 from pytest_vllm_guard.engine.manifest import Rehearsal
@@ -19,6 +20,15 @@ _OWN_BACKENDS = ("native", "fa2", "fa3", "auto")
 _DRAFTERS = ("ngram", "eagle", "mtp")
 _CONTEXT_PARALLEL = ("--decode-context-parallel-size", "-dcp")
 _OF_STREAMS = ("streams", "chunks", "changed_options", "overflows")
+_DECIDING = (
+    "async_scheduling",
+    "cascade_attention",
+    "kv_cache_dtype",
+    "prefix_caching",
+    "speculation",
+    "streaming_input",
+    "trtllm_attention",
+)
 _OWN_IDS = "VLLM_DISABLE_REQUEST_ID_RANDOMIZATION"
 
 
@@ -27,6 +37,11 @@ class Reach:
 
     def __init__(self, record: RunRecord) -> None:
         self._deployments = {name: _Paths(each) for name, each in record.deployments.items()}
+
+    @property
+    def key(self) -> str:
+        """Two runs with the same key reach the same cases."""
+        return fingerprint([(name, paths.facts()) for name, paths in self._deployments.items()])
 
     def includes(self, result: Result) -> bool:
         if not result.case or not self._deployments:
@@ -40,7 +55,8 @@ class Reach:
 
 class _Paths:
     def __init__(self, deployment: Deployment) -> None:
-        self._settings, self._layers = deployment.settings, deployment.layers
+        settings, self._layers = deployment.settings, deployment.layers
+        self._settings = {name: settings[name] for name in _DECIDING if name in settings}
         self._has_own_ids = deployment.variables.get(_OWN_IDS, "0") != "0"
         self._splits_context = any(j.subject in _CONTEXT_PARALLEL for j in deployment.judgements)
         self._is_plain = bool(self._layers) and all(kind.is_plain for kind in self._layers)
@@ -62,6 +78,9 @@ class _Paths:
             and self._settings.get("trtllm_attention") is True
             and not any("planned" in use.traits for use in kernels)
         )
+
+    def facts(self) -> list[object]:
+        return [sorted(each) if isinstance(each, set) else each for each in vars(self).values()]
 
     def include(self, case: Mapping[str, Any], bug: str | None) -> bool:
         if case.get("kernel_family", "attention") == "attention" and "api" in case:

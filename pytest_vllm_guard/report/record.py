@@ -154,6 +154,7 @@ class RunRecord:
     """This is the user's -k, which may have left out part of a sweep."""
     inputs: dict[str, str] | None = None
     """These are fingerprints of the code, files and variables that a resumed run must share."""
+    ran_only_the_reached: bool = False
 
     @classmethod
     def begin(
@@ -257,6 +258,7 @@ def merge(records: Sequence[RunRecord]) -> RunRecord:
     merged.selected = sum(each.selected or 0 for each in records)
     if merged.complete and len(records) > 1:
         merged.suites_selected = sum(each.selected or 0 for each in records[1:])
+    merged.ran_only_the_reached = any(each.ran_only_the_reached for each in records)
     merged.uncollected = {name: why for each in records for name, why in each.uncollected.items()}
     merged.metrics = sorted({name for each in records for name in each.metrics})
     for record in records:

@@ -7,7 +7,7 @@ import pytest
 from pytest_vllm_guard.cli import main
 from pytest_vllm_guard.core.relay import Relay
 from pytest_vllm_guard.upgrade.stacks import Stack
-from pytest_vllm_guard.upgrade.steps import Step, run_lanes
+from pytest_vllm_guard.upgrade.steps import Step, run_steps
 
 
 def test_a_secret_that_comes_in_two_writes():
@@ -25,7 +25,7 @@ def test_the_log_of_an_upgrades_step(write, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "LEAK-0123456789")
     write("import os\nraise SystemExit('refused: ' + os.environ['HF_TOKEN'])", "vllm_guard.py")
     step = Step("a step", Stack(sys.executable, "1", tmp_path), ["check"], tmp_path / "step.json")
-    run_lanes([[step]])
+    run_steps([step])
     assert step.log.read_text() == "vllm-guard upgrade, the log of: a step\nrefused: HIDDEN\n"
 
 

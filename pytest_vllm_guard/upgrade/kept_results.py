@@ -1,0 +1,60 @@
+"""Keeps the records of an upgrade's steps in our cache, so that the old stack need not run again."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_vllm_guard.core.cache import build_once, cache_root, is_whole, remove
+from pytest_vllm_guard.core.errors import SetupError
+from pytest_vllm_guard.core.outputs import RECORD, Output
+from pytest_vllm_guard.report import green
+from pytest_vllm_guard.report.record import RunRecord
+
+_FILE = "record.json"
+_FIRST_RECORD = "{the record of the rehearsal}"
+
+
+@dataclass(frozen=True)
+class KeptRecord:
+    key: str
+    """This is a fingerprint of all that the record depends on."""
+    path: Path
+    """The step has its record here."""
+    first_record: Path
+    """The commands that rerun a test name this file, which each upgrade has in another place."""
+
+    def keep(self) -> None:
+        """A gap or a failure with no known cause may be a passing one, so it is tried again."""
+        with contextlib.suppress(SetupError, OSError):  # the next upgrade only takes longer
+            remove(cache_root() / self._name)
+            if _is_settled(RunRecord.read(self.path)):
+                text = self.path.read_text("utf-8").replace(self._as_in_json, _FIRST_RECORD)
+                build_once(self._name, lambda folder: _write(folder / _FILE, text))
+
+    def restore(self) -> bool:
+        folder = cache_root() / self._name
+        if not is_whole(folder):
+            return False
+        text = (folder / _FILE).read_text("utf-8")
+        _write(self.path, text.replace(_FIRST_RECORD, self._as_in_json))
+        return True
+
+    @property
+    def _name(self) -> str:
+        return f"results/{self.key}"
+
+    @property
+    def _as_in_json(self) -> str:
+        return json.dumps(str(self.first_record), ensure_ascii=False)[1:-1]
+
+
+def _write(path: Path, text: str) -> None:
+    Output(path, RECORD).write(text)
+
+
+def _is_settled(record: RunRecord) -> bool:
+    gaps = [*green.gaps_in_the_run(record), *green.gaps_in_results(record.results)]
+    return not gaps and all(each.known_bug for each in record.results if each.is_failing)
