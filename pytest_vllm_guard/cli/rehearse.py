@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
@@ -37,6 +38,12 @@ def main(words: list[str]) -> int:
     parser.add_argument("--no-diagnosis", action="store_true", help=argparse.SUPPRESS)
     options, files, command, gpu = check.parse(parser, words, "rehearse")
 
+    def keep(so_far: Deployment) -> None:
+        """`upgrade` tells of a failure from this record, and an interruption leaves it."""
+        if options.json:
+            record = record_of_rehearsal(so_far, gpu, ["rehearse", *words])
+            replace(record, complete=False, exit_status=None).write(options.json)
+
     say(f"starting on the {gpu}")
     acts = Acts(
         command,
@@ -49,6 +56,7 @@ def main(words: list[str]) -> int:
         diagnoses=not options.no_diagnosis,
         ranks=options.ranks,
         last_stage=options.last_stage,
+        keep=keep,
     )
     deployment = acts.rehearse(options.only)
     record = record_of_rehearsal(deployment, gpu, ["rehearse", *words])

@@ -43,6 +43,8 @@ class Acts:
     ranks: RankCount = "few"
     last_stage: str = ""
     """One act goes no further than this."""
+    keep: Callable[[Deployment], object] = lambda _: None
+    """It is given what is known so far, before each long step that follows a result."""
 
     def rehearse(self, only: Only | None = None) -> Deployment:
         """A deployment that fails at full size gets no miniature."""
@@ -51,10 +53,11 @@ class Acts:
             return settlement.settle(self._check(), unstarted)
         csrc = csrc_folder.find_csrc(self.source)  # a wrong one is refused before any work
         if only == "miniature":
-            return self._in_miniature(csrc)
+            return self._in_miniature(csrc, None)
         found = self._at_full_size()
         if not only and found.is_configured and found.rehearsal and not found.rehearsal.failure:
-            served = self._in_miniature(csrc)
+            self.keep(found)
+            served = self._in_miniature(csrc, found)
             found.miniature = served.miniature or Miniature()
             second_act.take_judgements(found, served)
             second_act.note_other_backends(found.miniature, found.rehearsal)
@@ -87,7 +90,7 @@ class Acts:
             found = self._check()
         return settlement.settle(found, rehearsal)
 
-    def _in_miniature(self, csrc: Path | None) -> Deployment:
+    def _in_miniature(self, csrc: Path | None, full_size: Deployment | None) -> Deployment:
         """The result has the judgements of the command line, and nothing of the full size."""
         lack = None
         if self.gpu.simulated and not csrc:
@@ -118,7 +121,8 @@ class Acts:
             )
             miniature.run.add_gap(remedy, "no_contracts")
         self._note_a_stop(miniature.run)
-        if self.diagnoses:
+        if self.diagnoses and miniature.run.failure:
+            self.keep(replace(full_size or replace(found, rehearsal=None), miniature=miniature))
             second_act.find_features(
                 miniature,
                 lambda each, stage: self._run(

@@ -164,8 +164,8 @@ def _to_be_matched(old: RunRecord, new: RunRecord) -> dict[str, Result]:
             return not result.is_checked
         if result.id.startswith(REHEARSAL_PREFIX):  # with a warm cache, nothing is compiled
             return is_rehearsed and result.outcome == "passed"
-        if new.ran_only_the_reached and new.complete and not old.ran_only_the_reached:
-            return result.case is not None or result.id.startswith(_GIVEN)
+        if new.ran_only_the_reached and new.complete and result.case and not result.of_deployment:
+            return True
         return result.id.startswith(_GIVEN) or _function(result) in reshaped
 
     return {each.id: each for each in old.results if each.id in names or not may_be_absent(each)}

@@ -18,7 +18,10 @@ _MOST_CAUSES = 10
 
 class Breaks:
     def __init__(self, old: list[Step], new: list[Step], gpu: GpuTarget) -> None:
-        self._pairs, self._where = list(zip(old, new, strict=True)), place_of(gpu.name, gpu.simulated)
+        self._pairs, self._where = (
+            list(zip(old, new, strict=True)),
+            place_of(gpu.name, gpu.simulated),
+        )
         self._told: set[str] = set()
 
     def untold(self) -> Iterator[str]:

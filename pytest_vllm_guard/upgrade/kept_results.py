@@ -1,4 +1,4 @@
-"""Keeps the records of an upgrade's steps in our cache, so that the old stack need not run again."""
+"""Keeps the records of an upgrade's steps, so that the old stack need not run again."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from pytest_vllm_guard.core.cache import build_once, cache_root, is_whole, remov
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.core.outputs import RECORD, Output
 from pytest_vllm_guard.report import green
-from pytest_vllm_guard.report.record import RunRecord
+from pytest_vllm_guard.report.failures import is_broken
+from pytest_vllm_guard.report.record import Result, RunRecord
 
 _FILE = "record.json"
 _FIRST_RECORD = "{the record of the rehearsal}"
@@ -27,7 +28,7 @@ class KeptRecord:
     """The commands that rerun a test name this file, which each upgrade has in another place."""
 
     def keep(self) -> None:
-        """A gap or a failure with no known cause may be a passing one, so it is tried again."""
+        """A gap, a hang or a fault of the machine may not last, so such a step runs again."""
         with contextlib.suppress(SetupError, OSError):  # the next upgrade only takes longer
             remove(cache_root() / self._name)
             if _is_settled(RunRecord.read(self.path)):
@@ -57,4 +58,9 @@ def _write(path: Path, text: str) -> None:
 
 def _is_settled(record: RunRecord) -> bool:
     gaps = [*green.gaps_in_the_run(record), *green.gaps_in_results(record.results)]
-    return not gaps and all(each.known_bug for each in record.results if each.is_failing)
+    return not gaps and not any(map(_may_not_last, record.results))
+
+
+def _may_not_last(result: Result) -> bool:
+    hangs = result.finding is not None and result.finding.kind == "hang"
+    return is_broken(result) or (hangs and not result.known_bug)

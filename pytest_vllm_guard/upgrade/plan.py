@@ -93,7 +93,9 @@ class Plan:
             steps.append(step(suite, f"{suite} suite", words))
         if self.measuring is not None:
             words = ["measure", "--start", f"--json={self._path(side, 'measure')}"]
-            steps.append(step("measure", "measurement", [*words, *self.measuring, *self.deployment]))
+            steps.append(
+                step("measure", "measurement", [*words, *self.measuring, *self.deployment])
+            )
         return steps
 
     @property

@@ -9,7 +9,7 @@ from pytest_vllm_guard.cli import main, upgrade
 from pytest_vllm_guard.core import code_state
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.report.record import Result, RunRecord
-from pytest_vllm_guard.upgrade import plan, stacks
+from pytest_vllm_guard.upgrade import plan, runner, stacks
 from tests.unit.test_outputs import contents
 
 FILES = {
@@ -39,15 +39,15 @@ def run(monkeypatch, tmp_path, write):
     def run(*words, most=99):
         played = []
 
-        def play(lanes):
-            for step in (step for lane in lanes for step in lane if not step.is_done()):
+        def play(steps, *_):
+            for step in (step for step in steps if not step.is_done()):
                 if len(played) == most:
                     raise KeyboardInterrupt
                 played.append(record := RunRecord.begin(step.arguments, "quick"))
                 record.results, record.complete = [Result(step.arguments[1], "passed")], True
                 record.write(step.path)
 
-        monkeypatch.setattr(upgrade, "run_lanes", play)
+        monkeypatch.setattr(runner, "run_steps", play)
         options = ["--from=1.0", "--to=1.0", "--guard-gpu=sim", "--gpu=b200", "--out=out"]
         return main(["upgrade", *options, *words, "serve.sh"]), len(played)
 
