@@ -111,6 +111,7 @@ class Plan:
             return ["check", *common, f"--model={_TYPICAL_MODEL}"]
         common += [f"--ranks={self.ranks}"] if self.ranks != "few" else []
         common += [f"--only={self.only}"] if self.only else []
+        common += ["--no-diagnosis"] if side == "old" else []  # it is about to be left
         return ["rehearse", *common, *self.deployment]
 
     def _suite_options(self, side: str) -> list[str]:
