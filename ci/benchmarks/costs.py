@@ -9,9 +9,12 @@ import subprocess
 import sys
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import psutil
+
+from ci.maintain.suite_runs import CHECKOUT
 
 _COMPILERS = ("cc1plus", "nvcc")
 
@@ -27,7 +30,7 @@ class Cost:
 
 def measure(command: list[Any], expected_status: int = 0, **options: Any) -> Cost:
     """Runs the command. Its peak memory is the largest total PSS of its process tree."""
-    before, started, peak = _children_cpu(), time.perf_counter(), 0
+    before, started, peak = children_cpu(), time.perf_counter(), 0
     busy = []
     psutil.cpu_percent(percpu=True)
     with psutil.Popen(command, stdout=subprocess.DEVNULL, **options) as process:
@@ -42,12 +45,20 @@ def measure(command: list[Any], expected_status: int = 0, **options: Any) -> Cos
     if process.returncode != expected_status:
         sys.exit(f"this ended with status {process.returncode}: {' '.join(map(str, command))}")
     seconds, cores = time.perf_counter() - started, statistics.fmean(busy or [0])
-    return Cost(seconds, _children_cpu() - before, peak / 1e9, cores)
+    return Cost(seconds, children_cpu() - before, peak / 1e9, cores)
 
 
-def _children_cpu() -> float:
+def children_cpu() -> float:
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     return usage.ru_utime + usage.ru_stime
+
+
+def export(commit: str, folder: Path) -> Path:
+    """Writes the files of an earlier commit of ours into a new folder."""
+    folder.mkdir()
+    archive = subprocess.check_output(["git", "archive", commit], cwd=CHECKOUT)
+    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
+    return folder
 
 
 def report(what: str, value: float, low: float = 0, high: float = float("inf")) -> bool:

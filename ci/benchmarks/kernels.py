@@ -20,7 +20,7 @@ import time
 from pathlib import Path
 
 from ci.benchmarks import checked_cases
-from ci.benchmarks.costs import Cost, measure, report
+from ci.benchmarks.costs import Cost, export, measure, report
 from ci.maintain.suite_runs import CHECKOUT
 from pytest_vllm_guard.core import installed
 from pytest_vllm_guard.hardware.profiles import PROFILES
@@ -78,9 +78,7 @@ def run_tier(checkout: Path, folder: Path, *options: str) -> Cost:
 
 def tiers_are_met(folder: Path, commit: str) -> bool:
     """The cases that the commit lacks or skips are measured apart."""
-    (earlier := folder / commit).mkdir()
-    archive = subprocess.check_output(["git", "archive", commit], cwd=CHECKOUT)
-    subprocess.run(["tar", "-x"], input=archive, cwd=earlier, check=True)
+    earlier = export(commit, folder / commit)
     shutil.copy(checked_cases.__file__, folder)
     same = ("-p", "checked_cases")
     cold_before = run_tier(earlier, folder, f"--guard-json={folder / 'earlier.json'}")

@@ -29,7 +29,7 @@ def deselect_others(
     others = {
         item: None
         for item in items
-        if not ((result := _to_be(item)) and any(each.includes(result) for each in reaches))
+        if not ((result := _to_be(item)) and any(each.asks_for(result) for each in reaches))
     }
     config.hook.pytest_deselected(items=list(others))
     items[:] = [item for item in items if item not in others]

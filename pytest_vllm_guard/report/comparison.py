@@ -158,14 +158,18 @@ def _to_be_matched(old: RunRecord, new: RunRecord) -> dict[str, Result]:
     }
     rehearsal = new.deployment.rehearsal if new.deployment else None
     is_rehearsed = rehearsal is not None and rehearsal.finished
+    reach = Reach(new)
 
     def may_be_absent(result: Result) -> bool:
         if result.id == MINIATURE:
             return not result.is_checked
         if result.id.startswith(REHEARSAL_PREFIX):  # with a warm cache, nothing is compiled
             return is_rehearsed and result.outcome == "passed"
-        if new.ran_only_the_reached and new.complete and result.case and not result.of_deployment:
-            return True
+        if new.ran_only_the_reached and new.complete and result.case:
+            return (
+                not (result.of_deployment and reach.asks_for(result))
+                or _function(result) in reshaped
+            )
         return result.id.startswith(_GIVEN) or _function(result) in reshaped
 
     return {each.id: each for each in old.results if each.id in names or not may_be_absent(each)}

@@ -43,6 +43,12 @@ class Reach:
         """Two runs with the same key reach the same cases."""
         return fingerprint([(name, paths.facts()) for name, paths in self._deployments.items()])
 
+    def asks_for(self, result: Result) -> bool:
+        """Scenarios on its miniature add only streams of input to the rehearsal."""
+        is_on_its_miniature = (result.case or {}).get("model") == "deployment"
+        has_streams = any(paths.takes_streams for paths in self._deployments.values())
+        return self.includes(result) and (has_streams or not is_on_its_miniature)
+
     def includes(self, result: Result) -> bool:
         if not result.case or not self._deployments:
             return True
@@ -79,6 +85,10 @@ class _Paths:
             and not any("planned" in use.traits for use in kernels)
         )
 
+    @property
+    def takes_streams(self) -> bool:
+        return not self._is_off("streaming_input")
+
     def facts(self) -> list[object]:
         return [sorted(each) if isinstance(each, set) else each for each in vars(self).values()]
 
@@ -105,7 +115,7 @@ class _Paths:
         """Even its own sweep goes further than it does: on to FA2, and to streams of input."""
         bug = known_bugs.catalogue().get(bug_id or "")
         if bug and any(name in _OF_STREAMS for name in bug.scenario or ()):
-            return self._is_off("streaming_input")
+            return not self.takes_streams
         return self._has_only_trtllm and "api" in case and case.get("backend") in _OWN_BACKENDS
 
     def _calls(self, case: Mapping[str, Any]) -> bool:

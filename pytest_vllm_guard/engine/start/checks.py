@@ -86,8 +86,10 @@ class Checks:
                 self._count_gpus(options)
                 config = self._configure(options)
             self._try_the_servers_inputs(of_the_server, config)
-            if config is not None and not self._rehearses:
-                self._build(config)
+            if config is not None:
+                self._describe_the_model(config)
+                if not self._rehearses:
+                    self._build(config)
         self._save()
         return config
 
@@ -350,15 +352,18 @@ class Checks:
         elif segment.is_enforced:
             self._judge(subject, its, "too_little_shared_memory")
 
+    def _describe_the_model(self, config: Any) -> None:
+        with self._stage("model", refusals=()):
+            from pytest_vllm_guard.engine.drivers import descriptions
+
+            if config.model_config.runner_type == "generate":
+                self._found.model_key = descriptions.keep(config, self.lacks.options)
+
     def _build(self, config: Any) -> None:
         found, models = self._found, None
         stages: list[memory.Share] = []
         with self._stage("model", refusals=()):
-            from pytest_vllm_guard.engine.drivers import descriptions
             from pytest_vllm_guard.engine.start import vllm_model
-
-            if config.model_config.runner_type == "generate":
-                found.model_key = descriptions.keep(config, self.lacks.options)
         with contextlib.suppress(_Stop):
             with (
                 self._stage("model", (ValueError, NotImplementedError)),

@@ -1,0 +1,83 @@
+"""Measures a whole `upgrade` in CPU time, beside its own rehearsals and an earlier commit's.
+
+    $(ci/stack unit) -m ci.benchmarks.sign_off --from OLD --to NEW --gpu h100 serve.sh
+
+OLD and NEW are Pythons, so that no installation is timed. Exits with 1 if a target is missed.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from ci.benchmarks.costs import children_cpu, export, report
+from ci.maintain.suite_runs import CHECKOUT
+from pytest_vllm_guard.core.errors import Status
+
+
+@dataclass(frozen=True)
+class Seconds:
+    whole: float
+    rehearsals: float
+
+
+def upgrade(checkout: Path, cache: Path | None, *words: str) -> Seconds:
+    """The rehearsals are timed within the run, so the machine's drift leaves their ratio alone."""
+    variables = {**os.environ, "PYTHONPATH": str(checkout)}
+    variables |= {"VLLM_GUARD_CACHE": str(cache)} if cache else {}
+    before, started = children_cpu(), {}
+    with tempfile.TemporaryDirectory() as out:
+        command = [sys.executable, "-m", "pytest_vllm_guard", "upgrade", f"--out={out}", *words]
+        with psutil.Popen(command, env=variables, stderr=subprocess.PIPE, text=True) as process:
+            for line in process.stderr:
+                if line.endswith(": started\n"):
+                    used = process.cpu_times()
+                    started.setdefault(line.split()[-2], used.children_user + used.children_system)
+    if process.returncode not in (Status.NOTHING_FOUND, Status.FOUND, Status.NOT_CHECKED):
+        sys.exit(f"this ended with status {process.returncode}: {' '.join(command)}")
+    seconds = Seconds(children_cpu() - before, started["suite:"] - started["rehearsal:"])
+    print(f"{checkout.name}: {seconds}", flush=True)
+    return seconds
+
+
+def warm_runs(cache: Path | None, words: list[str]) -> tuple[Seconds, Seconds, bool]:
+    both = upgrade(CHECKOUT, cache, "--restart", *words)
+    reusing = upgrade(CHECKOUT, cache, *words)
+    print(f"with no reuse, against its two rehearsals: {both.whole / both.rehearsals:.2f}")
+    ratio = reusing.whole / both.rehearsals
+    return both, reusing, report("warm, against its two rehearsals", ratio, high=1.5)
+
+
+def all_are_met(commit: str, words: list[str]) -> bool:
+    with tempfile.TemporaryDirectory() as name:
+        ours, theirs = Path(name, "cache"), Path(name, "earlier-cache")
+        earlier = export(commit, Path(name, commit))
+        cold, cold_before = upgrade(CHECKOUT, ours, *words), upgrade(earlier, theirs, *words)
+        both, warm, is_met = warm_runs(ours, words)
+        warm_before = upgrade(earlier, theirs, *words)
+    print(f"with no reuse, against {commit}: {both.whole / warm_before.whole:.2f}")
+    met = [
+        report(f"warm, against {commit}", warm.whole / warm_before.whole, high=0.2),
+        report(f"cold, against {commit}", cold.whole / cold_before.whole, high=0.333),
+    ]
+    return is_met and all(met)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--against", default="4ad5dd3", help="the commit to compare with")
+    parser.add_argument("--alone", action="store_true", help="only warm runs, in your own cache")
+    options, given = parser.parse_known_args()
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.exit(
+        not (warm_runs(None, given)[2] if options.alone else all_are_met(options.against, given))
+    )
