@@ -11,6 +11,8 @@ from pytest_vllm_guard.kernels.moe.description import ExpertLayer
 GIB = 1 << 30
 MISSING = "missing "
 """The subject of a judgement begins so if it is of a file that this machine lacks."""
+NO_PLAIN_DEFAULT = "..."
+"""This stands for a default that is an object, or that differs from one start to the next."""
 ENDED, REHEARSED = "process_ended", "rehearsed"
 """These are the codes of a stage that was cut short, and of one that the real engine passed."""
 

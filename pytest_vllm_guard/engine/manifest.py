@@ -46,10 +46,13 @@ class KernelUse:
     role: str = ""
     traits: tuple[str, ...] = ()
     """These two are decided when the kernel is first seen. Reports go by what the record says."""
+    module: str = ""
+    digest: str = ""
+    """A Triton kernel is written in this module, and its code has this digest under any name."""
 
     def __post_init__(self) -> None:
         if not self.role:
-            vars(self)["role"], vars(self)["traits"] = role_of(self.name)
+            vars(self)["role"], vars(self)["traits"] = role_of(self.name, self.module)
 
 
 @dataclass(frozen=True)
@@ -172,6 +175,8 @@ class Miniature:
     """Two miniatures with this digest have the same weights."""
     probe: list[float] = field(default_factory=list)
     """The engine gave these log-probabilities to the tokens of one fixed prompt."""
+    has_its_tokenizer: bool = False
+    """Its tokenizer was cut from the model's, and is not one of our making."""
 
     @property
     def has_passed(self) -> bool:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from pytest_vllm_guard.core.findings import without_numbers
-from pytest_vllm_guard.engine.judgements import Deployment
+from pytest_vllm_guard.engine.judgements import NO_PLAIN_DEFAULT, Deployment
 from pytest_vllm_guard.engine.manifest import Rehearsal
 from pytest_vllm_guard.report import manifests
 from pytest_vllm_guard.report.record import RunRecord
@@ -19,8 +18,8 @@ SETTINGS = "Resolved settings"
 DEFAULTS = "Defaults of flags"
 METRICS_GONE = "Metrics that are gone"
 
-# Some defaults, such as the name of a buffer in shared memory, are drawn anew at each start.
-_RANDOM = re.compile(r"[0-9a-f]{32}|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?<=_mm_)[\w-]{22}")
+_TELLING = 300
+"""So many letters tell a text apart. Earlier records kept only the start of a long one."""
 
 
 def changes_between(old: RunRecord, new: RunRecord) -> list[Changes]:
@@ -82,9 +81,12 @@ def _come_and_gone(title: str, old: list[str], new: list[str]) -> Changes:
 
 def texts_only_in(these: list[str], those: list[str]) -> list[str]:
     """Texts that differ only in their numbers count as the same."""
-    known = set(map(without_numbers, those))
-    fresh = {key: text for text in these if (key := without_numbers(text)) not in known}
-    return list(fresh.values())
+
+    def key(text: str) -> str:
+        return without_numbers(text)[:_TELLING]
+
+    known = set(map(key, those))
+    return list({key(text): text for text in these if key(text) not in known}.values())
 
 
 def _settings(deployment: Deployment) -> dict[str, Any]:
@@ -95,7 +97,7 @@ def _settings(deployment: Deployment) -> dict[str, Any]:
 
 
 def _defaults(deployment: Deployment) -> dict[str, str]:
-    return {flag: _RANDOM.sub("RANDOM", text) for flag, text in deployment.flag_defaults.items()}
+    return {flag: it for flag, it in deployment.flag_defaults.items() if it != NO_PLAIN_DEFAULT}
 
 
 def differences(

@@ -133,7 +133,7 @@ def _split_defaults(defaults: Changes, deployment: Deployment) -> tuple[Changes,
         if (name := _setting(flag)) in seen:
             continue
         seen.add(name)
-        is_shown_elsewhere = name in deployment.settings or "..." in (old, new)
+        is_shown_elsewhere = name in deployment.settings
         title = OVERRIDDEN if name in given else DEFAULTS if is_shown_elsewhere else RELIED_ON
         groups[title].append((flag, old, new))
     relied_on, *unused = (replace(defaults, title=k, rows=rows) for k, rows in groups.items())

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from pytest_vllm_guard.core.findings import CRASHED, OF_A_DESCENDANT, Finding
 from pytest_vllm_guard.datatypes.errors import Symptom
-from pytest_vllm_guard.engine.judgements import Judgement
+from pytest_vllm_guard.engine.judgements import NO_PLAIN_DEFAULT, Judgement
 from pytest_vllm_guard.engine.manifest import Rehearsal
 from pytest_vllm_guard.report.failures import printed
 from pytest_vllm_guard.report.record import Result, RunRecord
@@ -21,6 +21,7 @@ _FAULT = re.compile(
     r"(?:Crashed|(A descendant) crashed) with (\w+)( in a second thread)?: (?!sent|a stack)"
 )
 _FAILING_LINE = re.compile(r"^> +(.*)", re.MULTILINE)
+_RANDOM = re.compile(r"[0-9a-f]{32}|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|_mm_[\w-]{22}")
 _LEFT_OUT = {
     "No tokenizer could be had": "no_tokenizer",
     "No processor could be had": "no_processor",
@@ -45,6 +46,8 @@ def migrate(record: RunRecord) -> RunRecord:
     for deployment in record.deployments.values():
         deployment.judgements = list(map(_with_code, deployment.judgements))
         _migrate_rehearsal(deployment.rehearsal)
+        drawn = [flag for flag, text in deployment.flag_defaults.items() if _RANDOM.search(text)]
+        deployment.flag_defaults |= dict.fromkeys(drawn, NO_PLAIN_DEFAULT)
     for bug in record.known_bugs.values():
         bug.has_later_fix |= (bug.advice or "").startswith("move to")
     return record

@@ -1,4 +1,4 @@
-"""Says what a kernel is for. Only its name tells, and other libraries choose that name."""
+"""Says what a kernel is for. Only its name and module tell, which other libraries choose."""
 
 from __future__ import annotations
 
@@ -54,8 +54,9 @@ class Role(NamedTuple):
 
 
 @functools.cache
-def role_of(name: str) -> Role:
+def role_of(name: str, module: str = "") -> Role:
     """The name is that of a kernel, or of a module that a library would compile."""
-    parts = (part for part, names in _PARTS.items() if re.search(names, name, re.IGNORECASE))
+    path = f"{name} {module}".strip()
+    parts = (part for part, names in _PARTS.items() if re.search(names, path, re.IGNORECASE))
     traits = tuple(trait for trait, names in _TRAITS.items() if re.search(names, name))
     return Role(next(parts, "other"), traits)

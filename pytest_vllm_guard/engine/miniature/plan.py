@@ -52,6 +52,7 @@ class Plan:
             found.features.append("further ranks")
         of_the_server = self._fit_the_server(model)
         made = self._cut_tokenizer(model)
+        found.has_its_tokenizer = made.is_own
         found.differs = [*self.checkpoint.differs, *made.differs, *chosen.fit(options)]
         found.differs += [*fitting.fit(options, full_size, self.checkpoint), *of_the_server]
         if not self.is_known:

@@ -6,12 +6,13 @@ import argparse
 import dataclasses
 import functools
 import inspect
+import multiprocessing
 import re
 import typing
 from collections.abc import Iterator
+from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
-import vllm.config
 from vllm import envs
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.cli.serve import ServeSubcommand
@@ -19,7 +20,7 @@ from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 
 from pytest_vllm_guard import seams
-from pytest_vllm_guard.engine.judgements import Judgement
+from pytest_vllm_guard.engine.judgements import NO_PLAIN_DEFAULT, Judgement
 from pytest_vllm_guard.engine.start import successors
 
 _Flexible = seams.get("start.parser")
@@ -58,25 +59,41 @@ class _Parser(_Flexible):  # type: ignore[misc, valid-type]
 class ServeParser:
     def __init__(self) -> None:
         seams.get("start.set_up")()  # `vllm serve` begins with this
-        self._command = ServeSubcommand()
-        self._root = _Parser(prog="vllm")
-        serve = self._command.subparser_init(self._root.add_subparsers(dest="subparser"))
-        self._actions: dict[str, argparse.Action] = serve._option_string_actions
+        # vLLM keeps a random default once it has drawn it, so another process must draw too.
+        theirs, ours = multiprocessing.Pipe()
+        other = multiprocessing.get_context("fork").Process(target=self._send, args=[theirs])
+        with ours:
+            with theirs:
+                other.start()
+            self._build()
+            self._other_defaults: dict[str, str] = ours.recv()
+        other.join()
         self.judgements: list[Judgement] = []
         """These are of the flags that it rejected."""
         self.parsed: dict[str, str] = {}
         """This has each flag that it took, with the option that the flag sets."""
 
-    def flag_defaults(self) -> dict[str, str]:
-        """A default that is no plain value, or that differs from run to run, is `...`."""
-        unsteady = _unsteady_fields()
+    def _build(self) -> None:
+        self._command = ServeSubcommand()
+        self._root = _Parser(prog="vllm")
+        serve = self._command.subparser_init(self._root.add_subparsers(dest="subparser"))
+        self._actions: dict[str, argparse.Action] = serve._option_string_actions
 
-        def shown(action: argparse.Action) -> str:
-            values = action.default if isinstance(action.default, list) else [action.default]
+    def _send(self, pipe: Connection) -> None:
+        self._build()
+        pipe.send(self._defaults())
+
+    def _defaults(self) -> dict[str, str]:
+        def shown(default: object) -> str:
+            values = default if isinstance(default, list) else [default]
             is_plain = all(each is None or isinstance(each, int | float | str) for each in values)
-            return str(action.default) if is_plain and action.dest not in unsteady else "..."
+            return str(default) if is_plain else NO_PLAIN_DEFAULT
 
-        return {flag: shown(action) for flag, action in self._actions.items() if flag[:2] == "--"}
+        return {flag: shown(it.default) for flag, it in self._actions.items() if flag[:2] == "--"}
+
+    def flag_defaults(self) -> dict[str, str]:
+        others, defaults = self._other_defaults, self._defaults().items()
+        return {flag: text if others[flag] == text else NO_PLAIN_DEFAULT for flag, text in defaults}
 
     def parse(self, arguments: list[str]) -> argparse.Namespace:
         """Drops each flag that is rejected and goes on, so that one run finds them all."""
@@ -163,18 +180,6 @@ def _flags_in(words: list[str] | None) -> Iterator[tuple[int, str]]:
     for index, word in enumerate(words or ()):
         if flag := _FLAG.match(word):
             yield index, flag[0]
-
-
-def _unsteady_fields() -> set[str]:
-    """Finds the settings whose default is drawn afresh, by drawing it twice."""
-    found = set()
-    for kind in filter(dataclasses.is_dataclass, vars(vllm.config).values()):
-        for field in dataclasses.fields(kind):
-            draw = getattr(field.default, "default_factory", field.default_factory)
-            # A class would be another configuration, which takes time to make.
-            if inspect.isfunction(draw) and not inspect.signature(draw).parameters:
-                found |= {field.name} if repr(draw()) != repr(draw()) else set()
-    return found
 
 
 def _remedy(name: str, flags: list[str]) -> str:

@@ -14,7 +14,7 @@ from pytest_vllm_guard.core.findings import shorten_paths, without_numbers
 from pytest_vllm_guard.core.text import fit_to_show
 
 _MOST = 50
-_LONGEST = 400
+_LONGEST = 1000
 # These come of how we drive vLLM, or of the machine that we run on.
 _NOT_OF_THE_DEPLOYMENT = (
     *("start.raw_prompts", "start.no_eos", "start.our_scheduler", "start.threads", "start.ulimit"),
@@ -33,7 +33,8 @@ class Warnings:
     def add(self, text: str) -> None:
         """Of those that differ only in their numbers, the first is kept."""
         message = " ".join(shorten_paths(fit_to_show(text)).split())
-        message = message if len(message) <= _LONGEST else f"{message[: _LONGEST - 3]}..."
+        if len(message) > _LONGEST:  # its advice comes last
+            message = f"{message[: _LONGEST // 2]} [...] {message[-_LONGEST // 2 :]}"
         is_noise = any(seams.pattern(row).match(message) for row in _NOT_OF_THE_DEPLOYMENT)
         if message and len(self._found) < _MOST and not is_noise:
             self._found.setdefault(without_numbers(message), message)

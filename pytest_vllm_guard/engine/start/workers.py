@@ -99,8 +99,8 @@ def _layers_of(worker: Any) -> _Layers | None:
 
 def note_kernels(kernels: Counter[ledger.Kernel], journal: Journal) -> None:
     journal.found.kernels = [
-        KernelUse(kernel.name, launches, kernel.evidence, kernel.origin, kernel.role)
-        for kernel, launches in kernels.most_common()
+        KernelUse(it.name, launches, it.evidence, it.origin, it.role, **it.definition._asdict())
+        for it, launches in kernels.most_common()
     ]
 
 

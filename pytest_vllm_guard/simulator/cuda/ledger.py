@@ -6,7 +6,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pytest_vllm_guard.core.errors import Gap
@@ -14,6 +14,7 @@ from pytest_vllm_guard.core.symbols import kernel_names
 from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
 from pytest_vllm_guard.simulator.cuda import execution, log, runtime
 from pytest_vllm_guard.simulator.policy import policy
+from pytest_vllm_guard.simulator.triton.definitions import Definition, definition_of
 
 _LIBRARIES = {"cublas": "cuBLAS", "nccl": "NCCL"}
 
@@ -24,6 +25,7 @@ class Kernel:
     origin: str
     evidence: str
     role: str = ""
+    definition: Definition = field(default=Definition(), compare=False)
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Problems:
             raise NotChecked("; ".join(dict.fromkeys(each.text for each in self.gaps)))
 
 
-triton_names: set[str] = set()
+triton_functions: dict[str, object] = {}
 dispensable: set[str] = set()
 """These kernels also compute floats, so nothing is lost if the executor cannot finish one."""
 on_doubt: Callable[[], None] | None = None
@@ -130,14 +132,15 @@ def tally() -> Counter[Kernel]:
         evidence = "executed" if symbol in executed else "audited"
         if origin in _LIBRARIES.values():  # their host code is replaced too
             evidence = "contract" if origin == "NCCL" and policy().ranks == "real" else "listed"
-        found[Kernel(name, origin, evidence)] += int(launches)
+        definition = definition_of(triton_functions.get(symbol))
+        found[Kernel(name, origin, evidence, definition=definition)] += int(launches)
     return found
 
 
 def _origin(symbol: str, library: str) -> str:
     if library:
         return Path(library).name.partition(".")[0].removeprefix("lib")
-    if symbol in triton_names or symbol.startswith("triton_"):
+    if symbol in triton_functions or symbol.startswith("triton_"):
         return "Triton"
     closed = re.match("|".join(_LIBRARIES), symbol)
     return _LIBRARIES[closed[0]] if closed else "loaded at run time"

@@ -44,7 +44,7 @@ def note_compilations() -> None:
 
 def _creating(create: Callable[..., None], kernel: Any, *arguments: Any, **options: Any) -> None:
     create(kernel, *arguments, **options)
-    ledger.triton_names.add(kernel.name)
+    ledger.triton_functions[kernel.name] = getattr(kernel.src, "fn", None)
     ledger.note_compiled(kernel.name)
 
 
