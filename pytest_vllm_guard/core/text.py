@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from pytest_vllm_guard.core.secrets import hide_in_text
 
@@ -18,6 +18,10 @@ _UNPRINTABLE = re.compile(
 def fit_to_show(text: str) -> str:
     """Hides secrets, drops colours, and blanks all else that could steer a terminal."""
     return hide_in_text(_UNPRINTABLE.sub(" ", _COLOUR.sub("", text)))
+
+
+def in_a_row(names: Sequence[str]) -> str:
+    return f"{', '.join(names[:-1])} and {names[-1]}" if names[1:] else names[0]
 
 
 def show_lines(lines: Iterable[str]) -> None:

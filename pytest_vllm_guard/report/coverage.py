@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pytest_vllm_guard.core.evidence import CONTRACT, KINDS
+from pytest_vllm_guard.core.evidence import CONTRACT
 from pytest_vllm_guard.datatypes.cases import VLLM_BACKENDS
 from pytest_vllm_guard.engine.judgements import Deployment, LayerKind
 from pytest_vllm_guard.engine.manifest import KernelUse, Rehearsal
+from pytest_vllm_guard.report.commands import on_its_deployment
 from pytest_vllm_guard.report.computed_parts import Computed, ComputedParts
 from pytest_vllm_guard.report.deployment_text import unexercised_flags
 from pytest_vllm_guard.report.green import cases
@@ -25,22 +25,22 @@ RAN = "ran, no numbers"
 HOST_SIDE = "host side only"
 PARTLY = "partly checked"
 UNCHECKED = "not checked"
+GRADES = {
+    NUMBERS: "",
+    ANSWERS: "",
+    BY_CONTRACT: "plain torch stood in for kernels that we cannot run here",
+    RAN: "",
+    HOST_SIDE: "it ran, and no numbers were compared",
+    PARTLY: "",
+    UNCHECKED: "",
+}
+"""The best comes first. One that does not explain itself has an explanation."""
 
 _BACKENDS = {"MoE": ("moe",), "GEMM": ("gemm",), "collectives": ("all_reduce", "all_to_all")}
 _LEVELS = {"compared": NUMBERS, "contract": BY_CONTRACT, "partly": PARTLY}
 _FAMILIES = {"MoE": "moe", "sampling": "sampling"}
 _CAPTURE = "graph capture"
 _OF_POOLING = "serve: long and short prompts"  # only a model that samples nothing has this stage
-_OUR_OPTIONS = (
-    "--json",
-    "--html",
-    "--markdown",
-    "--gpu",
-    "--guard-gpu",
-    "--only",
-    "--source",
-    "--ranks",
-)
 _RECORD = "real.json"
 _WHOLE_SWEEPS = (None, "test_deployment", "test_its_attention")
 _MOST_NAMES = 4
@@ -93,7 +93,7 @@ class _Coverage:
         elif record.keywords not in _WHOLE_SWEEPS:
             self._cut_short = "Only the cases that -k chose are counted."
         self._rehearse = Closer(
-            _rehearsal_on_hardware(record.arguments),
+            on_its_deployment(["rehearse", "--guard-gpu=real", f"--json={_RECORD}"], record),
             "This serves with every kernel, and checks the miniature's numbers on them.",
             comes_first=True,
         )
@@ -189,7 +189,7 @@ class _Coverage:
         name = f"{backend} with TRT-LLM kernels. " if has_trtllm else f"{backend}. "
         swept = [each for each in self._own if _runs_on(each.case or {}, backend, kinds)]
         checked = [each for each in swept if each.is_checked]
-        compared = list(filter(_has_numbers, checked))
+        compared = [each for each in checked if each.has_numbers]
         unswept = dict.fromkeys(kind.name for kind in kinds if not kind.can_be_swept)
         basis = _tally(swept, checked) if checked else "No case of its sweep ran. " * bool(swept)
         if unswept:
@@ -268,7 +268,7 @@ class _Coverage:
     def _scheduling(self) -> Part:
         own = [each for each in self._own if "driver" in (each.case or {})]
         own = [each for each in own if not each.is_of_rehearsal]
-        compared = list(filter(_has_numbers, own))
+        compared = [each for each in own if each.has_numbers]
         if compared and len(compared) == len(own):
             has_own = any((each.case or {}).get("model") == "deployment" for each in own)
             models = "A tiny model and its miniature" if has_own else "A tiny model"
@@ -310,29 +310,10 @@ def _runs_on(case: Mapping[str, Any], backend: str, kinds: list[LayerKind]) -> b
 
 
 def _tally(swept: list[Result], checked: list[Result]) -> str:
-    compared = list(filter(_has_numbers, checked))
+    compared = [each for each in checked if each.has_numbers]
     text = f"Of its {cases(len(swept))}, {len(checked)} ran, {len(compared)} with numbers"
     by_contract = sum(each.evidence == CONTRACT.name for each in compared)
     text += f", {by_contract} of them by contract. " if by_contract else ". "
     if any("guard_unchecked_launchers" in each.properties for each in checked):
         text += "Its launcher was not checked. "
     return text
-
-
-def _has_numbers(result: Result) -> bool:
-    kind = KINDS.get(result.evidence or "")
-    return result.is_checked and kind is not None and kind.has_numbers
-
-
-def _rehearsal_on_hardware(arguments: list[str]) -> str:
-    """Repeats the words that gave the deployment, without those that chose a GPU or a report."""
-    kept, words = [], iter(arguments[1:] if arguments[:1] == ["rehearse"] else ["--", "FILE"])
-    for word in words:
-        if word == "--":
-            rest = list(words)
-            kept += rest if len(rest) == 1 else [word, *rest]
-        elif word in _OUR_OPTIONS:
-            next(words, None)
-        elif word.partition("=")[0] not in _OUR_OPTIONS:
-            kept.append(word)
-    return shlex.join(["vllm-guard", "rehearse", "--guard-gpu=real", f"--json={_RECORD}", *kept])

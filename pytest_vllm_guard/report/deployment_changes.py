@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from pytest_vllm_guard import seams
 from pytest_vllm_guard.engine.judgements import Deployment
 from pytest_vllm_guard.engine.manifest import Rehearsal
-from pytest_vllm_guard.report import manifests, miniature_changes
+from pytest_vllm_guard.report import manifests, miniature_changes, vllm_warnings
 from pytest_vllm_guard.report.changes import (
     DEFAULTS,
     METRICS_GONE,
@@ -17,24 +16,36 @@ from pytest_vllm_guard.report.changes import (
     differences,
     texts_only_in,
 )
+from pytest_vllm_guard.report.kernel_changes import KernelChanges
 from pytest_vllm_guard.report.measured.verdicts import SPEED
 from pytest_vllm_guard.report.record import RunRecord
 from pytest_vllm_guard.report.verdict import Changes
 
 RUNS = "How it runs"
+SLIGHT = "Slight differences"
+RENAMED = "The same implementation under another name"
 RELIED_ON = "Defaults that it relies on"
 OVERRIDDEN = "Defaults of flags that it sets itself"
-NEW_WARNINGS = "New warnings"
+NEW_WARNINGS = "New warnings from vLLM"
+NOTHING = "Nothing that the two rehearsals show."
 
 _ONLY_SMALL = "The full size was not rehearsed on both stacks, so this list may lack changes."
 _TRANSFORMERS = ".models.transformers"
+# These backends are named by their classes. Attention's have the names that a flag takes.
+_ROLES = {"moe": "MoE", "gemm": "GEMM", "all_reduce": "collectives", "all_to_all": "collectives"}
+_SLIGHT_SHARE = 0.05
+
+_Row = tuple[str, str, str]
 
 
 @dataclass(frozen=True)
 class Sorted:
-    its_own: list[Changes]
     notes: list[str]
     others: list[Changes]
+    """These differ between the stacks, and do not touch the deployment."""
+    its_own: list[Changes] = field(default_factory=list)
+    details: list[Changes] = field(default_factory=list)
+    """These are of the deployment too, but call for no decision."""
 
 
 def sort_out(old: RunRecord, new: RunRecord, changes: list[Changes]) -> Sorted:
@@ -42,30 +53,38 @@ def sort_out(old: RunRecord, new: RunRecord, changes: list[Changes]) -> Sorted:
     before, after = old.deployment, new.deployment
     assert after
     if before is None:
-        return Sorted([], ["The old run has no deployment to compare with."], changes)
+        return Sorted(["The old run has no deployment to compare with."], changes)
     by_title = {each.title: each for each in changes}
     by_title.pop(SETTINGS, None)
     relied_on, unused = _split_defaults(by_title.pop(DEFAULTS, Changes(DEFAULTS, [])), after)
     was, now = _rehearsal_of(before), _rehearsal_of(after)
-    warnings = texts_only_in(_warnings(after), _warnings(before))
-    its_own = [
-        _how_it_runs(before, after),
-        *miniature_changes.changes_of(old, new),
-        *_kernels(was, now),
+    kernels = KernelChanges(was, now)
+    runs = {title: Changes(title, []) for title in (RUNS, RENAMED, SLIGHT)}
+    for title, row in (*_rehearsed(was, now, kernels), *_resolved(before, after)):
+        runs[title].rows.append(row)
+    its_own = _with_rows(
+        runs.pop(RUNS),
         by_title.pop(SPEED, Changes(SPEED, [])),
         relied_on,
         by_title.pop(METRICS_GONE, Changes(METRICS_GONE, [])),
-        Changes.come(NEW_WARNINGS, warnings, are_sentences=True),
-    ]
-    its_own = [each for each in its_own if each.rows]
-    is_only_small = any(each.miniature and not each.rehearsal for each in (before, after))
-    notes = [_ONLY_SMALL] if is_only_small else list(_notes(was, now))
-    notes += miniature_changes.notes_of(old, new)
-    return Sorted(
-        its_own,
-        notes if its_own or notes else ["Nothing that the two rehearsals show."],
-        [each for each in (*by_title.values(), *unused) if each.rows],
+        Changes.come(NEW_WARNINGS, vllm_warnings.new_ones(before, after), are_sentences=True),
     )
+    late = texts_only_in(now.compiled_while_serving, was.compiled_while_serving)
+    details = _with_rows(
+        *runs.values(),
+        *kernels.lists(new),
+        Changes.come("Newly compiled while serving", late if was.finished else ()),
+        *miniature_changes.changes_of(old, new),
+    )
+    is_only_small = any(each.miniature and not each.rehearsal for each in (before, after))
+    notes = [_ONLY_SMALL] if is_only_small else [*kernels.sentences(new), *_notes(was, now)]
+    notes = notes if its_own or notes else [NOTHING]
+    notes += miniature_changes.notes_of(old, new)
+    return Sorted(notes, _with_rows(*by_title.values(), *unused), its_own, details)
+
+
+def _with_rows(*changes: Changes) -> list[Changes]:
+    return [each for each in changes if each.rows]
 
 
 def _rehearsal_of(deployment: Deployment) -> Rehearsal:
@@ -73,61 +92,75 @@ def _rehearsal_of(deployment: Deployment) -> Rehearsal:
     return deployment.rehearsal or Rehearsal()
 
 
-def _how_it_runs(before: Deployment, after: Deployment) -> Changes:
-    old, new = _rehearsal_of(before), _rehearsal_of(after)
-    was, now = _results(old), _results(new)
-    backends = set(map(manifests.label_of, old.backends | new.backends))
+def _rehearsed(
+    old: Rehearsal, new: Rehearsal, kernels: KernelChanges
+) -> Iterator[tuple[str, _Row]]:
+    """Yields each difference with the title of its list."""
+    parts = {manifests.label_of(part): part for part in old.backends | new.backends}
+    figures = {label: name for name, label in manifests.FIGURES.items()}
     # What one of them did not reach has not changed.
-    rows = differences(RUNS, was, now, only_shared=not (old.finished and new.finished)).rows
-    rehearsed = [_briefly(*row) if row[0] in backends else row for row in rows]
-    resolved = differences(RUNS, before.settings, after.settings, only_shared=True).rows
-    is_said = manifests.label_of("attention") in was.keys() & now.keys()
-    return Changes(RUNS, rehearsed + [r for r in resolved if not (is_said and r[0] == "backend")])
+    only_shared = not (old.finished and new.finished)
+    found = differences("", *map(manifests.settings_of, (old, new)), only_shared=only_shared)
+    for label, was, now in found.rows:
+        if part := parts.get(label):
+            yield _of_backends(label, was, now, kernels.are_the_same_for(_ROLES.get(part, "")))
+        elif name := figures.get(label):
+            yield _of_a_figure((label, was, now), getattr(old, name), getattr(new, name))
+        else:
+            yield _of_models(label, was, now)
 
 
-def _briefly(name: str, old: str, new: str) -> tuple[str, str, str]:
+def _of_backends(label: str, old: str, new: str, has_its_kernels: bool) -> tuple[str, _Row]:
     """Leaves out the backends that both stacks use."""
     was, now = old.split(", "), new.split(", ")
-    gone, come = ", ".join(_only_in(was, now)), ", ".join(_only_in(now, was))
+    gone, come = (", ".join(n for n in a if n not in b) for a, b in ((was, now), (now, was)))
     if gone and come:
-        return name, gone, come
-    return (name, f"with {gone}", "without it") if gone else (name, f"without {come}", "with it")
+        return RENAMED if has_its_kernels else RUNS, (label, gone, come)
+    if gone:
+        return RUNS, (label, f"with {gone}", "without it")
+    return RUNS, (label, f"without {come}", "with it")
 
 
-def _results(rehearsal: Rehearsal) -> dict[str, str]:
-    found = manifests.settings_of(rehearsal)
-    if name := found.get("implementation"):
-        # The module is left out, as a class that has only moved is the same implementation.
-        backend = " (Transformers backend)" if _TRANSFORMERS in name else ""
-        found["implementation"] = name.rpartition(".")[2] + backend
-    return found
+def _of_a_figure(row: _Row, old: float | None, new: float | None) -> tuple[str, _Row]:
+    """Any loss of KV cache counts, as the deployment's load may need all of it."""
+    if not old or new is None:
+        return RUNS, row
+    (label, was, now), share = row, new / old - 1
+    is_a_loss = label == manifests.FIGURES["kv_tokens"] and share < 0
+    title = RUNS if is_a_loss or abs(share) >= _SLIGHT_SHARE else SLIGHT
+    return title, (label, was, f"{now} ({share:+.{1 if abs(share) >= 0.001 else 3}%})")
 
 
-def _kernels(old: Rehearsal, new: Rehearsal) -> Iterator[Changes]:
-    if not (old.finished and new.finished):
-        return
-    was, now = map(_kernel_names, (old, new))
-    yield Changes.come("Kernels that are new", _only_in(now, was))
-    yield Changes.gone("Kernels that are gone", _only_in(was, now))
-    late = texts_only_in(new.compiled_while_serving, old.compiled_while_serving)
-    yield Changes.come("Newly compiled while serving", late)
+def _of_models(label: str, old: str, new: str) -> tuple[str, _Row]:
+    """A class that has kept either its module or its name is the same implementation."""
+    (old_module, _, was), (new_module, _, now) = old.rpartition("."), new.rpartition(".")
+    if (old_module == new_module or was == now) and (_TRANSFORMERS in old) == (
+        _TRANSFORMERS in new
+    ):
+        return RENAMED, (label, old, new)
+    was, now = (
+        name + " (Transformers backend)" * (_TRANSFORMERS in module)
+        for name, module in ((was, old_module), (now, new_module))
+    )
+    return RUNS, (label, was, now)
 
 
-def _kernel_names(rehearsal: Rehearsal) -> list[str]:
-    named = (use for use in rehearsal.kernels if use.role != "generated")
-    return [use.name for use in sorted(named, key=lambda use: -use.launches)]
-
-
-def _only_in(these: list[str], those: list[str]) -> list[str]:
-    others = set(those)
-    return [name for name in dict.fromkeys(these) if name not in others]
+def _resolved(before: Deployment, after: Deployment) -> Iterator[tuple[str, _Row]]:
+    is_said = all("attention" in _rehearsal_of(each).backends for each in (before, after))
+    was, now = (
+        each.settings | ({"model runner": each.sampling.runner} if each.sampling else {})
+        for each in (before, after)
+    )
+    for row in differences("", was, now, only_shared=True).rows:
+        if not (is_said and row[0] == "backend"):
+            yield RUNS, row
 
 
 def _split_defaults(defaults: Changes, deployment: Deployment) -> tuple[Changes, list[Changes]]:
     """A default of None is decided later, and the resolved settings show what became of it."""
     judged = [each.subject for each in deployment.judgements if each.subject[:1] == "-"]
     given = set(map(_setting, judged + deployment.unexercised))
-    groups: dict[str, list[tuple[str, str, str]]] = {RELIED_ON: [], OVERRIDDEN: [], DEFAULTS: []}
+    groups: dict[str, list[_Row]] = {RELIED_ON: [], OVERRIDDEN: [], DEFAULTS: []}
     seen = set()
     for flag, old, new in sorted(defaults.rows, key=lambda row: row[0].startswith("--no-")):
         if (name := _setting(flag)) in seen:
@@ -146,12 +179,6 @@ def _setting(flag: str) -> str:
     return re.sub("^(no_)?((en|dis)able_)?", "", name)
 
 
-def _warnings(deployment: Deployment) -> list[str]:
-    rehearsed = _rehearsal_of(deployment).warnings
-    late = seams.pattern("report.compiled_while_serving")
-    return [text for text in (*deployment.warnings, *rehearsed) if not late.search(text)]
-
-
 def _notes(old: Rehearsal, new: Rehearsal) -> Iterator[str]:
     was, now = old.implementation, new.implementation
     if was and _TRANSFORMERS not in was and _TRANSFORMERS in now:
@@ -165,3 +192,5 @@ def _notes(old: Rehearsal, new: Rehearsal) -> Iterator[str]:
         yield f"The rehearsal did not finish on {where}, so this list may lack changes."
     elif bool(old.gaps) != bool(new.gaps):
         yield "One rehearsal has a gap, so some kernels may differ only for that reason."
+    elif old.backends != new.backends and not (old.kernels and new.kernels):
+        yield "A real GPU lists no kernels, so a backend may have only a new name."

@@ -30,7 +30,6 @@ class Paragraph(Block):
     label: str = ""
     body: Sequence[Block] = ()
     name: str = ""
-    """A sample of a list gives only the name of an item that has one."""
 
 
 class Aside(Paragraph):
@@ -62,6 +61,7 @@ class Listing(Block):
 @dataclass
 class Items(Listing):
     rows: Sequence[Paragraph]
+    is_sampled_by_name: bool = False
 
 
 @dataclass

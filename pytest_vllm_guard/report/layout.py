@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from functools import partial
 
 from pytest_vllm_guard.core.errors import Status
-from pytest_vllm_guard.report import coverage, deployment_changes, miniatures
+from pytest_vllm_guard.report import commands, coverage, deployment_changes, miniatures
 from pytest_vllm_guard.report import document as doc
 from pytest_vllm_guard.report.changes import SETTINGS, VERSIONS
+from pytest_vllm_guard.report.comparison import ALREADY_BROKEN
 from pytest_vllm_guard.report.deployment_text import describe_deployment, facts_of, notes_of
 from pytest_vllm_guard.report.document import Block, Code, Detail, Paragraph
 from pytest_vllm_guard.report.failures import what_happened
@@ -16,7 +17,14 @@ from pytest_vllm_guard.report.green import cases
 from pytest_vllm_guard.report.heat_maps import heat_maps, legend
 from pytest_vllm_guard.report.manifests import REPLACED, manifests_of
 from pytest_vllm_guard.report.measured import speed, verdicts
-from pytest_vllm_guard.report.record import REHEARSAL_PREFIX, Result, RunRecord
+from pytest_vllm_guard.report.omissions import omissions_of
+from pytest_vllm_guard.report.record import (
+    BOTH_MINIATURES,
+    CHECK_PREFIX,
+    REHEARSAL_PREFIX,
+    Result,
+    RunRecord,
+)
 from pytest_vllm_guard.report.remedies import with_remedies
 from pytest_vllm_guard.report.request_results import misfit_parser
 from pytest_vllm_guard.report.summary import closing, describe_contracts
@@ -31,10 +39,15 @@ from pytest_vllm_guard.report.verdict import (
     describe_gpus,
     describe_stack,
 )
+from pytest_vllm_guard.report.vllm_warnings import deprecations
 
 BREAKS = "What breaks this deployment"
 CHANGES = "What changes for it"
+DEPRECATED = "Deprecated, so a later release may refuse it"
+LEFT_OUT = "What was left out"
 COVERAGE = "What was checked on the new stack"
+EACH_PART = "How each part was checked"
+DETAILS = "The changes in detail, with the names of kernels"
 UNREACHED = "What it does not reach"
 
 _TONES = {Status.NOTHING_FOUND: "good", Status.FOUND: "bad", Status.NOT_CHECKED: "unchecked"}
@@ -98,12 +111,16 @@ def _facts(verdict: Verdict) -> Iterator[Paragraph]:
 
 
 def _notes(verdict: Verdict) -> Block:
-    """A note that both runs have is said once, and one of the old run alone only on a page."""
-    *earlier, newest = (each.deployment for each in verdict.runs.values())
-    notes = notes_of(newest) if newest else []
-    was = (note for each in filter(None, earlier) for note in notes_of(each) if note not in notes)
-    notes += [doc.Aside(note.text, "Old:", detail=Detail.PAGE) for note in was]
+    newest = [*verdict.runs.values()][-1].deployment
+    notes = [*(notes_of(newest) if newest else ()), *_notes_of_the_old(verdict)]
     return doc.Section("Notes on the deployment", notes, detail=Detail.TERMINAL)
+
+
+def _notes_of_the_old(verdict: Verdict) -> list[Paragraph]:
+    """A note that both runs have is said once, and one of the old run alone only on a page."""
+    *earlier, newest = (e.deployment.notes if e.deployment else [] for e in verdict.runs.values())
+    own = (note for notes in earlier for note in notes if note not in newest)
+    return [doc.Aside(note, "Old:", detail=Detail.PAGE) for note in own]
 
 
 def _lists(verdict: Verdict) -> Iterator[Block]:
@@ -124,37 +141,75 @@ def _lists(verdict: Verdict) -> Iterator[Block]:
 
 
 def _decision(verdict: Verdict, decision: Decision) -> Iterator[Block]:
+    """Answers first what breaks, what changes, what was left out and what was checked."""
     old, new = verdict.runs.values()
+    assert new.deployment
     breaks = [_causes(with_remedies(each, old, new)) for each in verdict.of_tone("bad")]
-    if not breaks:
-        on_both = f"the {cases(decision.on_both)} that it reaches and both stacks checked"
-        breaks.append(Paragraph(f"Nothing new, in {on_both}."))
-    yield doc.Section(BREAKS, [*breaks, *map(_causes, verdict.of_tone("known"))])
+    yield doc.Section(BREAKS, [*breaks, *_bisection(verdict, "bad", "broke")])
     changed = deployment_changes.sort_out(old, new, verdict.changes)
     changes = [
+        *(_causes(each, Detail.SCREEN) for each in verdict.of_tone("good")),
+        *_bisection(verdict, "good", "mended"),
         *map(Paragraph, changed.notes),
-        *(_changes(each, is_vital=not each.is_list) for each in changed.its_own),
-        doc.Section("", verdict.plots, is_side_by_side=True),
-        *map(_causes, verdict.of_tone("good")),
+        *(_changes(each, not each.is_list or each.are_sentences) for each in changed.its_own),
+        doc.Items([*map(Paragraph, deprecations(new.deployment))], DEPRECATED),
     ]
-    yield doc.Section(CHANGES, changes)
-    yield doc.Section(COVERAGE, [*_coverage(verdict, decision)])
-    yield _notes(verdict)
+    left_out = [
+        *(_causes(each, Detail.SCREEN) for each in verdict.of_tone("unchecked")),
+        doc.Items([*map(Paragraph, [*omissions_of(new.deployment), *new.deployment.notes])]),
+        *_notes_of_the_old(verdict),
+    ]
+    parts = coverage.parts_of(new, decision.judged)
+    limits = [doc.Section(LEFT_OUT, left_out), doc.Section(COVERAGE, [*_grades(parts)])]
+    columns = [doc.Section(CHANGES, changes), doc.Section("", limits)]
+    yield doc.Section("", columns, is_side_by_side=True)
+    yield doc.Section("", verdict.plots, is_side_by_side=True)
+    yield from map(_causes, verdict.of_tone("known"))
+    yield doc.Section(EACH_PART, [*_each_part(verdict, decision, parts)], detail=Detail.TERMINAL)
+    details = [*map(_changes, changed.details)]
+    yield doc.Section(DETAILS, details, is_folded=True, detail=Detail.COMMENT)
     folded = [
         *map(_causes, decision.unreached),
         *map(_changes, changed.others),
         _maps("Attention cases, by backend", verdict, decision.unreached_ids, only_those=True),
     ]
     rest = doc.Section("Those cases and changes", folded, is_folded=True, detail=Detail.COMMENT)
-    yield doc.Section(UNREACHED, [Paragraph(_count_unreached(decision, changed.others)), rest])
+    counts = Paragraph(_count_unreached(decision, changed.others))
+    detail = Detail.SCREEN if decision.unreached else Detail.TERMINAL
+    yield doc.Section(UNREACHED, [counts, rest], detail=detail)
     runs = [*_runs_in_full(verdict)]
     yield doc.Section("The two rehearsals in full", runs, is_folded=True, detail=Detail.PAGE)
 
 
-def _coverage(verdict: Verdict, decision: Decision) -> Iterator[Block]:
-    parts = coverage.parts_of(verdict.runs["New"], decision.judged)
-    numbers = {each: f"[{n}]" for n, each in enumerate(coverage.closers_of(parts), 1)}
+def _bisection(verdict: Verdict, tone: str, verb: str) -> Iterator[Block]:
+    """`bisect` rehearses, so it finds only a change in the deployment's own check or rehearsal."""
+    sections = (each for each in verdict.of_tone(tone) if each.title != ALREADY_BROKEN)
+    results = (result for each in sections for cause in each.causes for result in cause.results)
+    own = (each for each in results if each.id.startswith((CHECK_PREFIX, REHEARSAL_PREFIX)))
+    is_found = any(each.outcome == "failed" and each.id != BOTH_MINIATURES for each in own)
+    if is_found and (command := commands.bisection(*verdict.runs.values())):
+        yield Code(command, f"Which release {verb} it:")
+
+
+def _closers(parts: list[coverage.Part]) -> dict[coverage.Closer, str]:
+    return {each: f"[{n}]" for n, each in enumerate(coverage.closers_of(parts), 1)}
+
+
+def _grades(parts: list[coverage.Part]) -> Iterator[Block]:
     rows = []
+    for grade, meaning in coverage.GRADES.items():
+        if names := ", ".join(dict.fromkeys(each.name for each in parts if each.level == grade)):
+            rows.append((doc.Badge(grade, _LOOKS[grade]), names + f" ({meaning})" * bool(meaning)))
+    yield doc.Table(rows)
+    closers = [
+        Code(each.command, number, [doc.Aside(each.effect, detail=Detail.TERMINAL)])
+        for each, number in _closers(parts).items()
+    ]
+    yield doc.Section("To check more, run these beside the new stack on the real GPUs", closers)
+
+
+def _each_part(verdict: Verdict, decision: Decision, parts: list[coverage.Part]) -> Iterator[Block]:
+    numbers, rows = _closers(parts), []
     for part in parts:
         number = numbers[part.closer] if part.closer else ""
         rows.append((part.name, doc.Badge(part.level, _LOOKS[part.level]), number, part.basis))
@@ -164,15 +219,8 @@ def _coverage(verdict: Verdict, decision: Decision) -> Iterator[Block]:
     assert deployment
     small = deployment.miniature.run if deployment.miniature else None
     acts = filter(None, (deployment.rehearsal, small))
-    replaced = dict.fromkeys(each.seam for act in acts for each in act.substitutes)
-    yield doc.Names([*replaced], REPLACED, detail=Detail.TERMINAL)
-    closers = [
-        Code(each.command, number, [doc.Aside(each.effect, detail=Detail.TERMINAL)])
-        for each, number in numbers.items()
-    ]
-    yield doc.Section("To check more, run these beside the new stack on the real GPUs", closers)
+    yield doc.Names([*dict.fromkeys(e.seam for act in acts for e in act.substitutes)], REPLACED)
     yield _maps("The attention cases that it reaches, by backend", verdict, decision.unreached_ids)
-    yield from map(_causes, verdict.of_tone("unchecked"))
 
 
 def _count_unreached(decision: Decision, changes: list[Changes]) -> str:
@@ -186,15 +234,14 @@ def _count_unreached(decision: Decision, changes: list[Changes]) -> str:
     return " ".join(sentences) or "Nothing."
 
 
-def _causes(section: Section) -> Block:
+def _causes(section: Section, whole_from: Detail = Detail.TERMINAL) -> Block:
     """An operator must act on a cause that has a remedy, so even one screen has it whole."""
     items = []
     for cause in section.causes:
         about = doc.Deferred(partial(_about, cause, section.tone))
         label = f"{cases(len(cause.results))}:"
         items.append(Paragraph(cause.text, label, [about], cause.bug or ""))
-    whole_from = Detail.SCREEN if section.causes[0].remedy else Detail.TERMINAL
-    listing = doc.Items(items, "", whole_from)
+    listing = doc.Items(items, "", Detail.SCREEN if section.causes[0].remedy else whole_from)
     return doc.Section(section.title, [listing], cases(section.count), section.tone)
 
 
@@ -204,7 +251,8 @@ def _about(cause: Cause, tone: str) -> Iterator[Block]:
         yield Paragraph(cause.remedy, "Remedy:")
     elif cause.advice:
         yield doc.Aside(cause.advice)
-    yield from map(doc.Link, cause.links)
+    for link in cause.links:
+        yield doc.Link(link, detail=Detail.SCREEN if tone == "bad" else Detail.TERMINAL)
     if cause.bug:
         yield Paragraph(what_happened(first), detail=detail)
     yield Code(first.rerun or first.id, "rerun:" if first.rerun else "test:", detail=detail)

@@ -5,11 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from pytest_vllm_guard import seams
 from pytest_vllm_guard.engine.manifest import KernelUse, Rehearsal
 from pytest_vllm_guard.report.document import Detail, Items, Names, Paragraph, Section, Table
 from pytest_vllm_guard.report.record import RunRecord
 
 REPLACED = "Code under test that we replaced"
+FIGURES = {
+    "weights_gib": "weights",
+    "kv_available_gib": "left for the KV cache",
+    "kv_tokens": "tokens of KV cache",
+    "launches_per_decode_step": "launches per decode step",
+}
+"""Two rehearsals are compared by these fields, under these labels."""
 
 _ONLY_LISTED = "Kernels that were only listed, as their host code did not run"
 _PARTS = {"moe": "MoE", "gemm": "GEMM", "all_to_all": "all-to-all", "all_reduce": "all-reduce"}
@@ -61,10 +69,10 @@ class Manifest:
             Table(self._rows()),
             Items([*map(Paragraph, found.gaps)], "Gaps"),
             Items([*map(Paragraph, found.left_out)], "Not rehearsed"),
-            Items(substitutes, REPLACED, Detail.COMMENT),
+            Items(substitutes, REPLACED, Detail.COMMENT, is_sampled_by_name=True),
             Names(listed, _ONLY_LISTED, Detail.COMMENT),
             Names(found.compiled_while_serving, "Compiled while serving", Detail.COMMENT),
-            Items([*map(Paragraph, found.warnings)], "vLLM's warnings", Detail.COMMENT),
+            Items([*map(Paragraph, without_late_kernels(found.warnings))], "vLLM's warnings"),
             Table(stages, "Stages", detail=Detail.PAGE),
             Table(kernels, "Kernels", detail=Detail.COMMENT),
         ]
@@ -103,16 +111,20 @@ def manifests_of(record: RunRecord) -> Iterator[Manifest]:
 
 def settings_of(rehearsal: Rehearsal) -> dict[str, str]:
     """Returns what two rehearsals are compared by, less what this one did not reach."""
-    tokens, per_step = rehearsal.kv_tokens, rehearsal.launches_per_decode_step
     found = {
         "implementation": rehearsal.implementation,
         **{label_of(part): ", ".join(sorted(names)) for part, names in rehearsal.backends.items()},
-        "weights": _gib(rehearsal.weights_gib),
-        "left for the KV cache": _gib(rehearsal.kv_available_gib),
-        "tokens of KV cache": None if tokens is None else f"{tokens:,}",
-        "launches per decode step": None if per_step is None else f"{per_step:,}",
     }
+    for name, label in FIGURES.items():
+        if (value := getattr(rehearsal, name)) is not None:
+            found[label] = size_text(value, 2) if name.endswith("_gib") else f"{value:,}"
     return {name: text for name, text in found.items() if text}
+
+
+def without_late_kernels(warnings: list[str]) -> list[str]:
+    """The kernels that were compiled while serving have a list of their own."""
+    late = seams.pattern("report.compiled_while_serving")
+    return [text for text in warnings if not late.search(text)]
 
 
 def label_of(part: str) -> str:

@@ -71,7 +71,7 @@ def _blocks(miniature: Miniature) -> Iterator[Block]:
     differs = [_SEEDED, *miniature.differs, *run.left_out] if miniature.weights else []
     yield Items([*map(Paragraph, differs)], "How it differs from the deployment")
     substitutes = [Paragraph(each.why, name=each.seam) for each in run.substitutes]
-    yield Items(substitutes, manifests.REPLACED, Detail.COMMENT)
+    yield Items(substitutes, manifests.REPLACED, Detail.COMMENT, is_sampled_by_name=True)
     stages = [(stage.name, f"{stage.seconds:.1f} s") for stage in run.stages]
     yield Table(stages, "Stages", detail=Detail.PAGE)
     uses = sorted(run.kernels, key=lambda use: (use.evidence, -use.launches))

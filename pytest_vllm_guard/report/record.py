@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict, cast
 
 from pytest_vllm_guard.core.errors import SetupError
+from pytest_vllm_guard.core.evidence import KINDS
 from pytest_vllm_guard.core.files import MIB, read_text
 from pytest_vllm_guard.core.findings import Finding, Leak
 from pytest_vllm_guard.core.installed import versions
@@ -97,6 +98,11 @@ class Result:
     @property
     def is_checked(self) -> bool:
         return self.outcome != "not_checked" and not self.is_harness_error
+
+    @property
+    def has_numbers(self) -> bool:
+        kind = KINDS.get(self.evidence or "")
+        return self.is_checked and kind is not None and kind.has_numbers
 
     @property
     def is_failing(self) -> bool:

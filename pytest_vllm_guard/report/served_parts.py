@@ -69,6 +69,19 @@ def served_parts(deployment: Deployment) -> Iterator[Served]:
         else:
             unchecked = "The miniature got no such request, and its manifest says why."
         yield Served(name, checked, unchecked)
+    if "--skip-tokenizer-init" not in deployment.flags:
+        yield _tokenizer(deployment, done)
+
+
+def _tokenizer(deployment: Deployment, done: list[str]) -> Served:
+    miniature, full_size = deployment.miniature, deployment.rehearsal
+    if miniature and miniature.has_its_tokenizer and SERVED.intersection(done):
+        return Served("tokenizer", ["requests through the model's tokenizer, cut in size"], "")
+    if full_size and "no_tokenizer" in full_size.left_out_codes:
+        why = "None could be had. Put it beside config.json, or set HF_TOKEN for a gated one."
+    else:
+        why = "Only a miniature's server gets text, and none passed with the model's tokenizer."
+    return Served("tokenizer", [], why)
 
 
 def _row_of(kind: str) -> str:

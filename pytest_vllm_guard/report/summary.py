@@ -15,7 +15,12 @@ from pytest_vllm_guard.report.manifests import manifests_of
 from pytest_vllm_guard.report.record import Result, RunRecord
 from pytest_vllm_guard.report.verdict import Verdict, describe_gpus, describe_stack
 
-_UNLAUNCHED = "These launchers were not checked, as they need a download or the CuTe DSL"
+_OF_CONTRACTS = {
+    "Contracts did the work of these kernels": "guard_contracts",
+    "These launchers were not checked, as they need a download or the CuTe DSL": (
+        "guard_unchecked_launchers"
+    ),
+}
 
 
 def group_by_cause(results: Iterable[Result]) -> list[list[Result]]:
@@ -50,8 +55,7 @@ def summarise(record: RunRecord) -> Iterator[Block]:
     lists = {
         "Faults that we injected, which have the symptom and not the upstream cause": injected,
         "The kernels of these files were checked as their source has them, not the wheel": files,
-        "Contracts did the work of these kernels": _counted(results, "guard_contracts"),
-        _UNLAUNCHED: _counted(results, "guard_unchecked_launchers"),
+        **{title: _counted(results, name) for title, name in _OF_CONTRACTS.items()},
         "Not checked": [f"{cases(count)}: {reason}" for reason, count in reasons],
     }
     yield from (Section(title, [*map(Paragraph, texts)]) for title, texts in lists.items())
@@ -61,16 +65,12 @@ def summarise(record: RunRecord) -> Iterator[Block]:
 
 def describe_contracts(record: RunRecord) -> list[Paragraph]:
     """A report that only counts its evidence must still say what a contract leaves out."""
-    lists = {
-        "By contract:": "guard_contracts",
-        "Launchers not checked:": "guard_unchecked_launchers",
-    }
-    named = {label: ", ".join(_listed(record.results, name)) for label, name in lists.items()}
-    found = [(names, label) for label, names in named.items() if names]
-    return [
-        Paragraph(*each, detail=Detail.COMMENT)
-        for each in found and [(CONTRACT.caveat, ""), *found]
+    found = [
+        Paragraph(", ".join(names), f"{title}:", detail=Detail.COMMENT)
+        for title, name in _OF_CONTRACTS.items()
+        if (names := _listed(record.results, name))
     ]
+    return [Paragraph(CONTRACT.caveat, detail=Detail.COMMENT), *found] if found else []
 
 
 def _listed(results: list[Result], name: str) -> Counter[str]:

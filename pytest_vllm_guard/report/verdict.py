@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from pytest_vllm_guard import known_bugs
 from pytest_vllm_guard.core.errors import Status
 from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM
 from pytest_vllm_guard.report import green
@@ -113,12 +114,17 @@ def section(title: str, tone: str, results: Iterable[Result], record: RunRecord)
         group.sort(key=lambda result: result.size)
         bug_id = group[0].known_bug
         if bug_id and (bug := record.known_bugs.get(bug_id)):
-            advice = None if tone == "good" else bug.advice
+            advice = _former_effect(bug_id) if tone == "good" else bug.advice
             causes.append(Cause(bug.title, group, bug_name(bug_id), advice, bug.links))
         else:
             causes.append(Cause(what_happened(group[0]), group))
     causes.sort(key=lambda cause: (not cause.results[0].of_deployment, -len(cause.results)))
     return Section(title, tone, causes)
+
+
+def _former_effect(bug_id: str) -> str | None:
+    bug = known_bugs.catalogue().get(bug_id)
+    return bug and f"Its effect: {bug.effect}."
 
 
 def describe_stack(record: RunRecord) -> str:

@@ -24,7 +24,7 @@ _PARTS: dict[Part, str] = {
     "generated": r"^triton_((poi|red|per|tem|for|unk)_|$)",
     "collectives": r"all_?(reduce|gather|to_?all)|all2all|reduce_?scatter|cross_device|nccl",
     "MoE": r"moe|expert|topk_?(softmax|gating|sigmoid)|grouped_(topk|gemm)|m_grouped",
-    "attention": r"attention|attn|fmha|(\b|_)(mla|xqa)|prefill|batch_?decode",
+    "attention": r"attention|attn|fmha|(\b|_)(mla|xqa|mha)|prefill|batch_?decode|^flash::",
     "GEMM": r"gemm|matmul|cublas|scaled_mm|marlin|machete|(\b|_)(add|b)?mm\b|\blinear\b",
     "sampling": r"sampl|top_?[kp]|gumbel|penalt|logprob|logits|rejection",
 }
@@ -46,6 +46,23 @@ _TRAITS: dict[Trait, str] = {
     # A miniature builds these too, as each takes a minute or so.
     "computed": r"^(norm|rope|sampling|topk|quantization|\w+_and_mul|concat_mla)$",
 }
+# A report tells of a kernel by the first subject that its part, name or module fits.
+SUBJECTS = {
+    "the top-p sampler": r"^sampling .*(\b|_)top_?p(\b|_)|^sampling .*top_?k_mask",
+    "the judging of drafts": r"^sampling .*rejection",
+    "the sampler": r"^sampling ",
+    "the model runner": r" vllm\.v1\.worker\.",
+    "the recurrent layer": r"gdn|delta_?rule|mamba|causal_conv1d|\.fla\.|linear_attention",
+    "attention": r"^attention ",
+    "the MoE layer": r"^MoE ",
+    "the linear layer": r"^GEMM ",
+    "the exchange between ranks": r"^collectives ",
+    "quantisation": r"quant",
+    "the rest of the step": r"",
+}
+# Every part calls torch's own kernels, so they tell of none.
+_OF_TORCH = re.compile(r"at::|at_cuda_detail::|elementwise_kernel_with_index")
+_PATH = re.compile(r"^([a-z_0-9]+(\.|::))+")
 
 
 class Role(NamedTuple):
@@ -60,3 +77,15 @@ def role_of(name: str, module: str = "") -> Role:
     parts = (part for part, names in _PARTS.items() if re.search(names, path, re.IGNORECASE))
     traits = tuple(trait for trait, names in _TRAITS.items() if re.search(names, name))
     return Role(next(parts, "other"), traits)
+
+
+def subject_of(name: str, module: str, part: str) -> str | None:
+    if part == "generated" or _OF_TORCH.match(name):
+        return None
+    text = f"{part} {name} {module}"
+    return next(each for each, names in SUBJECTS.items() if re.search(names, text, re.IGNORECASE))
+
+
+def bare_name(name: str) -> str:
+    """A kernel that has only moved to another module or namespace keeps this."""
+    return _PATH.sub("", name)

@@ -65,10 +65,9 @@ class LengthLimits:
             most = replace(self, items=self.sample, rows=self.sample, characters=self.line)
         rows: list[object] = []
         if isinstance(block, doc.Items):
-            if is_sample and (names := [each.name for each in block.rows if each.name]):
-                others = [each for each in block.rows if not each.name]
-                parts = doc.Names(names, block.title), doc.Items(others)
-                yield from self.of(replace(each, whole_from=block.whole_from) for each in parts)
+            if is_sample and block.is_sampled_by_name:
+                names = [each.name for each in block.rows]
+                yield from self._listing(doc.Names(names, block.title, block.whole_from))
                 return
             for item in block.rows[: most.items]:
                 rows.append(most._paragraph(replace(item, body=()) if is_sample else item))

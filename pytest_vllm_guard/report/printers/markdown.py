@@ -57,19 +57,20 @@ def _rows(block: doc.Listing) -> Iterator[str]:
         yield from (f"- {_code(each)}" for each in block.rows)
     elif isinstance(block, doc.Table):
         for name, *cells in block.rows:
-            start = name if _prose(str(name)) == name else _code(str(name))
-            yield f"- {start}: {' '.join(map(_cell, filter(None, cells)))}"
+            yield f"- {_cell(name)}: {' '.join(map(_cell, filter(None, cells)))}"
 
 
 def _cell(cell: object) -> str:
     if isinstance(cell, doc.Badge):
         return f"**{_prose(cell.text)}**"
-    return doc.ARROW if cell == doc.ARROW else _code(str(cell))
+    return doc.ARROW if cell == doc.ARROW else _prose(str(cell))
 
 
 def _item(item: doc.Paragraph, indent: str, stress: str = "") -> Iterator[str]:
     label = item.label and f"{stress}{_prose(item.label)}{stress}"
-    text = f"<{item.text}>" if isinstance(item, doc.Link) else _code(item.text)
+    as_it_is = isinstance(item, doc.Code | doc.Trace) or item.body
+    text = _code(item.text) if as_it_is else _prose(item.text)
+    text = f"<{item.text}>" if isinstance(item, doc.Link) else text
     yield f"{indent}- " + " ".join(filter(None, (label, item.name and _code(item.name), text)))
     for each in item.body:
         yield from _item(each, f"{indent}  ") if isinstance(each, doc.Paragraph) else ()

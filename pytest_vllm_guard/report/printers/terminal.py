@@ -16,7 +16,7 @@ _TRACE_LINES = 20
 _UNBROKEN = "\N{NO-BREAK SPACE}"
 
 ONE_SCREEN = LengthLimits(
-    doc.Detail.SCREEN, 6, characters=640, rows=14, sample=3, line=190, names=120
+    doc.Detail.SCREEN, 8, characters=1100, rows=14, sample=3, line=190, names=120
 )
 IN_FULL = LengthLimits(doc.Detail.TERMINAL, 50, characters=12_000, line=_WIDTH + 3)
 
@@ -34,7 +34,7 @@ def show_report(report: doc.Report, limits: LengthLimits = IN_FULL) -> None:
     opening, closing = [*report.facts], [*report.doubts]
     verdict = doc.Code(report.headline, "Verdict:")
     if report.is_prose:
-        opening, closing = [*opening, doc.Paragraph(**vars(verdict)), *closing], []
+        opening, closing = [doc.Paragraph(**vars(verdict)), *closing, *opening], []
         opening = [replace(each, label=f"{each.label:<11}") for each in opening]
     if not (report.is_prose and limits is ONE_SCREEN):
         closing.append(verdict)
@@ -89,7 +89,7 @@ def _listing(block: doc.Listing, indent: str, wraps: bool) -> Iterator[str]:
         indent += "  "
     if isinstance(block, doc.Items):
         for item in (*block.rows, *map(doc.Paragraph, more)):
-            yield from _block(item, indent, wraps, "- " if wraps else "")
+            yield from _block(item, indent.ljust(4 * wraps), wraps, "- " if wraps else "")
     elif isinstance(block, doc.Table):
         for start, last in _columns(block):
             start = indent + start
