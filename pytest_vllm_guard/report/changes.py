@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from pytest_vllm_guard.core.findings import without_numbers
-from pytest_vllm_guard.engine.judgements import NO_PLAIN_DEFAULT, Deployment
+from pytest_vllm_guard.engine.judgements import Deployment
 from pytest_vllm_guard.engine.manifest import Rehearsal
 from pytest_vllm_guard.report import manifests
+from pytest_vllm_guard.report.migration import steady_defaults
 from pytest_vllm_guard.report.record import RunRecord
 from pytest_vllm_guard.report.verdict import ABSENT, Changes
 
@@ -35,7 +36,8 @@ def _changes(old: RunRecord, new: RunRecord) -> Iterator[Changes]:
     if old.deployments and new.deployments:
         before, after = _counterparts(old, new)
         yield differences(SETTINGS, _settings(before), _settings(after), only_shared=True)
-        yield differences(DEFAULTS, _defaults(before), _defaults(after), only_shared=True)
+        was, now = map(steady_defaults, (before, after))
+        yield differences(DEFAULTS, was, now, only_shared=True)
         yield Changes.gone("Flags that are gone", _lost(before.flag_defaults, after.flag_defaults))
         variables = _lost(before.known_variables, after.known_variables)
         yield Changes.gone("Variables that are gone", variables)
@@ -94,10 +96,6 @@ def _settings(deployment: Deployment) -> dict[str, Any]:
     if memory is None or memory.unknowns:
         return deployment.settings
     return deployment.settings | {"estimated GiB of KV cache": round(memory.kv_available)}
-
-
-def _defaults(deployment: Deployment) -> dict[str, str]:
-    return {flag: it for flag, it in deployment.flag_defaults.items() if it != NO_PLAIN_DEFAULT}
 
 
 def differences(

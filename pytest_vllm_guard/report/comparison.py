@@ -288,8 +288,6 @@ def _caveats(old: RunRecord, new: RunRecord, sections: list[Section]) -> Iterato
         yield f"The GPU classes differ: {', '.join(old.gpus)} against {', '.join(new.gpus)}."
     if old.deployment and new.deployment and old.deployment.command != new.deployment.command:
         yield "The deployments differ, so a difference may not be the stack's."
-    if new.ran_only_the_reached:
-        yield "Only what this deployment reaches was run; `upgrade --everything` runs all cases."
     if old.tier != new.tier:
         yield f"The tiers differ: {old.tier} against {new.tier}."
     fixed = (cause for each in sections if each.title == FIXED for cause in each.causes)

@@ -99,8 +99,8 @@ def _rehearsed(
     parts = {manifests.label_of(part): part for part in old.backends | new.backends}
     figures = {label: name for name, label in manifests.FIGURES.items()}
     # What one of them did not reach has not changed.
-    only_shared = not (old.finished and new.finished)
-    found = differences("", *map(manifests.settings_of, (old, new)), only_shared=only_shared)
+    before, after = map(manifests.settings_of, (old, new))
+    found = differences("", before, after, only_shared=not (old.finished and new.finished))
     for label, was, now in found.rows:
         if part := parts.get(label):
             yield _of_backends(label, was, now, kernels.are_the_same_for(_ROLES.get(part, "")))

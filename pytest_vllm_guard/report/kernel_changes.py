@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -16,8 +16,7 @@ from pytest_vllm_guard.seams.kernel_roles import SUBJECTS, bare_name, subject_of
 
 _MINIATURE = ""
 """This stands among the ids of the cases that compared a kernel's numbers."""
-_STRAY = 0.01
-"""A kernel with less than this share of its part's launches, as in loading, marks no backend."""
+_PLURAL = "were", "have", "their"
 
 
 @dataclass
@@ -61,7 +60,7 @@ class KernelChanges:
 
     def are_the_same_for(self, role: str) -> bool:
         """Whether both stacks were seen to do the work of this part with the same kernels."""
-        was, now = (_main_kernels(uses, role) for uses in (self._old, self._new))
+        was, now = (_names_for(role, uses) for uses in (self._old, self._new))
         return bool(was) and was == now
 
     def sentences(self, new: RunRecord) -> Iterator[str]:
@@ -89,9 +88,6 @@ class KernelChanges:
             yield Changes(f"Kernels of {name}", rows)
 
 
-_PLURAL = "were", "have", "their"
-
-
 class _Known:
     """Recognises the kernels of one stack in those of another."""
 
@@ -110,12 +106,9 @@ class _Known:
         return ours is not None and not (ours and use.digest)
 
 
-def _main_kernels(uses: list[KernelUse], role: str) -> set[str]:
-    launches = Counter[str]()
-    for use in uses:
-        if use.role == role and subject_of(use.name, use.module, role):
-            launches[bare_name(use.name)] += use.launches
-    return {name for name, count in launches.items() if count >= _STRAY * launches.total()}
+def _names_for(role: str, uses: list[KernelUse]) -> set[str]:
+    own = (use for use in uses if use.role == role and subject_of(use.name, use.module, role))
+    return {bare_name(use.name) for use in own}
 
 
 def _checkers(record: RunRecord) -> dict[str, set[str]]:

@@ -50,6 +50,9 @@ EACH_PART = "How each part was checked"
 DETAILS = "The changes in detail, with the names of kernels"
 UNREACHED = "What it does not reach"
 
+_ONLY_THE_REACHED = (
+    "Cases that this deployment does not reach were not run; --everything runs them."
+)
 _TONES = {Status.NOTHING_FOUND: "good", Status.FOUND: "bad", Status.NOT_CHECKED: "unchecked"}
 _LOOKS = {
     coverage.NUMBERS: "emulated",
@@ -156,7 +159,8 @@ def _decision(verdict: Verdict, decision: Decision) -> Iterator[Block]:
     ]
     left_out = [
         *(_causes(each, Detail.SCREEN) for each in verdict.of_tone("unchecked")),
-        doc.Items([*map(Paragraph, [*omissions_of(new.deployment), *new.deployment.notes])]),
+        doc.Items([*map(Paragraph, omissions_of(new))]),
+        *[Paragraph(_ONLY_THE_REACHED)] * new.ran_only_the_reached,
         *_notes_of_the_old(verdict),
     ]
     parts = coverage.parts_of(new, decision.judged)

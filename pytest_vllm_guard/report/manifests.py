@@ -124,7 +124,7 @@ def settings_of(rehearsal: Rehearsal) -> dict[str, str]:
 def without_late_kernels(warnings: list[str]) -> list[str]:
     """The kernels that were compiled while serving have a list of their own."""
     late = seams.pattern("report.compiled_while_serving")
-    return [text for text in warnings if not late.search(text)]
+    return [text for text in dict.fromkeys(warnings) if not late.search(text)]
 
 
 def label_of(part: str) -> str:

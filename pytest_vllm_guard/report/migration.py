@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from pytest_vllm_guard.core.findings import CRASHED, OF_A_DESCENDANT, Finding
 from pytest_vllm_guard.datatypes.errors import Symptom
-from pytest_vllm_guard.engine.judgements import NO_PLAIN_DEFAULT, Judgement
+from pytest_vllm_guard.engine.judgements import NO_PLAIN_DEFAULT, Deployment, Judgement
 from pytest_vllm_guard.engine.manifest import Rehearsal
 from pytest_vllm_guard.report.failures import printed
 from pytest_vllm_guard.report.record import Result, RunRecord
@@ -46,8 +46,6 @@ def migrate(record: RunRecord) -> RunRecord:
     for deployment in record.deployments.values():
         deployment.judgements = list(map(_with_code, deployment.judgements))
         _migrate_rehearsal(deployment.rehearsal)
-        drawn = [flag for flag, text in deployment.flag_defaults.items() if _RANDOM.search(text)]
-        deployment.flag_defaults |= dict.fromkeys(drawn, NO_PLAIN_DEFAULT)
     for bug in record.known_bugs.values():
         bug.has_later_fix |= (bug.advice or "").startswith("move to")
     return record
@@ -80,6 +78,12 @@ def _with_symptoms(finding: Finding) -> Finding:
         values = {"signal": found[2], "cause": "fault"}
         first = Symptom(text, CRASHED, values, tuple(filter(None, clues)))
     return finding.having([first, *others])
+
+
+def steady_defaults(deployment: Deployment) -> dict[str, str]:
+    """Earlier releases kept a random default as it was drawn, so only its looks can tell."""
+    plain = (each for each in deployment.flag_defaults.items() if each[1] != NO_PLAIN_DEFAULT)
+    return {flag: text for flag, text in plain if not _RANDOM.search(text)}
 
 
 def in_common_terms(old: Result, new: Result) -> tuple[Result, Result]:

@@ -124,7 +124,7 @@ def section(title: str, tone: str, results: Iterable[Result], record: RunRecord)
 
 def _former_effect(bug_id: str) -> str | None:
     bug = known_bugs.catalogue().get(bug_id)
-    return bug and f"Its effect: {bug.effect}."
+    return f"Its effect: {bug.effect}." if bug else None
 
 
 def describe_stack(record: RunRecord) -> str:

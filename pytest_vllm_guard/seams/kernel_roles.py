@@ -87,5 +87,8 @@ def subject_of(name: str, module: str, part: str) -> str | None:
 
 
 def bare_name(name: str) -> str:
-    """A kernel that has only moved to another module or namespace keeps this."""
-    return _PATH.sub("", name)
+    """A kernel that has only moved to another module or namespace keeps this.
+
+    cuBLAS picks its kernels unseen, so its calls are all one.
+    """
+    return "cuBLAS" if name.startswith("cublas") else _PATH.sub("", name)

@@ -20,7 +20,6 @@ from pytest_vllm_guard.report.printers import html, markdown, terminal
 from pytest_vllm_guard.report.record import Result
 from pytest_vllm_guard.report.rehearsal_records import record_of_rehearsal
 from pytest_vllm_guard.report.remedies import with_remedies
-from pytest_vllm_guard.report.verdict import count_evidence
 from tests.unit.test_rehearse import OUT_OF_MEMORY, checked, stopped, whole
 from tests.unit.test_reports import MARKUP, Page
 
@@ -197,7 +196,7 @@ def test_coverage_names_each_part_and_the_commands_for_hardware():
     assert levels(verdict) == {
         **dict.fromkeys(["attention", "MoE", "collectives", "answers, speed"], coverage.UNCHECKED),
         **dict.fromkeys(["GEMM", "sampling", "graphs", "scheduling"], coverage.HOST_SIDE),
-        "HTTP": coverage.UNCHECKED,
+        **dict.fromkeys(["HTTP", "tokenizer"], coverage.UNCHECKED),
     }
     assert [each.command for each in coverage.closers_of(parts(verdict))] == [
         "vllm-guard rehearse --guard-gpu=real --json=real.json --server=2 'my file.yaml'",
@@ -307,10 +306,8 @@ def test_all_three_reports_have_one_order_and_the_same_counts():
         return run(*reached, *others, attention("not_checked", "c"))
 
     verdict = compare(side("passed"), side("failed"))
-    order = ["vllm serve m", layout.BREAKS, "Regressed: 3 cases", layout.CHANGES, layout.COVERAGE]
-    judged = verdict.decision.judged
-    order += [f"It reaches {len(judged)} cases: {count_evidence(judged)}."]
-    order += ["Not checked on either: 1 case", layout.UNREACHED]
+    order = ["vllm serve m", layout.BREAKS, "Regressed: 3 cases", layout.CHANGES, layout.LEFT_OUT]
+    order += ["Not checked on either: 1 case", layout.COVERAGE, layout.UNREACHED]
     order += ["1,200 cases (regressed: 1,200)"]
     for text in (
         screen(verdict),

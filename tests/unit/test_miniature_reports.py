@@ -154,7 +154,7 @@ def test_with_no_full_size_a_backend_may_not_be_the_deployments():
         (small(), small(WRONG), 1, "The miniature fails on the new stack."),
         (small(WRONG), small(WRONG), 1, "The miniature fails on both stacks."),
         (small(WRONG), small(probe=[-9.0, -2.0]), 0, "Fixed"),
-        (small(), small(kernels=[FA3]), 0, "new in the miniature (1): FlashAttention 3"),
+        (small(), small(kernels=[FA3]), 0, "numbers by contract attention"),
         (small(), small(reference="itself"), 3, "Only the old miniature was compared with"),
         (small(), small(gaps=["no contract"]), 3, "no contract"),
         (small(), None, 3, "the miniature: not in the new run"),

@@ -218,15 +218,13 @@ def test_what_changed_between_two_manifests_is_listed(rehearse, cli):
     run = cli("compare", "old.json", "new.json")
     changes = run.output.partition("What changes for it:")[2].partition("\n\n")[0]
     assert [" ".join(line.split()) for line in changes.strip().splitlines()] == [
+        "The sampler has new or changed kernels, and its numbers were not checked.",
         "How it runs (4):",
         "attention backend FLASHINFER -> FLASH_ATTN",
-        "weights 2.00 GiB -> 2.50 GiB",
-        "tokens of KV cache 99 -> 50",
-        "launches per decode step 5 -> 7",
-        "Kernels that are new (1): topk",
-        "Kernels that are gone (1): fused_moe",
-        "Newly compiled while serving (1): topk",
-        "New warnings (1):",
+        "weights 2.00 GiB -> 2.50 GiB (+25.0%)",
+        "tokens of KV cache 99 -> 50 (-49.5%)",
+        "launches per decode step 5 -> 7 (+40.0%)",
+        "New warnings from vLLM (1):",
         "- is",
     ]
     assert (run.status, "NVIDIA B200, SIMULATED" in run.output) == (0, True)

@@ -53,7 +53,7 @@ def test_a_shared_report_says_what_a_contract_leaves_out(forms):
         "guard_unchecked_launchers": ["go"],
     }
     for text in forms(judge_run(record))[1:]:
-        assert all(each in text for each in ("never that kernel", "FA9", "Launchers not checked"))
+        assert all(each in text for each in ("never that kernel", "FA9", "were not checked"))
 
 
 def test_a_finding_of_check_has_its_code_and_matches_one_that_had_none():

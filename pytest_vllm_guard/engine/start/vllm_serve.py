@@ -10,6 +10,7 @@ import multiprocessing
 import re
 import typing
 from collections.abc import Iterator
+from enum import Enum
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
@@ -86,7 +87,7 @@ class ServeParser:
     def _defaults(self) -> dict[str, str]:
         def shown(default: object) -> str:
             values = default if isinstance(default, list) else [default]
-            is_plain = all(each is None or isinstance(each, int | float | str) for each in values)
+            is_plain = all(isinstance(each, int | float | str | Enum | None) for each in values)
             return str(default) if is_plain else NO_PLAIN_DEFAULT
 
         return {flag: shown(it.default) for flag, it in self._actions.items() if flag[:2] == "--"}

@@ -63,17 +63,22 @@ def _rows(block: doc.Listing) -> Iterator[str]:
 def _cell(cell: object) -> str:
     if isinstance(cell, doc.Badge):
         return f"**{_prose(cell.text)}**"
-    return doc.ARROW if cell == doc.ARROW else _prose(str(cell))
+    return doc.ARROW if cell == doc.ARROW else _words(str(cell))
 
 
 def _item(item: doc.Paragraph, indent: str, stress: str = "") -> Iterator[str]:
     label = item.label and f"{stress}{_prose(item.label)}{stress}"
     as_it_is = isinstance(item, doc.Code | doc.Trace) or item.body
-    text = _code(item.text) if as_it_is else _prose(item.text)
+    text = _code(item.text) if as_it_is else _words(item.text)
     text = f"<{item.text}>" if isinstance(item, doc.Link) else text
     yield f"{indent}- " + " ".join(filter(None, (label, item.name and _code(item.name), text)))
     for each in item.body:
         yield from _item(each, f"{indent}  ") if isinstance(each, doc.Paragraph) else ()
+
+
+def _words(text: str) -> str:
+    """Text that has markup of its own reads best in one piece."""
+    return _code(text) if "`" in text or "<" in text else _prose(text)
 
 
 def _prose(text: str) -> str:
