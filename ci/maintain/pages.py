@@ -19,10 +19,10 @@ from pytest_vllm_guard.core.toml import read_toml
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.known_bugs import KnownBug, catalogue
 from pytest_vllm_guard.plugin.options import add_options
+from pytest_vllm_guard.upgrade.installer import TITLES
 
 DOCS = CHECKOUT / "docs"
 TRIALS = Path(__file__).with_name("trials.toml")
-_NAMES = {"vllm": "vLLM", "flashinfer-python": "FlashInfer"}
 _TRIALS_OPENING = """\
 # Trials and benchmarks
 
@@ -51,8 +51,10 @@ def _name_of(bug: KnownBug) -> str:
 
 
 def _fix_of(bug: KnownBug) -> str:
-    owner = "" if bug.package.startswith(bug.id.partition("_")[0]) else f"{_NAMES[bug.package]} "
-    return f"{owner}{bug.fixed_in}" + r"\*" * bool(bug.unproven)
+    owner = "" if bug.package.startswith(bug.id.partition("_")[0]) else f"{TITLES[bug.package]} "
+    if bug.is_bisected:
+        return f"{owner}{bug.fixed_in}"
+    return f"{owner}{bug.last_failing} to {bug.fixed_in}"
 
 
 def _lists_of_bugs() -> dict[str, str]:

@@ -23,6 +23,7 @@ COMMANDS = {
     "compare": "what regressed and what was fixed, between two run records",
     "report": "show a run record, or write it as HTML or Markdown",
     "upgrade": "check, test and compare two stacks, for one verdict",
+    "bisect": "find the first release on which a failure appears, or goes away",
     "triage": "name the cause of a crash from its logs",
     "watch": "is a live server still producing tokens?",
     "cache": "show or clear what we have built and installed",

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from pathlib import Path
 
 from pytest_vllm_guard.cli.parser import Parser
 from pytest_vllm_guard.core.cache import PARTS, cache_root, remove
-from pytest_vllm_guard.core.cache_entries import STACKS_LOCK, entries_of
+from pytest_vllm_guard.core.cache_entries import STACKS_LOCK, entries_of, megabytes
 from pytest_vllm_guard.core.errors import SetupError, Status
 
 
@@ -29,7 +28,7 @@ def main(words: list[str]) -> int:
         ours = {name: entries for name, (entries, _) in present.items() if entries}
         print(f"{root}{'' if ours else ' holds nothing of that' if options.parts else ' is empty'}")
         for name, entries in ours.items():
-            print(f"{_megabytes(entries):>10,.0f} MB  {name:<16}{PARTS[name]}", flush=True)
+            print(f"{megabytes(entries):>10,.0f} MB  {name:<16}{PARTS[name]}", flush=True)
             if options.action == "clear":
                 _clear(root / name, entries)
     except OSError as error:
@@ -49,15 +48,3 @@ def _clear(part: Path, entries: list[Path]) -> None:
         remove(entry)
     with contextlib.suppress(OSError):  # it stays if it holds something else
         part.rmdir()
-
-
-def _megabytes(entries: list[Path]) -> float:
-    """Stacks share files through hard links, which count once."""
-    blocks = {}
-    for entry in entries:
-        inner = (f"{parent}/{name}" for parent, _, names in os.walk(entry) for name in names)
-        for path in (str(entry), *inner):
-            with contextlib.suppress(OSError):
-                status = os.lstat(path)
-                blocks[status.st_ino] = status.st_blocks
-    return sum(blocks.values()) * 512 / 1e6

@@ -20,9 +20,7 @@ from pytest_vllm_guard.report.verdict import judge_run
 from pytest_vllm_guard.simulator.sources import csrc_folder
 
 
-def main(words: list[str]) -> int:
-    parser = check.parser_for("rehearse", __doc__)
-    parser.add_argument("--seed", type=int, default=0, help="seed the workload (default: 0)")
+def add_options_of_the_acts(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--timeout",
         type=numbers.limit_seconds,
@@ -32,6 +30,12 @@ def main(words: list[str]) -> int:
     )
     parser.add_argument("--only", choices=get_args(Only), help="run one act (default: both)")
     arguments.add_ranks(parser)
+
+
+def main(words: list[str]) -> int:
+    parser = check.parser_for("rehearse", __doc__)
+    parser.add_argument("--seed", type=int, default=0, help="seed the workload (default: 0)")
+    add_options_of_the_acts(parser)
     parser.add_argument("--source", type=Path, metavar="PATH", help=csrc_folder.HELP)
     # upgrade/attempts.py gives these two.
     parser.add_argument("--last-stage", default="", help=argparse.SUPPRESS)

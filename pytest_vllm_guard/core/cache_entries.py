@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from pytest_vllm_guard.core.outputs import RECORD
 
 STACK_MARK = ".vllm-guard-stack"
 STACKS_LOCK = ".lock"
+STACK_NAME = re.compile(r"(vllm|flashinfer)-\d")
 
 _KEY = "[0-9a-f]{16}"
 _PRIVATE = rf"hub-{_KEY}|inductor|(vllm|hf|hugging|transformers)\w*_(cache\w*|config_root)"
@@ -28,10 +30,22 @@ def is_our_stack(folder: Path) -> bool:
     """Earlier releases and ci/stack leave no mark. They use uv, under a lock beside the stacks."""
     if (folder / STACK_MARK).is_file():
         return True
-    if re.fullmatch(r"vllm-\d.*", folder.name) and folder.with_name(STACKS_LOCK).exists():
+    if STACK_NAME.match(folder.name) and folder.with_name(STACKS_LOCK).exists():
         with contextlib.suppress(OSError):
             return b"\nuv = " in (folder / "pyvenv.cfg").read_bytes()
     return False
+
+
+def megabytes(entries: list[Path]) -> float:
+    """Stacks share files through hard links, which count once."""
+    blocks = {}
+    for entry in entries:
+        inner = (f"{parent}/{name}" for parent, _, names in os.walk(entry) for name in names)
+        for path in (str(entry), *inner):
+            with contextlib.suppress(OSError):
+                status = os.lstat(path)
+                blocks[status.st_ino] = status.st_blocks
+    return sum(blocks.values()) * 512 / 1e6
 
 
 def _is_ours(part: str, entry: Path) -> bool:

@@ -66,8 +66,13 @@ def of_command(command: ServeCommand) -> dict[str, str]:
 
 def changes(was: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     """A model that the earlier run itself may have downloaded is no change."""
-    names = {*was, *(name for name in now if not name.startswith(_CACHED))}
+    names = {*was, *without_downloads(now)}
     return sorted(name for name in names if was.get(name) != now.get(name))
+
+
+def without_downloads(found: Mapping[str, str]) -> dict[str, str]:
+    """Leaves out the revisions, which the first run of a model brings into being."""
+    return {name: value for name, value in found.items() if not name.startswith(_CACHED)}
 
 
 def with_downloads(was: Mapping[str, str], now: Mapping[str, str]) -> dict[str, str]:

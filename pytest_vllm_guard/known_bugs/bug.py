@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+import json
 import platform
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from packaging.version import Version
@@ -15,6 +19,9 @@ from pytest_vllm_guard.core.findings import Finding
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 
 FACT_IN_A_PATTERN = re.compile(r"\$\{(\w+)\}")
+
+RELEASES = Path(__file__).with_name("releases.json")
+"""ci.maintain.prove_bugs copies each package's releases here from the index, the oldest first."""
 
 REHEARSAL = "rehearsal"
 """A rehearsal's facts have this as their `driver`."""
@@ -57,6 +64,8 @@ class KnownBug:
     """These are GPU classes or generations. An empty list means all."""
     absent_in: str | None = None
     """The bug came after this release, on which its test passes."""
+    last_failing: str | None = None
+    """Of a bug with a fix, this is the newest release on which it was seen."""
     fixed_in: str | None = None
     unproven: str | None = None
     """If no run has shown that `fixed_in` is right, this says why."""
@@ -109,6 +118,12 @@ class KnownBug:
         installed = versions.get(self.package)
         return bool(installed and self.fixed_in and Version(installed) >= Version(self.fixed_in))
 
+    @property
+    def is_bisected(self) -> bool:
+        """Whether it was seen to fail on one release, and to pass on the very next."""
+        neighbours = set(itertools.pairwise(_releases()[self.package]))
+        return (self.last_failing, self.fixed_in) in neighbours and not self.unproven
+
     def came_after(self, versions: Versions) -> bool:
         if not (self.absent_in and self.package in versions):
             return False
@@ -134,7 +149,14 @@ class KnownBug:
             return "no release has a fix"
         if self.is_fixed_in(versions):
             return f"{self.package} {self.fixed_in} fixed it, so it has come back"
-        return f"move to {self.package} {self.fixed_in} or later"
+        doubt = f" (not bisected: it was last seen on {self.last_failing})"
+        return f"move to {self.package} {self.fixed_in} or later{'' if self.is_bisected else doubt}"
+
+
+@functools.cache
+def _releases() -> dict[str, list[str]]:
+    listed: dict[str, list[str]] = json.loads(RELEASES.read_text())
+    return listed
 
 
 def is_rehearsal(facts: Facts) -> bool:

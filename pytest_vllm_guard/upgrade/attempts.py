@@ -35,6 +35,9 @@ class Attempt:
     """This has the other failure, or the reason why it could not tell."""
     record: RunRecord | None = field(default=None, repr=False, compare=False)
 
+    def __str__(self) -> str:
+        return self.outcome.value + (f": {self.why}" if self.why else "")
+
 
 @dataclass(frozen=True)
 class Sought:

@@ -1,4 +1,4 @@
-"""Lists what to install for a vLLM release. ci/stack runs it, so it imports nothing of ours."""
+"""Lists what to install for a release. ci/stack runs it, so it imports nothing of ours."""
 
 from __future__ import annotations
 
@@ -11,11 +11,18 @@ _BESIDE = {
     "0.11.0": _OLDEST,
     "0.17.1": ["flashinfer-cubin==0.6.4"],  # trtllm-gen's kernels, which it would download
 }
+_BESIDE_FLASHINFER = {
+    "0.3.1": ["torch==2.8.0"],  # it is built against torch, and needs one of the same age
+    "0.6.11": ["flashinfer-cubin==0.6.11"],
+}
 
 
-def for_release(version: str) -> list[str]:
-    return [f"vllm=={version}", *_BESIDE.get(version, ["flashinfer-python"])]
+def for_release(package: str, version: str) -> list[str]:
+    if package == "vllm":
+        return [f"vllm=={version}", *_BESIDE.get(version, ["flashinfer-python"])]
+    # FA3 includes a header of cuRAND, which vLLM's stacks bring along.
+    return [f"{package}=={version}", "nvidia-curand", *_BESIDE_FLASHINFER.get(version, [])]
 
 
 if __name__ == "__main__":
-    print(*for_release(sys.argv[1]), sep="\n")
+    print(*for_release("vllm", sys.argv[1]), sep="\n")

@@ -36,7 +36,7 @@ _STATE = "from pytest_vllm_guard.core import code_state; print(code_state.state_
 class Stack:
     python: Path
     version: str
-    """This is vLLM's version."""
+    """This is vLLM's version, or FlashInfer's where that is bisected."""
     overlay: Path
     """This folder has a copy of this package, and the dependencies that the stack lacks."""
 
@@ -76,13 +76,19 @@ def parse(option: str, text: str) -> str | Path:
 
 
 def prepare(source: str | Path, gpu: GpuTarget, say: Callable[[str], None]) -> Stack:
-    python = source if isinstance(source, Path) else installer.install(source, gpu, say)
+    if isinstance(source, str):
+        source = installer.install(installer.Release("vllm", source), gpu, say)
+    return stack_at(source)
+
+
+def stack_at(python: Path, package: str = "vllm") -> Stack:
     python_version, installed = _describe(python)
-    if "vllm" not in installed:
-        raise SetupError(f"{python} has no vLLM; install it there, or give a version in its place")
+    if package not in installed:
+        lacking = f"{python} has no {installer.TITLES[package]}"
+        raise SetupError(f"{lacking}; install it there, or give a version in its place")
     if tuple(map(int, python_version.split(".")[:2])) < (3, 10):
         raise SetupError(f"{python} is Python {python_version}; use one from 3.10 on")
-    return Stack(python, installed["vllm"], _overlay(python, python_version, installed))
+    return Stack(python, installed[package], _overlay(python, python_version, installed))
 
 
 def _describe(python: Path) -> tuple[str, dict[str, str]]:
@@ -133,7 +139,7 @@ def _missing(
 ) -> Iterator[Requirement]:
     where = {"extra": "", "python_version": python_version.rpartition(".")[0]}
     for each in map(Requirement, needed):
-        is_needed = each.name != "uv" and (each.marker is None or each.marker.evaluate(where))
+        is_needed = each.marker is None or each.marker.evaluate(where)
         found = installed.get(canonicalize_name(each.name))
         if is_needed and not (found and each.specifier.contains(found, prereleases=True)):
             yield each

@@ -25,6 +25,7 @@ RUN_ELSEWHERE = {
     r"ci.maintain.prove_bugs": "ci/matrix",
     r"pip install": "test_adoption.py",
     r"^docker run|--to python3": "test_image.py",
+    r"vllm-guard bisect|--json failure.json": "test_bisect.py",
     r"--guard-soak": "test_engine_matrix.py",
     r"vllm-guard measure": "ci/maintain/try_measure.py",
     r"vllm-guard simulate": "ci/maintain/survey.py",

@@ -5,20 +5,21 @@ from collections import defaultdict
 
 import pytest
 
-from ci.maintain.prove_bugs import class_of, stack_of
 from ci.maintain.suite_runs import CHECKOUT, python_of, run_suite, suite_of
 from pytest_vllm_guard.known_bugs import catalogue
+from pytest_vllm_guard.upgrade.bisected import gpu_class_of
+from pytest_vllm_guard.upgrade.installer import Release
 from tests.support.helpers import FLASHINFER_ALONE, MIDDLE, NEWEST, OLD
 from tests.support.planted_faults import faults_for
 
 
 def place_of(bug):
     """A release that has the bug if the tests install one. On any other, it could "come back"."""
-    stack = stack_of(bug.package, bug.seen_in)
+    stack = Release(bug.package, bug.seen_in).folder.name.replace("flashinfer-0.3.1", OLD)
     if stack == FLASHINFER_ALONE or bug.id == "vllm_42080":
         stack = MIDDLE  # it has these too
     is_at_hand = stack in (OLD, MIDDLE, "flashinfer-0.6.11")
-    return stack if is_at_hand else NEWEST, suite_of(bug), class_of(bug)
+    return stack if is_at_hand else NEWEST, suite_of(bug), gpu_class_of(bug)
 
 
 @pytest.fixture(scope="module")

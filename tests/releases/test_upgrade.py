@@ -24,6 +24,8 @@ def test_an_interpreter_is_lent_what_it_lacks_and_is_not_changed(tmp_path, monke
     words = ["run", "kernel", "--collect-only", "-q", "-k", "4002"]
     listed = subprocess.check_output([*stack.command, *words], env=stack.variables, cwd=tmp_path)
     assert b"kernel_tests/test_known_bugs.py::test_flashinfer_4002" in listed
+    finds_uv = "import uv; uv.find_uv_bin()"  # a miniature fetches vLLM's source with it
+    subprocess.run([stack.python, "-c", finds_uv], env=stack.variables, cwd=tmp_path, check=True)
     assert stack.version == "9.9"
     assert sorted(home.rglob("*")) == before
 

@@ -1,5 +1,6 @@
 """A known bug explains its own real failures, and nothing else."""
 
+import json
 import platform
 import re
 import runpy
@@ -9,7 +10,7 @@ from dataclasses import replace
 import pytest
 
 from ci.maintain.sightings import sightings_of
-from ci.maintain.suite_runs import suite_of
+from ci.maintain.suite_runs import CHECKOUT, suite_of
 from pytest_vllm_guard import known_bugs
 from pytest_vllm_guard.core.evidence import KINDS
 from pytest_vllm_guard.core.findings import Finding, message_of
@@ -19,7 +20,7 @@ from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.isolation.deaths import explain_signal
 from pytest_vllm_guard.isolation.records import Delivery
 from pytest_vllm_guard.kernels.registry import families
-from pytest_vllm_guard.known_bugs.bug import FACT_IN_A_PATTERN, REHEARSAL, is_rehearsal
+from pytest_vllm_guard.known_bugs.bug import FACT_IN_A_PATTERN, REHEARSAL, RELEASES, is_rehearsal
 from pytest_vllm_guard.triage.families import FAMILIES
 
 BUGS = known_bugs.catalogue()
@@ -93,6 +94,18 @@ def test_each_bug_is_well_formed_and_has_a_test(bug):
     assert suite_of(bug).startswith("kernel_tests" if bug.kernel_family else "engine_tests")
     assert bug.kernel_family in (None, *(family.name for family in families()))
     assert not bug.log or bug.log["family"] in FAMILIES
+
+
+@pytest.mark.parametrize("bug", [e for e in BUGS.values() if e.fixed_in], ids=lambda bug: bug.id)
+def test_a_fix_reads_as_the_first_only_if_the_release_before_it_was_seen_to_fail(bug):
+    releases = json.loads(RELEASES.read_text())[bug.package]
+    seen, last, fixed = map(releases.index, (bug.seen_in, bug.last_failing, bug.fixed_in))
+    assert seen <= last < fixed
+    is_bisected = last + 1 == fixed and not bug.unproven
+    assert (bug.last_failing not in bug.advice({})) == is_bisected
+    page = (CHECKOUT / "docs/known-bugs.md").read_text()
+    (line,) = (each for each in page.splitlines() if f"`{bug.id}`" in each)
+    assert (f"{bug.last_failing} to {bug.fixed_in})" not in line) == is_bisected
 
 
 @every_bug

@@ -164,5 +164,5 @@ def test_a_folder_of_the_users_is_never_taken_for_a_damaged_stack(write, tmp_pat
     write("home = /\nuv = 1", f"cache/{name}")
     before = contents(tmp_path)
     with pytest.raises(SetupError, match="is no stack that we installed"):
-        installer.install("1.0", PROFILES["b200"].simulated(), print)
+        installer.install(installer.Release("vllm", "1.0"), PROFILES["b200"].simulated(), print)
     assert contents(tmp_path) == before
