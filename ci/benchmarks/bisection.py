@@ -17,7 +17,7 @@ GUARD = [sys.executable, "-m", "pytest_vllm_guard"]
 
 
 def finds_the_fix(script: str, old: str, fix: str, new: str, options: str) -> bool:
-    """It runs in the script's folder, with no first guess and nothing kept from an earlier run."""
+    """It runs in the script's folder, and unless the options say otherwise, from scratch."""
     path, before = Path(script).absolute(), children_cpu()
     with tempfile.TemporaryDirectory() as folder:
         command = [*GUARD, "bisect", "--guard-gpu=sim", f"--from={old}", f"--to={new}"]
@@ -25,7 +25,7 @@ def finds_the_fix(script: str, old: str, fix: str, new: str, options: str) -> bo
         done = subprocess.run(
             command, cwd=path.parent, stdout=subprocess.PIPE, text=True, check=False
         )
-        tried = {each.name.partition("-")[0] for each in Path(folder).glob("*.log")}
+    tried = [line for line in done.stdout.splitlines() if line.startswith("  vLLM ")]
     print(done.stdout, end="")
     is_found = done.returncode == 0 and done.stdout.split()[-1] == f"{fix}."
     verdict = "found" if is_found else "MISSED"
