@@ -107,6 +107,19 @@ TESTS = """
         assert "of an allocation of 800 bytes" in the_fault()
 
     @triton.jit
+    def reverse_and_clear(scratch, out):
+        at = tl.arange(0, 128)
+        tl.store(scratch + at, at)
+        tl.store(out + at, tl.load(scratch + 127 - at))
+        tl.store(out + 255 - at, -1)
+        tl.store(out + 128 + at, at)
+
+    def test_a_kernel_meets_its_own_stores_in_their_order():
+        scratch, out = torch.zeros(2, 256, dtype=torch.int32, device="cuda")
+        reverse_and_clear[(1,)](scratch, out)
+        assert out.tolist() == [*reversed(range(128)), *range(128)]
+
+    @triton.jit
     def add_in_place_and_spread(held, out):
         value = tl.load(held) + 1
         tl.store(held, value)
@@ -142,5 +155,5 @@ def test_torch_and_triton_in_a_miniature(write, tmp_path):
     variables["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     variables["USE_PYTORCH_KERNEL_CACHE"] = "0"
     done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
-    assert "12 passed" in done.stdout, done.stdout + done.stderr
+    assert "13 passed" in done.stdout, done.stdout + done.stderr
     assert done.returncode == 0

@@ -177,9 +177,9 @@ def test_a_miniature_changes_no_verdict_against_an_earlier_releases_record():
 
 @pytest.mark.parametrize("only", [None, "full"])
 def test_an_upgrade_runs_both_acts_unless_it_is_told(tmp_path, only):
-    stacks = {"old": SimpleNamespace(version="1")}
+    stacks = {"new": SimpleNamespace(version="1")}
     gpu = PROFILES["h100"].simulated()
-    first = Plan(stacks, gpu, "quick", None, ["--", "m"], tmp_path, only=only).steps("old")[0]
+    first = Plan(stacks, gpu, "quick", None, ["--", "m"], tmp_path, only=only).steps("new")[0]
     assert first.arguments[-3] == ("--only=full" if only else f"--json={first.path}")
 
 

@@ -146,8 +146,7 @@ class Traffic:
         return [*actions, leaving, Action("step", (2,)), Action("abort", leaving.arguments[:1])]
 
     def _top_k(self) -> Action:
-        """It is short, since its kernel sorts the vocabulary. It is alone, since in so small a
-        vocabulary a larger batch meets vllm_top_p_race, which would hide every other fault."""
+        """It is short and alone, since its kernel sorts the vocabulary."""
         return self._request(self._text(9), 3, temperature=2.0, top_k=2)
 
     def _repeating(self, count: int) -> list[Action]:
