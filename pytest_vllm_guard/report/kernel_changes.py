@@ -136,4 +136,4 @@ def _how_checked(checkers: list[set[str]]) -> str:
     who = in_a_row(["the miniature"] * (_MINIATURE in everyone) + [cases(count)] * bool(count))
     if all(checkers):
         return f"were checked by {who}"
-    return f"were partly checked: {who} compared {sum(map(bool, checkers))} of {len(checkers)}"
+    return f"were checked for {sum(map(bool, checkers))} of {len(checkers)} kernels, by {who}"
