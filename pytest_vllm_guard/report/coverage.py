@@ -28,9 +28,9 @@ UNCHECKED = "not checked"
 GRADES = {
     NUMBERS: "",
     ANSWERS: "",
-    BY_CONTRACT: "plain torch stood in for kernels that we cannot run here",
+    BY_CONTRACT: "Plain torch stood in for their kernels.",
     RAN: "",
-    HOST_SIDE: "it ran, and no numbers were compared",
+    HOST_SIDE: "They ran, and no numbers were compared.",
     PARTLY: "",
     UNCHECKED: "",
 }
@@ -64,6 +64,8 @@ class Part:
     level: str
     basis: str
     closer: Closer | None = None
+    caveat: str = ""
+    """Even a summary of the grades has this part of the basis."""
 
 
 def closers_of(parts: list[Part]) -> list[Closer]:
@@ -115,7 +117,7 @@ class _Coverage:
         if self._rehearsal.finished and (never_ran := _never_ran(self._kernels("other"))):
             yield self._part("other kernels", UNCHECKED, never_ran)
         if (others := self._computed.of_kernels("other")).how == "contract":
-            yield self._part("other contracts", BY_CONTRACT, others.sentence)
+            yield self._part("other layers", BY_CONTRACT, others.sentence)
         if max(self._rehearsal.world_size, settings.get("gpus") or 1) > 1:
             yield self._raised(self._collectives(), self._computed.of_collectives())
         if settings.get("cuda_graphs") != "NONE":
@@ -286,7 +288,8 @@ def _of_the_server(served: Served) -> Part:
     if not served.checked:
         return Part(served.name, UNCHECKED, served.unchecked)
     basis = f"The miniature's server answered: {'; '.join(served.checked)}. {served.unchecked}"
-    return Part(served.name, PARTLY if served.unchecked else ANSWERS, basis.strip())
+    level = PARTLY if served.unchecked else ANSWERS
+    return Part(served.name, level, basis.strip(), caveat=served.unchecked)
 
 
 def _never_ran(uses: list[KernelUse]) -> str:

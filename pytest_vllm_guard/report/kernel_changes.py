@@ -16,7 +16,6 @@ from pytest_vllm_guard.seams.kernel_roles import SUBJECTS, bare_name, subject_of
 
 _MINIATURE = ""
 """This stands among the ids of the cases that compared a kernel's numbers."""
-_PLURAL = "were", "have", "their"
 
 
 @dataclass
@@ -68,19 +67,17 @@ class KernelChanges:
         checkers = _checkers(new)
         groups: dict[tuple[bool, frozenset[bool]], list[str]] = defaultdict(list)
         for name, its in self._subjects.items():
-            if are_checked := frozenset(use.name in checkers for use in its.fresh):
+            if its.fresh or its.gone:
+                are_checked = frozenset(use.name in checkers for use in its.fresh)
                 groups[its.is_rewritten, are_checked].append(name)
         for (is_rewritten, _), names in sorted(groups.items(), key=lambda each: not each[0][0]):
-            was, has, its_own = ("was", "has", "its") if len(names) == 1 else _PLURAL
-            what = f"{was} rewritten" if is_rewritten else f"{has} new or changed kernels"
             found = [checkers.get(u.name, set()) for n in names for u in self._subjects[n].fresh]
-            text = f"{in_a_row(names)} {what}, and {its_own} numbers {_how_checked(found)}."
-            yield text[0].upper() + text[1:]
+            yield _sentence(names, is_rewritten, found)
 
     def lists(self, new: RunRecord) -> Iterator[Changes]:
         checkers = _checkers(new)
         for name, its in self._subjects.items():
-            rows = [(use.name, PRESENT, ABSENT) for use in its.gone]
+            rows = [(use.name, PRESENT, "gone") for use in its.gone]
             for use in its.fresh:
                 was, now = (ABSENT, "new") if use in its.come else (PRESENT, "changed")
                 how = _how_checked([checkers.get(use.name, set())])
@@ -126,6 +123,14 @@ def _checkers(record: RunRecord) -> dict[str, set[str]]:
             if use.evidence == "executed" and use.role != "sampling":
                 found[use.name].add(_MINIATURE)
     return dict(found)
+
+
+def _sentence(subjects: list[str], is_rewritten: bool, checkers: list[set[str]]) -> str:
+    was, has, its = ("were", "have", "their") if subjects[1:] else ("was", "has", "its")
+    what = f"{was} rewritten" if is_rewritten else f"{has} new or changed kernels"
+    what += f", and {its} numbers {_how_checked(checkers)}"
+    text = f"{in_a_row(subjects)} {what if checkers else f'{has} dropped some of {its} kernels'}."
+    return text[0].upper() + text[1:]
 
 
 def _how_checked(checkers: list[set[str]]) -> str:

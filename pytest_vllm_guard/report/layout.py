@@ -202,8 +202,10 @@ def _closers(parts: list[coverage.Part]) -> dict[coverage.Closer, str]:
 def _grades(parts: list[coverage.Part]) -> Iterator[Block]:
     rows = []
     for grade, meaning in coverage.GRADES.items():
-        if names := ", ".join(dict.fromkeys(each.name for each in parts if each.level == grade)):
-            rows.append((doc.Badge(grade, _LOOKS[grade]), names + f" ({meaning})" * bool(meaning)))
+        badge, own = doc.Badge(grade, _LOOKS[grade]), [e for e in parts if e.level == grade]
+        if names := ", ".join(dict.fromkeys(each.name for each in own if not each.caveat)):
+            rows.append((badge, f"{names}. {meaning}" if meaning else names))
+        rows += [(badge, f"{each.name}. {each.caveat}") for each in own if each.caveat]
     yield doc.Table(rows)
     closers = [
         Code(each.command, number, [doc.Aside(each.effect, detail=Detail.TERMINAL)])
@@ -243,7 +245,7 @@ def _causes(section: Section, whole_from: Detail = Detail.TERMINAL) -> Block:
     items = []
     for cause in section.causes:
         about = doc.Deferred(partial(_about, cause, section.tone))
-        label = f"{cases(len(cause.results))}:"
+        label = f"{cases(len(cause.results))}:" if section.count > 1 else ""
         items.append(Paragraph(cause.text, label, [about], cause.bug or ""))
     listing = doc.Items(items, "", Detail.SCREEN if section.causes[0].remedy else whole_from)
     return doc.Section(section.title, [listing], cases(section.count), section.tone)

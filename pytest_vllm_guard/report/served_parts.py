@@ -64,7 +64,9 @@ def served_parts(deployment: Deployment) -> Iterator[Served]:
         elif checked:
             wrong = [e.kind for e in miniature.kinds if e.faults and _row_of(e.kind) == name]
             sentences = [f"It did not check {' or '.join(missed)}."] * bool(missed)
-            sentences += [f"Some replies were wrong, among: {', '.join(wrong)}."] * bool(wrong)
+            sentences += [
+                f"Some replies were wrong, to these kinds of request: {', '.join(wrong)}."
+            ] * bool(wrong)
             unchecked = " ".join(sentences)
         else:
             unchecked = "The miniature got no such request, and its manifest says why."

@@ -58,7 +58,7 @@ SUBJECTS = {
     "the linear layer": r"^GEMM ",
     "the exchange between ranks": r"^collectives ",
     "quantisation": r"quant",
-    "the rest of the step": r"",
+    "the rest of the model": r"",
 }
 # Every part calls torch's own kernels, so they tell of none.
 _OF_TORCH = re.compile(r"at::|at_cuda_detail::|elementwise_kernel_with_index")

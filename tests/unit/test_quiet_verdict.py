@@ -74,6 +74,11 @@ def test_less_evidence_does_not_make_a_rewrite(old, new):
     assert note.startswith("The top-p sampler has new or changed kernels")
 
 
+def test_a_part_that_only_loses_kernels_has_changed_too():
+    notes = changes(launching(OLD_SAMPLER), launching()).notes
+    assert notes == ["The top-p sampler has dropped some of its kernels."]
+
+
 @pytest.mark.parametrize(
     ("old", "new"),
     [

@@ -15,7 +15,8 @@ _TRIES = [
     LengthLimits(doc.Detail.COMMENT, min(rows, 20), characters, rows)
     for rows, characters in ((600, 3000), (300, 600), (100, 600), (15, 600), (6, 240), (2, 240))
 ]
-_PLAIN_WORD = re.compile(r"\(?[A-Za-z0-9]+([-'][a-z]+|[.,]\d+)*%?\)?[.,:;]?")
+_PLAIN_WORD = re.compile(r"[(']?[A-Za-z0-9]+([-'][a-z]+|[.,]\d+)*%?[)']?")
+_WORD = re.compile(r"(\S+?)([.,:;]?)(?!\S)")
 
 
 def render(report: doc.Report) -> str:
@@ -82,7 +83,8 @@ def _words(text: str) -> str:
 
 
 def _prose(text: str) -> str:
-    return " ".join(word if _PLAIN_WORD.fullmatch(word) else _code(word) for word in text.split())
+    words = _WORD.findall(text)
+    return " ".join((it if _PLAIN_WORD.fullmatch(it) else _code(it)) + end for it, end in words)
 
 
 def _code(text: str) -> str:
