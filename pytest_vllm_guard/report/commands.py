@@ -11,9 +11,7 @@ from pytest_vllm_guard.report.record import RunRecord
 from pytest_vllm_guard.simulator.environment import variables_outside
 
 _RELEASE = re.compile(r"\d+(\.\d+)+(\.post\d+)?")
-_OF_ONE_RUN = (
-    *("--json", "--html", "--markdown", "--gpu", "--guard-gpu", "--only", "--source", "--ranks"),
-)
+_OF_ONE_RUN = ("--json", "--html", "--markdown", "--gpu", "--guard-gpu", "--only", "--source")
 
 
 def in_this_python(words: list[str]) -> str:
@@ -33,7 +31,7 @@ def on_its_deployment(command: list[str], record: RunRecord) -> str:
             kept += rest if len(rest) == 1 else [word, *rest]
         elif word in _OF_ONE_RUN:
             next(words, None)
-        elif word.partition("=")[0] not in _OF_ONE_RUN:
+        elif word.partition("=")[0] not in (*_OF_ONE_RUN, "--no-diagnosis"):
             kept.append(word)
     return shlex.join(["vllm-guard", *command, *kept])
 

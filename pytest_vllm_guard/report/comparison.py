@@ -211,7 +211,7 @@ def _unchecked(result: Result, reason: str) -> Result:
     elif result.id == MINIATURE:
         reason = f"the miniature: {reason}"
     elif result.id.startswith(REHEARSAL_PREFIX):
-        reason = f"of the rehearsal's stages, {reason}"
+        reason = f"a stage or a request of the rehearsal: {reason}"
     return Result(result.id, "not_checked", reason=reason, of_deployment=result.of_deployment)
 
 

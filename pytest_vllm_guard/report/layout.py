@@ -158,10 +158,10 @@ def _decision(verdict: Verdict, decision: Decision) -> Iterator[Block]:
         doc.Items([*map(Paragraph, deprecations(new.deployment))], DEPRECATED),
     ]
     left_out = [
-        *(_causes(each, Detail.SCREEN) for each in verdict.of_tone("unchecked")),
         doc.Items([*map(Paragraph, omissions_of(new))]),
         *[Paragraph(_ONLY_THE_REACHED)] * new.ran_only_the_reached,
         *_notes_of_the_old(verdict),
+        *(_causes(each, Detail.SCREEN) for each in verdict.of_tone("unchecked")),
     ]
     parts = coverage.parts_of(new, decision.judged)
     limits = [doc.Section(LEFT_OUT, left_out), doc.Section(COVERAGE, [*_grades(parts)])]

@@ -73,3 +73,8 @@ def test_a_manifest_names_its_substitutes(printed):
     _, in_full, *reports = printed(Manifest(rehearsal, "on a GPU").section())
     assert "Code under test that we replaced (1): start.executor" in in_full
     assert all("One process has the ranks." in each for each in reports)
+
+
+def test_one_screen_begins_with_the_verdict(printed):
+    screen = printed(doc.Paragraph("a"), headline="It was interrupted.")[0]
+    assert screen.split()[:4] == ["Verdict:", "It", "was", "interrupted."]

@@ -31,14 +31,12 @@ def lines(blocks: Iterable[doc.Block]) -> Iterator[str]:
 
 def show_report(report: doc.Report, limits: LengthLimits = IN_FULL) -> None:
     report = limits.of_report(report)
-    opening, closing = [*report.facts], [*report.doubts]
     verdict = doc.Code(report.headline, "Verdict:")
-    if report.is_prose:
-        opening, closing = [doc.Paragraph(**vars(verdict)), *closing, *opening], []
+    opening, closing = [*report.facts], [*report.doubts, verdict]
+    if wraps := report.is_prose or limits is ONE_SCREEN:
+        opening = [doc.Paragraph(**vars(verdict)), *report.doubts, *opening]
         opening = [replace(each, label=f"{each.label:<11}") for each in opening]
-    if not (report.is_prose and limits is ONE_SCREEN):
-        closing.append(verdict)
-    wraps = report.is_prose or limits is ONE_SCREEN
+        closing = [verdict]  # the opening may have scrolled away
     show_lines(_at_the_margin([*opening, *report.blocks, *closing], wraps))
 
 
