@@ -246,9 +246,15 @@ def _causes(section: Section, whole_from: Detail = Detail.TERMINAL) -> Block:
     for cause in section.causes:
         about = doc.Deferred(partial(_about, cause, section.tone))
         label = f"{cases(len(cause.results))}:" if section.count > 1 else ""
-        items.append(Paragraph(cause.text, label, [about], cause.bug or ""))
+        items.append(Paragraph(cause.text, label, [about], cause.bug or _sweep_of(cause)))
     listing = doc.Items(items, "", Detail.SCREEN if section.causes[0].remedy else whole_from)
     return doc.Section(section.title, [listing], cases(section.count), section.tone)
+
+
+def _sweep_of(cause: Cause) -> str:
+    """A failure's own words do not say which of the deployment's tests it is of."""
+    tests = {each.id.partition(".py::")[2].partition("[")[0] for each in cause.results}
+    return tests.pop() if len(tests) == 1 and cause.results[0].of_deployment else ""
 
 
 def _about(cause: Cause, tone: str) -> Iterator[Block]:

@@ -22,7 +22,7 @@ _WORD = re.compile(r"(\S+?)([.,:;]?)(?!\S)")
 def render(report: doc.Report) -> str:
     for limits in _TRIES:
         shown = limits.of_report(report)
-        blocks = _blocks([*shown.facts, *shown.doubts, *shown.blocks], "###")
+        blocks = _blocks([*shown.doubts, *shown.facts, *shown.blocks], "###")
         text = "\n".join([f"## vllm-guard: {_prose(shown.headline)}\n", *blocks, ""])
         if len(text) <= _LONGEST:
             return re.sub("\n{3,}", "\n\n", text)

@@ -35,8 +35,9 @@ def show_report(report: doc.Report, limits: LengthLimits = IN_FULL) -> None:
     opening, closing = [*report.facts], [*report.doubts, verdict]
     if wraps := report.is_prose or limits is ONE_SCREEN:
         opening = [doc.Paragraph(**vars(verdict)), *report.doubts, *opening]
-        opening = [replace(each, label=f"{each.label:<11}") for each in opening]
         closing = [verdict]  # the opening may have scrolled away
+    if report.is_prose:
+        opening = [replace(each, label=f"{each.label:<11}") for each in opening]
     show_lines(_at_the_margin([*opening, *report.blocks, *closing], wraps))
 
 
