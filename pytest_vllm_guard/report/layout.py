@@ -245,7 +245,7 @@ def _causes(section: Section, whole_from: Detail = Detail.TERMINAL) -> Block:
     items = []
     for cause in section.causes:
         about = doc.Deferred(partial(_about, cause, section.tone))
-        label = f"{cases(len(cause.results))}:" if section.count > 1 else ""
+        label = f"{cases(len(cause.results))}:"
         items.append(Paragraph(cause.text, label, [about], cause.bug or _sweep_of(cause)))
     listing = doc.Items(items, "", Detail.SCREEN if section.causes[0].remedy else whole_from)
     return doc.Section(section.title, [listing], cases(section.count), section.tone)

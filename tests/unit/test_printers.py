@@ -57,7 +57,7 @@ def test_each_place_shows_its_level_of_detail_and_no_empty_section(printed):
 def test_a_list_says_how_much_it_leaves_out(printed):
     items = [doc.Paragraph(f"item-{n}.") for n in range(120)]
     for text in printed(doc.Items(items, "All", doc.Detail.COMMENT)):
-        shown = len(re.findall(r"item-\d+\.", text))
+        shown = len(re.findall(r"item-\d+", text))
         assert shown > 0
         assert f"nd {120 - shown} more" in text
 
