@@ -33,15 +33,15 @@ class _Subject:
 
     @property
     def is_rewritten(self) -> bool:
-        """A module has put new kernels in place of its old ones, and no module kept any."""
+        """A module has put new kernels in place of its old ones, and the part has kept none."""
         come, gone = ({use.module for use in uses} - {""} for uses in (self.come, self.gone))
-        return bool(come & gone) and not any(use.module for use in self.kept + self.edited)
+        return bool(come & gone) and not (self.kept or self.edited)
 
 
 class KernelChanges:
     def __init__(self, old: Rehearsal, new: Rehearsal) -> None:
-        """What one of them did not reach has not changed, so both must have finished."""
-        are_whole = old.finished and new.finished
+        """What one did not reach has not changed, and one on a real GPU lists no kernels."""
+        are_whole = all(each.finished and each.kernels for each in (old, new))
         self._old, self._new = (each.kernels if are_whole else [] for each in (old, new))
         self._subjects = {name: _Subject() for name in SUBJECTS}
         before, after = _Known(self._old), _Known(self._new)
@@ -129,7 +129,9 @@ def _sentence(subjects: list[str], is_rewritten: bool, checkers: list[set[str]])
     was, has, its = ("were", "have", "their") if subjects[1:] else ("was", "has", "its")
     what = f"{was} rewritten" if is_rewritten else f"{has} new or changed kernels"
     what += f", and {its} numbers {_how_checked(checkers)}"
-    text = f"{in_a_row(subjects)} {what if checkers else f'{has} dropped some of {its} kernels'}."
+    if not checkers:
+        what = f"{has} dropped some of {its} kernels"
+    text = f"{in_a_row(subjects)} {what}."
     return text[0].upper() + text[1:]
 
 

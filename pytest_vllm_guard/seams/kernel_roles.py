@@ -18,7 +18,9 @@ Trait = Literal[
     "computed",
 ]
 
-# A kernel belongs to the first part that its name fits.
+# These packages serve one part each, whatever they call their kernels.
+_MODULES: dict[Part, str] = {"sampling": r"\.sample\.", "MoE": r"\.fused_moe\."}
+# Any other kernel belongs to the first part that its name fits.
 _PARTS: dict[Part, str] = {
     # torch.compile names a kernel after the operations near it, anew in each release.
     "generated": r"^triton_((poi|red|per|tem|for|unk)_|$)",
@@ -48,7 +50,8 @@ _TRAITS: dict[Trait, str] = {
 }
 # A report tells of a kernel by the first subject that its part, name or module fits.
 SUBJECTS = {
-    "the top-p sampler": r"^sampling .*(\b|_)top_?p(\b|_)|^sampling .*top_?k_mask",
+    "FlashInfer's sampler": r"^sampling sampling\.",
+    "the top-p sampler": r"^sampling .*(\b|_)top_?p(\b|_)",
     "the judging of drafts": r"^sampling .*rejection",
     "the sampler": r"^sampling ",
     "the model runner": r" vllm\.v1\.worker\.",
@@ -73,10 +76,10 @@ class Role(NamedTuple):
 @functools.cache
 def role_of(name: str, module: str = "") -> Role:
     """The name is that of a kernel, or of a module that a library would compile."""
-    path = f"{name} {module}".strip()
-    parts = (part for part, names in _PARTS.items() if re.search(names, path, re.IGNORECASE))
+    parts = [part for part, modules in _MODULES.items() if re.search(modules, module)]
+    parts += [part for part, names in _PARTS.items() if re.search(names, name, re.IGNORECASE)]
     traits = tuple(trait for trait, names in _TRAITS.items() if re.search(names, name))
-    return Role(next(parts, "other"), traits)
+    return Role(parts[0] if parts else "other", traits)
 
 
 def subject_of(name: str, module: str, part: str) -> str | None:

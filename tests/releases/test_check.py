@@ -39,6 +39,8 @@ def test_one_script_on_two_releases(check, write, tmp_path):
         (16, 8192),
         (64, 16384),
     ]
+    defaults = new.deployment["flag_defaults"]
+    assert (defaults["--port"], defaults["--mm-shm-cache-buffer-name"]) == ("8000", "...")
     assert "vllm:num_requests_running" in new.deployment["metrics"]
     assert any("needs 240 MiB of /dev/shm" in note for note in new.deployment["notes"])
     assert "s3cret" not in new.output + (tmp_path / "check.json").read_text()

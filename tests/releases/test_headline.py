@@ -53,6 +53,7 @@ def test_a_compiled_moe_with_ranks_serves_on_flashinfer(vllm_guard, serve, tmp_p
     assert "graph capture" in {stage["name"] for stage in rehearsal["stages"]}
     kernels = " ".join(kernel["name"] for kernel in rehearsal["kernels"])
     assert all(name in kernels for name in ("BatchPrefillWithPagedKVCache", "triton_poi_", "moe"))
+    assert any(each["digest"] and ".sample." in each["module"] for each in rehearsal["kernels"])
 
 
 def test_vllm_0_10_2_meets_the_b200_crash(vllm_guard, serve):

@@ -27,7 +27,8 @@ def triton(name, digest, module=TOP_P):
 
 
 def launching(*kernels, results=(), miniature=None, **fields):
-    return run(*results, rehearsal=whole(kernels=list(kernels), **fields), miniature=miniature)
+    kernels = [*kernels, KernelUse("at::native::elementwise_kernel", 1, "audited")]
+    return run(*results, rehearsal=whole(kernels=kernels, **fields), miniature=miniature)
 
 
 def swept(*names, evidence="emulated", outcome="passed"):
@@ -37,6 +38,7 @@ def swept(*names, evidence="emulated", outcome="passed"):
 
 OLD_SAMPLER = triton("_topk_topp_kernel", "a")
 NEW_SAMPLER = triton("_levels_kernel", "b"), triton("_filter_kernel", "c")
+IN_CUDA = KernelUse("vllm::top_p_kernel", 1, "audited")
 BOTH = "_levels_kernel", "_filter_kernel"
 
 
@@ -65,7 +67,8 @@ def test_numbers_were_checked_only_if_a_case_compared_those_kernels(results, end
     [
         ([OLD_SAMPLER], [triton("_topk_topp_kernel", "edited")]),
         ([OLD_SAMPLER], [OLD_SAMPLER, *NEW_SAMPLER]),
-        ([OLD_SAMPLER], [KernelUse("sampling.top_p_sampling_from_probs", 1, "listed")]),
+        ([OLD_SAMPLER], [triton("_top_p_kernel", "d", "another.library")]),
+        ([OLD_SAMPLER, IN_CUDA], [*NEW_SAMPLER, IN_CUDA]),
         ([KernelUse("_topk_topp_kernel", 1, "audited")], NEW_SAMPLER),  # an earlier record
     ],
 )
@@ -129,12 +132,24 @@ def test_a_digest_is_of_the_code_and_its_helpers_and_of_no_name():
     [
         ([CUTLASS], [CUTLASS], False),
         ([CUTLASS], [KernelUse("marlin::Marlin", 9, "audited")], True),
-        ([], [], True),  # as on a real GPU
+        ([], [], True),
     ],
 )
 def test_a_backend_is_the_same_if_it_launches_the_same_kernels(before, after, is_a_change):
     old, new = (launching(*k, backends={"gemm": [n]}) for k, n in ((before, "A"), (after, "B")))
     assert ("GEMM backend A -> B" in screen(compare(old, new))) == is_a_change
+
+
+def test_a_real_gpu_lists_no_kernels_so_none_has_changed():
+    real, simulated = run(rehearsal=whole(kernels=[])), launching(CUTLASS)
+    assert changes(real, simulated).notes == [deployment_changes.NOTHING]
+
+
+@pytest.mark.parametrize(
+    ("module", "role"), [(TOP_P, "sampling"), ("vllm.v1.worker.gpu.mm.rope", "other")]
+)
+def test_only_a_package_of_one_part_decides_a_kernels_role(module, role):
+    assert triton("_kernel", "a", module).role == role
 
 
 def test_another_attention_backend_is_always_a_change():
