@@ -7,10 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
+import msgspec
+
 from pytest_vllm_guard.cli import arguments, check
 from pytest_vllm_guard.core import numbers
 from pytest_vllm_guard.core.errors import Status
 from pytest_vllm_guard.core.text import say
+from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.engine import supervisor
 from pytest_vllm_guard.engine.acts import Acts, Only
 from pytest_vllm_guard.engine.judgements import Deployment
@@ -40,7 +43,10 @@ def main(words: list[str]) -> int:
     # upgrade/attempts.py gives these two.
     parser.add_argument("--last-stage", default="", help=argparse.SUPPRESS)
     parser.add_argument("--no-diagnosis", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--changed-command", type=Path, help=argparse.SUPPRESS)  # of a way round
     options, files, command, gpu = check.parse(parser, words, "rehearse")
+    if options.changed_command:
+        command = msgspec.json.decode(options.changed_command.read_bytes(), type=ServeCommand)
 
     def keep(so_far: Deployment) -> None:
         """`upgrade` tells of a failure from this record, and an interruption leaves it."""

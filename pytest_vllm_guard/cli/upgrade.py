@@ -11,6 +11,7 @@ from pathlib import Path
 
 from pytest_vllm_guard.cli import arguments
 from pytest_vllm_guard.cli.parser import Parser
+from pytest_vllm_guard.core import numbers
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.core.text import show_lines
 from pytest_vllm_guard.hardware.targets import choose_gpu
@@ -22,6 +23,7 @@ from pytest_vllm_guard.upgrade.plan import Plan
 from pytest_vllm_guard.upgrade.results_folder import ResultsFolder
 from pytest_vllm_guard.upgrade.runner import Runner
 from pytest_vllm_guard.upgrade.steps import say
+from pytest_vllm_guard.upgrade.way_round.trials import Bounds, look_for_a_way_round
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -47,6 +49,21 @@ def _parser() -> argparse.ArgumentParser:
         metavar="'OPTIONS'",
         help="on real GPUs, also start each server with its weights and `measure` it, with these "
         "options",
+    )
+    add(
+        "--ways-round",
+        type=numbers.count_from_zero,
+        default=Bounds.tries,
+        metavar="COUNT",
+        help="if it breaks, try so many changes, and as many smaller commands for the bug report; "
+        "0 tries none (default: %(default)s)",
+    )
+    add(
+        "--ways-round-minutes",
+        type=numbers.above_zero,
+        default=Bounds.minutes,
+        metavar="MINUTES",
+        help="how long all those tries may take (default: %(default)g)",
     )
     arguments.add_limits(parser)
     add("--out", type=Path, metavar="FOLDER", help="for results (default: vllm-guard-OLD-to-NEW)")
@@ -118,10 +135,14 @@ def main(words: list[str]) -> int:
         usual = folder.reports
         files = ReportFiles(asked.html or usual.html, asked.markdown or usual.markdown)
         taken = [path for step in plan.all_steps() for path in (step.path, step.log)]
-        files.check(*map(plan.record_path, both), inputs=taken)
-        with folder.underway(plan.inputs, options.restart, plan.is_done):
+        files.check(*map(plan.record_path, both), inputs=[*taken, folder.bug_report.path])
+        is_interrupted = False
+        with folder.underway(
+            plan.inputs, options.restart, lambda: plan.is_done() and not is_interrupted
+        ):
             runner = Runner(plan, reuses=not options.restart)
-            is_interrupted = _is_interrupted(runner)
+            bounds = Bounds(options.ways_round, options.ways_round_minutes)
+            is_interrupted = _is_interrupted(runner, plan, bounds)
             verdict = plan.verdict(arguments.limits_of(options), runner.reused, is_interrupted)
             files.write(report := report_of(verdict))
     terminal.show_report(report, terminal.ONE_SCREEN)
@@ -135,9 +156,10 @@ def _folder(options: argparse.Namespace, old: object, new: object) -> Path:
     return Path(options.out or f"vllm-guard-{old}-to-{new}").absolute()
 
 
-def _is_interrupted(runner: Runner) -> bool:
+def _is_interrupted(runner: Runner, plan: Plan, bounds: Bounds) -> bool:
     try:
         runner.run()
+        look_for_a_way_round(plan, bounds)
     except KeyboardInterrupt:
         return True
     return False

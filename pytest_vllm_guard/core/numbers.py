@@ -12,6 +12,12 @@ def count(text: str) -> int:
     return int(text)
 
 
+def count_from_zero(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is no whole number from 0 up")
+    return int(text)
+
+
 def work(text: str) -> float:
     return _number(text, "number from 0 up", may_be_zero=True)
 

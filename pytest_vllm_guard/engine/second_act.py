@@ -17,7 +17,7 @@ from pytest_vllm_guard.engine.manifest import (
     Rehearsal,
 )
 
-_STOOD_IN_FOR = ("cuBLAS", "NCCL")
+STOOD_IN_FOR = ("cuBLAS", "NCCL")
 """The simulated GPU always replaces these whole, as the manual says."""
 
 Run = Callable[[Feature, str], Deployment]
@@ -29,7 +29,7 @@ def miniature_of(found: Deployment) -> Miniature:
     miniature = found.miniature or Miniature()
     miniature.run = run = found.rehearsal or Rehearsal()
     listed = (each for each in run.kernels if each.evidence == "listed")
-    if unrun := sorted({each.name for each in listed if each.origin not in _STOOD_IN_FOR}):
+    if unrun := sorted({each.name for each in listed if each.origin not in STOOD_IN_FOR}):
         miniature.differs.append(f"These launchers were not checked: {', '.join(unrun)}.")
     run.kernels = [each for each in run.kernels if each.evidence in ("executed", "contract")]
     miniature.contracts = sorted(each.name for each in run.kernels if each.evidence == "contract")

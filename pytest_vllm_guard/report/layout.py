@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from pytest_vllm_guard.core.errors import Status
-from pytest_vllm_guard.report import commands, coverage, deployment_changes, miniatures
+from pytest_vllm_guard.report import commands, coverage, deployment_changes, miniatures, way_round
 from pytest_vllm_guard.report import document as doc
 from pytest_vllm_guard.report.changes import SETTINGS, VERSIONS
 from pytest_vllm_guard.report.comparison import ALREADY_BROKEN
@@ -15,7 +15,7 @@ from pytest_vllm_guard.report.document import Block, Code, Detail, Paragraph
 from pytest_vllm_guard.report.failures import what_happened
 from pytest_vllm_guard.report.green import cases
 from pytest_vllm_guard.report.heat_maps import heat_maps, legend
-from pytest_vllm_guard.report.manifests import REPLACED, manifests_of
+from pytest_vllm_guard.report.manifests import REPLACED, manifests_of, place_in
 from pytest_vllm_guard.report.measured import speed, verdicts
 from pytest_vllm_guard.report.omissions import omissions_of
 from pytest_vllm_guard.report.record import (
@@ -128,6 +128,7 @@ def _notes_of_the_old(verdict: Verdict) -> list[Paragraph]:
 
 def _lists(verdict: Verdict) -> Iterator[Block]:
     yield from map(_causes, verdict.of_tone("bad"))
+    yield from _way_round(verdict)
     measured: list[Block] = [doc.Section("", verdict.plots, is_side_by_side=True)]
     if len(verdict.runs) == 1 and (measurement := verdict.runs["Run"].measurement):
         measured.append(doc.Table([*speed.labelled(measurement).items()], verdicts.SPEED))
@@ -149,6 +150,7 @@ def _decision(verdict: Verdict, decision: Decision) -> Iterator[Block]:
     assert new.deployment
     breaks = [_causes(with_remedies(each, old, new)) for each in verdict.of_tone("bad")]
     yield doc.Section(BREAKS, [*breaks, *_bisection(verdict, "bad", "broke")])
+    yield from _way_round(verdict)
     changed = deployment_changes.sort_out(old, new, verdict.changes)
     changes = [
         *(_causes(each, Detail.SCREEN) for each in verdict.of_tone("good")),
@@ -183,6 +185,12 @@ def _decision(verdict: Verdict, decision: Decision) -> Iterator[Block]:
     yield doc.Section(UNREACHED, [counts, rest], detail=detail)
     runs = [*_runs_in_full(verdict)]
     yield doc.Section("The two rehearsals in full", runs, is_folded=True, detail=Detail.PAGE)
+
+
+def _way_round(verdict: Verdict) -> Iterator[Block]:
+    *_, new = verdict.runs.values()
+    if new.way_round and new.deployment:
+        yield way_round.section_of(new.way_round, place_in(new, new.deployment.gpu_class))
 
 
 def _bisection(verdict: Verdict, tone: str, verb: str) -> Iterator[Block]:

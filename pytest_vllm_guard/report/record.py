@@ -24,6 +24,7 @@ from pytest_vllm_guard.engine.manifest import Miniature, Rehearsal
 from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM, GpuTarget
 from pytest_vllm_guard.known_bugs.bug import KnownBug, Versions, is_rehearsal
 from pytest_vllm_guard.live.measurement import Measurement
+from pytest_vllm_guard.report.way_round import WayRound
 
 FORMAT_VERSION = 1
 CHECK_PREFIX = "check::"
@@ -160,6 +161,7 @@ class RunRecord:
     """This is the user's -k, which may have left out part of a sweep."""
     inputs: dict[str, str] | None = None
     """These are fingerprints of the code, files and variables that a resumed run must share."""
+    way_round: WayRound | None = None
     ran_only_the_reached: bool = False
 
     @classmethod
@@ -185,6 +187,11 @@ class RunRecord:
     def deployment(self) -> Deployment | None:
         """Of the deployments on several GPU classes, this is the first that was rehearsed."""
         return max(self.deployments.values(), key=lambda d: d.is_rehearsed, default=None)
+
+    @property
+    def kv_tokens(self) -> int | None:
+        rehearsal = self.deployment.rehearsal if self.deployment else None
+        return rehearsal.kv_tokens if rehearsal else None
 
     def add_gpu(self, gpu: GpuTarget) -> None:
         self.gpus[gpu.gpu_class] = cast(Gpu, {key: vars(gpu)[key] for key in Gpu.__annotations__})

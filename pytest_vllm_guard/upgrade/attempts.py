@@ -17,7 +17,7 @@ from pytest_vllm_guard.report.failures import fails_as_before, signature, what_h
 from pytest_vllm_guard.report.migration import in_common_terms
 from pytest_vllm_guard.report.record import MINIATURE, REHEARSAL_PREFIX, Result, RunRecord
 from pytest_vllm_guard.upgrade.stacks import Stack
-from pytest_vllm_guard.upgrade.steps import Step, run_steps
+from pytest_vllm_guard.upgrade.steps import Listener, Step, run_steps
 
 
 class Outcome(enum.Enum):
@@ -140,10 +140,12 @@ class Trial:
         options += [f"--only={only}", f"--last-stage={last_stage}"] if only else []
         return Step(self.title, self.stack, ["rehearse", *options, *self.deployment], self.path)
 
-    def attempt(self, sought: Sought, is_whole: bool = False) -> Attempt:
+    def attempt(
+        self, sought: Sought, is_whole: bool = False, listener: Listener | None = None
+    ) -> Attempt:
         """Runs only that failure's act, as far as its stage, unless it `is_whole`."""
         step = self.step() if is_whole else self.step(sought.act, sought.last_stage)
-        run_steps([step])
+        run_steps([step], listener=listener)
         record = step.record()
         if record is None or not record.complete:
             return Attempt(Outcome.UNKNOWN, step.why_unfinished())

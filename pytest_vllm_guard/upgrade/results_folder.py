@@ -20,8 +20,12 @@ from pytest_vllm_guard.report.files import ReportFiles
 from pytest_vllm_guard.report.record import RunRecord
 from pytest_vllm_guard.upgrade.steps import LOG, say
 
+TRIAL = "trial"
+"""This step rehearses each changed command, in the search for a way round."""
+BUG_REPORT_OPENING = "<!-- vllm-guard upgrade, a bug report."
+
 _SIDES = ("old", "new")
-_STEPS = ("check", "rehearsal", *SUITES, "measure")
+_STEPS = ("check", "rehearsal", *SUITES, "measure", TRIAL)
 _UNFINISHED = "unfinished"
 _KEY = "vllm-guard upgrade"
 _BARE_MARK = Kind("mark", rb"[0-9a-f]{16}\Z")  # as earlier releases wrote it
@@ -38,6 +42,10 @@ class ResultsFolder:
     @property
     def reports(self) -> ReportFiles:
         return ReportFiles(self.path / "report.html", self.path / "summary.md")
+
+    @property
+    def bug_report(self) -> Output:
+        return Output(self.path / "bug-report.md", Kind("bug report", BUG_REPORT_OPENING.encode()))
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
@@ -97,7 +105,7 @@ class ResultsFolder:
 
     def _verdict(self) -> list[Output]:
         merged = (Output(self.path / f"{side}.json", RECORD) for side in _SIDES)
-        return [*merged, *self.reports.outputs]
+        return [*merged, *self.reports.outputs, self.bug_report]
 
     def _outputs(self) -> Iterator[Output]:
         """The mark is the last, so that it outlives all that it speaks for."""

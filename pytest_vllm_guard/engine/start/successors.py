@@ -44,10 +44,8 @@ _SHORTEST_ABBREVIATION = 3
 
 def advice(name: str, valid: Collection[str]) -> str | None:
     """`valid` has flags, variables, and fields of JSON flags, such as `--eplb-config.size`."""
-    flags_first = sorted(valid, key=lambda each: ("." in each, each[0] != "-", "--no-" in each))
-    same = [each for each in flags_first if _meaning(name) in _meanings(each)]
-    if same and ("." not in same[0] or len(same) == 1):  # a field's name may be in several flags
-        return f"the nearest name is {same[0]}"
+    if same := namesake(name, valid):
+        return f"the nearest name is {same}"
     for pattern, successor in _RENAMED.items():
         if found := re.fullmatch(pattern, name):
             words = found.expand(successor)
@@ -58,6 +56,14 @@ def advice(name: str, valid: Collection[str]) -> str | None:
     alike = (each for each in valid if each[0] == name[0] and "." not in each)
     typos = [each for each in alike if _is_typo(_words(name), _words(each))]
     return f"the nearest name is {typos[0]}" if len(typos) == 1 else None
+
+
+def namesake(name: str, valid: Collection[str]) -> str | None:
+    """Finds the name that has the same words, and so the same meaning."""
+    flags_first = sorted(valid, key=lambda each: ("." in each, each[0] != "-", "--no-" in each))
+    same = [each for each in flags_first if _meaning(name) in _meanings(each)]
+    # A field's name may be in several flags.
+    return same[0] if same and ("." not in same[0] or len(same) == 1) else None
 
 
 def nearest_value(value: str, valid: Collection[str]) -> str | None:
