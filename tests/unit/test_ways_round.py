@@ -185,7 +185,7 @@ def test_shrinking_finds_the_flag_that_nothing_pointed_to(run):
     script = "export VLLM_A=1 VLLM_B=2\nvllm serve org/model --a 1 --b --c=3 --d 4"
     search = run(lambda line: fails() if "VLLM_B" in line else passes(), script=script)
     assert "```sh\nVLLM_B=2 vllm serve org/model\n```" in run.report
-    assert "Without any one that is left, this failure was not seen" in run.report
+    assert "Each that is left was once taken away" in run.report
     assert [str(each) for each in search.changes][-1] == "remove VLLM_B"
     assert search.found.drops == "what VLLM_B sets"
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
+import textwrap
 from collections.abc import Iterator
 
 from pytest_vllm_guard.report import way_round
@@ -32,7 +33,7 @@ def render(search: Search, rehearsing: list[str]) -> str:
     """`rehearsing` has the options of `rehearse` that give this GPU."""
     broken = search.broken
     privacy = Privacy(broken.command, broken.given)
-    title = " ".join(privacy.text(str(broken.finding)).split())[:_LONGEST_TITLE]
+    title = textwrap.shorten(privacy.text(str(broken.finding)), _LONGEST_TITLE, placeholder=" ...")
     parts = [
         f"{BUG_REPORT_OPENING} {_BEFORE_FILING}",
         *_known_bug(broken),
@@ -88,8 +89,7 @@ def _description(search: Search, privacy: Privacy, rehearsing: list[str]) -> Ite
     if stack := privacy.text(_CARETS.sub("", broken.result.detail or "")):
         half = _LONGEST_STACK // 2
         yield _fenced(f"{stack[:half]}\n[...]\n{stack[-half:]}" if stack[2 * half :] else stack)
-    yield _on_the_old_stack(broken)
-    yield _fenced(describe_stack(broken.old))
+    yield from _on_the_old_stack(broken, privacy)
     yield f"**{way_round.TITLE}**"
     place = place_in(broken.new, broken.deployment.gpu_class)
     blocks = way_round.findings_of(search.found, place)
@@ -106,18 +106,22 @@ def _how_small(search: Search) -> str:
     if not search.is_smallest:
         sentences.append("It may not need all that it has.")
     elif search.smallest.names:
-        sentences.append("Without any one that is left, this failure was not seen.")
+        sentences.append(
+            "Each that is left was once taken away, and this failure was then not seen."
+        )
     return " ".join(sentences)
 
 
-def _on_the_old_stack(broken: Breakage) -> str:
+def _on_the_old_stack(broken: Breakage, privacy: Privacy) -> Iterator[str]:
+    attempt = broken.sought.judge(broken.old)
     what = {
         Outcome.PASSES: "got past that point",
         Outcome.SAME: "fails in the same way",
         Outcome.OTHER: "fails in another way",
         Outcome.UNKNOWN: "could not be judged",
-    }[broken.sought.judge(broken.old).outcome]
-    return f"With all its flags, the deployment {what} on this stack:"
+    }[attempt.outcome]
+    yield f"With all its flags, the deployment {what} on this stack:"
+    yield _fenced(f"{describe_stack(broken.old)}\n{privacy.text(attempt.why)}")
 
 
 def _fenced(text: str, language: str = "text") -> str:
