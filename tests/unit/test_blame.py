@@ -32,9 +32,9 @@ def no_simulator(monkeypatch):
     ledger.take_doubt()
 
 
-def finding_of(error, file="/stack/vllm/v1/worker/gpu_worker.py"):
+def finding_of(error, file="/stack/vllm/v1/worker/gpu_worker.py", function="work"):
     try:
-        exec(compile("raise error", file, "exec"), {"error": error})
+        exec(compile("raise error", file, "exec").replace(co_name=function), {"error": error})
     except Exception as raised:
         return explain(raised, is_simulated=True).finding
 
@@ -85,6 +85,13 @@ def test_the_gpus_memory_a_refusal_and_a_broken_import_are_theirs(error):
 )
 def test_flashinfers_all_reduce_is_excused_only_where_it_meets_other_ranks(file, kind):
     assert finding_of(ValueError("no"), f"/stack/flashinfer/comm/{file}.py").kind == kind
+
+
+def test_an_all_reduce_that_cannot_be_imported_fails_on_a_real_gpu_too():
+    error = TypeError("type 'array.array' is not subscriptable")
+    assert (
+        finding_of(error, "/stack/flashinfer/comm/fd_exchange.py", "<module>").kind == "exception"
+    )
 
 
 @pytest.mark.parametrize("error", [IndexError("empty"), CheckFailed("progress", "no token")])

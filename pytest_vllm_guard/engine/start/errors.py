@@ -142,7 +142,8 @@ def _why_it_is_ours(root: BaseException, is_simulated: bool) -> str | None:
         return "pytest-vllm-guard does not recognise this release's API"
     if not is_simulated:
         return None
-    if any(_MEETS_OTHER_RANKS.search(frame.filename) for frame in frames):
+    called = (frame.filename for frame in frames if frame.name != "<module>")
+    if any(map(_MEETS_OTHER_RANKS.search, called)):
         return "FlashInfer's all-reduce needs its other ranks"
     if seams.pattern("simulator.ninja_failed").search(str(root)):
         return explain_build_failure(str(root))
