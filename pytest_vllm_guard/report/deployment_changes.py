@@ -134,9 +134,7 @@ def _of_a_figure(row: _Row, old: float | None, new: float | None) -> tuple[str, 
 def _of_models(label: str, old: str, new: str) -> tuple[str, _Row]:
     """A class that has kept either its module or its name is the same implementation."""
     (old_module, _, was), (new_module, _, now) = old.rpartition("."), new.rpartition(".")
-    if (old_module == new_module or was == now) and (_TRANSFORMERS in old) == (
-        _TRANSFORMERS in new
-    ):
+    if old_module == new_module or was == now:
         return RENAMED, (label, old, new)
     was, now = (
         name + " (Transformers backend)" * (_TRANSFORMERS in module)
