@@ -67,7 +67,9 @@ def heat_maps(results: Iterable[Result], label: str, wanted: RunRecord | None) -
     if wanted and any(map(_is_mapped, wanted.results)):  # `check` alone sweeps nothing
         drawn = {each._replace(remark="") for each in counts}
         for gpu, deployment in wanted.deployments.items():
-            used = {_Backend(gpu, False, f"vLLM's {kind.backend}") for kind in deployment.layers}
+            # A layer that has a form is swept by another family, whose cases are not drawn.
+            kinds = (kind for kind in deployment.layers if not kind.form)
+            used = {_Backend(gpu, False, f"vLLM's {kind.backend}") for kind in kinds}
             counts.update({each: {} for each in used - drawn})
     return [
         Figure(

@@ -285,7 +285,7 @@ def test_a_failed_start_covers_nothing():
 
 
 def test_a_backend_with_no_case_run_is_drawn_as_such():
-    layers = [*checked().layers, LayerKind("MLA", "FLASHMLA")]
+    layers = [*checked().layers, LayerKind("MLA", "FLASHMLA"), LayerKind("", "GDN", form="gdn")]
     on_fa2 = attention(name="b", api="paged_prefill", backend="fa2")
     record = run(attention("not_checked"), on_fa2, layers=layers)
     maps = heat_maps(record.results, "", record)
