@@ -200,6 +200,17 @@ def test_a_fixed_bug_has_come_back_only_by_an_exact_symptom_in_its_own_test():
     assert identify(bug, seen, vague, release=FUTURE) is None
 
 
+@pytest.mark.parametrize(("code", "off_by"), [("off", "1.5334"), ("zeros", "1.0000")])
+def test_very_negative_logits_look_otherwise_in_fa3(code, off_by):
+    """An H100 gave these failures."""
+    bug, found = BUGS["flashinfer_4267"], failed("output", code, off_by=off_by)
+    seen = sightings_of(bug)[0]
+    in_fa3 = seen.facts | {"backend": "fa3"}
+    assert identify(bug, seen, found, facts=in_fa3) == bug
+    assert identify(bug, seen, found, facts=in_fa3, release=FUTURE) is None
+    assert identify(bug, seen, found) is None
+
+
 def test_a_consequence_is_explained_only_after_a_symptom():
     bug = BUGS["vllm_42492"]
     seen = sightings_of(bug)[0]
