@@ -44,18 +44,23 @@ def compatibility_variables(
     return {"LD_LIBRARY_PATH": path} if is_changed else {}
 
 
+def driver_version() -> tuple[int, int]:
+    """Returns the newest CUDA that the driver knows, or zeros if it does not say."""
+    version = ctypes.c_int()
+    ctypes.CDLL(_LIBRARY).cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000, version.value % 1000 // 10
+
+
 def driver_problem(built_for: str) -> str | None:
     """Asks the library that torch will load, which may be a forward-compatibility package's."""
-    version = ctypes.c_int()
     try:
         driver = ctypes.CDLL(_LIBRARY)
     except OSError as error:
         return f"its library does not load ({error}); install it, or give the container a GPU"
-    driver.cuDriverGetVersion(ctypes.byref(version))
-    if not version.value:
+    major, minor = driver_version()
+    if not major:
         return "its library gives no version; take any folder of CUDA's stubs off LD_LIBRARY_PATH"
-    major, minor = version.value // 1000, version.value % 1000 // 10
-    # Within a major release, an older driver runs what a newer toolkit built.
+    # Within a major release, an older driver runs the machine code of a newer toolkit.
     if major < int(built_for.partition(".")[0]):
         return (
             f"it runs CUDA {major}.{minor} at most, and torch was built for CUDA {built_for}; "

@@ -106,6 +106,16 @@ def test_a_driver_that_cannot_serve(check, machine_with, write, body, problem):
     assert problem in run.problems["driver"]
 
 
+def test_a_driver_that_is_older_than_the_wheels_ptx_is_named(check, machine_with, write):
+    variables = machine_with("NVIDIA H100 80GB HBM3")
+    source = write("int cuDriverGetVersion(int* v) { return *v = 13000, 0; }", "driver.c")
+    library = f"{variables['LD_LIBRARY_PATH']}/libcuda.so.1"
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library], check=True)
+    run = check("--", "vllm", "serve", MOE, env=variables)
+    assert "driver" not in run.problems
+    assert any("_vllm_fa2_C reach this GPU only as PTX" in each for each in run.deployment["notes"])
+
+
 def test_the_driver_of_a_compatibility_package_is_the_one_judged(check, machine_with, write):
     driver = "int cuDriverGetVersion(int* v) { return *v = 13020, 0; } int cuInit() { return 804; }"
     source = write(driver, "compat/driver.c")

@@ -28,9 +28,10 @@ from pytest_vllm_guard.engine.start.hollow_errors import without_weights
 from pytest_vllm_guard.engine.start.refusals import describe, is_unreachable
 from pytest_vllm_guard.engine.start.vllm_warnings import Warnings
 from pytest_vllm_guard.hardware import shared_memory
-from pytest_vllm_guard.hardware.driver import cuda_memory_bytes, driver_problem
+from pytest_vllm_guard.hardware.driver import cuda_memory_bytes, driver_problem, driver_version
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.hardware.machine import inspect_machine
+from pytest_vllm_guard.hardware.wheel_ptx import refused_ptx, vllms_libraries
 from pytest_vllm_guard.seams.signatures import recognising
 from pytest_vllm_guard.simulator.environment import count_variables
 from pytest_vllm_guard.simulator.ranks.cluster import ignore_this_machines_memory
@@ -145,6 +146,9 @@ class Checks:
             problem = child.submit(driver_problem, torch.version.cuda).result()
             if not problem:
                 self._gpu_bytes = child.submit(cuda_memory_bytes).result() or self._gpu_bytes
+                version = child.submit(driver_version).result()
+                if note := refused_ptx(vllms_libraries(), version, self._gpu.capability):
+                    self._found.notes.append(note)
         if problem and _has_its_own_libraries(self._command):
             self._leave_open("driver", f"{problem}. {_OWN_LIBRARY_PATH}")
         else:
