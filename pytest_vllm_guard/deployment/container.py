@@ -36,9 +36,12 @@ class Container:
     place: str
     name: str = ""
     image: str = ""
+    release: str = ""
     entrypoint: list[str] | None = None
     """This is None if the image's own is used."""
     arguments: list[str] = field(default_factory=list)
+    added_arguments: list[str] = field(default_factory=list)
+    """The platform puts these behind the server's own, even inside a script."""
     variables: dict[str, str] = field(default_factory=dict)
     own_variables: set[str] = field(default_factory=set)
     """The file put these variables into other values."""

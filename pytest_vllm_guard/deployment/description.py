@@ -55,6 +55,10 @@ class ServeCommand:
     """The input itself holds these texts, by the paths that the command knows them by."""
     module: str = ""
     """The command runs this module with `python -m`, in place of `vllm serve`."""
+    front_end: str = ""
+    """This program runs the engine, so a flag that vLLM does not know may be the program's."""
+    release: str = ""
+    """The input installs this release of vLLM, whatever its image has."""
     gpus: Allotment | None = None
     shared_memory: Allotment | None = None
 

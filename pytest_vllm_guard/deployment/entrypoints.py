@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 
-from pytest_vllm_guard.deployment import launchers
+from pytest_vllm_guard.deployment import launchers, other_programs
 from pytest_vllm_guard.deployment.container import VLLMS_IMAGE, Container, Refusal, names_vllm
+from pytest_vllm_guard.deployment.front_ends import HUGGING_FACE_SERVER
 
 # A router or a proxy has --host and --port too, but none of these.
 _ENGINES_FLAG = re.compile(
@@ -33,6 +34,8 @@ def command_of(container: Container) -> list[str]:
                 "To run another command, replace the entrypoint."
             )
         return ["vllm", "serve", *arguments] if arguments else []
+    if re.search(rf"(^|/){HUGGING_FACE_SERVER}[:@-]", image):
+        return ["python", "-m", HUGGING_FACE_SERVER, *arguments]
     if starts_with_a_program or launchers.start_of_server(arguments) < len(arguments):
         return arguments
     flags = {word.partition("=")[0] for word in arguments}
@@ -49,6 +52,8 @@ def dead_end(container: Container) -> Refusal:
     place, image = container.place, _shown(container.image)
     if VLLMS_IMAGE.search(container.image):
         return Refusal(f"{place} gives the image no arguments; give the file that adds them")
+    if refusal := other_programs.refusal_of(place, [image]):
+        return refusal
     text = f"what {place} runs is up to {image}; give that image's Dockerfile or start script"
     return Refusal(text, hints_at_vllm=names_vllm(image))
 

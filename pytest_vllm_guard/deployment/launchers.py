@@ -6,11 +6,12 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
+from pytest_vllm_guard.deployment import front_ends
 from pytest_vllm_guard.deployment.description import ServeCommand
 
 FORMS = (
     "give `vllm serve MODEL ...`, or a file that runs it: a script, Kubernetes manifests, a "
-    "compose file, a systemd unit, a Dockerfile or vLLM's YAML"
+    "compose file, a systemd unit, a Dockerfile, a task of SkyPilot, or the YAML of Ray Serve or vLLM"
 )
 
 _ASSIGNMENT = re.compile(r"(?:--env=|-e)?([A-Za-z_]\w*)=(.*)", re.DOTALL)
@@ -49,6 +50,8 @@ def is_container_tool(word: str) -> bool:
 def start_of_server(words: Sequence[str]) -> int:
     """Returns the number of words if none of them starts a server."""
     for index, word in enumerate(words):
+        if word in front_ends.BY_MODULE and index and words[index - 1] == "-m":
+            return index
         expected = _words_after(word)
         if expected is not None and list(words[index + 1 : index + 1 + len(expected)]) == expected:
             return index
@@ -74,6 +77,8 @@ def recognise(words: Sequence[str], exported: dict[str, str], folder: str) -> Se
     variables = exported | assignments_in(front)
     command = ServeCommand(list(arguments), folder, variables, assumptions=list(notes_on(front)))
     command.module = words[index] if _MODULES.get(words[index]) == [] else ""
+    if front_end := front_ends.BY_MODULE.get(words[index]):
+        front_end.take_out(command)
     return command
 
 

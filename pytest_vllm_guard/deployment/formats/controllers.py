@@ -13,16 +13,15 @@ from pytest_vllm_guard.deployment.formats.kubernetes_shapes import (
     Pod,
     PodSpec,
     Resource,
+    count_in,
 )
 
 _AS_WRITTEN = re.compile(
     r"Pod|Deployment(Config)?|StatefulSet|DaemonSet|Replica(Set|tionController)|(Cron)?Job|JobSet|"
-    r"LeaderWorkerSet|Rollout"
+    r"LeaderWorkerSet|DisaggregatedSet|Rollout"
 )
-_OF_KUBERAY = ("RayCluster", "RayJob", "RayService")
-# Their containers are patches to a template that the controller keeps.
-_BUILDS_THE_COMMAND = re.compile(r"LLMInferenceService(Config)?|ModelService")
-_DESCRIBES_A_SERVER = re.compile(r"args|command|engine\w*|image|model\w*|serveConfigV2|preset")
+_OF_KUBERAY = ("RayCluster", "RayJob")
+_DESCRIBES_A_SERVER = re.compile(r"args|command|engine\w*|image|model\w*|preset")
 
 
 def pods_of(resource: Resource, place: str) -> Iterator[Pod | Refusal]:
@@ -31,14 +30,16 @@ def pods_of(resource: Resource, place: str) -> Iterator[Pod | Refusal]:
     hints_at_vllm = "vllm" in str(resource.spec).lower()
     whose = "vLLM's" if hints_at_vllm else "its"
     built = f"{place} leaves {whose} command to a controller, which is not read; {GIVE_THE_POD}"
-    if _BUILDS_THE_COMMAND.fullmatch(resource.kind):
-        yield Refusal(built, not resource.kind.endswith("Config"), hints_at_vllm)
+    if resource.kind == "ModelService":  # its containers patch a template that the controller keeps
+        yield Refusal(built, True, hints_at_vllm)
         return
     is_as_written = bool(_AS_WRITTEN.fullmatch(resource.kind))
     has_pods = False
-    for fields, key in _pods_under(resource.spec, "spec"):
+    for fields, key, above in pods_under(resource.spec):
         spec = shaped(fields, PodSpec, place)
-        pod = Pod(spec, [], is_as_written)
+        pod = Pod(spec, [], is_as_written, variables=above)
+        if "LWS_WORKER_INDEX" in above and "LWS_WORKER_INDEX" in str(fields):
+            pod.notes.append("It was read as the first pod of its group.")
         for each in (shaped(given, ContainerSpec, place) for given in spec.containers):
             if is_as_written and not each.image and (each.args or each.command):
                 text = f"{place} has a container with no image, so it is a patch; render the whole"
@@ -57,22 +58,30 @@ def pods_of(resource: Resource, place: str) -> Iterator[Pod | Refusal]:
             )
         has_pods = True
         yield pod
-    if resource.kind == "RayService" and "ray.serve.llm" in str(resource.spec):
-        yield Refusal(built, is_a_server=True)
-    elif not (has_pods or is_as_written) and _has_key_of_a_server(resource.spec):
+    if not (has_pods or is_as_written) and _has_key_of_a_server(resource.spec):
         yield Refusal(built, hints_at_vllm=hints_at_vllm)
 
 
-def _pods_under(value: object, key: str) -> Iterator[tuple[dict[str, object], str]]:
-    """Yields each object that lists containers, with the key that it stands under."""
+def pods_under(
+    value: object, key: str = "spec", variables: dict[str, str] | None = None
+) -> Iterator[tuple[dict[str, object], str, dict[str, str]]]:
+    """Yields each object that lists containers, with its key and any variables of its group."""
     if isinstance(value, list):
         for each in value:
-            yield from _pods_under(each, key)
+            yield from pods_under(each, key, variables)
     elif isinstance(value, dict) and isinstance(value.get("containers"), list):
-        yield value, key
+        yield value, key, variables or {}
     elif isinstance(value, dict):
         for inner, each in value.items():
-            yield from _pods_under(each, inner)
+            if key == "leaderWorkerTemplate":
+                leads = inner == "leaderTemplate" or not value.get("leaderTemplate")
+                variables = group_variables(str(count_in(value.get("size")) or 1), leads)
+            yield from pods_under(each, inner, variables)
+
+
+def group_variables(size: str, is_the_leader: bool) -> dict[str, str]:
+    """A LeaderWorkerSet gives its pods these. Each of the other pods has an index of its own."""
+    return {"LWS_GROUP_SIZE": size} | ({"LWS_WORKER_INDEX": "0"} if is_the_leader else {})
 
 
 def _has_key_of_a_server(value: object) -> bool:

@@ -7,10 +7,15 @@ import re
 from pathlib import Path
 
 from pytest_vllm_guard.core.errors import SetupError
+from pytest_vllm_guard.deployment import other_programs
+from pytest_vllm_guard.deployment.launchers import FORMS
 
 GIVE_THE_POD = "give one of its pods, with `kubectl get pod NAME -o yaml | vllm-guard check -`"
 
-_RENDER = "`helm template NAME CHART -f VALUES | vllm-guard check -`"
+_LLM_DS_CHART = "llm-d-modelservice/llm-d-modelservice"
+_PYTHON = re.compile(r"#!.*python|(from|import) [\w.]+( import | as |,|$)|\"\"\"", re.MULTILINE)
+_SKYPILOT = re.compile(r"""^["']?(run|setup)["']? ?:""", re.MULTILINE)
+_RAY_SERVE = re.compile(r"^(applications|model_loading_config) ?:", re.MULTILINE)
 _YAML = re.compile(r"""---|%YAML|[{\[]\s*["{]|[ \t]*["']?[\w.-]+["']?:(\s|\Z)""")
 _DOCKERFILE = re.compile(r"[ \t]*(FROM|ARG|from|arg)[ \t]+\S")
 _SYSTEMD = re.compile(r"^[ \t]*\[Service\][ \t]*$", re.MULTILINE)
@@ -30,6 +35,8 @@ class Format(enum.Enum):
     COMPOSE = enum.auto()
     SYSTEMD = enum.auto()
     DOCKERFILE = enum.auto()
+    SKYPILOT = enum.auto()
+    RAY_SERVE = enum.auto()
     CONFIG = enum.auto()
     """This is the YAML file of vLLM's --config."""
 
@@ -38,14 +45,26 @@ def format_of(text: str, name: str) -> Format:
     suffix = Path(name).suffix.lower()
     start = next(re.finditer(r"^(?![ \t]*(?:[#;].*)?$)", text, re.MULTILINE), None)
     body = text[start.start() :] if start else ""
+    is_python = suffix == ".py" or _PYTHON.match(text) or _PYTHON.match(body)
+    if is_python and other_programs.builds_an_engine(text):
+        script = "SCRIPT" if name == "the input" else name
+        raise SetupError(f"{name} {other_programs.advice_on_a_script(['python', script])}")
+    if suffix == ".py":
+        raise SetupError(f"{name} is Python, and builds no engine with `LLM(...)`; {FORMS}")
     if text.startswith("#!") or suffix in (".sh", ".bash", ".sbatch", ".slurm"):
         return Format.SCRIPT
     if body.lstrip().startswith("[") and _SYSTEMD.search(body):
         return Format.SYSTEMD
-    if _DOCKERFILE.match(body) and suffix != ".py":
+    if _DOCKERFILE.match(body):
         return Format.DOCKERFILE
     if not (suffix in (".yaml", ".yml") or _YAML.match(body) or _HELM_TEMPLATE.match(body)):
         return Format.SCRIPT
+    if _SKYPILOT.search(body):
+        return Format.SKYPILOT
+    if _RAY_SERVE.search(body):
+        return Format.RAY_SERVE
+    if re.search(r"^modelArtifacts ?:", body, re.MULTILINE):  # it may hold other objects
+        raise helm_error(name, "holds values for llm-d's chart, which builds the command", _LLM_DS_CHART)
     if _KUBERNETES.search(body):
         return Format.KUBERNETES
     if _COMPOSE.search(body):
@@ -61,5 +80,6 @@ def refuse_template(text: str, name: str) -> None:
         raise helm_error(name, "is a template of a Helm chart")
 
 
-def helm_error(name: str, problem: str) -> SetupError:
-    return SetupError(f"{name} {problem}; render it with {_RENDER}")
+def helm_error(name: str, problem: str, chart: str = "CHART") -> SetupError:
+    render = f"`helm template NAME {chart} -f VALUES | vllm-guard check -`"
+    return SetupError(f"{name} {problem}; render it with {render}")

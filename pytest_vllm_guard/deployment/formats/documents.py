@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -34,10 +35,26 @@ def _construct(loader: _Loader, _: str, node: yaml.Node) -> object:
 _Loader.add_multi_constructor("", _construct)
 
 
-def documents_in(text: str, name: str) -> Iterator[dict[str, Any]]:
+
+
+class _TypedLoader(_Loader):
+    """For a file whose values reach vLLM as Python's, a number is a number."""
+
+
+def _construct_typed(loader: _Loader, node: yaml.Node) -> object:
+    with contextlib.suppress(ValueError, LookupError):  # as for `!!int x`, or too many digits
+        return yaml.SafeLoader.yaml_constructors[node.tag](loader, node)
+    return node.value
+
+
+for _type in ("bool", "int", "float"):
+    _TypedLoader.add_constructor(f"tag:yaml.org,2002:{_type}", _construct_typed)
+
+
+def documents_in(text: str, name: str, is_typed: bool = False) -> Iterator[dict[str, Any]]:
     try:
         limit_yaml(text, name, _Loader, OF_MANIFESTS)
-        loaded = list(yaml.load_all(text, _Loader))
+        loaded = list(yaml.load_all(text, _TypedLoader if is_typed else _Loader))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise SetupError(f"{name}:{line} is not valid YAML ({error.problem}); mend it") from None

@@ -19,6 +19,9 @@ from pytest_vllm_guard.deployment.formats import kubernetes_shapes as shapes
 from pytest_vllm_guard.deployment.formats.detection import helm_error
 from pytest_vllm_guard.deployment.formats.documents import documents_in, shaped
 from pytest_vllm_guard.deployment.formats.kserve import KServe
+from pytest_vllm_guard.deployment.formats.kserve_llm import LLMServices
+from pytest_vllm_guard.deployment.formats.kuberay import RayServices
+from pytest_vllm_guard.deployment.formats.dynamo import Dynamo
 from pytest_vllm_guard.deployment.limits import limit_length
 
 _REFERENCE = re.compile(r"\$\$|\$\(([A-Za-z_][\w.-]*)\)")
@@ -41,22 +44,32 @@ def containers_in(text: str, name: str, _: Path, unknown: Unknown) -> Iterator[C
     resources = [shaped(each, shapes.Resource, name) for each in documents]
     if any(each.kind in ("HelmRelease", "HelmChart") for each in resources[:1]):
         raise helm_error(name, "names a Helm chart, and only the chart knows its values")
-    namespaces = shapes.Namespaces(resources)
-    near, kserve = _Neighbours(namespaces, name, unknown), KServe(namespaces, name, unknown)
+    namespaces = shapes.Namespaces(resources, name)
+    near = _Neighbours(namespaces, name, unknown)
+    platforms = (
+        KServe(namespaces, name, unknown),
+        LLMServices(namespaces, unknown),
+        Dynamo(namespaces),
+        RayServices(namespaces),
+    )
     for resource in resources:
         if resource.kind == "Kustomization":
             remedy = "render it with `kubectl kustomize FOLDER | vllm-guard check -`"
             raise SetupError(f"{name} is a kustomization; {remedy}")
         place, owner = f"{name} ({resource})", resource.metadata.name
         near.namespace = resource.metadata.namespace
-        for pod in (kserve if kserve.owns(resource) else controllers).pods_of(resource, place):
+        owning = (each.pods_of for each in platforms if each.owns(resource))
+        for pod in next(owning, controllers.pods_of)(resource, place):
             if isinstance(pod, Refusal):
                 yield Container(place, owner, refusal=pod)
                 continue
             for given in pod.containers:
-                inner = f"{name} ({resource}, container {given.name or 'with no name'})"
-                container = Container(inner, f"{owner}/{given.name}", given.image)
-                container.notes, container.downloads = [*pod.notes], pod.downloads
+                part = pod.role or f"container {given.name or 'with no name'}"
+                inner, label = f"{name} ({resource}, {part})", f"{owner}/{pod.role or given.name}"
+                container = Container(inner, label, given.image, downloads=pod.downloads)
+                container.notes = [*pod.notes, *pod_resources.notes_on_other_makers(given)]
+                container.variables, container.own_variables = {**pod.variables}, {*pod.variables}
+                container.added_arguments, container.missing = pod.added_arguments, {**pod.missing}
                 near.fill(container, given, pod)
                 container.devices = pod_resources.devices_of(given, container.variables)
                 container.shared_memory = pod_resources.shared_memory_of(given, pod)
@@ -91,10 +104,9 @@ class _Neighbours:
         container.entrypoint = [self._expand(each, container) for each in given.command] or None
         container.arguments = [self._expand(each, container) for each in given.args]
         container.folder = given.working_dir
-        by_name = {each.name: each for each in pod.spec.volumes}
         for mount in given.volume_mounts:
-            if mount.name in by_name:
-                self._mount(container, mount, by_name[mount.name])
+            if mount.name in pod.volumes:
+                self._mount(container, mount, pod.volumes[mount.name])
 
     def _link_service(self, container: Container, given: shapes.ContainerSpec) -> None:
         """Kubernetes sets NAME_PORT to the address of each Service. vLLM reads VLLM_PORT."""
@@ -102,7 +114,7 @@ class _Neighbours:
         found = self._namespaces.find("Service", "vllm", self.namespace)
         if not found or found.api_version != "v1" or is_set or container.missing:
             return
-        service = shaped(found.spec or {}, _Service, f"{self._name} ({found})")
+        service = shaped(self._namespaces.use(found.spec or {}), _Service, f"{self._name} ({found})")
         if service.cluster_ip != "None" and service.type != "ExternalName" and service.ports:
             address = f"{service.cluster_ip or 'CLUSTER-IP'}:{service.ports[0].get('port')}"
             container.variables["VLLM_PORT"] = f"tcp://{address}"
@@ -128,7 +140,7 @@ class _Neighbours:
             container.notes.append(f"The variables of the Secret {name} are not known.")
         elif data is None:
             container.lack(f"ConfigMap {name}", _IN_THE_INPUT)
-        for key, text in (data or {}).items():
+        for key, text in self._namespaces.use(data or {}).items():
             hidden = self._unknown(f"${key} is in the Secret {name}") if kind == "Secret" else None
             container.variables[source.prefix + key] = hidden or text
 
@@ -173,10 +185,9 @@ class _Neighbours:
         if not volume.config_map:
             return
         data = self._data("ConfigMap", volume.config_map.name) or {}
-        paths = {
-            each.get("path", ""): each.get("key", "") for each in volume.config_map.items or ()
-        }
-        for path, key in (paths or {key: key for key in data}).items():
+        items = volume.config_map.items or [{"path": key, "key": key} for key in data]
+        for each in self._namespaces.use(items):
+            path, key = each.get("path", ""), each.get("key", "")
             if key in data and mount.sub_path in (None, "", path):
                 target = posixpath.join(mount.mount_path, "" if mount.sub_path else path)
                 container.files[posixpath.normpath(target)] = data[key]

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
+
+from pytest_vllm_guard.deployment.limits import OF_MANIFESTS
+
+_Shared = TypeVar("_Shared")
 
 
 class Fields(msgspec.Struct, rename="camel"):
@@ -104,12 +110,23 @@ class Pod:
     notes: list[str] = field(default_factory=list)
     downloads: dict[str, str] = field(default_factory=dict)
     """An init container fetches each of these models from the hub, to its path."""
+    role: str = ""
+    """This tells it from the other pods of its resource."""
+    variables: dict[str, str] = field(default_factory=dict)
+    """Its controller sets these in each container, in front of the container's own."""
+    added_arguments: list[str] = field(default_factory=list)
+    missing: dict[str, str] = field(default_factory=dict)
+
+    @functools.cached_property
+    def volumes(self) -> dict[str, Volume]:
+        return {each.name: each for each in self.spec.volumes}
 
 
 class Namespaces:
     """Finds resources by kind and name. One with no namespace may go into any."""
 
-    def __init__(self, resources: list[Resource]) -> None:
+    def __init__(self, resources: list[Resource], name: str) -> None:
+        self._name, self._used = name, 0
         self._named: dict[tuple[str, str], dict[str | None, Resource]] = {}
         self._of_kind: dict[str, list[Resource]] = {}
         for each in resources:  # a later document replaces an earlier one
@@ -124,6 +141,28 @@ class Namespaces:
 
     def of_kind(self, kind: str) -> list[Resource]:
         return self._of_kind.get(kind, [])
+
+    def use(self, shared: _Shared) -> _Shared:
+        """What many pods share counts against the limit once for each, as an alias does."""
+        waiting: list[object] = [shared]
+        while waiting:
+            self._used += 1
+            if isinstance(value := waiting.pop(), dict | list):
+                waiting += value.values() if isinstance(value, dict) else value
+        OF_MANIFESTS.apply(f"{self._name}, with what its pods share written out,", self._used, 0)
+        return shared
+
+
+def with_shared_memory(container: dict[str, Any], size: str | None = None) -> dict[str, Any]:
+    """Returns the fields of a pod that has this container, and memory at /dev/shm."""
+    name = "dshm"  # a service of KServe's changes the size by this name
+    mounts = {"volumeMounts": [{"name": name, "mountPath": "/dev/shm"}]}
+    volume = {"name": name, "emptyDir": {"medium": "Memory", "sizeLimit": size}}
+    return {"containers": [container | mounts], "volumes": [volume]}
+
+
+def count_in(value: object) -> int | None:
+    return int(str(value)) if re.fullmatch(r"[0-9]{1,6}", str(value)) else None
 
 
 def is_true(value: object) -> bool:

@@ -10,6 +10,7 @@ from pytest_vllm_guard.deployment.description import Allotment
 from pytest_vllm_guard.deployment.formats.kubernetes_shapes import ContainerSpec, Pod, is_true
 
 _GPU = re.compile(r"nvidia\.com/(gpu|mig-)\S*")
+_OF_ANOTHER_MAKER = re.compile(r"amd\.com/gpu|(gpu\.intel\.com|habana\.ai)/.*|.*/(tpu|neuron\w*)")
 _QUANTITY = re.compile(r"(\d{1,18}(?:\.\d+)?)(?:([kKMGTP])(i?))?")
 
 
@@ -35,10 +36,20 @@ def shared_memory_of(given: ContainerSpec, pod: Pod) -> Allotment | None:
         if is_true(pod.spec.host_ipc) or "/dev" in mounts or not pod.is_as_written:
             return None
         return Allotment(DEFAULT_SHARED_MEMORY, "a pod with no volume there")
-    volume = {each.name: each for each in pod.spec.volumes}.get(name)
+    volume = pod.volumes.get(name)
     folder = (volume.empty_dir if volume else None) or {}
-    limit = _QUANTITY.fullmatch(folder.get("sizeLimit") or "")
-    if folder.get("medium") != "Memory" or not limit or not float(limit[1]):
+    if folder.get("medium") != "Memory" or not (size := bytes_in(folder.get("sizeLimit") or "")):
         return None
-    unit = (1024 if limit[3] else 1000) ** " KMGTP".index((limit[2] or " ").upper())
-    return Allotment(int(float(limit[1]) * unit), f"a pod with `sizeLimit: {limit[0]}` there")
+    return Allotment(size, f"a pod with `sizeLimit: {folder['sizeLimit']}` there")
+
+
+def bytes_in(quantity: str) -> int | None:
+    if not (parts := _QUANTITY.fullmatch(quantity)):
+        return None
+    unit = (1024 if parts[3] else 1000) ** " KMGTP".index((parts[2] or " ").upper())
+    return int(float(parts[1]) * unit)
+
+
+def notes_on_other_makers(given: ContainerSpec) -> list[str]:
+    asked = filter(_OF_ANOTHER_MAKER.fullmatch, given.resources.limits or ())
+    return [f"It asks for {name}, and was judged on an NVIDIA GPU instead." for name in asked]

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 
 from pytest_vllm_guard.deployment.limits import LONGEST_COMMAND
+from pytest_vllm_guard.deployment.shell import arithmetic
 from pytest_vllm_guard.deployment.shell.grammar import Source
 from pytest_vllm_guard.deployment.shell.variables import (
     ARGUMENTS,
@@ -29,6 +30,7 @@ _NAME = r"[A-Za-z_]\w*|[@*]"
 _VARIABLE = re.compile(
     rf"\$(?:({_NAME}|\d)|\{{({_NAME}|\d{{1,9}})(\[[@*0]\])?(?:\}}|(:?[-=+?])))", re.ASCII
 )
+_IN_ARITHMETIC = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)(?::-(\d+))?\})")
 _GOES_ON = re.compile(r"\\\n\w")
 _OTHER_EXPANSION = re.compile(r"\$[#?$!({\[-]|`")
 _PLAIN = re.compile(r"""[ \t\n]+|[^ \t\n\\'"$`};&|<>()]+|.""")
@@ -134,6 +136,8 @@ class Expansion:
         text = self._source.text[start : self._position]
         if text in ("$(pwd)", "`pwd`"):
             yield "".join(self._lookup("PWD") or ()), is_quoted
+        elif (number := self._computed(text)) is not None:
+            yield number, is_quoted
         elif _OWN_FOLDER.fullmatch(text):
             path = "".join(self._lookup("BASH_SOURCE" if "BASH" in text else "0") or ())
             yield os.path.dirname(path) or ".", is_quoted  # noqa: PTH120
@@ -143,6 +147,16 @@ class Expansion:
             # A command's arguments may hold a secret under any name.
             shown = text if re.fullmatch(r"\S{,24}", text) else f"{text[:24].split()[0]} ..."
             yield self._variables.unknown(f"only running `{shown}` gives its value"), True
+
+    def _computed(self, text: str) -> str | None:
+        if not re.fullmatch(r"\$\(\(.{1,200}\)\)", text):
+            return None
+
+        def value_of(name: str) -> str:
+            return "".join((self._lookup(name) or ())[:1])
+
+        inner = _IN_ARITHMETIC.sub(lambda it: value_of(it[1] or it[2]) or it[3] or "?", text[3:-2])
+        return arithmetic.computed(inner, value_of)
 
     def _variable(self, found: re.Match[str], is_quoted: bool, depth: int) -> list[_Piece]:
         name, index, operator = found[1] or found[2], (found[3] or "")[1:-1], found[4] or ""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import posixpath
 import re
@@ -10,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pytest_vllm_guard.core.errors import SetupError
-from pytest_vllm_guard.deployment import entrypoints, launchers, texts
+from pytest_vllm_guard.deployment import entrypoints, launchers, other_programs, texts
 from pytest_vllm_guard.deployment.container import Container, Refusal, names_vllm
 from pytest_vllm_guard.deployment.description import Allotment, ServeCommand
 from pytest_vllm_guard.deployment.shell import slurm
@@ -31,7 +32,8 @@ from pytest_vllm_guard.deployment.variable_files import first_file
 _SHELL = re.compile(r"(\S*/)?(ba|da|a)?sh")
 _SHELLS_OPTION = re.compile(r"[-+][a-zA-Z]+|--(login|noprofile|norc|posix)|--|pipefail|errexit")
 _SCRIPT = re.compile(r"[^=]*\.(sh|bash|sbatch|slurm)|[^=]*entrypoint")
-_MAY_SERVE = re.compile(r"vllm|\$[{]?[@*0-9]|\.sh\b|entrypoint")
+_MAY_SERVE = re.compile(rf"vllm|\$[{{]?[@*0-9]|\.sh\b|entrypoint|{other_programs.MAY_NAME_ONE}")
+_ONLY_STARTS_RAY = "/multi-node-serving.sh"  # it is in vLLM's image
 _MOST_IN_FRONT = 100
 
 
@@ -68,12 +70,18 @@ class Programs:
             else:
                 if server_at < len(words):
                     self._serve(words, doubts)
+                elif refusal := other_programs.refusal_of(self._variables.place, words):
+                    self.dead_ends.append(refusal)
+                elif self._follows_scripts:
+                    self._look_for_an_engine(words)
         self.job_gpus = of_the_job
         return len(self.servers) > count
 
     def contain(self, container: Container, doubts: Sequence[str] = ()) -> None:
         variables = self._variables
         variables.place = container.place
+        given = [*(container.entrypoint or ()), *container.arguments, *container.variables.values()]
+        variables.spend(len(given) + len(container.files), sum(map(len, given)))
         words = [] if container.refusal else entrypoints.command_of(container)
         if not words:
             self._refuse(container, container.refusal or entrypoints.dead_end(container))
@@ -107,6 +115,16 @@ class Programs:
             self.servers.append(Server(container.place, container.name, SetupError(refusal.text)))
         else:
             self.dead_ends.append(refusal)
+
+    def _look_for_an_engine(self, words: list[str]) -> None:
+        script = next((each for each in words if each.endswith(".py")), None)
+        if script and all(map(is_known, words)):
+            with contextlib.suppress(SetupError):  # a script that cannot be read tells nothing
+                text, _ = self.text_of(script) or ("", None)
+                self._variables.spend(1, len(text))
+                if other_programs.builds_an_engine(text):
+                    advice = other_programs.advice_on_a_script(words)
+                    self.dead_ends.append(Refusal(f"{script} {advice}"))
 
     def _follow(self, front: list[str], words: list[str], doubts: Sequence[str]) -> bool:
         """Returns whether the words, which the front launches, need no more reading."""
@@ -158,7 +176,8 @@ class Programs:
             doubts = joined(doubts, [f"{found[1]} was taken for the script {shown}."])
         if not found:
             text = f"{variables.place} runs {shown}, which is not on this machine; give that script"
-            self.dead_ends.append(Refusal(text, hints_at_vllm=names_vllm(shown)))
+            hints = names_vllm(shown) and not shown.endswith(_ONLY_STARTS_RAY)
+            self.dead_ends.append(Refusal(text, hints_at_vllm=hints))
         elif str(found[1]) not in self._flow.inside and _MAY_SERVE.search(found[0]):
             self._new_shell(words, doubts, str(found[1].absolute()))
             with self._flow.block(None, str(found[1])):

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.core.secrets import HIDDEN, hide_secrets, is_secret, remember_secrets
+from pytest_vllm_guard.deployment import front_ends
 from pytest_vllm_guard.deployment.allotments import give_devices
 from pytest_vllm_guard.deployment.container import Container
 from pytest_vllm_guard.deployment.description import UNKNOWN_VALUE, ServeCommand
@@ -82,6 +83,8 @@ def server_in(
 def place_in(container: Container, command: ServeCommand, outer_folder: str) -> None:
     """Adds what the container means for the paths and the variables of its server."""
     command.image = UNKNOWN.sub("...", container.image)
+    command.release = container.release
+    command.arguments += container.added_arguments
     command.mounts, command.missing = dict(container.mounts), container.missing
     inner = command.folder
     for path, text in container.files.items():
@@ -90,6 +93,7 @@ def place_in(container: Container, command: ServeCommand, outer_folder: str) -> 
     command.shared_memory = container.shared_memory
     if container.devices:
         give_devices(command, container.devices)
+        front_ends.fit_to_its_gpus(command)
     for path, model in container.downloads.items():
         _take_from_the_hub(command, path, model)
     command.folder = command.local(inner)
