@@ -13,6 +13,7 @@ from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.deployment import commands, texts
 from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.deployment.input_screen import screen
+from pytest_vllm_guard.deployment.other_programs import SIMULATE
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.hardware.targets import GPU_OPTION
 from pytest_vllm_guard.report.files import ReportFiles
@@ -20,8 +21,8 @@ from pytest_vllm_guard.report.measured.verdicts import Tolerances
 from pytest_vllm_guard.simulator.cuda.execution import NO_PTX_VARIABLE
 
 _FILE = (
-    "a script, Kubernetes manifests, a compose file, a systemd unit, a Dockerfile or vLLM's YAML; "
-    "- is standard input"
+    "a script, Kubernetes manifests, a compose file, a systemd unit, a Dockerfile, a task of "
+    "SkyPilot, or the YAML of Ray Serve or vLLM; - is standard input"
 )
 
 
@@ -108,6 +109,7 @@ def add_deployment_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", nargs="?", metavar="FILE", help=_FILE)
     add("--server", metavar="NUMBER|NAME", help="which server to take, if there are several")
+    parser.set_defaults(role=None)  # roles.py sets it
     add_gpu_class(parser)
     add("--guard-gpu", **GPU_OPTION)
     add("--config", metavar="YAML", help="read vLLM's own YAML in place of a command line")
@@ -128,15 +130,19 @@ def add_deployment_options(parser: argparse.ArgumentParser) -> None:
 def parse_with_command(
     parser: argparse.ArgumentParser, arguments: list[str]
 ) -> tuple[argparse.Namespace, ReportFiles, ServeCommand | None]:
-    """With no deployment, the caller has a usage error, so the outputs are only checked."""
     options = parse_words(parser, arguments)
+    return options, *files_and_command(options)
+
+
+def files_and_command(options: argparse.Namespace) -> tuple[ReportFiles, ServeCommand | None]:
+    """With no deployment, the caller has a usage error, so the outputs are only checked."""
     if not (options.served or options.file or options.config or options.model):
         files = ReportFiles(options.html, options.markdown)
         with _leaving_no_folders(options):
             files.check(options.json)
-        return options, files, None
+        return files, None
     files = cleared_report_files(options, options.file, options.config, *options.served[-1:])
-    return options, files, read_command(options)
+    return files, read_command(options)
 
 
 def parse_words(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:
@@ -160,11 +166,15 @@ def read_command(options: argparse.Namespace, is_passed_on: bool = False) -> Ser
         os.environ[NO_PTX_VARIABLE] = "1"
     if is_passed_on and len(source := words or [options.file or options.config or ""]) == 1:
         texts.share_stream(source[0])
-    if options.config:
+    command: ServeCommand
+    if options.role:
+        command = options.role.command()
+    elif options.config:
         read = commands.from_file if texts.is_stream(options.config) else commands.from_yaml
         command = read(Path(options.config))
     elif words or options.file:
-        command = commands.from_words(words or [options.file], options.server)
+        with _naming_the_gpu(options.gpu):
+            command = commands.from_words(words or [options.file], options.server)
     elif options.model:
         command = ServeCommand([str(options.model)], str(Path.cwd()))
     else:
@@ -178,6 +188,17 @@ def read_command(options: argparse.Namespace, is_passed_on: bool = False) -> Ser
     command.trusts_code = options.trust_code
     screen(command)
     return command
+
+
+@contextlib.contextmanager
+def _naming_the_gpu(gpu_class: str | None) -> Iterator[None]:
+    """A reader may offer a command, and does not know which GPU was asked for."""
+    try:
+        yield
+    except SetupError as error:
+        if gpu_class:
+            error.args = (str(error).replace(SIMULATE, f"{SIMULATE} --gpu {gpu_class}"),)
+        raise
 
 
 def deployment_words(options: argparse.Namespace) -> list[str]:

@@ -6,7 +6,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from pytest_vllm_guard.cli import arguments
+from pytest_vllm_guard.cli import arguments, roles
 from pytest_vllm_guard.cli.parser import Parser
 from pytest_vllm_guard.core.cache import cache_root, fingerprint
 from pytest_vllm_guard.core.errors import SetupError, Status
@@ -37,8 +37,11 @@ VERDICTS = {
 def main(words: list[str]) -> int:
     parser = parser_for("check", __doc__)
     parser.add_argument("--sweep", action="store_true", help="also test its kernels and its engine")
-    options, files, command, gpu = parse(parser, words, "check")
+    return roles.judge_each(_check, arguments.parse_words(parser, words), words)
 
+
+def _check(options: argparse.Namespace, words: list[str]) -> Verdict:
+    files, command, gpu = prepare(options, "check")
     deployment = supervisor.check(command, gpu, options.verbose)
     record = record_of(deployment, gpu, ["check", *words])
     show(record, deployment, gpu)
@@ -60,13 +63,11 @@ def parser_for(name: str, description: str | None) -> Parser:
     return parser
 
 
-def parse(
-    parser: Parser, words: list[str], verb: str
-) -> tuple[argparse.Namespace, ReportFiles, ServeCommand, GpuTarget]:
-    options, files, command = arguments.parse_with_command(parser, words)
+def prepare(options: argparse.Namespace, verb: str) -> tuple[ReportFiles, ServeCommand, GpuTarget]:
+    files, command = arguments.files_and_command(options)
     if command is None:
         raise SetupError(f"there is nothing to {verb}; after `--`, {FORMS}")
-    return options, files, command, choose_gpu(options.guard_gpu, options.gpu)
+    return files, command, choose_gpu(options.guard_gpu, options.gpu)
 
 
 def show(record: RunRecord, deployment: Deployment, gpu: GpuTarget) -> None:
@@ -77,13 +78,13 @@ def show(record: RunRecord, deployment: Deployment, gpu: GpuTarget) -> None:
 
 def conclude(
     record: RunRecord, verdict: Verdict, options: argparse.Namespace, files: ReportFiles
-) -> int:
+) -> Verdict:
     if options.json:
         record.exit_status = int(verdict.status)
         record.write(options.json)
     files.write(report_of(verdict))
     terminal.show(*closing(verdict))
-    return verdict.status
+    return verdict
 
 
 def _sweep(checked: RunRecord, gpu: GpuTarget) -> RunRecord:

@@ -9,7 +9,7 @@ from typing import get_args
 
 import msgspec
 
-from pytest_vllm_guard.cli import arguments, check
+from pytest_vllm_guard.cli import arguments, check, roles
 from pytest_vllm_guard.core import numbers
 from pytest_vllm_guard.core.errors import Status
 from pytest_vllm_guard.core.text import say
@@ -19,7 +19,7 @@ from pytest_vllm_guard.engine.acts import Acts, Only
 from pytest_vllm_guard.engine.judgements import Deployment
 from pytest_vllm_guard.report import manifests, miniatures
 from pytest_vllm_guard.report.rehearsal_records import record_of_rehearsal
-from pytest_vllm_guard.report.verdict import judge_run
+from pytest_vllm_guard.report.verdict import Verdict, judge_run
 from pytest_vllm_guard.simulator.sources import csrc_folder
 
 
@@ -44,7 +44,11 @@ def main(words: list[str]) -> int:
     parser.add_argument("--last-stage", default="", help=argparse.SUPPRESS)
     parser.add_argument("--no-diagnosis", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--changed-command", type=Path, help=argparse.SUPPRESS)  # of a way round
-    options, files, command, gpu = check.parse(parser, words, "rehearse")
+    return roles.judge_each(_rehearse, arguments.parse_words(parser, words), words)
+
+
+def _rehearse(options: argparse.Namespace, words: list[str]) -> Verdict:
+    files, command, gpu = check.prepare(options, "rehearse")
     if options.changed_command:
         command = msgspec.json.decode(options.changed_command.read_bytes(), type=ServeCommand)
 

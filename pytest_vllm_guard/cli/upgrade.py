@@ -9,7 +9,7 @@ import shlex
 import signal
 from pathlib import Path
 
-from pytest_vllm_guard.cli import arguments
+from pytest_vllm_guard.cli import arguments, roles
 from pytest_vllm_guard.cli.parser import Parser
 from pytest_vllm_guard.core import numbers
 from pytest_vllm_guard.core.errors import SetupError
@@ -18,6 +18,7 @@ from pytest_vllm_guard.hardware.targets import choose_gpu
 from pytest_vllm_guard.report.files import ReportFiles
 from pytest_vllm_guard.report.layout import report_of
 from pytest_vllm_guard.report.printers import terminal
+from pytest_vllm_guard.report.verdict import Verdict
 from pytest_vllm_guard.upgrade import images, stacks
 from pytest_vllm_guard.upgrade.plan import Plan
 from pytest_vllm_guard.upgrade.results_folder import ResultsFolder
@@ -84,6 +85,12 @@ def _words_of(text: str) -> list[str]:
 
 def main(words: list[str]) -> int:
     options = arguments.parse_words(_parser(), words)
+    return roles.judge_each(
+        _upgrade, options, words, options.out and ResultsFolder(options.out).reports
+    )
+
+
+def _upgrade(options: argparse.Namespace, _: list[str]) -> Verdict:
     new = stacks.parse("--to", options.new)
     old = None if options.old is None else stacks.parse("--from", options.old)
     measuring = None if options.measure is None else _words_of(options.measure)
@@ -113,8 +120,8 @@ def main(words: list[str]) -> int:
         asked = arguments.cleared_report_files(options, options.file, options.config)
         command = arguments.read_command(options, is_passed_on=True)
         if old is None:
-            old = images.version_in(image := command.image if command else "")
-            say(f"--from is {old}, by the tag of {image}")
+            old, source = images.release_of(command)
+            say(f"--from is {old}, by {source}")
             hold_if_known()
         both = {"old": stacks.prepare(old, gpu, say), "new": stacks.prepare(new, gpu, say)}
         folder = hold(_folder(options, both["old"].version, both["new"].version))
@@ -149,11 +156,12 @@ def main(words: list[str]) -> int:
     show_lines([f"Report: {files.html}"])
     if is_interrupted:
         raise KeyboardInterrupt
-    return verdict.status
+    return verdict
 
 
 def _folder(options: argparse.Namespace, old: object, new: object) -> Path:
-    return Path(options.out or f"vllm-guard-{old}-to-{new}").absolute()
+    role = options.role.name if options.role else ""
+    return Path(options.out or f"vllm-guard-{old}-to-{new}", role).absolute()
 
 
 def _is_interrupted(runner: Runner, plan: Plan, bounds: Bounds) -> bool:

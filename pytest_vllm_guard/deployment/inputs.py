@@ -12,7 +12,8 @@ from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.deployment.formats import detection
 from pytest_vllm_guard.deployment.held_files import remove_old_copies
 from pytest_vllm_guard.deployment.launchers import FORMS
-from pytest_vllm_guard.deployment.server_choice import NoServerChosen, choose
+from pytest_vllm_guard.deployment.roles import NoServerChosen
+from pytest_vllm_guard.deployment.server_choice import MOST_ROLES, choose
 from pytest_vllm_guard.deployment.shell import slurm
 from pytest_vllm_guard.deployment.shell.reader import Reader
 
@@ -66,10 +67,9 @@ def _read(
         start(reader := Reader(path, evaluates, follows_scripts))
         dead_ends = {hide_in_text(each.text): each for each in reader.programs.dead_ends}
         if reader.programs.servers:
-            command = choose(reader.programs.servers, server)
             doubtful = [text for text, each in dead_ends.items() if each.hints_at_vllm]
-            command.assumptions += [f"There may be another server: {each}." for each in doubtful]
-            return command
+            notes = [f"There may be another server: {each}." for each in doubtful[:MOST_ROLES]]
+            return choose(reader.programs.servers, server, notes)
     if dead_ends:
         lines = sorted(dead_ends, key=lambda each: "vllm" not in each.lower())
         raise SetupError(

@@ -40,6 +40,8 @@ def _parts(chosen: Policy) -> Iterator[tuple[str, str]]:
         yield "simulator.bulk_builds", "libraries.flashinfer_paths:build_only_on_call"
     elif chosen.torch_kernels == "replaced":  # a foreign test may be of the cache write itself
         yield "simulator.torch", "libraries.cache_write:install"
+    if chosen.weights == "dummy":
+        yield "simulator.load_config", "libraries.dummy_weights:install"
     if chosen.contracts:
         yield "simulator.torch", "contracts:install"
         yield "contracts_products.humming_inputs", "libraries.humming:install"

@@ -35,6 +35,8 @@ class Policy:
     timers: Literal["refused", "unmeasured", "tied"] = "refused"
     budget: bool = False
     """torch's operations are charged to a test's budget, as PTX is."""
+    weights: Literal["as_asked", "dummy"] = "as_asked"
+    """With `dummy`, an engine reads no checkpoint, whatever its program asks for."""
     foreign: bool = False
     """The program knows nothing of us, so all its tests get the GPU, and we judge what they met."""
 
@@ -57,6 +59,7 @@ REHEARSAL = Policy(
     ranks="absent",
     timers="tied",
 )
+SCRIPTED_ENGINE = dataclasses.replace(REHEARSAL, weights="dummy")
 MINIATURE = dataclasses.replace(
     REHEARSAL, compute="all", contracts=True, allocator="bounded", graphs="replayed"
 )

@@ -64,7 +64,9 @@ def format_of(text: str, name: str) -> Format:
     if _RAY_SERVE.search(body):
         return Format.RAY_SERVE
     if re.search(r"^modelArtifacts ?:", body, re.MULTILINE):  # it may hold other objects
-        raise helm_error(name, "holds values for llm-d's chart, which builds the command", _LLM_DS_CHART)
+        raise helm_error(
+            name, "holds values for llm-d's chart, which builds the command", _LLM_DS_CHART
+        )
     if _KUBERNETES.search(body):
         return Format.KUBERNETES
     if _COMPOSE.search(body):

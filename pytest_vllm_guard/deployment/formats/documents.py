@@ -35,8 +35,6 @@ def _construct(loader: _Loader, _: str, node: yaml.Node) -> object:
 _Loader.add_multi_constructor("", _construct)
 
 
-
-
 class _TypedLoader(_Loader):
     """For a file whose values reach vLLM as Python's, a number is a number."""
 

@@ -31,6 +31,7 @@ GROUP = "serving.kserve.io/"
 _SERVICE, _RUNTIMES = "InferenceService", ("ServingRuntime", "ClusterServingRuntime")
 _CONTAINER = "kserve-container"
 _PLACEHOLDER = re.compile(r"\{\{-? *([^{}]{0,200}?) *-?\}\}")
+_CHILD_NAME = re.compile(r"ChildName (\S+) `([\w-]*)`")
 _OVER_RAY = [
     "--tensor-parallel-size=$(TENSOR_PARALLEL_SIZE)",
     "--pipeline-parallel-size=$(PIPELINE_PARALLEL_SIZE)",
@@ -153,7 +154,10 @@ class KServe:
             return Refusal(text)
         predictor, own = shaped(fields, _Predictor, place), shaped(fields["model"], _Model, place)
         container = shaped(merged(base, fields["model"]), ContainerSpec, place)
-        container.name, container.image = _CONTAINER, _with_tag(container.image, own.runtime_version)
+        container.name, container.image = (
+            _CONTAINER,
+            _with_tag(container.image, own.runtime_version),
+        )
         container.args = shaped(base, ContainerSpec, place).args + own.args
         fill_in(container, msgspec.to_builtins(service.metadata), self._unknown)
         host_ipc = predictor.host_ipc or runtime.host_ipc
@@ -170,12 +174,15 @@ def fill_in(container: ContainerSpec, fields: object, unknown: Unknown) -> None:
     """Of Go's templates, we follow those that only name a field, such as `{{.Name}}`."""
 
     def value_of(placeholder: re.Match[str]) -> str:
-        value = fields
-        for name in placeholder[1].removeprefix(".").split("."):
+        child = _CHILD_NAME.fullmatch(placeholder[1])
+        value, (path, suffix) = fields, child.groups() if child else (placeholder[1], "")
+        for name in path.removeprefix(".").split("."):
             keys = (name, name[:1].lower() + name[1:])
             value = next(filter(None, map(value.get, keys)), 0) if isinstance(value, dict) else 0
         is_known = isinstance(value, str) and len(value) < 1000
-        return str(value) if is_known else unknown(f"KServe fills in {{{{{placeholder[1]}}}}}")
+        return (
+            f"{value}{suffix}" if is_known else unknown(f"KServe fills in {{{{{placeholder[1]}}}}}")
+        )
 
     container.command = [_PLACEHOLDER.sub(value_of, each) for each in container.command]
     container.args = [_PLACEHOLDER.sub(value_of, each) for each in container.args]

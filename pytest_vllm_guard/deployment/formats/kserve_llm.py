@@ -92,7 +92,9 @@ class LLMServices:
             yield Refusal(f"{place} names no model; {remedy}", is_a_server=True)
             return
         known = {"Spec": fields, "ObjectMeta": msgspec.to_builtins(resource.metadata)}
-        roles = {"decode": service, "prefill": service.prefill} if service.prefill else {"": service}
+        roles = (
+            {"decode": service, "prefill": service.prefill} if service.prefill else {"": service}
+        )
         for name, role in roles.items():
             if isinstance(pod := _pod_of(role, service.model, place), shapes.Pod):
                 kserve.fill_in(pod.containers[0], known, self._unknown)
@@ -106,7 +108,9 @@ def _pod_of(role: _Role, model: _Model, place: str) -> shapes.Pod | Refusal:
     """Of a group of pods, this is the leader. The others run the same, with no API server."""
     sizes, spans_nodes = role.parallelism, role.worker is not None
     preset = {"name": _MAIN, "image": "llm-d-cuda"}
-    fields = merged(shapes.with_shared_memory(preset, "8Gi" if spans_nodes else "1Gi"), role.template)
+    fields = merged(
+        shapes.with_shared_memory(preset, "8Gi" if spans_nodes else "1Gi"), role.template
+    )
     spec = shaped(fields, shapes.PodSpec, place)
     containers = (shaped(each, shapes.ContainerSpec, place) for each in spec.containers)
     if (main := next((each for each in containers if each.name == _MAIN), None)) is None:

@@ -42,7 +42,9 @@ class RayServices:
                 yield shapes.Pod(spec, [container], False, engine.notes, role=engine.name)
 
 
-def _node_of(service: shapes.Resource, place: str) -> tuple[dict[str, object], shapes.ContainerSpec]:
+def _node_of(
+    service: shapes.Resource, place: str
+) -> tuple[dict[str, object], shapes.ContainerSpec]:
     """Returns the first pod that has GPUs, or else the last. Ray runs in its first container."""
     node: tuple[dict[str, object], shapes.ContainerSpec] = {}, shapes.ContainerSpec()
     for fields, *_ in controllers.pods_under(service.spec):

@@ -18,10 +18,10 @@ from pytest_vllm_guard.deployment.formats import controllers, pod_resources
 from pytest_vllm_guard.deployment.formats import kubernetes_shapes as shapes
 from pytest_vllm_guard.deployment.formats.detection import helm_error
 from pytest_vllm_guard.deployment.formats.documents import documents_in, shaped
+from pytest_vllm_guard.deployment.formats.dynamo import Dynamo
 from pytest_vllm_guard.deployment.formats.kserve import KServe
 from pytest_vllm_guard.deployment.formats.kserve_llm import LLMServices
 from pytest_vllm_guard.deployment.formats.kuberay import RayServices
-from pytest_vllm_guard.deployment.formats.dynamo import Dynamo
 from pytest_vllm_guard.deployment.limits import limit_length
 
 _REFERENCE = re.compile(r"\$\$|\$\(([A-Za-z_][\w.-]*)\)")
@@ -114,7 +114,9 @@ class _Neighbours:
         found = self._namespaces.find("Service", "vllm", self.namespace)
         if not found or found.api_version != "v1" or is_set or container.missing:
             return
-        service = shaped(self._namespaces.use(found.spec or {}), _Service, f"{self._name} ({found})")
+        service = shaped(
+            self._namespaces.use(found.spec or {}), _Service, f"{self._name} ({found})"
+        )
         if service.cluster_ip != "None" and service.type != "ExternalName" and service.ports:
             address = f"{service.cluster_ip or 'CLUSTER-IP'}:{service.ports[0].get('port')}"
             container.variables["VLLM_PORT"] = f"tcp://{address}"

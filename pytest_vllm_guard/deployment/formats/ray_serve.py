@@ -1,6 +1,6 @@
 """Turns each model of a configuration of Ray Serve LLM into the command for the same engine."""
 
-# ruff: noqa: RUF012  # msgspec copies an empty default
+# msgspec copies an empty default
 from __future__ import annotations
 
 import json

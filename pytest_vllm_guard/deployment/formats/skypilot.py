@@ -1,6 +1,6 @@
 """Reads the `run` script of each task of SkyPilot, with the variables that SkyPilot gives it."""
 
-# ruff: noqa: RUF012  # msgspec copies an empty default
+# msgspec copies an empty default
 from __future__ import annotations
 
 import os
@@ -18,7 +18,9 @@ from pytest_vllm_guard.deployment.formats.documents import documents_in, shaped
 from pytest_vllm_guard.deployment.formats.kubernetes_shapes import count_in
 
 _GPUS, _WORKDIR = "SKYPILOT_NUM_GPUS_PER_NODE", "/root/sky_workdir"
-_PIN = re.compile(r"(?<![\w.-])vllm(?:\[[\w,-]{1,99}\])?==(\d+\.\d+\.\d+(?:\.?[a-z]*\d+)?)(?![\w.*])")
+_PIN = re.compile(
+    r"(?<![\w.-])vllm(?:\[[\w,-]{1,99}\])?==(\d+\.\d+\.\d+(?:\.?[a-z]*\d+)?)(?![\w.*])"
+)
 
 
 class _Resources(msgspec.Struct):
@@ -51,6 +53,7 @@ def _container_of(task: _Task, place: str, unknown: Unknown) -> Container:
     if isinstance(image := task.resources.image_id, str) and image.startswith("docker:"):
         container.image = image.removeprefix("docker:")
     container.release = "".join(_PIN.findall(re.sub(r"#.*", "", task.setup))[-1:])
+    container.release = re.sub(r"\.?post", ".post", container.release)
     for target, source in (task.file_mounts | {_WORKDIR: task.workdir}).items():
         if isinstance(source, str) and "://" not in source:
             container.mount(source, target, Path.cwd())

@@ -31,6 +31,12 @@ class Source:
     """The offsets of its nodes are those of `text`."""
 
     def __init__(self, text: str, name: str) -> None:
+        # bash lets the last line end with a backslash, and the grammar does not.
+        text = (
+            text.rstrip("\n")[:-1]
+            if text.endswith("\n") and text.rstrip("\n").endswith(" \\")
+            else text
+        )
         self.text, self.name = text, name
         self._line_ends = [each.start() for each in re.finditer("\n", text)]
         plain = _MISREAD.sub(lambda each: "%" * len(each[0]), text)

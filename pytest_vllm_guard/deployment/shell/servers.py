@@ -130,6 +130,9 @@ def _with_stand_ins(arguments: list[str], variables: Variables, notes: list[str]
             word = name + equals + _STAND_INS[flag]
             why = variables.reason(value)
             notes.append(f"{_STAND_INS[flag]} stood in for the value of {flag}, as {why}.")
+        elif flag == "--kv-events-config" and value.startswith("{") and not is_known(value):
+            word = UNKNOWN.sub("0", word)  # its endpoint and its topic name the pod
+            notes.append(f"0 stood in for a part of {flag}, as {variables.reason(value)}.")
         flag = flag if name and not equals else ""  # a later word may as well be more flags
         words.append(word)
     return words

@@ -197,7 +197,7 @@ class Checks:
                 options = parser.parse(arguments)
                 options.model = self._command.local(options.model)
             finally:
-                self._found.judgements += parser.judgements
+                self._found.judgements += map(self._allowing_for_a_front_end, parser.judgements)
             self._parsed, self._found.unexercised = parser.parsed, list(parser.parsed)
             self._as_given = copy.deepcopy(vars(options))
             self._names_a_model = parser.names_a_model(options)
@@ -208,6 +208,12 @@ class Checks:
             self.lacks.validate(parser)
         self._judge("command line", None)
         return options
+
+    def _allowing_for_a_front_end(self, rejection: Judgement) -> Judgement:
+        if not (name := self._command.front_end) or rejection.code != "unknown_flag":
+            return rejection
+        text = f"Unless it is a flag of {name} that we do not know, {rejection.text}"
+        return Judgement(rejection.subject, "not_checked", text)
 
     def _check_module(self, options: argparse.Namespace) -> None:
         if not (module := self._command.module):

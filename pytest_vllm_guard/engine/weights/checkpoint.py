@@ -30,6 +30,7 @@ from pytest_vllm_guard.engine.weights.headers import (
     copy_hollow,
 )
 from pytest_vllm_guard.engine.weights.hub import Hub
+from pytest_vllm_guard.simulator.libraries import dummy_weights
 
 _DEFAULT_FORMATS = ("auto", "hf", "safetensors", "mistral")
 # These read the same files, but every byte of them.
@@ -63,7 +64,7 @@ def prepare(config: Any, scratch: Path, journal: Journal) -> None:
         places = [serve(config.model_config, config.load_config)]
     except NoHeaders as why:
         for load in filter(None, (config.load_config, draft_load)):
-            _use_dummy_weights(load)
+            dummy_weights.use_in(load)
         _note_absence("checkpoint", why, journal)
         return
     if draft is not None:
@@ -72,7 +73,7 @@ def prepare(config: Any, scratch: Path, journal: Journal) -> None:
         except NoHeaders as why:
             copies.setdefault(_key(draft), None)
             if draft_load:
-                _use_dummy_weights(draft_load)
+                dummy_weights.use_in(draft_load)
             _note_absence("drafter", why, journal)
     load = config.load_config
     load.model_loader_extra_config = _redirect(load.model_loader_extra_config, copies)
@@ -111,10 +112,6 @@ def _source_of(model: Any, load: Any) -> Source:
     ignore = load.ignore_patterns or []
     patterns = [ignore] if isinstance(ignore, str) else ignore
     return Hub(model.model, model.revision, model.hf_token, patterns)
-
-
-def _use_dummy_weights(load: Any) -> None:
-    load.load_format, load.model_loader_extra_config = "dummy", {}
 
 
 def _read_lazily(load: Any) -> list[str]:
