@@ -11,6 +11,7 @@ from pytest_vllm_guard.core.secrets import hide_secrets
 from pytest_vllm_guard.deployment.held_files import hold_as
 
 _PATH = re.compile(r"""^/.*|(?<=[="])/[^"]*""")
+_LONGEST_PATH = 4096
 
 UNKNOWN_VALUE = "{} was left out, as its value is not known."
 
@@ -68,8 +69,10 @@ class ServeCommand:
         def mapped(path: re.Match[str]) -> str:
             if path[0] in self.files:
                 return str(hold_as(path[0].rpartition("/")[2], self.files[path[0]]))
-            above = (each for each in self.mounts if f"{path[0]}/".startswith(f"{each}/"))
-            if (mount := max(above, key=len, default=None)) is None:
+            mount = path[0][:_LONGEST_PATH]
+            while mount and mount not in self.mounts:
+                mount = mount.rpartition("/")[0]
+            if not mount:
                 return path[0]
             here = self.mounts[mount] + path[0][len(mount) :]
             return here if os.path.exists(here) else path[0]  # noqa: PTH110

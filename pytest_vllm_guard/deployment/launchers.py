@@ -11,7 +11,8 @@ from pytest_vllm_guard.deployment.description import ServeCommand
 
 FORMS = (
     "give `vllm serve MODEL ...`, or a file that runs it: a script, Kubernetes manifests, a "
-    "compose file, a systemd unit, a Dockerfile, a task of SkyPilot, or the YAML of Ray Serve or vLLM"
+    "compose file, a systemd unit, a Dockerfile, a task of SkyPilot, or the YAML of Ray Serve or "
+    "vLLM"
 )
 
 _ASSIGNMENT = re.compile(r"(?:--env=|-e)?([A-Za-z_]\w*)=(.*)", re.DOTALL)

@@ -14,6 +14,7 @@ from pytest_vllm_guard.deployment.shell.variables import joined
 
 MOST_ROLES = 20
 _HOW = "choose one with --server NUMBER, or in pytest with --guard-server"
+_TWINS = "servers that differ only in port or rank"
 _PLACE_IN_A_GROUP = re.compile(r"((?:--port|[-_]rank|_PORT)[=\0])\d+")
 
 
@@ -45,12 +46,14 @@ def choose(servers: list[Server], wanted: str | None, notes: list[str]) -> Serve
     by_role: dict[str, list[int]] = {}
     for number, identity in enumerate(alike, 1):
         by_role.setdefault(_PLACE_IN_A_GROUP.sub(r"\1", identity), []).append(number)
+    if len(by_role) == 1:
+        return _merged(groups[1], [f"It stands for {len(groups)} {_TWINS}.", *notes])
     if len(by_role) > MOST_ROLES:
         raise NoServerChosen(message)
     names, roles = _names_of({each[0]: groups[each[0]] for each in by_role.values()}), []
     for first, *twins in by_role.values():
         place = ", and ".join(dict.fromkeys(each.place for each in groups[first][:3]))
-        place += f", for {len(twins) + 1} servers that differ only in port or rank" * bool(twins)
+        place += f", for {len(twins) + 1} {_TWINS}" * bool(twins)
         roles.append(Role(first, names[first], place, functools.partial(merged, first)))
     raise SeveralRoles(message, roles)
 

@@ -98,16 +98,15 @@ BUILT = resource("LLMInferenceService", {"template": {"containers": [PATCH]}}, "
 @pytest.mark.parametrize(
     ("documents", "message"),
     [
-        ([BUILT], "LLMInferenceService big.*kubectl get pod"),
+        ([BUILT], "LLMInferenceService big.*names no model"),
         ([BUILT, pod()], "several servers"),
         ([runtime()], "ServingRuntime rt.*InferenceService"),
         ([service(runtime="far")], "InferenceService chat.*runtime"),
         ([runtime(), runtime("twin"), service()], "InferenceService chat.*runtime"),
-        ([runtime(), service({"workerSpec": {}}, runtime="rt")], "KServe builds.*chat"),
         ([runtime(arguments=["--seed={{.UID}}"]), service()], "KServe fills in"),
         ([resource("Next", {"template": {"containers": [PATCH]}})], "Next llm.*controller"),
         ([resource("Model", {"engine": "VLLM", "args": ["-tp=2"]})], "Model llm.*controller"),
-        ([resource("RayService", {"serveConfigV2": "ray.serve.llm:app"})], "RayService llm"),
+        ([resource("RayService", {"serveConfigV2": "applications: [{}]"})], "RayService llm"),
         ([pod({"image": "", "args": ["--max-model-len=8"]})], "patch"),
     ],
 )

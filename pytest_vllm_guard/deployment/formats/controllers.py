@@ -20,7 +20,7 @@ _AS_WRITTEN = re.compile(
     r"Pod|Deployment(Config)?|StatefulSet|DaemonSet|Replica(Set|tionController)|(Cron)?Job|JobSet|"
     r"LeaderWorkerSet|DisaggregatedSet|Rollout"
 )
-_OF_KUBERAY = ("RayCluster", "RayJob")
+_OF_KUBERAY = ("RayCluster", "RayJob", "RayService")
 _DESCRIBES_A_SERVER = re.compile(r"args|command|engine\w*|image|model\w*|preset")
 
 

@@ -20,7 +20,7 @@ _YAML = re.compile(r"""---|%YAML|[{\[]\s*["{]|[ \t]*["']?[\w.-]+["']?:(\s|\Z)"""
 _DOCKERFILE = re.compile(r"[ \t]*(FROM|ARG|from|arg)[ \t]+\S")
 _SYSTEMD = re.compile(r"^[ \t]*\[Service\][ \t]*$", re.MULTILINE)
 _KUBERNETES = re.compile(r"""^[ \t{,-]*["']?apiVersion["']? ?:|"apiVersion" ?:""", re.MULTILINE)
-_COMPOSE = re.compile(r"""^["']?services["']? ?:|^[\s{]*"services" ?:""", re.MULTILINE)
+_COMPOSE = re.compile(r"""^["']?services["']? ?:|^[ \t{]*"services" ?:""", re.MULTILINE)
 # vLLM's own YAML has none of these keys, and no capitals in any.
 _HELM_VALUES = re.compile(
     r"^([a-z]+[A-Z]\w*|image|resources|global|env|service|ingress|vllm|decode|prefill) ?:",

@@ -17,6 +17,7 @@ from dockerfile_parse.util import WordSplitter
 from pytest_vllm_guard.core.errors import SetupError
 from pytest_vllm_guard.deployment.container import Container, Unknown
 from pytest_vllm_guard.deployment.formats.interpolation import interpolate
+from pytest_vllm_guard.deployment.limits import OF_MANIFESTS
 
 _HERE_DOCUMENT = re.compile(r"(?<![<\w])<<-?[\"']?([A-Za-z_]\w*)[\"']?")
 _QUOTING = re.compile(r"""'[^']*'|"(?:[^"\\]|\\.)*"|\\.|[^'"\\]+""", re.DOTALL)
@@ -32,17 +33,24 @@ def image_of(
     """`given` has the build's arguments. With no target, the image is that of the last stage."""
     text, documents = _without_here_documents(text)
     stages: dict[str, Container] = {}
+    inherited = 0
     outer = stage = _Stage(Container(name), context, unknown, given)
     for each in DockerfileParser(fileobj=io.BytesIO(text.encode())).structure:
         instruction, value, line = each["instruction"], each["value"], each["startline"]
         if instruction == "FROM":
             base, *rest = [word for word in outer.words(value) if not word.startswith("--")] or [""]
-            image = copy.deepcopy(stages.get(base.lower())) or Container(name, image=base)
+            image = _copy_of(stages.get(base.lower()) or Container(name, image=base))
+            inherited += sum(map(len, (image.variables, image.mounts, image.files, image.notes)))
+            OF_MANIFESTS.apply(f"{name}, with what its stages inherit written out,", inherited, 0)
             stage = _Stage(image, context, unknown, {**outer.arguments, **given})
             stages[rest[-1].lower() if rest else ""] = image
         else:
             stage.follow(instruction, value, f"{name}:{line + 1}", documents.get(each["endline"]))
     return stages.get(target.lower(), stage.image) if target else stage.image
+
+
+def _copy_of(image: Container) -> Container:
+    return Container(**{name: copy.copy(value) for name, value in vars(image).items()})
 
 
 def _without_here_documents(text: str) -> tuple[str, dict[int, str]]:

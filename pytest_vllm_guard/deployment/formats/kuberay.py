@@ -27,6 +27,8 @@ class RayServices:
 
     def pods_of(self, resource: shapes.Resource, place: str) -> Iterator[shapes.Pod | Refusal]:
         text = shaped(resource.spec or {}, _Service, place).serve_config_v2
+        if "llm_config" not in text and "decode_config" not in text:  # a container may run vLLM
+            yield from controllers.pods_of(resource, place)
         fields, ray = _node_of(resource, place)
         for config in documents_in(text, f"{place}, serveConfigV2", is_typed=True):
             for engine in ray_serve.engines_of(self._namespaces.use(config), place):

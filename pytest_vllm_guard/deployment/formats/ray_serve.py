@@ -80,7 +80,11 @@ def _engine(model: _Model, role: str, application: _Application, place: str) -> 
         return engine
     if isinstance(source, dict):
         source = str(source.get("bucket_uri"))
-    settings = {"distributed_executor_backend": "ray"} | model.engine_kwargs
+    settings = model.engine_kwargs
+    if any(key.endswith("_parallel_size") and size != 1 for key, size in settings.items()):
+        settings = {"distributed_executor_backend": "ray"} | settings
+    else:  # so that it can be judged where Ray is not installed
+        engine.notes.append("For its one GPU, vLLM's own executor stood in for Ray's.")
     engine.entrypoint = ["vllm", "serve", source or name, f"--served-model-name={name}"]
     engine.arguments = [word for each in settings.items() for word in _words_of(*each)]
     variables = application.runtime_env.env_vars | model.runtime_env.env_vars

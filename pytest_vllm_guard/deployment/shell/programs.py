@@ -81,7 +81,7 @@ class Programs:
         variables = self._variables
         variables.place = container.place
         given = [*(container.entrypoint or ()), *container.arguments, *container.variables.values()]
-        variables.spend(len(given) + len(container.files), sum(map(len, given)))
+        variables.spend(0, sum(map(len, given)))
         words = [] if container.refusal else entrypoints.command_of(container)
         if not words:
             self._refuse(container, container.refusal or entrypoints.dead_end(container))
@@ -186,6 +186,7 @@ class Programs:
     def _namesake(self, name: str) -> tuple[str, Path] | None:
         """A script is often copied before it is run, out of a ConfigMap or into an image."""
         for path in self._container.files if self._container else ():
+            self._variables.spend(0, len(path))
             if posixpath.basename(path) == name:
                 return self.text_of(path)
         beside = first_file(name, [self._input_folder])

@@ -87,8 +87,9 @@ def place_in(container: Container, command: ServeCommand, outer_folder: str) -> 
     command.arguments += container.added_arguments
     command.mounts, command.missing = dict(container.mounts), container.missing
     inner = command.folder
+    named = {name for word in command.arguments for name in re.split(r"[/=\"]", word)}
     for path, text in container.files.items():
-        if any(posixpath.basename(path) in word for word in command.arguments):
+        if posixpath.basename(path) in named:
             command.files[path] = text
     command.shared_memory = container.shared_memory
     if container.devices:

@@ -298,9 +298,12 @@ class Checks:
                 )
             if self._rehearses:  # vLLM's configuration may not look for it, but its engine does
                 self.lacks.drop_tokenizer()
-            if self._rehearses and not self._gpu.simulated and nodes.needs_absent_ray(options):
+            if (self._rehearses or self._gpu.simulated) and nodes.needs_absent_ray(options):
                 self._leave_open(f"{MISSING}Ray", "Ray is not installed, so we went on without it.")
-                nodes.fit_to_rehearse(options, self._gpu.count, self._journal)
+                if self._gpu.simulated:
+                    nodes.gather_here(options)
+                else:
+                    nodes.fit_to_rehearse(options, self._gpu.count, self._journal)
             config = self.lacks.configure()
             self._found.settings |= vllm_serve.settings_of(config) | self.lacks.settings
         self._judge("configuration", None)
