@@ -108,7 +108,7 @@ def add_gpu_class(parser: argparse.ArgumentParser) -> None:
 def add_deployment_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", nargs="?", metavar="FILE", help=_FILE)
-    add("--server", metavar="NUMBER|NAME", help="which server to take, if there are several")
+    add("--server", metavar="NUMBER|NAME", help="take only this one of several servers")
     parser.set_defaults(role=None)  # roles.py sets it
     add_gpu_class(parser)
     add("--guard-gpu", **GPU_OPTION)

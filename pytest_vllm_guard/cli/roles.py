@@ -10,14 +10,16 @@ from pytest_vllm_guard.cli import arguments
 from pytest_vllm_guard.core.errors import SetupError, Status
 from pytest_vllm_guard.core.outputs import is_stream
 from pytest_vllm_guard.deployment.roles import Role, SeveralRoles
-from pytest_vllm_guard.report.document import Paragraph, Report
+from pytest_vllm_guard.report.document import Paragraph, Report, Section
 from pytest_vllm_guard.report.files import ReportFiles
+from pytest_vllm_guard.report.layout import report_of
 from pytest_vllm_guard.report.printers import terminal
 from pytest_vllm_guard.report.verdict import Verdict
 
 Judge = Callable[[argparse.Namespace, list[str]], Verdict]
 """It takes the options, and the words that would give the same run."""
 
+_MORE = Paragraph("Each role has a whole report of its own, with its name in the path.", "Note:")
 # The worst comes first. Each has a tone, and words for the roles that ended with it.
 _ENDINGS = {
     Status.FOUND: ("bad", "Failed"),
@@ -38,23 +40,24 @@ def judge_each(
     runs = {role.name: _options_of(role, options) for role in roles}
     for each in runs.values():  # an interruption must leave no earlier report of a later role
         arguments.cleared_report_files(each, options.file)
-    lines, names = [], {status: list[str]() for status in _ENDINGS}
+    lines, sections, names = [], [], {status: list[str]() for status in _ENDINGS}
     for name, each in runs.items():
         terminal.show(Paragraph(each.role.place, f"Role {name} (--server {each.server}):"))
         try:
             verdict = judge(each, [f"--server={each.server}", *words])
-            status, headline = verdict.status, verdict.headline
+            status, headline, facts = verdict.status, verdict.headline, report_of(verdict).facts
         except SetupError as error:
-            status, headline = Status.BAD_INPUT, str(error)
+            status, headline, facts = Status.BAD_INPUT, str(error), []
             terminal.show(Paragraph(headline, "Not judged:"))
         print(flush=True)
         names[status].append(name)
         lines.append(Paragraph(headline, f"Role {name}:"))
+        sections.append(Section(f"Role {name}", [Paragraph(headline), *facts]))
     met = [status for status in _ENDINGS if names[status]]
     headline = " ".join(f"{_ENDINGS[each][1]}: {', '.join(names[each])}." for each in met)
     usual = usual or ReportFiles(None, None)
     files = ReportFiles(options.html or usual.html, options.markdown or usual.markdown)
-    files.write(Report(headline, _ENDINGS[met[0]][0], [], [], lines))
+    files.write(Report(headline, _ENDINGS[met[0]][0], [], [_MORE], sections))
     terminal.show(*lines, Paragraph(headline, f"Verdict on {len(roles)} roles:"))
     return met[0]
 

@@ -61,7 +61,7 @@ def main(arguments: list[str]) -> int:
     say(f"{gpu}, with {'dummy weights' if is_engine else source}")
     with problems.collecting(variables) as met:
         status, crash = run_in_the_foreground(command, variables)
-    for text in filter(None, (*(each.text for each in met), crash, is_engine and _NO_NUMBERS)):
+    for text in filter(None, (*(each.text for each in met), crash, _NO_NUMBERS * is_engine)):
         say(text)
     if status < 0:
         return 128 - status

@@ -97,11 +97,8 @@ def _flags_in(arguments: list[str]) -> _Flags:
     """No front end takes a positional argument, so a flag's words last until the next flag."""
     flags: _Flags = [("", [])]
     for word in arguments:
-        if re.match(r"--?[A-Za-z]", word):
+        if re.match(r"--?[A-Za-z]|\0", word):  # a word that is not known may be more flags
             flags.append((word.partition("=")[0].replace("_", "-"), []))
-        # A word that is not known may be more flags, so it goes with a flag only as its value.
-        elif word.startswith("\0") and (len(flags[-1][1]) != 1 or "=" in flags[-1][1][0]):
-            flags.append(("", []))
         flags[-1][1].append(word)
     return flags
 

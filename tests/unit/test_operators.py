@@ -59,10 +59,8 @@ MODEL = {"uri": "hf://org/m"}
 
 
 def test_an_llm_service_is_laid_over_its_configurations_and_its_preset(read):
-    added = env(VLLM_ADDITIONAL_ARGS="""--x '{"a": "{{ .Spec.Model.URI }}"}'""", VLLM_A="base")
-    added[0]["value"] = added[0]["value"].replace(
-        ".Spec.Model.URI", "ChildName .ObjectMeta.Name `-s`"
-    )
+    flag = """--x '{"a": "{{ ChildName .ObjectMeta.Name `-s` }}"}'"""
+    added = env(VLLM_ADDITIONAL_ARGS=flag, VLLM_A="base")
     base = llm_service("LLMInferenceServiceConfig", "base", {"env": added, **gpus(2)}, model=MODEL)
     own = {"env": env(VLLM_A="own"), "args": ["--seed 1"], "image": IMAGE}
     references = [{"name": "base"}, {"name": "far"}]
@@ -93,7 +91,8 @@ def test_the_roles_of_an_llm_service(read):
 def test_a_group_knows_its_size_and_a_topic_need_not_know_its_pod(read):
     script = (
         "FIRST=$(( ${LWS_WORKER_INDEX:-9} * LOCAL ))\n"
-        'vllm serve m -dp $((LWS_GROUP_SIZE * LOCAL)) -dpr $FIRST --kv-events-config "{$POD_IP}" \\\n'
+        "vllm serve m -dp $((LWS_GROUP_SIZE * LOCAL)) -dpr $FIRST "
+        '--kv-events-config "{$POD_IP}" \\\n'
     )
     server = {"image": IMAGE, "command": ["bash", "-c", script], "env": env(LOCAL="8")}
     group = {"size": 3, "workerTemplate": {"spec": {"containers": [server]}}}
@@ -103,9 +102,9 @@ def test_a_group_knows_its_size_and_a_topic_need_not_know_its_pod(read):
 
 @pytest.mark.parametrize("text", ["A*2+1", " (A + $B) / 2 ", "${C:-4} % 3", "A - B", "A*(B+1)"])
 def test_arithmetic_is_that_of_bash(text):
-    script = f"A=7; B=2; %s $(({text}))"
-    due = subprocess.check_output(["bash", "-c", script % "echo"], text=True).strip()
-    assert from_text(script % "vllm serve m --seed").arguments[-1] == due
+    script = f"A=7; B=2; RUN $(({text}))"
+    due = subprocess.check_output(["bash", "-c", script.replace("RUN", "echo")], text=True).strip()
+    assert from_text(script.replace("RUN", "vllm serve m --seed")).arguments[-1] == due
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ def test_each_role_has_its_own_files_and_the_named_ones_sum_up(check, tmp_path, 
     headline = "Failed: decode. No problem found: prefill."
     for text in (capsys.readouterr().out, (tmp_path / "run.html").read_text()):
         assert headline in text
-    assert "Role decode" in (tmp_path / "run.md").read_text()
+    assert "SIMULATED" in (tmp_path / "run.md").read_text().partition("Role decode")[2]
     assert (tmp_path / "run.decode.md").exists()
     assert check(*outputs, prefill="passed", decode="$(UNSET)") == 2
     assert not (tmp_path / "run.decode.json").exists()

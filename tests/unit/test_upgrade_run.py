@@ -227,3 +227,13 @@ def test_the_time_left_is_learnt(tmp_path, monkeypatch, prepare):
     first.note_end(running)
     running.relay.close()
     assert TimeLeft([step("b"), step("c")], at_once=2).describe([]) == "about 2 min left"
+
+
+def test_each_role_has_a_folder(run, write, tmp_path):
+    write("vllm serve model & vllm serve other", "serve.sh")
+    status, ran, shown = run("--out=out")
+    assert (status, ran) == (0, sorted(ALL * 2))
+    for name in ("server-1", "server-2"):
+        assert f"Role {name}" in shown
+        assert name in (tmp_path / "out/summary.md").read_text()
+        assert (tmp_path / "out" / name / "new.json").exists()

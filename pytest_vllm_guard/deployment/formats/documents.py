@@ -14,6 +14,7 @@ from pytest_vllm_guard.deployment.limits import OF_MANIFESTS
 from pytest_vllm_guard.deployment.yaml_extents import limit_yaml
 
 _Shape = TypeVar("_Shape")
+_LONGEST_NUMBER = 100
 
 
 class _Loader(yaml.CSafeLoader):
@@ -40,9 +41,10 @@ class _TypedLoader(_Loader):
 
 
 def _construct_typed(loader: _Loader, node: yaml.Node) -> object:
-    with contextlib.suppress(ValueError, LookupError):  # as for `!!int x`, or too many digits
-        return yaml.SafeLoader.yaml_constructors[node.tag](loader, node)
-    return node.value
+    if isinstance(node.value, str) and len(node.value) <= _LONGEST_NUMBER:
+        with contextlib.suppress(ValueError, LookupError):  # as for `!!int x`
+            return yaml.SafeLoader.yaml_constructors[node.tag](loader, node)
+    return _construct(loader, "", node)
 
 
 for _type in ("bool", "int", "float"):
