@@ -68,6 +68,7 @@ def _rehearse(options: argparse.Namespace, words: list[str]) -> Verdict:
         options.timeout,
         source=options.source,
         diagnoses=not options.no_diagnosis,
+        describes=not options.changed_command,
         ranks=options.ranks,
         last_stage=options.last_stage,
         keep=keep,

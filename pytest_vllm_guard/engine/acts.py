@@ -39,6 +39,8 @@ class Acts:
     source: Path | None = None
     diagnoses: bool = True
     """A miniature that fails is run again, to find the layer and the features of its fault."""
+    describes: bool = True
+    """After a start that ends early, a check finds the model's layers and estimates its memory."""
     seeds: int = 1
     ranks: RankCount = "few"
     last_stage: str = ""
@@ -84,7 +86,8 @@ class Acts:
         if not (rehearsal := found.rehearsal):
             return found
         is_stopped = self._note_a_stop(rehearsal)
-        if found.is_configured and not (is_stopped or settlement.has_answered(found)):
+        is_open = found.is_configured and not (is_stopped or settlement.has_answered(found))
+        if is_open and self.describes:
             # Known bugs and sweeps go by the layers, and a model that does not fit needs advice.
             self.say("building the model with no weights")
             found = self._check()

@@ -41,6 +41,10 @@ def _remedy_for(result: Result, new: RunRecord, working_release: str | None) -> 
         entry = known_bugs.catalogue().get(result.known_bug or "")
         ways = [stay, f"avoid its trigger: {_LINK.sub('', entry.trigger)}" if entry else ""]
         return _sentence("; ".join(filter(None, (advice, ", or ".join(filter(None, ways))))))
+    if result.is_of_rehearsal and new.way_round and new.way_round.found:
+        return _sentence(
+            f"take the way round below, or {stay}" if stay else "take the way round below"
+        )
     if steps := _steps(result.family, new.stack.get("vllm")):
         return " ".join(steps[:_MOST_STEPS]) + (f" Until then, {stay}." if stay else "")
     return _sentence(f"no remedy is known; {f'{stay}, and ' if stay else ''}report it to vLLM")

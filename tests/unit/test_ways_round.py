@@ -365,3 +365,30 @@ def test_flags_are_known_by_any_spelling_and_within_vllms_yaml(write, tmp_path):
     options = Options.of(ServeCommand(words, str(tmp_path)), ["--no-b"])
     fewer = options.without(["--tensor-parallel-size", "-O"])
     assert str(fewer) == "vllm serve m --a 1 2 --no-b --d --max-model-len -1"
+
+
+@pytest.mark.parametrize(
+    "words", ["--a 1 m --b", "--b m --a=1", "--b --a=1 m", "--ids 1 2 --a 1 m"]
+)
+def test_a_model_that_follows_a_flag_stays_when_that_flag_goes(words):
+    options = Options.of(ServeCommand(words.split(), "/"), known=["--no-b"])
+    assert str(options.without(["--a", "--b", "--ids"])) == "vllm serve m"
+
+
+def test_the_last_try_goes_to_a_removal_that_got_past_the_failure(run, capsys):
+    script = "vllm serve org/model --enable-lora"
+    search = run(
+        lambda line: fails() if "lora" in line else passes(), "--ways-round=2", script=script
+    )
+    assert [each.outcome for each in search.changes] == ["fails", "passes"]
+    assert "Take the way round below, or stay on vllm 1.0." in capsys.readouterr().out
+
+
+def test_the_report_names_the_variables_of_the_shell_that_vllm_got(run, monkeypatch):
+    for name, value in {"VLLM_A": "1", "VLLM_B": "/acme/b", "VLLM_API_KEY": SECRETS[0]}.items():
+        monkeypatch.setenv(name, value)
+    run(
+        lambda _: replace(fails(), known_variables=["VLLM_A", "VLLM_B", "VLLM_API_KEY"]),
+        "--ways-round=0",
+    )
+    assert "set: VLLM_A=1\nAlso set: VLLM_API_KEY=HIDDEN\nAlso set: VLLM_B=YOUR_B\n" in run.report

@@ -51,7 +51,7 @@ class Breakage:
 
     @functools.cached_property
     def given(self) -> Options:
-        return Options.of(self.command, self.deployment.flags)
+        return Options.of(self.command, self.deployment.flags, self.deployment.flag_defaults)
 
     @property
     def rejected(self) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
 import textwrap
@@ -15,6 +16,7 @@ from pytest_vllm_guard.report.verdict import bug_name, describe_stack
 from pytest_vllm_guard.upgrade.attempts import Outcome
 from pytest_vllm_guard.upgrade.results_folder import BUG_REPORT_OPENING
 from pytest_vllm_guard.upgrade.way_round.breakage import Breakage
+from pytest_vllm_guard.upgrade.way_round.options import Option, Options
 from pytest_vllm_guard.upgrade.way_round.privacy import Privacy
 from pytest_vllm_guard.upgrade.way_round.search import Search
 
@@ -62,6 +64,7 @@ def _environment(broken: Breakage, privacy: Privacy) -> Iterator[str]:
         describe_stack(broken.new),
         f"GPU: {gpu['name']}, {kind}",
         privacy.text(f"Model: {model or 'its configuration was not made'}"),
+        *(f"Also set: {each}" for each in privacy.options(_of_the_shell(broken)).all),
         f"Found by pytest-vllm-guard {broken.new.tool_version}",
     ]
     yield _fenced("\n".join(lines))
@@ -72,6 +75,13 @@ def _environment(broken: Breakage, privacy: Privacy) -> Iterator[str]:
         )
     else:
         yield "It ran without the model's real weights. Add the output of `vllm collect-env` here."
+
+
+def _of_the_shell(broken: Breakage) -> Options:
+    """vLLM got these variables too, though the deployment does not set them."""
+    own = {*broken.command.variables, *broken.command.unset_variables}
+    names = sorted({*os.environ} & {*broken.deployment.known_variables} - own)
+    return Options(tuple(Option(name, (f"{name}={os.environ[name]}",)) for name in names))
 
 
 def _description(search: Search, privacy: Privacy, rehearsing: list[str]) -> Iterator[str]:

@@ -106,7 +106,9 @@ def suspects_of(broken: Breakage) -> list[str]:
         found += [each for each, name in spaced.items() if role_of(name).part == broken.part]
     if broken.part == "attention" or broken.stage == "KV cache":
         found += _OF_THE_KV_CACHE
-    if _goes_without("drafts", broken) or any("spec_decode" in each for each in broken.frames):
+    is_in_a_drafter = any("spec_decode" in each for each in broken.frames)
+    shares_the_cache = broken.deployment.drafting and broken.stage == "KV cache"
+    if is_in_a_drafter or shares_the_cache or _goes_without("drafts", broken):
         found.append("--speculative-config")
     return [each for each in dict.fromkeys(found) if each in broken.accepted.names]
 

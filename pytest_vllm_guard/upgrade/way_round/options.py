@@ -29,6 +29,7 @@ _SHORT = {
     "-ep": "--enable-expert-parallel",
     "-q": "--quantization",
 }
+_OF_A_LIST = re.compile(r"(modules|sizes|patterns|domains|processors|params|ids|name|key)$")
 # The other variables never reach vLLM here, or only say where the model is.
 _VARIABLE = re.compile(r"VLLM_\w+|PYTORCH_(CUDA_)?ALLOC_CONF")
 
@@ -69,9 +70,11 @@ class Options:
     all: tuple[Option, ...]
 
     @classmethod
-    def of(cls, command: ServeCommand, taken: Collection[str] = ()) -> Options:
-        """vLLM's YAML is spelt out. `taken` has the flags that vLLM's parser got."""
-        flags = list(_flags_in(command.arguments))
+    def of(
+        cls, command: ServeCommand, taken: Collection[str] = (), known: Collection[str] = ()
+    ) -> Options:
+        """vLLM's YAML is spelt out. Its parser has the `known` flags, and got those `taken`."""
+        flags = _model_first(list(_flags_in(command.arguments)), known)
         config = next((each for each in flags if each.name == "--config"), None)
         if config and (settings := _settings_in(command, config.values)) is not None:
             model = settings.pop("model", None)
@@ -88,7 +91,9 @@ class Options:
         variables = {k: v for k, v in command.variables.items() if not _VARIABLE.fullmatch(k)}
         variables |= {each.name: each.values[0] for each in self.all if each.is_variable}
         arguments = [word for each in self.all if not each.is_variable for word in each.words]
-        return replace(command, arguments=arguments, variables=variables)
+        # Our own shell may have a variable that was taken away.
+        unset = [*command.unset_variables, *sorted(command.variables.keys() - variables.keys())]
+        return replace(command, arguments=arguments, variables=variables, unset_variables=unset)
 
     @property
     def names(self) -> list[str]:
@@ -148,6 +153,18 @@ def _flags_in(words: Sequence[str]) -> Iterator[Option]:
     starts = [index for index, word in enumerate(words) if not index or name_of(word)]
     for start, end in zip(starts, [*starts[1:], len(words)], strict=False):
         yield Option(name_of(words[start]), tuple(words[start:end]))
+
+
+def _model_first(flags: list[Option], known: Collection[str]) -> list[Option]:
+    """A model that comes after a flag looks like one more of that flag's values."""
+    if any(each.name in ("", "--model") for each in flags):
+        return flags
+    for index, flag in enumerate(flags):
+        is_a_switch = f"--no-{flag.name[2:]}" in known
+        if len(flag.values) > (0 if is_a_switch else 1) and not _OF_A_LIST.search(flag.name):
+            shorter = replace(flag, words=flag.words[:-1])
+            return [Option("", flag.words[-1:]), *flags[:index], shorter, *flags[index + 1 :]]
+    return flags
 
 
 def _settings_in(command: ServeCommand, names: list[str]) -> dict[str, Any] | None:

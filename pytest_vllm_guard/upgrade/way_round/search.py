@@ -43,6 +43,7 @@ class Search:
         self.is_smallest = False
         """Each of them was seen to be needed."""
         self._earlier = self.broken.new.way_round or WayRound()
+        self._triggers: set[str] = set()
         self._made = [self.broken.given]
 
     def run(self) -> None:
@@ -59,7 +60,12 @@ class Search:
             self.found.limit = way_round.OUT_OF_TIME
 
     def _try_each(self, proposed: list[Change]) -> None:
+        """The last try is kept for a removal that has been seen to get past the failure."""
+        hopeful = [each for each in proposed if self._triggers & {*each.removes}]
         for change in proposed:
+            if len(self.found.changes) == self.most - 1 and hopeful and change not in hopeful:
+                continue
+            hopeful = [each for each in hopeful if each != change]
             options = change.made_to(self.broken.accepted)
             is_idle = options.is_like(self.broken.accepted) and not self.broken.is_only_rejected
             if self.found.found or is_idle or any(map(options.is_like, self._made)):
@@ -114,13 +120,16 @@ class Search:
         groups = [*filter(None, (others, *singles))]
         while groups and len(self.found.removals) < self.most:
             group = groups.pop(0)
-            if self._fails_with(fewer := self.smallest.without(group)):
+            outcome = self._outcome_with(fewer := self.smallest.without(group))
+            if outcome is Outcome.SAME:
                 self.smallest = fewer
+            elif outcome is Outcome.PASSES and len(group) == 1:
+                self._triggers.update(group)
             elif half := len(group) // 2:
                 groups[:0] = group[:half], group[half:]
         self.is_smallest = not groups
 
-    def _fails_with(self, options: Options) -> bool:
+    def _outcome_with(self, options: Options) -> Outcome:
         tried = Tried(*options.difference_from(self.broken.accepted))
         if earlier := _recalled(tried, self._earlier.removals):
             tried = earlier
@@ -130,7 +139,7 @@ class Search:
             tried.outcome, tried.why = attempt.outcome.value, attempt.why
         self.found.removals.append(tried)
         self.save(self.found)
-        return tried.outcome == Outcome.SAME.value
+        return Outcome(tried.outcome)
 
 
 def _recalled(tried: Tried, earlier: list[Tried]) -> Tried | None:
