@@ -16,6 +16,7 @@ from pytest_vllm_guard.upgrade.attempts import Outcome, Sought, failures_in
 from pytest_vllm_guard.upgrade.way_round.options import Options, name_of_any
 
 _FRAME = re.compile(r'File "(?!pytest_vllm_guard/)(.*)", line \S+ in (.*)')
+_INNERMOST = 3
 _OF_A_REJECTION = ("unknown_flag", "unknown_variable", "bad_value")
 
 
@@ -104,12 +105,18 @@ class Breakage:
         return next((part for each in names if (part := role_of(each).part) != "other"), "other")
 
     def names(self, option: str) -> bool:
-        """Whether vLLM's own error names this flag or variable."""
-        finding = self.finding
-        words = re.split("[-_]", option.strip("-"))
-        is_everyday = len(words) == 1  # as are `model` and `port`
-        pattern = re.escape(option) if is_everyday else "[-_]".join(map(re.escape, words))
-        return not finding.code and bool(re.search(rf"(?<!\w){pattern}\b", finding.summary))
+        """Whether vLLM's own error names this flag or variable, or the code that failed does."""
+        words = _words_in(option)
+        pattern = re.escape(option) if len(words) == 1 else "[-_]".join(words)  # `port` is everyday
+        summary = "" if self.finding.code else self.finding.summary
+        if re.search(rf"(?<!\w){pattern}\b", summary, re.IGNORECASE):
+            return True
+        own = {*words} - {"vllm", "enable", "use", "config"}
+        return bool(own) and any(own <= {*_words_in(each)} for each in self.frames[:_INNERMOST])
+
+
+def _words_in(name: str) -> list[str]:
+    return re.findall("[a-z0-9]+", name.lower())
 
 
 def _is_a_rejection(result: Result) -> bool:
