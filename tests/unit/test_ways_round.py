@@ -142,7 +142,8 @@ def test_the_smallest_change_that_passes_is_shown_everywhere_with_its_cost(run, 
 
 def test_a_dropped_feature_is_named(run):
     found = run(needs_fp8).found
-    assert (str(found), found.drops) == ("remove --kv-cache-dtype", "the KV cache's data type")
+    assert str(found) == "remove --kv-cache-dtype"
+    assert found.drops == "the data type that you chose for the KV cache"
 
 
 def test_the_cost_is_unknown_if_the_old_stack_failed_too(run, capsys):

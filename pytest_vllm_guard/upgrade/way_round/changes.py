@@ -5,11 +5,11 @@ from __future__ import annotations
 import enum
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pytest_vllm_guard.core.secrets import is_secret
 from pytest_vllm_guard.engine.judgements import Deployment
-from pytest_vllm_guard.engine.manifest import INNER_STAGES, Feature
+from pytest_vllm_guard.engine.manifest import COMPARISON, INNER_STAGES, Feature, Rehearsal
 from pytest_vllm_guard.engine.start import successors
 from pytest_vllm_guard.seams.kernel_roles import Part, role_of
 from pytest_vllm_guard.upgrade.way_round.breakage import Breakage
@@ -48,7 +48,7 @@ class Change:
 
 _FEATURES = {
     "--speculative-config": "speculative decoding",
-    "--kv-cache-dtype": "the KV cache's data type",
+    "--kv-cache-dtype": "the data type that you chose for the KV cache",
     "--quantization": "the quantisation that you chose",
     "--enable-prefix-caching": "your setting of the prefix cache",
     "--enable-lora": "LoRA adapters",
@@ -66,11 +66,14 @@ _ESSENTIAL = re.compile(
 _OF_THE_KV_CACHE = ("--kv-cache-dtype", "--block-size")
 _MLA = {9: ("FLASH_ATTN_MLA", "FLASHMLA"), 10: ("FLASHINFER_MLA", "CUTLASS_MLA")}
 """vLLM has these beside TRITON_MLA, by the GPU's major capability."""
-_WITHOUT_GRAPHS = Change(
-    Size.SPEED, ("--compilation-config.cudagraph_mode=NONE",), drops="CUDA graphs"
-)
-_EAGER = Change(Size.SPEED, ("--enforce-eager",), drops="torch.compile and CUDA graphs")
-_WITHOUT_PREFIXES = Change(Size.FEATURE, ("--no-enable-prefix-caching",), drops="the prefix cache")
+_GRAPHS = "--compilation-config.cudagraph_mode"
+_LIMITS = ("max_num_batched_tokens", "max_num_seqs", "gpu_memory_utilization")
+_TURNS_OFF = {
+    "async_scheduling": Change(Size.SPEED, ("--no-async-scheduling",), drops="async scheduling"),
+    "prefix_caching": Change(
+        Size.FEATURE, ("--no-enable-prefix-caching",), drops="the prefix cache"
+    ),
+}
 
 
 def suited_to(broken: Breakage) -> list[Change]:
@@ -90,10 +93,11 @@ def last_resorts(broken: Breakage, needed: list[str]) -> list[Change]:
     if broken.failure and broken.stage not in ("import", "configuration", "load"):
         changes += _other_runner(broken.deployment)
         changes += _other_kernels("attention", broken)
-        if settings.get("async_scheduling") and broken.stage.startswith(("serve", "the ")):
-            changes.append(Change(Size.SPEED, ("--no-async-scheduling",), drops="async scheduling"))
-        elif not broken.stage.startswith(("serve", "the ")):  # the start runs the largest step
+        # A start always runs the largest step, but other limits would only give other traffic.
+        if not (broken.stage.startswith("serve") or broken.stage == COMPARISON):
             changes += _halved(settings, "max_num_batched_tokens")
+        elif settings.get("async_scheduling"):
+            changes.append(_TURNS_OFF["async_scheduling"])
         changes += _without_graphs(broken)
     return _usable(broken, changes)
 
@@ -102,8 +106,7 @@ def suspects_of(broken: Breakage) -> list[str]:
     """Names the user's own flags and variables to which the failure points."""
     found = [each for each in broken.accepted.names if broken.names(each)]
     if broken.part != "other":
-        spaced = {each: each.replace("-", "_") for each in broken.accepted.names}
-        found += [each for each, name in spaced.items() if role_of(name).part == broken.part]
+        found += [each for each in broken.accepted.names if removal_of(each).part == broken.part]
     if broken.part == "attention" or broken.stage == "KV cache":
         found += _OF_THE_KV_CACHE
     is_in_a_drafter = any("spec_decode" in each for each in broken.frames)
@@ -160,7 +163,7 @@ def _for_its_cause(broken: Breakage) -> Iterator[Change]:
         if is_compiled or is_diagnosed or broken.stage in INNER_STAGES:
             yield from _without_graphs(broken)
         if _goes_without("the prefix cache", broken):
-            yield _WITHOUT_PREFIXES
+            yield _TURNS_OFF["prefix_caching"]
         if _goes_without("batching", broken):
             yield Change(Size.FEATURE, ("--max-num-seqs 1",), drops="batching")
 
@@ -180,10 +183,9 @@ def _without_graphs(broken: Breakage) -> Iterator[Change]:
     is_early = broken.stage in ("profile", "compile")
     if graphs != "NONE" and not is_early and _outcome_without("graphs", broken) != "fails":
         if graphs == "FULL_AND_PIECEWISE":
-            piecewise = "--compilation-config.cudagraph_mode=PIECEWISE"
-            yield Change(Size.SPEED, (piecewise,), drops="full CUDA graphs")
-        yield _WITHOUT_GRAPHS
-    yield _EAGER
+            yield Change(Size.SPEED, (f"{_GRAPHS}=PIECEWISE",), drops="full CUDA graphs")
+        yield Change(Size.SPEED, (f"{_GRAPHS}=NONE",), drops="CUDA graphs")
+    yield Change(Size.SPEED, ("--enforce-eager",), drops="torch.compile and CUDA graphs")
 
 
 def _less_memory(broken: Breakage) -> Iterator[Change]:
@@ -223,17 +225,11 @@ def _flag(setting: str) -> str:
 
 
 def _other_kernels(part: Part, broken: Breakage) -> Iterator[Change]:
-    rehearsal = broken.deployment.rehearsal
-    in_use = (
-        " ".join(name for names in rehearsal.backends.values() for name in names).lower()
-        if rehearsal
-        else ""
-    )
+    rehearsal = broken.deployment.rehearsal or Rehearsal()
+    in_use = " ".join(rehearsal.backends.get(part.lower(), ())).lower()
     choices: dict[Part, list[str]] = {
         "attention": [*_attention_backends(broken)],
-        "MoE": [
-            *(f"--moe-backend {e}" for e in ("triton", "marlin", "cutlass") if e not in in_use),
-        ],
+        "MoE": [f"--moe-backend {e}" for e in ("triton", "marlin", "cutlass") if e not in in_use],
         "GEMM": [
             *(["VLLM_USE_DEEP_GEMM=0"] if "deepgemm" in in_use else []),
             *(f"--linear-backend {e}" for e in ("cutlass", "marlin", "triton") if e not in in_use),
@@ -283,19 +279,16 @@ def _old_defaults(broken: Breakage) -> Iterator[Change]:
     old, new = broken.old.deployment, broken.deployment
     if not old or any(each.outcome == "failed" for each in broken.old.results):
         return
-    sets = []
     if old.sampling and old.sampling.runner == "v1":
-        sets += [each.sets[0] for each in _other_runner(new)]
+        yield from (replace(each, size=Size.OLD_DEFAULT) for each in _other_runner(new))
     for name, now in new.settings.items():
         if (before := old.settings.get(name)) in (None, now):
             continue
-        if name in ("max_num_batched_tokens", "max_num_seqs", "gpu_memory_utilization"):
-            sets += [f"{_flag(name)} {before}"] if before < now else []
-        elif name in ("prefix_caching", "chunked_prefill", "async_scheduling") and now:
-            sets.append(_flag(f"no_{name}" if name == "async_scheduling" else f"no_enable_{name}"))
+        if name in _LIMITS and before < now:
+            yield Change(Size.OLD_DEFAULT, (f"{_flag(name)} {before}",))
+        elif name in _TURNS_OFF and now:
+            yield replace(_TURNS_OFF[name], size=Size.OLD_DEFAULT)
         elif name == "cuda_graphs":
-            sets.append(f"--compilation-config.cudagraph_mode={before}")
-    yield from (Change(Size.OLD_DEFAULT, (each,)) for each in sets)
-    before, now = _backends_of(old), _backends_of(new)
-    if len(before) == 1 and now and before != now:
-        yield Change(Size.OLD_DEFAULT, (f"--attention-backend {before[0]}",), part="attention")
+            yield Change(Size.OLD_DEFAULT, (f"{_GRAPHS}={before}",))
+    if len(backends := _backends_of(old)) == 1 and _backends_of(new) not in ([], backends):
+        yield Change(Size.OLD_DEFAULT, (f"--attention-backend {backends[0]}",), part="attention")

@@ -63,16 +63,15 @@ class Search:
         """The last try is kept for a removal that has been seen to get past the failure."""
         hopeful = [each for each in proposed if self._triggers & {*each.removes}]
         for change in proposed:
-            if len(self.found.changes) == self.most - 1 and hopeful and change not in hopeful:
-                continue
             hopeful = [each for each in hopeful if each != change]
             options = change.made_to(self.broken.accepted)
             is_idle = options.is_like(self.broken.accepted) and not self.broken.is_only_rejected
             if self.found.found or is_idle or any(map(options.is_like, self._made)):
                 continue
-            if len(self.found.changes) == self.most:
+            is_kept = bool(hopeful) and not self._triggers & {*change.removes}
+            if len(self.found.changes) + is_kept >= self.most:
                 self.found.limit = way_round.OUT_OF_TRIES
-                return
+                continue
             self._made.append(options)
             tried = Tried(*options.difference_from(self.broken.given))
             self.found.changes.append(
