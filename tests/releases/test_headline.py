@@ -68,7 +68,7 @@ def test_vllm_0_10_2_meets_the_b200_crash(vllm_guard, serve):
 def test_an_upgrade_comes_to_its_verdict(vllm_guard, serve, tmp_path):
     """It goes back to 0.10.2, since a break shows more of the report than a fix."""
     stacks = ["--from", python_of(NEWEST), "--to", python_of(OLD)]
-    narrow = ["-k", "vllm_27194 or test_the_deployment", "--out=out"]
+    narrow = ["-k", "vllm_27194 or test_the_deployment", "--ways-round=0", "--out=out"]
     run = vllm_guard(
         "upgrade", "--only=full", *stacks, *narrow, *serve("--enforce-eager"), stack="lint"
     )
@@ -77,6 +77,7 @@ def test_an_upgrade_comes_to_its_verdict(vllm_guard, serve, tmp_path):
     assert "2 x NVIDIA B200, SIMULATED" in verdict
     assert "Verdict: The rehearsal fails on the new stack." in verdict
     assert "3 cases: vllm #27194" in verdict
-    assert "vllm #27194" in (tmp_path / "out/report.html").read_text()
+    for name in ("report.html", "bug-report.md"):
+        assert "vllm #27194" in (tmp_path / "out" / name).read_text()
     # With no downloads, trtllm-gen's attention is not checked.
     assert vllm_guard("compare", "out/new.json", "out/old.json").status == 3
