@@ -232,6 +232,13 @@ def test_a_gap_that_the_old_stack_had_is_named_and_no_obstacle(run):
     assert search.found.gaps == ["no host code"]
 
 
+def test_kernels_that_were_only_listed_before_may_give_way_to_others_that_are(run):
+    was, now = ([KernelUse(name, 1, "listed")] for name in ("moe_a", "moe_b"))
+    failure = fails(file=IN_THE_EXPERTS, kernels=was)
+    search = run(lambda line: passes(kernels=now) if "triton" in line else failure)
+    assert search.found.gaps == ["These kernels for MoE were only listed: moe_b"]
+
+
 def test_a_miniature_is_screened_and_its_diagnosis_is_used(run, capsys):
     wrong = with_miniature(wrong_in="serve: a", without={"graphs": "passes"})
     search = run(lambda line: with_miniature() if "=NONE" in line else wrong, old=with_miniature())

@@ -44,9 +44,8 @@ def _doubts(now: RunRecord, broken: Breakage, part: Part) -> Iterator[str]:
     if compared_in(now) == 0 and any(map(compared_in, earlier)):
         yield "The miniature's numbers were no longer compared."
     yield from lost_checks.gaps_between(broken.old, now)
-    listed = _listed(now, part).difference(*(_listed(each, part) for each in earlier))
-    if listed and part != "other" and not compared_in(now):
-        yield f"Its new kernels were only listed, and could not fail: {', '.join(sorted(listed))}"
+    if not any(_only_listed(each, part) for each in earlier):
+        yield from _only_listed(now, part)
 
 
 def compared_in(record: RunRecord) -> int:
@@ -54,8 +53,9 @@ def compared_in(record: RunRecord) -> int:
     return small.compared if small else 0
 
 
-def gaps_in(record: RunRecord) -> list[str]:
-    return [what_happened(each) for each in record.results if not each.is_checked]
+def gaps_in(record: RunRecord, part: Part) -> list[str]:
+    unchecked = (what_happened(each) for each in record.results if not each.is_checked)
+    return [*unchecked, *_only_listed(record, part)]
 
 
 def _acts_of(record: RunRecord) -> dict[str, Rehearsal]:
@@ -66,7 +66,11 @@ def _acts_of(record: RunRecord) -> dict[str, Rehearsal]:
     return {name: run for name, run in acts.items() if run}
 
 
-def _listed(record: RunRecord, part: Part) -> set[str]:
+def _only_listed(record: RunRecord, part: Part) -> list[str]:
+    """Such a kernel cannot fail at full size, so only a miniature speaks for it."""
     kernels = _acts_of(record).get("full", Rehearsal()).kernels
     own = (each for each in kernels if each.role == part and each.origin not in STOOD_IN_FOR)
-    return {each.name for each in own if each.evidence == "listed"}
+    names = sorted({each.name for each in own if each.evidence == "listed"})
+    if part == "other" or not names or compared_in(record):
+        return []
+    return [f"These kernels for {part} were only listed: {', '.join(names)}"]

@@ -93,13 +93,14 @@ class Search:
         if attempt.outcome is Outcome.PASSES and attempt.record:
             lost = (f"what {each} did" for each in broken.rejected if each not in change.renames)
             tried.drops = ", and ".join(filter(None, (change.drops, *lost)))
-            self._describe(tried, attempt.record)
+            self._describe(tried, attempt.record, change)
         return tried
 
-    def _describe(self, tried: Tried, record: RunRecord) -> None:
+    def _describe(self, tried: Tried, record: RunRecord, change: Change) -> None:
         assert record.deployment
         tried.kv_tokens = record.kv_tokens
-        tried.compared, tried.gaps = passing.compared_in(record), passing.gaps_in(record)
+        tried.compared = passing.compared_in(record)
+        tried.gaps = passing.gaps_in(record, change.part)
         before, now = self.broken.deployment.settings, record.deployment.settings
         tried.settings = {k: str(v) for k, v in now.items() if before.get(k, v) != v}
 
