@@ -67,6 +67,8 @@ def _environment(broken: Breakage, privacy: Privacy) -> Iterator[str]:
         *(f"Also set: {each}" for each in privacy.options(_of_the_shell(broken)).all),
         f"Found by pytest-vllm-guard {broken.new.tool_version}",
     ]
+    if broken.command.front_end:
+        lines.append(f"In production, the engine runs under {broken.command.front_end}")
     yield _fenced("\n".join(lines))
     if gpu["simulated"]:
         yield (
