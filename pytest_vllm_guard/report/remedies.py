@@ -8,7 +8,7 @@ from dataclasses import replace
 from packaging.version import InvalidVersion
 
 from pytest_vllm_guard import known_bugs
-from pytest_vllm_guard.report.record import CHECK_PREFIX, Result, RunRecord
+from pytest_vllm_guard.report.record import CHECK_PREFIX, REHEARSAL_PREFIX, Result, RunRecord
 from pytest_vllm_guard.report.verdict import Section
 from pytest_vllm_guard.triage.families import FAMILIES
 
@@ -41,7 +41,7 @@ def _remedy_for(result: Result, new: RunRecord, working_release: str | None) -> 
         entry = known_bugs.catalogue().get(result.known_bug or "")
         ways = [stay, f"avoid its trigger: {_LINK.sub('', entry.trigger)}" if entry else ""]
         return _sentence("; ".join(filter(None, (advice, ", or ".join(filter(None, ways))))))
-    if result.is_of_rehearsal and new.way_round and new.way_round.found:
+    if result.id.startswith(REHEARSAL_PREFIX) and new.way_round and new.way_round.found:
         return _sentence(
             f"take the way round below, or {stay}" if stay else "take the way round below"
         )

@@ -318,10 +318,10 @@ PRIVATE = ["acme", "ACME", "10.1.2.3", "alice", "payroll"]
 @pytest.mark.parametrize("tries", [0, 8])
 def test_the_report_has_no_secret_and_nothing_private(run, write, tmp_path, tries):
     flag, variable, in_json, url, query, in_yaml = SECRETS
-    connector = {"kv_ip": "db.acme.internal", "extra": {"password": in_json, "at": "acme.lan:1"}}
+    connector = {"kv_ip": "db.acme.internal", "extra": {"password": in_json, "in": "acme"}}
     write(f"hf-token: {in_yaml}\nchat-template: /home/alice/t.jinja", "acme.yaml")
     words = [
-        *("/srv/acme-7b", "--api-key", flag, "--served-model-name", "acme/chat", "payroll"),
+        *("/srv/acme-7b", "--api-key", flag, "--served-model-name", "acme/chat", "payroll", "vllm"),
         *(
             "--kv-transfer-config",
             json.dumps(connector),
@@ -333,6 +333,7 @@ def test_the_report_has_no_secret_and_nothing_private(run, write, tmp_path, trie
         *("--lora-modules", "ACME=/srv/payroll/lora", "-sc.model", "org/draft", "-tp", "2"),
     ]
     variables = f"VLLM_API_KEY={variable} VLLM_CACHE_ROOT=/home/alice/c HF_HOME=/mnt/acme"
+    variables += " PYTORCH_ALLOC_CONF=a:1"
     error = (
         f"KeyError: payroll of acme-7b at otel.acme.com, tcp://10.1.2.3:5, 10.1.2.3 {flag} {url} "
         f"in '/home/alice/x.bin' and /mnt/acme/hub, transformers_modules/acme_7b/m.py ``` @all"
@@ -345,6 +346,7 @@ def test_the_report_has_no_secret_and_nothing_private(run, write, tmp_path, trie
     assert 'File "vllm/a.py", line 1' in report
     assert report.count("````text") == 2  # the error and its stack stay text
     assert ("-sc.model org/draft -tp 2" in report) == (not tries)
+    assert ("PYTORCH_ALLOC_CONF=a:1" in report) == (not tries)
     written = repr([search, [ours for _, ours in run.tries]])
     assert [each for each in SECRETS if each in written] == []
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from pytest_vllm_guard.core.secrets import hide_secrets
+from pytest_vllm_guard.core.secrets import HIDDEN, hide_secrets
 from pytest_vllm_guard.core.text import fit_to_show
 from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.upgrade.way_round.options import Option, Options, parsed
@@ -21,6 +21,7 @@ _WORD = re.compile(r"(?:[\w+,-]|::)*")
 _ON_THE_HUB = re.compile(r"\w[\w-]*/[\w.-]+")
 _NAMES_SOMETHING = re.compile(
     r"(name|host|addr|address|_ip|_id|modules|endpoint|url|origin|path|dir|file|root|template)s?$"
+    r"|_extra_|(key|token)$"
 )
 _HOST = re.compile(r"(?:://|@|^)([A-Za-z][\w.-]+)(?=:\d+(?:/|$))|(?:://|@)([\w.-]+)(?=[/?]|$)")
 _URL = re.compile(
@@ -56,16 +57,17 @@ class Privacy:
     def text(self, text: str) -> str:
         text = _URL.sub("YOUR_URL", fit_to_show(text))
         for value in sorted(self._stand_ins.keys() - self._public, key=len, reverse=True):
-            whole = rf"(?<![\w./-]){re.escape(value)}(?![\w-]|\.\w)"
+            # A server that is named `vllm` must not cost the stack its files.
+            whole = rf"(?<![\w./-]){re.escape(value)}(?![\w-]|\.\w{'|/' * value.isalpha()})"
             text = re.sub(whole, self._stand_ins[value], text)
         return _ADDRESS.sub("YOUR_ADDRESS", _PATH.sub(_public_part, text))
 
     def _option(self, option: Option) -> Option:
         option = replace(option, words=tuple(hide_secrets(list(option.words))))
-        key = option.spelling.replace(option.spelling.partition(".")[0], option.name, 1) or "model"
-        values = [self._value(key if option.name else "model", each) for each in option.values]
         if not option.name:
-            return replace(option, words=tuple(values))
+            return replace(option, words=tuple(self._value("model", e) for e in option.words))
+        key = f"{option.name}.{option.spelling.partition('.')[2]}"
+        values = [self._value(key, each) for each in option.values]
         if "=" in option.words[0]:
             return replace(option, words=(f"{option.spelling}={values[0]}", *values[1:]))
         return replace(option, words=(option.words[0], *values))
@@ -90,7 +92,9 @@ class Privacy:
         return self._value(key, value) if isinstance(value, str) else value
 
     def _is_private(self, key: str, text: str) -> bool:
-        if text in ("", "HIDDEN", "127.0.0.1", "0.0.0.0", "localhost") or _NUMBER.fullmatch(text):
+        if text in ("", HIDDEN, "127.0.0.1", "0.0.0.0", "localhost") or _NUMBER.fullmatch(text):
+            return False
+        if key.endswith("alloc_conf"):
             return False
         if _NAMES_SOMETHING.search(key) or (key.endswith("model") and "/" not in text):
             return True
