@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -39,6 +39,9 @@ class Attempt:
         return self.outcome.value + (f": {self.why}" if self.why else "")
 
 
+Judge = Callable[[RunRecord], Attempt]
+
+
 @dataclass(frozen=True)
 class Sought:
     """One failure of a deployment's rehearsal, and what it takes to meet it again."""
@@ -72,6 +75,9 @@ class Sought:
             return False
         if own.is_of_check:
             return signature(own) == signature(other)
+        if own.finding and other.finding and own.finding.kind == other.finding.kind == "hang":
+            # Of a process that spins, each look finds another frame.
+            return (own.id, own.finding.code) == (other.id, other.finding.code)
         return fails_as_before(*in_common_terms(own, other), record.stack)
 
     def _is_passed_in(self, record: RunRecord) -> bool:
@@ -145,8 +151,12 @@ class Trial:
     ) -> Attempt:
         """Runs only that failure's act, as far as its stage, unless it `is_whole`."""
         step = self.step() if is_whole else self.step(sought.act, sought.last_stage)
-        run_steps([step], listener=listener)
-        record = step.record()
-        if record is None or not record.complete:
-            return Attempt(Outcome.UNKNOWN, step.why_unfinished())
-        return sought.judge(record)
+        return attempt_step(step, sought.judge, listener)
+
+
+def attempt_step(step: Step, judge: Judge, listener: Listener | None = None) -> Attempt:
+    run_steps([step], listener=listener)
+    record = step.record()
+    if record is None or not record.complete:
+        return Attempt(Outcome.UNKNOWN, step.why_unfinished())
+    return judge(record)

@@ -21,11 +21,19 @@ from pytest_vllm_guard.hardware.targets import gpu_options
 from pytest_vllm_guard.known_bugs import KnownBug
 from pytest_vllm_guard.report.failures import what_happened
 from pytest_vllm_guard.report.record import RunRecord
-from pytest_vllm_guard.upgrade.attempts import Attempt, Outcome, Sought, Trial, failures_in
+from pytest_vllm_guard.upgrade.attempts import (
+    Attempt,
+    Judge,
+    Outcome,
+    Sought,
+    Trial,
+    attempt_step,
+    failures_in,
+)
 from pytest_vllm_guard.upgrade.borrowing import Lender, NoRoom
 from pytest_vllm_guard.upgrade.installer import Release
 from pytest_vllm_guard.upgrade.stacks import Stack
-from pytest_vllm_guard.upgrade.steps import Step, run_steps, say
+from pytest_vllm_guard.upgrade.steps import Step, say
 
 
 @dataclass(frozen=True)
@@ -44,29 +52,26 @@ class Runs:
         key = fingerprint(inputs, self.gpu, state, sorted(shell.items()), state_of_ours())
         return self.folder / f"{release.version}-{name}-{key[:8]}.json"
 
-    def record(self, release: Release, path: Path, step: Callable[[Stack], Step]) -> RunRecord:
-        """Raises SetupError if there is none."""
-        if self.restarts:
-            Output(path, RECORD).remove_stale()
+    def attempt(
+        self, release: Release, path: Path, step: Callable[[Stack], Step], judge: Judge
+    ) -> Attempt:
+        """A run that could not tell is made again, as its reason may have gone since."""
         with contextlib.suppress(SetupError):
-            if (kept := RunRecord.read(path)).complete:
+            kept = judge(record := RunRecord.read(path))
+            if record.complete and kept.outcome != Outcome.UNKNOWN and not self.restarts:
                 say(f"{release}: kept from an earlier run")
                 return kept
-        with contextlib.ExitStack() as held:
-            lent = self.lender.lend(release, self.gpu)
-            run_steps([run := step(self.given.get(release) or held.enter_context(lent))])
-        if not (record := run.record()) or not record.complete:
-            raise SetupError(run.why_unfinished())
-        return record
-
-
-def _attempt(run: Callable[[], RunRecord], judge: Callable[[RunRecord], Attempt]) -> Attempt:
-    try:
-        return judge(run())
-    except NoRoom:
-        raise
-    except SetupError as error:
-        return Attempt(Outcome.UNKNOWN, str(error))
+        Output(path, RECORD).remove_stale()
+        try:
+            with contextlib.ExitStack() as held:
+                lent = self.lender.lend(release, self.gpu)
+                return attempt_step(
+                    step(self.given.get(release) or held.enter_context(lent)), judge
+                )
+        except NoRoom:
+            raise
+        except SetupError as error:
+            return Attempt(Outcome.UNKNOWN, str(error))
 
 
 def chosen_among(record: RunRecord, keyword: str | None) -> list[Sought]:
@@ -96,9 +101,8 @@ class OfADeployment:
         return [f"The failure: {sought}", reach]
 
     def attempt(self, release: Release) -> Attempt:
-        sought = self.sought
-        assert sought
-        return _attempt(lambda: self._run(release, sought.act, sought.last_stage), sought.judge)
+        assert self.sought
+        return self._run(release, self.sought.act, self.sought.last_stage, self.sought.judge)
 
     def ends(self, old: Release, new: Release) -> dict[Release, Attempt]:
         """Finds the failure too. The miniature runs only if neither end fails at full size."""
@@ -114,7 +118,7 @@ class OfADeployment:
                 tried[new] = self._whole(new, act)
             if judged := self._take_the_failure(tried):
                 return judged
-            gaps = {key: e for key, e in tried.items() if e.outcome == Outcome.UNKNOWN} | gaps
+            gaps = {key: e for key, e in tried.items() if e.outcome != Outcome.PASSES} | gaps
             if tried[new].record is None:
                 break
         return tried | gaps
@@ -134,18 +138,20 @@ class OfADeployment:
         return ends
 
     def _whole(self, release: Release, act: Only) -> Attempt:
-        return _attempt(lambda: self._run(release, act), _with_nothing_sought)
+        return self._run(release, act, "", _with_nothing_sought)
 
-    def _run(self, release: Release, act: Only, last_stage: str = "") -> RunRecord:
+    def _run(self, release: Release, act: Only, last_stage: str, judge: Judge) -> Attempt:
         def step(stack: Stack) -> Step:
             title = f"{release}, {act}" + f" as far as {last_stage!r}" * bool(last_stage)
             return Trial(title, stack, self.runs.gpu, self.words, path).step(act, last_stage)
 
         path = self.runs.path_of(release, act, last_stage, self.inputs)
-        return self.runs.record(release, path, step)
+        return self.runs.attempt(release, path, step, judge)
 
 
 def _with_nothing_sought(record: RunRecord) -> Attempt:
+    if found := chosen_among(record, None):
+        return Attempt(Outcome.OTHER, str(found[0]), record)
     reasons = (each.reason or "" for each in record.results if not each.is_checked)
     why = next(reasons, None)
     return Attempt(Outcome.PASSES if why is None else Outcome.UNKNOWN, why or "", record)
@@ -175,7 +181,7 @@ class OfAKnownBug:
         def step(stack: Stack) -> Step:
             return Step(f"{release}, the test of {self.bug.id}", stack, arguments, path)
 
-        return _attempt(lambda: self.runs.record(release, path, step), self.judge)
+        return self.runs.attempt(release, path, step, self.judge)
 
     def _arguments(self) -> list[str]:
         bug = self.bug

@@ -71,6 +71,17 @@ def test_an_inner_stage_may_come_until_the_start_is_over():
     assert sought.judge(record(run("KV cache", "TypeError"))).outcome == Outcome.OTHER
 
 
+def test_a_process_that_spins_is_one_failure_wherever_it_was_caught():
+    def hung(stage, where):
+        failed = run(stage, "unused")
+        failed.failure = Failure(stage, Finding("hang", "silence", where, code="timeout.silence"))
+        return record(failed)
+
+    (sought,) = failures_in(hung("profile", "vllm/ports.py in find"))
+    assert sought.judge(hung("profile", "socket.py in close")).outcome == Outcome.SAME
+    assert sought.judge(hung("load", "socket.py in close")).outcome == Outcome.OTHER
+
+
 def test_a_refused_configuration():
     def refused(text, subject="configuration"):
         return record(judgements=[Judgement(subject, "failed", text)])

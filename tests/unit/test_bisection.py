@@ -11,9 +11,10 @@ from pytest_vllm_guard.engine.manifest import STOPPED, Miniature
 from pytest_vllm_guard.known_bugs import catalogue
 from pytest_vllm_guard.report.record import Result, RunRecord
 from pytest_vllm_guard.upgrade import git_bisection
-from pytest_vllm_guard.upgrade.attempts import Attempt, Outcome
-from pytest_vllm_guard.upgrade.bisected import OfADeployment, OfAKnownBug
+from pytest_vllm_guard.upgrade.attempts import Attempt, Outcome, failures_in
+from pytest_vllm_guard.upgrade.bisected import OfADeployment, OfAKnownBug, Runs
 from pytest_vllm_guard.upgrade.bisection import Bisection
+from pytest_vllm_guard.upgrade.borrowing import Lender
 from pytest_vllm_guard.upgrade.installer import Release
 from tests.unit.test_attempts import record, run
 
@@ -87,11 +88,11 @@ def test_ends_that_show_no_change(letters, status, words):
 class Recorded(OfADeployment):
     """`words` has a record for each release and act, and `inputs` gets what was asked for."""
 
-    def _run(self, release, act, last_stage=""):
+    def _run(self, release, act, last_stage, judge):
         self.inputs.append((release, act, last_stage))
         if (release, act) not in self.words:
-            raise SetupError("it did not install")
-        return self.words[release, act]
+            return Attempt(Outcome.UNKNOWN, "it did not install")
+        return judge(self.words[release, act])
 
 
 def ends_of(**records):
@@ -130,6 +131,22 @@ def test_an_end_that_does_not_install_or_has_a_gap_cannot_tell():
     gap, small = record(run("load", gap="harness")), Miniature(run("serve: b"), compared=1)
     passing = dict.fromkeys(["old_miniature", "new_miniature"], record(miniature=small))
     assert ends_of(old_full=good, new_full=gap, **passing)[0] == [Outcome.PASSES, Outcome.UNKNOWN]
+
+
+def test_a_record_is_kept_unless_it_could_not_tell(tmp_path):
+    class Refusing(Lender):
+        def lend(self, release, gpu):
+            raise SetupError("it did not install")
+
+    def again(rehearsal, restarts=False):
+        record(rehearsal).write(path := tmp_path / "run.json")
+        runs = Runs(tmp_path, None, Refusing(), restarts=restarts)
+        return str(runs.attempt(Release("vllm", "0.1"), path, print, sought.judge))
+
+    (sought,) = failures_in(record(run("load", "KeyError")))
+    assert again(run("serve: b")) == "passes"
+    assert again(run("serve: b"), restarts=True) == "could not tell: it did not install"
+    assert again(run("load", gap="full_disk")) == "could not tell: it did not install"
 
 
 @pytest.mark.parametrize(
