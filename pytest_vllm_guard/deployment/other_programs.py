@@ -53,7 +53,8 @@ def builds_an_engine(python: str) -> bool:
 def advice_on_a_script(words: Sequence[str]) -> str:
     """Takes the command that runs a script which `builds_an_engine`."""
     return (
-        "builds its engine in Python, which we never read as a deployment. This runs the script "
-        "on a simulated GPU, with no weights:\n"
+        "builds its engine in Python, so it is no deployment. If the engine needs several GPUs, "
+        "give its settings as `vllm serve MODEL ...`. This runs the script on one simulated GPU, "
+        "with no weights:\n"
         f"    {SIMULATE} -- {shlex.join(words)}"
     )

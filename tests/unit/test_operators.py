@@ -63,7 +63,7 @@ def test_an_llm_service_is_laid_over_its_configurations_and_its_preset(read):
     added = env(VLLM_ADDITIONAL_ARGS=flag, VLLM_A="base")
     base = llm_service("LLMInferenceServiceConfig", "base", {"env": added, **gpus(2)}, model=MODEL)
     own = {"env": env(VLLM_A="own"), "args": ["--seed 1"], "image": IMAGE}
-    references = [{"name": "base"}, {"name": "far"}]
+    references = [{"name": "base"}, {"name": "kserve-config-llm-template"}]
     command = read(base, llm_service(main=own, baseRefs=references, parallelism={"tensor": 2}))
     assert line(command) == (
         """org/m --served-model-name llm --tensor-parallel-size 2 --x '{"a": "llm-s"}' --seed 1"""
@@ -71,7 +71,6 @@ def test_an_llm_service_is_laid_over_its_configurations_and_its_preset(read):
     assert (command.variables["VLLM_A"], command.image) == ("own", IMAGE)
     assert (command.gpus.size, command.shared_memory.size) == (2, 1024 * MIB)
     assert "VLLM_ADDITIONAL_ARGS" in command.own_variables
-    assert list(command.missing) == ["LLMInferenceServiceConfig far"]
 
 
 def test_the_roles_of_an_llm_service(read):
@@ -113,6 +112,13 @@ def test_arithmetic_is_that_of_bash(text):
 def test_other_arithmetic_is_refused(text):
     with pytest.raises(SetupError, match="only running"):
         from_text(f"A=7; B=A=1; vllm serve m --seed $(({text}))")
+
+
+def test_an_address_need_not_be_known_in_an_eval():
+    command = from_text('AT=$(getent x); eval "exec vllm serve m --data-parallel-address $AT"')
+    assert command.arguments[-1] == "127.0.0.1"
+    with pytest.raises(SetupError, match="only running"):
+        from_text('AT=$(getent x); eval "exec vllm serve m $AT"')
 
 
 def graph(spec):
@@ -247,7 +253,7 @@ def test_a_task_of_skypilot(read, accelerators, first, most):
         (ray_service("applications: [{import_path: 'own:app'}]"), "the code of own:app"),
         (ray_service("applications: [{args: {llm_configs: [m.yaml]}}]"), "m.yaml; give that file"),
         (ray_service("applications: ["), "serveConfigV2:.* is not valid YAML"),
-        (llm_service(baseRefs=[{"name": "far"}]), "add LLMInferenceServiceConfig far"),
+        (llm_service(baseRefs=[{"name": "far"}]), "kubectl get llminferenceserviceconfig far"),
         (llm_service(model=MODEL, worker={}), "no preset.*kubectl get pod"),
     ],
 )

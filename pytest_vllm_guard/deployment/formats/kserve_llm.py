@@ -21,7 +21,8 @@ from pytest_vllm_guard.deployment.formats.strategic_merge import merged
 from pytest_vllm_guard.deployment.front_ends import MODELS
 
 _SERVICE, _CONFIG, _MAIN = "LLMInferenceService", "LLMInferenceServiceConfig", "main"
-_PRESET = (
+_PRESETS = "kserve-config-llm-"
+_FROM_A_PRESET = (
     "KServe's usual preset gave the command, without its flags for logs, traces, shutdown and TLS. "
     "The cluster's may differ."
 )
@@ -80,16 +81,18 @@ class LLMServices:
             if not self._namespaces.of_kind(_SERVICE):
                 yield Refusal(f"{place} is only a part of an {_SERVICE}; give both in one input")
             return
-        fields, absent = {}, []  # type: ignore[var-annotated]
+        fields: Any = {}
         for each in shaped(resource.spec or {}, _Service, place).base_refs:
-            config = self._namespaces.find(_CONFIG, each.name, resource.metadata.namespace)
-            fields = self._namespaces.use(merged(fields, config.spec)) if config else fields
-            absent += [] if config else [f"{_CONFIG} {each.name}"]
+            if config := self._namespaces.find(_CONFIG, each.name, resource.metadata.namespace):
+                fields = self._namespaces.use(merged(fields, config.spec))
+            elif not each.name.startswith(_PRESETS):  # any setting may be in it
+                remedy = f"add `kubectl get {_CONFIG.lower()} {each.name} -o yaml` to the input"
+                yield Refusal(f"{place} builds on {_CONFIG} {each.name}; {remedy}", True)
+                return
         service = shaped(fields := merged(fields, resource.spec), _Service, place)
         service.model.name = service.model.name or resource.metadata.name
         if not service.model.uri:
-            remedy = f"add {absent[0]} to the input" if absent else "set `model.uri`"
-            yield Refusal(f"{place} names no model; {remedy}", is_a_server=True)
+            yield Refusal(f"{place} names no model; set `model.uri`", is_a_server=True)
             return
         known = {"Spec": fields, "ObjectMeta": msgspec.to_builtins(resource.metadata)}
         roles = (
@@ -99,8 +102,6 @@ class LLMServices:
             if isinstance(pod := _pod_of(role, service.model, place), shapes.Pod):
                 kserve.fill_in(pod.containers[0], known, self._unknown)
                 pod.role = name
-                text = "{} is not in the input, so what it sets is not known."
-                pod.missing |= {each: text.format(each) for each in absent}
             yield pod
 
 
@@ -137,7 +138,7 @@ def _pod_of(role: _Role, model: _Model, place: str) -> shapes.Pod | Refusal:
     # The preset has a shell read the variable and the arguments again, which takes their quotes.
     start = shlex.quote(f"vllm serve {MODELS} {' '.join(flags)} ")
     main.command = ["bash", "-c", f'eval {start}"${{VLLM_ADDITIONAL_ARGS:-}} $*"', "--"]
-    pod.notes.append(_PRESET)
+    pod.notes.append(_FROM_A_PRESET)
     return pod
 
 

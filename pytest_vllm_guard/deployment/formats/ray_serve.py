@@ -33,7 +33,7 @@ class _Model(msgspec.Struct):
     model_loading_config: _Source
     engine_kwargs: dict[str, Any] = {}
     runtime_env: _Environment = msgspec.field(default_factory=_Environment)
-    llm_engine: str = "vLLM"
+    llm_engine: str = ""
     server_cls: str = ""
 
 
@@ -75,8 +75,8 @@ def engines_of(config: dict[str, Any], place: str) -> Iterator[Container]:
 def _engine(model: _Model, role: str, application: _Application, place: str) -> Container:
     name, source = model.model_loading_config.model_id, model.model_loading_config.model_source
     engine = Container(place, role or name)
-    if model.llm_engine != "vLLM" or "sglang" in model.server_cls.lower():
-        engine.refusal = other_engine(place, "SGLang" if model.server_cls else model.llm_engine)
+    if "sglang" in (model.llm_engine + model.server_cls).lower():
+        engine.refusal = other_engine(place, "SGLang")
         return engine
     if isinstance(source, dict):
         source = str(source.get("bucket_uri"))

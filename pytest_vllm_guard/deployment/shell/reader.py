@@ -34,6 +34,7 @@ _BUILTINS = re.compile(
 )
 _MISTAKEN = re.compile(r"\w+\+?=|[{!]$|(if|for|while|until|case)$")
 _OF_A_SERVER = re.compile(r"vllm\b.*(serve|--)|(docker|podman|apptainer) ", re.DOTALL)
+_SERVER_FIRST = re.compile(r"(exec )?vllm serve ")
 _ACTIVATION = re.compile(r"/activate$|/etc/profile\.d/(conda|mamba)\.sh$")
 
 
@@ -122,6 +123,9 @@ class Reader(Flow):
             return
         variables.note(*doubts)
         if name == "eval" and is_known(code := " ".join(arguments)):
+            self.read(code, place)
+        elif name == "eval" and _SERVER_FIRST.match(code):  # as in the pods of KServe
+            variables.note(f"What is not known in the `eval` at {place} was taken for plain words.")
             self.read(code, place)
         elif name in ("source", ".") and len(arguments) == 1 and not function.words:
             self._source(arguments[0])
