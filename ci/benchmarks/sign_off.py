@@ -32,7 +32,7 @@ def upgrade(checkout: Path, cache: Path | None, *words: str) -> Seconds:
     """The rehearsals are timed within the run, so the machine's drift leaves their ratio alone."""
     variables = {**os.environ, "PYTHONPATH": str(checkout)}
     variables |= {"VLLM_GUARD_CACHE": str(cache)} if cache else {}
-    before, started = children_cpu(), {}
+    before, started = children_cpu(), dict[str, float]()
     with tempfile.TemporaryDirectory() as out:
         command = [sys.executable, "-m", "pytest_vllm_guard", "upgrade", f"--out={out}", *words]
         with psutil.Popen(command, env=variables, stderr=subprocess.PIPE, text=True) as process:
