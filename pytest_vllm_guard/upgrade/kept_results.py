@@ -28,7 +28,7 @@ class KeptRecord:
     """The commands that rerun a test name this file, which each upgrade has in another place."""
 
     def keep(self) -> None:
-        """A gap, a hang or a fault of the machine may not last, so such a step runs again."""
+        """A hang, or a fault of ours or of the machine, may not last, so such a step runs again."""
         with contextlib.suppress(SetupError, OSError):  # the next upgrade only takes longer
             remove(cache_root() / self._name)
             if _is_settled(RunRecord.read(self.path)):
@@ -56,11 +56,23 @@ def _write(path: Path, text: str) -> None:
     Output(path, RECORD).write(text)
 
 
+def has_gaps_of_its_own(kept: RunRecord | None, fresh: RunRecord | None) -> bool:
+    """A gap may have closed since, as by a download, unless the other stack has it now."""
+    return not (kept and fresh and _gaps_in(kept) <= _gaps_in(fresh))
+
+
+def _gaps_in(record: RunRecord) -> set[str]:
+    gaps = {each.id for each in record.results if green.is_needed(each) and not each.is_checked}
+    for found in record.deployments.values():
+        for act in (found.rehearsal, found.miniature and found.miniature.run):
+            gaps.update(act.gap_codes if act else ())
+    return gaps
+
+
 def _is_settled(record: RunRecord) -> bool:
-    gaps = [*green.gaps_in_the_run(record), *green.gaps_in_results(record.results)]
-    return not gaps and not any(map(_may_not_last, record.results))
+    return not (any(green.gaps_in_the_run(record)) or any(map(_may_not_last, record.results)))
 
 
 def _may_not_last(result: Result) -> bool:
     hangs = result.finding is not None and result.finding.kind == "hang"
-    return is_broken(result) or (hangs and not result.known_bug)
+    return result.is_harness_error or is_broken(result) or (hangs and not result.known_bug)

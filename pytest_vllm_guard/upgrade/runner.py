@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from pytest_vllm_guard.deployment import fingerprints
 from pytest_vllm_guard.upgrade.breaks import Breaks
+from pytest_vllm_guard.upgrade.kept_results import has_gaps_of_its_own
 from pytest_vllm_guard.upgrade.plan import Plan
 from pytest_vllm_guard.upgrade.steps import Running, Step, run_steps, say
 from pytest_vllm_guard.upgrade.time_left import TimeLeft
@@ -30,8 +31,17 @@ class Runner:
         for part in (slice(1), slice(1, None)):
             for step in old[part] if self._reuses else ():
                 self._reuse(step)
-            steps = [step for pair in zip(new[part], old[part], strict=True) for step in pair]
-            run_steps([step for step in steps if step not in self.reused], self._at_once, self)
+            pairs = list(zip(new[part], old[part], strict=True))
+            self._run([step for pair in pairs for step in pair if step not in self.reused])
+            for fresh, kept in pairs:
+                if kept in self.reused and has_gaps_of_its_own(kept.record(), fresh.record()):
+                    say(f"{kept.title}: its kept result has a gap that may have closed")
+                    self.reused.remove(kept)
+                    kept.path.unlink()
+                    self._run([kept])
+
+    def _run(self, steps: list[Step]) -> None:
+        run_steps(steps, self._at_once, self)
 
     def look(self, running: Sequence[Running]) -> str:
         for text in self._breaks.untold():

@@ -13,7 +13,7 @@ from pytest_vllm_guard.upgrade import plan, stacks, steps
 from pytest_vllm_guard.upgrade.time_left import TimeLeft
 from tests.unit import test_decision
 from tests.unit.test_decision import SETTINGS, attention
-from tests.unit.test_rehearse import OUT_OF_MEMORY, stopped
+from tests.unit.test_rehearse import OUT_OF_MEMORY, stopped, whole
 
 STACK = """
 import os, pathlib, signal, subprocess, sys, time
@@ -129,6 +129,16 @@ def test_a_result_that_may_not_last_is_not_reused(run, prepare, result):
     prepare("1.0", "kernel", suite(attention(name="other"), result))
     run()
     assert run()[1] == ["kernel"]
+
+
+def test_a_gap_is_reused_while_the_new_stack_has_it_too(run, prepare):
+    offline = test_decision.run(rehearsal=whole(gaps=["No kernels"], gap_codes=["download"]))
+    for release in ("1.0", "2.0"):
+        prepare(release, "rehearse", offline)
+    assert [run()[:2], run()[:2]] == [(3, ALL), (3, [])]
+    for release in ("1.0", "2.0"):
+        prepare(release, "rehearse", test_decision.run())
+    assert run()[:2] == (0, ALL)
 
 
 def test_a_damaged_record_is_not_reused(run, tmp_path):
