@@ -2,7 +2,6 @@
 
 import functools
 import re
-import struct
 import subprocess
 
 import numpy as np
@@ -10,7 +9,7 @@ import pytest
 
 from pytest_vllm_guard.simulator.build.executor import FLAGS, SOURCES
 from pytest_vllm_guard.simulator.cuda.log import short_name
-from tests.support.executor_driver import address_of, compiled, launch
+from tests.support.executor_driver import compiled, launch, tensor_map
 
 LANES = np.arange(32)
 
@@ -140,13 +139,11 @@ def test_a_product_by_ldmatrix_and_mma(run):
 
 def test_a_product_by_tma_and_wgmma(run):
     rows, out = halves(70, 16), np.zeros((64, 8), np.float32)
-    sizes, strides, box = (16, 70, 0, 0, 0), (2, 32, 0, 0, 0), (16, 72, 0, 0, 0)
-    fields = struct.pack("2I8xQ5Q5Q6H12x", 0x544D4150, 2, address_of(3), *sizes, *strides, *box, 32)
-    tensor_map = np.frombuffer(fields, np.uint8)
-    assert run("group_product", tensor_map, out, 72 * 32, rows, block=(128, 1, 1)) == "finished"
+    described = tensor_map(3, "f16", (16, 70), (16, 72), swizzle=32)
+    assert run("group_product", described, out, 72 * 32, rows, block=(128, 1, 1)) == "finished"
     assert np.allclose(out[:, :6], rows[:64].astype(float) @ rows[64:].T, atol=1e-5)
     assert not out[:, 6:].any()
-    stuck = run("group_product", tensor_map, out, 73 * 32, rows, block=(128, 1, 1))
+    stuck = run("group_product", described, out, 73 * 32, rows, block=(128, 1, 1))
     assert "deadlock in block (0, 0, 0): warp 0, 1, 2, 3 at `mbarrier.try_wait" in stuck
 
 

@@ -72,6 +72,7 @@ KERNEL send_across(int* out) {
   cluster.sync();
 }
 
+#if __CUDA_ARCH__ >= 1000
 // A block does its own tile, and then those of the blocks that it can keep from starting.
 KERNEL persistent(int* visits, int* visitors) {
   __shared__ alignas(16) int answer[4];
@@ -96,3 +97,4 @@ KERNEL persistent(int* visits, int* visitors) {
         : "memory");
   }
 }
+#endif

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import struct
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,9 @@ from pytest_vllm_guard.simulator.build.executor import build_executor
 Array = NDArray[Any]
 
 ENDINGS = ("finished", "fault", "unknown", "budget", "race", "unwritten shared", "unwritten global")
+TENSOR_MAP = struct.Struct("2I8xQ5Q5Q6HB11x")
+TENSOR_MAP_MAGIC = 0x544D4150
+TENSOR_TYPES = ("u8", "u16", "u32", "s32", "u64", "s64", "f16", "f32", "f64", "bf16")
 _modules: dict[str, bytes] = {}  # the executor remembers a module by its address
 
 
@@ -56,6 +61,16 @@ def compiled(source: str, architecture: str, *flags: str) -> str:
 def address_of(index: int) -> int:
     """Where a kernel sees its argument of this index."""
     return (index + 1) << 32
+
+
+def tensor_map(
+    index: int, kind: str, sizes: Sequence[int], box: Sequence[int], swizzle: int
+) -> Array:
+    """Describes the dense argument of this index. The innermost axis comes first."""
+    strides = np.cumprod([int(kind.lstrip("bfsu")) // 8, *sizes[:-1]])
+    axes = [each for part in (sizes, strides, box) for each in (*part, 0, 0, 0, 0)[:5]]
+    fields = (len(sizes), address_of(index), *axes, swizzle, TENSOR_TYPES.index(kind))
+    return np.frombuffer(TENSOR_MAP.pack(TENSOR_MAP_MAGIC, *fields), np.uint8)
 
 
 def launch(

@@ -10,12 +10,12 @@ from ctypes import byref, c_size_t, c_uint32, c_uint64, c_void_p
 
 import numpy as np
 
-from tests.support.executor_driver import Array, Job, address_of
+from pytest_vllm_guard.simulator.cuda.chance import NAN_WORD
+from tests.support.executor_driver import TENSOR_MAP, TENSOR_MAP_MAGIC, Array, Job, address_of
 
 _INVALID_PTX = 218
-_OUR_TENSOR_MAP = struct.Struct("2I8xQ5Q5Q6H12x")
-_TENSOR_MAP_MAGIC = struct.pack("I", 0x544D4150)
-_ELEMENT_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
+_COOPERATIVE, _CLUSTER = 2, 4
+_ATTRIBUTE = struct.Struct("I4x3I52x")
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 
 
@@ -59,14 +59,11 @@ def execute(job: Job, values: Array, arrays: dict[int, Array]) -> tuple[int, byt
         moved = {address_of(index): place.value for index, place in places.items()}
         for index, array in arrays.items():
             data = array.tobytes()
-            if len(data) == _OUR_TENSOR_MAP.size and data.startswith(_TENSOR_MAP_MAGIC):
+            if len(data) == TENSOR_MAP.size and TENSOR_MAP.unpack(data)[0] == TENSOR_MAP_MAGIC:
                 data = _drivers_tensor_map(data, moved)
-            _call("cuMemcpyHtoD_v2", places[index], data, c_size_t(len(data)))
-        pointers = values.ctypes.data + 8 * np.arange(len(values))
-        shape = (*job.grid, *job.block, job.shared_bytes)
-        name = "cuLaunchCooperativeKernel" if job.is_cooperative else "cuLaunchKernel"
-        _call(name, function, *shape, None, c_void_p(pointers.ctypes.data), None)
-        _call("cuCtxSynchronize")
+            if data.replace(struct.pack("I", NAN_WORD), b""):  # or else it counts as never written
+                _call("cuMemcpyHtoD_v2", places[index], data, c_size_t(len(data)))
+        _launch(function, job, values)
         for index, array in arrays.items():
             if array.flags.writeable:
                 target = c_void_p(array.ctypes.data)
@@ -74,14 +71,26 @@ def execute(job: Job, values: Array, arrays: dict[int, Array]) -> tuple[int, byt
     return 0, b""
 
 
+def _launch(function: c_void_p, job: Job, values: Array) -> None:
+    attributes = [_ATTRIBUTE.pack(_COOPERATIVE, job.is_cooperative, 0, 0)]
+    if max(job.cluster) > 1:
+        attributes.append(_ATTRIBUTE.pack(_CLUSTER, *job.cluster))
+    listed = ctypes.create_string_buffer(b"".join(attributes))
+    shape = (*job.grid, *job.block, job.shared_bytes)
+    config = struct.pack("7IPPI4x", *shape, 0, ctypes.addressof(listed), len(attributes))
+    pointers = values.ctypes.data + 8 * np.arange(len(values))
+    _call("cuLaunchKernelEx", config, function, c_void_p(pointers.ctypes.data), None)
+    _call("cuCtxSynchronize")
+
+
 def _drivers_tensor_map(ours: bytes, moved: dict[int, int]) -> bytes:
-    _, rank, address, *rest, swizzle = _OUR_TENSOR_MAP.unpack(ours)
-    sizes, (element, *strides), box = rest[:5], rest[5:10], rest[10:]
+    _, rank, address, *rest, swizzle, kind = TENSOR_MAP.unpack(ours)
+    sizes, (_, *strides), box = rest[:5], rest[5:10], rest[10:]
     room = ctypes.create_string_buffer(2 * len(ours))
     aligned = c_void_p(ctypes.addressof(room) + -ctypes.addressof(room) % len(ours))
     _call(
         "cuTensorMapEncodeTiled",
-        *(aligned, _ELEMENT_TYPES[element], rank, c_void_p(moved[address])),
+        *(aligned, kind, rank, c_void_p(moved[address])),
         *((c_uint64 * 5)(*sizes), (c_uint64 * 4)(*strides), (c_uint32 * 5)(*box)),
         *((c_uint32 * 5)(1, 1, 1, 1, 1), 0, _SWIZZLES[swizzle], 0, 0),
     )

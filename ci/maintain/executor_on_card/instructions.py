@@ -48,6 +48,8 @@ _FORMS = (
     f"fma{_ROUNDING}{{,.ftz}}{{,.sat}}.{{f32,f64}} <=T>, <T>, <T>, <T>",
     f"{{rcp,sqrt}}{_ROUNDING}{{,.ftz}}.{{f32,f64}} <=T>, <T>",
     "{min,max,copysign}{,.ftz}{,.NaN}.{f32,f64} <=T>, <T>, <T>",
+    f"{{min,max}}{{,.ftz}}{{,.NaN}}.xorsign.abs.{{f32,{_HALVES[1:]} <=T>, <T>, <T>",
+    "testp.notanumber.{f32,f64} <=pred>, <T>",
     "{neg,abs}{,.ftz}.{f32,f64} <=T>, <T>",
     "{ex2,lg2,tanh,sin,cos,rsqrt,rcp,sqrt}.approx{,.ftz}.{f32,f64} <=T>, <T>",
     "div.{approx,full}{,.ftz}.f32 <=T>, <T>, <T>",
@@ -60,9 +62,11 @@ _FORMS = (
     f"set.{_RELATIONS}.{{f16x2.f16x2,bf16x2.bf16x2,u32.f16x2,u32.bf16x2}} <=S>, <T>, <T>",
     f"cvt{{,.rn,.rz,.rni,.rzi,.rmi,.rpi}}{{,.ftz}}{{,.sat}}.{_SCALARS}.{_SCALARS} <=S>, <T>",
     "cvt.{rn,rna,rz}.tf32.f32 <=S>, <T>",
-    "cvt.{rn,rz}{,.satfinite}.{f16x2,bf16x2,e4m3x2,e5m2x2}.f32 <=S>, <T>, <T>",
+    "cvt.{rn,rz}{,.relu}{,.satfinite}.{f16x2,bf16x2,e4m3x2,e5m2x2}.f32 <=S>, <T>, <T>",
     "cvt.rn.satfinite.{e4m3x2,e5m2x2}.f16x2 <=S>, <T>",
     "cvt.rn.f16x2.{e4m3x2,e5m2x2} <=S>, <T>",
+    "cvt.pack.sat.{u8,s8,u4,s4}.s32.b32 <=T>, <S>, <S>, <T>",
+    "movmatrix.sync.aligned.m8n8.trans.b16 <=b32>, <b32>",
     "shfl.sync.{up,down,bfly,idx}.b32 <=T>|<=pred>, <T>, <T>, <T>, -1",
     "vote.sync.{all.pred,any.pred,ballot.b32} <=T>, <pred>, -1",
     "match.any.sync.{b32,b64} <=b32>, <T>, -1",
@@ -72,7 +76,16 @@ _FORMS = (
     f"atom.global.add.noftz.{_HALVES} <=T>, [cell], <T>",
     f"atom.global.cas.{_BITS} <=T>, [cell], <T>, <T>",
 )
-_PRODUCTS = {"f16": (8, 16), "bf16": (8, 16), "tf32": (4, 8), "e4m3": (16, 32), "e5m2": (16, 32)}
+# Each factor's type, with what one register holds of it, and the sum's type.
+FACTORS = {
+    "f16": ("f16x2", "f32"),
+    "bf16": ("bf16x2", "f32"),
+    "tf32": ("tf32", "f32"),
+    "e4m3": ("e4m3x4", "f32"),
+    "e5m2": ("e5m2x4", "f32"),
+    "s8": ("s8x4", "s32"),
+    "u8": ("u8x4", "s32"),
+}
 
 
 @dataclass(frozen=True)
@@ -99,17 +112,13 @@ def instructions() -> Iterator[Instruction]:
             part.split(",") if i % 2 else [part] for i, part in enumerate(re.split("[{}]", form))
         ]
         yield from (_parse("".join(choice)) for choice in itertools.product(*parts))
-    for kind, depths in _PRODUCTS.items():
-        word = kind if kind == "tf32" else f"{kind}x{4 if kind[0] == 'e' else 2}"
-        for count, depth in enumerate(depths, 1):
-            vectors = (
-                ["<=f32>"] * 4,
-                [f"<{word}>"] * 2 * count,
-                [f"<{word}>"] * count,
-                ["<f32>"] * 4,
-            )
-            operands = ", ".join("{" + ", ".join(each) + "}" for each in vectors)
-            yield _parse(f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{kind}.{kind}.f32 {operands}")
+    for (kind, (word, total)), count in itertools.product(FACTORS.items(), (1, 2)):
+        depth = 4 * count * int(word.partition("x")[2] or 1)
+        vectors = ([f"<={total}>"] * 4, [f"<{word}>"] * 2 * count, [f"<{word}>"] * count)
+        operands = ", ".join("{" + ", ".join(each) + "}" for each in (*vectors, [f"<{total}>"] * 4))
+        for limit in ("", ".satfinite"):
+            types = f"{limit}.{total}.{kind}.{kind}.{total}"
+            yield _parse(f"mma.sync.aligned.m16n8k{depth}.row.col{types} {operands}")
 
 
 def _parse(statement: str) -> Instruction:

@@ -57,6 +57,8 @@ def source(kind: str, position: int) -> Array:
 
 def exact_factor(kind: str, position: int) -> Array:
     """Small whole numbers, whose products have the same sum in any order."""
+    if not float_type(kind):
+        return source(kind, position)
     count = ROWS * int(kind.partition("x")[2] or 1)
     whole = np.random.default_rng(position).integers(-7, 8, count)
     words = torch.from_numpy(whole).float().to(float_type(kind)).view(torch.int32)
