@@ -110,15 +110,25 @@ class Contract:
             return result
         if any(map(_only_describes_a_tensor, given.values())):  # a warm-up, which only compiles
             return result
-        taken = _signature_of(self.work).parameters
-        for name in given.keys() - {*taken, *self.tuning}:
-            if not _asks_for_nothing(given[name], defaults.get(name, nothing)):
-                why = f"our contract for {self.name} does not know its argument {name}"
-                execution.stop("declined", self.name, why)
-                return result
-        arguments = {name: value for name, value in (defaults | given).items() if name in taken}
-        now_or_at_replay(self.name, self._do, result, arguments | self.settings())
+        if name := self.unknown_argument(given, defaults, nothing):
+            why = f"our contract for {self.name} does not know its argument {name}"
+            execution.stop("declined", self.name, why)
+            return result
+        now_or_at_replay(self.name, self._do, result, self.arguments_of_work(defaults | given))
         return result
+
+    def unknown_argument(
+        self, given: dict[str, Any], defaults: dict[str, Any], nothing: Any
+    ) -> str | None:
+        """Names one that asks for something which the work does not do."""
+        for name in given.keys() - {*_signature_of(self.work).parameters, *self.tuning}:
+            if not _asks_for_nothing(given[name], defaults.get(name, nothing)):
+                return name
+        return None
+
+    def arguments_of_work(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        taken = _signature_of(self.work).parameters
+        return {name: value for name, value in arguments.items() if name in taken} | self.settings()
 
     def _do(self, result: Any, arguments: dict[str, Any]) -> None:
         ledger.note_contract(self.name, self.role)
