@@ -165,6 +165,8 @@ def test_the_cost_is_unknown_if_the_old_stack_failed_too(run, capsys):
         (fails(file="torch/_dynamo/a.py", stage="profile"), "set --enforce-eager"),
         (fails("ValueError: kv_cache_dtype is wrong"), "remove --kv-cache-dtype"),
         (fails(file="vllm/utils/open_port.py"), "remove --port"),
+        (fails(file="/port/site-packages/vllm/moe.py"), "set --moe-backend triton"),
+        (fails(file="/port/pytest_vllm_guard/moe.py"), "set --attention-backend TRITON_ATTN"),
         (fails(backend="FLASHINFER"), "set --attention-backend FLASH_ATTN"),
         (fails(settings={"max_num_seqs": 1024}), "set --max-num-seqs 256"),
         (

@@ -15,7 +15,7 @@ from pytest_vllm_guard.seams.kernel_roles import Part, role_of
 from pytest_vllm_guard.upgrade.attempts import Outcome, Sought, failures_in
 from pytest_vllm_guard.upgrade.way_round.options import Options, name_of_any
 
-_FRAME = re.compile(r'File "(?!pytest_vllm_guard/)(.*)", line \S+ in (.*)')
+_FRAME = re.compile(r'File "(?![^"]*pytest_vllm_guard/)(?:[^"]*-packages/)?(.*)", line \S+ in (.*)')
 _INNERMOST = 3
 _OF_A_REJECTION = ("unknown_flag", "unknown_variable", "bad_value")
 
