@@ -30,7 +30,9 @@ _URL = re.compile(
 )
 _PATH = re.compile(r"(?<![\w.:/)\]<-])(?:~|\.\.?)?(?:/[\w.@+=%~-]+)+|transformers_modules/[\w./-]+")
 _OF_THE_SYSTEM = re.compile(r"/(dev/shm$|lib(64)?/|usr/(lib|include|local/cuda)|v1/|tokenize$)")
-_OF_A_LIBRARY = re.compile(r".*(?:-packages/|/(?=(?:vllm|flashinfer|csrc)/.*\.(?:py|cuh?|h)$))(.+)")
+_OF_A_LIBRARY = re.compile(
+    r".*(?:-packages/|/(?=(?:vllm|flashinfer|csrc|pytest_vllm_guard)/.*\.(?:py|cuh?|h)$))(.+)"
+)
 _SOURCE = re.compile(r"/[^/]+\.(py|so[.\d]*|cuh?|cc|cpp|h|hpp)$")
 _ADDRESS = re.compile(
     r"(?<![\w.])(?!127\.0\.0\.1|0\.0\.0\.0)\d{1,3}(?:\.\d{1,3}){3}(?!\.?\w)|"
