@@ -37,6 +37,15 @@ def test_a_flag_that_may_be_dynamos_is_no_failure_and_a_bad_value_is(check):
     assert (list(run.problems), outcomes["check::--next-thing"]) == (["--dtype"], "not_checked")
 
 
+def test_a_pod_is_not_blamed_for_the_executor_that_stands_in_for_ray(check, write):
+    flags = [str(MODELS / "windowed"), "-tp=2", "--distributed-executor-backend=ray"]
+    spec = {"containers": [{"image": "vllm/vllm-openai", "args": flags}]}
+    pod = write(json.dumps({"apiVersion": "v1", "kind": "Pod", "spec": spec}), "pod.json")
+    run = check("--guard-gpu=sim", "--gpu=h100", pod)
+    assert (run.status, run.problems) == (3, {})
+    assert run.deployment["settings"]["tensor_parallel_size"] == 2
+
+
 def test_each_model_of_ray_serve_is_rehearsed_with_no_ray(vllm_guard, write, tmp_path):
     def model(name, **settings):
         source = {"model_id": name, "model_source": str(MODELS / "windowed")}

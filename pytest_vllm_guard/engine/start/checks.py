@@ -12,6 +12,7 @@ import re
 import traceback
 from collections.abc import Collection, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -300,6 +301,8 @@ class Checks:
                 self.lacks.drop_tokenizer()
             if (self._rehearses or self._gpu.simulated) and nodes.needs_absent_ray(options):
                 self._leave_open(f"{MISSING}Ray", "Ray is not installed, so we went on without it.")
+                # The executor that stands in has other needs, which are not the container's fault.
+                self._command = replace(self._command, shared_memory=None)
                 if self._gpu.simulated:
                     nodes.gather_here(options)
                 else:
