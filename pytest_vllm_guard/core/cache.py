@@ -19,7 +19,7 @@ PARTS = {
     "objects": "what nvcc and ptxas made, which environments with the same sources share",
     "sources": "the C++ kernels of vLLM's source distributions",
     "humming": "the PTX of Humming's small kernels",
-    "stacks": "releases of vLLM that `upgrade` installed",
+    "stacks": "releases that `upgrade` or `bisect` installed",
     "overlays": "copies of this package for those stacks",
     "simulator": "the stand-in CUDA runtime",
     "executor": "the PTX executor",
