@@ -34,7 +34,8 @@ def upgrade(checkout: Path, cache: Path | None, *words: str) -> Seconds:
     variables |= {"VLLM_GUARD_CACHE": str(cache)} if cache else {}
     before, started = children_cpu(), dict[str, float]()
     with tempfile.TemporaryDirectory() as out:
-        command = [sys.executable, "-m", "pytest_vllm_guard", "upgrade", f"--out={out}", *words]
+        # Without -P, the package in the current folder would come before the earlier commit's.
+        command = [sys.executable, "-Pm", "pytest_vllm_guard", "upgrade", f"--out={out}", *words]
         with psutil.Popen(command, env=variables, stderr=subprocess.PIPE, text=True) as process:
             for line in process.stderr:
                 if line.endswith(": started\n"):
