@@ -281,17 +281,30 @@ def test_vllm_47971_an_embedding_that_fills_the_context(rehearse, tmp_path):
     )
 
 
+def with_a_wide_drafter(model):
+    return Family(
+        model | {"hidden_size": 2048, "head_dim": 128},
+        "--tensor-parallel-size 2 -cc.cudagraph_mode=NONE",
+        speculation={"method": "draft_model", "num_speculative_tokens": 1},
+        drafter=model | {"hidden_size": 2560, "head_dim": 128},
+        lengths="--max-model-len 512 --max-num-batched-tokens 8192",
+    )
+
+
 @rehearsed
 @pytest.mark.known_bug("vllm_52023")
 def test_vllm_52023_a_drafter_that_is_wider_than_its_target(rehearse, tmp_path):
-    family = Family(
-        LLAMA | {"hidden_size": 2048, "head_dim": 128},
-        "--tensor-parallel-size 2 -cc.cudagraph_mode=NONE",
-        speculation={"method": "draft_model", "num_speculative_tokens": 1},
-        drafter=LLAMA | {"hidden_size": 2560, "head_dim": 128},
-        lengths="--max-model-len 512 --max-num-batched-tokens 8192",
-    )
-    rehearse(family.command(tmp_path), only="full")
+    rehearse(with_a_wide_drafter(LLAMA).command(tmp_path), only="full")
+
+
+@rehearsed
+@pytest.mark.known_bug("vllm_wide_drafter_restart")
+def test_vllm_wide_drafter_restart(rehearse, tmp_path):
+    """The first start fills the compile cache. vLLM 0.36.0 keeps no such cache for Llama."""
+    qwen = LLAMA | {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}
+    command = with_a_wide_drafter(qwen).command(tmp_path)
+    for _ in range(2):
+        rehearse(command, only="full")
 
 
 @rehearsed
