@@ -294,7 +294,8 @@ def with_a_wide_drafter(model):
 @rehearsed
 @pytest.mark.known_bug("vllm_52023")
 def test_vllm_52023_a_drafter_that_is_wider_than_its_target(rehearse, tmp_path):
-    rehearse(with_a_wide_drafter(LLAMA).command(tmp_path), only="full")
+    command = with_a_wide_drafter(LLAMA).command(tmp_path)
+    rehearse(f"VLLM_DISABLE_COMPILE_CACHE=1 {command}", only="full")  # or it meets the next bug
 
 
 @rehearsed

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from pytest_vllm_guard.core.evidence import falls_short
 from pytest_vllm_guard.engine.judgements import MISSING
+from pytest_vllm_guard.engine.start.settlement import obstacle
 from pytest_vllm_guard.report import green, lost_checks, miniature_changes
 from pytest_vllm_guard.report.changes import changes_between
 from pytest_vllm_guard.report.failures import fails_as_before, is_broken
@@ -75,7 +76,7 @@ def compare(old: RunRecord, new: RunRecord, limits: verdicts.Tolerances | None =
     gaps += measured.gaps
     verdict = Verdict(
         green.status_of(found, gaps),
-        " ".join(found) or _nothing_found(len(on_both), gaps, new.has_rehearsal),
+        " ".join(found) or _nothing_found(len(on_both), gaps, new),
         {"Old": old, "New": new},
         [*_caveats(old, new, sections), *measured.caveats],
         sections,
@@ -234,7 +235,10 @@ def _found(sorted_out: Mapping[str, list[Result]], new: RunRecord) -> list[str]:
     return found
 
 
-def _nothing_found(on_both: int, gaps: list[str], is_deciding: bool) -> str:
+def _nothing_found(on_both: int, gaps: list[str], new: RunRecord) -> str:
+    is_deciding = new.has_rehearsal
+    if is_deciding and new.deployment and not new.deployment.is_rehearsed:
+        return f"Nothing was rehearsed on the new stack, as {obstacle(new.deployment)}."
     if not on_both:
         return "No case was checked in both runs."
     if gaps and is_deciding:

@@ -14,6 +14,7 @@ from pytest_vllm_guard.report.commands import on_its_deployment
 from pytest_vllm_guard.report.computed_parts import Computed, ComputedParts
 from pytest_vllm_guard.report.deployment_text import unexercised_flags
 from pytest_vllm_guard.report.green import cases
+from pytest_vllm_guard.report.kernel_changes import checkers_in
 from pytest_vllm_guard.report.manifests import launches
 from pytest_vllm_guard.report.record import MEASURE_PREFIX, Result, RunRecord
 from pytest_vllm_guard.report.served_parts import Served, served_parts
@@ -88,6 +89,7 @@ class _Coverage:
         gpu = record.gpus.get(record.deployment.gpu_class)
         self._is_real = gpu is not None and not gpu["simulated"]
         self._computed = ComputedParts(self._deployment, self._is_real)
+        self._compared_kernels = checkers_in(record)
         self._cut_short = ""
         """This says why the record may lack cases of a sweep."""
         if not record.complete:
@@ -113,7 +115,8 @@ class _Coverage:
         for name in ["MoE"] * has_experts + ["GEMM"] + ["sampling"] * samples:
             computed = self._computed.of_kernels(name)
             part = self._raised(self._by_kernels(name), computed, self._names(name))
-            yield self._with_its_sweep(part)
+            part = self._with_its_sweep(part)
+            yield self._with_each_sampler(part) if name == "sampling" else part
         if self._rehearsal.finished and (never_ran := _never_ran(self._kernels("other"))):
             yield self._part("other kernels", UNCHECKED, never_ran)
         if (others := self._computed.of_kernels("other")).how == "contract":
@@ -229,6 +232,15 @@ class _Coverage:
             return part
         basis = f"{_tally(swept, checked)}{part.basis}"
         return replace(part, level=PARTLY if part.level == UNCHECKED else part.level, basis=basis)
+
+    def _with_each_sampler(self, part: Part) -> Part:
+        """The full size samples with options, and so with kernels, that the miniature does not."""
+        names = {use.name for use in self._kernels("sampling")}
+        if part.level != NUMBERS or names <= self._compared_kernels.keys():
+            return part
+        count = len(names & self._compared_kernels.keys())
+        caveat = f"Of its {len(names)} kernels, {count} had their numbers compared."
+        return replace(self._part(part.name, PARTLY, f"{part.basis} {caveat}"), caveat=caveat)
 
     def _by_kernels(self, name: str) -> Part:
         if self._is_real or not self._rehearsal.finished:

@@ -19,12 +19,13 @@ from pytest_vllm_guard.report.changes import (
 from pytest_vllm_guard.report.kernel_changes import KernelChanges
 from pytest_vllm_guard.report.measured.verdicts import SPEED
 from pytest_vllm_guard.report.record import RunRecord
-from pytest_vllm_guard.report.verdict import Changes
+from pytest_vllm_guard.report.verdict import ABSENT, PRESENT, Changes
 
 RUNS = "How it runs"
 SLIGHT = "Slight differences"
 RENAMED = "The same implementation under another name"
 RELIED_ON = "Defaults that it relies on"
+DECIDED_LATER = "Defaults that it now decides as it starts"
 OVERRIDDEN = "Defaults of flags that it sets itself"
 NEW_WARNINGS = "New warnings from vLLM"
 NOTHING = "Nothing that the two rehearsals show."
@@ -33,6 +34,7 @@ _ONLY_SMALL = "The full size was not rehearsed on both stacks, so this list may 
 _TRANSFORMERS = ".models.transformers"
 # These backends are named by their classes. Attention's have the names that a flag takes.
 _ROLES = {"moe": "MoE", "gemm": "GEMM", "all_reduce": "collectives", "all_to_all": "collectives"}
+_OF_SEVERAL_RANKS = re.compile(r"all2all|^[dp]?cp_|eplb|_parallel_")
 _SLIGHT_SHARE = 0.05
 
 _Row = tuple[str, str, str]
@@ -65,7 +67,7 @@ def sort_out(old: RunRecord, new: RunRecord, changes: list[Changes]) -> Sorted:
     its_own = _with_rows(
         runs.pop(RUNS),
         by_title.pop(SPEED, Changes(SPEED, [])),
-        relied_on,
+        *relied_on,
         by_title.pop(METRICS_GONE, Changes(METRICS_GONE, [])),
         Changes.come(NEW_WARNINGS, vllm_warnings.new_ones(before, after), are_sentences=True),
     )
@@ -154,22 +156,29 @@ def _resolved(before: Deployment, after: Deployment) -> Iterator[tuple[str, _Row
             yield RUNS, row
 
 
-def _split_defaults(defaults: Changes, deployment: Deployment) -> tuple[Changes, list[Changes]]:
-    """A default of None is decided later, and the resolved settings show what became of it."""
+def _split_defaults(
+    defaults: Changes, deployment: Deployment
+) -> tuple[list[Changes], list[Changes]]:
+    """Returns the lists of those that it relies on, and of those that it does not."""
     judged = [each.subject for each in deployment.judgements if each.subject[:1] == "-"]
     given = set(map(_setting, judged + deployment.unexercised))
-    groups: dict[str, list[_Row]] = {RELIED_ON: [], OVERRIDDEN: [], DEFAULTS: []}
+    has_one_rank = deployment.settings.get("gpus") == 1
+    groups: dict[str, list[_Row]] = {RELIED_ON: [], DECIDED_LATER: [], OVERRIDDEN: [], DEFAULTS: []}
     seen = set()
     for flag, old, new in sorted(defaults.rows, key=lambda row: row[0].startswith("--no-")):
         if (name := _setting(flag)) in seen:
             continue
         seen.add(name)
-        is_shown_elsewhere = name in deployment.settings
-        title = OVERRIDDEN if name in given else DEFAULTS if is_shown_elsewhere else RELIED_ON
-        groups[title].append((flag, old, new))
-    relied_on, *unused = (replace(defaults, title=k, rows=rows) for k, rows in groups.items())
-    relied_on.rows.sort(key=lambda row: "None" in row[1:])
-    return relied_on, unused
+        if name in given:
+            groups[OVERRIDDEN].append((flag, old, new))
+        elif name in deployment.settings or (has_one_rank and _OF_SEVERAL_RANKS.search(name)):
+            groups[DEFAULTS].append((flag, old, new))  # the resolved settings show any effect
+        elif new == "None":
+            groups[DECIDED_LATER].append((flag, ABSENT, PRESENT))
+        else:
+            groups[RELIED_ON].append((flag, old, new))
+    lists = [replace(defaults, title=title, rows=rows) for title, rows in groups.items()]
+    return lists[:2], lists[2:]
 
 
 def _setting(flag: str) -> str:

@@ -64,7 +64,7 @@ class KernelChanges:
 
     def sentences(self, new: RunRecord) -> Iterator[str]:
         """Parts of which the same is true share a sentence."""
-        checkers = _checkers(new)
+        checkers = checkers_in(new)
         groups: dict[tuple[bool, frozenset[bool]], list[str]] = defaultdict(list)
         for name, its in self._subjects.items():
             if its.fresh or its.gone:
@@ -75,7 +75,7 @@ class KernelChanges:
             yield _sentence(names, is_rewritten, found)
 
     def lists(self, new: RunRecord) -> Iterator[Changes]:
-        checkers = _checkers(new)
+        checkers = checkers_in(new)
         for name, its in self._subjects.items():
             rows = [(use.name, PRESENT, "gone") for use in its.gone]
             for use in its.fresh:
@@ -108,7 +108,7 @@ def _names_for(role: str, uses: list[KernelUse]) -> set[str]:
     return {bare_name(use.name) for use in own}
 
 
-def _checkers(record: RunRecord) -> dict[str, set[str]]:
+def checkers_in(record: RunRecord) -> dict[str, set[str]]:
     """Says of each kernel which passed cases ran it and compared their numbers."""
     found = defaultdict(set)
     for result in record.results:

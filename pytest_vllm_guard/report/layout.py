@@ -145,7 +145,7 @@ def _lists(verdict: Verdict) -> Iterator[Block]:
 
 
 def _decision(verdict: Verdict, decision: Decision) -> Iterator[Block]:
-    """Answers first what breaks, what changes, what was left out and what was checked."""
+    """Answers first what breaks, what was left out, what changes and what was checked."""
     old, new = verdict.runs.values()
     assert new.deployment
     breaks = [_causes(with_remedies(each, old, new)) for each in verdict.of_tone("bad")]
@@ -153,11 +153,11 @@ def _decision(verdict: Verdict, decision: Decision) -> Iterator[Block]:
     yield from _way_round(verdict)
     changed = deployment_changes.sort_out(old, new, verdict.changes)
     changes = [
-        *(_causes(each, Detail.SCREEN) for each in verdict.of_tone("good")),
-        *_bisection(verdict, "good", "mended"),
-        *map(Paragraph, changed.notes),
         *(_changes(each, not each.is_list or each.are_sentences) for each in changed.its_own),
         doc.Items([*map(Paragraph, deprecations(new.deployment))], DEPRECATED),
+        *map(Paragraph, changed.notes),
+        *(_causes(each, Detail.SCREEN) for each in verdict.of_tone("good")),
+        *_bisection(verdict, "good", "mended"),
     ]
     left_out = [
         doc.Items([*map(Paragraph, omissions_of(new))]),
@@ -166,8 +166,8 @@ def _decision(verdict: Verdict, decision: Decision) -> Iterator[Block]:
         *(_causes(each, Detail.SCREEN) for each in verdict.of_tone("unchecked")),
     ]
     parts = coverage.parts_of(new, decision.judged)
-    limits = [doc.Section(LEFT_OUT, left_out), doc.Section(COVERAGE, [*_grades(parts)])]
-    columns = [doc.Section(CHANGES, changes), doc.Section("", limits)]
+    yield doc.Section(LEFT_OUT, left_out)
+    columns = [doc.Section(CHANGES, changes), doc.Section(COVERAGE, [*_grades(parts)])]
     yield doc.Section("", columns, is_side_by_side=True)
     yield doc.Section("", verdict.plots, is_side_by_side=True)
     yield from map(_causes, verdict.of_tone("known"))

@@ -1,4 +1,4 @@
-"""Tells of each break as soon as a step of the new stack has recorded it."""
+"""Tells of each break or gap as soon as a step of the new stack has recorded it."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.report.comparison import is_a_break
 from pytest_vllm_guard.report.failures import cause_of, what_happened
+from pytest_vllm_guard.report.green import is_needed
 from pytest_vllm_guard.report.manifests import place_of
 from pytest_vllm_guard.report.reach import Reach
 from pytest_vllm_guard.report.record import CHECK_PREFIX, Result, RunRecord
@@ -23,11 +24,16 @@ class Breaks:
             place_of(gpu.name, gpu.simulated),
         )
         self._told: set[str] = set()
+        self._told_gaps: set[str] = set()
 
     def untold(self) -> Iterator[str]:
         if not (first := self._pairs[0][1].record()):
             return
         reach = Reach(first) if first.has_rehearsal else None
+        for gap in first.results if first.complete else ():
+            if is_needed(gap) and not gap.is_checked and gap.id not in self._told_gaps:
+                self._told_gaps.add(gap.id)
+                yield f"NOT CHECKED on {self._pairs[0][1].stack.version}: {gap.reason}"
         for old, new in self._pairs:
             for was, result, record in _failures(old, new):
                 cause = cause_of(result)

@@ -22,6 +22,7 @@ from pytest_vllm_guard.core.suites import (
 )
 from pytest_vllm_guard.deployment import fingerprints
 from pytest_vllm_guard.deployment.description import ServeCommand
+from pytest_vllm_guard.engine.start.settlement import obstacle
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.hardware.targets import gpu_options
 from pytest_vllm_guard.report.comparison import compare
@@ -71,7 +72,15 @@ class Plan:
 
     def steps(self, side: str) -> list[Step]:
         """The first is the rehearsal, or the check if there is no deployment."""
-        return self._steps[side]
+        return self._steps[side][: 1 if self._knows_of_nothing_to_reach() else None]
+
+    def _knows_of_nothing_to_reach(self) -> bool:
+        """That is so once both stacks have stopped before vLLM's configuration was whole."""
+        records = (steps[0].record() for steps in self._steps.values())
+        return self.runs_only_the_reached and all(
+            each and each.complete and each.deployment and obstacle(each.deployment)
+            for each in records
+        )
 
     @functools.cached_property
     def _steps(self) -> dict[str, list[Step]]:

@@ -27,8 +27,8 @@ class Runner:
 
     def run(self) -> None:
         """The rehearsals choose the suites' cases. The new stack is first, as it may break."""
-        new, old = self._plan.steps("new"), self._plan.steps("old")
         for part in (slice(1), slice(1, None)):
+            new, old = self._plan.steps("new"), self._plan.steps("old")
             for step in old[part] if self._reuses else ():
                 self._reuse(step)
             pairs = list(zip(new[part], old[part], strict=True))

@@ -75,6 +75,12 @@ def test_the_servers_module_ignores_a_bare_model(check):
     assert "add --model" in run.problems["command line"]
 
 
+def test_the_servers_module_gets_its_own_warning(check):
+    run = check("--", "python", "-m", "vllm.entrypoints.openai.api_server", "--model", SERVE[2])
+    (warning,) = (each for each in run.deployment["warnings"] if "remove" in each)
+    assert "api_server` is deprecated" in warning
+
+
 def test_a_small_dev_shm_is_a_note_where_vllm_starts_with_it(check):
     docker = ["docker", "run", "--gpus=2", f"-v{MODELS}:{MODELS}", "vllm/vllm-openai"]
     run = check("--", *docker, *SERVE[2:], stack=MIDDLE)

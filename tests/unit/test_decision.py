@@ -306,8 +306,8 @@ def test_all_three_reports_have_one_order_and_the_same_counts():
         return run(*reached, *others, attention("not_checked", "c"))
 
     verdict = compare(side("passed"), side("failed"))
-    order = ["vllm serve m", layout.BREAKS, "Regressed: 3 cases", layout.CHANGES, layout.LEFT_OUT]
-    order += ["Not checked on either: 1 case", layout.COVERAGE, layout.UNREACHED]
+    order = ["vllm serve m", layout.BREAKS, "Regressed: 3 cases", layout.LEFT_OUT]
+    order += ["Not checked on either: 1 case", layout.CHANGES, layout.COVERAGE, layout.UNREACHED]
     order += ["1,200 cases (regressed: 1,200)"]
     for text in (
         screen(verdict),

@@ -243,3 +243,22 @@ def test_bisect_is_offered_where_it_can_find_a_release(old, new, verb):
     text = screen(compare(old, new))
     command = "vllm-guard bisect --from 0.17.1 --to 0.36.0 --gpu b200 serve.sh"
     assert (f"{verb} it: {command} " in text) if verb else ("bisect" not in text)
+
+
+def test_the_sampler_is_not_graded_above_its_kernels():
+    def level(*results):
+        new = launching(*NEW_SAMPLER, results=results, miniature=small())
+        return levels(compare(new, new))["sampling"]
+
+    assert [level(swept(*BOTH)), level(swept(BOTH[0]))] == [coverage.NUMBERS, coverage.PARTLY]
+
+
+@pytest.mark.parametrize(("gpus", "relied_on"), [(1, ["--a"]), (2, ["--a", "--all2all-backend"])])
+def test_only_defaults_with_a_known_effect_get_a_row(gpus, relied_on):
+    was = dict.fromkeys(("--a", "--all2all-backend", "--b"), "1")
+    now = dict.fromkeys(was, "2") | {"--b": "None"}
+    old, new = (run(flag_defaults=each, settings={"gpus": gpus}) for each in (was, now))
+    assert [[name for name, *_ in e.rows] for e in changes(old, new).its_own] == [
+        relied_on,
+        ["--b"],
+    ]

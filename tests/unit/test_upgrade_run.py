@@ -8,12 +8,15 @@ import pytest
 
 from pytest_vllm_guard.cli import main, upgrade
 from pytest_vllm_guard.core.findings import Finding
+from pytest_vllm_guard.engine.judgements import Judgement
+from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.report.record import BugStatus, Result, RunRecord
+from pytest_vllm_guard.report.rehearsal_records import record_of_rehearsal
 from pytest_vllm_guard.upgrade import plan, stacks, steps
 from pytest_vllm_guard.upgrade.time_left import TimeLeft
 from tests.unit import test_decision
 from tests.unit.test_decision import SETTINGS, attention
-from tests.unit.test_rehearse import OUT_OF_MEMORY, stopped, whole
+from tests.unit.test_rehearse import OUT_OF_MEMORY, checked, stopped, whole
 
 STACK = """
 import os, pathlib, signal, subprocess, sys, time
@@ -139,6 +142,20 @@ def test_a_gap_is_reused_while_the_new_stack_has_it_too(run, prepare):
     for release in ("1.0", "2.0"):
         prepare(release, "rehearse", test_decision.run())
     assert run()[:2] == (0, ALL)
+
+
+def test_a_model_that_cannot_be_had_is_told_at_once_and_ends_the_run(run, prepare):
+    absent = Judgement("configuration", "not_checked", "the hub did not give its config.json")
+    deployment = replace(checked(), judgements=[Judgement("command line", "passed"), absent])
+    record = record_of_rehearsal(deployment, PROFILES["b200"].simulated(), ["rehearse"])
+    prepare("2.0", "rehearse", record)
+    assert run()[:2] == (3, ALL)  # the old stack still says what the deployment reaches
+    prepare("1.0", "rehearse", record)
+    status, ran, shown = run("--restart")
+    assert (status, ran) == (3, ["rehearse"])
+    assert f"NOT CHECKED on 2.0: configuration: {absent.text}\n" in shown
+    assert "Verdict: Nothing was rehearsed on the new stack" in shown
+    assert run("--everything")[1] == ALL
 
 
 def test_a_damaged_record_is_not_reused(run, tmp_path):

@@ -222,6 +222,8 @@ class Checks:
         flags = {word.partition("=")[0] for word in self._command.arguments}
         if not importlib.util.find_spec(module):
             raise ValueError(f"this vLLM has no module {module}; run `vllm serve`")
+        importlib.import_module(module)  # this is where it warns of its removal
+        self._warnings.drop("start.model_flag")
         if options.model_tag and not flags & {"--model", "--config"}:
             raise ValueError(
                 f"{module} ignores a model that has no --model in front, and serves vLLM's default "

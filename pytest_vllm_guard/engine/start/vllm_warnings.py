@@ -39,6 +39,11 @@ class Warnings:
         if message and len(self._found) < _MOST and not is_noise:
             self._found.setdefault(without_numbers(message), message)
 
+    def drop(self, row: str) -> None:
+        """Forgets those that this row of the table of seams describes."""
+        is_meant = seams.pattern(row).match
+        self._found = {key: text for key, text in self._found.items() if not is_meant(text)}
+
     def listen(self) -> contextlib.ExitStack[Any]:
         """Hears what vLLM logs in this process, and what it says through `warnings.warn`.
 
