@@ -87,7 +87,7 @@ def main(words: list[str]) -> int:
         subject = bisected.OfAKnownBug(runs, bug) if bug else _subject(options, command, runs)
         releases = [old, *(Release(old.package, each) for each in between), new]
         bisection = Bisection(releases, subject.ends(old, new), options.guess)
-        for line in bisection.lines():
+        for line in (*subject.heading(), *bisection.lines()):
             say(line)
         bisection.run(subject.attempt)
     status, answer = bisection.answer()

@@ -36,10 +36,12 @@ def on_its_deployment(command: list[str], record: RunRecord) -> str:
     return shlex.join(["vllm-guard", *command, *kept])
 
 
-def bisection(old: RunRecord, new: RunRecord) -> str | None:
+def bisection(old: RunRecord, new: RunRecord, failure: str) -> str | None:
     """Only releases can be installed, so a build of one's own gives no command."""
     was, now = (each.stack.get("vllm", "").partition("+")[0] for each in (old, new))
     if was == now or not all(map(_RELEASE.fullmatch, (was, now))) or not new.deployment:
         return None
     options = ["--from", was, "--to", now, "--gpu", new.deployment.gpu_class]
+    if all(any(e.outcome == "failed" and e.of_deployment for e in r.results) for r in (old, new)):
+        options += ["-k", failure]  # or it might seek the other stack's failure
     return on_its_deployment(["bisect", *options], new)

@@ -99,6 +99,10 @@ def _at_full_size(record: RunRecord, rehearsal: Rehearsal | None) -> str:
     if rehearsal.failure:
         return f"It failed in the stage {rehearsal.failure.stage!r}."
     if rehearsal.finished:
-        return "It started and served" + (", with a gap." if rehearsal.gaps else ".")
+        is_refused = any(each.is_of_check and each.is_failing for each in record.results)
+        how = ", once we had set its problems aside" * is_refused + ", with a gap" * bool(
+            rehearsal.gaps
+        )
+        return f"It started and served{how}."
     stage = rehearsal.stages[-1].name if rehearsal.stages else "start"
     return f"Its rehearsal stopped in the stage {stage!r}, with no verdict."

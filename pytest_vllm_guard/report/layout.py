@@ -198,8 +198,9 @@ def _bisection(verdict: Verdict, tone: str, verb: str) -> Iterator[Block]:
     sections = (each for each in verdict.of_tone(tone) if each.title != ALREADY_BROKEN)
     results = (result for each in sections for cause in each.causes for result in cause.results)
     own = (each for each in results if each.id.startswith((CHECK_PREFIX, REHEARSAL_PREFIX)))
-    is_found = any(each.outcome == "failed" and each.id != BOTH_MINIATURES for each in own)
-    if is_found and (command := commands.bisection(*verdict.runs.values())):
+    failed = [each.id for each in own if each.outcome == "failed" and each.id != BOTH_MINIATURES]
+    old, new = verdict.runs.values()
+    if failed and (command := commands.bisection(old, new, failed[0])):
         yield Code(command, f"Which release {verb} it:")
 
 

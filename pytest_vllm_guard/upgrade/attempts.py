@@ -60,7 +60,9 @@ class Sought:
         if any(self._is(each, record) for each in found):
             return Attempt(Outcome.SAME, record=record)
         if self._is_passed_in(record):
-            return Attempt(Outcome.PASSES, record=record)
+            others = (what_happened(each) for each in found if each.outcome == "failed")
+            why = next((f"it has another failure, {each}" for each in others), "")
+            return Attempt(Outcome.PASSES, why, record)
         # A wrong reply does not end a run, so it stands in the way of no other result.
         if in_the_way := [e for e in found if not e.is_of_a_request or e.id == self.result.id]:
             return Attempt(Outcome.OTHER, what_happened(in_the_way[0]), record)

@@ -10,7 +10,7 @@ from pytest_vllm_guard.report.failures import cause_of, what_happened
 from pytest_vllm_guard.report.green import is_needed
 from pytest_vllm_guard.report.manifests import place_of
 from pytest_vllm_guard.report.reach import Reach
-from pytest_vllm_guard.report.record import CHECK_PREFIX, Result, RunRecord
+from pytest_vllm_guard.report.record import Result, RunRecord
 from pytest_vllm_guard.report.verdict import bug_name
 from pytest_vllm_guard.upgrade.steps import Step
 
@@ -46,7 +46,7 @@ class Breaks:
 
 
 _DID = {
-    "passed": "passed",
+    "passed": "passed that",
     "not_checked": "did not check it",
     **dict.fromkeys(("failed", "error", "xfailed"), "failed too"),
 }
@@ -68,7 +68,7 @@ def _failures(old: Step, new: Step) -> Iterator[tuple[Result | None, Result, Run
 def _describe(result: Result, record: RunRecord) -> str:
     what = what_happened(result).partition("\n")[0].rstrip(".")
     if result.is_of_check:
-        return f"{result.id.removeprefix(CHECK_PREFIX)}: {what}"
+        return what
     if not result.is_of_rehearsal:
         what = f"{result.id.partition('::')[2]}: {what}"
     if result.known_bug and (bug := record.known_bugs.get(result.known_bug)):

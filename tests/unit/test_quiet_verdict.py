@@ -262,3 +262,11 @@ def test_only_defaults_with_a_known_effect_get_a_row(gpus, relied_on):
         relied_on,
         ["--b"],
     ]
+
+
+def test_each_command_to_bisect_names_its_failure_if_both_stacks_have_one():
+    refused = [*checked().judgements, Judgement("--gone", "failed", "this vLLM has no such flag")]
+    old = run(rehearsal=stopped("load", OUT_OF_MEMORY))
+    shown = screen(compare(old, run(release="0.36.0", judgements=refused)))
+    assert shown.index("-k check::--gone") < shown.index("-k rehearsal::load")
+    assert "It started and served, once we had set its problems aside." in shown

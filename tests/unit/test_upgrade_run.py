@@ -224,7 +224,7 @@ def test_only_what_will_count_is_told(run, prepare, old, case, count):
         prepare(release, "kernel", suite(attention(own=True, name="c"), *results, known_bugs=bugs))
     status, _, shown = run()
     assert (status, len(told(shown))) == (count, count)
-    assert all(line.endswith("vllm #27194: move on. 1.0 passed.") for line in told(shown))
+    assert all(line.endswith("vllm #27194: move on. 1.0 passed that.") for line in told(shown))
 
 
 def test_progress_names_the_stage_the_compiled_file_and_the_time(run, prepare, tmp_path):

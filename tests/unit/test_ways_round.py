@@ -268,7 +268,7 @@ def test_a_rejected_variable_gives_its_value_to_its_successor_and_is_no_bug(run)
     assert str(found) == (
         "remove VLLM_ATTENTION_BACKEND, --swap-space, and set --attention-backend TRITON_ATTN"
     )
-    assert found.drops == "what --swap-space did"
+    assert found.drops == "the effect of --swap-space"
     assert not Path("out/bug-report.md").exists()
 
 

@@ -12,9 +12,11 @@ from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.engine.drivers.engines import SteppedDriver
 from pytest_vllm_guard.engine.journal import Journal
 from pytest_vllm_guard.engine.start import stages
+from pytest_vllm_guard.engine.start.first_start import FirstStart
+from pytest_vllm_guard.engine.start.launch import Order
 
 
-def start(config: Any, journal: Journal) -> SteppedDriver:
+def start(config: Any, order: Order, journal: Journal) -> SteppedDriver:
     _stand_as_first_replica(config, journal)
     if journal.is_simulated:
         from pytest_vllm_guard.engine.start.pipeline import StagesExecutor, present_ranks
@@ -26,7 +28,7 @@ def start(config: Any, journal: Journal) -> SteppedDriver:
         executor = Executor.get_class(config)
         journal.found.ranks = list(range(config.parallel_config.world_size))
     _hear_the_cache_size(journal)
-    stages.follow(executor, journal)
+    stages.follow(executor, journal, FirstStart(order) if config.compilation_config.mode else None)
     journal.begin("load")
     return SteppedDriver(config, journal.is_simulated)
 

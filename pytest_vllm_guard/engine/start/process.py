@@ -55,7 +55,7 @@ def _at_full_size(
     config = configuration.for_a_rehearsal(config, checks.lacks, order.gpu, journal)
     checkpoint.prepare(config, scratch, journal)
     journal.note_start()
-    driver = engine_core.start(config, journal)
+    driver = engine_core.start(config, order, journal)
     _kept_to_the_end.append(driver)
     workers.describe(driver.executor, journal)
     if config.lora_config:

@@ -9,6 +9,7 @@ from pytest_vllm_guard import seams
 from pytest_vllm_guard.engine.journal import Journal
 from pytest_vllm_guard.engine.judgements import GIB
 from pytest_vllm_guard.engine.start import workers
+from pytest_vllm_guard.engine.start.first_start import FirstStart
 
 _STAGES = {
     "determine_available_memory": "profile",
@@ -17,7 +18,7 @@ _STAGES = {
 }
 
 
-def follow(executor_class: type, journal: Journal) -> None:
+def follow(executor_class: type, journal: Journal, first: FirstStart | None = None) -> None:
     def load(original: Callable[[Any], None], executor: Any) -> None:
         original(executor)
         workers.describe(executor, journal)
@@ -29,8 +30,12 @@ def follow(executor_class: type, journal: Journal) -> None:
             journal.begin(stage)
         if stage == "profile" and not journal.deployment.miniature:
             workers.describe_layers(executor, journal)
+        if stage == "profile" and first:
+            first.before_profile(executor)
         result = original(executor, method, *a, **k)
         if stage == "profile":
+            if first:
+                first.after_profile(executor)
             workers.describe(executor, journal)
             journal.found.kv_available_gib = round(result[0] / GIB, 2)
             journal.begin("KV cache")

@@ -27,13 +27,13 @@ _GRAPH_NODE = 11 * _KIB
 def install(_torch: ModuleType) -> None:
     rates = (_KERNEL, _COMMUNICATOR, _CONNECTIONS, _GRAPH, _GRAPH_NODE)  # as in allowance.h
     runtime.library().guard_set_rates((ctypes.c_size_t * len(rates))(*rates))
-    _charge(_CONTEXT)
+    charge(_CONTEXT)
 
 
 def charged_bytes() -> int:
     return int(runtime.library().guard_count_allowance())
 
 
-def _charge(size: int) -> None:
+def charge(size: int) -> None:
     if not runtime.library().guard_allow_for(ctypes.c_size_t(size)):
         raise torch.OutOfMemoryError("CUDA out of memory: NCCL could not allocate its buffers")

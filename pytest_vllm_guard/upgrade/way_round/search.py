@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from pytest_vllm_guard.core.text import in_a_row
 from pytest_vllm_guard.engine.manifest import LOAD
 from pytest_vllm_guard.report import way_round
 from pytest_vllm_guard.report.record import RunRecord
@@ -91,8 +92,9 @@ class Search:
             attempt = passing.judge_whole(self.rehearse(options, title, True), broken, change.part)
         tried.outcome, tried.why = attempt.outcome.value, attempt.why
         if attempt.outcome is Outcome.PASSES and attempt.record:
-            lost = (f"what {each} did" for each in broken.rejected if each not in change.renames)
-            tried.drops = ", and ".join(filter(None, (change.drops, *lost)))
+            gone = [each for each in broken.rejected if each not in change.renames]
+            lost = f"the effect of {in_a_row(gone)}" if gone else ""
+            tried.drops = ", and ".join(filter(None, (change.drops, lost)))
             self._describe(tried, attempt.record, change)
         return tried
 
