@@ -90,7 +90,8 @@ class Acts:
         if is_open and self.describes:
             # Known bugs and sweeps go by the layers, and a model that does not fit needs advice.
             self.say("building the model with no weights")
-            found = self._check()
+            notes, found = found.notes, self._check()
+            found.notes += [each for each in notes if each not in found.notes]
         return settlement.settle(found, rehearsal)
 
     def _in_miniature(self, csrc: Path | None, full_size: Deployment | None) -> Deployment:

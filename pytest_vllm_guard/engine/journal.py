@@ -60,6 +60,8 @@ class Journal:
         self.provisional: list[Judgement] = []
         """These follow the deployment's judgements, until they are replaced."""
         self.is_simulated = is_simulated
+        self.is_a_restart = False
+        """An earlier rehearsal has filled the compile cache."""
         self.absent_packages: dict[str, str] = {}
         """The deployment needs these. Each name has a sentence that says so."""
         self.between_stages: Callable[[str, str], None] = lambda ended, following: None

@@ -28,7 +28,9 @@ def start(config: Any, order: Order, journal: Journal) -> SteppedDriver:
         executor = Executor.get_class(config)
         journal.found.ranks = list(range(config.parallel_config.world_size))
     _hear_the_cache_size(journal)
-    stages.follow(executor, journal, FirstStart(order) if config.compilation_config.mode else None)
+    stages.follow(
+        executor, journal, FirstStart(order, journal) if config.compilation_config.mode else None
+    )
     journal.begin("load")
     return SteppedDriver(config, journal.is_simulated)
 

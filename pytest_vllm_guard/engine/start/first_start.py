@@ -21,6 +21,7 @@ from pytest_vllm_guard import seams
 from pytest_vllm_guard.core.cache import cache_root, fingerprint, remove
 from pytest_vllm_guard.core.code_state import state_of_stack
 from pytest_vllm_guard.deployment import fingerprints
+from pytest_vllm_guard.engine.journal import Journal
 from pytest_vllm_guard.engine.start.launch import Order
 from pytest_vllm_guard.simulator.torch import allowance
 
@@ -31,7 +32,7 @@ _peaks: _Peaks = {}
 
 
 class FirstStart:
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: Order, journal: Journal) -> None:
         """Gives this deployment a compile cache of its own, which is empty for its first start."""
         inputs = fingerprints.without_downloads(fingerprints.of_command(order.command))
         shared = Path(envs.VLLM_CACHE_ROOT)
@@ -45,6 +46,7 @@ class FirstStart:
         with contextlib.suppress(OSError, ValueError):
             self._known = json.loads(self._file.read_bytes())
             self._lock.release()
+        journal.is_a_restart = bool(self._known)
         if not self._known:  # a start that ended early may have compiled a part
             remove(folder)
             folder.mkdir()

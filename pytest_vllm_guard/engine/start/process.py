@@ -24,6 +24,8 @@ from pytest_vllm_guard.engine.start.launch import Order
 from pytest_vllm_guard.hardware.kernel_downloads import explaining_shortages
 from pytest_vllm_guard.simulator.cuda import ledger, log, runtime
 
+_RESTART = "It failed with the compile cache of an earlier rehearsal, as a restarted server has."
+
 _kept_to_the_end: list[Any] = []
 """An engine that is dropped shuts down, which takes a second."""
 
@@ -103,6 +105,8 @@ def _note_error(error: Exception, journal: Journal) -> None:
         journal.add_gap(f"at {stage}: {finding}", "harness")
     else:
         journal.found.failure = Failure(stage, finding, explained.detail)
+        if journal.is_a_restart:
+            journal.deployment.notes.append(_RESTART)
         if journal.found.is_in_doubt:
             journal.found.doubt_failure()
     if journal.is_simulated and journal.found.implementation and not journal.deployment.miniature:
