@@ -3,11 +3,16 @@
     $(ci/stack unit) -m ci.benchmarks.sign_off --from OLD --to NEW --gpu h100 serve.sh
 
 OLD and NEW are Pythons, so that no installation is timed. Exits with 1 if a target is missed.
+
+The earlier commit's whole run takes hours. Its cold run is therefore stopped once the target is
+met, and --narrow gives its warm run a part of its tests. Either only raises our ratio.
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
+import math
 import os
 import subprocess
 import sys
@@ -21,6 +26,8 @@ from ci.benchmarks.costs import children_cpu, export, report
 from ci.maintain.suite_runs import CHECKOUT
 from pytest_vllm_guard.core.errors import Status
 
+_STOPPED_AT = 3.5
+
 
 @dataclass(frozen=True)
 class Seconds:
@@ -28,11 +35,19 @@ class Seconds:
     rehearsals: float
 
 
-def upgrade(checkout: Path, cache: Path | None, *words: str) -> Seconds:
+def cpu_of(process: psutil.Process) -> float:
+    used = 0.0
+    for each in (process, *process.children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            used += sum(each.cpu_times()[:4])
+    return used
+
+
+def upgrade(checkout: Path, cache: Path | None, *words: str, most: float = math.inf) -> Seconds:
     """The rehearsals are timed within the run, so the machine's drift leaves their ratio alone."""
     variables = {**os.environ, "PYTHONPATH": str(checkout)}
     variables |= {"VLLM_GUARD_CACHE": str(cache)} if cache else {}
-    before, started = children_cpu(), dict[str, float]()
+    before, started, is_stopped = children_cpu(), dict[str, float](), False
     with tempfile.TemporaryDirectory() as out:
         # Without -P, the package in the current folder would come before the earlier commit's.
         command = [sys.executable, "-Pm", "pytest_vllm_guard", "upgrade", f"--out={out}", *words]
@@ -41,7 +56,10 @@ def upgrade(checkout: Path, cache: Path | None, *words: str) -> Seconds:
                 if line.endswith(": started\n"):
                     used = process.cpu_times()
                     started.setdefault(line.split()[-2], used.children_user + used.children_system)
-    if process.returncode not in (Status.NOTHING_FOUND, Status.FOUND, Status.NOT_CHECKED):
+                if not is_stopped and (is_stopped := cpu_of(process) > most):
+                    process.terminate()
+    verdicts = Status.NOTHING_FOUND, Status.FOUND, Status.NOT_CHECKED
+    if not is_stopped and process.returncode not in verdicts:
         sys.exit(f"this ended with status {process.returncode}: {' '.join(command)}")
     seconds = Seconds(children_cpu() - before, started["suite:"] - started["rehearsal:"])
     print(f"{checkout.name}: {seconds}", flush=True)
@@ -56,12 +74,15 @@ def warm_runs(cache: Path | None, words: list[str]) -> tuple[Seconds, Seconds, b
     return both, reusing, report("warm, against its two rehearsals", ratio, high=1.5)
 
 
-def all_are_met(commit: str, words: list[str]) -> bool:
+def all_are_met(commit: str, narrow: str | None, words: list[str]) -> bool:
     with tempfile.TemporaryDirectory() as name:
         ours, theirs = Path(name, "cache"), Path(name, "earlier-cache")
         earlier = export(commit, Path(name, commit))
-        cold, cold_before = upgrade(CHECKOUT, ours, *words), upgrade(earlier, theirs, *words)
+        cold = upgrade(CHECKOUT, ours, *words)
+        cold_before = upgrade(earlier, theirs, *words, most=_STOPPED_AT * cold.whole)
         both, warm, is_met = warm_runs(ours, words)
+        words = [f"-k{narrow}", *words] if narrow else words
+        upgrade(earlier, theirs, *words)  # this compiles what the stopped run did not reach
         warm_before = upgrade(earlier, theirs, *words)
     print(f"with no reuse, against {commit}: {both.whole / warm_before.whole:.2f}")
     met = [
@@ -77,8 +98,9 @@ if __name__ == "__main__":
     )
     parser.add_argument("--against", default="4ad5dd3", help="the commit to compare with")
     parser.add_argument("--alone", action="store_true", help="only warm runs, in your own cache")
+    parser.add_argument("--narrow", metavar="EXPRESSION", help="a -k for that commit's warm run")
     options, given = parser.parse_known_args()
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-    sys.exit(
-        not (warm_runs(None, given)[2] if options.alone else all_are_met(options.against, given))
-    )
+    if options.alone:
+        sys.exit(not warm_runs(None, given)[2])
+    sys.exit(not all_are_met(options.against, options.narrow, given))

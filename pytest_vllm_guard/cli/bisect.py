@@ -90,10 +90,11 @@ def main(words: list[str]) -> int:
         for line in (*subject.heading(), *bisection.lines()):
             say(line)
         bisection.run(subject.attempt)
-    status, answer = bisection.answer()
-    heading = [f"GPU: {gpu}", *subject.heading()]
-    tried = (f"  {line}" for line in bisection.lines())
-    text.show_lines([*heading, *tried, f"Records and logs: {folder}", answer])
+        # Removing the releases may take minutes, so the answer comes first.
+        status, answer = bisection.answer()
+        heading = [f"GPU: {gpu}", *subject.heading()]
+        tried = (f"  {line}" for line in bisection.lines())
+        text.show_lines([*heading, *tried, f"Records and logs: {folder}", answer])
     return status
 
 

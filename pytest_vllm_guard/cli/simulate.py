@@ -24,8 +24,8 @@ from pytest_vllm_guard.simulator.policy import SCRIPTED_ENGINE, SIMULATE
 from pytest_vllm_guard.simulator.sources import SOURCE_VARIABLE, csrc_folder
 
 _NO_NUMBERS = (
-    "The engine's host code ran on a SIMULATED GPU, with dummy weights. The model's numbers were "
-    "not computed, so its tokens mean nothing."
+    "The GPU was SIMULATED, and the weights were dummies. No model's numbers were computed, so any "
+    "tokens mean nothing."
 )
 
 

@@ -19,7 +19,7 @@ def test_a_known_bugs_fix_is_found_and_its_stacks_go_again(vllm_guard):
     first, again = (vllm_guard(*words, stack="lint") for _ in range(2))
     for run in (first, again):
         assert run.status == 0
-        assert run.output.endswith("The failure goes away in vLLM 0.18.0.\n")
+        assert "The failure goes away in vLLM 0.18.0.\n" in run.output
     assert again.output.count("kept from an earlier run") == 3
     assert [each.exists() for each in folders] == before
 

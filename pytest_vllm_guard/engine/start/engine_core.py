@@ -13,10 +13,9 @@ from pytest_vllm_guard.engine.drivers.engines import SteppedDriver
 from pytest_vllm_guard.engine.journal import Journal
 from pytest_vllm_guard.engine.start import stages
 from pytest_vllm_guard.engine.start.first_start import FirstStart
-from pytest_vllm_guard.engine.start.launch import Order
 
 
-def start(config: Any, order: Order, journal: Journal) -> SteppedDriver:
+def start(config: Any, journal: Journal, first: FirstStart | None = None) -> SteppedDriver:
     _stand_as_first_replica(config, journal)
     if journal.is_simulated:
         from pytest_vllm_guard.engine.start.pipeline import StagesExecutor, present_ranks
@@ -28,9 +27,7 @@ def start(config: Any, order: Order, journal: Journal) -> SteppedDriver:
         executor = Executor.get_class(config)
         journal.found.ranks = list(range(config.parallel_config.world_size))
     _hear_the_cache_size(journal)
-    stages.follow(
-        executor, journal, FirstStart(order, journal) if config.compilation_config.mode else None
-    )
+    stages.follow(executor, journal, first)
     journal.begin("load")
     return SteppedDriver(config, journal.is_simulated)
 

@@ -51,13 +51,15 @@ def _at_full_size(
     with _importing(journal):
         from pytest_vllm_guard.engine.oracles import attention_audit
         from pytest_vllm_guard.engine.start import configuration, engine_core, workers
+        from pytest_vllm_guard.engine.start.first_start import FirstStart
         from pytest_vllm_guard.engine.weights import checkpoint
         from pytest_vllm_guard.engine.workloads.rehearsal import RehearsalPlayer
     journal.between_stages = functools.partial(_stop_if_far_enough, order, journal)
     config = configuration.for_a_rehearsal(config, checks.lacks, order.gpu, journal)
     checkpoint.prepare(config, scratch, journal)
     journal.note_start()
-    driver = engine_core.start(config, order, journal)
+    first = FirstStart(order, journal) if config.compilation_config.mode else None
+    driver = engine_core.start(config, journal, first)
     _kept_to_the_end.append(driver)
     workers.describe(driver.executor, journal)
     if config.lora_config:
