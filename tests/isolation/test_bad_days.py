@@ -53,7 +53,7 @@ def test_nothing_calls_it_green(run_pytest, write, tmp_path, capsys, day):
     record = str(tmp_path / "record.json")
     assert (main(["report", record]), main(["compare", record, record])) == (3, 3)
     pages = [(tmp_path / name).read_text() for name in ("r.md", "r.html")]
-    assert all(gap in text for text in (run.output, *pages))
+    assert all(gap in text.replace("`", "") for text in (run.output, *pages))
     assert capsys.readouterr().out.count(gap) >= 2
 
 
