@@ -62,7 +62,7 @@ def _lists_of_bugs() -> dict[str, str]:
     unfixed = (
         f"- {_name_of(e)} ({e.seen_in}): {e.trigger}. {e.effect}.\n" for e in bugs if not e.fixed_in
     )
-    fixed = (f"- {_name_of(e)} ({_fix_of(e)}): {e.trigger}.\n" for e in bugs if e.fixed_in)
+    fixed = (f"- {_name_of(e)} ({_fix_of(e)})\n" for e in bugs if e.fixed_in)
     return {
         "unfixed": "".join(unfixed),
         "fixed": "".join(fixed),
