@@ -144,7 +144,7 @@ class StepRecorder:
         for batch in self._completed:
             if batch.orders and self._reads_workers and not self.why_no_rows:
                 # A worker takes its batches in order.
-                batch.rows = self._rows.popleft() if self._rows else []
+                batch.rows = (self._rows.popleft() or None) if self._rows else []
         requests = {
             self._name(key): RequestState(
                 _counters(each),

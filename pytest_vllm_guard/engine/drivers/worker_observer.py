@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,7 @@ from pytest_vllm_guard import seams
 from pytest_vllm_guard.engine.oracles.step_report import Row
 from pytest_vllm_guard.simulator.policy import policy
 from pytest_vllm_guard.simulator.torch import effort
-from pytest_vllm_guard.simulator.torch.shadows import as_array
+from pytest_vllm_guard.simulator.torch.replay import when_reached
 
 _observers: dict[Any, _Observer] = {}
 
@@ -44,7 +45,10 @@ def keep_watch(worker: Any, is_watching: bool) -> None:
 
 
 def take_seen(worker: Any) -> tuple[list[list[Row]], list[int]]:
-    """Returns the rows of each batch since the last call, and the ids outside the vocabulary."""
+    """Returns the rows of each batch since the last call, and the ids outside the vocabulary.
+
+    The list of a batch that the GPU has not yet reached is still empty.
+    """
     observer = _observers[worker.model_runner]
     seen, observer.batches, observer.foreign = (observer.batches, observer.foreign), [], []
     return seen
@@ -99,26 +103,39 @@ class _Observer:
         self, starts: Any, positions: Any, tokens: Any, tables: list[tuple[Any, int]]
     ) -> None:
         """With each table comes the number of the kernel's blocks in one of the scheduler's."""
-        if not self.is_watching:
-            return
-        starts = self._read(starts).tolist()
-        positions = self._read(positions[: starts[-1]]).tolist()
+        if self.is_watching:
+            self.batches.append(rows := [])
+            self._when_reached(
+                functools.partial(self._fill, rows), starts, positions, tokens, tables
+            )
+
+    def _fill(
+        self, rows: list[Row], starts: Any, positions: Any, tokens: Any, tables: list[Any]
+    ) -> None:
+        starts = starts.tolist()
+        positions = positions[: starts[-1]].tolist()
         is_only_stage = self._runner.parallel_config.pipeline_parallel_size == 1
-        tokens = self._read(tokens[: starts[-1]]).tolist() if is_only_stage else []
+        tokens = tokens[: starts[-1]].tolist() if is_only_stage else []
         count, most = len(starts) - 1, max(positions, default=0) + 1
         if self._is_simulated and not all(effort.is_small(t[:count]) for t, _ in tables):
             tables = []  # it is too large for the simulator to have computed
-        groups = [(self._read(t[:count, : most * k : k]) // k).tolist() for t, k in tables]
-        rows = [
+        groups = [(t[:count, : most * k : k] // k).tolist() for t, k in tables]
+        rows += [
             Row(positions[start:end], tokens[start:end], [group[row] for group in groups])
             for row, (start, end) in enumerate(itertools.pairwise(starts))
         ]
-        self.batches.append(rows)
 
-    def _read(self, tensor: torch.Tensor) -> Any:
-        """On a simulated GPU, a copy would be counted and audited as vLLM's own."""
-        return as_array(tensor) if self._is_simulated and tensor.is_cuda else tensor.cpu().numpy()
+    def _when_reached(self, read: Callable[..., None], *tensors: Any) -> None:
+        """On a simulated GPU, a copy would be audited as vLLM's own, and would make it wait."""
+        if self._is_simulated:
+            when_reached("our observer of the worker", read, *tensors)
+        else:
+            read(*tensors)
 
     def _note_tokens(self, embedding: Any, arguments: tuple[Any, ...]) -> None:
-        tokens = self._read(arguments[0]).flatten().tolist() if self.is_watching else []
-        self.foreign += [token for token in tokens if not 0 <= token < embedding.org_vocab_size]
+        def note(tokens: torch.Tensor) -> None:
+            known = range(embedding.org_vocab_size)
+            self.foreign += [token for token in tokens.flatten().tolist() if token not in known]
+
+        if self.is_watching:
+            self._when_reached(note, arguments[0])

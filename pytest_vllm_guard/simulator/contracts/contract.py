@@ -19,7 +19,7 @@ from pytest_vllm_guard.seams.kernel_roles import Part
 from pytest_vllm_guard.simulator.cuda import execution, ledger
 from pytest_vllm_guard.simulator.policy import policy
 from pytest_vllm_guard.simulator.torch.interception import intercept
-from pytest_vllm_guard.simulator.torch.replay import now_or_at_replay
+from pytest_vllm_guard.simulator.torch.replay import in_stream
 
 _asked_for = contextvars.ContextVar("contracts", default=False)
 _wrappers: list[Any] = []
@@ -114,7 +114,7 @@ class Contract:
             why = f"our contract for {self.name} does not know its argument {name}"
             execution.stop("declined", self.name, why)
             return result
-        now_or_at_replay(self.name, self._do, result, self.arguments_of_work(defaults | given))
+        in_stream(self.name, self._do, result, self.arguments_of_work(defaults | given))
         return result
 
     def unknown_argument(

@@ -29,6 +29,8 @@ def library() -> ctypes.CDLL:
     loaded.guard_host_address.argtypes = [ctypes.c_void_p]
     loaded.guard_clear.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
     loaded.guard_is_capturing.restype = loaded.guard_allow_for.restype = ctypes.c_bool
+    loaded.guard_work_is_late.restype = ctypes.c_bool
+    loaded.guard_count_delayed.restype = ctypes.c_uint64
     loaded.guard_count_allowance.restype = ctypes.c_size_t
     loaded.guard_tally.restype = ctypes.c_char_p
     loaded.guard_set_resolver(_resolver)
@@ -36,7 +38,7 @@ def library() -> ctypes.CDLL:
 
 
 def host_address(device_pointer: int) -> int:
-    return int(library().guard_host_address(device_pointer))
+    return int(library().guard_host_address(device_pointer) or 0)
 
 
 def allocate(size: int) -> int | None:

@@ -9,13 +9,14 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from pytest_vllm_guard import seams
 from pytest_vllm_guard.datatypes.errors import CheckFailed
-from pytest_vllm_guard.simulator.cuda import execution, runtime
+from pytest_vllm_guard.simulator.cuda import execution, runtime, streams
 from pytest_vllm_guard.simulator.torch import aten, launched
 from pytest_vllm_guard.simulator.torch.launched import tensors_in
-from pytest_vllm_guard.simulator.torch.replay import now_or_at_replay
+from pytest_vllm_guard.simulator.torch.replay import Shared, await_current_stream, in_stream
 from pytest_vllm_guard.simulator.torch.shadows import widened
 
 _LARGE = 1 << 20
@@ -36,11 +37,27 @@ class _Computed(launched.Launched):
 
     def finish(self, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if aten.is_zeroing(self.packet, args) and _is_large(args[0]):
-            now_or_at_replay(self._label, runtime.clear, args[0].data_ptr(), args[0].nbytes)
-        else:
-            new = [] if self.written else tensors_in([result])
-            work = self._try_the_work if execution.is_paused() else self._work
-            now_or_at_replay(self._label, work, new, args, kwargs)
+            in_stream(self._label, runtime.clear, args[0].data_ptr(), args[0].nbytes)
+            return
+        new = [] if self.written else tensors_in([result])
+        work = self._try_the_work if execution.is_paused() else self._work
+        must_wait = False
+        if streams.work_is_late() and not runtime.library().guard_is_capturing():
+            args, must_wait = self._sharing_with_the_host(args, kwargs)
+        in_stream(self._label, work, new, args, kwargs)
+        if must_wait:
+            await_current_stream()
+
+    def _sharing_with_the_host(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], bool]:
+        """Only a plain copy uses the host's memory after its call. Also says if the call waits."""
+        used = tensors_in(args[place] for place, _ in self.written if place < len(args))
+        is_direct = self.packet == "copy_" and _is_direct(*args, **kwargs)
+        shared = {id(each) for each in (args[:2] if is_direct else used) if each.is_cpu}
+        if shared:
+            args = tree_map_only(torch.Tensor, lambda e: Shared(e) if id(e) in shared else e, args)
+        return args, bool(shared) and not is_direct
 
     def _try_the_work(self, *arguments: Any) -> None:
         """Within a contract's launcher, an index may come from a kernel that was passed over."""
@@ -75,7 +92,7 @@ def _convolve(image: Any, weight: Any, padding: Any, stride: Any, dilation: Any,
         result.copy_(torch.convolution(image.float(), weight.float(), *layout))
 
     result = image.new_empty(torch.convolution(image.to("meta"), weight.to("meta"), *layout).shape)
-    now_or_at_replay("cuDNN's convolution", work, result, image, weight)
+    in_stream("cuDNN's convolution", work, result, image, weight)
     return result
 
 
@@ -84,6 +101,14 @@ def _clear_the_sign_of_nans(product: torch.Tensor) -> None:
     padding often has NaN for its scores."""
     if product.itemsize > 1 and product.sum().isnan():
         product.masked_fill_(product.isnan(), math.nan)
+
+
+def _is_direct(to: torch.Tensor, source: Any, non_blocking: bool = False) -> bool:
+    """Any other copy to or from the host goes through pageable memory, or waits."""
+    if not (non_blocking and torch.is_tensor(source) and to.is_cpu != source.is_cpu):
+        return False
+    host = to if to.is_cpu else source
+    return bool(host.is_pinned() and host.is_contiguous() and host.numel() == to.numel())
 
 
 def _is_large(tensor: torch.Tensor) -> bool:

@@ -16,6 +16,7 @@ import torch
 from pytest_vllm_guard import seams
 from pytest_vllm_guard.simulator.cuda import runtime
 from pytest_vllm_guard.simulator.torch import aten
+from pytest_vllm_guard.simulator.torch.replay import await_current_stream
 from pytest_vllm_guard.simulator.torch.shadows import CPU
 
 _ALLOCATING = {"empty", "empty_strided"}
@@ -129,6 +130,7 @@ class Launched(abc.ABC):
         self.note_read(tensors_in(args))
         if self._native.guard_is_capturing():  # it waits for the count, which CUDA refuses
             return self.real(keys, *args, **kwargs)
+        await_current_stream()
         return self.on_cpu(*args, **kwargs)
 
     def _run(self, keys: Any, *given: Any, **kwargs: Any) -> Any:

@@ -1,21 +1,22 @@
-"""Makes the work that the CPU does in a kernel's place a node of the graph that is captured."""
+"""Gives the work that the CPU does in a kernel's place to the current stream, or to its graph."""
 
 from __future__ import annotations
 
 import ctypes
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from pytest_vllm_guard.datatypes.errors import CheckFailed
-from pytest_vllm_guard.simulator.cuda import execution, runtime
-from pytest_vllm_guard.simulator.torch.shadows import shadow
+from pytest_vllm_guard.simulator.cuda import execution, runtime, streams
+from pytest_vllm_guard.simulator.torch.shadows import over_the_same_bytes, shadow
 
 _nodes: list[tuple[str, Callable[..., object], list[Any]]] = []
 
 
-def now_or_at_replay(name: str, work: Callable[..., object], *arguments: Any) -> None:
+def in_stream(name: str, work: Callable[..., object], *arguments: Any) -> None:
     """Calls `work` with a shadow for each tensor in the arguments, however deep it lies.
 
     A graph keeps addresses and not tensors, and so does a shadow. A GPU reports an error later,
@@ -24,32 +25,63 @@ def now_or_at_replay(name: str, work: Callable[..., object], *arguments: Any) ->
     native = runtime.library()
     with torch._C.DisableTorchFunction():
         if not (native.guard_is_capturing() and torch.cuda.is_current_stream_capturing()):
-            _do(name, work, _on_the_cpu(arguments, None))
+            when_reached(name, work, *arguments)
             return
         addresses: list[int] = []
-        _nodes.append((name, work, _on_the_cpu(arguments, addresses)))
+        _nodes.append((name, work, _mapped(arguments, functools.partial(_captured, addresses))))
     used = (ctypes.c_void_p * len(addresses))(*addresses)
     native.guard_add_node(_replaying, len(_nodes) - 1, name.encode(), used, len(used))
 
 
-def _on_the_cpu(value: Any, captured: list[int] | None) -> Any:
+def when_reached(name: str, work: Callable[..., object], *arguments: Any) -> None:
+    """Does the same, and never joins a graph."""
+    if streams.work_is_late():
+        later = functools.partial(_do, name, work, _mapped(arguments, _enqueued))
+        streams.enqueue(_current_stream(), later)
+    else:
+        _do(name, work, _mapped(arguments, shadow))
+
+
+def await_current_stream() -> None:
+    if streams.work_is_late():
+        streams.await_stream(_current_stream())
+
+
+class Shared:
+    """Marks a tensor of the host that the work itself reads or writes, whenever it is done."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = over_the_same_bytes(tensor, tensor.untyped_storage().data_ptr())
+
+
+def _current_stream() -> int:
+    return int(torch._C._cuda_getCurrentRawStream(torch.cuda.current_device()))
+
+
+def _captured(addresses: list[int], tensor: torch.Tensor) -> torch.Tensor:
+    if not (tensor.is_cuda or tensor.is_pinned()):  # a launch takes such a number by its value
+        return tensor.clone()
+    addresses += [tensor.data_ptr()] if tensor.numel() else []
+    return shadow(tensor)
+
+
+def _enqueued(tensor: torch.Tensor) -> torch.Tensor:
+    return shadow(tensor) if tensor.is_cuda else tensor.clone()
+
+
+def _mapped(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     if isinstance(value, torch.Tensor):
-        if captured is None:
-            return shadow(value)
-        if not (value.is_cuda or value.is_pinned()):  # a launch takes such a number by its value
-            return value.clone()
-        captured += [value.data_ptr()] if value.numel() else []
-        return shadow(value)
+        return change(value)
     if isinstance(value, list | tuple):
-        return [_on_the_cpu(each, captured) for each in value]
+        return [_mapped(each, change) for each in value]
     if isinstance(value, dict):
-        return {name: _on_the_cpu(each, captured) for name, each in value.items()}
-    return value
+        return {name: _mapped(each, change) for name, each in value.items()}
+    return value.tensor if isinstance(value, Shared) else value
 
 
 def _do(name: str, work: Callable[..., object], arguments: list[Any]) -> None:
     try:
-        with torch.inference_mode():
+        with torch._C.DisableTorchFunction(), torch.inference_mode():
             work(*arguments)
     except CheckFailed as fault:
         execution.stop("fault", name, fault.message)
@@ -58,9 +90,4 @@ def _do(name: str, work: Callable[..., object], arguments: list[Any]) -> None:
         execution.stop("declined", name, f"the CPU could not do the work of {name} ({reason})")
 
 
-def _replay(index: int) -> None:
-    with torch._C.DisableTorchFunction():
-        _do(*_nodes[index])
-
-
-_replaying = ctypes.CFUNCTYPE(None, ctypes.c_int)(_replay)
+_replaying = ctypes.CFUNCTYPE(None, ctypes.c_int)(lambda index: _do(*_nodes[index]))

@@ -21,13 +21,15 @@ def shadow(tensor: torch.Tensor) -> torch.Tensor:
     """Returns a CPU tensor over the same bytes. It is valid while the original lives."""
     if not tensor.is_cuda:
         return tensor
-    storage = tensor.untyped_storage()
+    return over_the_same_bytes(tensor, host_address(tensor.untyped_storage().data_ptr()))
+
+
+def over_the_same_bytes(tensor: torch.Tensor, address: int) -> torch.Tensor:
+    """The CPU has its storage at this address. The result does not keep that alive."""
     alias = torch.empty(0, dtype=tensor.dtype, device=CPU)
-    if not (size := storage.nbytes()):
+    if not (size := tensor.untyped_storage().nbytes()):
         return alias.new_empty(tensor.shape)
-    memory = torch._C._construct_storage_from_data_pointer(
-        host_address(storage.data_ptr()), CPU, size
-    )
+    memory = torch._C._construct_storage_from_data_pointer(address, CPU, size)
     alias.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
     if tensor.is_conj() or tensor.is_neg():  # views that torch evaluates lazily
         torch._C._set_conj(alias, tensor.is_conj())

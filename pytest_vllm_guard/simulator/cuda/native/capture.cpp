@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <map>
-#include <set>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -17,7 +16,7 @@ namespace {
 
 struct Graph {
   std::vector<Kernel*> nodes;
-  std::vector<Work> work;
+  std::vector<Node> work;
 };
 
 // For each stream, the last of its nodes that has been waited for.
@@ -39,11 +38,6 @@ Capture& capture() {
   return *state;
 }
 
-std::set<cudaStream_t>& blocking_streams() {
-  static auto* known = new std::set<cudaStream_t>;
-  return *known;
-}
-
 enum class Place { kStream, kCapture };
 
 // Where each event was last recorded.
@@ -57,9 +51,9 @@ thread_local cudaStreamCaptureMode thread_mode = cudaStreamCaptureModeGlobal;
 bool is_own_capture() { return capture().thread == std::this_thread::get_id(); }
 
 bool would_wait_for_capture(cudaStream_t stream) {
-  const auto is_blocking = [](const auto& each) { return blocking_streams().count(each.first); };
+  const auto blocks = [](const auto& each) { return is_blocking(each.first); };
   return is_legacy(stream) &&
-         std::any_of(capture().streams.begin(), capture().streams.end(), is_blocking);
+         std::any_of(capture().streams.begin(), capture().streams.end(), blocks);
 }
 
 template <typename... Parts>
@@ -74,7 +68,7 @@ cudaError_t refuse_if_capturing(cudaStream_t stream, const char* call) {
                               : refuse_if_unusable(stream, call);
 }
 
-cudaError_t wait_for(cudaStream_t stream, const char* call) {
+cudaError_t refuse_to_wait(cudaStream_t stream, const char* call) {
   if (const cudaError_t refusal = refuse_if_capturing(stream, call)) return refusal;
   return refuse_if_unsafe(call);
 }
@@ -94,14 +88,28 @@ cudaError_t refuse_if_external(cudaStream_t stream, bool is_external, const char
   return refuse(cudaErrorIllegalState, call, " for an external event, outside a capture");
 }
 
-cudaError_t wait_for(cudaEvent_t event, const char* call) {
+cudaError_t refuse_to_wait(cudaEvent_t event, const char* call) {
   auto held = lock();
   if (const cudaError_t refusal = refuse_if_stale(event, call)) return refusal;
   if (capture().events.count(event)) return spoil(cudaErrorCapturedEvent, call);
   return refuse_if_unsafe(call);
 }
 
+template <typename Awaited>
+cudaError_t synchronise(Awaited awaited, const char* call) {
+  if (const cudaError_t refusal = refuse_to_wait(awaited, call)) return refusal;
+  await(awaited);
+  return cudaSuccess;
+}
+
+template <typename Awaited>
+cudaError_t query(Awaited awaited, const char* call) {
+  if (const cudaError_t refusal = refuse_to_wait(awaited, call)) return refusal;
+  return poll(awaited) ? cudaSuccess : cudaErrorNotReady;
+}
+
 void forget(cudaEvent_t event) {
+  forget_record(event);
   capture().events.erase(event);
   recorded_in().erase(event);
 }
@@ -115,11 +123,6 @@ size_t cost_of(const Graph& graph) {
 bool is_capturing(cudaStream_t stream) {
   auto held = lock();
   return capture().streams.count(stream);
-}
-
-void note_blocking(cudaStream_t stream) {
-  auto held = lock();
-  blocking_streams().insert(stream);
 }
 
 cudaError_t refuse_if_unusable(cudaStream_t stream, const char* call) {
@@ -166,8 +169,12 @@ bool is_captured(cudaStream_t stream, Kernel* kernel) {
 }
 
 void add_to_replay(Work work) {
+  add_node([work = std::move(work)] { return work; });
+}
+
+void add_node(Node node) {
   auto held = lock();
-  if (work && policy().replays_graphs) capture().graph->work.push_back(std::move(work));
+  if (node && policy().replays_graphs) capture().graph->work.push_back(std::move(node));
 }
 
 cudaStream_t capturing_stream() { return capture().origin; }
@@ -180,11 +187,16 @@ extern "C" {
 
 bool guard_is_capturing() { return capturing_stream(); }
 
-cudaError_t cudaDeviceSynchronize() { return refuse_if_capturing(capturing_stream(), __func__); }
-cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return wait_for(stream, __func__); }
-cudaError_t cudaStreamQuery(cudaStream_t stream) { return wait_for(stream, __func__); }
-cudaError_t cudaEventQuery(cudaEvent_t event) { return wait_for(event, __func__); }
-cudaError_t cudaEventSynchronize(cudaEvent_t event) { return wait_for(event, __func__); }
+cudaError_t cudaDeviceSynchronize() {
+  if (const cudaError_t refusal = refuse_if_capturing(capturing_stream(), __func__)) return refusal;
+  await_device();
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return synchronise(stream, __func__); }
+cudaError_t cudaStreamQuery(cudaStream_t stream) { return query(stream, __func__); }
+cudaError_t cudaEventQuery(cudaEvent_t event) { return query(event, __func__); }
+cudaError_t cudaEventSynchronize(cudaEvent_t event) { return synchronise(event, __func__); }
 
 cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
   std::swap(*mode, thread_mode);
@@ -211,6 +223,7 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, uns
   } else {
     forget(event);
     recorded_in()[event] = Place::kStream;
+    record(event, stream);
   }
   return cudaSuccess;
 }
@@ -238,6 +251,8 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
     is_captured(stream);
   } else if (is_capturing(stream) && recorded_in().count(event)) {
     return spoil(cudaErrorStreamCaptureIsolation, "a wait for work outside the graph");
+  } else {
+    order_after(event, stream);
   }
   return cudaSuccess;
 }
@@ -331,7 +346,7 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
   for (Kernel* kernel : graph.nodes) {
     if (kernel) count_launch(*kernel);
   }
-  for (const Work& work : graph.work) work();  // With no lock, as some of it waits for Python's.
+  for (const Node& node : graph.work) enqueue(stream, node());
   return cudaSuccess;
 }
 

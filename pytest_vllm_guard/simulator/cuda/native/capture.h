@@ -10,12 +10,7 @@ namespace guard {
 // While a thread is muted, its copies and launches are checked, and the CPU does their work.
 inline thread_local bool is_muted = false;
 
-inline bool is_legacy(cudaStream_t stream) { return !stream || stream == cudaStreamLegacy; }
-
 bool is_capturing(cudaStream_t stream);
-
-// The legacy stream waits for such a stream, and so cannot be used while that one is capturing.
-void note_blocking(cudaStream_t stream);
 
 // Fails work that this stream cannot take now. Each call that takes a stream asks this first.
 cudaError_t refuse_if_unusable(cudaStream_t stream, const char* call);
@@ -35,6 +30,7 @@ bool is_captured(cudaStream_t stream, Kernel* kernel = nullptr);
 
 // Has each replay of the present capture do this, if graphs are replayed.
 void add_to_replay(Work work);
+void add_node(Node node);
 
 // The stream on which the present capture began, if there is one.
 cudaStream_t capturing_stream();

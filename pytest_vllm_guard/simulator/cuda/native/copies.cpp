@@ -46,9 +46,32 @@ cudaError_t fill(void* destination, int value, size_t size, bool is_made) {
 template <typename Function>
 cudaError_t in_stream(cudaStream_t stream, const char* call, bool is_empty, Function work) {
   if (const cudaError_t refusal = refuse_if_unusable(stream, call)) return refusal;
-  if (is_empty || !is_captured(stream)) return work(!is_muted);
-  if (!is_muted) add_to_replay([work] { work(true); });
-  return work(false);
+  const bool is_node = !is_empty && is_captured(stream);
+  if (!is_node && !work_is_late()) return work(!is_muted);
+  const cudaError_t error = work(false);
+  if (is_muted) return error;
+  const Work made = [work] { work(true); };
+  if (is_node) {
+    add_to_replay(made);
+  } else if (!error) {
+    enqueue(stream, made);
+  }
+  return error;
+}
+
+// CUDA is done with pageable memory when a copy's call returns. Here, the host waits for that.
+void await_if_pageable(cudaStream_t stream, const void* destination, const void* source) {
+  const auto to = locate(destination).type, from = locate(source).type;
+  const bool is_on_the_host = to != cudaMemoryTypeDevice && from != cudaMemoryTypeDevice;
+  const bool is_pageable = to == cudaMemoryTypeUnregistered || from == cudaMemoryTypeUnregistered;
+  if (is_pageable || is_on_the_host) await(stream);
+}
+
+// A GPU copies such a source aside, and the host goes on.
+bool can_be_staged(cudaStream_t stream, const void* destination, const void* source) {
+  return work_is_late() && !is_capturing(stream) &&
+         locate(destination).type == cudaMemoryTypeDevice &&
+         locate(source).type == cudaMemoryTypeUnregistered;
 }
 
 // Of the driver's CUmemcpyAttributes, which the headers before CUDA 12.8 lack.
@@ -76,18 +99,27 @@ void guard_clear(void* pointer, size_t size) {
 
 cudaError_t cudaMemcpy(void* destination, const void* source, size_t size, cudaMemcpyKind) {
   if (const cudaError_t refusal = refuse_if_unusable(nullptr, __func__)) return refusal;
+  await(cudaStream_t{});
   return copy(destination, source, size, true);
 }
 
 cudaError_t cudaMemcpyAsync(void* destination, const void* source, size_t size, cudaMemcpyKind,
                             cudaStream_t stream) {
-  return in_stream(stream, __func__, !size,
-                   [=](bool is_made) { return copy(destination, source, size, is_made); });
+  if (can_be_staged(stream, destination, source)) {
+    const std::string staged(static_cast<const char*>(source), is_muted ? 0 : size);
+    return in_stream(stream, __func__, !size,
+                     [=](bool is_made) { return copy(destination, staged.data(), size, is_made); });
+  }
+  const cudaError_t error = in_stream(stream, __func__, !size, [=](bool is_made) {
+    return copy(destination, source, size, is_made);
+  });
+  await_if_pageable(stream, destination, source);
+  return error;
 }
 
 cudaError_t cudaMemcpy2DAsync(void* to, size_t to_pitch, const void* from, size_t from_pitch,
                               size_t width, size_t height, cudaMemcpyKind, cudaStream_t stream) {
-  return in_stream(stream, __func__, !width || !height, [=](bool is_made) {
+  const cudaError_t error = in_stream(stream, __func__, !width || !height, [=](bool is_made) {
     // The last row reaches furthest, so it is enough to check that one.
     for (size_t row = is_made || !height ? 0 : height - 1; row < height; ++row) {
       if (const auto error =
@@ -98,6 +130,8 @@ cudaError_t cudaMemcpy2DAsync(void* to, size_t to_pitch, const void* from, size_
     }
     return cudaSuccess;
   });
+  await_if_pageable(stream, to, from);
+  return error;
 }
 
 // These are named by label, as CUDA 13 dropped the index of the copy that failed.
@@ -125,7 +159,7 @@ CUresult copy_batch(void** to, void** from, size_t* sizes, size_t count, void* a
       return refuse(cudaErrorStreamCaptureUnsupported, "a batch of copies in a capture");
     }
     for (size_t i = 0; i < count; ++i) {
-      if (const cudaError_t error = copy(to[i], from[i], sizes[i], true)) {
+      if (const auto error = cudaMemcpyAsync(to[i], from[i], sizes[i], cudaMemcpyDefault, stream)) {
         if (failed) *failed = i;
         return error;
       }
@@ -141,6 +175,7 @@ CUresult copy_batch_v2(void** to, void** from, size_t* sizes, size_t count, void
 
 cudaError_t cudaMemset(void* destination, int value, size_t size) {
   if (const cudaError_t refusal = refuse_if_unusable(nullptr, __func__)) return refusal;
+  await(cudaStream_t{});
   return fill(destination, value, size, true);
 }
 

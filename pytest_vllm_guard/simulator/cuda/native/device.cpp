@@ -1,5 +1,5 @@
-// The device, its context, and its streams and events. All work is done when its call returns,
-// so there is never anything to wait for. Several devices can be chosen, and share one memory.
+// The device, its context, and the handles of streams and events. Several devices can be chosen,
+// and share one memory.
 #include <cuda.h>
 #include <dlfcn.h>
 #include <elf.h>

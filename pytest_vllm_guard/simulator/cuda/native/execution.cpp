@@ -105,34 +105,12 @@ const std::vector<size_t>& parameter_sizes(const Kernel& kernel) {
   return found->second;
 }
 
-}  // namespace
-
-void spoil_new_memory(char* bytes, size_t size) {
-  if (!executor || !unwritten) return;
-  std::fill_n(reinterpret_cast<uint32_t*>(bytes), (std::min(size, kMostSpoiled) + 3) / 4,
-              unwritten);
-}
-
-Work execution_at_replay(Kernel& kernel, const LaunchShape& shape, void** arguments) {
-  auto held = lock();
-  if (!text_to_execute(kernel)) return {};
-  std::vector<std::string> values;
-  for (size_t size : parameter_sizes(kernel)) {
-    values.emplace_back(static_cast<const char*>(arguments[values.size()]), size);
-  }
-  return [&kernel, shape, values] {
-    std::vector<void*> pointers;
-    for (const std::string& each : values) pointers.push_back(const_cast<char*>(each.data()));
-    execute(kernel, shape, pointers.data());
-  };
-}
-
-void execute(Kernel& kernel, const LaunchShape& shape, void** arguments) {
+void execute_within(std::vector<ptx::Region> regions, Kernel& kernel, const LaunchShape& shape,
+                    void** arguments) {
   auto held = lock();  // No other thread may free what the kernel uses.
   const char* text = text_to_execute(kernel);
   if (!text) return;
   const auto& [grid, block, shared_memory, stream, cluster, is_cooperative] = shape;
-  std::vector<ptx::Region> regions = visible_regions();
   ptx::Job job = {text,
                   kernel.name,
                   {grid.x, grid.y, grid.z},
@@ -168,6 +146,37 @@ void execute(Kernel& kernel, const LaunchShape& shape, void** arguments) {
   } else {
     stop(result == ptx::Ending::kFault ? "fault" : "unknown", kernel, why);
   }
+}
+
+}  // namespace
+
+void spoil_new_memory(char* bytes, size_t size) {
+  if (!executor || !unwritten) return;
+  std::fill_n(reinterpret_cast<uint32_t*>(bytes), (std::min(size, kMostSpoiled) + 3) / 4,
+              unwritten);
+}
+
+Node later_execution(Kernel& kernel, const LaunchShape& shape, void** arguments) {
+  auto held = lock();
+  if (!text_to_execute(kernel)) return {};
+  std::vector<std::string> values;
+  for (size_t size : parameter_sizes(kernel)) {
+    values.emplace_back(static_cast<const char*>(arguments[values.size()]), size);
+  }
+  return [&kernel, shape, values]() -> Work {
+    // By the time that it runs, torch may have given its tensors' memory to others.
+    auto held = lock();
+    return [&kernel, shape, values = values, regions = visible_regions()]() mutable {
+      std::vector<void*> pointers;
+      for (std::string& each : values) pointers.push_back(each.data());
+      execute_within(std::move(regions), kernel, shape, pointers.data());
+    };
+  };
+}
+
+void execute(Kernel& kernel, const LaunchShape& shape, void** arguments) {
+  auto held = lock();
+  if (text_to_execute(kernel)) execute_within(visible_regions(), kernel, shape, arguments);
 }
 
 }  // namespace guard

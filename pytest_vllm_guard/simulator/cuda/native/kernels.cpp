@@ -126,10 +126,12 @@ cudaError_t launch(const void* handle, const LaunchShape& shape, void** argument
                        describe(shape.block), shape.shared_memory));
   }
   count_launch(kernel);
-  if (!is_captured(shape.stream, &kernel)) {
+  if (is_captured(shape.stream, &kernel)) {
+    if (policy().replays_graphs) add_node(later_execution(kernel, shape, arguments));
+  } else if (!work_is_late()) {
     execute(kernel, shape, arguments);
-  } else if (policy().replays_graphs) {
-    add_to_replay(execution_at_replay(kernel, shape, arguments));
+  } else if (const Node node = later_execution(kernel, shape, arguments)) {
+    enqueue(shape.stream, node());
   }
   return cudaSuccess;
 }

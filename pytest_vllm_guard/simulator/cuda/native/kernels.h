@@ -4,9 +4,10 @@
 #include <cuda_runtime_api.h>
 
 #include <cstdint>
-#include <functional>
 #include <optional>
 #include <string>
+
+#include "streams.h"
 
 namespace guard {
 
@@ -53,10 +54,11 @@ cudaError_t launch(const void* handle, const LaunchShape& shape, void** argument
 // Like a GPU, it reports a fault later, and not to the launcher.
 void execute(Kernel& kernel, const LaunchShape& shape, void** arguments);
 
-using Work = std::function<void()>;
+// Each replay of a graph calls this, and enqueues the work that it returns.
+using Node = std::function<Work()>;
 
-// The same for a graph, which keeps the arguments' values. It is empty if nothing would be done.
-Work execution_at_replay(Kernel& kernel, const LaunchShape& shape, void** arguments);
+// The same for later, with the arguments' present values. It is empty if nothing would be done.
+Node later_execution(Kernel& kernel, const LaunchShape& shape, void** arguments);
 
 void count_launch(Kernel& kernel);
 

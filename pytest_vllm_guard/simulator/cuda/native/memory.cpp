@@ -75,6 +75,7 @@ cudaError_t allocate(void** pointer, size_t size, cudaMemoryType type, size_t ch
 
 cudaError_t free_of_type(void* pointer, cudaMemoryType type, const char* call) {
   if (const cudaError_t refusal = refuse_if_unsafe(call)) return refusal;
+  await_device();
   const cudaMemoryType found = locate(pointer).type;
   if (found == type || found == cudaMemoryTypeUnregistered) return release(pointer);
   return refuse(cudaErrorInvalidValue, call, " of ",
@@ -205,6 +206,7 @@ cudaError_t cudaHostRegister(void* pointer, size_t size, unsigned) {
 
 cudaError_t cudaHostUnregister(void* pointer) {
   if (const cudaError_t refusal = refuse_if_unsafe(__func__)) return refusal;
+  await_device();
   auto held = lock();
   if (locate(pointer).type == cudaMemoryTypeUnregistered) {
     return fail(cudaErrorHostMemoryNotRegistered);

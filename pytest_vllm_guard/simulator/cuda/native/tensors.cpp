@@ -80,5 +80,9 @@ void remove_gaps(std::vector<ptx::Region>& regions) {
 
 extern "C" void guard_note_tensor(uint64_t address, uint64_t size) {
   guard::place_tensor(address, size);
-  if (guard::capturing_stream()) guard::add_to_replay([=] { guard::place_tensor(address, size); });
+  if (!guard::capturing_stream()) return;
+  guard::add_node([=] {
+    guard::place_tensor(address, size);
+    return guard::Work();
+  });
 }

@@ -8,6 +8,7 @@
 #include "allocations.h"
 #include "driver.h"
 #include "log.h"
+#include "streams.h"
 
 using namespace guard;
 
@@ -74,6 +75,7 @@ CUresult cuMemMap(CUdeviceptr pointer, size_t size, size_t, CUmemGenericAllocati
 }
 
 CUresult cuMemUnmap(CUdeviceptr pointer, size_t size) {
+  await_device();
   auto held = lock();
   const Location found = locate(reinterpret_cast<void*>(pointer));
   if (found.type != cudaMemoryTypeDevice || size > found.room) {
