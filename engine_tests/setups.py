@@ -7,8 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from pytest_vllm_guard.datatypes.engines import EngineSetup
-from pytest_vllm_guard.datatypes.errors import NotChecked
-from pytest_vllm_guard.engine.judgements import Deployment
+from pytest_vllm_guard.engine.deployed_setups import FOR_LONG_BLOCKS
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 
 Setups = Callable[[GpuTarget, str], list[EngineSetup]]
@@ -55,12 +54,10 @@ _QUICK_MINIATURES = (
     replace(_GRAPHS, model="mla", speculation="mtp", drafts=1),
     HYBRID,
 )
-# A recurrent state is cached only at the end of a block, and such a model's blocks are long.
-_FOR_LONG_BLOCKS = {"prefix_caching": True, "token_budget": 320, "max_model_len": 512}
 _FULL_MINIATURES = (
     *(replace(each, speculation=None, scheduling="async") for each in _QUICK_MINIATURES),
     *(replace(each, speculation="ngram", scheduling="sync") for each in _QUICK_MINIATURES),
-    replace(HYBRID, **_FOR_LONG_BLOCKS),
+    replace(HYBRID, **FOR_LONG_BLOCKS),
 )
 
 
@@ -107,51 +104,3 @@ def servers(gpu: GpuTarget, tier: str) -> list[EngineSetup]:
     if tier == "full":
         found += [replace(base, fp8=True), replace(base, scheduling="sync", tensor_parallel=1)]
     return found
-
-
-_DRAFTERS = {None: None, "ngram": "ngram", "draft_model": "mixed", "eagle": "eagle", "mtp": "mtp"}
-_DRAFTERS_OF_MINIATURES = _DRAFTERS | {"eagle3": "eagle"}
-_USUAL_BLOCK = 32
-
-
-def of_deployment(
-    gpu: GpuTarget, tier: str, deployment: Deployment
-) -> dict[str, EngineSetup | NotChecked]:
-    """Gives a deployment's scheduling to the tiny model, and to its own model's miniature."""
-    settings, drafters = deployment.settings, _DRAFTERS
-    if "async_scheduling" not in settings:
-        return {"deployment": NotChecked("the deployment's scheduling was not resolved")}
-    found: dict[str, EngineSetup | NotChecked] = {"deployment": _scaled_down(deployment, drafters)}
-    if deployment.model_key:  # a model that generates no text has no scenario
-        setup = _scaled_down(deployment, drafters := _DRAFTERS_OF_MINIATURES)
-        setup = replace(setup, model="deployment", cuda_graphs=settings["cuda_graphs"] != "NONE")
-        has_long_blocks = setup.prefix_caching and settings.get("block_size", 0) > _USUAL_BLOCK
-        found["miniature"] = replace(setup, **_FOR_LONG_BLOCKS) if has_long_blocks else setup
-    if (method := _method_of(deployment)) not in drafters:
-        gap = f"the deployment speculates by {method}, for which there is no small drafter"
-        found["speculation"] = NotChecked(gap)
-    return found
-
-
-def _method_of(deployment: Deployment) -> str | None:
-    method = deployment.settings["speculation"]
-    return "mtp" if method and method.endswith("mtp") else method
-
-
-def _scaled_down(deployment: Deployment, drafters: dict) -> EngineSetup:
-    """It keeps whether a prompt can span steps."""
-    settings, drafts = deployment.settings, deployment.settings["speculative_tokens"]
-    is_chunked = (
-        settings["chunked_prefill"]
-        and settings["max_num_batched_tokens"] < settings["max_model_len"]
-    )
-    runner = deployment.variables.get("VLLM_USE_V2_MODEL_RUNNER")
-    return EngineSetup(
-        scheduling="async" if settings["async_scheduling"] else "sync",
-        speculation=drafters.get(_method_of(deployment)),
-        drafts=drafts or EngineSetup.drafts,
-        token_budget=max(16, 4 * (drafts + 1)) if is_chunked else EngineSetup.max_model_len,
-        max_requests=min(settings["max_num_seqs"], EngineSetup.max_requests),
-        prefix_caching=settings["prefix_caching"],
-        runner={"0": "v1", "1": "v2"}.get(runner),
-    )

@@ -2,10 +2,12 @@
 
 import pytest
 
-from . import SUITE_MARKS, setups
+from pytest_vllm_guard.engine.deployed_setups import of_deployment
+
+from . import SUITE_MARKS
 from . import test_scenarios as scenarios
 
-pytestmark = [*SUITE_MARKS, pytest.mark.guard_engine(setups=setups.of_deployment)]
+pytestmark = [*SUITE_MARKS, pytest.mark.guard_engine(setups=of_deployment)]
 
 SCENARIOS = (
     scenarios.test_requests_come_and_go,

@@ -18,6 +18,7 @@ COMMANDS = {
     "run": "run the shipped suites, from any folder",
     "check": "will this `vllm serve` start on the installed vLLM, and with what?",
     "rehearse": "start this `vllm serve`'s real engine without its weights, and send it requests",
+    "explore": "play generated traffic on a miniature, and shrink what fails",
     "simulate": "run any command, such as vLLM's own tests, on a simulated GPU",
     "measure": "record a live server's answers and speed, for compare",
     "compare": "what regressed and what was fixed, between two run records",

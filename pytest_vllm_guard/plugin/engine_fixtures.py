@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import math
 import os
 import shlex
 import signal
@@ -12,10 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_vllm_guard import known_bugs
 from pytest_vllm_guard.core.errors import HarnessError
-from pytest_vllm_guard.core.findings import Finding
-from pytest_vllm_guard.core.installed import versions
 from pytest_vllm_guard.core.variables import changed_variables
 from pytest_vllm_guard.datatypes.engines import Driver, EngineSetup
 from pytest_vllm_guard.datatypes.errors import CheckFailed, NotChecked
@@ -41,7 +40,8 @@ DRIVER_OF_FIXTURE: dict[str, Driver | None] = {
 }
 
 _EXAMPLES = {"quick": 12, "full": 300}
-_SHRINK_SECONDS = {"quick": 20.0, "full": 300.0}
+_SHRINKING_TRIES = {"quick": 40, "full": 150}
+_FINDS_TO_ALLOW_FOR = 4
 _SECONDS_AN_EXAMPLE = 5.0
 
 
@@ -49,7 +49,9 @@ def extra_seconds(item: pytest.Item) -> float:
     """Returns the seconds that a soak or a search adds to a test's default time limit."""
     option = item.config.getoption
     if uses_fixture_of(__name__, "search_scenarios", item):
-        return _examples(item.config) * _SECONDS_AN_EXAMPLE + _SHRINK_SECONDS[option("guard_tier")]
+        shrinking = _FINDS_TO_ALLOW_FOR * _SHRINKING_TRIES[option("guard_tier")]
+        searching = option("guard_search_seconds") or _examples(item.config) * _SECONDS_AN_EXAMPLE
+        return float(searching + shrinking * _SECONDS_AN_EXAMPLE)
     return option("guard_soak") if uses_fixture_of(__name__, "server_load", item) else 0.0
 
 
@@ -102,6 +104,10 @@ def _scenario(request: pytest.FixtureRequest) -> Iterator[Scenario]:
         scenario = Scenario(setup, started.driver, started.model, target, started.fault)
         request.node.stash[SCENARIO] = scenario
         yield scenario
+        if folder := request.config.getoption("guard_scripts"):
+            from pytest_vllm_guard.engine.search.scripts import write_script
+
+            write_script(folder / f"{request.node.originalname}.py", scenario, started.arguments)
         scenario.driver.end()
 
 
@@ -120,23 +126,27 @@ def async_engine(request: pytest.FixtureRequest, guard_running: object) -> Itera
 @pytest.fixture
 def search_scenarios(request: pytest.FixtureRequest, engine: Scenario) -> Callable[[], None]:
     """Plays generated scenarios, and fails with the smallest that breaks an invariant."""
-    from pytest_vllm_guard.engine.workloads.search import Search
+    from pytest_vllm_guard.engine.search.results import PASSED, PROPERTY
+    from pytest_vllm_guard.engine.search.search import Search
 
-    option, target = request.config.getoption, request.node.stash[TARGET]
-
-    def excuse(facts: dict[str, Any], failure: CheckFailed) -> str | None:
-        bug = known_bugs.identify(facts, target, Finding.of_check(failure), versions())
-        return bug.id if bug and not bug.fixed_in and option("guard_known") == "auto" else None
+    option = request.config.getoption
 
     def run() -> None:
         __tracebackhide__ = True
-        tier = option("guard_tier")
-        search = Search(engine, excuse, engine.setup.is_forked_on(target))
+        seed, seconds = (
+            f"{option('guard_seed')}/{request.node.name}",
+            option("guard_search_seconds"),
+        )
+        tries = _SHRINKING_TRIES[option("guard_tier")]
+        search = Search(engine, seed, option("guard_known") == "auto", tries)
+        is_timed = seconds and not option("guard_examples")
         try:
-            search.run(_examples(request.config), option("guard_seed"), _SHRINK_SECONDS[tier])
+            search.run(math.inf if is_timed else _examples(request.config), seconds or math.inf)
         finally:
-            request.node.user_properties.append(("guard_scenarios", dict(search.outcomes)))
-        if not search.outcomes["passed"]:
+            request.node.user_properties.append(("guard_scenarios", search.result.outcomes))
+            request.node.user_properties.append((PROPERTY, dataclasses.asdict(search.result)))
+        search.fail_if_found()
+        if PASSED not in search.result.outcomes:
             raise NotChecked("every generated scenario was declined, or met a known bug")
         engine.checks.add("tokens")  # it may have compared them in forks
 

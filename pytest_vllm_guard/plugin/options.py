@@ -94,6 +94,14 @@ def add_options(parser: pytest.Parser) -> None:
         "tier), and how many attention shapes (100, or 3000)",
     )
     add(
+        "--guard-search-seconds",
+        type=numbers.positive_seconds,
+        metavar="SECONDS",
+        help="generate scenarios for this long on each engine",
+    )
+    add("--guard-shards", type=int, default=1, help=argparse.SUPPRESS)  # `explore` gives these two
+    add("--guard-scripts", type=Path, help=argparse.SUPPRESS)
+    add(
         "--guard-seed",
         type=int,
         default=0,

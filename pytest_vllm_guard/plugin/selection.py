@@ -116,7 +116,9 @@ class Selection:
         if callable(source):
             option, named = self._config.getoption, inspect.signature(source).parameters
             options = {
-                name: option(f"guard_{name}") for name in ("seed", "examples") if name in named
+                name: option(f"guard_{name}")
+                for name in ("seed", "examples", "shards")
+                if name in named
             }
             if "deployment" in named:
                 options["deployment"] = self._deployment(deployed_on or target)

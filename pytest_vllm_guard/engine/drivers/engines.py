@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import random
 import re
 import sys
 import tempfile
@@ -25,6 +26,7 @@ _STALL_SECONDS = 15.0
 UNLOGGED = "something that it did not log"
 # In a traceback, a line of carets may stand between the statement and the error.
 _BARE_ASSERT = re.compile(r"  (assert .*)\n(?:.*\^\n)?.*\bAssertionError$", re.MULTILINE)
+_ids = random.Random()
 
 
 class Driver(Protocol):
@@ -80,6 +82,7 @@ class SteppedDriver(Driver):
         seams.note_use("engine.busy_loop")
         with seams.replace("engine.core_client", stepped_core.SteppedCore):
             self.llm = front_end.start(config)
+        seams.replace("engine.random_ids", lambda: f"{_ids.getrandbits(64):016x}")
         self.core = self.llm.engine_core.core
         self.executor, self.recorder = self.core.model_executor, self.core.scheduler.recorder
         self.recorder.watch_workers(self.executor.collective_rpc, is_simulated)
@@ -89,6 +92,7 @@ class SteppedDriver(Driver):
         self.loop = ThreadlessLoop()
         self.llm.engine_core.use_a_new_loop()
         self.recorder.forget_names()
+        _ids.seed(0)
 
     def end(self) -> None:
         for task in asyncio.all_tasks(self.loop):

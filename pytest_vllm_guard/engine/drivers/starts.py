@@ -39,6 +39,7 @@ _NEEDED_BY_EVERY_START = (
 class Engine(NamedTuple):
     driver: Driver
     model: KnownModel
+    arguments: dict[str, Any]
     fault: CheckFailed | None
     """Its first request met this, which leaves the engine unfit to show it again."""
 
@@ -127,7 +128,7 @@ def _start(setup: EngineSetup, target: GpuTarget, deployment: Deployment | None)
         from pytest_vllm_guard.engine.drivers.miniatures import Miniature
 
         miniature = Miniature(descriptions.of(setup, deployment), setup, target)
-        config = _configure(setup, miniature.arguments)
+        config = _configure(setup, arguments := miniature.arguments)
         model = miniature.known(config)
     else:
         config = _configure(setup, arguments)
@@ -144,7 +145,7 @@ def _start(setup: EngineSetup, target: GpuTarget, deployment: Deployment | None)
         raise
     finally:
         driver.end()
-    return Engine(driver, model, fault)
+    return Engine(driver, model, arguments, fault)
 
 
 def _smoke_check(smoke: Scenario) -> CheckFailed | None:

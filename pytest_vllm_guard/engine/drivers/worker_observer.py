@@ -104,7 +104,7 @@ class _Observer:
     ) -> None:
         """With each table comes the number of the kernel's blocks in one of the scheduler's."""
         if self.is_watching:
-            self.batches.append(rows := [])
+            self.batches.append(rows := list[Row]())
             self._when_reached(
                 functools.partial(self._fill, rows), starts, positions, tokens, tables
             )

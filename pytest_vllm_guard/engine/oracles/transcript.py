@@ -19,6 +19,8 @@ from pytest_vllm_guard.engine.oracles.known_model import TINY, KnownModel
 from pytest_vllm_guard.engine.oracles.reference_model import Array, log_softmax
 from pytest_vllm_guard.engine.oracles.tiny_models import text_of
 
+Table = Mapping[int, float]
+
 _MODELLED = {
     "allowed_token_ids",
     "logit_bias",
@@ -49,7 +51,7 @@ class Transcript:
         """A chunk did not fit. vLLM may refuse it in any way, so nothing after it is checked."""
         self._name = name
         self._max_model_len = max_model_len
-        self._context = model.new_context()
+        self._new_context, self._context = model.new_context, model.new_context()
         self._vocabulary, self._tolerance = model.vocabulary, model.tolerance
         self._waiting: deque[tuple[Sequence[int], Mapping[str, Any]]] = deque()
         self._options: Mapping[str, Any] | None = None
@@ -58,6 +60,7 @@ class Transcript:
         self._turn = 0
         self._strays = set(strays)
         self._received: list[int] = []
+        self._first_prompt: Sequence[int] = ()
         self._first_options: Mapping[str, Any] = {}
 
     @property
@@ -72,12 +75,38 @@ class Transcript:
     def length(self) -> int:
         return len(self.tokens)
 
+    @property
+    def conversation(self) -> list[int]:
+        """The context lacks the last token of an answer that has ended, and this has it."""
+        return self.tokens + self._received[-1:] * (not self.is_owed)
+
     def send(self, prompt: Sequence[int], options: Mapping[str, Any]) -> None:
         self._waiting.append((prompt, options))
         if not self.is_owed:
             self._start_turn()
 
-    def receive(self, token: int, logprob: float | None = None) -> None:
+    def judge_prompt(self, tables: Sequence[Table]) -> None:
+        """Each token of the first prompt, but for its first, has a table of log-probabilities."""
+        prompt, context = self._first_prompt, self._new_context()
+        if len(tables) != len(prompt) - 1:
+            message = f"{self._name!r} got {len(tables)} for a prompt of {len(prompt)} tokens"
+            raise CheckFailed("logprobs", message, "prompt_count", request=self._name)
+        for place, table in enumerate(tables, 1):
+            words = self._error_in(table, context.extend(prompt[place - 1 : place]))
+            if words or prompt[place] not in table:
+                message = f"place {place} in the prompt of {self._name!r} {words or 'has none'}"
+                raise CheckFailed("logprobs", message, "of_prompt", request=self._name)
+
+    def _error_in(self, table: Table, logits: Array) -> str:
+        expected = log_softmax(logits)
+        for token, found in table.items():
+            right = expected[token] if 0 <= token < self._vocabulary else np.nan
+            if not abs(found - right) <= self._tolerance:
+                return f"has {found:.3f} for the token {token}, not {right:.3f}"
+        return ""
+
+    def receive(self, token: int, logprob: float | None = None, table: Table | None = None) -> None:
+        """`table` has the log-probabilities of the likeliest tokens."""
         options = self._options
         if options is None:
             if self.overflowed:
@@ -85,7 +114,7 @@ class Transcript:
             message = f"{self._name!r} got {token} after its answer had ended"
             raise CheckFailed("tokens", message, "extra", request=self._name)
         try:
-            self._judge(token, logprob, options)
+            self._judge(token, logprob, table or {}, options)
         finally:  # later tokens are judged as continuations of a wrong one
             self._follow(token % self._vocabulary, options)
 
@@ -96,6 +125,17 @@ class Transcript:
             if (options := ahead._options) is not None:
                 yield from ahead._choices(options)
                 ahead._follow(int(ahead._constrain(options).argmax()), options)
+
+    def answer_greedily(self) -> list[int] | None:
+        """Gives it all the tokens that it is owed, and returns them if no others would be right."""
+        while (options := self._options) is not None:
+            if options.get("temperature") or not self._knows(options):
+                return None
+            self._follow(int(self._constrain(options).argmax()), options)
+        return None if self.overflowed else self._received
+
+    def _knows(self, options: Mapping[str, Any]) -> bool:
+        return options.keys() <= (_MODELLED | _PENALTIES if self._turn == 1 else _MODELLED)
 
     def _follow(self, token: int, options: Mapping[str, Any]) -> None:
         is_last = self._ends_the_answer(token, options)
@@ -126,12 +166,14 @@ class Transcript:
                 if self._turn:
                     self.dropped.append(self.tokens + self._received[-1:])
                 else:
-                    self._first_options = options
+                    self._first_prompt, self._first_options = prompt, options
                 self._options, self._prompt = options, prompt
                 self._extend(prompt)
                 self._turn += 1
 
-    def _judge(self, token: int, logprob: float | None, options: Mapping[str, Any]) -> None:
+    def _judge(
+        self, token: int, logprob: float | None, table: Table, options: Mapping[str, Any]
+    ) -> None:
         position = len(self._answer) + 1
 
         def fault(check: str, words: str, code: str) -> CheckFailed:
@@ -158,6 +200,8 @@ class Transcript:
                 raise failure
             if not abs(logprob - expected) <= self._tolerance:
                 raise fault("logprobs", f"has {logprob:.3f}, not {expected:.3f}", "wrong")
+            if words := self._error_in(table, self._logits):
+                raise fault("logprobs", words, "of_others")
 
     def _clues(self, token: int, options: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         """Says which mistakes would give this token, which tells one bug from another."""
@@ -174,7 +218,7 @@ class Transcript:
             yield "stray", "it was owed to the aborted request of that name"
 
     def _choices(self, options: Mapping[str, Any], parsed: list[int] | None = None) -> list[int]:
-        if not options.keys() <= (_MODELLED | _PENALTIES if self._turn == 1 else _MODELLED):
+        if not self._knows(options):
             return list(range(self._vocabulary))
         logits = self._constrain(options, parsed)
         count = (options.get("top_k") or self._vocabulary) if options.get("temperature") else 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from pytest_vllm_guard.datatypes.engines import Action, EngineSetup
 from pytest_vllm_guard.engine.oracles.step_report import Order, StepReport
@@ -17,9 +17,16 @@ class Span(NamedTuple):
     drafts: int
 
 
+class Listener(Protocol):
+    def note_action(self, action: Action) -> None: ...
+
+    def note_step(self, step: StepReport) -> None: ...
+
+
 class History:
     def __init__(self) -> None:
         self.actions: list[Action] = []
+        self.listener: Listener | None = None
         self.steps = 0
         self.totals = Counter[str]()
         self.sampled = Counter[str]()
@@ -30,6 +37,8 @@ class History:
     def note_action(self, action: Action) -> None:
         self.actions.append(action)
         self._lines.append(str(action))
+        if self.listener:
+            self.listener.note_action(action)
 
     def note(self, text: str) -> None:
         self._lines.append(f"    {text}")
@@ -40,6 +49,8 @@ class History:
 
     def note_step(self, step: StepReport) -> None:
         self.steps += 1
+        if self.listener:
+            self.listener.note_step(step)
         parts = []
         for batch in step.started:
             parts += [f"preempts {name!r}" for name in batch.preempted]

@@ -83,9 +83,11 @@ class ComparedRequest(Request):
         super().abort()
 
     def judge(self, news: News, has_ended: bool) -> Iterator[CheckFailed]:
-        for token, logprob in news:
+        # A stream's chunks may differ in whether they ask for tables.
+        tables = [] if self.is_stream else self.call.tables[self._judged - len(news) :]
+        for (token, logprob), table in zip(news, [*tables, *[None] * len(news)], strict=False):
             try:
-                self.transcript.receive(token, logprob)
+                self.transcript.receive(token, logprob, table)
             except CheckFailed as wrong:
                 yield wrong
         self.ended_a_turn_on_drafts |= len(news) > 1 and self.transcript.is_between_answers
@@ -103,6 +105,11 @@ class ComparedRequest(Request):
         elif self.is_open:
             message = f"the stream {self.name!r} was ended while it was open"
             yield CheckFailed("harm", message, "ended", request=self.name)
+        elif not self.is_stream and self.chunks[0].get("prompt_logprobs") is not None:
+            try:
+                self.transcript.judge_prompt(self.call.prompt_tables)
+            except CheckFailed as wrong:
+                yield wrong
 
     def with_clue(self, failure: CheckFailed) -> CheckFailed:
         """Names a mistake that would leave it with as many tokens as it has, if there is one."""

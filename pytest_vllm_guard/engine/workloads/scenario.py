@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from pytest_vllm_guard.core.errors import HarnessError
 from pytest_vllm_guard.core.evidence import Check
@@ -25,7 +25,7 @@ from pytest_vllm_guard.engine.workloads.player import CannotGoOn, Player
 from pytest_vllm_guard.engine.workloads.requests import ComparedRequest, News
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.simulator.cpu_platform import is_our_gap
-from pytest_vllm_guard.simulator.cuda import ledger
+from pytest_vllm_guard.simulator.cuda import ledger, streams
 
 T = TypeVar("T")
 Prompt = int | Sequence[int]
@@ -33,6 +33,17 @@ Prompt = int | Sequence[int]
 _DEFAULT_MAX_TOKENS = 4
 _SLACK_STEPS = 20
 _STEPS_IN_FLIGHT = 2
+
+
+class Sent(NamedTuple):
+    """Holds what a client did, in terms that need neither our engine nor our reference."""
+
+    verb: str
+    request: int | None
+    received: list[int]
+    """Each request, in the order of their starts, had got so many tokens by then."""
+    prompt: Sequence[int] = ()
+    options: dict[str, Any] | None = None
 
 
 class Scenario(Player[ComparedRequest]):
@@ -48,12 +59,13 @@ class Scenario(Player[ComparedRequest]):
     ) -> None:
         """If the engine has already met a `fault`, the first action fails with it."""
         self._earlier_fault = fault
-        self.setup, self.target, self._model = setup, target, model
+        self.setup, self.target, self.model = setup, target, model
         self.greedy = model.greedy
         self._is_recurrent = bool(driver.llm.model_config.is_hybrid)
         self.checks: set[Check] = {"progress"}
         if setup.driver == "stepped":
             self.checks.add("invariants")
+        self.can_be_late = setup.driver == "stepped" and target.place == "simulated-gpu"
         if target.place == "simulated-gpu":
             self.checks |= {"refusals", "kernel-faults"}
         # Preemption may make each request compute the longest prompt again, so allow for that.
@@ -63,6 +75,9 @@ class Scenario(Player[ComparedRequest]):
     def _begin(self) -> None:
         super()._begin()
         self._has_outgrown_the_cache = self._has_failed = False
+        self.sent: list[Sent] = []
+        if self.can_be_late:
+            streams.delay(0)
 
     def start_over(self) -> None:
         """Starts another scenario on the same engine. Call it once this one has finished."""
@@ -70,9 +85,18 @@ class Scenario(Player[ComparedRequest]):
         self._begin()
 
     def add(self, name: str, prompt: Prompt, **options: Any) -> None:
-        if any(request.name == name and request.is_live for request in self._requests):
-            raise ValueError(f"{name!r} is still running; choose another name")
         self._send(Action("add", (name, prompt), options), None)
+
+    def follow(self, name: str, earlier: str, prompt: Prompt, **options: Any) -> None:
+        """Its prompt begins with all that an earlier request has sent and received so far."""
+        self._send(Action("follow", (name, earlier, prompt), options), None)
+
+    def delay(self, seed: int) -> None:
+        """From here on, the seed decides when a simulated GPU works. Any other has its own pace."""
+        __tracebackhide__ = True
+        if self.can_be_late:
+            streams.delay(seed)
+        self._act(Action("delay", (seed,)), lambda: None)
 
     def update(self, name: str, prompt: Prompt, **options: Any) -> None:
         """The first update of a name opens its stream."""
@@ -81,10 +105,17 @@ class Scenario(Player[ComparedRequest]):
 
     def close(self, name: str) -> None:
         __tracebackhide__ = True
-        self._act(Action("close", (name,)), self._stream(name).close)
+        self._note_sent("close", stream := self._stream(name))
+        self._act(Action("close", (name,)), stream.close)
+
+    def abort(self, name: str) -> None:
+        __tracebackhide__ = True
+        self._note_sent("abort", self._named(name))
+        super().abort(name)
 
     def preempt(self) -> None:
         __tracebackhide__ = True
+        self._note_sent("preempt")
         self._act(Action("preempt"), lambda: self._reset_cache(reset_running_requests=True))
 
     def finish(self) -> None:
@@ -128,9 +159,12 @@ class Scenario(Player[ComparedRequest]):
 
     def _send(self, action: Action, request: ComparedRequest | None) -> None:
         __tracebackhide__ = True
-        name, prompt = action.arguments
+        name, *earlier, prompt = action.arguments
+        is_stream = action.verb == "update"
+        if not is_stream and any(each.name == name and each.is_live for each in self._requests):
+            raise ValueError(f"{name!r} is still running; choose another name")
         options = {"max_tokens": _DEFAULT_MAX_TOKENS, **action.options}
-        shared, words = options.pop("shared", 0), self._model.vocabulary
+        shared, words = options.pop("shared", 0), self.model.vocabulary
         if options.get("n", 1) != 1:
             raise NotChecked("a scenario follows one answer to each request; add several instead")
         if self.setup.is_miniature:
@@ -139,18 +173,24 @@ class Scenario(Player[ComparedRequest]):
             options.setdefault("logprobs", 0)  # in 16 bits, a token alone says too little
         if isinstance(prompt, int):
             prompt = seeded_tokens(f"{name}/{len(request.chunks) if request else 0}", prompt)
-        prompt = [*seeded_tokens("shared", shared), *prompt]
+        turns = (token for each in earlier for token in self._named(each).transcript.conversation)
+        prompt = [*turns, *seeded_tokens("shared", shared), *prompt]
         if not prompt or not all(token in range(words) for token in prompt):
             raise ValueError(f"the prompt of {name!r} needs one or more tokens below {words}")
         if request is None:
-            is_stream = action.verb == "update"
             call = Call(self.llm, self.driver.loop, name, None if is_stream else prompt, options)
             transcript = Transcript(
-                name, self.setup.max_model_len, self._strays_for(name), self._model
+                name, self.setup.max_model_len, self._strays_for(name), self.model
             )
             request = ComparedRequest(name, call, is_stream, transcript)
             self._requests.append(request)
+        self._note_sent("update" if is_stream else "add", request, prompt, options)
         self._act(action, functools.partial(request.send, prompt, options))
+
+    def _note_sent(self, verb: str, request: ComparedRequest | None = None, *given: Any) -> None:
+        counts = [len(each.call.received) for each in self._requests]
+        number = self._requests.index(request) if request else None
+        self.sent.append(Sent(verb, number, counts, *given))
 
     def _strays_for(self, name: str) -> Iterable[int]:
         """Returns the tokens that may still be on their way to an aborted request of this name."""

@@ -1,0 +1,158 @@
+"""Plays generated traffic on the miniature of a deployment or family, and shrinks what fails."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import os
+import shlex
+import signal
+from collections.abc import Iterator
+from pathlib import Path
+
+from pytest_vllm_guard.cli import arguments, check, roles
+from pytest_vllm_guard.cli.parser import Parser
+from pytest_vllm_guard.core import installed, numbers
+from pytest_vllm_guard.core.errors import SetupError, Status
+from pytest_vllm_guard.core.files import writable
+from pytest_vllm_guard.core.suites import SUITES, suites_root
+from pytest_vllm_guard.core.text import say
+from pytest_vllm_guard.datatypes.engines import EngineSetup
+from pytest_vllm_guard.engine import supervisor
+from pytest_vllm_guard.engine.search import setups
+from pytest_vllm_guard.exploration import reproducers
+from pytest_vllm_guard.exploration.reproducers import Reproducer
+from pytest_vllm_guard.exploration.runs import Runs
+from pytest_vllm_guard.hardware.targets import choose_gpu, gpu_options
+from pytest_vllm_guard.report import document as doc
+from pytest_vllm_guard.report import exploration, green
+from pytest_vllm_guard.report.check_records import record_of
+from pytest_vllm_guard.report.layout import report_of
+from pytest_vllm_guard.report.printers import terminal
+from pytest_vllm_guard.report.record import RunRecord
+from pytest_vllm_guard.report.verdict import Verdict, bug_name, judge_run
+
+
+def _parser() -> argparse.ArgumentParser:
+    usage = "%(prog)s [options] [FILE | -- vllm serve MODEL ...]"
+    parser = Parser("vllm-guard explore", usage, __doc__, allow_abbrev=False)
+    add = parser.add_argument
+    arguments.add_deployment_options(parser)
+    add(
+        "--minutes",
+        type=numbers.above_zero,
+        default=10.0,
+        metavar="N",
+        help="how long each worker searches, apart from starts and shrinking (default: 10)",
+    )
+    add("--seed", type=int, default=0, help="seed the workload (default: 0)")
+    add(
+        "-k", dest="keyword", metavar="TEXT", help="search only on set-ups with this in their names"
+    )
+    add(
+        "--tx",
+        action="append",
+        metavar="WORKER",
+        help="a worker of xdist, such as ssh=HOST (default: one on each core, or one on a GPU)",
+    )
+    add("--out", type=Path, metavar="FOLDER", help="for its runs (default: vllm-guard-explore)")
+    add("--json", type=Path, metavar="PATH", help="write the run record")
+    arguments.add_report_options(parser)
+    return parser
+
+
+def main(words: list[str]) -> int:
+    return roles.judge_each(_explore, arguments.parse_words(_parser(), words), words)
+
+
+def _explore(options: argparse.Namespace, words: list[str]) -> Verdict:
+    files, command = arguments.files_and_command(options)
+    if not command:
+        files = arguments.cleared_report_files(options)
+    installed.require_installed("vllm")
+    gpu = choose_gpu(options.guard_gpu, options.gpu)
+    workers = options.tx or ["popen"] * (len(os.sched_getaffinity(0)) if gpu.simulated else 1)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    common, suite = gpu_options(gpu), suites_root() / SUITES["engine"]
+    if command:
+        deployment = supervisor.check(command, gpu)
+        checked = record_of(deployment, gpu, ["explore", *words])
+        if checked.exit_status == Status.FOUND or not deployment.is_configured:
+            check.show(checked, deployment, gpu)
+            verdict = judge_run(checked)
+            verdict.headline = f"Nothing was explored. {check.VERDICTS[verdict.status]}"
+            return check.conclude(checked, verdict, options, files)
+        tests = suite / "explore_deployment.py"
+        engines = setups.for_deployment(gpu, "full", deployment, len(workers))
+    else:
+        tests, engines = suite / "explore.py", setups.matrix(gpu, "full", len(workers))
+    names = [name for name, each in engines.items() if isinstance(each, EngineSetup)]
+    if not (chosen := [name for name in names if (options.keyword or "") in name]):
+        raise SetupError(f"-k: no set-up has that in its name; they are {', '.join(names)}")
+
+    folder = _new_folder(options.out or Path("vllm-guard-explore"))
+    if command:
+        checked.write(folder / "check.json")
+        common += [f"--guard-deployment={folder / 'check.json'}"]
+    runs = Runs(folder, common, workers)
+    seconds = 60 * options.minutes * min(1, len(workers) / len(chosen))
+    say(f"searching on the {gpu}: {seconds:.0f} s on each of {len(chosen)} engines; see {folder}")
+    more = [f"--guard-search-seconds={seconds}", f"--guard-seed={options.seed}"]
+    more += [f"--guard-shards={len(workers)}", "--guard-tier=full"]
+    more += [f"-k{options.keyword}"] if options.keyword else []
+    record = runs.run("search", tests, suites_root(), *more)
+    if (finds := reproducers.grouped(record)) and record.complete:
+        reproducers.write_all(finds, runs, gpu, say)
+
+    verdict = _verdict(record, finds)
+    report = report_of(verdict)
+    found = doc.Section(
+        "Finds", [each for find in finds for each in _about(find, runs)], tone="bad"
+    )
+    report.blocks = [found, *exploration.blocks_of(record), *report.blocks]
+    if options.json:
+        record.exit_status = int(verdict.status)
+        record.write(options.json)
+    files.write(report)
+    terminal.show_report(report)
+    return verdict
+
+
+def _new_folder(parent: Path) -> Path:
+    """No run replaces the finds of another."""
+    folders = (parent.absolute() / f"run-{number}" for number in itertools.count(1))
+    return writable(next(each for each in folders if not each.exists()) / "search.json").parent
+
+
+def _verdict(record: RunRecord, finds: list[Reproducer]) -> Verdict:
+    verdict = judge_run(record)
+    verdict.gaps += exploration.gaps_in(record)
+    verdict.changes = []
+    failed = [
+        result for each in verdict.of_tone("bad") for c in each.causes for result in c.results
+    ]
+    verdict.status = green.status_of(finds or failed, verdict.gaps)
+    searched = [each for _, each in exploration.searches_in(record)]
+    played = f"{sum(sum(each.outcomes.values()) for each in searched):,} scenarios"
+    if finds:
+        verdict.headline = f"{played} showed {len(finds)} kind{'s' * (len(finds) > 1)} of failure."
+        verdict.sections = [each for each in verdict.sections if each.tone != "bad"]
+    elif searched and not failed:
+        rest = ", but not all that is needed was checked" * bool(verdict.gaps)
+        verdict.headline = f"{played} showed no failure but those of known bugs with no fix{rest}."
+    return verdict
+
+
+def _about(reproducer: Reproducer, runs: Runs) -> Iterator[doc.Block]:
+    find, test = reproducer.find, runs.folder / f"test_{reproducer.name}.py"
+    body: list[doc.Block] = [
+        doc.Code(each) for each in (reproducer.setup.as_marker(), *find.actions)
+    ]
+    if test.exists():
+        body.append(doc.Code(shlex.join(["pytest", str(test), *runs.options]), "test:"))
+    if reproducer.script:
+        body.append(doc.Code(shlex.join(["python", str(reproducer.script)]), "plain vLLM:"))
+    elif test.exists():
+        body.append(doc.Paragraph("It did not fail in the same way in a new process."))
+    name = bug_name(reproducer.name) if find.known_bug else reproducer.name
+    yield doc.Paragraph(find.text, f"{name}, met {find.count:,} times:", body)

@@ -1,0 +1,1 @@
+"""Searches for an order of events that breaks an engine."""

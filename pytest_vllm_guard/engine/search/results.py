@@ -1,0 +1,37 @@
+"""Describes what a search on one engine did. docs/run-record.md describes the fields."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+PROPERTY = "guard_search"
+PASSED = "passed"
+
+
+@dataclass
+class Find:
+    cause: str
+    text: str
+    actions: list[str]
+    """These are the lines of its smallest scenario."""
+    ingredients: list[str]
+    """That scenario needs these verbs and options."""
+    seconds: float
+    """The search had run so long when it first met this."""
+    known_bug: str | None = None
+    is_excused: bool = False
+    count: int = 1
+
+
+@dataclass
+class Searched:
+    outcomes: dict[str, int] = field(default_factory=dict)
+    reached: dict[str, int] = field(default_factory=dict)
+    """The scenarios that passed used each mechanism so often."""
+    states: int = 0
+    seconds: float = 0
+    digest: int = 0
+    """This is a checksum of the steps and tokens of the scenarios that passed."""
+    declined: str = ""
+    """This is the reason for the first scenario that was not checked."""
+    finds: list[Find] = field(default_factory=list)

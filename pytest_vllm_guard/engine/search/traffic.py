@@ -1,0 +1,170 @@
+"""Generates valid traffic for a set-up, afresh or by changing a scenario that was of interest."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from pytest_vllm_guard.datatypes.engines import Action, EngineSetup
+
+Actions = list[Action]
+
+_PLAIN, _STREAMS = tuple("abcdef"), ("talk", "chat")
+_MOST_ACTIONS = 24
+_FEW_TOKENS = [5, 6, 7, 8]
+_OPTIONS: dict[str, tuple[dict[str, Any], ...]] = {
+    "stops": (
+        {"stop_token_ids": list(range(4, 128, 6))},
+        {"stop_token_ids": [7], "logit_bias": {7: 100.0}, "min_tokens": 1},
+        {"stop_token_ids": [7], "allowed_token_ids": _FEW_TOKENS},
+        {"stop_token_ids": [6, 7], "allowed_token_ids": _FEW_TOKENS, "min_tokens": 3},
+    ),
+    "logprobs": ({"logprobs": 0}, {"logprobs": 3}),
+    "prompt_logprobs": ({"prompt_logprobs": 1},),
+    "bias": ({"logit_bias": {7: 100.0}}, {"logit_bias": {5: 3.0, 9: 2.0}}),
+    # With so few tokens, any drafter is often right.
+    "few": ({"allowed_token_ids": _FEW_TOKENS}, {"allowed_token_ids": [20, 21]}),
+    "sampling": ({"temperature": 1.0, "top_k": 3, "seed": 1}, {"temperature": 2.0, "top_k": 2}),
+    "penalties": (
+        {"repetition_penalty": 1.3, "frequency_penalty": 0.5},
+        {"presence_penalty": 2.0, "allowed_token_ids": _FEW_TOKENS},
+    ),
+    "regex": ({"regex": "(t1[0-9]*)+"},),
+}
+# Two of these could leave a request no token at all.
+_NARROWING = {"stop_token_ids", "allowed_token_ids", "regex"}
+_VERBS = {"add": 4, "follow": 2, "update": 6, "close": 1, "abort": 1.5, "preempt": 0.7, "wait": 1}
+_ALLOWED_AFTER = {
+    "add": (None, "abort"),
+    "follow": (None, "abort"),
+    "update": (None, "update", "abort"),
+    "close": ("update",),
+    "abort": ("add", "follow", "update", "close"),
+}
+
+
+def without_misuse(actions: Iterable[Action]) -> Actions:
+    """Drops what no client could do, such as closing a stream that is not open."""
+    kept, state = [], dict[str, str]()
+    for action in actions:
+        if action.verb in _ALLOWED_AFTER:
+            name = action.arguments[0]
+            lacks_a_turn = action.verb == "follow" and action.arguments[1] not in state
+            if lacks_a_turn or state.get(name) not in _ALLOWED_AFTER[action.verb]:
+                continue
+            state[name] = action.verb
+        kept.append(action)
+    return kept
+
+
+class Traffic:
+    def __init__(self, setup: EngineSetup, block: int, seed: str, can_be_late: bool) -> None:
+        """Prefixes are cached in blocks of so many tokens."""
+        self._setup, self._block, self._can_be_late = setup, block, can_be_late
+        self._random = random.Random(seed)
+        self._verbs, self._kinds = _VERBS, list[str]()
+        self._is_long = False
+
+    def fresh(self) -> Actions:
+        self._choose_a_theme()
+        count, actions = self._random.randint(3, 14), list[Action]()
+        while len(actions) < count:
+            actions = without_misuse([*actions, self._action()])
+        return self._timed(actions)
+
+    def changed(self, scenario: Actions, other: Actions) -> Actions:
+        draw, actions = self._random, [each for each in scenario if each.verb != "delay"]
+        self._choose_a_theme()
+        for _ in range(draw.choice((1, 1, 2, 3, 5))):
+            at = draw.randrange(len(actions) + 1)
+            match draw.choice(("insert", "insert", "drop", "move", "vary", "vary", "splice")):
+                case "insert":
+                    actions.insert(at, self._action())
+                case "drop":
+                    del actions[at : at + 1]
+                case "move" if actions:
+                    actions.insert(at, actions.pop(draw.randrange(len(actions))))
+                case "vary":
+                    actions[at : at + 1] = map(self._varied, actions[at : at + 1])
+                case "splice":
+                    tail = other[draw.randrange(len(other) + 1) :]
+                    actions[at:] = (each for each in tail if each.verb != "delay")
+        return self._timed(without_misuse(actions)[:_MOST_ACTIONS])
+
+    def _choose_a_theme(self) -> None:
+        """Each scenario does without much, so that one bug cannot stand before all others."""
+        draw = self._random
+        self._verbs = {verb: weight for verb, weight in _VERBS.items() if draw.random() < 0.55}
+        self._verbs |= {"step": 4} if "update" in self._verbs else {"step": 4, "add": 4}
+        self._kinds = [kind for kind in _OPTIONS if draw.random() < 0.2]
+        if self._setup.is_miniature:  # it has no tokenizer
+            self._kinds = [kind for kind in self._kinds if kind != "regex"]
+        self._is_long = draw.random() < 0.15
+
+    def _timed(self, actions: Actions) -> Actions:
+        is_late = self._can_be_late and self._random.random() < 0.7
+        return [Action("delay", (self._random.randint(1, 999),))] * is_late + actions
+
+    def _action(self) -> Action:
+        draw = self._random
+        (verb,) = draw.choices(list(self._verbs), list(self._verbs.values()))
+        arguments: tuple[Any, ...] = ()
+        match verb:
+            case "step":
+                arguments = (draw.choice((1, 1, 1, 2, 2, 3, 5)),)
+            case "abort":
+                arguments = (draw.choice(_PLAIN[:3] + _STREAMS),)
+            case "close":
+                arguments = (draw.choice(_STREAMS),)
+            case "add" | "update":
+                name = draw.choice(_PLAIN if verb == "add" else (_STREAMS[0], *_STREAMS))
+                return Action(verb, (name, self._length()), self._options(may_share=True))
+            case "follow":
+                names = draw.choice(_PLAIN), draw.choice(_PLAIN[:3] + _STREAMS)
+                return Action(verb, (*names, draw.choice((0, 1, 2, 9))), self._options())
+        return Action(verb, arguments)
+
+    def _varied(self, action: Action) -> Action:
+        draw = self._random
+        if action.verb == "step":
+            return Action("step", (max(1, action.arguments[0] + draw.choice((-1, 1))),))
+        if action.verb not in ("add", "update", "follow"):
+            return action
+        *names, length = action.arguments
+        match draw.choice(("nudge", "length", "answer", "options")):
+            case "nudge":
+                return replace(action, arguments=(*names, max(1, length + draw.choice((-1, 1)))))
+            case "length":
+                return replace(action, arguments=(*names, self._length()))
+            case "answer":
+                count = max(self._answer_length(), action.options.get("min_tokens", 0))
+                return replace(action, options=action.options | {"max_tokens": count})
+        return replace(action, options=self._options(may_share=action.verb != "follow"))
+
+    def _length(self) -> int:
+        """Most faults lie where a prompt or its answer ends near a block, a step or the context."""
+        draw, setup = self._random, self._setup
+        if self._is_long and draw.random() < 0.4:
+            return setup.max_model_len - draw.randint(1, 3 + setup.drafts)
+        if draw.random() < 0.45:
+            return draw.choice((1, 1, 2, 1 + setup.drafts, 5, 8, 9))
+        edges = (self._block, self._block, 2 * self._block, setup.token_budget)
+        edge = draw.choice([each for each in edges if each < setup.max_model_len] or [16])
+        return max(1, edge + draw.choice((-4, -3, -2, -1, -1, 0, 0, 1, 8)))
+
+    def _answer_length(self) -> int:
+        return self._random.choice((1, 1, 2, 2, 3, 4, 5, 8, 12, 18))
+
+    def _options(self, may_share: bool = False) -> dict[str, Any]:
+        draw, options = self._random, dict[str, Any](max_tokens=self._answer_length())
+        if may_share and self._block < self._setup.max_model_len and draw.random() < 0.3:
+            options["shared"] = draw.choice((self._block, self._block, self._block - 1, 8))
+        for kind in self._kinds:
+            more = draw.choice(_OPTIONS[kind])
+            clashes = _NARROWING & more.keys() and _NARROWING & options.keys()
+            if draw.random() < 0.5 and not clashes:
+                options |= more
+        options["max_tokens"] = max(options["max_tokens"], options.get("min_tokens", 0))
+        return options

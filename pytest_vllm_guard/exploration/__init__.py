@@ -1,0 +1,1 @@
+"""Runs the searches of `explore`, and turns their finds into tests and scripts."""
