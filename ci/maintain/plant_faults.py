@@ -28,6 +28,11 @@ ONLY_IN_FULL = ("--guard-tier=full", "-m", "b200", "-k")
 PARTS = {
     "scheduler": ENGINE,
     "model runner": ENGINE,
+    "streams": (
+        "vllm",
+        "engine_tests/test_scenarios.py",
+        *("-k", "generated and async and mixed", "--guard-examples=150"),
+    ),
     "backend": BACKEND,
     "backend before Hopper": (*BACKEND, "-m", "a100"),
     "trtllm-gen": (*BACKEND, "-m", "b200", "-k", "default"),

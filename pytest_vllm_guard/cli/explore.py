@@ -96,7 +96,7 @@ def _explore(options: argparse.Namespace, words: list[str]) -> Verdict:
         common += [f"--guard-deployment={folder / 'check.json'}"]
     runs = Runs(folder, common, workers)
     seconds = 60 * options.minutes * min(1, len(workers) / len(chosen))
-    say(f"searching on the {gpu}: {seconds:.0f} s on each of {len(chosen)} engines; see {folder}")
+    say(f"searching on the {gpu}: {seconds:.0f} s an engine, on {len(chosen)}; see {folder}")
     more = [f"--guard-search-seconds={seconds}", f"--guard-seed={options.seed}"]
     more += [f"--guard-shards={len(workers)}", "--guard-tier=full"]
     more += [f"-k{options.keyword}"] if options.keyword else []
@@ -155,4 +155,4 @@ def _about(reproducer: Reproducer, runs: Runs) -> Iterator[doc.Block]:
     elif test.exists():
         body.append(doc.Paragraph("It did not fail in the same way in a new process."))
     name = bug_name(reproducer.name) if find.known_bug else reproducer.name
-    yield doc.Paragraph(find.text, f"{name}, met {find.count:,} times:", body)
+    yield doc.Paragraph(find.text, f"{name}, in {find.count:,} of them:", body)

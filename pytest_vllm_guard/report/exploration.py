@@ -37,7 +37,7 @@ def blocks_of(record: RunRecord) -> Iterator[doc.Block]:
     rows = [(name, f"{count:,}") for name, count in reached.items()]
     yield doc.Section("What they reached", [doc.Table(rows), doc.Paragraph(NOT_SEARCHED)])
     finds = [find for _, each in searches for find in each.finds]
-    yield doc.Section("Known bugs that they met", [doc.Table(_known(finds))])
+    yield doc.Section("Known bugs, with how many scenarios met each", [doc.Table(_known(finds))])
 
 
 def _name_of(result: Result) -> str:
@@ -78,7 +78,7 @@ def _known(finds: list[Find]) -> list[tuple[str, str, str]]:
     return [
         (
             bug_name(bug),
-            f"{sum(each.count for each in own):,} times",
+            f"{sum(each.count for each in own):,}",
             f"first after {min(each.seconds for each in own):.0f} s",
         )
         for bug, own in sorted(groups.items())

@@ -82,6 +82,7 @@ class Transcript:
 
     def send(self, prompt: Sequence[int], options: Mapping[str, Any]) -> None:
         self._waiting.append((prompt, options))
+        self.overflowed |= len(prompt) >= self._max_model_len  # the front end refuses it at once
         if not self.is_owed:
             self._start_turn()
 

@@ -29,6 +29,7 @@ from pytest_vllm_guard.simulator.cuda import streams
 _MOST_KEPT = 400
 _MOST_FINDS = 12
 _FRESH_SHARE = 0.4
+_SECONDS_WITHOUT_COMPILING = 10.0
 _MOST_CPU_SECONDS = 300
 
 
@@ -66,7 +67,7 @@ class Search:
         while sum(result.outcomes.values()) < examples and result.seconds < seconds:
             started, actions = time.monotonic(), self._next()
             outcome = self._try(actions)
-            result.seconds += time.monotonic() - started
+            result.seconds += min(time.monotonic() - started, _SECONDS_WITHOUT_COMPILING)
             self._count(outcome)
             if outcome.cause:
                 self._note_failure(actions, outcome)

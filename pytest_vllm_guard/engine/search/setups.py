@@ -53,8 +53,7 @@ def _of_families() -> Iterator[EngineSetup]:
     plain = EngineSetup(kv_blocks=_FEW_BLOCKS, prefix_caching=True)
     yield replace(plain, scheduling="sync", speculation="mixed")
     yield replace(plain, prefix_caching=False, speculation="accepted", token_budget=128)
-    yield replace(plain, runner="v1", speculation="mixed")
-    yield replace(plain, runner="v1", random_ids=False)
+    yield replace(plain, random_ids=False)
 
 
 def matrix(gpu: GpuTarget, tier: str, shards: int) -> Setups:
