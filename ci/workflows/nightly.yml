@@ -10,7 +10,7 @@ permissions:
 jobs:
   newest:
     runs-on: ubuntu-latest
-    timeout-minutes: 120
+    timeout-minutes: 240
     strategy:
       fail-fast: false
       matrix:
@@ -37,6 +37,10 @@ jobs:
       # vLLM brings the FlashInfer that it pins.
       - run: uv pip install --upgrade vllm "cuda-toolkit[cccl,crt,cudart,curand,nvcc,nvvm]>=13"
       - run: .vllm-guard/ci/guard --guard-gpu=sim -m ${{ matrix.gpu }} -n 2 --dist worksteal
+      - run: >-
+          vllm-guard explore --guard-gpu=sim --gpu ${{ matrix.gpu }} --minutes 30
+          --seed ${{ github.run_number }} --out guard-results/explore
+        if: ${{ !cancelled() }}
       - uses: actions/cache/save@v4
         if: ${{ !cancelled() }}
         with:

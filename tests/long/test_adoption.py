@@ -17,7 +17,7 @@ from ci.maintain.suite_runs import CHECKOUT, python_of
 from tests.support.helpers import NEWEST
 
 UV = uv.find_uv_bin()
-OURS = ("pytest-vllm-guard", "pytest", "hypothesis", "pystack", "google-re2", "uv")
+OURS = ("pytest-vllm-guard", "pytest", "pytest-xdist", "pystack", "google-re2", "uv")
 KERNEL_CASES, ENGINE_CASES = "flashinfer_4267 or vllm_27194", "49377 and not async_llm"
 FEW = ("--guard-gpu=sim", "-m", "b200", "-k", f"{KERNEL_CASES} or ({ENGINE_CASES})")
 DEVELOPMENT_VERSION = "0.99.0.dev12"

@@ -1,4 +1,4 @@
-"""Describes what a search on one engine did. docs/run-record.md describes the fields."""
+"""Describes what a search on one engine did."""
 
 from __future__ import annotations
 

@@ -55,7 +55,7 @@ class Shared:
 
 
 def _current_stream() -> int:
-    return int(torch._C._cuda_getCurrentRawStream(torch.cuda.current_device()))
+    return int(torch.cuda.current_stream().cuda_stream)
 
 
 def _captured(addresses: list[int], tensor: torch.Tensor) -> torch.Tensor:
