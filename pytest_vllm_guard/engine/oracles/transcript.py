@@ -195,10 +195,13 @@ class Transcript:
             if logprob is None:
                 failure = fault("logprobs", "has none, though they were asked for", "missing")
                 is_turned_off = self._waiting and self._waiting[0][1].get("logprobs") is None
-                if is_turned_off and self._ends_the_answer(token, options):
+                was_on = self._first_options.get("logprobs") is not None
+                if was_on and is_turned_off and self._ends_the_answer(token, options):
                     words = "it is the last before a chunk that asks for none"
                     raise failure.with_clue("next_options", words)
                 raise failure
+            if "regex" in {*options, *self._first_options}:
+                return  # vLLM takes them after its grammar's mask, which we do not know exactly
             if not abs(logprob - expected) <= self._tolerance:
                 raise fault("logprobs", f"has {logprob:.3f}, not {expected:.3f}", "wrong")
             if words := self._error_in(table, self._logits):
