@@ -195,8 +195,9 @@ class Transcript:
             if logprob is None:
                 failure = fault("logprobs", "has none, though they were asked for", "missing")
                 is_turned_off = self._waiting and self._waiting[0][1].get("logprobs") is None
-                was_on = self._first_options.get("logprobs") is not None
-                if was_on and is_turned_off and self._ends_the_answer(token, options):
+                if self._first_options.get("logprobs") is None:
+                    raise failure.with_clue("first_options", "the first chunk asked for none")
+                if is_turned_off and self._ends_the_answer(token, options):
                     words = "it is the last before a chunk that asks for none"
                     raise failure.with_clue("next_options", words)
                 raise failure

@@ -58,7 +58,7 @@ def _at_full_size(
     config = configuration.for_a_rehearsal(config, checks.lacks, order.gpu, journal)
     checkpoint.prepare(config, scratch, journal)
     journal.note_start()
-    first = FirstStart(order, journal) if config.compilation_config.mode else None
+    first = None if config.model_config.enforce_eager else FirstStart(order, journal)
     driver = engine_core.start(config, journal, first)
     _kept_to_the_end.append(driver)
     workers.describe(driver.executor, journal)
