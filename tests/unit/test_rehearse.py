@@ -218,8 +218,6 @@ def test_what_changed_between_two_manifests_is_listed(rehearse, cli):
     run = cli("compare", "old.json", "new.json")
     changes = run.output.partition("What changes for it:")[2].partition("\n\n")[0]
     assert [" ".join(line.split()) for line in changes.strip().splitlines()] == [
-        "The sampler has new or changed kernels, and its numbers were not checked.",
-        "The MoE layer has dropped some of its kernels.",
         "How it runs (4):",
         "attention backend FLASHINFER -> FLASH_ATTN",
         "weights 2.00 GiB -> 2.50 GiB (+25.0%)",
@@ -227,6 +225,8 @@ def test_what_changed_between_two_manifests_is_listed(rehearse, cli):
         "launches per decode step 5 -> 7 (+40.0%)",
         "New warnings from vLLM (1):",
         "- is",
+        "The sampler has new or changed kernels, and its numbers were not checked.",
+        "The MoE layer has dropped some of its kernels.",
     ]
     assert (run.status, "NVIDIA B200, SIMULATED" in run.output) == (0, True)
 
