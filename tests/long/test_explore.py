@@ -1,7 +1,8 @@
 """`explore` on real releases."""
 
 from ci.maintain.suite_runs import python_of
-from tests.support.helpers import MIDDLE, NEWEST
+from pytest_vllm_guard.core.cache import cache_root
+from tests.support.helpers import NEWEST
 
 EXPLORE = ("explore", "--guard-gpu=sim", "--gpu=h100", "--tx=popen")
 
@@ -25,22 +26,30 @@ def test_a_seed_decides_every_step_and_token(run_pytest, write):
     assert searched(2)[0] != first[0]
 
 
-def test_a_find_becomes_a_test_and_a_script(vllm_guard, run_pytest, tmp_path):
-    run = vllm_guard(*EXPLORE, "-k", "ownids", "--minutes=1", "--out=out", stack=MIDDLE)
-    assert run.status == 1
-    folder = tmp_path / "out/run-1"
-    test = folder / "test_vllm_update_max_tokens.py"
-    assert str(test) in run.output
-    (result,) = run_pytest("--guard-gpu=sim", test, python=python_of(MIDDLE)).results.values()
-    assert result["known_bug"] == "vllm_update_max_tokens"
-    words = [
-        "simulate",
-        "--gpu=h100",
-        "--",
-        python_of(MIDDLE),
-        folder / "vllm_update_max_tokens.py",
-    ]
-    assert "BUG: " in vllm_guard(*words, stack=MIDDLE).output
+def test_a_script_for_plain_vllm_fails_only_if_its_scenario_did(
+    vllm_guard, run_pytest, write, tmp_path
+):
+    write("""
+        import pytest
+        pytestmark = pytest.mark.guard_engine(scheduling="sync", prefix_caching=True, kv_blocks=10)
+        def test_bad(engine):
+            engine.update("talk", 3, max_tokens=2)
+            engine.wait()
+            engine.update("talk", 3, max_tokens=2, regex="(t1[0-9]*)+")
+        def test_good(engine):
+            engine.add("a", 20, max_tokens=9)
+            engine.update("talk", 3, max_tokens=2)
+            engine.step(4)
+            engine.abort("a")
+            engine.follow("b", "talk", 2)
+            engine.preempt()
+    """)
+    python = python_of(NEWEST)
+    run = run_pytest("--guard-gpu=sim", f"--guard-scripts={tmp_path / 'out'}", python=python)
+    source = cache_root() / "sources" / f"vllm-{run.record['stack']['vllm']}"
+    words = ["simulate", "--gpu=h100", f"--source={source}", "--", python]
+    assert "BUG: request 0 got" in vllm_guard(*words, "out/test_bad.py", 2, stack=NEWEST).output
+    assert "BUG: " not in vllm_guard(*words, "out/test_good.py", 2, stack=NEWEST).output
 
 
 def test_a_deployment_that_vllm_refuses_is_not_explored(vllm_guard, tmp_path):
