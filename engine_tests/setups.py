@@ -7,13 +7,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from pytest_vllm_guard.datatypes.engines import EngineSetup
-from pytest_vllm_guard.engine.deployed_setups import FOR_LONG_BLOCKS
+from pytest_vllm_guard.engine.deployed_setups import FEW_BLOCKS, FOR_LONG_BLOCKS
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 
 Setups = Callable[[GpuTarget, str], list[EngineSetup]]
-
-FEW_BLOCKS = 10
-"""This leaves room for one request of the longest length, and little more."""
 
 PLAIN = EngineSetup(prefix_caching=True, kv_blocks=FEW_BLOCKS, random_ids=False)
 SYNC = EngineSetup(scheduling="sync", prefix_caching=True, kv_blocks=FEW_BLOCKS)

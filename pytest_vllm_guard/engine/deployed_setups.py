@@ -11,6 +11,9 @@ from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.engine.judgements import Deployment
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 
+FEW_BLOCKS = 10
+"""This leaves room for one request of the longest length, and little more."""
+
 FOR_LONG_BLOCKS: dict[str, Any] = {
     "prefix_caching": True,
     "token_budget": 320,

@@ -46,12 +46,7 @@ def grouped(record: RunRecord) -> list[Reproducer]:
     found.sort(key=lambda e: (bool(e[0].known_bug), len(e[0].actions), e[1].is_miniature))
     groups: list[Reproducer] = []
     for find, setup in found:
-        twins = (
-            each.find
-            for each in groups
-            if each.find.cause == find.cause
-            if find.known_bug or set(each.find.ingredients) <= set(find.ingredients)
-        )
+        twins = (e.find for e in groups if e.find.stands_for(find.cause, find.ingredients))
         if twin := next(twins, None):
             twin.count += find.count
         else:

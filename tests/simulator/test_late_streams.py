@@ -1,12 +1,6 @@
 """Work that is done late. Each missing wait must show on some seed, and its sound twin on none."""
 
-import os
-import subprocess
-import sys
-
-from pytest_vllm_guard.hardware.profiles import PROFILES
-from pytest_vllm_guard.simulator.environment import simulated_variables
-from pytest_vllm_guard.simulator.policy import MINIATURE
+from tests.simulator.test_miniature_mode import assert_all_pass
 
 TESTS = """
     import pytest, torch, triton, triton.language as tl
@@ -123,11 +117,5 @@ TESTS = """
 """
 
 
-def test_torch_and_triton_with_late_work(write, tmp_path):
-    variables = {**os.environ, **simulated_variables(PROFILES["h100"].simulated(), MINIATURE)}
-    command = [sys.executable, "-m", "pytest", "-q", write(TESTS)]
-    variables["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-    variables["USE_PYTORCH_KERNEL_CACHE"] = "0"
-    done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
-    assert "8 passed" in done.stdout, done.stdout + done.stderr
-    assert done.returncode == 0
+def test_torch_and_triton_with_late_work(write):
+    assert_all_pass(write(TESTS), 8)

@@ -149,11 +149,15 @@ TESTS = """
 """
 
 
-def test_torch_and_triton_in_a_miniature(write, tmp_path):
+def assert_all_pass(tests, count):
     variables = {**os.environ, **simulated_variables(PROFILES["h100"].simulated(), MINIATURE)}
-    command = [sys.executable, "-m", "pytest", "-q", write(TESTS)]
+    command = [sys.executable, "-m", "pytest", "-q", tests]
     variables["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     variables["USE_PYTORCH_KERNEL_CACHE"] = "0"
-    done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
-    assert "13 passed" in done.stdout, done.stdout + done.stderr
+    done = subprocess.run(command, cwd=tests.parent, env=variables, capture_output=True, text=True)
+    assert f"{count} passed" in done.stdout, done.stdout + done.stderr
     assert done.returncode == 0
+
+
+def test_torch_and_triton_in_a_miniature(write):
+    assert_all_pass(write(TESTS), 13)

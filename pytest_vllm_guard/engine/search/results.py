@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 PROPERTY = "guard_search"
@@ -21,6 +22,11 @@ class Find:
     known_bug: str | None = None
     is_excused: bool = False
     count: int = 1
+
+    def stands_for(self, cause: str, ingredients: Iterable[str]) -> bool:
+        """Whether a scenario with these ingredients has only met this find again."""
+        has_all = set(self.ingredients).issubset(ingredients)
+        return self.cause == cause and (bool(self.known_bug) or has_all)
 
 
 @dataclass

@@ -110,12 +110,8 @@ class Search:
 
     def _note_failure(self, actions: Actions, outcome: _Outcome) -> None:
         def twin_of(actions: Actions) -> Find | None:
-            twins = (
-                find
-                for find, smallest in self._smallest
-                if find.cause == outcome.cause
-                if find.known_bug or ingredients_of(smallest) <= ingredients_of(actions)
-            )
+            needs = ingredients_of(actions)
+            twins = (each for each in self.result.finds if each.stands_for(outcome.cause, needs))
             return next(twins, None)
 
         def fails(candidate: Actions) -> bool:

@@ -9,13 +9,12 @@ from typing import Any
 
 from pytest_vllm_guard.datatypes.engines import EngineSetup, Model, Speculation
 from pytest_vllm_guard.datatypes.errors import NotChecked
-from pytest_vllm_guard.engine.deployed_setups import FOR_LONG_BLOCKS, of_deployment
+from pytest_vllm_guard.engine.deployed_setups import FEW_BLOCKS, FOR_LONG_BLOCKS, of_deployment
 from pytest_vllm_guard.engine.judgements import Deployment
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 
 Setups = dict[str, EngineSetup | NotChecked]
 
-_FEW_BLOCKS = 10
 _DRAFTERS: dict[Model, tuple[Speculation, ...]] = {
     "tiny": ("mixed", "eagle", "mtp", "ngram"),
     "dense": ("eagle",),
@@ -43,14 +42,14 @@ def _of_families() -> Iterator[EngineSetup]:
         if model == "hybrid":
             usual = replace(usual, **FOR_LONG_BLOCKS)
         else:
-            usual = replace(usual, kv_blocks=_FEW_BLOCKS)
+            usual = replace(usual, kv_blocks=FEW_BLOCKS)
         yield usual
         for each in drafters:
             # vLLM looks up n-grams on the host, which needs each step's tokens.
             yield replace(
                 usual, speculation=each, scheduling="sync" if each == "ngram" else "async"
             )
-    plain = EngineSetup(kv_blocks=_FEW_BLOCKS, prefix_caching=True)
+    plain = EngineSetup(kv_blocks=FEW_BLOCKS, prefix_caching=True)
     yield replace(plain, scheduling="sync", speculation="mixed")
     yield replace(plain, prefix_caching=False, speculation="accepted", token_budget=128)
     yield replace(plain, random_ids=False)
@@ -64,7 +63,7 @@ def for_deployment(gpu: GpuTarget, tier: str, deployment: Deployment, shards: in
     """The tiny model has its scheduling. It is faster and exact, and runs out of blocks."""
     found = of_deployment(gpu, tier, deployment)
     if isinstance(tiny := found["deployment"], EngineSetup):
-        found["deployment"] = replace(tiny, kv_blocks=_FEW_BLOCKS)
+        found["deployment"] = replace(tiny, kv_blocks=FEW_BLOCKS)
     return _in_shards(found, shards)
 
 
