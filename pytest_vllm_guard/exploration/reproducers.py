@@ -41,7 +41,7 @@ def grouped(record: RunRecord) -> list[Reproducer]:
         (find, EngineSetup(**{name: result.case[name] for name in _FIELDS}))
         for result, searched in searches_in(record)
         for find in searched.finds
-        if result.case and not find.is_excused
+        if result.case and not (find.is_excused or find.is_ours)
     ]
     found.sort(key=lambda e: (bool(e[0].known_bug), len(e[0].actions), e[1].is_miniature))
     groups: list[Reproducer] = []

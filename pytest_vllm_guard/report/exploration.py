@@ -60,7 +60,7 @@ def _matrix(searches: list[tuple[Result, Searched]]) -> doc.Table:
         features = features_of(result.case)
         for pair in itertools.combinations(features, 2):
             counts[pair][model] += searched.outcomes.get(PASSED, 0)
-            if any(not each.is_excused for each in searched.finds):
+            if any(not (each.is_excused or each.is_ours) for each in searched.finds):
                 faulty.add((pair, model))
 
     def cell(pair: tuple[str, str], model: str) -> str:

@@ -4,6 +4,8 @@ from dataclasses import asdict
 
 import pytest
 
+from pytest_vllm_guard.cli import explore
+from pytest_vllm_guard.core.errors import Status
 from pytest_vllm_guard.core.findings import Finding, fail_with
 from pytest_vllm_guard.datatypes.engines import Action, EngineSetup
 from pytest_vllm_guard.datatypes.errors import CheckFailed
@@ -145,3 +147,12 @@ def test_the_report_has_the_matrix_and_what_was_never_reached():
     assert "prefix caching and async scheduling 1,200 -" in shown
     (gap,) = exploration.gaps_in(record)
     assert gap == f"On {CACHED.id}, no scenario that passed had prefix hits."
+
+
+@pytest.mark.parametrize(("is_ours", "status"), [(True, Status.NOT_CHECKED), (False, Status.FOUND)])
+def test_a_harness_error_is_a_gap_and_no_find(is_ours, status):
+    record = record_with((CACHED, Searched({"failed": 1}, finds=[find(is_ours=is_ours)])))
+    record.complete, (result,) = True, record.results
+    result.outcome = "error" if is_ours else "failed"
+    result.finding = Finding("harness" if is_ours else "check", "it broke")
+    assert explore._verdict(record, grouped(record)).status == status

@@ -22,6 +22,8 @@ class Find:
     known_bug: str | None = None
     is_excused: bool = False
     count: int = 1
+    is_ours: bool = False
+    """It is a harness error, which says nothing of vLLM."""
 
     def stands_for(self, cause: str, ingredients: Iterable[str]) -> bool:
         """Whether a scenario with these ingredients has only met this find again."""

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from pytest_vllm_guard import known_bugs
+from pytest_vllm_guard.core.errors import HarnessError
 from pytest_vllm_guard.core.findings import Finding, locate, without_numbers
 from pytest_vllm_guard.core.installed import versions
 from pytest_vllm_guard.datatypes.engines import BLOCK_SIZE
@@ -40,6 +41,7 @@ class _Outcome:
     text: str = ""
     known_bug: str | None = None
     is_declined: bool = False
+    is_ours: bool = False
     states: set[int] = field(default_factory=set)
     counts: dict[str, int] = field(default_factory=dict)
     digest: int = 0
@@ -81,7 +83,7 @@ class Search:
         __tracebackhide__ = True
         found = [(find, actions) for find, actions in self._smallest if not find.is_excused]
         if found:
-            _, actions = min(found, key=lambda each: each[0].known_bug is not None)
+            _, actions = min(found, key=lambda each: (each[0].is_ours, bool(each[0].known_bug)))
             self._scenario.play(actions)
             history = self._scenario.history.report(self._scenario.setup)
             raise CheckFailed(
@@ -133,6 +135,7 @@ class Search:
                 outcome.cause, outcome.text, lines, sorted(ingredients_of(actions)), seconds
             )
             find.known_bug, find.is_excused = outcome.known_bug, is_excused
+            find.is_ours = outcome.is_ours
             self._smallest.append((find, actions))
             self.result.finds.append(find)
 
@@ -160,7 +163,8 @@ class Search:
             cause = cause_of(finding, known_bugs.unexplained(*about))
             return _Outcome(cause, str(finding.abridged()))
         except Exception as error:
-            return _Outcome(without_numbers(locate(error)), locate(error))
+            text = locate(error)
+            return _Outcome(without_numbers(text), text, is_ours=isinstance(error, HarnessError))
 
     def _play(self, actions: Actions) -> _Outcome:
         __tracebackhide__ = True
