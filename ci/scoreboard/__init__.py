@@ -1,0 +1,1 @@
+"""Scores the product on public bugs. docs/trials.md has the rule and the score."""
