@@ -42,6 +42,11 @@ class EngineSetup:
     cuda_graphs: bool = False
     fp8: bool = False
     model: Model = "tiny"
+    pipeline_parallel: int = 1
+    windowed: bool = False
+    adapters: bool = False
+    quantised: bool = False
+    arguments: dict[str, Any] = field(default_factory=dict, hash=False)
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> EngineSetup:
@@ -53,15 +58,20 @@ class EngineSetup:
     def check(self) -> None:
         for name, kind in _FIELDS.items():
             value = getattr(self, name)
-            if kind in (int, int | None):
+            if name == "arguments":
+                if not isinstance(value, dict):
+                    raise SetupError(f"arguments is {value!r}; use a dict of vLLM's arguments")
+            elif kind in (int, int | None):
                 if not ((type(value) is int and value > 0) or (value is None and kind is not int)):
                     raise SetupError(f"{name} is {value!r}; use a whole number above 0")
             elif value not in (choices := get_args(kind) or (False, True)):
                 raise SetupError(f"{name} is {value!r}; use one of {choices}")
-        if self.driver == "stepped" and self.tensor_parallel > 1:
-            raise SetupError("a stepped engine is one process; use `server`")
-        if self.is_miniature and (self.driver == "server" or self.tensor_parallel > 1 or self.fp8):
-            raise SetupError("a miniature takes no server, ranks or fp8; use the tiny model")
+        if self.is_miniature and (self.driver == "server" or self.windowed or self.fp8):
+            raise SetupError("a miniature takes no server, window or fp8; use the tiny model")
+        if not self.is_miniature and (self.adapters or self.quantised):
+            raise SetupError("adapters and quantised weights need a miniature; name a `model`")
+        if self.windowed and self.speculation == "mtp":
+            raise SetupError("the windowed model has no MTP layer")
         has_no_drafter = self.is_miniature and self.model != "deployment"
         if has_no_drafter and self.speculation in ("accepted", "rejected", "mixed"):
             raise SetupError("a miniature has no draft model; use 'ngram', 'eagle' or 'mtp'")
@@ -71,6 +81,10 @@ class EngineSetup:
     @property
     def is_miniature(self) -> bool:
         return self.model != "tiny"
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel * self.pipeline_parallel
 
     @property
     def id(self) -> str:
@@ -86,20 +100,22 @@ class EngineSetup:
             self.runner,
             not self.random_ids and "ownids",
             self.tensor_parallel > 1 and f"tp{self.tensor_parallel}",
+            self.pipeline_parallel > 1 and f"pp{self.pipeline_parallel}",
             self.cuda_graphs and "graphs",
-            self.fp8 and "fp8",
+            *(name for name in ("fp8", "windowed", "adapters", "quantised") if getattr(self, name)),
+            self.arguments and next(iter(self.arguments)).rpartition(".")[2],
         )
         return "-".join(part for part in parts if part)
 
     def is_forked_on(self, target: GpuTarget) -> bool:
         """Says whether tests fork a started engine. Real CUDA and subprocesses cannot."""
-        return self.driver == "stepped" and target.simulated
+        return self.driver == "stepped" and target.simulated and self.ranks == 1
 
     def facts(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
     def as_marker(self) -> str:
-        changed = {k: v for k, v in self.facts().items() if v != getattr(EngineSetup, k)}
+        changed = {k: v for k, v in self.facts().items() if v != getattr(EngineSetup(), k)}
         return _call("@pytest.mark.guard_engine", (), changed)
 
 

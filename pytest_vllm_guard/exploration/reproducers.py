@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_vllm_guard import known_bugs
 from pytest_vllm_guard.datatypes.engines import EngineSetup
 from pytest_vllm_guard.engine.search.causes import cause_of
 from pytest_vllm_guard.engine.search.results import Find
-from pytest_vllm_guard.engine.search.setups import simpler_fields
+from pytest_vllm_guard.engine.search.setups import changed, simplifications
 from pytest_vllm_guard.exploration.runs import Runs
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.report.exploration import searches_in
@@ -60,16 +60,16 @@ def write_all(
     """A known bug's flags are known, so only those of the other finds are shrunk."""
     for each in finds:
         _write_test(each, runs.folder)
-    changes = [{} if each.find.known_bug else simpler_fields(each.setup) for each in finds]
+    changes = [[] if each.find.known_bug else simplifications(each.setup) for each in finds]
     alone = [
-        [each.setup, *(replace(each.setup, **{name: value}) for name, value in own.items())]
+        [each.setup, *(changed(each.setup, change) for change in own)]
         for each, own in zip(finds, changes, strict=True)
     ]
     say(f"trying them again, on {len({e for own in alone for e in own})} engines")
     together = []
     for each, own, failing in zip(finds, changes, _try(finds, alone, runs, gpu, 1), strict=True):
-        idle = {k: v for k, v in own.items() if replace(each.setup, **{k: v}) in failing}
-        together.append([replace(each.setup, **idle)] if len(idle) > 1 else [])
+        idle = [change for change in own if changed(each.setup, change) in failing]
+        together.append([changed(each.setup, *idle)] if len(idle) > 1 else [])
         _take_the_last(each, failing, runs.folder)
     if any(together):
         say("trying them without all the flags that none of them needed")

@@ -141,7 +141,8 @@ def search_scenarios(request: pytest.FixtureRequest, engine: Scenario) -> Callab
         search = Search(engine, seed, option("guard_known") == "auto", tries)
         is_timed = seconds and not option("guard_examples")
         try:
-            search.run(math.inf if is_timed else _examples(request.config), seconds or math.inf)
+            examples = math.inf if is_timed else _examples(request.config)
+            search.run(examples, seconds or math.inf, option("maxfail") or math.inf)
         finally:
             request.node.user_properties.append(("guard_scenarios", search.result.outcomes))
             request.node.user_properties.append((PROPERTY, dataclasses.asdict(search.result)))

@@ -41,7 +41,7 @@ class EnginePlaces:
             return cls(lack=str(error))
 
     def target(self, gpu: GpuTarget, setup: EngineSetup) -> GpuTarget:
-        has_ranks = setup.tensor_parallel > 1  # simulated ones exchange no data
+        has_ranks = setup.ranks > 1 and setup.driver != "stepped"  # only its ranks get a switch
         return CPU_PLATFORM if self.lack or has_ranks else _computing(gpu)
 
 

@@ -43,8 +43,12 @@ from pytest_vllm_guard.plugin.rehearse_fixture import rehearses
 from pytest_vllm_guard.simulator import cpu_platform
 from pytest_vllm_guard.simulator.build.executor import build_executor
 from pytest_vllm_guard.simulator.cuda import execution, log
-from pytest_vllm_guard.simulator.environment import simulated_variables, variables_outside
-from pytest_vllm_guard.simulator.policy import MINIATURE
+from pytest_vllm_guard.simulator.environment import (
+    count_variables,
+    simulated_variables,
+    variables_outside,
+)
+from pytest_vllm_guard.simulator.policy import MINIATURE, SERVER
 from pytest_vllm_guard.simulator.sources import SOURCE_VARIABLE
 
 
@@ -52,7 +56,7 @@ class GpuEnvironments:
     """Implements isolation's `Environments`."""
 
     def __init__(self, run: str | None) -> None:
-        self._variables: dict[tuple[GpuTarget, bool], dict[str, str]] = {}
+        self._variables: dict[tuple[GpuTarget, int], dict[str, str]] = {}
         self._machine = Machine()
         self._share: GpuShare | None = None
         self.run = run or uuid.uuid4().hex
@@ -73,11 +77,12 @@ class GpuEnvironments:
             installed.require_installed(module)
         compiles = "flashinfer" in required and not installed.is_installed("flashinfer_jit_cache")
         for place in dict.fromkeys(map(_place_of, filter(_is_on_target, items))):
-            target, has_engine = place
+            target, ranks = place
             if target == CPU_PLATFORM:
                 variables = {**common_variables(), **cpu_platform.variables()}
-            elif target.simulated and has_engine and places:
-                variables = simulated_variables(target, MINIATURE) | {SOURCE_VARIABLE: places.csrc}
+            elif target.simulated and ranks and places:
+                variables = simulated_variables(target, SERVER if ranks > 1 else MINIATURE)
+                variables |= {SOURCE_VARIABLE: places.csrc, **count_variables(ranks)}
             elif target.simulated:
                 source = source_of(items[0].config)
                 if any(map(_needs_source, items)):
@@ -198,9 +203,9 @@ def _needs_source(item: pytest.Item) -> bool:
     return family is not None and family.needs_source(item.stash[CASE])
 
 
-def _place_of(item: pytest.Item) -> tuple[GpuTarget, bool]:
-    """An engine needs another policy of the simulated GPU than a kernel does."""
-    return item.stash[TARGET], SETUP in item.stash
+def _place_of(item: pytest.Item) -> tuple[GpuTarget, int]:
+    """An engine needs another policy of the simulated GPU than a kernel does, and one a rank."""
+    return item.stash[TARGET], item.stash[SETUP].ranks if SETUP in item.stash else 0
 
 
 def _driver_variables(items: Sequence[pytest.Item]) -> dict[str, str]:

@@ -166,8 +166,8 @@ class Selection:
         if gpu.simulated:  # an engine stands for whichever GPU class the run asked for
             for name in self._targets.asked:
                 item.add_marker(name)
-        elif setup.tensor_parallel > 1:
-            item.add_marker(pytest.mark.multi_gpu(setup.tensor_parallel))
+        elif setup.ranks > 1:
+            item.add_marker(pytest.mark.multi_gpu(setup.ranks))
         return self._engine_target(gpu, setup)
 
     def _assign_rehearsal(self, item: pytest.Item, target: GpuTarget) -> None:

@@ -30,6 +30,8 @@ _KEPT_OPTIONS = (
     *("attention_backend", "moe_backend", "linear_backend", "gdn_prefill_backend"),
     *("mamba_cache_mode", "mamba_cache_dtype", "mamba_ssm_cache_dtype", "disable_sliding_window"),
 )
+# Only the weights are rounded, which keeps the limits tight.
+_FOUR_BITS = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True, "desc_act": False}
 _FILE = "description.json"
 
 
@@ -78,6 +80,7 @@ def of(setup: EngineSetup, deployment: Deployment | None) -> Description:
         "mtp": ("mtp", None),
     }
     config = _FAMILIES[setup.model] | {"num_hidden_layers": LAYERS_FOR_EAGLE3}
+    config |= {"quantization_config": _FOUR_BITS} if setup.quantised else {}
     return Description(config, None, *drafting.get(setup.speculation, (None, None)))
 
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from vllm import PoolingParams, SamplingParams, sampling_params
+from vllm import PoolingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from pytest_vllm_guard import seams
+from pytest_vllm_guard.engine.drivers import asking
 
 StreamingInput = seams.find("engine.streaming_input")
 
@@ -19,11 +21,26 @@ def start(config: Any) -> Any:
     return AsyncLLM.from_vllm_config(config, disable_log_stats=not is_traced)
 
 
-def _parameters(options: Mapping[str, Any]) -> Any:
-    fields = {"temperature": 0, "ignore_eos": True, **options}
-    if pattern := fields.pop("regex", None):
-        fields["structured_outputs"] = sampling_params.StructuredOutputsParams(regex=pattern)
-    return SamplingParams(output_kind=sampling_params.RequestOutputKind.DELTA, **fields)
+@dataclass
+class Reply:
+    """Holds what has come of one answer. A call has `n` of them."""
+
+    received: list[tuple[int, float | None]] = field(default_factory=list)
+    """Each entry is a token and its log probability, if vLLM gave one."""
+    tables: list[dict[int, float]] = field(default_factory=list)
+    text: str = ""
+    reason: str | None = None
+
+    def take(self, part: Any, is_whole: bool) -> None:
+        """A part that `is_whole` repeats what came before."""
+        known = len(self.received) if is_whole else 0
+        tables = list(map(_plain, part.logprobs or ()))
+        has_tables = len(tables) == len(part.token_ids)
+        self.tables += tables[known:]
+        for index, token in list(enumerate(part.token_ids))[known:]:
+            self.received.append((token, tables[index].get(token) if has_tables else None))
+        self.text = part.text if is_whole else self.text + part.text
+        self.reason = part.finish_reason
 
 
 class Call:
@@ -38,19 +55,18 @@ class Call:
         options: Mapping[str, Any],
     ) -> None:
         """If `prompt` is None, the call is a stream, and `send` gives it its chunks."""
-        self.received: list[tuple[int, float | None]] = []
-        """Each entry is a token and its log probability, if vLLM gave one."""
-        self.tables: list[dict[int, float]] = []
+        self.name, self._llm = name, llm
+        self.replies = [Reply() for _ in range(options.get("n", 1))]
         self.prompt_tables: list[dict[int, float]] = []
-        """These have every log probability that vLLM gave, with a table for each position."""
+        self._repeats_itself = options.get("output_kind", "DELTA") != "DELTA"
         self._chunks: asyncio.Queue[Any] = asyncio.Queue()
         source: Any = self._stream() if prompt is None else prompt
         if isinstance(prompt, Sequence):
-            source = {"prompt_token_ids": list(prompt)}
+            source = asking.prompt_of(llm, prompt, options)
         self._task = loop.create_task(self._read(self._ask(llm, source, options, name)))
 
     def _ask(self, llm: Any, source: Any, options: Mapping[str, Any], name: str) -> Any:
-        return llm.generate(source, _parameters(options), name)
+        return asking.generate(llm, source, options, name)
 
     @property
     def has_ended(self) -> bool:
@@ -61,7 +77,9 @@ class Call:
         return self._task.exception() if self.has_ended and not self._task.cancelled() else None
 
     def send(self, prompt: Sequence[int], options: Mapping[str, Any]) -> None:
-        chunk = StreamingInput({"prompt_token_ids": list(prompt)}, _parameters(options))
+        chunk = StreamingInput(
+            asking.prompt_of(self._llm, prompt, options), asking.parameters(options)
+        )
         self._chunks.put_nowait(chunk)
 
     def close(self) -> None:
@@ -77,13 +95,11 @@ class Call:
 
     async def _read(self, outputs: AsyncGenerator[Any]) -> None:
         async for output in outputs:
-            self.prompt_tables += map(_plain, filter(None, output.prompt_logprobs or ()))
+            tables = list(map(_plain, filter(None, output.prompt_logprobs or ())))
+            repeats = self._repeats_itself or len(self.replies) > 1  # each answer brings them
+            self.prompt_tables = tables if tables and repeats else self.prompt_tables + tables
             for part in output.outputs:
-                tables = part.logprobs or ()
-                self.tables += map(_plain, tables)
-                for index, token in enumerate(part.token_ids):
-                    entry = tables[index].get(token) if len(tables) == len(part.token_ids) else None
-                    self.received.append((token, entry.logprob if entry else None))
+                self.replies[part.index].take(part, self._repeats_itself)
 
 
 def _plain(table: Mapping[int, Any]) -> dict[int, float]:
@@ -99,7 +115,7 @@ class PoolingCall(Call):
     async def _read(self, outputs: AsyncGenerator[Any]) -> None:
         async for output in outputs:
             if output.outputs.data.numel():
-                self.received.append((0, None))
+                self.replies[0].received.append((0, None))
 
 
 def is_refusal(error: BaseException) -> bool:

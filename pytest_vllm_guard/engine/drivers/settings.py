@@ -12,7 +12,7 @@ from pytest_vllm_guard.hardware.gpus import CPU_PLATFORM, GpuTarget
 
 _KV_BYTES = 32 << 20
 _GPU_SHARE = 0.1
-_OF_A_MINIATURE = {"skip_tokenizer_init": True, "generation_config": "vllm"}
+_OF_A_MINIATURE = {"generation_config": "vllm"}
 
 
 def is_exact(setup: EngineSetup, target: GpuTarget) -> bool:
@@ -39,6 +39,7 @@ def engine_arguments(setup: EngineSetup, target: GpuTarget) -> dict[str, Any]:
         "kv_cache_memory_bytes": _KV_BYTES,
         "num_gpu_blocks_override": setup.kv_blocks,
         "tensor_parallel_size": setup.tensor_parallel,
+        "pipeline_parallel_size": setup.pipeline_parallel if setup.pipeline_parallel > 1 else None,
         # Even one worker gets a process of its own, so that a fault can be put there.
         "distributed_executor_backend": "mp" if setup.driver == "server" else None,
         "kv_cache_dtype": "fp8" if setup.fp8 else None,
@@ -48,9 +49,20 @@ def engine_arguments(setup: EngineSetup, target: GpuTarget) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if value is not None}
 
 
+def with_its_own(arguments: dict[str, Any], setup: EngineSetup) -> dict[str, Any]:
+    """A name with a dot, such as `speculative_config.method`, changes one field of an argument."""
+    for name, value in setup.arguments.items():
+        name, _, inner = name.partition(".")
+        arguments = arguments | {
+            name: {**arguments.get(name, {}), inner: value} if inner else value
+        }
+    return arguments
+
+
 def _of_the_tiny_model(setup: EngineSetup, target: GpuTarget) -> dict[str, Any]:
+    name = "mtp" if setup.speculation == "mtp" else "windowed" if setup.windowed else "target"
     arguments: dict[str, Any] = {
-        "model": str(folder_of("mtp" if setup.speculation == "mtp" else "target")),
+        "model": str(folder_of(name)),
         "dtype": "bfloat16" if target.has_bf16 else "half",
         "block_size": BLOCK_SIZE,
     }
@@ -77,7 +89,7 @@ def _speculation(setup: EngineSetup) -> dict[str, Any] | None:
 
 def serve_arguments(setup: EngineSetup, target: GpuTarget, has_workers: bool = True) -> list[str]:
     """Returns the arguments that follow `vllm serve`. With no workers, the core runs the model."""
-    arguments = engine_arguments(setup, target)
+    arguments = with_its_own(engine_arguments(setup, target), setup)
     if not has_workers:
         arguments["distributed_executor_backend"] = "uni"
     words = [arguments.pop("model")]

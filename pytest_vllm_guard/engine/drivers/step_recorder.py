@@ -176,6 +176,7 @@ def _limits_of(scheduler: Any) -> EngineLimits:
     managers = cache.coordinator.single_type_managers
     drafts = config.speculative_config.num_speculative_tokens if config.speculative_config else 0
     stages = config.parallel_config.pipeline_parallel_size
+    depth = getattr(config.scheduler_config, "async_scheduling_depth", 2)
     runs_ahead = config.scheduler_config.async_scheduling or stages > 1
     return EngineLimits(
         length=config.model_config.max_model_len,
@@ -186,7 +187,7 @@ def _limits_of(scheduler: Any) -> EngineLimits:
         hashed_block=getattr(cache.block_pool, "hash_block_size", config.cache_config.block_size),
         caches_prefixes=bool(config.cache_config.enable_prefix_caching),
         drafts=drafts,
-        unsure_drafts=drafts * stages if runs_ahead else 0,
+        unsure_drafts=drafts * (stages + depth - 2) if runs_ahead else 0,
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 from pytest_vllm_guard.engine.oracles import reference_model, tiny_models
@@ -21,6 +22,15 @@ class KnownModel:
     tolerance: float
     """A right engine's log-probabilities are at most this far from the reference's."""
     new_context: Callable[[], Context]
+    ends: tuple[int, ...] = (tiny_models.END_OF_TEXT,)
+    """These end a text. The first is the tokenizer's own, which it does not show."""
+    reports_processed: bool = False
+    """The engine's log-probabilities are those from which it samples."""
+    adapters: tuple[tuple[Path, KnownModel], ...] = ()
+    """Each has its folder, and what is known of the model with it."""
+
+    def __deepcopy__(self, _: object) -> KnownModel:
+        return self
 
     def greedy(self, prompt: Sequence[int], count: int) -> list[int]:
         context, tokens = self.new_context(), list[int]()

@@ -19,8 +19,9 @@ _FREQUENCIES = tiny_models.ROPE_BASE ** -(np.arange(_HALF) / _HALF)
 class Context:
     """Holds a growing sequence of tokens, and computes the logits of the next one."""
 
-    def __init__(self) -> None:
-        self.length = 0
+    def __init__(self, window: int | None = None) -> None:
+        """The first layer sees only the last `window` tokens."""
+        self.length, self._window = 0, window
         self._keys = [np.empty((0, HEAD_SIZE), np.float32)] * LAYERS
         self._values = list(self._keys)
 
@@ -29,7 +30,7 @@ class Context:
         positions = np.arange(self.length, self.length + len(tokens))
         self.length += len(tokens)
         turn = np.exp(1j * positions[:, None] * _FREQUENCIES).astype(np.complex64)
-        hidden = np.arange(self.length) > positions[:, None]
+        ages = positions[:, None] - np.arange(self.length)
         state = weights["model.embed_tokens.weight"][list(tokens)]
         for layer in range(LAYERS):
 
@@ -43,6 +44,7 @@ class Context:
             )
             values = np.concatenate([self._values[layer], project("self_attn.v", normal)])
             self._keys[layer], self._values[layer] = keys, values
+            hidden = (ages < 0) | (ages >= (self._window if self._window and not layer else np.inf))
             scores = np.where(hidden, -np.inf, _rotate(queries, turn) @ keys.T / HEAD_SIZE**0.5)
             attended = np.exp(log_softmax(scores)) @ values
             state = state + project("self_attn.o", attended.swapaxes(0, 1).reshape(state.shape))

@@ -24,7 +24,10 @@ HEAD_SIZE = 64
 HIDDEN = HEADS * HEAD_SIZE
 ROPE_BASE = 10000.0
 NORM_EPSILON = 1e-6
+WINDOW = 20
+"""The first layer of the windowed model sees a little more than a block."""
 
+_END = "</s>"  # as a special token, `t2` would split `t21`
 _DRAFT_NOISE = 0.05
 _CONFIG = {
     "architectures": ["LlamaForCausalLM"],
@@ -48,6 +51,10 @@ _CONFIG = {
 
 def text_of(token: int) -> str:
     return f"t{token}"
+
+
+def tokens_in(text: str) -> list[int]:
+    return [int(word[1:]) for word in text.split()]
 
 
 def seeded_tokens(seed: str, count: int) -> list[int]:
@@ -95,13 +102,16 @@ def target_weights() -> Weights:
 
 
 def folder_of(name: str) -> Path:
-    """Returns a model's folder. `name` is `target` or a kind of speculation."""
+    """Returns a model's folder. `name` is `target`, `windowed` or a kind of speculation."""
     return build_once(f"models/{fingerprint(Path(__file__).read_text())}", _write_all) / name
 
 
 def _write_all(root: Path) -> None:
     target, draw = target_weights(), _Draw(1)
     _write(root / "target", target)
+    kinds = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": WINDOW}
+    kinds |= {"architectures": ["MistralForCausalLM"], "model_type": "ministral"}
+    _write(root / "windowed", target, **kinds, head_dim=HEAD_SIZE)
     _write(root / "accepted", target)
     _write(root / "rejected", {**target, "lm_head.weight": -target["lm_head.weight"]})
     noisy = {
@@ -128,14 +138,29 @@ def _write_all(root: Path) -> None:
 
 def _write(folder: Path, weights: Weights, **config: Any) -> None:
     from safetensors.numpy import save_file
-    from tokenizers import Tokenizer, models, pre_tokenizers
 
     folder.mkdir()
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(_CONFIG | config))
-    words = {text_of(token): token for token in range(VOCABULARY)}
+    _write_tokenizer(folder, VOCABULARY, END_OF_TEXT)
+
+
+def tokenizer_for(vocabulary: int, end: int) -> Path:
+    """Returns the folder of a tokenizer that spells a miniature's tokens as the tiny model's."""
+
+    def write(folder: Path) -> None:
+        _write_tokenizer(folder, vocabulary, end)
+        (folder / "config.json").write_text(json.dumps(_CONFIG))  # vLLM waits for one
+
+    return build_once(f"models/{fingerprint(Path(__file__).read_text(), vocabulary, end)}", write)
+
+
+def _write_tokenizer(folder: Path, vocabulary: int, end: int) -> None:
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = {_END if token == end else text_of(token): token for token in range(vocabulary)}
     tokenizer = Tokenizer(models.WordLevel(words, unk_token=text_of(0)))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.save(str(folder / "tokenizer.json"))
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": text_of(END_OF_TEXT)}
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": _END}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))

@@ -10,7 +10,7 @@ from pytest_vllm_guard.datatypes.engines import Action
 
 _TELLING_VALUES = ("error", "kernel", "counter", "holder")
 _REQUESTS_NAME = re.compile(r"'\w{1,4}(-\w{8})?\+*'")
-_ALWAYS_THERE = {"add", "step", "wait", "max_tokens"}
+_ALWAYS_THERE = {"add", "step", "wait", "finish", "max_tokens"}
 
 
 def cause_of(finding: Finding, unexplained: Sequence[Finding]) -> str:

@@ -42,4 +42,6 @@ class Searched:
     """This is a checksum of the steps and tokens of the scenarios that passed."""
     declined: str = ""
     """This is the reason for the first scenario that was not checked."""
+    cut_short: str = ""
+    """This failure left an engine that cannot be forked unfit for more scenarios."""
     finds: list[Find] = field(default_factory=list)

@@ -31,6 +31,10 @@ def features_of(facts: Mapping[str, Any]) -> list[str]:
         "prefix caching": facts["prefix_caching"],
         "async scheduling": facts["scheduling"] == "async",
         "graphs": facts["cuda_graphs"],
+        "quantisation": facts["quantised"],
+        "adapters": facts["adapters"],
+        "structured output": True,
+        "parallelism": facts["tensor_parallel"] * facts["pipeline_parallel"] > 1,
     }
     return [name for name, is_on in features.items() if is_on]
 
@@ -55,8 +59,40 @@ def _of_families() -> Iterator[EngineSetup]:
     yield replace(plain, random_ids=False)
 
 
+def _with_weights_and_ranks() -> Iterator[EngineSetup]:
+    usual = EngineSetup(prefix_caching=True, cuda_graphs=True, drafts=2, kv_blocks=FEW_BLOCKS)
+    dense = replace(usual, model="dense", speculation="eagle", quantised=True, adapters=True)
+    yield from (dense, replace(dense, tensor_parallel=2))
+    yield replace(usual, model="moe", quantised=True, adapters=True)
+    yield replace(usual, model="mla", speculation="mtp", adapters=True)
+    yield replace(usual, model="hybrid", adapters=True, kv_blocks=None, **FOR_LONG_BLOCKS)
+    yield replace(usual, model="moe", tensor_parallel=2, arguments={"enable_expert_parallel": True})
+    yield replace(usual, speculation="mixed", tensor_parallel=2)
+    yield replace(usual, pipeline_parallel=2)
+
+
+def _with_other_arguments() -> Iterator[EngineSetup]:
+    """None of these may change an answer. Each set-up is named after its first."""
+    plain = EngineSetup(prefix_caching=True, kv_blocks=FEW_BLOCKS, drafts=2)
+    drafted = replace(plain, speculation="mixed")
+    windowed = replace(plain, windowed=True, kv_blocks=2 * FEW_BLOCKS)
+    by_priority = {"scheduling_policy": "priority", "long_prefill_token_threshold": 7}
+    of_drafts = {"speculative_config.draft_sample_method": "probabilistic"}
+    sizes = [[1, 1, 2], [2, 2, 1], [3, 8, 0]]
+    by_batch = {"speculative_config.num_speculative_tokens_per_batch_size": sizes}
+    yield replace(windowed, speculation="eagle", kv_blocks=3 * FEW_BLOCKS)
+    yield replace(drafted, max_requests=3, arguments=by_priority)
+    yield replace(plain, arguments={"enable_prompt_embeds": True, "stream_interval": 2})
+    yield replace(drafted, arguments={"logprobs_mode": "processed_logprobs", **of_drafts})
+    yield replace(windowed, arguments={"kv_offloading_size": 0.01})
+    yield replace(drafted, arguments=by_batch)
+    yield replace(drafted, arguments={"async_scheduling_depth": 3, "watermark": 0.1})
+    yield replace(plain, speculation="ngram", arguments={"speculative_config.method": "ngram_gpu"})
+
+
 def matrix(gpu: GpuTarget, tier: str, shards: int) -> Setups:
-    return _in_shards({each.id: each for each in _of_families()}, shards)
+    found = (*_of_families(), *_with_weights_and_ranks(), *_with_other_arguments())
+    return _in_shards({each.id: each for each in found}, shards)
 
 
 def for_deployment(gpu: GpuTarget, tier: str, deployment: Deployment, shards: int) -> Setups:
@@ -74,14 +110,29 @@ def _in_shards(setups: Setups, shards: int) -> Setups:
     return setups | {f"{name}-{number}": real[name] for number, name in enumerate(repeats, 2)}
 
 
-def simpler_fields(setup: EngineSetup) -> dict[str, Any]:
-    """Gives each field a plainer value, if it can have one."""
+def simplifications(setup: EngineSetup) -> list[dict[str, Any]]:
+    """Lists changes that each make one thing plainer."""
     plainest = {
         **dict.fromkeys(("speculation", "kv_blocks", "runner")),
-        **dict.fromkeys(("cuda_graphs", "prefix_caching"), False),
+        **dict.fromkeys(("cuda_graphs", "prefix_caching", "windowed", "quantised"), False),
+        **dict.fromkeys(("tensor_parallel", "pipeline_parallel"), 1),
+        "adapters": False,
         "model": "tiny",
         "scheduling": "sync",
         "random_ids": True,
         "token_budget": setup.max_model_len,
     }
-    return {name: value for name, value in plainest.items() if getattr(setup, name) != value}
+    changes = [{name: value} for name, value in plainest.items() if getattr(setup, name) != value]
+    return changes + [{"without": name} for name in setup.arguments]
+
+
+def changed(setup: EngineSetup, *changes: dict[str, Any]) -> EngineSetup:
+    """What depends on a thing goes with it."""
+    for change in changes:
+        fields = {name: value for name, value in change.items() if name != "without"}
+        if "model" in change:
+            fields |= {"adapters": False, "quantised": False}
+        gone = {change.get("without"), "speculation" in change and "speculative_config"}
+        kept = {k: v for k, v in setup.arguments.items() if gone.isdisjoint({k, k.split(".")[0]})}
+        setup = replace(setup, **fields, arguments=kept)
+    return setup

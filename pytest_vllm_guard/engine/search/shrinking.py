@@ -8,6 +8,8 @@ from dataclasses import replace
 from pytest_vllm_guard.datatypes.engines import Action
 from pytest_vllm_guard.engine.search.traffic import Actions, without_misuse
 
+_NEEDED_BY = {"temperature": "n", "ignore_eos": "choice", "logprobs": "logprob_token_ids"}
+
 
 def shrink(actions: Actions, fails: Callable[[Actions], bool], most_tries: int) -> Actions:
     """It counts tries and not seconds, so that a seed also decides the result."""
@@ -38,8 +40,11 @@ def _with_a_simpler(actions: Actions, at: int) -> Iterator[Actions]:
 
 def _simpler(action: Action) -> Iterator[Action]:
     options = action.options
+    if len(options) > 2:
+        yield replace(action, options={k: v for k, v in options.items() if k == "max_tokens"})
     for name in sorted(options.keys() - {"max_tokens"}):
-        yield replace(action, options={k: v for k, v in options.items() if k != name})
+        if _NEEDED_BY.get(name) not in options:
+            yield replace(action, options={k: v for k, v in options.items() if k != name})
     for count in _below(options.get("max_tokens", 1)):
         if count >= options.get("min_tokens", 0):
             yield replace(action, options=options | {"max_tokens": count})

@@ -8,12 +8,13 @@ from collections import Counter, defaultdict
 
 from pytest_vllm_guard.datatypes.engines import Action, EngineSetup
 from pytest_vllm_guard.engine.oracles.step_report import Batch, Order, StepReport
+from pytest_vllm_guard.engine.search.kinds import OF_THE_SETUP, kinds_in
 
 _SENDING = {"add": "requests", "follow": "follow-up turns", "update": "chunks of streams"}
 _USUAL_OPTIONS = {"max_tokens", "shared"}
 
 
-def expected_mechanisms(setup: EngineSetup, can_be_late: bool) -> list[str]:
+def expected_mechanisms(setup: EngineSetup, kinds: list[str], can_be_late: bool) -> list[str]:
     """A search that counted none of one of these has left that part of the engine out."""
     expected = {
         **dict.fromkeys([*_SENDING.values(), "aborts", "preemptions", "mixed batches"], True),
@@ -21,7 +22,7 @@ def expected_mechanisms(setup: EngineSetup, can_be_late: bool) -> list[str]:
         "prefix hits": setup.prefix_caching,
         **dict.fromkeys(("accepted drafts", "rejected drafts"), bool(setup.speculation)),
         **dict.fromkeys(("aborts in flight", "updates in flight"), setup.scheduling == "async"),
-        "structured output": not setup.is_miniature,
+        **{kind: kind in kinds for kind in ("structured output", *sorted(OF_THE_SETUP))},
         "late work": can_be_late,
     }
     return [name for name, is_expected in expected.items() if is_expected]
@@ -49,7 +50,7 @@ class Coverage:
                 self._reach(action.verb, option, option in now, is_in_flight)
             self._options[name] = now
             self._count(_SENDING[action.verb])
-        self._count("structured output", "regex" in action.options)
+        self.counts.update(kinds_in(action.options))
         self._count("aborts", action.verb == "abort")
         self._count(
             f"{action.verb}s in flight", is_in_flight and action.verb in ("abort", "update")
@@ -61,7 +62,7 @@ class Coverage:
             self._note_start(batch)
         for batch in step.completed:
             for name, order in batch.orders.items():
-                self._in_flight[name.rstrip("+")] -= 1
+                self._in_flight[_own(name)] -= 1
                 if order.drafts and (kept := len(batch.sampled.get(name, ())) - 1) >= 0:
                     self._count("accepted drafts", kept)
                     self._count("rejected drafts", order.drafts - kept)
@@ -75,10 +76,10 @@ class Coverage:
             end = order.start + order.size
             crosses = order.start // self._block != end // self._block
             place = f"{crosses} {end % self._block == 0} {end + order.drafts + 1 >= self._length}"
-            self._in_flight[name.rstrip("+")] += 1
+            self._in_flight[_own(name)] += 1
             self._note(name, phases[name], place)
         self._reach(*sorted(set(phases.values())), min(len(phases), 5), batch.prefix_hits > 0)
-        options = sorted(set().union(*(self._options[name.rstrip("+")] for name in phases)))
+        options = sorted(set().union(*(self._options[_own(name)] for name in phases)))
         for pair in itertools.combinations(options, 2):
             self._reach(*pair)
         self._count("preemptions", len(batch.preempted))
@@ -87,7 +88,7 @@ class Coverage:
         self._count("mixed batches", len({"prompt" in each for each in phases.values()}) > 1)
 
     def _note(self, name: str, event: str, place: str = "") -> None:
-        name = name.rstrip("+")
+        name = _own(name)
         events = self._events[name]
         events.append(event)
         self._reach(*events[-3:])
@@ -101,6 +102,11 @@ class Coverage:
     def _count(self, name: str, count: int = 1) -> None:
         if count:
             self.counts[name] += count
+
+
+def _own(name: str) -> str:
+    """The recorder adds a `+` to a name that is used again, and vLLM numbers several answers."""
+    return name.rstrip("+").rpartition("_")[2]
 
 
 def _phase_of(order: Order) -> str:

@@ -8,33 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 from pytest_vllm_guard.datatypes.engines import Action, EngineSetup
+from pytest_vllm_guard.engine.search.kinds import KINDS, NOT_IN_STREAMS, OF_THE_SETUP, clash
 
 Actions = list[Action]
 
 _PLAIN, _STREAMS = tuple("abcdef"), ("talk", "chat")
 _MOST_ACTIONS = 24
-_FEW_TOKENS = [5, 6, 7, 8]
-_OPTIONS: dict[str, tuple[dict[str, Any], ...]] = {
-    "stops": (
-        {"stop_token_ids": list(range(4, 128, 6))},
-        {"stop_token_ids": [7], "logit_bias": {7: 100.0}, "min_tokens": 1},
-        {"stop_token_ids": [7], "allowed_token_ids": _FEW_TOKENS},
-        {"stop_token_ids": [6, 7], "allowed_token_ids": _FEW_TOKENS, "min_tokens": 3},
-    ),
-    "logprobs": ({"logprobs": 0}, {"logprobs": 3}),
-    "prompt_logprobs": ({"prompt_logprobs": 1},),
-    "bias": ({"logit_bias": {7: 100.0}}, {"logit_bias": {5: 3.0, 9: 2.0}}),
-    # With so few tokens, any drafter is often right.
-    "few": ({"allowed_token_ids": _FEW_TOKENS}, {"allowed_token_ids": [20, 21]}),
-    "sampling": ({"temperature": 1.0, "top_k": 3, "seed": 1}, {"temperature": 2.0, "top_k": 2}),
-    "penalties": (
-        {"repetition_penalty": 1.3, "frequency_penalty": 0.5},
-        {"presence_penalty": 2.0, "allowed_token_ids": _FEW_TOKENS},
-    ),
-    "regex": ({"regex": "(t1[0-9]*)+"},),
-}
-# Two of these could leave a request no token at all.
-_NARROWING = {"stop_token_ids", "allowed_token_ids", "regex"}
 _VERBS = {"add": 4, "follow": 2, "update": 6, "close": 1, "abort": 1.5, "preempt": 0.7, "wait": 1}
 _ALLOWED_AFTER = {
     "add": (None, "abort"),
@@ -49,6 +28,8 @@ def without_misuse(actions: Iterable[Action]) -> Actions:
     """Drops what no client could do, such as closing a stream that is not open."""
     kept, state = [], dict[str, str]()
     for action in actions:
+        if action.verb == "finish":
+            state = dict.fromkeys(state, "abort")
         if action.verb in _ALLOWED_AFTER:
             name = action.arguments[0]
             lacks_a_turn = action.verb == "follow" and action.arguments[1] not in state
@@ -59,19 +40,27 @@ def without_misuse(actions: Iterable[Action]) -> Actions:
     return kept
 
 
+def joined(scenarios: Iterable[Actions]) -> Actions:
+    """Makes one scenario of several that one engine played in turn."""
+    parts = ([Action("finish"), Action("delay", (0,)), *each] for each in scenarios)
+    return [action for part in parts for action in part][2:]
+
+
 class Traffic:
-    def __init__(self, setup: EngineSetup, block: int, seed: str, can_be_late: bool) -> None:
+    def __init__(
+        self, setup: EngineSetup, kinds: list[str], block: int, seed: str, can_be_late: bool
+    ) -> None:
         """Prefixes are cached in blocks of so many tokens."""
         self._setup, self._block, self._can_be_late = setup, block, can_be_late
         self._random = random.Random(seed)
-        self._verbs, self._kinds = _VERBS, list[str]()
+        self._verbs, self._all_kinds, self._kinds = _VERBS, kinds, list[str]()
         self._is_long = False
 
     def fresh(self) -> Actions:
         self._choose_a_theme()
         count, actions = self._random.randint(3, 14), list[Action]()
         while len(actions) < count:
-            actions = without_misuse([*actions, self._action()])
+            actions = without_misuse([*actions, self._action(actions)])
         return self._timed(actions)
 
     def changed(self, scenario: Actions, other: Actions) -> Actions:
@@ -81,7 +70,7 @@ class Traffic:
             at = draw.randrange(len(actions) + 1)
             match draw.choice(("insert", "insert", "drop", "move", "vary", "vary", "splice")):
                 case "insert":
-                    actions.insert(at, self._action())
+                    actions.insert(at, self._action(actions[:at]))
                 case "drop":
                     del actions[at : at + 1]
                 case "move" if actions:
@@ -98,32 +87,35 @@ class Traffic:
         draw = self._random
         self._verbs = {verb: weight for verb, weight in _VERBS.items() if draw.random() < 0.55}
         self._verbs |= {"step": 4} if "update" in self._verbs else {"step": 4, "add": 4}
-        self._kinds = [kind for kind in _OPTIONS if draw.random() < 0.2]
-        if self._setup.is_miniature:  # it has no tokenizer
-            self._kinds = [kind for kind in self._kinds if kind != "regex"]
+        self._kinds = [
+            kind
+            for kind in self._all_kinds
+            if draw.random() < (0.7 if kind in OF_THE_SETUP else 0.13)
+        ]
         self._is_long = draw.random() < 0.15
 
     def _timed(self, actions: Actions) -> Actions:
         is_late = self._can_be_late and self._random.random() < 0.7
         return [Action("delay", (self._random.randint(1, 999),))] * is_late + actions
 
-    def _action(self) -> Action:
+    def _action(self, earlier: Actions) -> Action:
         draw = self._random
+        sent = [each.arguments[0] for each in earlier if each.options] or ["a"]
         (verb,) = draw.choices(list(self._verbs), list(self._verbs.values()))
         arguments: tuple[Any, ...] = ()
         match verb:
             case "step":
                 arguments = (draw.choice((1, 1, 1, 2, 2, 3, 5)),)
             case "abort":
-                arguments = (draw.choice(_PLAIN[:3] + _STREAMS),)
+                arguments = (draw.choice(sent[-3:]),)
             case "close":
                 arguments = (draw.choice(_STREAMS),)
             case "add" | "update":
                 name = draw.choice(_PLAIN if verb == "add" else (_STREAMS[0], *_STREAMS))
-                return Action(verb, (name, self._length()), self._options(may_share=True))
+                return Action(verb, (name, self._length()), self._options(verb))
             case "follow":
-                names = draw.choice(_PLAIN), draw.choice(_PLAIN[:3] + _STREAMS)
-                return Action(verb, (*names, draw.choice((0, 1, 2, 9))), self._options())
+                names = draw.choice(_PLAIN), draw.choice(sent)
+                return Action(verb, (*names, draw.choice((0, 1, 2, 9))), self._options(verb))
         return Action(verb, arguments)
 
     def _varied(self, action: Action) -> Action:
@@ -141,7 +133,7 @@ class Traffic:
             case "answer":
                 count = max(self._answer_length(), action.options.get("min_tokens", 0))
                 return replace(action, options=action.options | {"max_tokens": count})
-        return replace(action, options=self._options(may_share=action.verb != "follow"))
+        return replace(action, options=self._options(action.verb))
 
     def _length(self) -> int:
         """Most faults lie where a prompt or its answer ends near a block, a step or the context."""
@@ -157,14 +149,15 @@ class Traffic:
     def _answer_length(self) -> int:
         return self._random.choice((1, 1, 2, 2, 3, 4, 5, 8, 12, 18))
 
-    def _options(self, may_share: bool = False) -> dict[str, Any]:
+    def _options(self, verb: str) -> dict[str, Any]:
         draw, options = self._random, dict[str, Any](max_tokens=self._answer_length())
-        if may_share and self._block < self._setup.max_model_len and draw.random() < 0.3:
+        may_share = verb != "follow" and self._block < self._setup.max_model_len
+        if may_share and draw.random() < 0.3:
             options["shared"] = draw.choice((self._block, self._block, self._block - 1, 8))
         for kind in self._kinds:
-            more = draw.choice(_OPTIONS[kind])
-            clashes = _NARROWING & more.keys() and _NARROWING & options.keys()
-            if draw.random() < 0.5 and not clashes:
+            more = draw.choice(KINDS[kind])
+            is_refused = verb == "update" and NOT_IN_STREAMS & more.keys()
+            if draw.random() < 0.5 and not (is_refused or clash(options, more)):
                 options |= more
         options["max_tokens"] = max(options["max_tokens"], options.get("min_tokens", 0))
         return options

@@ -20,6 +20,7 @@ def facts_of(
     uses = Counter(request.name for request in requests)
     return {
         **setup.facts(),
+        "argument_names": sorted(setup.arguments),
         "requests": len(requests),
         "streams": len(streams),
         "chunks": max((len(stream.chunks) for stream in streams), default=0),

@@ -88,7 +88,7 @@ class Player(abc.ABC, Generic[R]):
 
     def _named(self, name: str) -> R:
         for request in reversed(self._requests):
-            if request.name == name:
+            if request.call.name == name and request.reply is request.call.replies[0]:
                 return request
         raise ValueError(f"no request is called {name!r}; start one with add() or update()")
 
@@ -108,7 +108,7 @@ class Player(abc.ABC, Generic[R]):
         return any(request.has_news for request in self._requests)
 
     def _await_answers(self, tokens: int | None = None) -> None:
-        while any(tokens is None or len(each.call.received) < tokens for each in self._awaited()):
+        while any(tokens is None or len(each.reply.received) < tokens for each in self._awaited()):
             self._advance_for_answers()
 
     def _advance_for_answers(self) -> None:

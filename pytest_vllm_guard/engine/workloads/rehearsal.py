@@ -91,7 +91,7 @@ class RehearsalPlayer(Player[Request]):
 
     def _move(self) -> bool:
         executor = self.driver.executor
-        counts = self._counts_launches and all(each.call.received for each in self._requests)
+        counts = self._counts_launches and all(each.reply.received for each in self._requests)
         before = workers.count_launches(executor) if counts else 0
         moved = super()._move()
         if self.driver.error:

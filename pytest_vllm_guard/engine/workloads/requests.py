@@ -16,8 +16,9 @@ News = list[tuple[int, float | None]]
 class Request:
     """It must get exactly `owed` tokens, unless it is aborted."""
 
-    def __init__(self, name: str, call: Call, owed: int) -> None:
+    def __init__(self, name: str, call: Call, owed: int, index: int = 0) -> None:
         self.name, self.call, self._owed = name, call, owed
+        self.reply = call.replies[index]
         self.is_aborted = False
         self._judged = 0
         self._end_was_judged = False
@@ -33,7 +34,7 @@ class Request:
 
     @property
     def has_news(self) -> bool:
-        return self.is_live and (self.call.has_ended or len(self.call.received) > self._judged)
+        return self.is_live and (self.call.has_ended or len(self.reply.received) > self._judged)
 
     def abort(self) -> None:
         self.is_aborted = True
@@ -41,7 +42,7 @@ class Request:
 
     def take_news(self) -> tuple[News, bool]:
         """Returns the tokens received since the last call, and whether the request has ended."""
-        news, self._judged = self.call.received[self._judged :], len(self.call.received)
+        news, self._judged = self.reply.received[self._judged :], len(self.reply.received)
         self._end_was_judged = self.call.has_ended
         return news, self._end_was_judged
 
@@ -56,13 +57,15 @@ class Request:
 class ComparedRequest(Request):
     """It is the tiny model's, so a transcript knows each token that it is owed."""
 
-    def __init__(self, name: str, call: Call, is_stream: bool, transcript: Transcript) -> None:
-        super().__init__(name, call, 0)
+    def __init__(
+        self, name: str, call: Call, is_stream: bool, transcript: Transcript, index: int = 0
+    ) -> None:
+        super().__init__(name, call, 0, index)
         self.is_stream = self.is_open = is_stream
         self.chunks: list[Mapping[str, Any]] = []
         """This holds the sampling options of each chunk."""
         self.transcript = transcript
-        self.ended_a_turn_on_drafts = False
+        self.ended_a_turn_on_drafts = self._had_a_fault = False
 
     @property
     def is_awaited(self) -> bool:
@@ -84,11 +87,12 @@ class ComparedRequest(Request):
 
     def judge(self, news: News, has_ended: bool) -> Iterator[CheckFailed]:
         # A stream's chunks may differ in whether they ask for tables.
-        tables = [] if self.is_stream else self.call.tables[self._judged - len(news) :]
+        tables = [] if self.is_stream else self.reply.tables[self._judged - len(news) :]
         for (token, logprob), table in zip(news, [*tables, *[None] * len(news)], strict=False):
             try:
                 self.transcript.receive(token, logprob, table)
             except CheckFailed as wrong:
+                self._had_a_fault = True
                 yield wrong
         self.ended_a_turn_on_drafts |= len(news) > 1 and self.transcript.is_between_answers
         if not has_ended or self.transcript.overflowed:
@@ -105,16 +109,23 @@ class ComparedRequest(Request):
         elif self.is_open:
             message = f"the stream {self.name!r} was ended while it was open"
             yield CheckFailed("harm", message, "ended", request=self.name)
-        elif not self.is_stream and self.chunks[0].get("prompt_logprobs") is not None:
+        else:
             try:
-                self.transcript.judge_prompt(self.call.prompt_tables)
+                self._judge_the_whole()
             except CheckFailed as wrong:
                 yield wrong
+
+    def _judge_the_whole(self) -> None:
+        if not self.is_stream and self.chunks[0].get("prompt_logprobs") is not None:
+            self.transcript.judge_prompt(self.call.prompt_tables)
+        if not self._had_a_fault:
+            reason = None if self.is_stream else self.reply.reason or "no reason"
+            self.transcript.judge_end(self.reply.text, reason)
 
     def with_clue(self, failure: CheckFailed) -> CheckFailed:
         """Names a mistake that would leave it with as many tokens as it has, if there is one."""
         limit = self.chunks[0]["max_tokens"]
-        is_stale = limit and len(self.call.received) == limit * len(self.chunks)
+        is_stale = limit and len(self.reply.received) == limit * len(self.chunks)
         if is_stale and "max_tokens" in self.changed_options():
             words = "each chunk got as many tokens as the first asked for"
             return failure.with_clue("first_max_tokens", words)

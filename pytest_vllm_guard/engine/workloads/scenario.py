@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import math
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -65,7 +65,7 @@ class Scenario(Player[ComparedRequest]):
         self.checks: set[Check] = {"progress"}
         if setup.driver == "stepped":
             self.checks.add("invariants")
-        self.can_be_late = setup.driver == "stepped" and target.place == "simulated-gpu"
+        self.can_be_late = setup.is_forked_on(target) and target.place == "simulated-gpu"
         if target.place == "simulated-gpu":
             self.checks |= {"refusals", "kernel-faults"}
         # Preemption may make each request compute the longest prompt again, so allow for that.
@@ -78,6 +78,18 @@ class Scenario(Player[ComparedRequest]):
         self.sent: list[Sent] = []
         if self.can_be_late:
             streams.delay(0)
+
+    def recover(self) -> bool:
+        """Ends a scenario that failed, and says whether the engine is fit for another."""
+        self._broken.clear()
+        self._has_failed = False
+        for request in self._requests:
+            request.abort()
+        with contextlib.suppress(CheckFailed, HarnessError, NotChecked):
+            self._act(None, lambda: None)
+            self._act(None, self._drain)
+            return not any(each.check == "leak" for each in self._broken.values())
+        return False
 
     def start_over(self) -> None:
         """Starts another scenario on the same engine. Call it once this one has finished."""
@@ -100,7 +112,7 @@ class Scenario(Player[ComparedRequest]):
 
     def update(self, name: str, prompt: Prompt, **options: Any) -> None:
         """The first update of a name opens its stream."""
-        known = any(request.name == name and not request.is_aborted for request in self._requests)
+        known = any(each.name == name and (each.is_live or each.is_open) for each in self._requests)
         self._send(Action("update", (name, prompt), options), self._stream(name) if known else None)
 
     def close(self, name: str) -> None:
@@ -110,8 +122,9 @@ class Scenario(Player[ComparedRequest]):
 
     def abort(self, name: str) -> None:
         __tracebackhide__ = True
-        self._note_sent("abort", self._named(name))
-        super().abort(name)
+        self._note_sent("abort", first := self._named(name))
+        answers = [each for each in self._requests if each.call is first.call]
+        self._act(Action("abort", (name,)), lambda: [each.abort() for each in answers])
 
     def preempt(self) -> None:
         __tracebackhide__ = True
@@ -134,6 +147,11 @@ class Scenario(Player[ComparedRequest]):
             self._reset_cache()
             self._advance()
 
+    def _move(self) -> bool:
+        if self.can_be_late and self._steps_without_news > _SLACK_STEPS:
+            streams.catch_up()  # the engine polls, and meanwhile a real GPU would work
+        return super()._move()
+
     def _reset_cache(self, **options: bool) -> None:
         self.run(self.llm.reset_prefix_cache(**options))
 
@@ -141,7 +159,7 @@ class Scenario(Player[ComparedRequest]):
         return self.driver.loop.run_until_complete(awaitable)
 
     def tokens(self, name: str) -> list[int]:
-        return [token for token, _ in self._named(name).call.received]
+        return [token for token, _ in self._named(name).reply.received]
 
     prompt = staticmethod(seeded_tokens)
 
@@ -161,15 +179,13 @@ class Scenario(Player[ComparedRequest]):
         __tracebackhide__ = True
         name, *earlier, prompt = action.arguments
         is_stream = action.verb == "update"
-        if not is_stream and any(each.name == name and each.is_live for each in self._requests):
+        if not is_stream and any(
+            each.call.name == name and each.is_live for each in self._requests
+        ):
             raise ValueError(f"{name!r} is still running; choose another name")
         options = {"max_tokens": _DEFAULT_MAX_TOKENS, **action.options}
         shared, words = options.pop("shared", 0), self.model.vocabulary
-        if options.get("n", 1) != 1:
-            raise NotChecked("a scenario follows one answer to each request; add several instead")
         if self.setup.is_miniature:
-            if "regex" in options:
-                raise NotChecked("a miniature has no tokenizer, which structured output needs")
             options.setdefault("logprobs", 0)  # in 16 bits, a token alone says too little
         if isinstance(prompt, int):
             prompt = seeded_tokens(f"{name}/{len(request.chunks) if request else 0}", prompt)
@@ -177,18 +193,32 @@ class Scenario(Player[ComparedRequest]):
         prompt = [*turns, *seeded_tokens("shared", shared), *prompt]
         if not prompt or not all(token in range(words) for token in prompt):
             raise ValueError(f"the prompt of {name!r} needs one or more tokens below {words}")
-        if request is None:
-            call = Call(self.llm, self.driver.loop, name, None if is_stream else prompt, options)
-            transcript = Transcript(
-                name, self.setup.max_model_len, self._strays_for(name), self.model
-            )
-            request = ComparedRequest(name, call, is_stream, transcript)
-            self._requests.append(request)
-        self._note_sent("update" if is_stream else "add", request, prompt, options)
-        self._act(action, functools.partial(request.send, prompt, options))
+        requests = [request] if request else self._start(name, is_stream, prompt, options)
+        self._note_sent("update" if is_stream else "add", requests[0], prompt, options)
+        self._act(action, lambda: [each.send(prompt, options) for each in requests])
+
+    def _start(
+        self, name: str, is_stream: bool, prompt: list[int], options: dict[str, Any]
+    ) -> list[ComparedRequest]:
+        """With `n`, each answer is a request, and has the name that vLLM gives it."""
+        model = self.model
+        if number := options.get("adapter"):
+            if number not in range(1, len(model.adapters) + 1):
+                raise ValueError(f"this engine has {len(model.adapters)} adapters, from 1 on")
+            folder, model = model.adapters[number - 1]
+            options["adapter"] = number, str(folder)
+        call = Call(self.llm, self.driver.loop, name, None if is_stream else prompt, options)
+        names = [f"{i}_{name}" for i in range(len(call.replies))] if call.replies[1:] else [name]
+        strays, length = self._strays_for(name), self.setup.max_model_len
+        started = [
+            ComparedRequest(own, call, is_stream, Transcript(own, length, strays, model), index)
+            for index, own in enumerate(names)
+        ]
+        self._requests += started
+        return started
 
     def _note_sent(self, verb: str, request: ComparedRequest | None = None, *given: Any) -> None:
-        counts = [len(each.call.received) for each in self._requests]
+        counts = [len(each.reply.received) for each in self._requests]
         number = self._requests.index(request) if request else None
         self.sent.append(Sent(verb, number, counts, *given))
 
@@ -221,7 +251,11 @@ class Scenario(Player[ComparedRequest]):
         if not (self._awaited() and outgrow_the_cache(self.setup, self._requests)):
             return False
         first = self._awaited()[0]
-        others = [request for request in self._requests if request.is_live and request is not first]
+        others = [
+            request
+            for request in self._requests
+            if request.is_live and request.call is not first.call
+        ]
         self.history.note(f"to see what {first.name!r} waits for, the others are aborted")
         for request in others:
             request.abort()

@@ -13,7 +13,7 @@ from pytest_vllm_guard.engine.workloads.requests import ComparedRequest
 def with_clue(failure: CheckFailed, request: ComparedRequest, history: History) -> CheckFailed:
     values = failure.symptoms[0].values
     answer, position = values.get("answer", "1"), values.get("position", "1")
-    was_overrun = history.sampled[request.name] > len(request.call.received)
+    was_overrun = history.sampled[request.name] > len(request.reply.received)
     if answer != "1" and (was_overrun or request.ended_a_turn_on_drafts):
         words = "an earlier turn ended on accepted drafts, or with a step in flight"
         return failure.with_clue("unsettled", words)

@@ -25,6 +25,13 @@ def work_is_late() -> bool:
     return bool(library().guard_work_is_late())
 
 
+def catch_up() -> None:
+    """Lets every stream finish its work."""
+    import torch
+
+    torch.cuda.synchronize()
+
+
 def count_delayed() -> int:
     return int(library().guard_count_delayed())
 
