@@ -433,3 +433,11 @@ def test_vllm_40949_concurrent_chats_with_tools(rehearse, tmp_path):
     """It is a race between two threads, which a long template makes likelier."""
     template = "{{ 'the river ' * 250 }}{{ messages[-1].content }}"
     serve_requests(rehearse, tmp_path, "hermes", f'--chat-template "{template}"')
+
+
+@pytest.mark.known_bug("vllm_update_stop_text")
+@pytest.mark.guard_engine(setups=both_ways(SYNC))
+def test_vllm_update_stop_text(engine):
+    stops = {"stop_token_ids": [7], "allowed_token_ids": [7]}
+    engine.update("talk", 1, max_tokens=1)
+    engine.update("talk", 1, max_tokens=2, include_stop_str_in_output=True, **stops)

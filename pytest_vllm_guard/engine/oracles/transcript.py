@@ -20,6 +20,7 @@ from pytest_vllm_guard.engine.oracles.reference_model import Array, log_softmax
 from pytest_vllm_guard.engine.oracles.sampling import GRAMMARS, MODELLED, PENALTIES, Rules
 
 Table = Mapping[int, float]
+_KEEPS_STOP = "include_stop_str_in_output"
 
 
 class Transcript:
@@ -42,7 +43,7 @@ class Transcript:
         self._answer: list[int] = []
         self._strays = set(strays)
         self._received: list[int] = []
-        self._text = ""
+        self._text = self._text_by_first_options = ""
         self._ending: str | None = None
 
     @property
@@ -87,7 +88,11 @@ class Transcript:
             return
         if text.lstrip() != self._text.lstrip():  # vLLM looks back at the prompt for a space
             message = f"{self._name!r} got the text {text!r}; its tokens have {self._text!r}"
-            raise CheckFailed("text", message, "wrong", request=self._name)
+            failure = CheckFailed("text", message, "wrong", request=self._name)
+            if text.lstrip() == self._text_by_first_options.lstrip():
+                words = "it is right under the first chunk's include_stop_str_in_output"
+                raise failure.with_clue("first_stop_text", words)
+            raise failure
         if reason and reason != self._ending:
             message = f"{self._name!r} ended for {reason!r}, not {self._ending!r}"
             raise CheckFailed("text", message, "reason", request=self._name)
@@ -154,6 +159,9 @@ class Transcript:
         self._received.append(token)
         if self._ending:
             self._text += rules.text(self._answer)
+            first = {_KEEPS_STOP: self._turns[0].options.get(_KEEPS_STOP)}
+            stale = replace(rules, options={**rules.options, **first})
+            self._text_by_first_options += stale.text(self._answer)
             self._start_turn()
         else:
             self._extend([token])
