@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import itertools
+import math
 import os
 import shlex
 import signal
@@ -15,22 +16,31 @@ from pytest_vllm_guard.cli.parser import Parser
 from pytest_vllm_guard.core import installed, numbers
 from pytest_vllm_guard.core.errors import SetupError, Status
 from pytest_vllm_guard.core.files import writable
+from pytest_vllm_guard.core.secrets import hide_secrets
 from pytest_vllm_guard.core.suites import SUITES, suites_root
 from pytest_vllm_guard.core.text import say
 from pytest_vllm_guard.datatypes.engines import EngineSetup
+from pytest_vllm_guard.deployment.description import ServeCommand
 from pytest_vllm_guard.engine import supervisor
+from pytest_vllm_guard.engine.acts import Acts
 from pytest_vllm_guard.engine.search import setups
+from pytest_vllm_guard.engine.search.results import PROPERTY
 from pytest_vllm_guard.exploration import reproducers
 from pytest_vllm_guard.exploration.reproducers import Reproducer
 from pytest_vllm_guard.exploration.runs import Runs
+from pytest_vllm_guard.hardware.gpus import GpuTarget
 from pytest_vllm_guard.hardware.targets import choose_gpu, gpu_options
 from pytest_vllm_guard.report import document as doc
 from pytest_vllm_guard.report import exploration, green
 from pytest_vllm_guard.report.check_records import record_of
 from pytest_vllm_guard.report.layout import report_of
 from pytest_vllm_guard.report.printers import terminal
-from pytest_vllm_guard.report.record import RunRecord
+from pytest_vllm_guard.report.record import RunRecord, merge
+from pytest_vllm_guard.report.rehearsal_records import record_of_rehearsal
 from pytest_vllm_guard.report.verdict import Verdict, bug_name, judge_run
+
+_SERVED = "served"
+_MINUTES_A_ROUND = 2
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -87,6 +97,7 @@ def _explore(options: argparse.Namespace, words: list[str]) -> Verdict:
     else:
         tests, engines = suite / "explore.py", setups.matrix(gpu, "full", len(workers))
     names = [name for name, each in engines.items() if isinstance(each, EngineSetup)]
+    names += [_SERVED] if command else []
     if not (chosen := [name for name in names if (options.keyword or "") in name]):
         raise SetupError(f"-k: no set-up has that in its name; they are {', '.join(names)}")
 
@@ -95,27 +106,55 @@ def _explore(options: argparse.Namespace, words: list[str]) -> Verdict:
         checked.write(folder / "check.json")
         common += [f"--guard-deployment={folder / 'check.json'}"]
     runs = Runs(folder, common, workers)
-    seconds = 60 * options.minutes * min(1, len(workers) / len(chosen))
-    say(f"searching on the {gpu}: {seconds:.0f} s an engine, on {len(chosen)}; see {folder}")
-    more = [f"--guard-search-seconds={seconds}", f"--guard-seed={options.seed}"]
-    more += [f"--guard-shards={len(workers)}", "--guard-tier=full"]
-    more += [f"-k{options.keyword}"] if options.keyword else []
-    record = runs.run("search", tests, suites_root(), *more)
-    if (finds := reproducers.grouped(record)) and record.complete:
-        reproducers.write_all(finds, runs, gpu, say)
+    records, finds = [], []
+    if count := len(set(chosen) - {_SERVED}):
+        records.append(_search(options, runs, tests, gpu, count))
+        if (finds := reproducers.grouped(records[0])) and records[0].complete:
+            reproducers.write_all(finds, runs, gpu, say)
+    if command and _SERVED in chosen and not runs.was_interrupted:
+        try:
+            records.insert(0, _serve(options, command, gpu, words))
+        except KeyboardInterrupt:
+            if not records:
+                raise
+            runs.was_interrupted, records[0].complete = True, False
+    record = merge(records)
+    record.arguments = hide_secrets(["explore", *words])
 
     verdict = _verdict(record, finds)
     report = report_of(verdict)
     found = doc.Section(
         "Finds", [each for find in finds for each in _about(find, runs)], tone="bad"
     )
-    report.blocks = [found, *exploration.blocks_of(record), *report.blocks]
+    report.blocks = [found, *report.blocks]
     if options.json:
         record.exit_status = int(verdict.status)
         record.write(options.json)
     files.write(report)
     terminal.show_report(report)
+    if runs.was_interrupted:
+        raise KeyboardInterrupt
     return verdict
+
+
+def _search(
+    options: argparse.Namespace, runs: Runs, tests: Path, gpu: GpuTarget, engines: int
+) -> RunRecord:
+    seconds = 60 * options.minutes * min(1, len(runs.workers) / engines)
+    say(f"searching on the {gpu}: {seconds:.0f} s an engine, on {engines}; see {runs.folder}")
+    more = [f"--guard-search-seconds={seconds}", f"--guard-seed={options.seed}"]
+    more += [f"--guard-shards={len(runs.workers)}", "--guard-tier=full"]
+    more += [f"-k{options.keyword}"] if options.keyword else []
+    return runs.run("search", tests, suites_root(), *more)
+
+
+def _serve(
+    options: argparse.Namespace, command: ServeCommand, gpu: GpuTarget, words: list[str]
+) -> RunRecord:
+    """Chats, tools, media and pooling exist only in a server."""
+    rounds = math.ceil(options.minutes / _MINUTES_A_ROUND)
+    acts = Acts(command, gpu, options.seed, say, seeds=rounds)
+    return record_of_rehearsal(acts.rehearse("miniature"), gpu, ["explore", *words])
 
 
 def _new_folder(parent: Path) -> Path:
@@ -136,10 +175,13 @@ def _verdict(record: RunRecord, finds: list[Reproducer]) -> Verdict:
     played = f"{sum(sum(each.outcomes.values()) for each in searched):,} scenarios"
     if finds:
         verdict.headline = f"{played} showed {len(finds)} kind{'s' * (len(finds) > 1)} of failure."
-        verdict.sections = [each for each in verdict.sections if each.tone != "bad"]
+        for section in verdict.of_tone("bad"):  # a search's failure is among the finds
+            section.causes[:] = (
+                e for e in section.causes if PROPERTY not in e.results[0].properties
+            )
     elif searched and not failed:
-        rest = ", but not all that is needed was checked" * bool(verdict.gaps)
-        verdict.headline = f"{played} showed no failure but those of known bugs with no fix{rest}."
+        verdict.headline = f"{played} showed no new failure."
+        verdict.headline += " Not all that is needed was checked." * bool(verdict.gaps)
     return verdict
 
 

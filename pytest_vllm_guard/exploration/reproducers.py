@@ -71,7 +71,7 @@ def write_all(
         idle = [change for change in own if changed(each.setup, change) in failing]
         together.append([changed(each.setup, *idle)] if len(idle) > 1 else [])
         _take_the_last(each, failing, runs.folder)
-    if any(together):
+    if any(together) and not runs.was_interrupted:
         say("trying them without all the flags that none of them needed")
         for each, failing in zip(finds, _try(finds, together, runs, gpu, 2), strict=True):
             _take_the_last(each, failing, runs.folder)

@@ -15,8 +15,6 @@ from pytest_vllm_guard.report import document as doc
 from pytest_vllm_guard.report.record import Result, RunRecord
 from pytest_vllm_guard.report.verdict import bug_name
 
-NOT_SEARCHED = "No scenario had quantised weights of its own, an adapter, media or several ranks."
-
 
 def searches_in(record: RunRecord) -> list[tuple[Result, Searched]]:
     own = (each for each in record.results if each.case and PROPERTY in each.properties)
@@ -27,15 +25,18 @@ def gaps_in(record: RunRecord) -> Iterator[str]:
     for result, searched in searches_in(record):
         if missed := [name for name, count in searched.reached.items() if not count]:
             yield f"On {_name_of(result)}, no scenario that passed had {in_a_row(missed)}."
+        if searched.cut_short:
+            yield f"On {_name_of(result)}, a failure ended the engine, and with it the search."
 
 
 def blocks_of(record: RunRecord) -> Iterator[doc.Block]:
-    searches = searches_in(record)
+    if not (searches := searches_in(record)):
+        return
     yield doc.Section("What was played", [doc.Table([*map(_played, searches)])])
     yield doc.Section("Scenarios that passed, by pair of features", [_matrix(searches)])
     reached = sum((Counter(each.reached) for _, each in searches), Counter[str]())
     rows = [(name, f"{count:,}") for name, count in reached.items()]
-    yield doc.Section("What they reached", [doc.Table(rows), doc.Paragraph(NOT_SEARCHED)])
+    yield doc.Section("What they reached", [doc.Table(rows)])
     finds = [find for _, each in searches for find in each.finds]
     yield doc.Section("Known bugs, with how many scenarios met each", [doc.Table(_known(finds))])
 
@@ -59,7 +60,9 @@ def _matrix(searches: list[tuple[Result, Searched]]) -> doc.Table:
         models[model := result.case["model"]] = None
         features = features_of(result.case)
         for pair in itertools.combinations(features, 2):
-            counts[pair][model] += searched.outcomes.get(PASSED, 0)
+            passed = searched.outcomes.get(PASSED, 0)
+            # Only some of an engine's scenarios have these.
+            counts[pair][model] += min(searched.reached.get(each, passed) for each in pair)
             if any(not (each.is_excused or each.is_ours) for each in searched.finds):
                 faulty.add((pair, model))
 

@@ -6,7 +6,14 @@ from collections.abc import Iterator
 from functools import partial
 
 from pytest_vllm_guard.core.errors import Status
-from pytest_vllm_guard.report import commands, coverage, deployment_changes, miniatures, way_round
+from pytest_vllm_guard.report import (
+    commands,
+    coverage,
+    deployment_changes,
+    exploration,
+    miniatures,
+    way_round,
+)
 from pytest_vllm_guard.report import document as doc
 from pytest_vllm_guard.report.changes import SETTINGS, VERSIONS
 from pytest_vllm_guard.report.comparison import ALREADY_BROKEN
@@ -129,6 +136,8 @@ def _notes_of_the_old(verdict: Verdict) -> list[Paragraph]:
 def _lists(verdict: Verdict) -> Iterator[Block]:
     yield from map(_causes, verdict.of_tone("bad"))
     yield from _way_round(verdict)
+    if (run := verdict.runs.get("Run")) and run.arguments[:1] == ["explore"]:
+        yield from exploration.blocks_of(run)
     measured: list[Block] = [doc.Section("", verdict.plots, is_side_by_side=True)]
     if len(verdict.runs) == 1 and (measurement := verdict.runs["Run"].measurement):
         measured.append(doc.Table([*speed.labelled(measurement).items()], verdicts.SPEED))

@@ -129,7 +129,7 @@ def test_a_search_that_shows_nothing_does_not_pass(run_pytest, write):
     run = run_pytest("--guard-gpu=sim", "--guard-examples=3", python=python_of(NEWEST))
     declined, flaky, unforked = run.results.values()
     assert declined["reason"].startswith("every generated scenario was declined")
-    assert "failed once, then passed" in flaky["finding"]["summary"]
+    assert "this failed, and not again" in flaky["finding"]["summary"]
     assert (unforked["outcome"], unforked["properties"]["guard_scenarios"]) == (
         "passed",
         {"passed": 3},

@@ -7,7 +7,7 @@ import pytest
 from pytest_vllm_guard.datatypes.errors import CheckFailed
 from pytest_vllm_guard.engine.oracles.invariants import Invariants, leaks_in
 from pytest_vllm_guard.engine.oracles.known_model import TINY
-from pytest_vllm_guard.engine.oracles.reference_model import Context
+from pytest_vllm_guard.engine.oracles.reference_model import Context, log_softmax
 from pytest_vllm_guard.engine.oracles.step_report import (
     Batch,
     CacheGroup,
@@ -60,7 +60,11 @@ BEST, SECOND, THIRD = map(int, Context().extend(PROMPT).argsort()[::-1][:3])
     ("options", "right", "wrong"),
     [
         ({}, BEST, SECOND),
-        ({"min_p": 0.1}, THIRD, -1),
+        ({"thinking_token_budget": 1}, THIRD, -1),
+        ({"temperature": 1.0, "min_p": 0.999}, BEST, SECOND),
+        ({"temperature": 1.0, "top_p": 0.01}, BEST, SECOND),
+        ({"bad_words": [f"t{BEST}", f"t5 t{SECOND}"]}, SECOND, BEST),
+        ({"choice": ["t5t6"], "ignore_eos": False}, 5, 6),
         ({"logit_bias": {THIRD: 100}}, THIRD, BEST),
         ({"allowed_token_ids": [SECOND, THIRD]}, SECOND, BEST),
         ({"stop_token_ids": [BEST], "min_tokens": 1}, SECOND, BEST),
@@ -83,6 +87,62 @@ def test_logprobs_are_compared(logprob, text):
     transcript.send(PROMPT, {"max_tokens": 1, "logprobs": 0})
     with pytest.raises(CheckFailed, match=text):
         transcript.receive(BEST, logprob)
+
+
+def forced(tokens, model=TINY, **options):
+    transcript = Transcript("a", 128, model=model)
+    sampled = {"temperature": 1.0, "max_tokens": 9}
+    transcript.send(PROMPT, sampled | options)
+    for token in tokens:
+        assert transcript.is_owed
+        transcript.receive(token)
+    return transcript
+
+
+@pytest.mark.parametrize(
+    ("tokens", "options", "text", "reason"),
+    [
+        ([5, 6], {"max_tokens": 2}, " t5 t6", "length"),
+        ([5, 7], {"stop_token_ids": [7]}, " t5", "stop"),
+        ([5, 7], {"stop_token_ids": [7], "include_stop_str_in_output": True}, " t5 t7", "stop"),
+        ([5, 2], {"ignore_eos": False}, " t5", "stop"),
+        ([5, 6, 7], {"stop": ["6 t"]}, " t5 t", "stop"),
+        ([5, 6, 7], {"stop": ["6 t"], "include_stop_str_in_output": True}, " t5 t6 t", "stop"),
+        ([6, 5, 6], {"stop": ["t6"], "min_tokens": 1}, " t6 t5 ", "stop"),
+        (
+            [5, 6, 5, 6],
+            {"repetition_detection": {"max_pattern_size": 2, "min_count": 2}},
+            " t5 t6 t5 t6",
+            "repetition",
+        ),
+    ],
+)
+def test_an_answer_has_one_end_one_text_and_one_reason(tokens, options, text, reason):
+    transcript = forced(tokens, **options)
+    assert not transcript.is_owed
+    transcript.judge_end(text, reason)
+    for wrong in ((text + "t", reason), (text, "abort")):
+        with pytest.raises(CheckFailed, match="text"):
+            transcript.judge_end(*wrong)
+
+
+def test_a_table_must_have_the_likeliest_tokens_and_no_more():
+    right = log_softmax(Context().extend(PROMPT))
+
+    def receive(*tokens):
+        forced([], logprobs=2).receive(BEST, right[BEST], {each: right[each] for each in tokens})
+
+    receive(BEST, SECOND)
+    for wrong in ((BEST, THIRD), (BEST, SECOND, THIRD, 0)):
+        with pytest.raises(CheckFailed, match="log-probabilit"):
+            receive(*wrong)
+
+
+def test_processed_logprobs_are_those_of_the_tokens_that_are_left():
+    model, raw = replace(TINY, reports_processed=True), log_softmax(Context().extend(PROMPT))
+    forced([], model, logprobs=0, top_k=1).receive(BEST, 0.0)
+    with pytest.raises(CheckFailed, match=r"not 0\.000"):
+        forced([], model, logprobs=0, top_k=1).receive(BEST, raw[BEST])
 
 
 def complaint_about(token, *chunks, strays=()):

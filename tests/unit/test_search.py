@@ -1,5 +1,6 @@
 """The parts of a search that need no engine: traffic, shrinking, causes and the report."""
 
+import itertools
 from dataclasses import asdict
 
 import pytest
@@ -14,9 +15,10 @@ from pytest_vllm_guard.engine.oracles.reference_model import log_softmax
 from pytest_vllm_guard.engine.oracles.transcript import Transcript
 from pytest_vllm_guard.engine.search import setups
 from pytest_vllm_guard.engine.search.causes import cause_of
+from pytest_vllm_guard.engine.search.kinds import KINDS, NOT_IN_STREAMS, kinds_in
 from pytest_vllm_guard.engine.search.results import PROPERTY, Find, Searched
 from pytest_vllm_guard.engine.search.shrinking import shrink
-from pytest_vllm_guard.engine.search.traffic import Traffic, without_misuse
+from pytest_vllm_guard.engine.search.traffic import Traffic, joined, without_misuse
 from pytest_vllm_guard.exploration.reproducers import grouped
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.report import exploration
@@ -27,7 +29,7 @@ CACHED = EngineSetup(prefix_caching=True)
 
 
 def generated(seed, setup=CACHED, count=500):
-    traffic = Traffic(setup, 16, seed, can_be_late=True)
+    traffic = Traffic(setup, list(KINDS), 16, seed, can_be_late=True)
     found = [traffic.fresh()]
     for _ in range(count):
         found += [traffic.changed(found[-1], found[0]), traffic.fresh()]
@@ -51,9 +53,36 @@ def test_traffic_is_valid_and_has_every_verb():
         assert next(transcript.next_tokens(1), None) is not None
 
 
-def test_a_miniature_gets_no_grammar():
-    scenarios = generated("a", EngineSetup(model="dense"))
-    assert not any("regex" in action.options for each in scenarios for action in each)
+def test_traffic_has_every_kind_of_option_and_none_that_a_stream_refuses():
+    actions = [action for each in generated("a") for action in each]
+    assert {kind for each in actions for kind in kinds_in(each.options)} == KINDS.keys()
+    assert not any(
+        NOT_IN_STREAMS & each.options.keys() for each in actions if each.verb == "update"
+    )
+
+
+def test_traffic_favours_what_has_not_been_reached():
+    def preemptions(wanted):
+        traffic = Traffic(CACHED, [], 16, "a", can_be_late=False)
+        traffic.wanted = wanted
+        return sum(Action("preempt") in traffic.fresh() for _ in range(200))
+
+    assert preemptions(["preemptions"]) > 1.5 * preemptions([])
+
+
+def test_joined_scenarios_may_use_their_names_again():
+    one = [Action("add", ("a", 1), {"max_tokens": 1})]
+    assert without_misuse(both := joined([one, one])) == both
+    assert [each.verb for each in both] == ["add", "finish", "delay", "add"]
+
+
+def test_a_simpler_setup_loses_what_depends_on_the_change():
+    own = {"speculative_config.method": "x", "watermark": 0.1}
+    full = EngineSetup(model="dense", adapters=True, speculation="eagle", arguments=own)
+    for change in setups.simplifications(full):
+        setups.changed(full, change).check()
+    assert setups.changed(full, {"speculation": None}).arguments == {"watermark": 0.1}
+    assert setups.changed(full, *setups.simplifications(full)).arguments == {}
 
 
 def test_shrinking_keeps_only_what_the_failure_needs():
@@ -94,7 +123,7 @@ def test_the_tables_of_a_prompt_and_of_other_tokens_are_checked():
     rows = [log_softmax(context.extend([each])) for each in prompt]
     right = [{token: float(row[token])} for token, row in zip(prompt[1:], rows, strict=False)]
     transcript = Transcript("a", 128)
-    transcript.send(prompt, {"max_tokens": 2, "logprobs": 2})
+    transcript.send(prompt, {"max_tokens": 2, "logprobs": 2, "prompt_logprobs": 0})
     transcript.judge_prompt(right)
     for wrong in (right[:1], right[::-1], [right[0], {7: right[1][7] + 0.01}]):
         with pytest.raises(CheckFailed, match="prompt"):
@@ -104,13 +133,13 @@ def test_the_tables_of_a_prompt_and_of_other_tokens_are_checked():
         transcript.receive(token, rows[-1][token], {3: rows[-1][3] + 0.01})
 
 
-def test_each_family_has_every_pair_of_features_that_its_drafter_allows():
+def test_the_matrix_has_every_pair_of_features():
     found = setups.matrix(PROFILES["h100"].simulated(), "full", 3)
     assert len(found) % 3 == 0
     for setup in found.values():
         setup.check()
-    everything = {e.model for e in found.values() if len(setups.features_of(e.facts())) == 4}
-    assert everything == {"tiny", "dense", "mla", "hybrid"}  # n-grams need sync scheduling
+    features = [setups.features_of(each.facts()) for each in found.values()]
+    assert len({pair for own in features for pair in itertools.combinations(own, 2)}) == 8 * 7 / 2
 
 
 def record_with(*searches):

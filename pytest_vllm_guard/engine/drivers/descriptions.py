@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from pathlib import Path
 from typing import Any
@@ -24,12 +24,14 @@ _FAMILIES = {
     "mla": model_configs.MLA,
     "hybrid": model_configs.HYBRID_GDN,
 }
-# These choose kernels, and name neither a file nor code.
+# These choose kernels or order requests, and name neither a file nor code.
 _KEPT_OPTIONS = (
     *("dtype", "quantization", "kv_cache_dtype", "block_size", "model_impl"),
     *("attention_backend", "moe_backend", "linear_backend", "gdn_prefill_backend"),
     *("mamba_cache_mode", "mamba_cache_dtype", "mamba_ssm_cache_dtype", "disable_sliding_window"),
+    *("scheduling_policy", "watermark", "async_scheduling_depth", "stream_interval"),
 )
+_SCALED_OPTIONS = {"long_prefill_token_threshold": 7, "kv_offloading_size": 0.05}
 # Only the weights are rounded, which keeps the limits tight.
 _FOUR_BITS = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True, "desc_act": False}
 _FILE = "description.json"
@@ -45,6 +47,8 @@ class Description:
     arguments: dict[str, Any] = field(default_factory=dict)
     takes_media: bool = False
     gap: str = ""
+    has_adapters: bool = False
+    shares_experts: bool = False
 
 
 def keep(config: Any, options: argparse.Namespace) -> str:
@@ -53,7 +57,12 @@ def keep(config: Any, options: argparse.Namespace) -> str:
 
     given = {name: getattr(options, name, None) for name in _KEPT_OPTIONS}
     given |= {name: value.name for name, value in given.items() if isinstance(value, Enum)}
-    arguments = {name: value for name, value in given.items() if type(value) in (str, int, bool)}
+    arguments = {
+        name: value for name, value in given.items() if type(value) in (str, int, float, bool)
+    }
+    arguments |= {
+        name: small for name, small in _SCALED_OPTIONS.items() if getattr(options, name, 0)
+    }
     try:
         if config.model_config.is_encoder_decoder:
             raise NotChecked("a scenario needs a decoder that takes only text")
@@ -61,6 +70,8 @@ def keep(config: Any, options: argparse.Namespace) -> str:
         method, its_config = (drafter.method, drafter.config) if drafter else (None, None)
         takes_media = bool(config.model_config.is_multimodal_model)
         found = Description(own, quantisation, method, its_config, arguments, takes_media)
+        by_expert = bool(config.parallel_config.enable_expert_parallel)
+        found = replace(found, has_adapters=bool(config.lora_config), shares_experts=by_expert)
     except NotChecked as reason:
         found = Description(gap=str(reason))
     content = msgspec.json.encode(found)

@@ -49,6 +49,7 @@ class Search:
         __tracebackhide__ = True
         result = self.result
         while (left := examples - sum(result.outcomes.values())) > 0 and result.seconds < seconds:
+            self._traffic.wanted = [name for name, count in result.reached.items() if not count]
             scenarios = [self._next() for _ in range(_ROUND)][: int(min(left, _ROUND))]
             started, outcomes = time.monotonic(), self._trials.play(scenarios)
             compiling = sum(each.seconds_of_compiling for each in outcomes)

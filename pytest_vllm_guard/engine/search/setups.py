@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -10,11 +11,14 @@ from typing import Any
 from pytest_vllm_guard.datatypes.engines import EngineSetup, Model, Speculation
 from pytest_vllm_guard.datatypes.errors import NotChecked
 from pytest_vllm_guard.engine.deployed_setups import FEW_BLOCKS, FOR_LONG_BLOCKS, of_deployment
+from pytest_vllm_guard.engine.drivers import descriptions
 from pytest_vllm_guard.engine.judgements import Deployment
 from pytest_vllm_guard.hardware.gpus import GpuTarget
 
 Setups = dict[str, EngineSetup | NotChecked]
 
+_PARALLELISMS = ("tensor_parallel", "pipeline_parallel")
+_BY_EXPERT = {"enable_expert_parallel": True}
 _DRAFTERS: dict[Model, tuple[Speculation, ...]] = {
     "tiny": ("mixed", "eagle", "mtp", "ngram"),
     "dense": ("eagle",),
@@ -66,7 +70,7 @@ def _with_weights_and_ranks() -> Iterator[EngineSetup]:
     yield replace(usual, model="moe", quantised=True, adapters=True)
     yield replace(usual, model="mla", speculation="mtp", adapters=True)
     yield replace(usual, model="hybrid", adapters=True, kv_blocks=None, **FOR_LONG_BLOCKS)
-    yield replace(usual, model="moe", tensor_parallel=2, arguments={"enable_expert_parallel": True})
+    yield replace(usual, model="moe", tensor_parallel=2, arguments=_BY_EXPERT)
     yield replace(usual, speculation="mixed", tensor_parallel=2)
     yield replace(usual, pipeline_parallel=2)
 
@@ -100,7 +104,22 @@ def for_deployment(gpu: GpuTarget, tier: str, deployment: Deployment, shards: in
     found = of_deployment(gpu, tier, deployment)
     if isinstance(tiny := found["deployment"], EngineSetup):
         found["deployment"] = replace(tiny, kv_blocks=FEW_BLOCKS)
+    if isinstance(own := found.get("miniature"), EngineSetup):
+        with contextlib.suppress(NotChecked):  # the miniature's own test says why
+            found |= _variants_of(own, deployment)
     return _in_shards(found, shards)
+
+
+def _variants_of(own: EngineSetup, deployment: Deployment) -> Setups:
+    """Each is a set-up of its own, since ranks are slow and we cannot adapt every model."""
+    described, found = descriptions.of(own, deployment), Setups()
+    if described.has_adapters:
+        found["adapters"] = own = replace(own, adapters=True)
+    sizes = {name: min(deployment.settings[f"{name}_size"], 2) for name in _PARALLELISMS}
+    if (ranks := replace(own, **sizes)).ranks > 1:
+        by_expert = described.shares_experts and ranks.tensor_parallel > 1
+        found["ranks"] = replace(ranks, arguments=_BY_EXPERT if by_expert else {})
+    return found
 
 
 def _in_shards(setups: Setups, shards: int) -> Setups:

@@ -50,7 +50,7 @@ class Coverage:
                 self._reach(action.verb, option, option in now, is_in_flight)
             self._options[name] = now
             self._count(_SENDING[action.verb])
-        self.counts.update(kinds_in(action.options))
+        self.counts |= Counter(kinds_in(action.options))  # a kind counts once in a scenario
         self._count("aborts", action.verb == "abort")
         self._count(
             f"{action.verb}s in flight", is_in_flight and action.verb in ("abort", "update")

@@ -15,6 +15,13 @@ Actions = list[Action]
 _PLAIN, _STREAMS = tuple("abcdef"), ("talk", "chat")
 _MOST_ACTIONS = 24
 _VERBS = {"add": 4, "follow": 2, "update": 6, "close": 1, "abort": 1.5, "preempt": 0.7, "wait": 1}
+_VERBS_FOR = {
+    **dict.fromkeys(("chunks of streams", "updates in flight"), ("update",)),
+    **dict.fromkeys(("aborts", "aborts in flight"), ("abort",)),
+    "follow-up turns": ("follow",),
+    "prefix hits": ("follow",),
+    "preemptions": ("add", "preempt"),
+}
 _ALLOWED_AFTER = {
     "add": (None, "abort"),
     "follow": (None, "abort"),
@@ -55,6 +62,8 @@ class Traffic:
         self._random = random.Random(seed)
         self._verbs, self._all_kinds, self._kinds = _VERBS, kinds, list[str]()
         self._is_long = False
+        self.wanted: list[str] = []
+        """No scenario has reached these mechanisms yet, so most try to."""
 
     def fresh(self) -> Actions:
         self._choose_a_theme()
@@ -92,6 +101,9 @@ class Traffic:
             for kind in self._all_kinds
             if draw.random() < (0.7 if kind in OF_THE_SETUP else 0.13)
         ]
+        for name in (each for each in self.wanted if draw.random() < 0.6):
+            self._verbs |= dict.fromkeys(_VERBS_FOR.get(name, ()), 3)
+            self._kinds += [name] * (name in KINDS)
         self._is_long = draw.random() < 0.15
 
     def _timed(self, actions: Actions) -> Actions:
