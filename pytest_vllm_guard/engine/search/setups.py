@@ -18,6 +18,8 @@ from pytest_vllm_guard.hardware.gpus import GpuTarget
 Setups = dict[str, EngineSetup | NotChecked]
 
 _PARALLELISMS = ("tensor_parallel", "pipeline_parallel")
+_WITH_ADAPTERS = 4
+"""With adapters, vLLM wants room in one step for every request's drafts."""
 _BY_EXPERT = {"enable_expert_parallel": True}
 _DRAFTERS: dict[Model, tuple[Speculation, ...]] = {
     "tiny": ("mixed", "eagle", "mtp", "ngram"),
@@ -66,9 +68,10 @@ def _of_families() -> Iterator[EngineSetup]:
 def _with_weights_and_ranks() -> Iterator[EngineSetup]:
     usual = EngineSetup(prefix_caching=True, cuda_graphs=True, drafts=2, kv_blocks=FEW_BLOCKS)
     dense = replace(usual, model="dense", speculation="eagle", quantised=True, adapters=True)
+    dense = replace(dense, max_requests=_WITH_ADAPTERS)
     yield from (dense, replace(dense, tensor_parallel=2))
     yield replace(usual, model="moe", quantised=True, adapters=True)
-    yield replace(usual, model="mla", speculation="mtp", adapters=True)
+    yield replace(usual, model="mla", speculation="mtp", adapters=True, max_requests=_WITH_ADAPTERS)
     yield replace(usual, model="hybrid", adapters=True, kv_blocks=None, **FOR_LONG_BLOCKS)
     yield replace(usual, model="moe", tensor_parallel=2, arguments=_BY_EXPERT)
     yield replace(usual, speculation="mixed", tensor_parallel=2)
@@ -114,7 +117,7 @@ def _variants_of(own: EngineSetup, deployment: Deployment) -> Setups:
     """Each is a set-up of its own, since ranks are slow and we cannot adapt every model."""
     described, found = descriptions.of(own, deployment), Setups()
     if described.has_adapters:
-        found["adapters"] = own = replace(own, adapters=True)
+        found["adapters"] = own = replace(own, adapters=True, max_requests=_WITH_ADAPTERS)
     sizes = {name: min(deployment.settings[f"{name}_size"], 2) for name in _PARALLELISMS}
     if (ranks := replace(own, **sizes)).ranks > 1:
         by_expert = described.shares_experts and ranks.tensor_parallel > 1

@@ -191,6 +191,8 @@ class Scenario(Player[ComparedRequest]):
             prompt = seeded_tokens(f"{name}/{len(request.chunks) if request else 0}", prompt)
         turns = (token for each in earlier for token in self._named(each).transcript.conversation)
         prompt = [*turns, *seeded_tokens("shared", shared), *prompt]
+        if earlier and not prompt:
+            raise NotChecked(f"{earlier[0]!r} did not fit, so there is nothing to follow")
         if not prompt or not all(token in range(words) for token in prompt):
             raise ValueError(f"the prompt of {name!r} needs one or more tokens below {words}")
         requests = [request] if request else self._start(name, is_stream, prompt, options)
