@@ -3,6 +3,7 @@
 import pytest
 
 from pytest_vllm_guard.kernels.mla import MlaCase
+from pytest_vllm_guard.kernels.rms_norm import RmsNormCase
 from pytest_vllm_guard.kernels.sampling import SamplingCase
 
 from . import SUITE_MARKS
@@ -329,3 +330,14 @@ def twice_the_heads_of_its_model(gpu, tier):
 def test_vllm_fa3_model_heads(case, check_attention):
     """The builder asks the model's configuration, so it schedules too few rows."""
     check_attention(case)
+
+
+def fewer_columns_than_threads(gpu, tier):
+    return [RmsNormCase("beam", 8, 256, usual_module(gpu)["dtype"], residual=True)]
+
+
+@pytest.mark.known_bug("vllm_conv_residual_race")
+@pytest.mark.guard_cases(cases=fewer_columns_than_threads)
+def test_vllm_conv_residual_race(case, check_kernel):
+    """Two warps load each residual, and one of them updates it with no barrier between."""
+    check_kernel(case)

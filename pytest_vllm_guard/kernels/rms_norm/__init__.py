@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pytest_vllm_guard.core.case_fields import DataType, require_choices
 from pytest_vllm_guard.kernels.protocol import Adapter, KernelFamily
 
-Backend = Literal["cuda", "torch", "triton"]
+Backend = Literal["cuda", "torch", "triton", "beam"]
 
 EPSILON = 1e-6
 _LARGEST_FP16_SCALE = 5000
@@ -33,6 +33,8 @@ class RmsNormCase:
             raise ValueError(f"with fp16, a scale over {_LARGEST_FP16_SCALE} overflows the input")
         if self.residual and self.backend == "triton":
             raise ValueError("the triton backend adds no residual")
+        if not self.residual and self.backend == "beam":
+            raise ValueError("the beam backend always adds a residual")
 
     @property
     def id(self) -> str:

@@ -16,7 +16,7 @@ from pytest_vllm_guard.simulator.cuda.log import DeviceLog
 def audit_launches(case: RmsNormCase, log: DeviceLog) -> None:
     """Each of vLLM's kernels gives every token a block of its own."""
     for launch in log.launches:
-        if "rms_norm" not in launch.kernel:
+        if "rms_norm" not in launch.kernel and "residual_norm" not in launch.kernel:
             raise HarnessError(f"the launch audit did not expect the kernel {launch.kernel[:160]}")
     blocks = sum(math.prod(launch.grid) for launch in log.launches)
     if blocks != case.tokens:

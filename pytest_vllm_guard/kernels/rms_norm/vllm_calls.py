@@ -1,4 +1,4 @@
-"""Runs an RMSNorm case through vLLM's layer, or through its batch-invariant kernel."""
+"""Runs an RMSNorm case through vLLM's layer, or through one of its Triton kernels."""
 
 from __future__ import annotations
 
@@ -34,6 +34,8 @@ class Normalised(NamedTuple):
 def prepare(case: RmsNormCase, gpu: Gpu) -> RmsNormCall:
     if case.backend == "triton" and not seams.find("kernels.invariant_norm"):
         raise NotChecked("this vLLM has no batch-invariant kernels")
+    if case.backend == "beam" and not seams.find("kernels.convolving_norm"):
+        raise NotChecked("this vLLM has no Beam model")
     return RmsNormCall(case, gpu)
 
 
@@ -51,6 +53,8 @@ class RmsNormCall(KernelCall[Normalised]):
         if self._case.backend == "triton":
             normalise = seams.get("kernels.invariant_norm")
             return Normalised(normalise(hidden, weight, EPSILON), None)
+        if self._case.backend == "beam":
+            return _after_an_identity(hidden, self._input("residual"), weight)
         config = _config(self._case.backend, self._dtype)
         with set_current_vllm_config(config), _its_kernels(config), self._gpu.sparing():
             layer = seams.get("kernels.norm")(self._case.hidden_size, EPSILON)
@@ -81,6 +85,16 @@ class RmsNormCall(KernelCall[Normalised]):
         case = self._case
         rows, scale = ((), 1.0) if name == "weight" else ((case.tokens,), case.scale)
         return make(f"{case.id} {name}", *rows, case.hidden_size, dtype=self._dtype, scale=scale)
+
+
+def _after_an_identity(
+    hidden: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor
+) -> Normalised:
+    """The kernel of Beam's drafter first convolves, here with a single tap of 1."""
+    tokens, width = hidden.shape
+    tap, changes = hidden.new_ones(1, width), hidden.new_zeros(tokens, 1, 1)
+    normalise = seams.get("kernels.convolving_norm")
+    return Normalised(*normalise(hidden, changes, tap, residual, weight, EPSILON, tokens, width))
 
 
 @functools.cache
