@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import math
 import statistics
 import subprocess
 import sys
@@ -17,15 +18,16 @@ from ci.maintain.suite_runs import python_of, run_suite
 from pytest_vllm_guard.report.exploration import searches_in
 from pytest_vllm_guard.report.record import RunRecord
 
-_BUGS, _SECONDS = ("vllm_42490", "vllm_42655", "vllm_49377"), 300
+_BUGS, _SECONDS = {"vllm_42490": True, "vllm_42655": True, "vllm_49377": False}, 300
 _SECONDS_BETWEEN_LOOKS = 10
 
 
 def seeds(folder: Path) -> bool:
     record = run_suite("vllm-0.17.1", folder / "seeds.json", "ci/benchmarks/untold.py", "-mh100")
     met = []
-    for bug in _BUGS:
-        times = [each.properties.get("found", {}).get(bug, float("inf")) for each in record.results]
+    for bug, has_drafts in _BUGS.items():
+        own = (e for e in record.results if e.case and bool(e.case["speculation"]) == has_drafts)
+        times = [each.properties["found"].get(bug, math.inf) for each in own]
         print(f"{bug}: after {times} s")
         met.append(report("  seeds in time", sum(each <= _SECONDS for each in times), low=9))
     return all(met)

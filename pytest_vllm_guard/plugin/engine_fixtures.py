@@ -143,6 +143,7 @@ def search_scenarios(request: pytest.FixtureRequest, engine: Scenario) -> Callab
         try:
             examples = math.inf if is_timed else _examples(request.config)
             search.run(examples, seconds or math.inf, option("maxfail") or math.inf)
+            search.shrink()
         finally:
             request.node.user_properties.append(("guard_scenarios", search.result.outcomes))
             request.node.user_properties.append((PROPERTY, dataclasses.asdict(search.result)))

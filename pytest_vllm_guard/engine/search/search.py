@@ -7,6 +7,7 @@ import random
 import time
 import zlib
 from collections import Counter
+from typing import NamedTuple
 
 from vllm import SamplingParams
 
@@ -23,10 +24,18 @@ from pytest_vllm_guard.engine.workloads.scenario import Scenario
 
 _MOST_KEPT = 400
 _MOST_FINDS = 12
+_MOST_OF_A_CAUSE = 30
 _TRIES_IF_KNOWN = 30
 _FRESH_SHARE = 0.4
 _ROUND = 10
 """A fork costs as much as a scenario, so it plays several. Each meets what the others left."""
+
+
+class _Failure(NamedTuple):
+    earlier: list[Actions]
+    """The same engine had just played these."""
+    actions: Actions
+    outcome: Outcome
 
 
 class Search:
@@ -40,12 +49,16 @@ class Search:
         self._random = random.Random(f"{seed}/choices")
         self._kept: list[Actions] = []
         self._states: set[int] = set()
+        self.first_met: dict[str, float] = {}
+        """The search had run so many seconds when it met each cause."""
+        self._failures: dict[str, list[_Failure]] = {}
+        self._counts = Counter[str]()
         self._smallest: list[tuple[Find, Actions]] = []
         expected = expected_mechanisms(setup, kinds, is_late) if scenario.driver.recorder else []
         self.result = Searched(reached=dict.fromkeys(expected, 0))
 
     def run(self, examples: float, seconds: float, most_finds: float = math.inf) -> None:
-        """Neither limit counts the shrinking."""
+        """It only notes failures. Call `shrink` afterwards."""
         __tracebackhide__ = True
         result = self.result
         while (left := examples - sum(result.outcomes.values())) > 0 and result.seconds < seconds:
@@ -64,7 +77,7 @@ class Search:
             result.states = len(self._states)
             if last := self._trials.last:
                 result.cut_short = last.text
-            if last or sum(not each.is_excused for each in result.finds) >= most_finds:
+            if last or sum(not self._excuses_it(e) for e in self.first_met) >= most_finds:
                 break
 
     def fail_if_found(self) -> None:
@@ -97,10 +110,32 @@ class Search:
         result.digest = zlib.crc32(str(outcome.digest).encode(), result.digest)
 
     def _note_failure(self, earlier: list[Actions], actions: Actions, outcome: Outcome) -> None:
-        def twin_of(actions: Actions) -> Find | None:
-            needs = ingredients_of(actions)
-            twins = (each for each in self.result.finds if each.stands_for(outcome.cause, needs))
-            return next(twins, None)
+        self.first_met.setdefault(cause := outcome.cause, round(self.result.seconds, 1))
+        self._counts[cause] += 1
+        kept = [*self._failures.get(cause, ()), _Failure(earlier, actions, outcome)]
+        kept.sort(key=lambda each: len(each.actions))
+        self._failures[cause] = kept[: 1 if outcome.known_bug else _MOST_OF_A_CAUSE]
+
+    def _excuses_it(self, cause: str) -> bool:
+        bug = known_bugs.catalogue().get(cause)
+        return bool(bug and not bug.fixed_in and self._excuses)
+
+    def shrink(self) -> None:
+        """Turns failures into finds. One cause gives several if they need different things."""
+        for cause, failures in self._failures.items():
+            own: list[Find] = []
+            for failure in failures:
+                has_room = sum(not each.known_bug for each in self.result.finds) < _MOST_FINDS
+                if not _twin_of(failure, own) and has_room and not self._excuses_it(cause):
+                    failure = self._shrunk(failure)
+                if twin := _twin_of(failure, own):
+                    twin.count += 1
+                elif has_room or not own:
+                    own.append(self._find_of(failure))
+            own[0].count += self._counts[cause] - sum(each.count for each in own)
+
+    def _shrunk(self, failure: _Failure) -> _Failure:
+        earlier, actions, outcome = failure
 
         def fails(candidate: Actions) -> bool:
             nonlocal outcome
@@ -108,22 +143,23 @@ class Search:
             outcome = next(iter(same), outcome)
             return bool(same)
 
-        bug = known_bugs.catalogue().get(outcome.known_bug or "")
-        is_excused = bool(bug and not bug.fixed_in and self._excuses)
-        has_room = sum(not each.known_bug for each in self.result.finds) < _MOST_FINDS
-        if not (twin_of(actions) or is_excused or self._trials.last) and (bug or has_room):
-            if earlier and not fails(actions):
-                actions = joined([*earlier, actions])
-            tries = min(self._shrinks, _TRIES_IF_KNOWN) if bug else self._shrinks
-            actions = shrink(actions, fails, tries)
-        if twin := twin_of(actions):
-            twin.count += 1
-        elif bug or has_room:
-            lines, seconds = list(map(str, actions)), round(self.result.seconds, 1)
-            find = Find(
-                outcome.cause, outcome.text, lines, sorted(ingredients_of(actions)), seconds
-            )
-            find.known_bug, find.is_excused = outcome.known_bug, is_excused
-            find.is_ours = outcome.is_ours
-            self._smallest.append((find, actions))
-            self.result.finds.append(find)
+        if earlier and not self._trials.last and not fails(actions):
+            actions = joined([*earlier, actions])
+        tries = min(self._shrinks, _TRIES_IF_KNOWN) if outcome.known_bug else self._shrinks
+        actions = shrink(actions, fails, tries)
+        return _Failure([], actions, outcome)
+
+    def _find_of(self, failure: _Failure) -> Find:
+        _, actions, outcome = failure
+        lines, needs = list(map(str, actions)), sorted(ingredients_of(actions))
+        find = Find(outcome.cause, outcome.text, lines, needs, self.first_met[outcome.cause])
+        find.known_bug, find.is_ours = outcome.known_bug, outcome.is_ours
+        find.is_excused = self._excuses_it(outcome.cause)
+        self._smallest.append((find, actions))
+        self.result.finds.append(find)
+        return find
+
+
+def _twin_of(failure: _Failure, finds: list[Find]) -> Find | None:
+    needs = ingredients_of(failure.actions)
+    return next((each for each in finds if each.stands_for(failure.outcome.cause, needs)), None)

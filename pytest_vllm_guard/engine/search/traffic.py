@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -53,6 +53,17 @@ def joined(scenarios: Iterable[Actions]) -> Actions:
     return [action for part in parts for action in part][2:]
 
 
+def _with_steady_streams(actions: Actions) -> Iterator[Action]:
+    """Most clients give every chunk the first one's options."""
+    firsts: dict[str, dict[str, Any]] = {}
+    for action in actions:
+        if action.verb == "update":
+            own = {name: value for name, value in action.options.items() if name != "shared"}
+            if (first := firsts.setdefault(action.arguments[0], own)) is not own:
+                action = replace(action, options=first)
+        yield action
+
+
 class Traffic:
     def __init__(
         self, setup: EngineSetup, kinds: list[str], block: int, seed: str, can_be_late: bool
@@ -61,7 +72,7 @@ class Traffic:
         self._setup, self._block, self._can_be_late = setup, block, can_be_late
         self._random = random.Random(seed)
         self._verbs, self._all_kinds, self._kinds = _VERBS, kinds, list[str]()
-        self._is_long = False
+        self._is_long = self._is_steady = False
         self.wanted: list[str] = []
         """No scenario has reached these mechanisms yet, so most try to."""
 
@@ -104,9 +115,11 @@ class Traffic:
         for name in (each for each in self.wanted if draw.random() < 0.6):
             self._verbs |= dict.fromkeys(_VERBS_FOR.get(name, ()), 3)
             self._kinds += [name] * (name in KINDS)
-        self._is_long = draw.random() < 0.15
+        self._is_long, self._is_steady = draw.random() < 0.15, draw.random() < 0.65
 
     def _timed(self, actions: Actions) -> Actions:
+        if self._is_steady:
+            actions = list(_with_steady_streams(actions))
         is_late = self._can_be_late and self._random.random() < 0.7
         return [Action("delay", (self._random.randint(1, 999),))] * is_late + actions
 
@@ -124,7 +137,10 @@ class Traffic:
                 arguments = (draw.choice(_STREAMS),)
             case "add" | "update":
                 name = draw.choice(_PLAIN if verb == "add" else (_STREAMS[0], *_STREAMS))
-                return Action(verb, (name, self._length()), self._options(verb))
+                length, options = self._length(), self._options(verb)
+                if length > options["max_tokens"] and draw.random() < 0.3:
+                    length -= options["max_tokens"]  # so its answer ends there, and not its prompt
+                return Action(verb, (name, length), options)
             case "follow":
                 names = draw.choice(_PLAIN), draw.choice(sent)
                 return Action(verb, (*names, draw.choice((0, 1, 2, 9))), self._options(verb))

@@ -21,7 +21,7 @@ from pytest_vllm_guard.engine.search.states import Coverage
 from pytest_vllm_guard.engine.search.traffic import Actions
 from pytest_vllm_guard.engine.workloads.scenario import Scenario
 from pytest_vllm_guard.isolation.processes import ask_a_fork
-from pytest_vllm_guard.simulator.cuda import streams
+from pytest_vllm_guard.simulator.cuda import log, streams
 
 _MOST_CPU_SECONDS = 300
 _SECONDS_WITHOUT_COMPILING = 10.0
@@ -80,6 +80,8 @@ class Trials:
     def _in_a_fork(self, scenarios: list[Actions]) -> list[Outcome]:
         for descriptor in (1, 2):
             os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+        if self._scenario.target.place == "simulated-gpu":
+            log.start_afresh()  # or the parent would take this fork's faults for its own
         signal.setitimer(signal.ITIMER_PROF, _MOST_CPU_SECONDS)
         return self._in_turn(scenarios)
 
