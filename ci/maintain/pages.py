@@ -50,6 +50,12 @@ def _name_of(bug: KnownBug) -> str:
     return f"[`{bug.id}`]({bug.links[0]})" if bug.links else f"`{bug.id}`"
 
 
+def _unfixed(bug: KnownBug) -> str:
+    if (CHECKOUT / (report := f"reports/{bug.id}/report.md")).exists():
+        return f"- [`{bug.id}`](../{report}): {bug.title}.\n"
+    return f"- {_name_of(bug)} ({bug.seen_in}): {bug.trigger}. {bug.effect}.\n"
+
+
 def _fix_of(bug: KnownBug) -> str:
     owner = "" if bug.package.startswith(bug.id.partition("_")[0]) else f"{TITLES[bug.package]} "
     if bug.is_bisected:
@@ -59,9 +65,7 @@ def _fix_of(bug: KnownBug) -> str:
 
 def _lists_of_bugs() -> dict[str, str]:
     bugs = catalogue().values()
-    unfixed = (
-        f"- {_name_of(e)} ({e.seen_in}): {e.trigger}. {e.effect}.\n" for e in bugs if not e.fixed_in
-    )
+    unfixed = (_unfixed(each) for each in bugs if not each.fixed_in)
     fixed = (f"- {_name_of(e)} ({_fix_of(e)})\n" for e in bugs if e.fixed_in)
     return {
         "unfixed": "".join(unfixed),

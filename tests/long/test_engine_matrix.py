@@ -1,16 +1,14 @@
 """Faults that only the server tests see, soak tests, and the stand-alone reproducers."""
 
-import os
 import subprocess
 import textwrap
 
 import pytest
 
+from ci.maintain.prove_reports import REPORTS, prove
 from ci.maintain.suite_runs import CHECKOUT, python_of
 from pytest_vllm_guard.datatypes.engines import EngineSetup
-from pytest_vllm_guard.engine.oracles.tiny_models import folder_of
-from pytest_vllm_guard.hardware.variables import common_variables
-from pytest_vllm_guard.simulator import cpu_platform
+from pytest_vllm_guard.known_bugs import catalogue
 from tests.support.helpers import MIDDLE, NEWEST
 
 OUTPUT = "v1/engine/output_processor.py"
@@ -136,14 +134,9 @@ def test_a_search_that_shows_nothing_does_not_pass(run_pytest, write):
     )
 
 
-@pytest.mark.parametrize(
-    "script", sorted(CHECKOUT.glob("docs/reproducers/*.py")), ids=lambda path: path.stem
-)
-def test_a_reproducer_shows_its_bug(script):
-    variables = {**os.environ, **common_variables(), **cpu_platform.variables()}
-    command = [python_of(NEWEST), script, folder_of("target")]
-    done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=600)
-    assert "BUG: " in done.stderr
+@pytest.mark.parametrize("bug", sorted(e.parent.name for e in REPORTS.glob("*/report.md")))
+def test_a_reproducer_shows_its_bug(bug, tmp_path):
+    assert dict(prove(catalogue()[bug], NEWEST, ["shows"], tmp_path)) == {"shows": True}
 
 
 def test_a_generated_failure_is_shrunk_to_a_test_that_can_be_pasted(run_pytest, write):

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 import msgspec
 
 from pytest_vllm_guard import known_bugs
-from pytest_vllm_guard.core.errors import HarnessError
 from pytest_vllm_guard.core.findings import Finding, locate, without_numbers
 from pytest_vllm_guard.core.installed import versions
 from pytest_vllm_guard.datatypes.engines import BLOCK_SIZE
@@ -115,9 +114,9 @@ class Trials:
     def _outcome_of(self, error: Exception) -> Outcome:
         if isinstance(error, NotChecked):
             return Outcome(text=str(error), is_declined=True)
-        if not isinstance(error, CheckFailed):
+        if not isinstance(error, CheckFailed):  # a scenario makes that of whatever vLLM raises
             text = locate(error)
-            return Outcome(without_numbers(text), text, is_ours=isinstance(error, HarnessError))
+            return Outcome(without_numbers(text), text, is_ours=True)
         finding = Finding.of_check(error)
         about = self._scenario.facts(), self._scenario.target, finding, versions()
         if bug := known_bugs.identify(*about):
