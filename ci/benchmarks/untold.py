@@ -14,11 +14,11 @@ from pytest_vllm_guard.engine.search.search import Search
 from pytest_vllm_guard.engine.workloads.scenario import Scenario
 
 SECONDS = 300
-# `explore` gives these to the tiny model of a default deployment, and of one with a draft model.
+# `explore` gives these to the tiny model of a default deployment, and of one with a drafter.
 DEFAULT = EngineSetup(prefix_caching=True, kv_blocks=FEW_BLOCKS)
 BUGS = {
     DEFAULT: {"vllm_49377"},
-    replace(DEFAULT, speculation="mixed"): {"vllm_42490", "vllm_42655"},
+    replace(DEFAULT, speculation="accepted"): {"vllm_42490", "vllm_42655"},
 }
 
 

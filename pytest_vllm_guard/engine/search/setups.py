@@ -60,8 +60,8 @@ def _of_families() -> Iterator[EngineSetup]:
                 usual, speculation=each, scheduling="sync" if each == "ngram" else "async"
             )
     plain = EngineSetup(kv_blocks=FEW_BLOCKS, prefix_caching=True)
-    yield replace(plain, scheduling="sync", speculation="mixed")
-    yield replace(plain, prefix_caching=False, speculation="accepted", token_budget=128)
+    yield replace(plain, scheduling="sync", speculation="mixed", token_budget=128)
+    yield replace(plain, prefix_caching=False, speculation="accepted")
     yield replace(plain, random_ids=False)
 
 
@@ -106,7 +106,10 @@ def for_deployment(gpu: GpuTarget, tier: str, deployment: Deployment, shards: in
     """The tiny model has its scheduling. It is faster and exact, and runs out of blocks."""
     found = of_deployment(gpu, tier, deployment)
     if isinstance(tiny := found["deployment"], EngineSetup):
-        found["deployment"] = replace(tiny, kv_blocks=FEW_BLOCKS)
+        found["deployment"] = tiny = replace(tiny, kv_blocks=FEW_BLOCKS)
+        if deployment.settings["speculation"] not in (None, "ngram"):
+            # A trained drafter is right far more often than one with seeded weights.
+            found["sure-drafts"] = replace(tiny, speculation="accepted")
     if isinstance(own := found.get("miniature"), EngineSetup):
         with contextlib.suppress(NotChecked):  # the miniature's own test says why
             found |= _variants_of(own, deployment)
