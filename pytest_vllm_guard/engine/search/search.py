@@ -71,7 +71,9 @@ class Search:
                 self._count(outcome)
                 if outcome.cause:
                     self._note_failure(scenarios[:number], actions, outcome)
-                elif not outcome.states <= self._states:
+                # One fault often lies beside another, so a failure is varied too.
+                is_of_interest = not (outcome.is_declined or self._excuses_it(outcome.cause))
+                if is_of_interest and not outcome.states <= self._states:
                     self._states |= outcome.states
                     self._kept = [*self._kept[-_MOST_KEPT:], actions]
             result.states = len(self._states)

@@ -106,11 +106,13 @@ class Traffic:
         """Each scenario does without much, so that one bug cannot stand before all others."""
         draw = self._random
         self._verbs = {verb: weight for verb, weight in _VERBS.items() if draw.random() < 0.55}
-        self._verbs |= {"step": 4} if "update" in self._verbs else {"step": 4, "add": 4}
+        self._verbs |= {} if "update" in self._verbs else {"add": 4}
+        self._verbs |= {"step": draw.choice((0.5, 4, 4))}
+        share = draw.choice((0, 0.08, 0.2))
         self._kinds = [
             kind
             for kind in self._all_kinds
-            if draw.random() < (0.7 if kind in OF_THE_SETUP else 0.13)
+            if draw.random() < (0.7 if kind in OF_THE_SETUP else share)
         ]
         for name in (each for each in self.wanted if draw.random() < 0.6):
             self._verbs |= dict.fromkeys(_VERBS_FOR.get(name, ()), 3)

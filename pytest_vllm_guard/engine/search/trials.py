@@ -88,28 +88,30 @@ class Trials:
         outcomes, self._error = list[Outcome](), None
         for actions in scenarios:
             started = time.monotonic()
+            seen = Coverage(self.block, self._scenario.setup.max_model_len)
             try:
-                outcomes.append(self._passed(actions))
+                outcomes.append(self._passed(actions, seen))
             except Exception as error:
                 outcomes.append(self._outcome_of(error))
                 self._error = error
+            outcomes[-1].states = seen.states
             seconds = time.monotonic() - started
             outcomes[-1].seconds_of_compiling = max(0, seconds - _SECONDS_WITHOUT_COMPILING)
             if self._error:
                 break
         return outcomes
 
-    def _passed(self, actions: Actions) -> Outcome:
+    def _passed(self, actions: Actions, seen: Coverage) -> Outcome:
         __tracebackhide__ = True
         scenario = self._scenario
         scenario.start_over()
-        scenario.history.listener = seen = Coverage(self.block, scenario.setup.max_model_len)
+        scenario.history.listener = seen
         delayed = streams.count_delayed() if scenario.can_be_late else 0
         scenario.play(actions)
         if scenario.can_be_late:
             seen.counts["late work"] = streams.count_delayed() - delayed
         digest = zlib.crc32(scenario.history.report(scenario.setup).encode())
-        return Outcome(states=seen.states, counts=seen.counts, digest=digest)
+        return Outcome(counts=seen.counts, digest=digest)
 
     def _outcome_of(self, error: Exception) -> Outcome:
         if isinstance(error, NotChecked):
