@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -17,13 +18,13 @@ from pathlib import Path
 from ci.maintain import altered_copies
 from ci.maintain.sightings import save_sightings
 from ci.maintain.suite_runs import CHECKOUT, options_with_results, python_of, run_suite, suite_of
-from pytest_vllm_guard.core.errors import Status
 from pytest_vllm_guard.known_bugs import KnownBug, catalogue
 from pytest_vllm_guard.report.record import RunRecord
 from pytest_vllm_guard.upgrade.bisected import gpu_class_of
 
 REPORTS = CHECKOUT / "reports"
-_SOURCE = "from pytest_vllm_guard.simulator.sources.download import *; print(fetch_csrc())"
+_SOURCE = "from pytest_vllm_guard.simulator.sources.download import *; print(fetch_csrc().parent)"
+_SIGN = re.compile(r"^(BUG: |vllm-guard: .*(a fault in a kernel|SIGFPE))", re.MULTILINE)
 _STEPS = ("shows", "mended", "test", "sighting")
 
 
@@ -46,11 +47,6 @@ def reproduce(bug: KnownBug, stack: str, variables: Mapping[str, str]) -> tuple[
     return done.returncode, done.stdout
 
 
-def shows(bug: KnownBug, status: int, output: str) -> bool:
-    is_ours_to_tell = bug.is_race or bug.divides_by_zero
-    return "BUG: " in output or (is_ours_to_tell and status not in (0, Status.NOT_CHECKED))
-
-
 def prove(bug: KnownBug, stack: str, steps: list[str], out: Path) -> Iterator[tuple[str, bool]]:
     def reproduced(step: str, variables: Mapping[str, str]) -> tuple[int, str]:
         status, output = reproduce(bug, stack, variables)
@@ -63,7 +59,7 @@ def prove(bug: KnownBug, stack: str, steps: list[str], out: Path) -> Iterator[tu
         return run_suite(stack, record, *tests, f"-m{gpu_class_of(bug)}", variables=variables)
 
     if "shows" in steps:
-        yield "shows", shows(bug, *reproduced("shows", {}))
+        yield "shows", bool(_SIGN.search(reproduced("shows", {})[1]))
     if "sighting" in steps:
         save_sightings(bug, record := tested("sighting", {}))
         yield "sighting", any(each.known_bug == bug.id for each in record.results)

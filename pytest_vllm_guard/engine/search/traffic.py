@@ -14,6 +14,7 @@ Actions = list[Action]
 
 _PLAIN, _STREAMS = tuple("abcdef"), ("talk", "chat")
 _MOST_ACTIONS = 24
+_SHARE_OF_CONVERSATIONS = 0.2
 _VERBS = {"add": 4, "follow": 2, "update": 6, "close": 1, "abort": 1.5, "preempt": 0.7, "wait": 1}
 _VERBS_FOR = {
     **dict.fromkeys(("chunks of streams", "updates in flight"), ("update",)),
@@ -78,6 +79,9 @@ class Traffic:
 
     def fresh(self) -> Actions:
         self._choose_a_theme()
+        if self._random.random() < _SHARE_OF_CONVERSATIONS:
+            self._verbs = {"update": 6, "step": self._verbs["step"] / 2}
+            return self._timed([self._action([]) for _ in range(self._random.randint(3, 7))])
         count, actions = self._random.randint(3, 14), list[Action]()
         while len(actions) < count:
             actions = without_misuse([*actions, self._action(actions)])
@@ -88,7 +92,9 @@ class Traffic:
         self._choose_a_theme()
         for _ in range(draw.choice((1, 1, 2, 3, 5))):
             at = draw.randrange(len(actions) + 1)
-            match draw.choice(("insert", "insert", "drop", "move", "vary", "vary", "splice")):
+            match draw.choice(
+                ("insert", "insert", "drop", "move", "vary", "vary", "splice", "again")
+            ):
                 case "insert":
                     actions.insert(at, self._action(actions[:at]))
                 case "drop":
@@ -97,6 +103,8 @@ class Traffic:
                     actions.insert(at, actions.pop(draw.randrange(len(actions))))
                 case "vary":
                     actions[at : at + 1] = map(self._varied, actions[at : at + 1])
+                case "again":
+                    actions[at:at] = map(self._varied, actions[at - 1 : at])
                 case "splice":
                     tail = other[draw.randrange(len(other) + 1) :]
                     actions[at:] = (each for each in tail if each.verb != "delay")
@@ -172,6 +180,8 @@ class Traffic:
             return setup.max_model_len - draw.randint(1, 3 + setup.drafts)
         if draw.random() < 0.45:
             return draw.choice((1, 1, 2, 1 + setup.drafts, 5, 8, 9))
+        if draw.random() < 0.35:
+            return draw.randint(1, min(2 * max(self._block, 16), setup.max_model_len // 2))
         edges = (self._block, self._block, 2 * self._block, setup.token_budget)
         edge = draw.choice([each for each in edges if each < setup.max_model_len] or [16])
         return max(1, edge + draw.choice((-4, -3, -2, -1, -1, 0, 0, 1, 8)))
