@@ -179,6 +179,7 @@ def _verdict(record: RunRecord, finds: list[Reproducer]) -> Verdict:
             section.causes[:] = (
                 e for e in section.causes if PROPERTY not in e.results[0].properties
             )
+        verdict.sections = [each for each in verdict.sections if each.causes]
     elif searched and not failed:
         verdict.headline = f"{played} showed no new failure."
         verdict.headline += " Not all that is needed was checked." * bool(verdict.gaps)

@@ -66,4 +66,4 @@ def _tell_of_progress(pytest: subprocess.Popen[bytes], log: Path) -> None:
             return
         text = log.read_text(errors="replace")
         share = re.findall(r"\[ *(\d+)%\]", text)[-1:] or ["0"]
-        say(f"{share[0]}% of the engines are done after {turn * _SECONDS_BETWEEN_NEWS} s")
+        say(f"{share[0]}% done after {turn * _SECONDS_BETWEEN_NEWS} s")

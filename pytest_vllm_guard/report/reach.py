@@ -102,6 +102,8 @@ class _Paths:
                 return not self._has_no_experts
             case "recurrent":
                 return self._has_recurrence(case)
+            case "rms_norm":  # only a drafter has this one
+                return not (case["backend"] == "beam" and self._is_off("speculation"))
             case "sampling":
                 return not (case["sampler"] == "rejection" and self._is_off("speculation"))
             case "sparse_index" | "sparse_mla":

@@ -228,7 +228,7 @@ class Transcript:
     def _clues(self, token: int, rules: Rules) -> Iterator[tuple[str, str]]:
         """Says which mistakes would give this token, which tells one bug from another."""
         options, first = rules.options, {e: self._turns[0].options.get(e) for e in GRAMMARS}
-        if first != {each: options.get(each) for each in GRAMMARS}:
+        if self._turns[1:] and any(first[each] or options.get(each) for each in GRAMMARS):
             choices = self._choices(replace(rules, options={**options, **first}), self._received)
             if token in choices or not choices:
                 verdict = "it is right" if choices else "no token is allowed"

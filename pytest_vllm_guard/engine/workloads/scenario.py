@@ -123,8 +123,12 @@ class Scenario(Player[ComparedRequest]):
     def abort(self, name: str) -> None:
         __tracebackhide__ = True
         self._note_sent("abort", first := self._named(name))
-        answers = [each for each in self._requests if each.call is first.call]
-        self._act(Action("abort", (name,)), lambda: [each.abort() for each in answers])
+
+        def abort_every_answer() -> None:
+            for request in filter(lambda each: each.call is first.call, self._requests):
+                request.abort()
+
+        self._act(Action("abort", (name,)), abort_every_answer)
 
     def preempt(self) -> None:
         __tracebackhide__ = True
@@ -197,7 +201,12 @@ class Scenario(Player[ComparedRequest]):
             raise ValueError(f"the prompt of {name!r} needs one or more tokens below {words}")
         requests = [request] if request else self._start(name, is_stream, prompt, options)
         self._note_sent("update" if is_stream else "add", requests[0], prompt, options)
-        self._act(action, lambda: [each.send(prompt, options) for each in requests])
+
+        def send_to_every_answer() -> None:
+            for each in requests:
+                each.send(prompt, options)
+
+        self._act(action, send_to_every_answer)
 
     def _start(
         self, name: str, is_stream: bool, prompt: list[int], options: dict[str, Any]
