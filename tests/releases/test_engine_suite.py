@@ -117,7 +117,7 @@ def test_a_scenario_claims_only_what_it_compared(run_pytest, write):
     run = run_pytest("--guard-gpu=sim", "-k", "not left_out", python=python_of(NEWEST))
     too_long, two_answers = run.results.values()
     assert (too_long["evidence"], "tokens" in too_long["checks"]) == ("rehearsed", False)
-    assert two_answers["outcome"] == "not_checked"
+    assert (two_answers["outcome"], "tokens" in two_answers["checks"]) == ("passed", True)
 
 
 def test_installing_us_gives_vllm_no_plugin():
@@ -137,7 +137,7 @@ def test_without_vllm_one_line_says_so(run_suite):
         ("budget=3", [], "'budget' is no setting"),
         ("speculation='medusa'", [], "speculation is 'medusa'; use one of"),
         ("drafts=0", [], "use a whole number above 0"),
-        ("tensor_parallel=2", [], "use `server`"),
+        ("adapters=True", [], "need a miniature"),
         ("model='llama'", [], "model is 'llama'; use one of"),
         ("model='moe', speculation='mixed'", [], "a miniature has no draft model"),
         ("model='deployment'", [], "needs --guard-deployment"),

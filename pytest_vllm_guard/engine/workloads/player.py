@@ -44,7 +44,13 @@ class Player(abc.ABC, Generic[R]):
 
     def abort(self, name: str) -> None:
         __tracebackhide__ = True
-        self._act(Action("abort", (name,)), self._named(name).abort)
+        call = self._named(name).call
+
+        def abort_every_answer() -> None:
+            for request in filter(lambda each: each.call is call, self._requests):
+                request.abort()
+
+        self._act(Action("abort", (name,)), abort_every_answer)
 
     def step(self, count: int = 1) -> None:
         __tracebackhide__ = True

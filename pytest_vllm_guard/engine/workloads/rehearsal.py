@@ -79,8 +79,8 @@ class RehearsalPlayer(Player[Request]):
         if call.error and is_refusal(call.error):
             self._note_refusal(call.error, [each for each in options if each != "max_tokens"])
         else:
-            request = Request(name, call, owed * options.get("n", 1))
-            self._act(action, lambda: self._requests.append(request))
+            answers = [Request(name, call, owed, index) for index in range(len(call.replies))]
+            self._act(action, lambda: self._requests.extend(answers))
 
     def _note_refusal(self, error: BaseException, options: list[str]) -> None:
         """A server answers 400 to an option that its settings rule out, and lives on."""

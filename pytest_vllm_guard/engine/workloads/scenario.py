@@ -122,13 +122,8 @@ class Scenario(Player[ComparedRequest]):
 
     def abort(self, name: str) -> None:
         __tracebackhide__ = True
-        self._note_sent("abort", first := self._named(name))
-
-        def abort_every_answer() -> None:
-            for request in filter(lambda each: each.call is first.call, self._requests):
-                request.abort()
-
-        self._act(Action("abort", (name,)), abort_every_answer)
+        self._note_sent("abort", self._named(name))
+        super().abort(name)
 
     def preempt(self) -> None:
         __tracebackhide__ = True
