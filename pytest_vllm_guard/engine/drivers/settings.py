@@ -66,6 +66,8 @@ def _of_the_tiny_model(setup: EngineSetup, target: GpuTarget) -> dict[str, Any]:
         "dtype": "bfloat16" if target.has_bf16 else "half",
         "block_size": BLOCK_SIZE,
     }
+    if name != "target":  # transformers chooses a tokenizer's class by the model beside it
+        arguments["tokenizer"] = str(folder_of("target"))
     if is_exact(setup, target):
         arguments["dtype"] = "float32"
         arguments["attention_backend"] = None if target == CPU_PLATFORM else "TRITON_ATTN"

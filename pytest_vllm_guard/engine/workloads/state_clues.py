@@ -11,6 +11,8 @@ from pytest_vllm_guard.engine.workloads.requests import ComparedRequest
 
 
 def with_clue(failure: CheckFailed, request: ComparedRequest, history: History) -> CheckFailed:
+    if any(each.startswith("first_") for each in failure.symptoms[0].clues):
+        return failure  # the first chunk's options explain it
     values = failure.symptoms[0].values
     answer, position = values.get("answer", "1"), values.get("position", "1")
     was_overrun = history.sampled[request.name] > len(request.reply.received)
