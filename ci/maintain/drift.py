@@ -1,5 +1,8 @@
 """Counts the verdicts on speed under simulated drift, for the table in docs/trials.md.
 
+The speed wanders within a factor of 1.6, and no real server is involved. A quiet machine's rounds
+have 2% of noise. A noisy one's have 8%, and one round in 20 is disturbed.
+
 $(ci/stack unit) -m ci.maintain.drift
 """
 

@@ -2,6 +2,7 @@
 
     $(ci/stack vllm-0.35.0) -m ci.maintain.try_measure --out FOLDER [PART ...]
 
+The published figures are of vLLM 0.35.0, in bf16 with a context of 320 and every prompt scored.
 Keep the machine idle for the parts `itself` and `speed`. A record that exists is not made again.
 """
 

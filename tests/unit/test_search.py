@@ -22,6 +22,7 @@ from pytest_vllm_guard.engine.search.traffic import Traffic, joined, without_mis
 from pytest_vllm_guard.exploration.reproducers import grouped
 from pytest_vllm_guard.hardware.profiles import PROFILES
 from pytest_vllm_guard.report import exploration
+from pytest_vllm_guard.report.layout import report_of
 from pytest_vllm_guard.report.printers import terminal
 from pytest_vllm_guard.report.record import Result, RunRecord
 
@@ -185,3 +186,12 @@ def test_a_harness_error_is_a_gap_and_no_find(is_ours, status):
     result.outcome = "error" if is_ours else "failed"
     result.finding = Finding("harness" if is_ours else "check", "it broke")
     assert explore._verdict(record, grouped(record)).status == status
+
+
+def test_a_find_stands_in_for_the_failure_of_its_test():
+    record = record_with((CACHED, Searched({"failed": 1}, finds=[find()])))
+    record.complete, record.arguments, (result,) = True, ["explore"], record.results
+    result.outcome, result.finding = "failed", Finding("check", "it broke")
+    report = report_of(explore._verdict(record, grouped(record)))
+    shown = "\n".join(terminal.lines(report.blocks))
+    assert ("What was played" in shown, "it broke" in shown) == (True, False)

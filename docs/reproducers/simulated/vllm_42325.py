@@ -1,6 +1,8 @@
 """RMSNorm's kernel multiplies by the weight before it rounds. vLLM's own definition rounds first.
 
 Usage: vllm-guard simulate --source SOURCE -- python THIS
+
+On vLLM 0.20.0, 28% of the values differ, and none do with the `csrc/` of 0.19.1.
 """
 
 import sys
