@@ -269,7 +269,7 @@ def _placement(item: pytest.Item) -> Placement | None:
     environment = target and (
         target,
         exclusive_gpus(item),
-        setup is not None,
+        setup and (setup.ranks if setup.driver == "stepped" else 1),  # it has so many GPUs
         bool(kernel_variables(item)),
         rehearses(item),
     )
