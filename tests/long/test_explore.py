@@ -56,3 +56,36 @@ def test_a_deployment_that_vllm_refuses_is_not_explored(vllm_guard, tmp_path):
     run = vllm_guard(*EXPLORE, "--", "vllm", "serve", "m", "--no-such-flag", stack=NEWEST)
     assert (run.status, "Nothing was explored" in run.output) == (1, True)
     assert not (tmp_path / "vllm-guard-explore").exists()
+
+
+def test_adapters_that_share_a_cached_prefix_are_caught(run_pytest, write, altered_vllm):
+    write("""
+        import pytest
+        @pytest.mark.guard_engine(model="dense", adapters=True, prefix_caching=True)
+        def test_it(engine):
+            engine.add("a", 2, shared=16, adapter=1)
+            engine.wait()
+            engine.add("b", 2, shared=16, adapter=2)
+    """)
+    key = 'return [("lora", lora_request.lora_name, lora_request.lora_path)]'
+    planted = altered_vllm("v1/core/kv_cache_utils.py", key, "return []")
+    for variables, outcome in (({}, "passed"), (planted, "failed")):
+        run = run_pytest("--guard-gpu=sim", python=python_of(NEWEST), env=variables)
+        assert [*run.outcomes.values()] == [outcome]
+
+
+def test_a_search_on_two_ranks_goes_on_past_a_known_bug(run_pytest, write):
+    write("""
+        import pytest
+        from pytest_vllm_guard.datatypes.engines import Action
+        from pytest_vllm_guard.engine.search.trials import Trials
+        @pytest.mark.guard_engine(tensor_parallel=2)
+        def test_it(engine):
+            plain = Action("update", ("talk", 3), {"max_tokens": 2})
+            changed = Action("update", ("talk", 3), {"max_tokens": 2, "logprobs": 1})
+            trials = Trials(engine)
+            assert trials.play([[plain, changed]])[0].known_bug == "vllm_57790"
+            assert [each.cause for each in trials.play([[plain], [plain]])] == ["", ""]
+    """)
+    (result,) = run_pytest("--guard-gpu=sim", python=python_of(NEWEST)).results.values()
+    assert (result["outcome"], result["evidence"]) == ("passed", "emulated")
