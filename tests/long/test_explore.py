@@ -63,14 +63,14 @@ def test_adapters_that_share_a_cached_prefix_are_caught(run_pytest, write, alter
         import pytest
         @pytest.mark.guard_engine(model="dense", adapters=True, prefix_caching=True)
         def test_it(engine):
-            engine.add("a", 2, shared=16, adapter=1)
+            engine.add("a", 2, shared=64, adapter=1)
             engine.wait()
-            engine.add("b", 2, shared=16, adapter=2)
+            engine.add("b", 2, shared=64, adapter=2)
     """)
     key = 'return [("lora", lora_request.lora_name, lora_request.lora_path)]'
     planted = altered_vllm("v1/core/kv_cache_utils.py", key, "return []")
     for variables, outcome in (({}, "passed"), (planted, "failed")):
-        run = run_pytest("--guard-gpu=sim", python=python_of(NEWEST), env=variables)
+        run = run_pytest("test_it.py", "--guard-gpu=sim", python=python_of(NEWEST), env=variables)
         assert [*run.outcomes.values()] == [outcome]
 
 
