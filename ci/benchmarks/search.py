@@ -33,18 +33,19 @@ def seeds(folder: Path) -> bool:
     return all(met)
 
 
-def _explore(folder: Path, workers: int, minutes: float) -> psutil.Popen:
+def _explore(folder: Path, workers: int, minutes: float, *more: str) -> psutil.Popen:
     words = [python_of("vllm"), "-m", "pytest_vllm_guard", "explore", "--guard-gpu=sim"]
-    words += ["--gpu=h100", f"--minutes={minutes}", f"--json={folder}/run.json", "-kdeployment"]
+    words += ["--gpu=h100", f"--minutes={minutes}", f"--json={folder}/run.json", *more]
     words += [*["--tx=popen"] * workers, f"--out={folder}", "examples/serve.sh"]
     return psutil.Popen(words, stdout=subprocess.DEVNULL)
 
 
 def cores(folder: Path) -> bool:
     def scenarios_a_second(workers: int) -> float:
-        _explore(folder, workers, 2).wait()
+        _explore(folder, workers, 1.5).wait()
         searches = [each for _, each in searches_in(RunRecord.read(folder / "run.json"))]
-        rate = sum(sum(each.outcomes.values()) / each.seconds for each in searches)
+        rates = [sum(each.outcomes.values()) / each.seconds for each in searches]
+        rate = workers * statistics.fmean(rates)  # one worker takes the two engines in turn
         print(f"{rate:.2f} scenarios a second, with {workers}")
         return rate
 
@@ -53,7 +54,7 @@ def cores(folder: Path) -> bool:
 
 def memory(folder: Path) -> bool:
     sizes = []
-    with _explore(folder, 1, 60) as process:
+    with _explore(folder, 1, 60, "-kdeployment") as process:
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):
                 tree = [process, *process.children(recursive=True)]

@@ -107,8 +107,8 @@ def _explore(options: argparse.Namespace, words: list[str]) -> Verdict:
         common += [f"--guard-deployment={folder / 'check.json'}"]
     runs = Runs(folder, common, workers)
     records, finds = [], []
-    if count := len(set(chosen) - {_SERVED}):
-        records.append(_search(options, runs, tests, gpu, count))
+    if searched := [name for name in chosen if name != _SERVED]:
+        records.append(_search(options, runs, tests, gpu, searched))
         if (finds := reproducers.grouped(records[0])) and records[0].complete:
             reproducers.write_all(finds, runs, gpu, say)
     if command and _SERVED in chosen and not runs.was_interrupted:
@@ -138,13 +138,14 @@ def _explore(options: argparse.Namespace, words: list[str]) -> Verdict:
 
 
 def _search(
-    options: argparse.Namespace, runs: Runs, tests: Path, gpu: GpuTarget, engines: int
+    options: argparse.Namespace, runs: Runs, tests: Path, gpu: GpuTarget, names: list[str]
 ) -> RunRecord:
-    seconds = 60 * options.minutes * min(1, len(runs.workers) / engines)
-    say(f"searching on the {gpu}: {seconds:.0f} s an engine, on {engines}; see {runs.folder}")
+    seconds = 60 * options.minutes * min(1, len(runs.workers) / len(names))
+    say(f"searching on the {gpu}: {seconds:.0f} s an engine, on {len(names)}; see {runs.folder}")
     more = [f"--guard-search-seconds={seconds}", f"--guard-seed={options.seed}"]
     more += [f"--guard-shards={len(runs.workers)}", "--guard-tier=full"]
-    more += [f"-k{options.keyword}"] if options.keyword else []
+    if options.keyword:  # pytest would also look for it in the names of the file and the test
+        more += ["-k", " or ".join(f"[{name}]" for name in names)]
     return runs.run("search", tests, suites_root(), *more)
 
 
