@@ -139,8 +139,9 @@ def test_a_gap_is_reused_while_the_new_stack_has_it_too(run, prepare):
     for release in ("1.0", "2.0"):
         prepare(release, "rehearse", offline)
     assert [run()[:2], run()[:2]] == [(3, ALL), (3, [])]
+    later = replace(test_decision.run(), started="2100-01-01T00:00:00+00:00")
     for release in ("1.0", "2.0"):
-        prepare(release, "rehearse", test_decision.run())
+        prepare(release, "rehearse", later)
     assert run()[:2] == (0, ALL)
 
 
