@@ -41,7 +41,7 @@ class _Failure(NamedTuple):
 class Search:
     def __init__(self, scenario: Scenario, seed: str, excuses: bool, shrinks: int) -> None:
         """If it `excuses`, a known bug with no fix is only counted. A find gets `shrinks` tries."""
-        self._scenario, self._excuses, self._shrinks = scenario, excuses, shrinks
+        self._excuses, self._shrinks = excuses, shrinks
         self._trials, setup = Trials(scenario), scenario.setup
         fields, config = SamplingParams.__struct_fields__, scenario.llm.vllm_config
         kinds, is_late = kinds_for(config, fields, scenario.model), scenario.can_be_late
